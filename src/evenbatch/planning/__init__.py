@@ -1,0 +1,1 @@
+"""From sizes and options to batches, with NumPy and Numba alone. Private."""

@@ -1,0 +1,93 @@
+"""Small operations on flat integer arrays."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+Ints = NDArray[Any]
+
+
+class Batches(NamedTuple):
+    """Batch `i` is `members[offsets[i]:offsets[i + 1]]`."""
+
+    members: Ints
+    offsets: Ints
+
+    @property
+    def counts(self) -> Ints:
+        return np.diff(self.offsets)
+
+    def take(self, which: Ints) -> "Batches":
+        counts = self.offsets[which + 1] - self.offsets[which]
+        return Batches(self.members[ranges(self.offsets[which], counts)], offsets_of(counts))
+
+    def reduce(self, operation: np.ufunc, values: Ints) -> Ints:
+        """Fold `values`, one per member along the last axis, over each batch; 0 if empty."""
+        held = np.flatnonzero(self.counts)
+        result = np.zeros((*values.shape[:-1], len(self.offsets) - 1), np.int64)
+        if len(held):
+            result[..., held] = operation.reduceat(values, self.offsets[held], axis=-1)
+        return result
+
+
+def join(parts: list[Batches]) -> Batches:
+    members = np.concatenate([part.members for part in parts])
+    return Batches(members, offsets_of(np.concatenate([part.counts for part in parts])))
+
+
+def group(members: Ints, owner: Ints, batches: int) -> Batches:
+    """Gather `members` by batch number, in their order. An owner of -1 is in no batch."""
+    counts = np.bincount(owner + 1, minlength=batches + 1)
+    return Batches(members[stable_order(owner + 1)[counts[0] :]], offsets_of(counts[1:]))
+
+
+def offsets_of(counts: Ints) -> Ints:
+    offsets = np.zeros(len(counts) + 1, np.int64)
+    np.cumsum(counts, out=offsets[1:])
+    return offsets
+
+
+def owners_of(counts: Ints) -> Ints:
+    return np.repeat(np.arange(len(counts), dtype=np.int64), counts)
+
+
+def ranges(starts: Ints, counts: Ints) -> Ints:
+    """The ranges of `counts[i]` integers from `starts[i]`, end to end."""
+    offsets = offsets_of(counts)
+    result: Ints = np.repeat(starts - offsets[:-1], counts)
+    result += np.arange(offsets[-1])
+    return result
+
+
+def even_parts(total: int, parts: int) -> Ints:
+    """`total` cut into `parts` whole numbers that differ by one at most, the larger first."""
+    return total // parts + (np.arange(parts, dtype=np.int64) < total % parts)
+
+
+def stable_order(keys: Ints) -> Ints:
+    """A stable argsort of non-negative integers."""
+    shift, bits = len(keys).bit_length(), int(keys.max(initial=0)).bit_length()
+    if bits <= 16:  # NumPy has a radix sort for this type
+        return np.argsort(keys.astype(np.uint16), kind="stable")
+    if bits + shift > 63:
+        return np.argsort(keys, kind="stable")
+    # Tagging each key with its position makes any sort stable, and NumPy's plain sort is
+    # several times faster than its argsort.
+    tagged = keys.astype(np.int64) << shift
+    tagged |= np.arange(len(keys))
+    tagged.sort()
+    tagged &= (1 << shift) - 1
+    return tagged
+
+
+def descending_within(groups: Ints, keys: Ints) -> Ints:
+    """The stable order that sorts by ascending `groups`, then by descending `keys`."""
+    top = int(keys.max(initial=0))
+    if int(groups.max(initial=0)).bit_length() + top.bit_length() < 62:
+        return stable_order(groups * (top + 1) + (top - keys))
+    return np.lexsort((top - keys, groups))
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)

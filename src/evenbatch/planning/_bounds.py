@@ -1,0 +1,92 @@
+"""Caps and floors as a table, and what they prove about the number of batches."""
+
+import numpy as np
+
+from ._arrays import Batches, Ints, ceil_div
+from ._options import bound_words
+from ._problem import Problem
+
+_HUGE = 1 << 50  # no batch needs a higher cap, and kernels can multiply this one safely
+
+
+class Bounds:
+    """One dimension for each bounded size, and one for the count. The most binding comes first.
+
+    Attributes:
+        load: `load[c, d]` is what a sample of class `c` takes up in dimension `d`. An oversize
+            sample takes up exactly the whole of every cap, which keeps it alone.
+        share: each class's largest share of a cap, in 65,536ths.
+    """
+
+    def __init__(self, problem: Problem) -> None:
+        options, names = problem.options, problem.samples.names
+        caps, floors = options.max_total or {}, options.min_total or {}
+        bounded = [name for name in names if name in caps or name in floors]
+        rows = [problem.lengths[names.index(name)] for name in bounded]
+        count = len(problem.samples)
+        tops = [
+            caps.get(name, max(count * int(row.max()), floors.get(name, 1)))
+            for name, row in zip(bounded, rows, strict=True)
+        ]
+        bottoms = [floors.get(name, 0) for name in bounded]
+        if options.max_samples or (problem.over.any() and min(row.min() for row in rows) == 0):
+            rows.append(np.ones_like(rows[0]))
+            tops.append(min(options.max_samples or count, count))
+            bottoms.append(0)
+        limits = np.array([[min(bound, _HUGE) for bound in row] for row in (tops, bottoms)])
+        load = np.stack(rows, axis=1)
+        load[problem.over] = limits[0]
+        order = np.argsort(-(problem.counts @ load / limits[0]), kind="stable")
+        self.load: Ints = np.ascontiguousarray(load[:, order])
+        self.caps: Ints = limits[0, order]
+        self.floors: Ints = limits[1, order]
+        self.share: Ints = np.ceil((self.load / self.caps).max(axis=1) * 65536).astype(np.int64)
+        self.padded = options.padded
+        self.problem = problem
+
+    def fewest(self, load: Ints, counts: Ints | None = None) -> int:
+        """No packing of these rows, each `counts` times, has fewer batches."""
+        counts = np.ones(len(load), np.int64) if counts is None else counts
+        least = int(counts.any())
+        for column, cap in zip(load.T, self.caps.tolist(), strict=True):
+            least = max(least, ceil_div(int(counts @ column), cap))
+            for together in (1, 2, 3):  # no more samples than this exceed cap / (together + 1)
+                large = int(counts @ (column > cap // (together + 1)))
+                least = max(least, ceil_div(large, together))
+        return least
+
+    def most(self, load: Ints, counts: Ints | None = None) -> int:
+        """No packing of these rows, or of some of them, has more batches that meet the floors."""
+        counts = np.ones(len(load), np.int64) if counts is None else counts
+        most = samples = int(counts.sum())
+        for column, floor in zip(load.T, self.floors.tolist(), strict=True):
+            if floor:
+                largest = int(column[counts > 0].max(initial=0))
+                most = min(most, samples // ceil_div(floor, largest) if largest else 0)
+                if not self.padded:
+                    most = min(most, int(counts @ np.minimum(column, floor)) // floor)
+        return most
+
+    def totals(self, batches: Batches) -> Ints:
+        """A row for each batch of classes, a column for each dimension."""
+        load = self.load.take(batches.members, axis=0).T
+        if self.padded:
+            padded: Ints = batches.reduce(np.maximum, load) * batches.counts
+            return padded.T
+        return batches.reduce(np.add, load).T
+
+    def hold(self, batches: Batches) -> Ints:
+        """Which batches of classes are within every bound."""
+        totals = self.totals(batches)
+        within = ((self.floors <= totals) & (totals <= self.caps)).all(axis=1)
+        result: Ints = within & (batches.counts > 0)
+        return result
+
+    def words(self) -> str:
+        options = self.problem.options
+        words = [
+            bound_words(option, name, bound)
+            for option in ("min_total", "max_total")
+            for name, bound in (getattr(options, option) or {}).items()
+        ]
+        return ", ".join(words + [f"max_samples={options.max_samples}"] * bool(options.max_samples))

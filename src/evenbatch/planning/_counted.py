@@ -1,0 +1,154 @@
+"""The schedule under a fixed count: draw windows of steps at random, and regroup inside each."""
+
+import numpy as np
+
+from .._errors import PlanError
+from . import _balancing as balancing
+from ._arrays import Batches, Ints, ceil_div, descending_within, even_parts, join, offsets_of
+from ._options import Options
+from ._padding import blended
+from ._problem import Measures, Problem
+from ._random import derive, hashed, permuted
+from ._schedule import lanes_of
+
+_BLOCK_SAMPLES = 1 << 14
+# The default window with `padded` is wide enough that sorting it pads almost as little as
+# sorting everything.
+_WIDE_SAMPLES, _WIDE_BATCHES, _WIDE_STEPS = 1 << 19, 4096, 128
+
+
+class CountedSchedule:
+    """Steps take consecutive stretches of one shuffle, so any window can be made on its own."""
+
+    def __init__(self, problem: Problem) -> None:
+        options = problem.options
+        self.problem = problem
+        self.starts = offsets_of(step_counts(len(problem.samples), options))
+        self.steps = len(self.starts) - 1
+        self.holes = max(options.lanes - int(self.starts[-1] - self.starts[-2]), 0)
+        window = options.window or 1
+        if options.padded and options.window is None:
+            window = max(
+                _WIDE_SAMPLES // options.step_samples, _WIDE_BATCHES // options.lanes, _WIDE_STEPS
+            )
+        # Windows differ by one step at most, so that none is too short to regroup.
+        self.windows = offsets_of(even_parts(self.steps, ceil_div(self.steps, window)))
+        self.windows_per_block = max(_BLOCK_SAMPLES // (window * options.step_samples), 1)
+
+    def epoch(self, number: int) -> "CountedEpoch":
+        return CountedEpoch(self, self.problem.key(number))
+
+    def filler(self) -> Ints:
+        return np.array([self.problem.smallest_sample(self.problem.counts > 0)], np.int64)
+
+
+class CountedEpoch:
+    """Makes a block of whole windows at a time, and keeps the latest."""
+
+    def __init__(self, schedule: CountedSchedule, key: int) -> None:
+        self._schedule, self._problem, self._key = schedule, schedule.problem, key
+        self._latest: tuple[int, Batches] | None = None
+
+    def block_end(self, start: int, rank: int | None) -> int:
+        return int(self._block_of(start)[-1])
+
+    def batches(self, start: int, stop: int, rank: int | None) -> Batches:
+        options, parts = self._problem.options, []
+        while start < stop:
+            windows = self._block_of(start)
+            first, latest = int(windows[0]), self._latest
+            if latest is None or latest[0] != first:
+                self._latest = latest = first, self._make(windows)
+            steps = np.arange(start, min(stop, windows[-1])) - first
+            lanes = steps[:, None] * options.lanes + lanes_of(options, rank)
+            parts.append(latest[1].take(lanes.ravel()))
+            start += len(steps)
+        return join(parts)
+
+    def measure(self, start: int, stop: int, rank: int | None) -> Measures:
+        return self._problem.measure_samples(self.batches(start, stop, rank))
+
+    def left_out(self) -> Ints:
+        return self._draw(int(self._schedule.starts[-1]), len(self._problem.samples))
+
+    def _draw(self, start: int, stop: int) -> Ints:
+        count = len(self._problem.samples)
+        return permuted(np.arange(start, stop), count, derive(self._key, "draw"))
+
+    def _block_of(self, step: int) -> Ints:
+        """The steps at which the windows of this step's block start and stop."""
+        windows, span = self._schedule.windows, self._schedule.windows_per_block
+        first = (int(np.searchsorted(windows, step, side="right")) - 1) // span * span
+        return windows[first : first + span + 1]
+
+    def _make(self, windows: Ints) -> Batches:
+        starts = self._schedule.starts[windows[0] : windows[-1] + 1]
+        samples = self._draw(starts[0], starts[-1])
+        alone = len(self._schedule.windows) == 2
+        steps = np.arange(windows[0], windows[-1])
+        window = np.repeat(np.arange(len(windows) - 1), np.diff(windows))
+        return arranged(self._problem, samples, steps, np.diff(starts), window, alone, self._key)
+
+
+def arranged(
+    problem: Problem, samples: Ints, steps: Ints, counts: Ints, window: Ints, blend: bool, key: int
+) -> Batches:
+    """Randomly drawn `samples` as the batches of `steps`, lane by lane.
+
+    Step `steps[i]` takes `counts[i]` samples, and may trade with those of the same `window[i]`.
+    With `blend`, sorted batches are loosened: the draw alone would not make them fresh.
+    """
+    options = problem.options
+    lanes, equal = options.lanes, options.batch_size is not None
+    classes = problem.samples.classes_of(samples)
+    if options.padded:
+        order = descending_within(np.repeat(window, counts), problem.length_rank[classes])
+        # A short step takes the longest samples, where like lengths are hardest to find.
+        counts = counts[descending_within(window, counts.max() - counts)]
+        split = balancing.split_padded(problem.cost[classes[order]], counts, lanes, equal)
+        if blend:
+            load = np.ascontiguousarray(problem.lengths.T[classes[order]])
+            split = split._replace(members=blended(split, load, derive(key, "blend", steps[0])))
+    else:
+        order = np.arange(len(samples))
+        if window[-1] + 1 < len(window) and lanes > 1:
+            order = balancing.regrouped(problem.cost[classes], counts, window, lanes)
+        split = balancing.split_sums(problem.cost[classes[order]], counts, lanes, equal)
+    batches = Batches(samples[order[split.members]], split.offsets)
+
+    if options.accumulation_steps > 1:
+        cost = problem.measure_samples(batches).cost
+    else:
+        cost = np.zeros(len(batches.counts), np.int64)
+    source = balancing.into_lanes(cost, options, steps, derive(key, "lanes")).reshape(-1, lanes)
+    # Regrouping has sorted the steps by cost. A step with holes goes last, and keeps them last.
+    whole = counts >= lanes
+    source[~whole] = np.sort(source[~whole])
+    luck = ((hashed(derive(key, "steps"), steps) >> 33) + 1) * whole
+    return batches.take(source[descending_within(window, luck)].ravel())
+
+
+def step_counts(samples: int, options: Options) -> Ints:
+    """How many samples each step takes. Only the last can have fewer than it has lanes."""
+    full, lanes = options.step_samples, options.lanes
+    if options.remainder == "drop":
+        if samples < full:
+            raise PlanError(
+                f"remainder='drop' would leave out all {samples:,} samples, since a step takes "
+                f"{full:,}. Lower the batch size or num_replicas, or pass remainder='fill'."
+            )
+        return np.full(samples // full, full)
+    steps = ceil_div(samples, full)
+    if samples < steps * lanes:
+        if options.remainder == "error":
+            raise PlanError(
+                f"An equal share of the {samples:,} samples for {options.lane_words()} is "
+                f"impossible: they need {steps:,} steps, which have {steps * lanes:,} batches. "
+                "Pass remainder='fill' (filler batches of weight 0) or 'uneven'."
+            )
+        return np.append(np.full(steps - 1, lanes), samples - (steps - 1) * lanes)
+    # A tail too small for every lane borrows from as few steps as it can.
+    tail = samples - (steps - 1) * full
+    short = 1 + (ceil_div(lanes - tail, full - lanes) if tail < lanes else 0)
+    whole = np.full(steps - short, min(full, samples))
+    return np.append(whole, even_parts(tail + (short - 1) * full, short))

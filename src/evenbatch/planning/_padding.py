@@ -1,0 +1,93 @@
+"""Packing where a batch's total is `count × longest`."""
+
+import numpy as np
+
+from . import _padding_kernels as kernels
+from ._arrays import Batches, Ints, group, owners_of, stable_order
+from ._bounds import Bounds
+from ._packer import Packer, Packing
+from ._random import derive
+
+_MAX_EXTRA_PADDING = 0.015
+
+
+class PaddedPacker(Packer):
+    """Cuts the items, longest first, into runs. With one length, nothing makes fewer batches."""
+
+    def __init__(self, bounds: Bounds, items: Ints, key: int) -> None:
+        rank = bounds.problem.length_rank
+        super().__init__(bounds, items, rank.max() - rank, key)
+
+    def tight(self, enough: int) -> Packing:
+        packing = self._cut(self.bounds.caps)
+        if len(self.bounds.problem.lengths) == 1:
+            self.fewest = packing.batches
+        return packing
+
+    def stir(self, packing: Packing) -> Packing:
+        batches = group(np.arange(len(self.items)), *packing)
+        members = blended(
+            batches, self.load, derive(self.key, "blend"), self.bounds.caps, self.bounds.floors
+        )
+        owner = np.empty_like(packing.owner)
+        owner[members] = owners_of(batches.counts)
+        return Packing(owner, packing.batches)
+
+    def _cut(self, caps: Ints) -> Packing:
+        owner = np.empty(len(self.items), np.int64)
+        return Packing(owner, kernels.cut(owner, self.load.ravel(), caps, caps.copy()))
+
+    def _adjust(self, tight: Packing, batches: int) -> Packing | None:
+        if batches < tight.batches:
+            return None
+        packing = self._spread(tight, batches)
+        if not self.bounds.hold(self.classes(packing)).all():
+            caps, floors = self.bounds.caps, self.bounds.floors
+            tables = np.zeros((2, len(self.items) + 1), np.int64)
+            arguments = (caps, floors, caps.copy(), tables[0], tables[1], batches)
+            if not kernels.cut_between(packing.owner, self.load.ravel(), *arguments):
+                return None
+        return self.stir(packing)
+
+    def _spread(self, best: Packing, batches: int) -> Packing:
+        """Lower the caps as far as `batches` batches allow, then halve the most numerous ones."""
+        low, high = 0.0, 1.0
+        for _ in range(9):
+            middle = (low + high) / 2
+            packing = self._cut(np.ceil(self.bounds.caps * middle).astype(np.int64))
+            if packing.batches <= batches:
+                best, high = packing, middle
+            else:
+                low = middle
+        counts = np.bincount(best.owner)
+        while len(counts) < batches:
+            halved = stable_order(counts)[::-1][: min(batches - len(counts), (counts > 1).sum())]
+            halves = counts[halved] // 2
+            counts[halved] -= halves
+            counts = np.insert(counts, halved, halves)
+        return Packing(owners_of(counts), batches)
+
+
+def blended(
+    batches: Batches, load: Ints, key: int, caps: Ints | None = None, floors: Ints | None = None
+) -> Ints:
+    """The members of length-sorted `batches`, rows of `load`, exchanged between neighbours.
+
+    Sorting alone would make the same batches in every epoch where lengths seldom tie. Each batch
+    may widen by the share that is padding already, and by 1.5% at most.
+    """
+    counts, owner = batches.counts, owners_of(batches.counts)
+    lengths = load.take(batches.members, axis=0)
+    longest = batches.reduce(np.maximum, lengths.T).T
+    padding = 1 - np.maximum(lengths.sum(axis=0), 1) / np.maximum(counts @ longest, 1)
+    widths = longest + (longest * np.minimum(padding, _MAX_EXTRA_PADDING)).astype(np.int64)
+    if caps is not None:
+        widths = np.minimum(widths, caps // counts[:, None])
+    reach = 2 * counts[owner]
+    for d in np.flatnonzero(floors) if floors is not None else ():
+        # A batch keeps one of its longest members, so that its total cannot fall.
+        tops = np.flatnonzero(lengths[:, d] == longest[owner, d])
+        reach[tops[np.diff(owner[tops], prepend=-1) > 0]] = 0
+    members = batches.members.copy()
+    kernels.blend(members, owner, reach, load.ravel(), widths.ravel(), load.shape[1], key)
+    return members

@@ -1,0 +1,254 @@
+"""`Plan`: the public face of planning."""
+
+import copy
+import dataclasses
+import hashlib
+import itertools
+import json
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from .._errors import PlanError
+from ._arrays import Ints
+from ._capped import CappedSchedule
+from ._columns import names_of
+from ._cost import check_cost
+from ._counted import CountedSchedule
+from ._options import PLAIN, check_options, whole
+from ._problem import Measures, Problem
+from ._samples import Samples
+from ._schedule import Epoch, Schedule
+from ._stats import Stats, summarise
+
+ALGORITHM = 1
+"""Rises whenever the same inputs would give other batches."""
+
+
+class Plan:
+    """Which samples go into which batch, on which rank, in every epoch.
+
+    A plan is a pure function of its arguments, so every rank can make its own, and all agree.
+    Making one costs about one counting sort of the sizes.
+
+    >>> plan = Plan([9, 1, 9, 1, 9, 1], max_total=10, num_replicas=2)
+    >>> plan.num_steps
+    2
+    >>> sorted(int(i) for rank in (0, 1) for batch in plan.batches(rank=rank) for i in batch)
+    [0, 1, 2, 3, 4, 5]
+
+    Give exactly one of `max_total`, `batch_size` and `global_batch_size`.
+
+    Args:
+        sizes: a non-negative whole number for each sample, or a mapping of such arrays by name.
+        max_total: batches are as full as can be under this total; a mapping caps several sizes.
+        batch_size: batches have this many samples, chosen so that a step's ranks cost the same.
+        global_batch_size: steps have this many samples, split between the batches by cost.
+        min_total: a floor on a batch's total, beside `max_total`.
+        max_samples: a cap on a batch's count, beside `max_total`.
+        padded: a batch's total is `count × longest`, so samples of like length go together.
+        pad_to_multiple_of: with `padded`, lengths count as rounded up to this.
+        cost: what ranks are balanced on: an array, the name of a size, or an element-wise
+            function of int64 sizes (of a dict of them, if `sizes` is a mapping). By default the
+            size; with several, the sum of their shares of their caps.
+        window: with a fixed count, how many steps' samples may be regrouped together. By
+            default 1, so that each step is a uniformly random draw; with `padded`, very many.
+        accumulation_steps: batches for each rank in one optimiser step.
+        oversize: a sample above a cap is an "error", goes "alone", or is left out ("skip").
+        remainder: if the ranks cannot get equal shares: "fill" (the default) adds filler
+            batches of loss weight 0, "drop" leaves samples out, "uneven" lets ranks differ in
+            length, and "error" refuses.
+        drop_last: torch's spelling of `remainder="drop"`.
+        num_replicas: the number of data-parallel ranks.
+        seed: the same on every rank.
+        shuffle: if False, every epoch has the batches of epoch 0. They are not in dataset order.
+
+    Raises:
+        PlanError: if the sizes or options are invalid, or no plan meets them.
+    """
+
+    def __init__(
+        self,
+        sizes: ArrayLike | Mapping[str, ArrayLike],
+        *,
+        max_total: int | Mapping[str, int] | None = None,
+        batch_size: int | None = None,
+        global_batch_size: int | None = None,
+        min_total: int | Mapping[str, int] | None = None,
+        max_samples: int | None = None,
+        padded: bool = False,
+        pad_to_multiple_of: int | None = None,
+        cost: ArrayLike | str | Callable[[Any], ArrayLike] | None = None,
+        window: int | None = None,
+        accumulation_steps: int = 1,
+        oversize: Literal["error", "alone", "skip"] = "error",
+        remainder: Literal["fill", "drop", "uneven", "error"] | None = None,
+        drop_last: bool = False,
+        num_replicas: int = 1,
+        seed: int = 0,
+        shuffle: bool = True,
+    ) -> None:
+        given = dict(locals())
+        names = names_of(sizes)
+        options = check_options(names, given)
+        check_cost(cost, names, options)
+        per_sample = not (cost is None or isinstance(cost, str) or callable(cost))
+        samples = Samples(sizes, cost if per_sample else None)
+        self._start(Problem(samples, options, samples.cost if per_sample else cost))
+
+    def _start(self, problem: Problem) -> None:
+        options = problem.options
+        self._problem = problem
+        self._schedule: Schedule = (CappedSchedule if options.max_total else CountedSchedule)(
+            problem
+        )
+        self._latest: tuple[int, Epoch] | None = None
+        self._fingerprint: str | None = None
+        self._filler: Ints | None = None
+        if self._schedule.holes and options.remainder == "fill":
+            self._filler = self._schedule.filler()
+            warnings.warn(
+                f"The samples cannot be shared equally for {options.lane_words()}, so "
+                f"{self._schedule.holes:,} of each epoch's {self.num_steps * options.lanes:,} "
+                "batches are fillers, which repeat real data. Multiply the loss by "
+                "loss_weights(), where they weigh 0, or pass remainder='drop' or 'uneven'.",
+                stacklevel=3,
+            )
+
+    @property
+    def num_steps(self) -> int:
+        """Optimiser steps in an epoch: the same in every epoch and on every rank."""
+        return self._schedule.steps
+
+    @property
+    def fingerprint(self) -> str:
+        """A digest of the sizes, cost, options and algorithm. Equal digests mean equal plans."""
+        if self._fingerprint is None:
+            problem = self._problem
+            parts = [
+                ALGORITHM,
+                problem.samples.digest,
+                problem.cost_digest,
+                dataclasses.asdict(problem.options),
+            ]
+            text = json.dumps(parts, sort_keys=True)
+            self._fingerprint = hashlib.sha256(text.encode()).hexdigest()[:32]
+        return self._fingerprint
+
+    def batches(
+        self, epoch: int = 0, rank: int = 0, start_step: int = 0
+    ) -> Iterator[NDArray[np.int64]]:
+        """One rank's batches, as arrays of indices. Starting at any step costs the same."""
+        start = whole("start_step", start_step, 0, self.num_steps)
+        return self._batches(self._epoch(epoch), self._rank(rank), start)
+
+    def loss_weights(
+        self,
+        epoch: int = 0,
+        rank: int = 0,
+        unit: str = "samples",
+        over: Literal["epoch", "step"] = "epoch",
+    ) -> NDArray[np.float64]:
+        """What to multiply each batch's mean loss by: `ranks × n / N`, and 0 for a filler.
+
+        `n` is the batch's count of `unit`: "samples", "size" or the name of a size. With
+        `over="epoch"`, `N` is the mean step's count, so that every sample weighs the same. With
+        `over="step"` it is this step's, which gives the gradient of one process on the whole
+        step. Under accumulation, sum the weighted losses and do not divide them again.
+
+        >>> plan = Plan([9, 3, 3, 3], max_total=9, num_replicas=2)
+        >>> sorted(float(plan.loss_weights(rank=rank)[0]) for rank in (0, 1))
+        [0.5, 1.5]
+        """
+        options, samples = self._problem.options, self._problem.samples
+        rank, row = self._rank(rank), self._unit_row(unit)
+
+        def units(of: int | None) -> Ints:
+            blocks = self._measures(epoch, of)
+            return np.concatenate([m.counts if row is None else m.totals[row] for m in blocks])
+
+        if over == "step":
+            table = units(None).reshape(self.num_steps, -1, options.num_replicas)
+            mine = table[:, :, rank].ravel()
+            whole_step = np.repeat(table.sum(axis=(1, 2)), options.accumulation_steps)
+        elif over == "epoch":
+            mine = units(rank)
+            each = np.ones_like(samples.counts) if row is None else samples.sizes[row]
+            missing = each[samples.classes_of(self.left_out(epoch))].sum()
+            whole_step = (each @ samples.counts - missing) / self.num_steps
+        else:
+            raise PlanError(f"over must be 'epoch' or 'step', not {over!r}.")
+        weights: NDArray[np.float64] = mine / np.where(whole_step, whole_step, 1)
+        return weights[: self._length(rank)] * options.num_replicas
+
+    def left_out(self, epoch: int = 0) -> NDArray[np.int64]:
+        """The indices, ascending, of the samples that are in no batch of this epoch."""
+        return np.sort(self._epoch(epoch).left_out())
+
+    def stats(self, epoch: int = 0) -> Stats:
+        """Fill, balance, padding and more, for this epoch over all ranks."""
+        return summarise(self._problem, self._measures(epoch, None))
+
+    def __repr__(self) -> str:
+        options = self._problem.options
+        return (
+            f"<Plan of {len(self._problem.samples):,} samples in {self.num_steps:,} steps, "
+            f"{options.lane_words()}>"
+        )
+
+    def _for_ranks(self, num_replicas: int) -> "Plan":
+        """The same plan for another number of ranks, without sorting the samples again."""
+        problem, plan = self._problem, copy.copy(self)
+        options = problem.options.with_ranks(num_replicas)
+        plan._start(Problem(problem.samples, options, problem.cost))
+        return plan
+
+    def _glance(self) -> tuple[Stats, bool]:
+        """The stats of epoch 0's first few blocks, and whether those are all of it."""
+        stats = summarise(self._problem, itertools.islice(self._measures(0, None), 16))
+        return stats, stats.steps == self.num_steps
+
+    def _length(self, rank: int) -> int:
+        """The number of batches that `rank` gets."""
+        options = self._problem.options
+        holes = self._schedule.holes if self._filler is None else 0
+        return len(range(rank, self.num_steps * options.lanes - holes, options.num_replicas))
+
+    def _rank(self, rank: int) -> int:
+        return whole("rank", rank, 0, self._problem.options.num_replicas - 1)
+
+    def _unit_row(self, unit: str) -> int | None:
+        names = self._problem.samples.names
+        if unit in names or (unit == PLAIN and len(names) == 1):
+            return names.index(unit) if unit in names else 0
+        if unit != "samples":
+            raise PlanError(f"unit must be 'samples' or one of {list(names)}, not {unit!r}.")
+        return None
+
+    def _epoch(self, epoch: int) -> Epoch:
+        number, latest = whole("epoch", epoch, 0) * self._problem.options.shuffle, self._latest
+        if latest is None or latest[0] != number:
+            self._latest = latest = number, self._schedule.epoch(number)
+        return latest[1]
+
+    def _blocks(self, epoch: Epoch, rank: int | None, start: int) -> Iterator[tuple[int, int]]:
+        while start < self.num_steps:
+            stop = min(epoch.block_end(start, rank), self.num_steps)
+            yield start, stop
+            start = stop
+
+    def _batches(self, epoch: Epoch, rank: int, start: int) -> Iterator[NDArray[np.int64]]:
+        for block in self._blocks(epoch, rank, start):
+            members, offsets = epoch.batches(*block, rank)
+            for first, last in itertools.pairwise(offsets.tolist()):
+                if first < last:
+                    yield members[first:last]
+                elif self._filler is not None:
+                    yield self._filler.copy()
+
+    def _measures(self, number: int, rank: int | None) -> Iterator[Measures]:
+        epoch = self._epoch(number)
+        return (epoch.measure(*block, rank) for block in self._blocks(epoch, rank, 0))

@@ -1,0 +1,120 @@
+"""Samples, cost and options together: what every way of planning starts from."""
+
+import functools
+import hashlib
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._errors import PlanError
+from ._arrays import Batches, Ints
+from ._cost import class_costs
+from ._options import Options, bound_words
+from ._random import derive
+from ._samples import Samples
+
+
+class Measures(NamedTuple):
+    """What some batches hold, batch by batch along the last axis."""
+
+    counts: Ints
+    totals: Ints  # a row for each size
+    padded: Ints  # count × longest, a row for each size
+    cost: Ints
+
+    def take(self, which: Ints) -> "Measures":
+        return Measures(*(field[..., which] for field in self))
+
+
+class Problem:
+    """Tables with one column for each class of `samples`.
+
+    Attributes:
+        lengths: the sizes as bounds count them, that is rounded up to `pad_to_multiple_of`.
+        cost: what ranks are balanced on.
+        over: whether a class is above a cap.
+        counts: the samples to schedule, which leaves out those that `oversize` skips.
+    """
+
+    def __init__(self, samples: Samples, options: Options, cost: Any) -> None:
+        """`cost` is None, the name of a size, a function, or an array over the classes."""
+        self.samples = samples
+        self.options = options
+        multiple = options.pad_to_multiple_of
+        self.lengths = -(-samples.sizes // multiple) * multiple if multiple > 1 else samples.sizes
+        if not isinstance(cost, np.ndarray):
+            cost = class_costs(cost, samples.names, self.lengths, options, len(samples))
+        self.cost: Ints = cost
+        self.over = np.zeros(len(samples.counts), np.bool_)
+        for name, cap in (options.max_total or {}).items():
+            self.over |= self.lengths[samples.names.index(name)] > min(cap, 1 << 62)
+        self.counts = samples.counts
+        if options.oversize == "skip":
+            self.counts = np.where(self.over, 0, samples.counts)
+        if (options.oversize == "error" and self.over.any()) or not self.counts.any():
+            raise PlanError(self._oversize_words())
+
+    def key(self, epoch: int) -> int:
+        return derive(self.options.seed, epoch)
+
+    def measure(self, batches: Batches) -> Measures:
+        """Of batches whose members are classes."""
+        classes, counts = batches.members, batches.counts
+        if self.options.padded:
+            cost = counts * batches.reduce(np.maximum, self.cost[classes])
+        else:
+            cost = batches.reduce(np.add, self.cost[classes])
+        sizes = self.samples.sizes.take(classes, axis=1)
+        multiple = self.options.pad_to_multiple_of
+        longest = -(-batches.reduce(np.maximum, sizes) // multiple) * multiple
+        return Measures(counts, batches.reduce(np.add, sizes), counts * longest, cost)
+
+    def measure_samples(self, batches: Batches) -> Measures:
+        return self.measure(Batches(self.samples.classes_of(batches.members), batches.offsets))
+
+    @functools.cached_property
+    def cost_digest(self) -> str:
+        # The cost is a function of the sizes unless it came as an array, so the table says all.
+        if self.samples.cost is None:
+            return hashlib.sha256(self.cost.astype("<i8").tobytes()).hexdigest()[:32]
+        return self.samples.digest_of(self.cost[None], "cost")
+
+    @functools.cached_property
+    def length_rank(self) -> Ints:
+        """A number for each class that orders them from short to long, for padding."""
+        if len(self.lengths) == 1:
+            row: Ints = self.lengths[0]
+            return row
+        # A sample is as long as its largest share, of a cap or else of that size's mean.
+        names, caps = self.samples.names, self.options.max_total
+        means = self.lengths @ self.samples.counts // len(self.samples) + 1
+        scales = caps or dict(zip(names, means.tolist(), strict=True))
+        shares = [self.lengths[names.index(name)] / scale for name, scale in scales.items()]
+        ranks = np.empty(len(self.cost), np.int64)
+        ranks[np.argsort(np.max(shares, axis=0), kind="stable")] = np.arange(len(ranks))
+        return ranks
+
+    def smallest_sample(self, allowed: Ints) -> int:
+        """The cheapest sample of the `allowed` classes, not empty if that can be had."""
+        for preferred in (~self.over, (self.samples.sizes > 0).all(axis=0)):
+            if (allowed & preferred).any():
+                allowed = allowed & preferred
+        return self.samples.first_of(allowed & (self.cost == self.cost[allowed].min()))
+
+    def _oversize_words(self) -> str:
+        samples = self.samples
+        rows = {name: self.lengths[samples.names.index(name)] for name in self.samples.names}
+        name, cap = next(
+            (name, cap)
+            for name, cap in (self.options.max_total or {}).items()
+            if int(rows[name].max()) > cap
+        )
+        largest = int(rows[name].max())
+        rounded = " once padded" if self.options.pad_to_multiple_of > 1 else ""
+        skip = " or oversize='skip' (left out)" if not self.over.all() else ""
+        return (
+            f"{samples.counts[rows[name] > cap].sum():,} of {len(samples):,} samples exceed "
+            f"{bound_words('max_total', name, cap)}; the largest is sample "
+            f"{samples.first_of(rows[name] == largest)}, of size {largest}{rounded}. "
+            f"Raise the cap to {largest}, or pass oversize='alone' (one batch each){skip}."
+        )

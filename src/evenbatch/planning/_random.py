@@ -1,0 +1,50 @@
+"""Keys, hashes and permutations. Nothing here reads or changes a global random state."""
+
+import hashlib
+from typing import Any
+
+import numpy as np
+
+from . import _random_kernels as kernels
+from ._arrays import Ints
+
+
+def derive(*parts: int | str) -> int:
+    """A key that depends on every part: `(seed, epoch, purpose)` never replays another triple."""
+    digest = hashlib.blake2b("/".join(map(str, parts)).encode(), digest_size=8).digest()
+    return int.from_bytes(digest, "little") >> 1
+
+
+def hashed(key: int, counters: Ints) -> Ints:
+    """One random 63-bit number per counter."""
+    result: Ints = kernels.draw(key, counters.astype(np.int64, copy=False))
+    return result
+
+
+def permuted(values: Ints, sizes: Ints | int, keys: Ints | int) -> Ints:
+    """Where keyed permutations of `range(size)` send `values`, at O(1) a value.
+
+    >>> sorted(permuted(np.arange(5), 5, derive("example")).tolist())
+    [0, 1, 2, 3, 4]
+    """
+
+    def column(given: Any) -> Ints:
+        if isinstance(given, np.ndarray):
+            return np.ascontiguousarray(given, np.int64)
+        return np.full(len(values), given, np.int64)
+
+    out = np.empty(len(values), np.int64)
+    kernels.permute(column(values), column(sizes), column(keys), out)
+    return out
+
+
+def shuffled(count: int, key: int) -> Ints:
+    """A whole permutation of `range(count)`."""
+    return shuffled_runs(np.array([count], np.int64), key)
+
+
+def shuffled_runs(ends: Ints, key: int) -> Ints:
+    """`range(ends[-1])`, shuffled inside each of the runs that stop at `ends`."""
+    values = np.arange(ends[-1], dtype=np.int64)
+    kernels.shuffle_runs(values, ends, key)
+    return values

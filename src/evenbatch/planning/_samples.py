@@ -1,0 +1,135 @@
+"""Samples sorted into classes: those that share every size and the cost are interchangeable."""
+
+import functools
+import hashlib
+from typing import Any
+
+import numpy as np
+
+from .._errors import PlanError
+from . import _class_kernels as kernels
+from ._arrays import Ints, offsets_of, stable_order
+from ._columns import BLOCK, as_columns
+from ._cost import quantised
+from ._jit import expect_work
+from ._random import hashed, permuted
+
+
+class Samples:
+    """The sizes of a dataset as a table with one column a class.
+
+    Attributes:
+        names: the names of the sizes, sorted.
+        sizes: `sizes[d, c]` is size `names[d]` of class `c`. Classes ascend by their sizes.
+        counts: samples in each class.
+        cost: each class's entry of the user's cost array, if there is one.
+    """
+
+    def __init__(self, sizes: Any, cost: Any = None) -> None:
+        named = as_columns(sizes)
+        self.names = tuple(named)
+        columns = list(named.values())
+        if cost is not None:
+            columns.append(quantised(cost, "cost", len(columns[0]), len(columns[0])))
+        expect_work(len(columns[0]))
+        self._codes, self._present, self.counts, table = _classify(columns)
+        self.sizes = table[: len(named)]
+        self.cost = None if cost is None else table[-1]
+        if len(self) * int(self.sizes.max()) >> 61:
+            raise PlanError(
+                f"{len(self):,} samples of sizes up to {self.sizes.max():,} could pass 2**61 in "
+                "total. Use a coarser unit."
+            )
+
+    def __len__(self) -> int:
+        return len(self._codes)
+
+    def classes_of(self, indices: Ints | slice) -> Ints:
+        result: Ints = self._class_of_code[self._codes[indices]]
+        return result
+
+    def first_of(self, wanted: Ints) -> int:
+        """The lowest index whose class is among the `wanted`, a mask with a true entry."""
+        for start in range(0, len(self), BLOCK):
+            hits = wanted[self.classes_of(slice(start, start + BLOCK))]
+            if hits.any():
+                return start + int(hits.argmax())
+        raise AssertionError("every class has a member")
+
+    def deal(self, classes: Ints, ordinals: Ints, key: int) -> Ints:
+        """The indices of members `ordinals` of `classes`, each class shuffled by `key`."""
+        places = permuted(ordinals, self.counts[classes], hashed(key, classes))
+        places += self._starts[classes]
+        indices: Ints = self._order[places].astype(np.int64)
+        return indices
+
+    @functools.cached_property
+    def digest(self) -> str:
+        """Of every sample's sizes, whatever type they came in."""
+        return self.digest_of(self.sizes, repr(self.names))
+
+    def digest_of(self, table: Ints, label: str) -> str:
+        """Of the values that each sample has in `table`, which has a column for each class."""
+        digest = hashlib.sha256(f"{label}/{len(self)}".encode())
+        for row in table:
+            by_code = np.zeros(len(self._class_of_code), "<u2" if row.max() < 1 << 16 else "<i8")
+            by_code[self._present] = row
+            for start in range(0, len(self), BLOCK):
+                digest.update(by_code.take(self._codes[start : start + BLOCK]).data)
+        return digest.hexdigest()[:32]
+
+    @functools.cached_property
+    def _class_of_code(self) -> Ints:
+        return _ranks_of(self._present)
+
+    @functools.cached_property
+    def _starts(self) -> Ints:
+        return offsets_of(self.counts)[:-1]
+
+    @functools.cached_property
+    def _order(self) -> Ints:
+        """All indices, class by class."""
+        cursors = np.zeros(self._present[-1] + 1, np.int64)
+        cursors[self._present] = self._starts
+        order = np.empty(len(self), np.int64 if len(self) >> 32 else np.uint32)
+        kernels.scatter_codes(self._codes, cursors, order)
+        return order
+
+
+def _classify(columns: list[Ints]) -> tuple[Ints, Ints, Ints, Ints]:
+    """Each sample's code, the codes that occur, their counts, and their values in each column."""
+    codes, present, counts, values = _encode(columns[0])
+    table = values[None]
+    for column in columns[1:]:
+        other_codes, other_present, _, other_values = _encode(column)
+        width = len(other_values)
+        pairs = (_ranks_of(present) * width)[codes]
+        pairs += _ranks_of(other_present)[other_codes]
+        codes, present, counts, values = _encode(pairs)
+        table = np.vstack([table[:, values // width], other_values[values % width]])
+    return codes, present, counts, table
+
+
+def _encode(column: Ints) -> tuple[Ints, Ints, Ints, Ints]:
+    """Like `_classify` for one column. Small values serve as their own codes."""
+    top = int(column.max())
+    if top < max(1 << 16, len(column)):
+        codes = column.astype(np.uint16 if top < 1 << 16 else np.uint32, copy=False)
+        counts = np.zeros(top + 1, np.int64)
+        kernels.count_codes(codes, counts)
+        present = np.flatnonzero(counts)
+        return codes, present, counts[present], present
+    order = stable_order(column)
+    ascending = column[order]
+    firsts = np.flatnonzero(np.concatenate([[True], ascending[1:] != ascending[:-1]]))
+    counts = np.diff(firsts, append=len(column))
+    present = np.arange(len(firsts))
+    codes = np.empty(len(column), np.uint32 if len(firsts) >> 16 else np.uint16)
+    codes[order] = np.repeat(present.astype(codes.dtype), counts)
+    return codes, present, counts, ascending[firsts].astype(np.int64)
+
+
+def _ranks_of(present: Ints) -> Ints:
+    ranks = np.zeros(present[-1] + 1, np.int64)
+    ranks[present] = np.arange(len(present))
+    return ranks

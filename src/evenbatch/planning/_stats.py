@@ -1,0 +1,86 @@
+"""Figures that describe an epoch."""
+
+import dataclasses
+from collections.abc import Iterable
+
+import numpy as np
+
+from ._arrays import ceil_div
+from ._problem import Measures, Problem
+
+
+@dataclasses.dataclass(frozen=True)
+class Stats:
+    """One epoch over all ranks. Filler batches count as batches that hold nothing.
+
+    Attributes:
+        samples: samples in the dataset, those left out included.
+        steps: optimiser steps.
+        lower_bound: no plan of the scheduled samples has fewer steps.
+        batches: batches over all ranks.
+        fillers: how many of those are fillers.
+        left_out: samples that are in no batch.
+        fill: total size ÷ (batches × cap) for the fullest cap; None under a fixed count.
+        balance: total cost ÷ (ranks × the sum over steps of the costliest rank's cost).
+        padding: 1 − total size ÷ the sum of `count × longest`, for the size that pads most.
+            It matters only if batches are padded.
+        heaviest: the largest total of any batch, padded if `padded`, for each size by name.
+            Sizes that came as one array are named "size".
+        mean_samples: samples in the mean batch.
+        most_samples: samples in the most numerous batch.
+    """
+
+    samples: int
+    steps: int
+    lower_bound: int
+    batches: int
+    fillers: int
+    left_out: int
+    fill: float | None
+    balance: float
+    padding: float
+    heaviest: dict[str, int] = dataclasses.field(hash=False)
+    mean_samples: float
+    most_samples: int
+
+
+def summarise(problem: Problem, blocks: Iterable[Measures]) -> Stats:
+    """Stats of whole steps, given lane by lane."""
+    options, names = problem.options, problem.samples.names
+    caps = np.array([min((options.max_total or {}).get(name, 0), 1 << 62) for name in names])
+    sizes, padded, filled, heaviest = np.zeros((4, len(names)), np.int64)
+    lanes = real = scheduled = most = cost = waited = 0
+    for block in blocks:
+        lanes += len(block.counts)
+        real += int(np.count_nonzero(block.counts))
+        scheduled += int(block.counts.sum())
+        most = max(most, int(block.counts.max()))
+        sizes += block.totals.sum(axis=1)
+        padded += block.padded.sum(axis=1)
+        # An oversize sample fills its batch, and no more.
+        filled += np.minimum(block.totals, caps[:, None]).sum(axis=1)
+        heaviest = np.maximum(heaviest, (block.padded if options.padded else block.totals).max(1))
+        by_rank = block.cost.reshape(-1, options.accumulation_steps, options.num_replicas).sum(1)
+        cost += int(by_rank.sum())
+        waited += int(by_rank.max(axis=1).sum())
+
+    batches = real if options.remainder == "uneven" else lanes
+    capped = [
+        (total, cap) for total, cap in zip(filled.tolist(), caps.tolist(), strict=True) if cap
+    ]
+    per_step = options.step_samples or (options.max_samples or scheduled) * options.lanes
+    needs = [ceil_div(total, cap * options.lanes) for total, cap in capped]
+    return Stats(
+        samples=len(problem.samples),
+        steps=lanes // options.lanes,
+        lower_bound=max([ceil_div(scheduled, per_step), *needs]),
+        batches=batches,
+        fillers=batches - real,
+        left_out=len(problem.samples) - scheduled,
+        fill=max((total / (cap * batches) for total, cap in capped), default=None),
+        balance=cost / (waited * options.num_replicas) if waited else 1.0,
+        padding=float(((padded - sizes) / np.maximum(padded, 1)).max()),
+        heaviest=dict(zip(names, heaviest.tolist(), strict=True)),
+        mean_samples=scheduled / real,
+        most_samples=most,
+    )

@@ -1,0 +1,80 @@
+"""XYZ and extended XYZ: a count line, a comment line, then one line an atom."""
+
+from array import array
+from pathlib import Path
+
+import numpy as np
+
+from .._errors import PlanError
+from ..planning._arrays import Ints
+from ._text import blocks
+
+MAX_ATOMS = 100_000_000
+_SHORTEST_ATOM = len(b"H 0 0 0\n")
+
+
+def read(path: Path) -> Ints:
+    """Atoms in each frame. Only count lines are parsed: the rest is skipped by its line ends."""
+    sizes = array("q")
+    before = 0  # lines in earlier blocks
+    header = atoms = following = 0  # the line numbers, from 0, of the latest frame and the next
+    tail = [b"", b""]
+    for block in blocks(path):
+        ends = np.flatnonzero(np.frombuffer(block, np.uint8) == 10)
+        starts = np.concatenate([[0], ends + 1, [len(block) + 1] * (not block.endswith(b"\n"))])
+        starts = starts.astype(np.int64)
+        at, lines = starts.data, len(starts) - 1
+        # A count that is too high swallows the next frame's count line, which is short.
+        short = iter((np.flatnonzero(np.diff(starts) < _SHORTEST_ATOM) + before).tolist())
+        suspect = next(short, None)
+        while True:
+            while suspect is not None and suspect < following:
+                if suspect > header + 1:
+                    raise _cut_short(path, header, atoms, f"line {suspect + 1:,} is no atom")
+                suspect = next(short, None)
+            if following >= before + lines:
+                break
+            line = block[at[following - before] : at[following - before + 1]]
+            header, text = following, line.strip()
+            if text.isdigit() and len(text) < 20:
+                atoms = int(text)
+            elif not text or (sizes and text.startswith(b"VEC")):  # ASE's way to give a cell
+                following += 1
+                continue
+            else:
+                atoms = _count(path, following, text, sizes)
+            if atoms > MAX_ATOMS:
+                raise PlanError(
+                    f"{path}, line {header + 1:,}: {atoms:,} atoms is past the limit of "
+                    f"{MAX_ATOMS:,} in a frame. Check that this is an XYZ file."
+                )
+            sizes.append(atoms)
+            following += atoms + 2
+        before += lines
+        tail = [*tail, *(block[at[i] : at[i + 1]] for i in range(max(lines - 2, 0), lines))][-2:]
+    if following > before:
+        raise _cut_short(path, header, atoms, f"the file ends after line {before:,}")
+    columns = max(len(tail[0].split()), 4) if atoms > 1 else 4
+    if atoms and following - header > 1 and len(tail[1].split()) < columns:
+        raise _cut_short(path, header, atoms, f"line {before:,} is cut off")
+    return np.frombuffer(sizes, np.int64)
+
+
+def _count(path: Path, line: int, text: bytes, sizes: "array[int]") -> int:
+    """A count line as rarer programs write it: with a sign, a BOM, or words after the number."""
+    first, *rest = text.removeprefix(b"\xef\xbb\xbf").split()[:3] or [b""]
+    numeric = any(word.lstrip(b"+-.")[:1].isdigit() for word in rest)
+    if first.removeprefix(b"+").isdigit() and len(first) < 20 and not numeric:
+        return int(first)
+    hint = f"Check the previous frame's count, {sizes[-1]:,}." if sizes else "Is it an XYZ file?"
+    raise PlanError(
+        f"{path}, line {line + 1:,}: expected the number of atoms, but found "
+        f"{text[:60].decode(errors='replace')!r}. {hint}"
+    )
+
+
+def _cut_short(path: Path, header: int, atoms: int, fact: str) -> PlanError:
+    return PlanError(
+        f"{path}, line {header + 1:,}: the frame declares {atoms:,} atoms, but {fact}. "
+        "Correct the count, or restore or remove this frame."
+    )

@@ -1,0 +1,65 @@
+"""Plans are pinned: a change here needs a new algorithm version."""
+
+import hashlib
+import json
+import random
+from pathlib import Path
+
+import numpy as np
+import pytest
+from oracle import all_batches
+
+from evenbatch import Plan
+
+GOLDEN = Path(__file__).parent.parent / "golden" / "plans.json"
+
+
+def spread(count, top):
+    """Skewed sizes from integer arithmetic alone."""
+    noise = (np.arange(count, dtype=np.int64) * 2654435761 >> 7) % 1000
+    return 1 + noise**3 * top // 1000**3
+
+
+SIZES = spread(1500, 200)
+CASES = {
+    "cap": (SIZES, {"max_total": 512}),
+    "tight": (SIZES + 100, {"max_total": 384}),
+    "floor": (SIZES, {"max_total": 512, "min_total": 480, "cost": lambda n: n**2}),
+    "two caps": ({"a": SIZES, "b": SIZES[::-1]}, {"max_total": {"a": 512, "b": 520}}),
+    "padded cap": (spread(1500, 9000), {"max_total": 60_000, "min_total": 45_000, "padded": True}),
+    "count": (SIZES, {"batch_size": 4, "window": 8, "accumulation_steps": 2}),
+    "global": (SIZES, {"global_batch_size": 50, "cost": SIZES / 7}),
+    "padded global": (spread(1500, 9000), {"global_batch_size": 50, "padded": True}),
+    "tiled": (spread(400_000, 60), {"max_total": 1024}),
+}
+
+
+def pinned(name):
+    sizes, options = CASES[name]
+    plan = Plan(sizes, num_replicas=3, seed=7, **options)
+    digest = hashlib.sha256()
+    for epoch in (0, 5):
+        batches = all_batches(plan, 3, epoch) if name != "tiled" else [next(plan.batches(epoch))]
+        digest.update(repr([batch.tolist() for batch in batches]).encode())
+    return [plan.num_steps, plan.fingerprint, digest.hexdigest()[:16]]
+
+
+@pytest.mark.parametrize("compile_", ["always", "never"])
+@pytest.mark.parametrize("name", CASES)
+def test_golden_plan(name, compile_, monkeypatch):
+    monkeypatch.setenv("EVENBATCH_COMPILE", compile_)
+    assert pinned(name) == json.loads(GOLDEN.read_text())[name]
+
+
+def test_global_random_state_is_left_alone():
+    def states():
+        return repr(np.random.get_state()), random.getstate()  # noqa: NPY002
+
+    before = states()
+    pinned("cap"), pinned("count")
+    assert states() == before
+
+
+if __name__ == "__main__":
+    lines = (f" {json.dumps(name)}: {json.dumps(pinned(name))}" for name in CASES)
+    GOLDEN.write_text("{\n" + ",\n".join(lines) + "\n}\n")
