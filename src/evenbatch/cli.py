@@ -1,0 +1,178 @@
+"""The `evenbatch` command."""
+
+import argparse
+import json
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from importlib import resources
+from typing import Any
+
+import numpy as np
+
+from . import __version__
+from ._errors import PlanError
+from .planning._options import MODES, OVERSIZE, REMAINDER
+from .planning._plan import Plan
+from .report import _text
+from .sizes._read import read_sizes
+
+__all__ = ["main"]
+
+_PASSED_ON = (
+    "batch_size",
+    "global_batch_size",
+    "max_samples",
+    "padded",
+    "pad_to_multiple_of",
+    "window",
+    "accumulation_steps",
+    "oversize",
+    "remainder",
+    "drop_last",
+    "seed",
+    "shuffle",
+)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command, and return its exit status."""
+    arguments = _parser().parse_args(argv)
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: _complain("warning", message)
+            arguments.run(arguments)
+    except BrokenPipeError:  # the reader, such as `head`, has had enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except (PlanError, OSError) as error:
+        _complain("error", error)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    return 0
+
+
+def _complain(kind: str, message: object) -> None:
+    text = "\n".join(map(_text.printable, str(message).split("\n")))
+    print(f"evenbatch: {kind}: {text}", file=sys.stderr)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="evenbatch", description="Full, even, fresh batches for samples that differ in size."
+    )
+    parser.add_argument("--version", action="version", version=f"evenbatch {__version__}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    plan = commands.add_parser(
+        "plan",
+        help="show what an epoch will look like",
+        description="Plan an epoch, and compare it with random batches of the same mean size.",
+        allow_abbrev=False,
+    )
+    plan.set_defaults(run=_plan)
+    plan.add_argument(
+        "sources",
+        nargs="*",
+        metavar="SOURCE",
+        help="files of samples or sizes; NAME=FILE for each of several sizes; "
+        "none for a built-in example",
+    )
+    _add_plan_options(plan)
+    plan.add_argument("--epoch", type=int, default=0, metavar="N", help="the epoch to describe")
+    plan.add_argument("--json", action="store_true", help="print JSON instead of a table")
+    return parser
+
+
+def _add_plan_options(parser: argparse.ArgumentParser) -> None:
+    mode = parser.add_argument_group("mode (give one)").add_argument
+    bound: dict[str, Any] = {"action": "append", "metavar": "[NAME=]N"}
+    number: dict[str, Any] = {"type": int, "metavar": "N"}
+    mode("--max-total", **bound, help="cap on a batch's total size; repeat for several sizes")
+    mode("--batch-size", **number, help="samples in each batch")
+    mode("--global-batch-size", **number, help="samples in each step, split by cost")
+    add = parser.add_argument_group("plan options").add_argument
+    add("--ranks", "--num-replicas", **number, help="data-parallel ranks (default 1)")
+    add("--min-total", **bound, help="floor on a batch's total size")
+    add("--max-samples", **number, help="cap on a batch's count, beside --max-total")
+    add("--padded", action="store_true", help="a batch's total is count x longest")
+    add("--pad-to-multiple-of", **number, help="round lengths up to this, with --padded")
+    add("--cost", metavar="NAME|FILE", help="balance on this size, or on the costs in a .npy file")
+    add("--cost-power", type=float, metavar="P", help="balance on the size to this power")
+    add("--window", **number, help="steps whose samples may be regrouped, under a fixed count")
+    add("--accumulation-steps", **number, default=1, help="batches for each rank in a step")
+    add("--oversize", choices=OVERSIZE, default="error", help="what to do above a cap")
+    add("--remainder", choices=REMAINDER, help="what to do if ranks cannot get equal shares")
+    add("--drop-last", action="store_true", help="the same as --remainder drop")
+    add("--seed", **number, default=0)
+    add("--no-shuffle", dest="shuffle", action="store_false", help="the same batches each epoch")
+
+
+def _plan(arguments: argparse.Namespace) -> None:
+    if arguments.sources:
+        title, sizes = " ".join(arguments.sources), _sizes(arguments.sources)
+    else:
+        example = json.loads(
+            resources.files(__package__).joinpath("mptrj_histogram.json").read_text()
+        )
+        title = f"Example: {example['title']} ({example['credit']})"
+        sizes = np.repeat(np.array(example["size"], np.uint16), example["count"])
+        if all(getattr(arguments, mode) is None for mode in MODES):
+            arguments.max_total = ["1024"]
+            arguments.ranks = 8 if arguments.ranks is None else arguments.ranks
+    plan = Plan(
+        sizes,
+        max_total=_bound("--max-total", arguments.max_total),
+        min_total=_bound("--min-total", arguments.min_total),
+        cost=_cost(arguments.cost, arguments.cost_power, sizes),
+        num_replicas=1 if arguments.ranks is None else arguments.ranks,
+        **{option: getattr(arguments, option) for option in _PASSED_ON},
+    )
+    if arguments.json:
+        print(json.dumps(_text.as_data(plan, arguments.epoch), indent=2))
+    else:
+        print(_text.as_text(plan, arguments.epoch, title))
+
+
+def _sizes(sources: list[str]) -> Any:
+    """One array from plain sources, or a mapping from those written NAME=FILE."""
+    named: dict[str, list[str]] = {}
+    for source in sources:
+        name, equals, path = source.partition("=")
+        if not equals or not name.isidentifier() or os.path.exists(source):
+            name, path = "", source
+        named.setdefault(name, []).append(path)
+    if "" in named and len(named) > 1:
+        raise PlanError(f"Name every source or none: {named[''][0]} needs a NAME= before it.")
+    sizes = {name: read_sizes(paths) for name, paths in named.items()}
+    return sizes.get("", sizes)
+
+
+def _bound(flag: str, values: list[str] | None) -> Any:
+    if values is None:
+        return None
+    bounds = {}
+    for value in values:
+        name, _, number = value.rpartition("=")
+        try:
+            bounds[name] = int(number)
+        except ValueError:
+            raise PlanError(f"{flag} takes a whole number or NAME=NUMBER, not {value!r}.") from None
+    if len(bounds) < len(values) or ("" in bounds and len(bounds) > 1):
+        raise PlanError(f"Give {flag} once, or once for each size as NAME=NUMBER.")
+    return bounds.get("", bounds)
+
+
+def _cost(cost: str | None, power: float | None, sizes: Any) -> Any:
+    names = list(sizes) if isinstance(sizes, dict) else []
+    if cost is not None and cost not in names and cost.lower().endswith(".npy"):
+        try:
+            stored = np.load(cost)
+            return stored if power is None else stored.astype(np.float64) ** power
+        except (ValueError, EOFError) as error:
+            raise PlanError(f"{cost} is no whole array of numbers: {error}") from error
+    if power is None:
+        return cost
+    if cost not in (names or [None, "size"]):
+        raise PlanError(f"--cost-power needs --cost to name one of the sizes {names or ['size']}.")
+    return lambda given: (given[cost] if names else given).astype(np.float64) ** power
