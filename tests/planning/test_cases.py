@@ -77,7 +77,7 @@ def test_a_filler_is_the_smallest_sample_that_is_not_empty_and_meets_the_floor()
 
 
 def test_an_unmeetable_floor_comes_with_its_proof():
-    with pytest.raises(PlanError, match="impossible: they need at least 2 batches .* at most 1"):
+    with pytest.raises(PlanError, match=r"impossible: they need at least 2 batches .* at most 1"):
         Plan([3, 3], min_total=4, max_total=5)
 
 
