@@ -4,6 +4,10 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
+os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # on any system, this binds to 127.0.0.1
+os.environ["HF_HUB_OFFLINE"] = "1"
+
 settings.register_profile(
     "seeded",
     derandomize=True,
@@ -22,3 +26,8 @@ def real_data():
     if not folder or not Path(folder).is_dir():
         pytest.skip("EVENBATCH_DATA names no folder of real data")
     return Path(folder)
+
+
+@pytest.fixture(autouse=True)
+def _private_cache(tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("EVENBATCH_CACHE", str(tmp_path_factory.mktemp("cache")))

@@ -8,13 +8,24 @@ from typing import TYPE_CHECKING, Any
 from ._errors import PlanError
 from .planning._plan import Plan
 from .planning._stats import Stats
+from .sizes._dataset import check_sizes, sizes_of
 from .sizes._read import read_sizes
+from .sizes._registry import register_format
 
 if TYPE_CHECKING:
     from .sampler import DistributedBatchSampler
 
 __version__ = "0.1.0"
-__all__ = ["DistributedBatchSampler", "Plan", "PlanError", "Stats", "read_sizes"]
+__all__ = [
+    "DistributedBatchSampler",
+    "Plan",
+    "PlanError",
+    "Stats",
+    "check_sizes",
+    "read_sizes",
+    "register_format",
+    "sizes_of",
+]
 
 
 def __getattr__(name: str) -> Any:

@@ -7,6 +7,7 @@ import sys
 import warnings
 from collections.abc import Sequence
 from importlib import resources
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,8 @@ from ._errors import PlanError
 from .planning._options import MODES, OVERSIZE, REMAINDER
 from .planning._plan import Plan
 from .report import _text
-from .sizes._read import read_sizes
+from .sizes._export import export_fairchem
+from .sizes._read import joined, scanned
 
 __all__ = ["main"]
 
@@ -33,6 +35,17 @@ _PASSED_ON = (
     "drop_last",
     "seed",
     "shuffle",
+)
+_READING = (
+    "measure",
+    "cutoff",
+    "max_neighbors",
+    "column",
+    "table",
+    "truth_table",
+    "format",
+    "workers",
+    "ray",
 )
 
 
@@ -79,9 +92,35 @@ def _parser() -> argparse.ArgumentParser:
         "none for a built-in example",
     )
     _add_plan_options(plan)
+    _add_reading_options(plan)
     plan.add_argument("--epoch", type=int, default=0, metavar="N", help="the epoch to describe")
     plan.add_argument("--json", action="store_true", help="print JSON instead of a table")
+
+    index = commands.add_parser(
+        "index",
+        help="read the sizes of a dataset once, and store them",
+        description="Store sizes where `evenbatch plan` and read_sizes find them by themselves.",
+        allow_abbrev=False,
+    )
+    index.set_defaults(run=_index)
+    index.add_argument("sources", nargs="+", metavar="SOURCE", help="files, folders or globs")
+    index.add_argument("--output", metavar="FILE", help="store the index here instead")
+    index.add_argument("--fairchem", metavar="FILE", help="also write fairchem's metadata.npz here")
+    _add_reading_options(index)
     return parser
+
+
+def _add_reading_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("reading sources").add_argument
+    add("--measure", metavar="UNIT", help="'edges' for neighbour pairs, with --cutoff")
+    add("--cutoff", type=float, metavar="DISTANCE", help="below which atoms are neighbours")
+    add("--max-neighbors", type=int, metavar="N", help="the most edges that count for one atom")
+    add("--column", metavar="NAME", help="of a table, where several fit")
+    add("--table", action="append", metavar="NAME", help="GraphNeT's pulses; repeat to add up")
+    add("--truth-table", metavar="NAME", help="GraphNeT's truth table, where several fit")
+    add("--format", metavar="NAME", help="where the suffix does not tell")
+    add("--workers", type=int, metavar="N", help="processes to scan with (default: all cores)")
+    add("--ray", metavar="ADDRESS", help="scan on this Ray cluster")
 
 
 def _add_plan_options(parser: argparse.ArgumentParser) -> None:
@@ -110,7 +149,7 @@ def _add_plan_options(parser: argparse.ArgumentParser) -> None:
 
 def _plan(arguments: argparse.Namespace) -> None:
     if arguments.sources:
-        title, sizes = " ".join(arguments.sources), _sizes(arguments.sources)
+        title, sizes = " ".join(arguments.sources), _sizes(arguments.sources, _reading(arguments))
     else:
         example = json.loads(
             resources.files(__package__).joinpath("mptrj_histogram.json").read_text()
@@ -134,7 +173,33 @@ def _plan(arguments: argparse.Namespace) -> None:
         print(_text.as_text(plan, arguments.epoch, title))
 
 
-def _sizes(sources: list[str]) -> Any:
+def _index(arguments: argparse.Namespace) -> None:
+    reading, export = _reading(arguments), arguments.fairchem and Path(arguments.fairchem)
+    found = scanned(arguments.sources, **reading, index=arguments.output or True)
+    sizes = joined(found.pieces)
+    print(
+        f"{len(sizes):,} sizes from {sizes.min():,} to {sizes.max():,}; {found.read:,} file(s) read"
+    )
+    print(_text.printable(f"Index: {found.stored}"))
+    if export:
+        columns = {"natoms": sizes}
+        if arguments.measure == "edges":
+            atoms = scanned(arguments.sources, **_without_edges(reading), index=True)
+            columns = {"natoms": joined(atoms.pieces), "neighbors": sizes}
+        export = export / "metadata.npz" if export.is_dir() else export
+        export_fairchem(export, columns)
+        print(_text.printable(f"fairchem metadata: {export}"))
+
+
+def _reading(arguments: argparse.Namespace) -> dict[str, Any]:
+    return {option: getattr(arguments, option) for option in _READING}
+
+
+def _without_edges(reading: dict[str, Any]) -> dict[str, Any]:
+    return reading | dict.fromkeys(("measure", "cutoff", "max_neighbors"))
+
+
+def _sizes(sources: list[str], reading: dict[str, Any]) -> Any:
     """One array from plain sources, or a mapping from those written NAME=FILE."""
     named: dict[str, list[str]] = {}
     for source in sources:
@@ -144,7 +209,13 @@ def _sizes(sources: list[str]) -> Any:
         named.setdefault(name, []).append(path)
     if "" in named and len(named) > 1:
         raise PlanError(f"Name every source or none: {named[''][0]} needs a NAME= before it.")
-    sizes = {name: read_sizes(paths) for name, paths in named.items()}
+    sizes = {}
+    for name, paths in named.items():
+        # Beside a size named "edges", the others are in their own units.
+        own_unit = "edges" in named and name != "edges"
+        sizes[name] = joined(
+            scanned(paths, **(_without_edges(reading) if own_unit else reading)).pieces
+        )
     return sizes.get("", sizes)
 
 

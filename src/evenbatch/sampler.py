@@ -2,7 +2,7 @@
 
 import itertools
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal
 
 import numpy as np
@@ -19,6 +19,7 @@ from . import _state
 from ._ranks import Ranks
 from .planning._options import whole
 from .planning._plan import Plan
+from .sizes._dataset import plan_arguments
 
 __all__ = ["DistributedBatchSampler"]
 
@@ -34,7 +35,8 @@ class DistributedBatchSampler(Sampler[list[int]]):
     (2, [0, 1, 2, 3])
 
     Args:
-        sizes: as for `Plan`.
+        dataset_or_sizes: a dataset that `sizes_of` understands, or sizes as for `Plan`.
+        measure: for any other dataset, a function that gives a sample's size; see `sizes_of`.
         num_replicas, rank: by default those of `process_group`, else of the default group,
             else from the launcher's environment, looked up when the sampler is used.
         process_group: the data-parallel group. It is only asked for its size and rank.
@@ -45,14 +47,16 @@ class DistributedBatchSampler(Sampler[list[int]]):
 
     def __init__(
         self,
-        sizes: Any,
+        dataset_or_sizes: Any,
         *,
+        measure: Callable[[Any], Any] | None = None,
         num_replicas: int | None = None,
         rank: int | None = None,
         process_group: Any = None,
         **options: Any,
     ) -> None:
         self._ranks = Ranks(num_replicas, rank, process_group)
+        sizes, options = plan_arguments(dataset_or_sizes, measure, options)
         self._plan = Plan(sizes, num_replicas=self._ranks.likely_size, **options)
         self._announced: Plan | None = None
         self._epoch = 0

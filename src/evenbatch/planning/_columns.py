@@ -28,15 +28,15 @@ def names_of(sizes: Any) -> tuple[str, ...]:
     return tuple(sorted(sizes))
 
 
-def as_columns(sizes: Any) -> dict[str, Ints]:
+def as_columns(sizes: Any, label: str = "sizes") -> dict[str, Ints]:
     """Sizes as equally long arrays of a narrow type, in the order of their names."""
     if not isinstance(sizes, Mapping):
-        return {PLAIN: _some(as_column(sizes, "sizes"))}
-    columns = {name: as_column(sizes[name], f"sizes[{name!r}]") for name in names_of(sizes)}
+        return {PLAIN: as_column(sizes, label)}
+    columns = {name: as_column(sizes[name], f"{label}[{name!r}]") for name in names_of(sizes)}
     if len({len(column) for column in columns.values()}) > 1:
         lengths = ", ".join(f"{name!r} has {len(column):,}" for name, column in columns.items())
         raise PlanError(f"The sizes differ in length: {lengths}. Give one entry a sample in each.")
-    return {name: _some(column) for name, column in columns.items()}
+    return columns
 
 
 def as_column(values: Any, label: str) -> Ints:
@@ -75,12 +75,6 @@ def as_numbers(values: Any, label: str) -> Ints:
         if isinstance(entry, bool) or not isinstance(entry, numbers.Real):
             raise PlanError(f"{label}[{index}] is {entry!r:.60}, not a number. Convert it first.")
     return array.astype(np.float64)
-
-
-def _some(column: Ints) -> Ints:
-    if not len(column):
-        raise PlanError("There are no samples: sizes is empty. Give one size a sample.")
-    return column
 
 
 def _upper_bound(block: Ints) -> int | None:

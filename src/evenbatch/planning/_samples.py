@@ -29,6 +29,8 @@ class Samples:
         named = as_columns(sizes)
         self.names = tuple(named)
         columns = list(named.values())
+        if not len(columns[0]):
+            raise PlanError("There are no samples: sizes is empty. Give one size a sample.")
         if cost is not None:
             columns.append(quantised(cost, "cost", len(columns[0]), len(columns[0])))
         expect_work(len(columns[0]))

@@ -1,34 +1,159 @@
 """`read_sizes`: sizes from files."""
 
+import functools
 import os
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from .. import _stored
 from .._errors import PlanError
-from ..planning._columns import as_column
-from . import _xyz
+from ..planning._arrays import Ints
+from ..planning._options import PLAIN, whole
+from . import _index, _registry, _workers
+from ._digest import identity
+from ._format import Format, Query, starts_with
+from ._scan import Scan, Scanned
+from ._sources import items_in, paths_in
+from .formats._lmdb import AlreadyOpen
+
+Source = str | os.PathLike[str]
 
 
 def read_sizes(
-    source: str | os.PathLike[str] | Sequence[str | os.PathLike[str]],
+    source: Source | Sequence[Source],
+    measure: str | None = None,
+    cutoff: float | None = None,
+    *,
+    max_neighbors: int | None = None,
+    column: str | None = None,
+    table: str | Sequence[str] | None = None,
+    truth_table: str | None = None,
+    format: str | None = None,
+    index: bool | Source = False,
+    workers: int | None = None,
+    ray: str | None = None,
 ) -> NDArray[np.int64]:
-    """One size a sample, from a `.npy`, XYZ or extended XYZ file, or from a list of them."""
-    paths = [source] if isinstance(source, (str, os.PathLike)) else source
-    return np.concatenate([_read(Path(path)) for path in paths], dtype=np.int64)
+    """One size a sample, in the order in which the format's own dataset class indexes them.
+
+    Files are only read. Whatever an index holds for files that have not changed is taken from
+    there, and if it holds everything, the result is a read-only map of it.
+
+    Args:
+        source: a file, a folder, a glob, a list of those, or an index.
+        measure: "edges" counts directed neighbour pairs. By default, the format's own unit.
+        cutoff: with "edges", the distance below which atoms are neighbours.
+        max_neighbors: with "edges", the most that count for one atom.
+        column: of a table, where several fit.
+        table: GraphNeT's pulse table, or several to add up, where several fit.
+        truth_table: GraphNeT's truth table, where several fit.
+        format: the name of the format, where the suffix does not tell.
+        index: store the result: True for the usual place, or a path.
+        workers: processes to scan with. By default, one for each core.
+        ray: the address of a Ray cluster to scan on.
+
+    Raises:
+        PlanError: if a file is missing, cut off, ambiguous or of no known format.
+    """
+    given = dict(locals())
+    return joined(scanned(**given).pieces, np.int64)
 
 
-def _read(path: Path) -> NDArray[np.int64]:
-    if not path.is_file():
-        raise PlanError(f"{path} is not a file. Check the path.")
-    if path.suffix.lower() == ".npy":
-        try:
-            stored = np.load(path, mmap_mode="r")
-        except (ValueError, EOFError) as error:
-            raise PlanError(f"{path} is no whole array of numbers: {error}") from error
-        return as_column(stored, str(path))
-    if {".xyz", ".extxyz"} & {suffix.lower() for suffix in path.suffixes}:
-        return _xyz.read(path)
-    raise PlanError(f"{path} has no known format. Give a .npy, .xyz or .extxyz file.")
+def scanned(source: Any, **options: Any) -> Scanned:
+    """`read_sizes`, with what the command reports. Options that are left out are None."""
+    try:
+        found = _scanned(source, options)
+    except AlreadyOpen:
+        found = _workers.in_new_interpreter(functools.partial(_scanned, source, options))
+    if not any(piece[start : start + 4096].any() for piece, start in _stretches(found.pieces)):
+        warn_all_zero(source)
+    return found
+
+
+def joined(pieces: list[Ints], dtype: Any = None) -> Ints:
+    if len(pieces) == 1:
+        return np.asarray(pieces[0], dtype)
+    return np.concatenate(pieces, dtype=dtype)
+
+
+def warn_all_zero(source: object) -> None:
+    warnings.warn(
+        f"Every size of {source} is 0, so batches cannot be bounded or balanced by it. "
+        "Check that the sizes were filled in.",
+        stacklevel=4,
+    )
+
+
+def _stretches(pieces: list[Ints]) -> Any:
+    return ((piece, start) for piece in pieces for start in range(0, len(piece), 4096))
+
+
+def _scanned(source: Any, options: dict[str, Any]) -> Scanned:
+    get = options.get
+    asked = ("measure", "cutoff", "max_neighbors", "column", "table", "truth_table")
+    query = Query.checked(*map(get, asked))
+    workers = _workers.cores() if get("workers") is None else whole("workers", get("workers"), 1)
+    paths = paths_in(source)
+    with _registry.explained(source, "a source of sizes"):
+        if all(_is_index(path) for path in paths):
+            return Scanned([_open_index(path, query) for path in paths], paths[0], 0)
+    items = items_in(paths, get("format"))
+    for form, path in {item.format: item.path for item in items}.items():
+        _check_fits(path, form, query, get("measure"))
+    scan, target = Scan(paths, items, query), get("index") or None
+    if target in (None, True) and (found := scan.current_index()):
+        return found
+    if target is True:
+        target = scan.default_index()
+    elif target is not None:
+        target = Path(target)
+        _check_replaceable(target)
+    return scan.run(target, workers, get("ray"))
+
+
+def _is_index(path: Path) -> bool:
+    return path.is_file() and (path.suffix == _index.SUFFIX or starts_with(path, _stored.MAGIC))
+
+
+def _open_index(path: Path, query: Query) -> Ints:
+    """An index given by name. Its files need not be there, but those that are must be the same."""
+    content, arrays = _index.read(path)
+    stored = content["query"]
+    if query != Query() and _index.name_of(stored) != _index.name_of(vars(query)):
+        raise PlanError(f"{path} was made for {stored}. Read the data itself for anything else.")
+    for name, form, then, _ in content["files"]:
+        file = Path(name)
+        if file.exists() and identity(_files_of(file, form.partition("/")[0])) != then:
+            raise PlanError(f"{path} is stale: {name} has changed. Run `evenbatch index` again.")
+    return arrays[PLAIN]
+
+
+def _files_of(path: Path, format_name: str) -> list[Path]:
+    try:
+        return _registry.named(format_name).files(path)
+    except PlanError:  # a user's format, which this process has not registered
+        return [path]
+
+
+def _check_fits(path: Path, form: Format, query: Query, measure: Any) -> None:
+    allowed = [form.unit, "edges"] if form.unit == "atoms" else [form.unit] if form.unit else []
+    if measure is not None and measure not in allowed:
+        choices = f"Choose from {allowed}." if allowed else "Remove it."
+        hint = " To pick a column, use column=." * ("column" in form.options)
+        raise PlanError(
+            f"measure={measure!r} does not apply to {path} ({form.name}). {choices}{hint}"
+        )
+    for option in ("column", "table", "truth_table"):
+        if getattr(query, option) is not None and option not in form.options:
+            raise PlanError(f"{option} does not apply to {path} ({form.name}). Remove it.")
+
+
+def _check_replaceable(target: Path) -> None:
+    if not target.parent.is_dir():
+        raise PlanError(f"The folder {target.parent} does not exist. Make it first.")
+    if target.exists() and not _is_index(target):
+        raise PlanError(f"{target} exists and is no index, so it is kept. Choose another name.")

@@ -3,6 +3,8 @@
 import bz2
 import codecs
 import gzip
+import io
+import itertools
 import lzma
 import zlib
 from collections.abc import Callable, Iterator
@@ -10,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from .._errors import PlanError
+from ._format import Span
 
 MAX_LINE = 64 << 20  # bytes
 _BLOCK = 1 << 20
@@ -26,20 +29,25 @@ _WIDE = {
 }
 
 
-def blocks(path: Path) -> Iterator[bytes]:
-    """The file in pieces of whole lines. Each line ends in LF, except perhaps the file's last."""
+def blocks(path: Path, span: Span = None) -> Iterator[bytes]:
+    """The file, or a span of its bytes, in pieces of whole lines.
+
+    Each line ends in LF, except perhaps the last.
+    """
     pending: list[bytes] = []
-    held = 0
-    for block in _with_line_feeds(_decoded(path)):
+    held = done = 0
+    for block in _with_line_feeds(_decoded(path, span)):
         first, last = block.find(b"\n"), block.rfind(b"\n") + 1
         if held + (first if last else len(block)) > MAX_LINE:
+            # Counting lines would slow every read, so they are counted only now.
+            earlier = itertools.islice(blocks(path, span), done)
             raise PlanError(
-                f"{path}, line {_count_lines_before_long(path):,}: longer than the limit of "
-                f"{MAX_LINE >> 20} MiB. Check that this is a text file of the expected format."
+                f"{path}, line {1 + sum(piece.count(10) for piece in earlier):,}: longer than the "
+                f"limit of {MAX_LINE >> 20} MiB. Check that this is text of the expected format."
             )
         if last:
             yield b"".join([*pending, memoryview(block)[:last]])
-            pending, held = [], 0
+            pending, held, done = [], 0, done + 1
         pending.append(block[last:])
         held += len(block) - last
     # DOS programs end a file with Ctrl-Z.
@@ -47,14 +55,20 @@ def blocks(path: Path) -> Iterator[bytes]:
         yield tail
 
 
-def _count_lines_before_long(path: Path) -> int:
-    lines, held = 1, 0
-    for block in _with_line_feeds(_decoded(path)):
-        if held + len(block.partition(b"\n")[0]) > MAX_LINE:
-            break
-        lines += block.count(b"\n")
-        held = held * (b"\n" not in block) + len(block.rpartition(b"\n")[2])
-    return lines
+def lines(path: Path, span: Span = None) -> Iterator[str]:
+    """Each line with its end, from UTF-8 or else from Windows' western encoding."""
+    for block in blocks(path, span):
+        try:
+            text = block.decode()
+        except UnicodeDecodeError:
+            text = block.decode("cp1252", "replace")
+        yield from io.StringIO(text, newline="\n")
+
+
+def is_plain(path: Path) -> bool:
+    """Whether a span of the file's bytes is a span of its text."""
+    with path.open("rb") as file:
+        return not file.read(6).startswith((*_COMPRESSED, *_WIDE))
 
 
 def _with_line_feeds(pieces: Iterator[bytes]) -> Iterator[bytes]:
@@ -66,21 +80,23 @@ def _with_line_feeds(pieces: Iterator[bytes]) -> Iterator[bytes]:
         yield piece.replace(b"\r", b"\n") if lone else piece
 
 
-def _decoded(path: Path) -> Iterator[bytes]:
+def _decoded(path: Path, span: Span) -> Iterator[bytes]:
     with path.open("rb") as raw:
         magic = raw.read(6)
     opener = next((opener for key, opener in _COMPRESSED.items() if magic.startswith(key)), open)
-    done = 0
+    done, stop = span or (0, 1 << 62)
     try:
         with opener(path, "rb") as file:
-            block = file.read(_BLOCK)
+            file.seek(done)
+            block = file.read(min(_BLOCK, stop - done))
             wide = next((name for bom, name in _WIDE.items() if block.startswith(bom)), None)
             decoder = codecs.getincrementaldecoder(wide)() if wide else None
-            block = block.removeprefix(codecs.BOM_UTF8)
+            first = True
             while block:
                 done += len(block)
-                yield decoder.decode(block).encode() if decoder else block
-                block = file.read(_BLOCK)
+                block = decoder.decode(block).encode() if decoder else block
+                yield block.removeprefix(codecs.BOM_UTF8) if first else block
+                block, first = file.read(min(_BLOCK, stop - done)), False
             if decoder:
                 decoder.decode(b"", final=True)
     except (EOFError, OSError, UnicodeError, zlib.error, lzma.LZMAError) as error:

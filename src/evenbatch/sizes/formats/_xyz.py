@@ -1,29 +1,72 @@
 """XYZ and extended XYZ: a count line, a comment line, then one line an atom."""
 
+import io
+import itertools
+import re
 from array import array
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 
-from .._errors import PlanError
-from ..planning._arrays import Ints
-from ._text import blocks
+from ..._errors import PlanError
+from ..._extras import need
+from ...planning._arrays import Ints
+from .._format import MAX_SPANS, Format, Query, Span, Structure
+from .._text import blocks, is_plain, lines
 
 MAX_ATOMS = 100_000_000
 _SHORTEST_ATOM = len(b"H 0 0 0\n")
+_SPAN_BYTES, _EDGE_SPAN_BYTES = 32 << 20, 512 << 10
+# A line of one number after a line of several words. A comment that is a number follows a count.
+_FRAME_START = re.compile(rb"\n[ \t]*\S+[ \t]+\S[^\n]*\n(?=[ \t]*\d+[ \t\r]*\n)")
 
 
-def read(path: Path) -> Ints:
+class Xyz(Format):
+    name, suffixes, unit = "xyz", (".xyz", ".extxyz"), "atoms"
+    guesses_spans = True
+
+    def split(self, path: Path, query: Query) -> list[Span]:
+        """At likely frame starts. After a wrong guess a span fails, and the whole is read."""
+        size, starts = path.stat().st_size, [0]
+        stride = max(_EDGE_SPAN_BYTES if query.edges else _SPAN_BYTES, size // MAX_SPANS)
+        with path.open("rb") as file:
+            for near in range(stride, size * is_plain(path), stride):
+                file.seek(near)
+                if found := _FRAME_START.search(file.read(min(stride, 1 << 17))):
+                    starts.append(near + found.end())
+        return list(itertools.pairwise([*starts, size])) if len(starts) > 1 else [None]
+
+    def sizes(self, path: Path, query: Query, span: Span) -> Ints:
+        return _atoms(path, span)
+
+    def structures(self, path: Path, span: Span) -> Iterator[Structure]:
+        reader = need("ase.io.extxyz", "Reading positions from XYZ", "edges")
+        rest = lines(path, span)
+        following = next(rest, "")
+        for atoms in _atoms(path, span).tolist():
+            while not following.strip():
+                following = next(rest)
+            frame = [f"{atoms}\n", *itertools.islice(rest, atoms + 1)]
+            while (following := next(rest, "")).lstrip().startswith("VEC"):
+                frame.append(following)
+            if "=" not in frame[1]:  # free text, which ASE would try to parse
+                frame[1] = "\n"
+            (found,) = reader.read_xyz(io.StringIO("".join(frame)), 0)
+            yield Structure(found.positions, found.cell.array, found.pbc)
+
+
+def _atoms(path: Path, span: Span) -> Ints:
     """Atoms in each frame. Only count lines are parsed: the rest is skipped by its line ends."""
     sizes = array("q")
     before = 0  # lines in earlier blocks
     header = atoms = following = 0  # the line numbers, from 0, of the latest frame and the next
     tail = [b"", b""]
-    for block in blocks(path):
+    for block in blocks(path, span):
         ends = np.flatnonzero(np.frombuffer(block, np.uint8) == 10)
         starts = np.concatenate([[0], ends + 1, [len(block) + 1] * (not block.endswith(b"\n"))])
         starts = starts.astype(np.int64)
-        at, lines = starts.data, len(starts) - 1
+        at, count = starts.data, len(starts) - 1
         # A count that is too high swallows the next frame's count line, which is short.
         short = iter((np.flatnonzero(np.diff(starts) < _SHORTEST_ATOM) + before).tolist())
         suspect = next(short, None)
@@ -32,7 +75,7 @@ def read(path: Path) -> Ints:
                 if suspect > header + 1:
                     raise _cut_short(path, header, atoms, f"line {suspect + 1:,} is no atom")
                 suspect = next(short, None)
-            if following >= before + lines:
+            if following >= before + count:
                 break
             line = block[at[following - before] : at[following - before + 1]]
             header, text = following, line.strip()
@@ -50,8 +93,8 @@ def read(path: Path) -> Ints:
                 )
             sizes.append(atoms)
             following += atoms + 2
-        before += lines
-        tail = [*tail, *(block[at[i] : at[i + 1]] for i in range(max(lines - 2, 0), lines))][-2:]
+        before += count
+        tail = [*tail, *(block[at[i] : at[i + 1]] for i in range(max(count - 2, 0), count))][-2:]
     if following > before:
         raise _cut_short(path, header, atoms, f"the file ends after line {before:,}")
     columns = max(len(tail[0].split()), 4) if atoms > 1 else 4

@@ -1,0 +1,138 @@
+"""Digests of files and of Python objects, which tell whether stored sizes still apply."""
+
+import functools
+import hashlib
+import logging
+import numbers
+import os
+import time
+import types
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+_MAX_DEPTH = 12
+
+
+def identity(files: Iterable[Path]) -> str:
+    """Changes whenever one of the files is written, even if its size and date are put back."""
+    facts = [(file.name, *_facts(file.stat())) for file in files]
+    return hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
+
+
+def let_settle(files: Iterable[Path]) -> None:
+    """Wait out the clock tick of the latest change: a write within it would leave no trace."""
+    changed = max(file.stat().st_ctime_ns for file in files)
+    tick = 2.0 if changed % 10**9 == 0 else 0.02
+    time.sleep(min(max(changed / 1e9 + tick - time.time(), 0), tick))
+
+
+def digest_of(value: Any, follow_paths: bool = True) -> str:
+    """Of an object's data and code, and of the files that it names. The same in every process."""
+    walk = _Walk(follow_paths)
+    walk.add(value, 0)
+    return walk.digest.hexdigest()[:32]
+
+
+def _facts(status: os.stat_result) -> tuple[int, int, int]:
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+class _Walk:
+    def __init__(self, follow_paths: bool) -> None:
+        self.digest = hashlib.sha256()
+        self._follow_paths = follow_paths
+        self._open: set[int] = set()
+
+    def add(self, value: Any, depth: int) -> None:
+        if isinstance(value, (str, os.PathLike)):
+            self._text(os.fspath(value))
+            if self._follow_paths:
+                self._path(os.fspath(value))
+        elif isinstance(value, (numbers.Number, bytes, range, slice, np.generic)):
+            self._text(value)
+        elif isinstance(value, np.memmap) and value.filename:
+            self.add((value.filename, value.shape, value.offset), depth)
+        elif isinstance(value, np.ndarray) and not value.dtype.hasobject:
+            self._text((value.shape, value.dtype))
+            self.digest.update(np.ascontiguousarray(value).reshape(-1).view(np.uint8).data)
+        elif depth < _MAX_DEPTH and id(value) not in self._open:
+            self._open.add(id(value))
+            for part in self._parts(value):
+                self.add(part, depth + 1)
+            self._open.remove(id(value))
+
+    def _parts(self, value: Any) -> Iterable[Any]:
+        """What an object is made of. Handles and locks have no parts, like the None before them."""
+        if isinstance(value, (list, tuple, np.ndarray)):
+            self._text("[")
+            return value.flat if isinstance(value, np.ndarray) else value
+        if isinstance(value, (set, frozenset)):
+            return sorted(digest_of(member, self._follow_paths) for member in value)
+        if isinstance(value, Mapping):
+            return list(value.items())
+        if isinstance(value, types.CodeType):
+            self._text((value.co_code, value.co_names))
+            return value.co_consts
+        if isinstance(value, types.FunctionType):
+            used = [value.__globals__.get(name) for name in value.__code__.co_names]
+            cells = [cell.cell_contents for cell in value.__closure__ or () if _is_set(cell)]
+            return [
+                value.__code__,
+                value.__defaults__,
+                value.__kwdefaults__,
+                cells,
+                _own(value, used),
+            ]
+        if isinstance(value, types.MethodType):
+            return [value.__func__, value.__self__]
+        if isinstance(value, functools.partial):
+            return [value.func, value.args, value.keywords]
+        if isinstance(value, (type, types.ModuleType, types.BuiltinFunctionType, logging.Logger)):
+            self._text(getattr(value, "__name__", ""))
+            return ()
+        if type(value).__module__.startswith("torch") and hasattr(value, "detach"):
+            tensor = value.detach().cpu()
+            return [(tensor.double() if tensor.is_floating_point() else tensor).to_dense().numpy()]
+        if type(value).__module__ == "operator":
+            return [repr(value)]
+        if isinstance(getattr(value, "_fingerprint", None), str):  # a Hugging Face dataset
+            return [value._fingerprint]
+        state = getattr(value, "__dict__", None)
+        return [type(value), getattr(type(value), "__call__", None), state] if state else ()  # noqa: B004
+
+    def _text(self, value: Any) -> None:
+        self.digest.update(repr(value).encode("utf-8", "backslashreplace") + b"\0")
+
+    def _path(self, name: Any) -> None:
+        if not isinstance(name, str) or not (1 < len(name) < 4096 and set(name) - set("./")):
+            return
+        try:
+            if os.path.isdir(name):
+                with os.scandir(name) as entries:
+                    files = [e for e in entries if e.is_file() and not _is_scratch(e.name)]
+                self._text(sorted((file.name, _facts(file.stat())) for file in files))
+            elif os.path.isfile(name):
+                self._text(_facts(os.stat(name)))
+        except OSError:  # text that only looks like a path
+            return
+
+
+def _is_scratch(name: str) -> bool:
+    return name.startswith(".") or name.endswith(("lock", ".log", "-shm"))
+
+
+def _is_set(cell: types.CellType) -> bool:
+    try:
+        cell.cell_contents  # noqa: B018
+    except ValueError:
+        return False
+    return True
+
+
+def _own(function: types.FunctionType, used: list[Any]) -> list[Any]:
+    """The globals that a function uses, without the functions of other modules."""
+    module = function.__module__
+    return [g for g in used if not isinstance(g, types.FunctionType) or g.__module__ == module]

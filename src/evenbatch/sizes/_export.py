@@ -1,0 +1,40 @@
+"""Write fairchem's `metadata.npz`."""
+
+import zipfile
+from pathlib import Path
+
+import numpy as np
+
+from .. import _stored
+from .._errors import PlanError
+from ..planning._arrays import Ints
+from ._registry import explained
+
+
+def export_fairchem(path: Path, columns: dict[str, Ints]) -> None:
+    """Store `columns`. The other fields of an existing file are kept, unread."""
+    if not path.parent.is_dir():
+        raise PlanError(f"The folder {path.parent} does not exist. Make it first.")
+    with (
+        _stored.replacing(path) as file,
+        zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as archive,
+    ):
+        for name, values in columns.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.save(member, values.astype(np.int64, copy=False))
+        if path.exists():
+            with explained(path, "an existing metadata.npz"):
+                _copy_others(path, archive, len(columns["natoms"]))
+
+
+def _copy_others(path: Path, archive: zipfile.ZipFile, samples: int) -> None:
+    with zipfile.ZipFile(path) as old:
+        others = [name for name in old.namelist() if name not in archive.namelist()]
+        with np.load(path) as arrays:
+            if others and len(arrays["natoms"]) != samples:
+                raise PlanError(
+                    f"{path} has {others} for {len(arrays['natoms']):,} samples, not {samples:,}. "
+                    "Move it away, or choose another name."
+                )
+        for name in others:
+            archive.writestr(name, old.read(name))

@@ -1,0 +1,131 @@
+"""The interface behind which every file format sits."""
+
+import dataclasses
+import math
+import numbers
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+from .._errors import PlanError
+from ..planning._options import whole
+
+_T = TypeVar("_T")
+
+Span = tuple[int, int] | None
+"""A part of a file, in records or bytes as its format likes. None is the whole."""
+
+MAX_SPANS = 256
+
+
+@dataclasses.dataclass(frozen=True)
+class Query:
+    """What to read. An index is only ever used for the very same query."""
+
+    edges: bool = False
+    cutoff: float | None = None
+    max_neighbors: int | None = None
+    column: str | None = None
+    table: tuple[str, ...] | None = None
+    truth_table: str | None = None
+
+    @classmethod
+    def checked(
+        cls, measure: Any, cutoff: Any, max_neighbors: Any, column: Any, table: Any, truth: Any
+    ) -> "Query":
+        if measure == "edges":
+            if isinstance(cutoff, bool) or not isinstance(cutoff, numbers.Real):
+                raise PlanError("measure='edges' needs a cutoff, such as cutoff=5.0.")
+            cutoff = float(cutoff)
+            if not 0 < cutoff < math.inf:
+                raise PlanError(f"cutoff must be a positive distance, not {cutoff}.")
+        elif cutoff is not None or max_neighbors is not None:
+            raise PlanError("cutoff and max_neighbors apply only with measure='edges'. Add that.")
+        if max_neighbors is not None:
+            max_neighbors = whole("max_neighbors", max_neighbors, 1)
+        tables = (table,) if isinstance(table, str) else tuple(table or ()) or None
+        return cls(measure == "edges", cutoff, max_neighbors, column, tables, truth)
+
+
+class Structure(NamedTuple):
+    positions: Any
+    cell: Any
+    pbc: Any
+
+
+class Format:
+    """One way to store samples.
+
+    Attributes:
+        suffixes: lower-case endings of its files; none if it is a folder.
+        unit: what a size counts, if that is known.
+        options: the fields of `Query` that it reads, besides those for edges.
+        sorts_lists: its own dataset class sorts a list of files.
+        guesses_spans: a span may fail though the file is sound, and cannot number its records.
+        version: rises when the same file would give other sizes, which outdates indexes.
+    """
+
+    name: str
+    suffixes: tuple[str, ...] = ()
+    unit: str | None = None
+    options: tuple[str, ...] = ()
+    sorts_lists = False
+    guesses_spans = False
+    version = "1"
+
+    def claims(self, path: Path) -> bool:
+        """Whether the content is of this format. Asked of folders, and of files by suffix."""
+        return True
+
+    def files(self, path: Path) -> list[Path]:
+        """The files whose change would change the sizes."""
+        return [path]
+
+    def split(self, path: Path, query: Query) -> list[Span]:
+        """Parts that can be read side by side, in order. They depend on the file alone."""
+        return [None]
+
+    def sizes(self, path: Path, query: Query, span: Span) -> Any:
+        raise NotImplementedError
+
+    def structures(self, path: Path, span: Span) -> Iterator[Structure]:
+        """Only where the unit is atoms."""
+        raise NotImplementedError
+
+
+def record_spans(count: int, query: Query, least: int = 4096) -> list[Span]:
+    stride = max(least // 16 if query.edges else least, -(-count // MAX_SPANS), 1)
+    if count <= stride:
+        return [None]
+    return [(start, min(start + stride, count)) for start in range(0, count, stride)]
+
+
+def within(span: Span) -> slice:
+    return slice(*span) if span else slice(None)
+
+
+def each_record(path: Path, records: Iterable[Any], read: Callable[[Any], _T]) -> Iterator[_T]:
+    """`read` of each record, with the record's name added to whatever a library raises."""
+    for record in records:
+        try:
+            yield read(record)
+        except Exception as error:
+            raise PlanError(
+                f"{path}, record {record}: missing or damaged ({type(error).__name__}: {error}). "
+                "Restore the file from its source."
+            ) from error
+
+
+def starts_with(path: Path, magic: bytes) -> bool:
+    with path.open("rb") as file:
+        return file.read(len(magic)) == magic
+
+
+def only_one(path: object, candidates: list[str], option: str, fits: str) -> str:
+    if len(candidates) != 1:
+        found = f"several: {candidates}" if candidates else "none"
+        raise PlanError(
+            f"{path} needs one {fits}, and has {found}. "
+            f"Choose with {option}=NAME (--{option.replace('_', '-')})."
+        )
+    return candidates[0]

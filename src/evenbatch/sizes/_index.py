@@ -1,0 +1,104 @@
+"""Where sizes are kept between runs."""
+
+import contextlib
+import hashlib
+import json
+import os
+import shutil
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from .. import _stored
+from .._errors import PlanError
+from ..planning._arrays import Ints
+
+KIND, VERSION = "size index", 1
+SUFFIX = ".sizes"
+
+
+def cache_folder() -> Path:
+    if chosen := os.environ.get("EVENBATCH_CACHE"):
+        return Path(chosen)
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "evenbatch")
+
+
+def folders_for(data: Path) -> list[Path]:
+    """Beside the data, hidden from the globs that dataset classes use; then the user's cache."""
+    return [(data if data.is_dir() else data.parent) / ".evenbatch", cache_folder()]
+
+
+def first_writable(folders: list[Path]) -> Path:
+    for folder in folders:
+        nearest = next(place for place in (folder, *folder.parents) if place.exists())
+        # The mode counts too, so that root leaves a read-only dataset alone.
+        if nearest.stat().st_mode & 0o222 and os.access(nearest, os.W_OK):
+            with contextlib.suppress(OSError):
+                folder.mkdir(parents=True, exist_ok=True)
+                return folder
+    raise PlanError(
+        f"Sizes cannot be stored: no folder of {[str(folder) for folder in folders]} can be "
+        "written. Set EVENBATCH_CACHE to one that can."
+    )
+
+
+def name_of(*parts: Any) -> str:
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:20]
+
+
+def write(path: Path, content: Any, columns: Mapping[str, Sequence[Ints]]) -> None:
+    # 64 bits, so that what is mapped is as safe to compute with as what a scan returns.
+    arrays = {name: (np.int64, pieces) for name, pieces in columns.items()}
+    _stored.write(path, KIND, VERSION, content, arrays)
+
+
+def read(path: Path) -> tuple[Any, dict[str, Ints]]:
+    return _stored.read(path, KIND, VERSION)
+
+
+def read_if_sound(path: Path) -> tuple[Any, dict[str, Ints]] | None:
+    """An index that was found, not asked for, is only a cache: if it is bad, scan again."""
+    try:
+        return read(path)
+    except (OSError, PlanError):
+        return None
+
+
+class Journal:
+    """The finished parts of a scan towards `target`, so that another run can go on from them."""
+
+    def __init__(self, target: Path | None) -> None:
+        self._folder = target and target.with_name(f".{target.name}.parts")
+
+    def get(self, name: str) -> dict[str, Ints] | None:
+        found = self._folder and read_if_sound(self._folder / name)
+        return {key: array.copy() for key, array in found[1].items()} if found else None
+
+    def put(self, name: str, columns: Mapping[str, Ints]) -> None:
+        if self._folder:
+            with contextlib.suppress(FileNotFoundError):  # another writer has just finished
+                self._folder.mkdir(exist_ok=True)
+                write(self._folder / name, None, {key: [array] for key, array in columns.items()})
+
+    def discard(self) -> None:
+        if self._folder:
+            shutil.rmtree(self._folder, ignore_errors=True)
+
+
+@contextlib.contextmanager
+def sole_writer(target: Path | None) -> Iterator[None]:
+    """Wait until no other process is making `target`.
+
+    The system frees the lock when its holder dies, and forked workers do not inherit this kind.
+    Where there are no locks, every process scans: that is slower, and just as safe.
+    """
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(ImportError, OSError):
+            import fcntl
+
+            if target:
+                lock = stack.enter_context(target.with_name(f".{target.name}.lock").open("a"))
+                fcntl.lockf(lock, fcntl.LOCK_EX)
+        yield

@@ -1,0 +1,193 @@
+"""The sizes that datasets know without loading a sample.
+
+Frameworks are found in `sys.modules`: a dataset of one that is not imported cannot exist.
+"""
+
+import inspect
+import numbers
+import sys
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from .._errors import PlanError
+from ..planning._arrays import Ints
+from ..planning._columns import as_column, as_columns
+from ..planning._options import PLAIN
+from .formats._arrow import column_sizes
+
+Columns = dict[str, Ints]
+_METHODS = ("data_sizes", "get_metadata", "get_all_atom_counts", "get_num_atoms")
+
+
+class NoSizes(PlanError):
+    """The dataset does not know its sizes."""
+
+    def __init__(self, dataset: Any, reason: str = "") -> None:
+        super().__init__(
+            f"{type(dataset).__name__} does not give its samples' sizes{reason}. Supply them:\n"
+            "  1. as an array: DistributedBatchSampler(evenbatch.read_sizes(path), ...)\n"
+            "  2. from the dataset: def data_sizes(self, indices): return self.sizes[indices]\n"
+            "  3. by a cached scan: DistributedBatchSampler(dataset, measure=len, ...)"
+        )
+
+    def __reduce__(self) -> Any:
+        return PlanError, self.args
+
+
+def is_sizes(value: Any) -> bool:
+    """Whether this is meant as sizes, even bad ones, and not as a dataset of samples."""
+    if isinstance(value, (str, bytes)) or any(has(value, name) for name in _METHODS):
+        return False
+    if isinstance(value, Mapping):
+        return not is_a(value, "datasets", "DatasetDict")
+    if isinstance(value, Sequence):
+        first = value[0] if len(value) else 0
+        return isinstance(first, numbers.Number) or getattr(first, "ndim", None) == 0
+    return has(value, "__array__")
+
+
+def stored_sizes(dataset: Any, column: str | None, indices: Ints | None = None) -> Columns:
+    """The sizes of the samples at `indices`, or of all."""
+    if is_sizes(dataset):
+        return _at(as_columns(dataset), indices)
+    if not hasattr(type(dataset), "__len__") or is_a(dataset, "datasets", "DatasetDict"):
+        raise PlanError(
+            f"A {type(dataset).__name__} is no dataset with a length and an index. Pass one split "
+            "of a map-style dataset, or an array of sizes."
+        )
+    wanted = np.arange(len(dataset)) if indices is None else indices
+    if has(dataset, "data_sizes"):
+        return _answer(dataset, "data_sizes", dataset.data_sizes(wanted), len(wanted))
+    # Wrappers go before the methods that they inherit, which often describe their parent.
+    if is_a(dataset, "torch.utils.data", "Subset"):
+        mapping = np.asarray(dataset.indices, np.int64)
+        count = len(dataset.dataset)
+        if len(mapping) != len(dataset) or ((mapping >= count) | (mapping < -count)).any():
+            raise PlanError(f"A Subset has indices outside its {count:,} samples. Correct them.")
+        return stored_sizes(dataset.dataset, column, mapping[wanted] % max(count, 1))
+    if is_a(dataset, "torch.utils.data", "ConcatDataset") or has(dataset, "real_sizes"):
+        return _concatenated(dataset, column, wanted)
+    if is_a(dataset, "datasets", "Dataset"):
+        return _at({PLAIN: _hugging_face(dataset, column)}, indices)
+    if is_a(dataset, "torch_geometric.data", "InMemoryDataset"):
+        return _at(_graphs(dataset), indices)
+    if has(dataset, "get_metadata"):
+        return fairchem_atoms(dataset, wanted)
+    try:
+        if has(dataset, "get_all_atom_counts"):
+            counts = dataset.get_all_atom_counts()
+            return _at(_answer(dataset, "get_all_atom_counts", counts, len(dataset)), indices)
+        if has(dataset, "get_num_atoms"):
+            counts = [dataset.get_num_atoms(index) for index in wanted.tolist()]
+            return _answer(dataset, "get_num_atoms", counts, len(wanted))
+    except PlanError:
+        raise
+    except ValueError as error:  # metatrain's zip without stored counts
+        raise NoSizes(dataset, f" ({error})") from error
+    forwarded = any(hasattr(dataset, name) for name in _METHODS)
+    reason = ", but for those of a dataset that it wraps, which may be in another order"
+    raise NoSizes(dataset, reason * forwarded)
+
+
+def fairchem_atoms(dataset: Any, wanted: Ints) -> Columns:
+    # Without stored sizes, fairchem's ASE datasets would read every structure.
+    if has(dataset, "metadata_hasattr") and not dataset.metadata_hasattr("natoms"):
+        raise NoSizes(dataset, " (it has no metadata.npz: see `evenbatch index --fairchem`)")
+    # Its own base class is far quicker with an array. Others may need a list.
+    quick = is_a(dataset, "fairchem.core.datasets.base_dataset", "BaseDataset")
+    atoms = dataset.get_metadata("natoms", wanted if quick else wanted.tolist())
+    if atoms is None:
+        raise NoSizes(dataset, " (its metadata has no 'natoms')")
+    return _answer(dataset, "get_metadata", np.ravel(atoms), len(wanted))
+
+
+def has(value: Any, name: str) -> bool:
+    """Without `__getattr__`, through which wrappers hand out the sizes of other samples."""
+    return inspect.getattr_static(value, name, None) is not None
+
+
+def is_a(value: Any, module: str, name: str) -> bool:
+    kind = getattr(sys.modules.get(module), name, None)
+    return isinstance(kind, type) and isinstance(value, kind)
+
+
+def _answer(dataset: Any, method: str, answer: Any, expected: int) -> Columns:
+    label = f"{type(dataset).__name__}.{method}"
+    columns = as_columns(answer, f"{label}(...)")
+    if (count := len(next(iter(columns.values())))) != expected:
+        raise PlanError(
+            f"{label} gave {count:,} sizes for {expected:,} samples. It must give one for each; "
+            "if they are stored, they are stale."
+        )
+    return columns
+
+
+def _at(columns: Columns, indices: Ints | None) -> Columns:
+    return columns if indices is None else {name: c[indices] for name, c in columns.items()}
+
+
+def _concatenated(dataset: Any, column: str | None, wanted: Ints) -> Columns:
+    ends = np.asarray(dataset.cumulative_sizes, np.int64)
+    part_of = np.searchsorted(ends, wanted, side="right")
+    order = np.argsort(part_of, kind="stable")
+    places = np.split(order, np.searchsorted(part_of[order], np.arange(1, len(ends))))
+    result: Columns = {}
+    for part, start, place in zip(dataset.datasets, [0, *ends], places, strict=False):
+        if len(place):
+            # fairchem's kind repeats its small parts.
+            columns = stored_sizes(part, column, (wanted[place] - start) % len(part))
+            result = result or {name: np.empty(len(wanted), np.int64) for name in columns}
+            if list(columns) != list(result):
+                raise PlanError(
+                    f"The parts of a ConcatDataset give different sizes: {list(result)} and "
+                    f"{list(columns)}. Make their data_sizes return the same names."
+                )
+            for name, sizes in columns.items():
+                result[name][place] = sizes
+    return result or {PLAIN: np.empty(0, np.int64)}
+
+
+def _hugging_face(dataset: Any, column: str | None) -> Ints:
+    table = dataset.data.table
+    if column is None and "length" in table.column_names:  # the Trainer's convention
+        column = "length"
+    rows = None if dataset._indices is None else dataset._indices.column(0).to_numpy()
+    sizes = column_sizes("The dataset", table.schema, column, lambda name: table[name].chunks, rows)
+    return as_column(sizes, "The dataset's sizes")
+
+
+def _graphs(dataset: Any) -> Columns:
+    """Nodes and edges of a PyG dataset. Its slices describe the parent of an indexed dataset."""
+    if dataset.transform is not None:
+        warnings.warn(
+            "The sizes are those before the dataset's transform. If it adds nodes or edges, "
+            "pass measure= instead; check_sizes tells.",
+            stacklevel=2,
+        )
+    data, slices = dataset._data, dataset.slices
+    totals: dict[str, Any]
+    if slices is None:  # a single graph is stored whole
+        totals = {"nodes": np.array([data.num_nodes]), "edges": np.array([data.num_edges])}
+    else:
+
+        def sliced(store: Any) -> Any:
+            return slices if store._key is None else slices.get(store._key, {})
+
+        totals = {"nodes": sum(_nodes(dataset, store, sliced(store)) for store in data.node_stores)}
+        edges = [sliced(s)["edge_index"] for s in data.edge_stores if "edge_index" in sliced(s)]
+        if edges:
+            totals["edges"] = sum(np.diff(ends.numpy()) for ends in edges)
+    picked = np.asarray(dataset.indices(), np.int64)
+    return as_columns({name: total[picked] for name, total in totals.items()}, "graph sizes")
+
+
+def _nodes(dataset: Any, store: Any, slices: Any) -> Any:
+    if (counts := getattr(store, "_num_nodes", None)) is not None:
+        return np.asarray(counts)
+    for name in ("x", "feat", "pos", "batch", "node_type", "n_id", "z", "atomic_numbers"):
+        if name in slices and hasattr(store[name], "ndim"):
+            return np.diff(slices[name].numpy())
+    raise NoSizes(dataset, " (its graphs have neither x, pos nor num_nodes)")

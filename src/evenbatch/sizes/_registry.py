@@ -1,0 +1,118 @@
+"""The known formats, and which one a path has."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from numpy.typing import ArrayLike
+
+from .._errors import PlanError
+from ._digest import digest_of
+from ._format import Format, Query, Span
+from .formats._arrow import Arrow, Parquet
+from .formats._ase_db import AseDatabase
+from .formats._ase_traj import AseTrajectory
+from .formats._aselmdb import AseLmdb
+from .formats._csv import Csv
+from .formats._fasta import Fasta
+from .formats._graphnet import GraphnetParquet, GraphnetSqlite
+from .formats._json import Json
+from .formats._lmdb import AlreadyOpen
+from .formats._mace import MaceHdf5
+from .formats._metatrain import MetatrainMemmap, MetatrainZip
+from .formats._numpy import FairchemMetadata, Npy, Npz
+from .formats._ocp import OcpLmdb
+from .formats._xyz import Xyz
+
+_COMPRESSED = (".gz", ".bz2", ".xz")
+# Where a suffix is shared, the first format that claims the content has it.
+_FORMATS: list[Format] = [
+    *(Xyz(), AseDatabase(), AseTrajectory(), AseLmdb(), OcpLmdb(), MaceHdf5()),
+    *(MetatrainZip(), MetatrainMemmap(), GraphnetSqlite(), GraphnetParquet(), Fasta()),
+    *(Npy(), FairchemMetadata(), Npz(), Parquet(), Arrow(), Json(), Csv()),
+]
+
+
+def register_format(
+    name: str,
+    read: Callable[[Path], ArrayLike],
+    *,
+    suffixes: str | Sequence[str],
+    claims: Callable[[Path], bool] | None = None,
+) -> None:
+    """Teach `read_sizes` a file format. It goes before the built-in ones.
+
+    Args:
+        name: for messages and `format=`. It replaces a format of the same name.
+        read: returns one size for each sample of a file.
+        suffixes: the endings of its files, such as ".pdb".
+        claims: where a suffix is shared, says whether a file's content is of this format.
+    """
+    endings = (suffixes,) if isinstance(suffixes, str) else tuple(suffixes)
+    if not callable(read) or not endings or not all(end.startswith(".") for end in endings):
+        raise PlanError("A format needs a function to read it, and suffixes such as '.pdb'.")
+    _FORMATS[:] = [_Custom(name, read, endings, claims), *(f for f in _FORMATS if f.name != name)]
+
+
+class _Custom(Format):
+    def __init__(self, name: str, read: Any, suffixes: tuple[str, ...], claims: Any) -> None:
+        self.name, self._read, self._claims = name, read, claims
+        self.suffixes = tuple(map(str.lower, suffixes))
+        self.version = digest_of(read, follow_paths=False)
+
+    def claims(self, path: Path) -> bool:
+        return self._claims is None or bool(self._claims(path))
+
+    def sizes(self, path: Path, query: Query, span: Span) -> Any:
+        return self._read(path)
+
+
+def named(name: str) -> Format:
+    for known in _FORMATS:
+        if known.name == name:
+            return known
+    raise PlanError(f"format={name!r} is unknown. Choose from {[f.name for f in _FORMATS]}.")
+
+
+def by_suffix(path: Path) -> list[Format]:
+    name = path.name.lower()
+    names = (name, *(name.removesuffix(ending) for ending in _COMPRESSED))
+    return [known for known in _FORMATS if any(n.endswith(known.suffixes) for n in names)]
+
+
+def of_folder(path: Path) -> Format | None:
+    with explained(path, "a dataset"):
+        return next((f for f in _FORMATS if not f.suffixes and f.claims(path)), None)
+
+
+def of_file(path: Path) -> Format:
+    candidates = by_suffix(path)
+    with explained(path, " or ".join(known.name for known in candidates)):
+        for known in candidates:
+            if known.claims(path):
+                return known
+    if candidates:
+        raise PlanError(
+            f"{path} is not {' or '.join(known.name for known in candidates)}, going by its "
+            "content. Name its format with format= (--format), or use register_format."
+        )
+    suffixes = " ".join(dict.fromkeys(end for known in _FORMATS for end in known.suffixes))
+    raise PlanError(
+        f"{path} has none of the known suffixes: {suffixes}. "
+        "Name its format with format= (--format), or use register_format."
+    )
+
+
+@contextlib.contextmanager
+def explained(path: object, expected: str) -> Iterator[None]:
+    """The one place where a library's error becomes one that names the file."""
+    try:
+        yield
+    except (PlanError, AlreadyOpen):
+        raise
+    except Exception as error:
+        raise PlanError(
+            f"{path} cannot be read as {expected}: {str(error).strip() or type(error).__name__}. "
+            "If it is cut off or damaged, copy it again; if it has another format, pass format=."
+        ) from error

@@ -1,0 +1,76 @@
+"""A column of Parquet or Arrow: whole numbers, or the lengths of lists."""
+
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..._errors import PlanError
+from ..._extras import need
+from .._columns import pick
+from .._format import Format, Query, Span, starts_with
+
+_END_OF_STREAM = b"\xff" * 4 + bytes(4)
+
+
+class Parquet(Format):
+    name, suffixes, options = "parquet", (".parquet", ".pq"), ("column",)
+
+    def sizes(self, path: Path, query: Query, span: Span) -> Any:
+        with need("pyarrow.parquet", "Reading Parquet", "arrow").ParquetFile(path) as file:
+
+            def pieces(name: str) -> Iterable[Any]:
+                batches = file.iter_batches(8192, columns=[name], use_threads=False)
+                return (batch.column(0) for batch in batches)
+
+            return column_sizes(path, file.schema_arrow, query.column, pieces)
+
+
+class Arrow(Format):
+    name, suffixes, options = "arrow", (".arrow", ".feather", ".ipc", ".arrows"), ("column",)
+
+    def sizes(self, path: Path, query: Query, span: Span) -> Any:
+        pyarrow = need("pyarrow", "Reading Arrow", "arrow")
+        stream = not starts_with(path, b"ARROW1")
+        with pyarrow.memory_map(str(path)) as mapped:
+            table = (pyarrow.ipc.open_stream if stream else pyarrow.ipc.open_file)(
+                mapped
+            ).read_all()
+            # A stream that is cut between two batches reads without complaint.
+            if stream and mapped.read_at(8, mapped.size() - 8) != _END_OF_STREAM:
+                raise ValueError(f"it is cut off after record {len(table):,}")
+            return column_sizes(path, table.schema, query.column, lambda name: table[name].chunks)
+
+
+def column_sizes(
+    source: object,
+    schema: Any,
+    asked: str | None,
+    pieces: Callable[[str], Iterable[Any]],
+    rows: Any = None,
+) -> Any:
+    """The sizes in a table whose columns come piece by piece: in all rows, or in `rows`."""
+    compute, types = (need(f"pyarrow.{part}", "Reading Arrow") for part in ("compute", "types"))
+
+    def is_list(kind: Any) -> bool:
+        tests = types.is_list, types.is_large_list, types.is_fixed_size_list
+        return any(test(kind) for test in tests)
+
+    def read(name: str) -> Any:
+        parts = [np.empty(0, np.int64)]
+        for piece in pieces(name):
+            piece = getattr(piece, "storage", piece)  # inside an extension type
+            values = compute.list_value_length(piece) if is_list(piece.type) else piece
+            parts.append(values.to_numpy(zero_copy_only=False))
+        sizes = np.concatenate(parts)[slice(None) if rows is None else rows]
+        if sizes.dtype.kind == "f" and np.isnan(sizes).any():
+            row = np.isnan(sizes).argmax()
+            raise PlanError(f"{source}, record {row:,}: {name!r} is null. Fill or remove it.")
+        return sizes
+
+    fit = [field.name for field in schema if types.is_integer(field.type) or is_list(field.type)]
+    if not fit and asked is None:  # pandas stores whole numbers as floats once one was missing
+        floats = [field.name for field in schema if types.is_floating(field.type)]
+        fit = [name for name in floats if (read(name) % 1 == 0).all()]
+    return pick(source, schema.names, fit, asked, read)

@@ -1,0 +1,28 @@
+"""ASE trajectories."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from ..._extras import need
+from .._format import Format, Query, Span, Structure, each_record, record_spans, within
+
+
+class AseTrajectory(Format):
+    name, suffixes, unit = "ase-traj", (".traj",), "atoms"
+
+    def split(self, path: Path, query: Query) -> list[Span]:
+        with _open(path) as frames:
+            return record_spans(len(frames), query)
+
+    def sizes(self, path: Path, query: Query, span: Span) -> Any:
+        return [len(structure.positions) for structure in self.structures(path, span)]
+
+    def structures(self, path: Path, span: Span) -> Iterator[Structure]:
+        with _open(path) as frames:
+            for atoms in each_record(path, range(len(frames))[within(span)], frames.__getitem__):
+                yield Structure(atoms.positions, atoms.cell.array, atoms.pbc)
+
+
+def _open(path: Path) -> Any:
+    return need("ase.io.trajectory", "Reading .traj").Trajectory(str(path), "r")

@@ -1,0 +1,96 @@
+"""metatrain's zip and memory-mapped datasets."""
+
+import io
+import re
+import zipfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from .._format import Format, Query, Span, Structure, each_record, record_spans, within
+
+_COUNTS = "metadata/atom_counts.npy"
+
+
+class MetatrainZip(Format):
+    name, suffixes, unit = "metatrain-zip", (".zip",), "atoms"
+
+    def split(self, path: Path, query: Query) -> list[Span]:
+        with zipfile.ZipFile(path) as archive:
+            count = _count(archive)
+            if not query.edges and _stored_counts(archive, count) is not None:
+                return [None]
+        # Each span reads the archive's whole directory, so there are few.
+        return record_spans(count, Query(), max(256 if query.edges else 4096, count // 32))
+
+    def sizes(self, path: Path, query: Query, span: Span) -> Any:
+        with zipfile.ZipFile(path) as archive:
+            if (stored := _stored_counts(archive, _count(archive))) is not None:
+                return stored[within(span)]
+            return list(_each(path, archive, span, lambda system: len(system["types"])))
+
+    def structures(self, path: Path, span: Span) -> Iterator[Structure]:
+        with zipfile.ZipFile(path) as archive:
+            yield from _each(
+                path, archive, span, lambda s: Structure(s["positions"], s["cell"], s["pbc"])
+            )
+
+
+class MetatrainMemmap(Format):
+    name, unit = "metatrain-memmap", "atoms"
+
+    def claims(self, path: Path) -> bool:
+        return (path / "na.npy").is_file() and (path / "ns.npy").is_file()
+
+    def files(self, path: Path) -> list[Path]:
+        return [f for name in ("na.npy", "ns.npy", "x.bin", "c.bin") if (f := path / name).exists()]
+
+    def split(self, path: Path, query: Query) -> list[Span]:
+        return record_spans(len(_offsets(path)) - 1, query) if query.edges else [None]
+
+    def sizes(self, path: Path, query: Query, span: Span) -> Any:
+        return np.diff(_offsets(path))[within(span)]
+
+    def structures(self, path: Path, span: Span) -> Iterator[Structure]:
+        offsets = _offsets(path)
+        count = len(offsets) - 1
+        positions = np.memmap(path / "x.bin", "<f4", "r", shape=(int(offsets[-1]), 3))
+        cells: Any = np.broadcast_to(0.0, (count, 3, 3))
+        if (path / "c.bin").exists():
+            cells = np.memmap(path / "c.bin", "<f4", "r", shape=(count, 3, 3))
+        for i in range(count)[within(span)]:
+            yield Structure(positions[offsets[i] : offsets[i + 1]], cells[i], cells[i].any(axis=1))
+
+
+def _count(archive: zipfile.ZipFile) -> int:
+    found = (re.fullmatch(r"(\d{1,18})/system\.mta", name) for name in archive.namelist())
+    numbers = {int(match[1]) for match in found if match}
+    if not numbers or max(numbers) != len(numbers) - 1:
+        missing = min(set(range(len(numbers) + 1)) - numbers)
+        raise ValueError(f"record {missing} is missing: there is no {missing}/system.mta")
+    return len(numbers)
+
+
+def _stored_counts(archive: zipfile.ZipFile, count: int) -> Any:
+    """Appending adds a member of the same name, and `read` takes the last. Too few are stale."""
+    if _COUNTS not in archive.namelist():
+        return None
+    stored = np.load(io.BytesIO(archive.read(_COUNTS)))
+    return stored[:count] if len(stored) >= count else None
+
+
+def _each(path: Path, archive: Any, span: Span, read: Callable[[Any], Any]) -> Iterator[Any]:
+    def system(number: int) -> Any:
+        with np.lib.npyio.NpzFile(io.BytesIO(archive.read(f"{number}/system.mta"))) as arrays:
+            return read(arrays)
+
+    return each_record(path, range(_count(archive))[within(span)], system)
+
+
+def _offsets(path: Path) -> Any:
+    offsets, count = np.load(path / "na.npy", mmap_mode="r"), np.load(path / "ns.npy").item()
+    if offsets.shape != (count + 1,) or offsets[0] != 0:
+        raise ValueError(f"na.npy must start at 0 and have {count + 1:,} entries, as ns.npy says")
+    return offsets
