@@ -6,6 +6,7 @@ Only the names exported here are public. Importing this package loads neither to
 from typing import TYPE_CHECKING, Any
 
 from ._errors import PlanError
+from .planning._grouping import Chunks
 from .planning._plan import Plan
 from .planning._stats import Stats
 from .sizes._dataset import check_sizes, sizes_of
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = [
+    "Chunks",
     "DistributedBatchSampler",
     "Plan",
     "PlanError",

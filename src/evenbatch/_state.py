@@ -1,6 +1,5 @@
 """The stored form of a sampler's position."""
 
-import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
@@ -17,7 +16,7 @@ def dump(plan: Plan, epoch: int, batches: int) -> dict[str, Any]:
         "algorithm": ALGORITHM,
         "fingerprint": plan.fingerprint,
         "sizes": plan._problem.samples.digest,
-        "options": dataclasses.asdict(plan._problem.options),
+        "options": plan._problem.options.as_data(),
         "epoch": epoch,
         "batches": batches,
     }

@@ -1,5 +1,7 @@
 """The schedule under `max_total`: lay out classes into batches, anew in each epoch."""
 
+import warnings
+
 import numpy as np
 
 from .._errors import PlanError
@@ -10,6 +12,7 @@ from ._dealing import DealtEpoch
 from ._fitting import Fitting, dropped, fitted, stirred
 from ._problem import Problem
 from ._random import derive
+from ._schedule import Schedule
 
 _ATTEMPTS = 3
 
@@ -17,12 +20,12 @@ _ATTEMPTS = 3
 class CappedSchedule:
     """The first layout fixes the number of batches, and stands by for epochs that miss it."""
 
-    def __init__(self, problem: Problem) -> None:
+    def __init__(self, problem: Problem, steps: int | None = None) -> None:
         self._problem = problem
         self._bounds = Bounds(problem)
         lanes = problem.options.lanes
         self._spare = 4 * lanes
-        bulk, self._rest = self._first_layout()
+        bulk, self._rest = self._layout_of(steps) if steps else self._first_layout()
         self._drops = len(bulk.rest) - len(self._rest.members)
         self._bulk = bulk._replace(rest=np.empty(0, np.int64))
         self._batches = bulk.batches + len(self._rest.counts)
@@ -36,14 +39,27 @@ class CappedSchedule:
         return DealtEpoch(self._problem, join([bulk.patterns, rest]), repeats, key)
 
     def filler(self) -> Ints:
-        problem, bounds = self._problem, self._bounds
-        alone = (bounds.load >= bounds.floors).all(axis=1) & (problem.counts > 0)
-        if (alone & ~problem.over).any() or problem.over[problem.counts > 0].all():
-            return np.array([problem.smallest_sample(alone)], np.int64)
-        # No sample meets the floor by itself, so borrow the shortest real batch.
-        batches = self.epoch(0).batches(0, self.steps, None)
-        shortest = np.where(batches.counts, batches.counts, len(problem.samples) + 1).argmin()
-        return batches.take(np.array([shortest])).members
+        return filler_for(self._bounds, self)
+
+    def _layout_of(self, steps: int) -> tuple[Bulk, Batches]:
+        """Exactly this many steps. As a last resort, what does not fit is left out."""
+        problem, options = self._problem, self._problem.options
+        batches = min(steps * options.lanes, int(problem.counts.sum()))
+        if options.remainder == "drop":
+            batches -= batches % options.lanes
+        for drops in (0, len(problem.samples)):
+            if found := self._attempts(problem.key(0), batches, drops, _ATTEMPTS):
+                if drops and options.remainder != "drop":
+                    warnings.warn(
+                        f"This epoch's draws do not all fit its {steps:,} steps: left_out lists "
+                        "the rest. Raise num_samples or max_total to give them more room.",
+                        stacklevel=2,
+                    )
+                return found
+        raise PlanError(
+            f"This epoch's draws do not make {steps:,} steps under {self._bounds.words()}. "
+            "Lower min_total, or raise num_samples."
+        )
 
     def _first_layout(self) -> tuple[Bulk, Batches]:
         problem, bounds, options = self._problem, self._bounds, self._problem.options
@@ -72,19 +88,36 @@ class CappedSchedule:
             raise fitting.refusal(even=found is not None)
         return bulk, found
 
-    def _layout(self, epoch_key: int) -> tuple[Bulk, Batches]:
-        bounds = self._bounds
+    def _layout(self, key: int) -> tuple[Bulk, Batches]:
         # With a bulk, classes are large, so that dealing alone would be fresh.
-        for attempt in range(1 if self._bulk.batches else _ATTEMPTS):
+        found = self._attempts(
+            key, self._batches, self._drops, 1 if self._bulk.batches else _ATTEMPTS
+        )
+        return found or (self._bulk, stirred(self._bounds, self._rest, key))
+
+    def _attempts(
+        self, epoch_key: int, total: int, drops: int, attempts: int
+    ) -> tuple[Bulk, Batches] | None:
+        for attempt in range(attempts):
             key = derive(epoch_key, attempt)
-            bulk = bulk_of(bounds, self._spare, derive(key, "bulk"))
-            batches = self._batches - bulk.batches
-            if self._drops:
-                found = (
-                    dropped(bounds, bulk.rest, batches, self._drops, key) if batches > 0 else None
-                )
+            bulk = bulk_of(self._bounds, self._spare * 8**attempt, derive(key, "bulk"))
+            if (batches := total - bulk.batches) <= 0:
+                continue
+            if drops:
+                found = dropped(self._bounds, bulk.rest, batches, drops, key)
             else:
-                found = fitted(bounds, bulk.rest, batches, key)
+                found = fitted(self._bounds, bulk.rest, batches, key)
             if found:
                 return bulk, found
-        return self._bulk, stirred(bounds, self._rest, epoch_key)
+        return None
+
+
+def filler_for(bounds: Bounds, schedule: Schedule) -> Ints:
+    problem = bounds.problem
+    alone = (bounds.load >= bounds.floors).all(axis=1) & (problem.counts > 0)
+    if (alone & ~problem.over).any() or problem.over[problem.counts > 0].all():
+        return problem.smallest_sample(alone)
+    # No sample meets the floor by itself, so borrow the shortest real batch.
+    batches = schedule.epoch(0).batches(0, schedule.steps, None)
+    shortest = np.where(batches.counts, batches.counts, len(problem.samples) + 1).argmin()
+    return batches.take(np.array([shortest])).members

@@ -50,7 +50,7 @@ def quantised(values: Any, label: str, expected: int, samples: int) -> Ints:
     if not (array.min() >= 0 and math.isfinite(top)):
         index = np.flatnonzero(~(np.isfinite(array) & (array >= 0)))[0]
         raise PlanError(
-            f"{label}[{index}] is {array[index]}, but costs must be finite and not negative."
+            f"{label}[{index}] is {array[index]}, but each must be finite and not negative."
         )
     bits = min(36, 60 - samples.bit_length())
     if top < 1 << bits and (array.dtype.kind != "f" or (array == np.floor(array)).all()):

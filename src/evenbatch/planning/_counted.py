@@ -39,7 +39,7 @@ class CountedSchedule:
         return CountedEpoch(self, self.problem.key(number))
 
     def filler(self) -> Ints:
-        return np.array([self.problem.smallest_sample(self.problem.counts > 0)], np.int64)
+        return self.problem.smallest_sample()
 
 
 class CountedEpoch:
@@ -70,6 +70,9 @@ class CountedEpoch:
 
     def left_out(self) -> Ints:
         return self._draw(int(self._schedule.starts[-1]), len(self._problem.samples))
+
+    def scheduled(self) -> Ints:
+        return self._problem.all_but(self.left_out())
 
     def _draw(self, start: int, stop: int) -> Ints:
         count = len(self._problem.samples)

@@ -55,6 +55,9 @@ class DealtEpoch:
             return np.empty(0, np.int64)
         return self._deal(owners_of(unused), ranges(self._used, unused))
 
+    def scheduled(self) -> Ints:
+        return self._used
+
     def _deal(self, classes: Ints, ordinals: Ints) -> Ints:
         return self._problem.samples.deal(classes, ordinals, derive(self._key, "deal"))
 

@@ -33,6 +33,14 @@ class Options:
     num_replicas: int
     seed: int
     shuffle: bool
+    num_samples: int | None = None
+    one_source_per_batch: bool | None = None
+    in_memory: int | None = None  # both None without chunks
+    loader_workers: int | None = None
+
+    def as_data(self) -> dict[str, Any]:
+        """Without what is None, so that a new option changes no fingerprint and no stored state."""
+        return {key: value for key, value in dataclasses.asdict(self).items() if value is not None}
 
     @property
     def lanes(self) -> int:
@@ -73,6 +81,7 @@ def check_options(names: tuple[str, ...], given: Mapping[str, Any]) -> Options:
     def optional(option: str) -> int | None:
         return None if given[option] is None else whole(option, given[option], 1)
 
+    chunks = given["chunks"]
     caps = _bounds("max_total", given["max_total"], names, names, least=1)
     options = Options(
         max_total=caps,
@@ -89,6 +98,10 @@ def check_options(names: tuple[str, ...], given: Mapping[str, Any]) -> Options:
         num_replicas=whole("num_replicas", given["num_replicas"], 1),
         seed=whole("seed", given["seed"]),
         shuffle=_flag("shuffle", given["shuffle"]),
+        num_samples=optional("num_samples"),
+        one_source_per_batch=_flag("one_source_per_batch", given["one_source_per_batch"]) or None,
+        in_memory=chunks and int(chunks.in_memory),
+        loader_workers=chunks and int(chunks.loader_workers),
     )
     _refuse_senseless(options)
     return options

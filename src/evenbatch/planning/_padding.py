@@ -26,9 +26,7 @@ class PaddedPacker(Packer):
 
     def stir(self, packing: Packing) -> Packing:
         batches = group(np.arange(len(self.items)), *packing)
-        members = blended(
-            batches, self.load, derive(self.key, "blend"), self.bounds.caps, self.bounds.floors
-        )
+        members = blended(batches, self.load, derive(self.key, "blend"), self.bounds)
         owner = np.empty_like(packing.owner)
         owner[members] = owners_of(batches.counts)
         return Packing(owner, packing.batches)
@@ -69,25 +67,28 @@ class PaddedPacker(Packer):
 
 
 def blended(
-    batches: Batches, load: Ints, key: int, caps: Ints | None = None, floors: Ints | None = None
+    batches: Batches, load: Ints, key: int, bounds: Bounds | None = None, stops: Ints | None = None
 ) -> Ints:
     """The members of length-sorted `batches`, rows of `load`, exchanged between neighbours.
 
     Sorting alone would make the same batches in every epoch where lengths seldom tie. Each batch
-    may widen by the share that is padding already, and by 1.5% at most.
+    may widen by the share that is padding already, and by 1.5% at most. No member moves
+    from before its position's entry of `stops` to behind it.
     """
     counts, owner = batches.counts, owners_of(batches.counts)
     lengths = load.take(batches.members, axis=0)
     longest = batches.reduce(np.maximum, lengths.T).T
     padding = 1 - np.maximum(lengths.sum(axis=0), 1) / np.maximum(counts @ longest, 1)
     widths = longest + (longest * np.minimum(padding, _MAX_EXTRA_PADDING)).astype(np.int64)
-    if caps is not None:
-        widths = np.minimum(widths, caps // counts[:, None])
+    if bounds is not None:
+        widths = np.minimum(widths, bounds.caps // counts[:, None])
     reach = 2 * counts[owner]
-    for d in np.flatnonzero(floors) if floors is not None else ():
+    if stops is not None:
+        reach = np.minimum(reach, stops - 1 - np.arange(len(owner)))
+    for d in np.flatnonzero(bounds.floors) if bounds else ():
         # A batch keeps one of its longest members, so that its total cannot fall.
         tops = np.flatnonzero(lengths[:, d] == longest[owner, d])
-        reach[tops[np.diff(owner[tops], prepend=-1) > 0]] = 0
+        reach[tops[np.diff(owner[tops], prepend=-1) > 0]] = -1
     members = batches.members.copy()
     kernels.blend(members, owner, reach, load.ravel(), widths.ravel(), load.shape[1], key)
     return members

@@ -87,13 +87,13 @@ def blend(
 ) -> None:
     """Swap near members of different batches, where each fits the widths of the other's batch.
 
-    A position whose `reach` is 0 keeps its member.
+    A position whose `reach` is -1 keeps its member.
     """
     count = len(members)
     for tick in range(2 * count):
         here = tick if tick < count else 2 * count - 1 - tick
         there = here + below(draw(key, tick), reach[here] + 1)
-        if there < count and reach[there] > 0 and owner[there] != owner[here]:
+        if there < count and reach[there] >= 0 and owner[there] != owner[here]:
             mine, theirs = members[here], members[there]
             fits = True
             for d in range(dims):

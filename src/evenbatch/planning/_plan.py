@@ -1,7 +1,6 @@
 """`Plan`: the public face of planning."""
 
 import copy
-import dataclasses
 import hashlib
 import itertools
 import json
@@ -14,14 +13,14 @@ from numpy.typing import ArrayLike, NDArray
 
 from .._errors import PlanError
 from ._arrays import Ints
-from ._capped import CappedSchedule
 from ._columns import names_of
+from ._composed import schedule_for
 from ._cost import check_cost
-from ._counted import CountedSchedule
+from ._grouping import Chunks, check_grouping
 from ._options import PLAIN, check_options, whole
 from ._problem import Measures, Problem
 from ._samples import Samples
-from ._schedule import Epoch, Schedule
+from ._schedule import Epoch
 from ._stats import Stats, summarise
 
 ALGORITHM = 1
@@ -57,6 +56,12 @@ class Plan:
         window: with a fixed count, how many steps' samples may be regrouped together. By
             default 1, so that each step is a uniformly random draw; with `padded`, very many.
         accumulation_steps: batches for each rank in one optimiser step.
+        chunks: samples lie in files, and batches keep to those that a loader worker holds.
+        weights: draw samples in proportion to these: one for each sample, or each of `sources`.
+        sources: the number of samples in each of the consecutive datasets of a mixture.
+        num_samples: draws in an epoch, which walk through the samples from epoch to epoch. By
+            default, as many as there are samples of positive weight.
+        one_source_per_batch: each step, and so each batch, comes from a single source.
         oversize: a sample above a cap is an "error", goes "alone", or is left out ("skip").
         remainder: if the ranks cannot get equal shares: "fill" (the default) adds filler
             batches of loss weight 0, "drop" leaves samples out, "uneven" lets ranks differ in
@@ -84,6 +89,11 @@ class Plan:
         cost: ArrayLike | str | Callable[[Any], ArrayLike] | None = None,
         window: int | None = None,
         accumulation_steps: int = 1,
+        chunks: Chunks | None = None,
+        weights: ArrayLike | None = None,
+        sources: ArrayLike | None = None,
+        num_samples: int | None = None,
+        one_source_per_batch: bool = False,
         oversize: Literal["error", "alone", "skip"] = "error",
         remainder: Literal["fill", "drop", "uneven", "error"] | None = None,
         drop_last: bool = False,
@@ -93,18 +103,19 @@ class Plan:
     ) -> None:
         given = dict(locals())
         names = names_of(sizes)
+        if not (chunks is None or isinstance(chunks, Chunks)):
+            raise PlanError(f"chunks must be an evenbatch.Chunks, not {chunks!r:.60}.")
         options = check_options(names, given)
         check_cost(cost, names, options)
         per_sample = not (cost is None or isinstance(cost, str) or callable(cost))
         samples = Samples(sizes, cost if per_sample else None)
-        self._start(Problem(samples, options, samples.cost if per_sample else cost))
+        grouping = check_grouping(len(samples), options, chunks, sources, weights)
+        self._start(Problem(samples, options, samples.cost if per_sample else cost, grouping))
 
     def _start(self, problem: Problem) -> None:
         options = problem.options
         self._problem = problem
-        self._schedule: Schedule = (CappedSchedule if options.max_total else CountedSchedule)(
-            problem
-        )
+        self._schedule = schedule_for(problem)
         self._latest: tuple[int, Epoch] | None = None
         self._fingerprint: str | None = None
         self._filler: Ints | None = None
@@ -132,7 +143,8 @@ class Plan:
                 ALGORITHM,
                 problem.samples.digest,
                 problem.cost_digest,
-                dataclasses.asdict(problem.options),
+                problem.grouping.digest(),
+                problem.options.as_data(),
             ]
             text = json.dumps(parts, sort_keys=True)
             self._fingerprint = hashlib.sha256(text.encode()).hexdigest()[:32]
@@ -177,20 +189,19 @@ class Plan:
         elif over == "epoch":
             mine = units(rank)
             each = np.ones_like(samples.counts) if row is None else samples.sizes[row]
-            missing = each[samples.classes_of(self.left_out(epoch))].sum()
-            whole_step = (each @ samples.counts - missing) / self.num_steps
+            whole_step = each @ self._epoch(epoch).scheduled() / self.num_steps
         else:
             raise PlanError(f"over must be 'epoch' or 'step', not {over!r}.")
         weights: NDArray[np.float64] = mine / np.where(whole_step, whole_step, 1)
         return weights[: self._length(rank)] * options.num_replicas
 
     def left_out(self, epoch: int = 0) -> NDArray[np.int64]:
-        """The indices, ascending, of the samples that are in no batch of this epoch."""
+        """The indices, ascending, of the samples that `oversize` or `remainder` leaves out."""
         return np.sort(self._epoch(epoch).left_out())
 
     def stats(self, epoch: int = 0) -> Stats:
         """Fill, balance, padding and more, for this epoch over all ranks."""
-        return summarise(self._problem, self._measures(epoch, None))
+        return summarise(self._problem, self._measures(epoch, None), len(self.left_out(epoch)))
 
     def __repr__(self) -> str:
         options = self._problem.options
@@ -202,8 +213,7 @@ class Plan:
     def _for_ranks(self, num_replicas: int) -> "Plan":
         """The same plan for another number of ranks, without sorting the samples again."""
         problem, plan = self._problem, copy.copy(self)
-        options = problem.options.with_ranks(num_replicas)
-        plan._start(Problem(problem.samples, options, problem.cost))
+        plan._start(problem.with_options(problem.options.with_ranks(num_replicas)))
         return plan
 
     def _glance(self) -> tuple[Stats, bool]:

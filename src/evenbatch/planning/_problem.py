@@ -1,5 +1,6 @@
 """Samples, cost and options together: what every way of planning starts from."""
 
+import copy
 import functools
 import hashlib
 from typing import Any, NamedTuple
@@ -7,8 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._errors import PlanError
-from ._arrays import Batches, Ints
+from ._arrays import Batches, Ints, owners_of, ranges
 from ._cost import class_costs
+from ._grouping import Grouping
 from ._options import Options, bound_words
 from ._random import derive
 from ._samples import Samples
@@ -36,10 +38,12 @@ class Problem:
         counts: the samples to schedule, which leaves out those that `oversize` skips.
     """
 
-    def __init__(self, samples: Samples, options: Options, cost: Any) -> None:
+    def __init__(self, samples: Samples, options: Options, cost: Any, grouping: Grouping) -> None:
         """`cost` is None, the name of a size, a function, or an array over the classes."""
         self.samples = samples
         self.options = options
+        self.grouping = grouping
+        self._salt: tuple[int, ...] = ()
         multiple = options.pad_to_multiple_of
         self.lengths = -(-samples.sizes // multiple) * multiple if multiple > 1 else samples.sizes
         if not isinstance(cost, np.ndarray):
@@ -55,7 +59,35 @@ class Problem:
             raise PlanError(self._oversize_words())
 
     def key(self, epoch: int) -> int:
-        return derive(self.options.seed, epoch)
+        return derive(self.options.seed, epoch, *self._salt)
+
+    def with_options(self, options: Options) -> "Problem":
+        return Problem(self.samples, options, self.cost, self.grouping)
+
+    def subset(self, ascending: Ints, salt: int) -> "Problem":
+        """The problem of these samples, which may repeat, with random choices of its own."""
+        part = copy.copy(self)
+        part.samples, part.grouping = (
+            self.samples.subset(ascending),
+            self.grouping.subset(ascending),
+        )
+        part.counts, part._salt = np.where(self.counts, part.samples.counts, 0), (salt,)
+        return part
+
+    def skipped(self) -> Ints:
+        """The samples that `oversize` leaves out."""
+        counts = self.samples.counts - self.counts
+        return (
+            self.samples.deal(owners_of(counts), ranges(0 * counts, counts), 0)
+            if counts.any()
+            else counts[:0]
+        )
+
+    def all_but(self, left_out: Ints) -> Ints:
+        """The samples in each class, less these."""
+        missing = np.bincount(self.samples.classes_of(left_out), minlength=len(self.counts))
+        counts: Ints = self.samples.counts - missing
+        return counts
 
     def measure(self, batches: Batches) -> Measures:
         """Of batches whose members are classes."""
@@ -94,12 +126,14 @@ class Problem:
         ranks[np.argsort(np.max(shares, axis=0), kind="stable")] = np.arange(len(ranks))
         return ranks
 
-    def smallest_sample(self, allowed: Ints) -> int:
-        """The cheapest sample of the `allowed` classes, not empty if that can be had."""
+    def smallest_sample(self, allowed: Ints | bool = True) -> Ints:
+        """A batch of the cheapest sample of the `allowed` classes, not empty if that can be had."""
+        allowed = (self.counts > 0) & allowed
         for preferred in (~self.over, (self.samples.sizes > 0).all(axis=0)):
             if (allowed & preferred).any():
                 allowed = allowed & preferred
-        return self.samples.first_of(allowed & (self.cost == self.cost[allowed].min()))
+        cheapest = allowed & (self.cost == self.cost[allowed].min())
+        return np.array([self.samples.first_of(cheapest)], np.int64)
 
     def _oversize_words(self) -> str:
         samples = self.samples

@@ -46,6 +46,16 @@ class Samples:
     def __len__(self) -> int:
         return len(self._codes)
 
+    def subset(self, indices: Ints) -> "Samples":
+        """These samples, numbered from 0, with the same classes. Some may then be empty."""
+        part = object.__new__(Samples)
+        part.names, part.sizes, part.cost = self.names, self.sizes, self.cost
+        part._codes, part._present = self._codes[indices], self._present
+        counts = np.zeros(self._present[-1] + 1, np.int64)
+        kernels.count_codes(part._codes, counts)
+        part.counts = counts[self._present]
+        return part
+
     def classes_of(self, indices: Ints | slice) -> Ints:
         result: Ints = self._class_of_code[self._codes[indices]]
         return result

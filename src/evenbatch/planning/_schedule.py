@@ -25,6 +25,9 @@ class Epoch(Protocol):
 
     def left_out(self) -> Ints: ...
 
+    def scheduled(self) -> Ints:
+        """How many samples of each class are in the batches."""
+
 
 class Schedule(Protocol):
     """All epochs of a plan.

@@ -19,7 +19,7 @@ class Stats:
         lower_bound: no plan of the scheduled samples has fewer steps.
         batches: batches over all ranks.
         fillers: how many of those are fillers.
-        left_out: samples that are in no batch.
+        left_out: samples that `oversize` or `remainder` left out.
         fill: total size ÷ (batches × cap) for the fullest cap; None under a fixed count.
         balance: total cost ÷ (ranks × the sum over steps of the costliest rank's cost).
         padding: 1 − total size ÷ the sum of `count × longest`, for the size that pads most.
@@ -44,7 +44,7 @@ class Stats:
     most_samples: int
 
 
-def summarise(problem: Problem, blocks: Iterable[Measures]) -> Stats:
+def summarise(problem: Problem, blocks: Iterable[Measures], left_out: int = 0) -> Stats:
     """Stats of whole steps, given lane by lane."""
     options, names = problem.options, problem.samples.names
     caps = np.array([min((options.max_total or {}).get(name, 0), 1 << 62) for name in names])
@@ -76,7 +76,7 @@ def summarise(problem: Problem, blocks: Iterable[Measures]) -> Stats:
         lower_bound=max([ceil_div(scheduled, per_step), *needs]),
         batches=batches,
         fillers=batches - real,
-        left_out=len(problem.samples) - scheduled,
+        left_out=left_out,
         fill=max((total / (cap * batches) for total, cap in capped), default=None),
         balance=cost / (waited * options.num_replicas) if waited else 1.0,
         padding=float(((padded - sizes) / np.maximum(padded, 1)).max()),

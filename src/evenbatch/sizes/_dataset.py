@@ -1,5 +1,6 @@
 """`sizes_of` and `check_sizes`: sizes from a dataset object."""
 
+import dataclasses
 import numbers
 import os
 from collections.abc import Callable, Mapping
@@ -10,10 +11,11 @@ from numpy.typing import ArrayLike, NDArray
 
 from .._errors import PlanError
 from ..planning._columns import as_columns
+from ..planning._grouping import Chunks
 from ..planning._options import PLAIN, whole
 from . import _workers
 from ._measure import SPOTS, first_mismatch, measured, usual_size
-from ._protocols import is_sizes, stored_sizes
+from ._protocols import chunk_sizes, is_concatenation, is_sizes, stored_sizes
 from ._read import read_sizes, warn_all_zero
 
 
@@ -94,7 +96,16 @@ def plan_arguments(
         return dataset_or_sizes, options
     if isinstance(dataset_or_sizes, (str, os.PathLike)):
         return read_sizes(dataset_or_sizes), options
-    sizes, options = sizes_of(dataset_or_sizes, measure), dict(options)
+    dataset, options = dataset_or_sizes, dict(options)
+    sizes = sizes_of(dataset, measure)
+    chunks = options.get("chunks", Chunks())
+    unsized = isinstance(chunks, Chunks) and chunks.samples_per_chunk is None
+    if unsized and (counts := chunk_sizes(dataset)) is not None:
+        options["chunks"] = dataclasses.replace(chunks, samples_per_chunk=counts)
+    if is_concatenation(dataset) and options.get("sources") is None:
+        sources, weights = np.diff(dataset.cumulative_sizes, prepend=0), options.get("weights")
+        if options.get("one_source_per_batch") or np.shape(weights) == sources.shape:
+            options["sources"] = sources
     if isinstance(sizes, dict) and set(sizes) == {"nodes", "edges"}:
         # A graph's size is its nodes, unless the options name something else.
         if isinstance(options.get("max_total"), numbers.Real):

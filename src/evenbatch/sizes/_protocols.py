@@ -68,7 +68,7 @@ def stored_sizes(dataset: Any, column: str | None, indices: Ints | None = None) 
         if len(mapping) != len(dataset) or ((mapping >= count) | (mapping < -count)).any():
             raise PlanError(f"A Subset has indices outside its {count:,} samples. Correct them.")
         return stored_sizes(dataset.dataset, column, mapping[wanted] % max(count, 1))
-    if is_a(dataset, "torch.utils.data", "ConcatDataset") or has(dataset, "real_sizes"):
+    if is_concatenation(dataset):
         return _concatenated(dataset, column, wanted)
     if is_a(dataset, "datasets", "Dataset"):
         return _at({PLAIN: _hugging_face(dataset, column)}, indices)
@@ -90,6 +90,24 @@ def stored_sizes(dataset: Any, column: str | None, indices: Ints | None = None) 
     forwarded = any(hasattr(dataset, name) for name in _METHODS)
     reason = ", but for those of a dataset that it wraps, which may be in another order"
     raise NoSizes(dataset, reason * forwarded)
+
+
+def is_concatenation(dataset: Any) -> bool:
+    return is_a(dataset, "torch.utils.data", "ConcatDataset") or has(dataset, "real_sizes")
+
+
+def chunk_sizes(dataset: Any) -> list[int] | None:
+    """The samples in each file, where all of a dataset's parts say so and keep their order."""
+    if has(dataset, "chunk_sizes"):
+        return [int(count) for count in dataset.chunk_sizes]
+    if is_a(dataset, "torch.utils.data", "ConcatDataset"):
+        parts = [chunk_sizes(part) for part in dataset.datasets]
+        return None if None in parts else [count for part in parts for count in part or ()]
+    if is_a(dataset, "torch.utils.data", "Subset") and (parent := chunk_sizes(dataset.dataset)):
+        chunk = np.searchsorted(np.cumsum(parent), np.asarray(dataset.indices), side="right")
+        if (np.diff(chunk) >= 0).all():
+            return [int(count) for count in np.bincount(chunk)]
+    return None
 
 
 def fairchem_atoms(dataset: Any, wanted: Ints) -> Columns:

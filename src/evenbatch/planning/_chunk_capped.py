@@ -1,0 +1,84 @@
+"""The schedule under `max_total`, with chunks."""
+
+from .._errors import PlanError
+from ._arrays import Ints, ceil_div
+from ._bounds import Bounds
+from ._capped import filler_for
+from ._chunk_packing import ChunkPacking, Missed
+from ._listed import ListedEpoch
+from ._problem import Problem
+from ._random import derive
+from ._streams import Streams, chunk_order, in_steps
+
+_ORDERS = 6  # tried in one epoch, before it falls back on the first epoch's
+_PROBED_SAMPLES = 20_000  # small inputs vary more between orders, and are cheap to try again
+
+
+class NotFound(Exception):
+    """No number of batches was found whose pools all meet the floors."""
+
+
+class ChunkCappedSchedule:
+    """Finds a number of batches that random orders of the chunks fit, then keeps to it."""
+
+    def __init__(self, problem: Problem, steps: int | None = None) -> None:
+        self._problem, self._bounds = problem, Bounds(problem)
+        bounds, options, samples = self._bounds, problem.options, int(problem.counts.sum())
+        lanes, most = options.lanes, bounds.most(bounds.load, problem.counts)
+        fewest = bounds.fewest(bounds.load, problem.counts)
+        self.steps = steps or ceil_div(fewest + fewest // 300, lanes)
+        for _ in range(64):
+            self._batches, self._drops = min(self.steps * lanes, samples), 0
+            if self._batches % lanes and options.remainder == "drop":
+                self._drops = samples % lanes
+                self._batches -= self._drops
+            if not 0 < self._batches <= most:
+                break
+            try:
+                self._first = self._probed(min(_PROBED_SAMPLES // samples + 1, 4))
+            except Missed as missed:
+                self.steps += ceil_div(missed.batches, lanes)
+                continue
+            self.steps = ceil_div(self._batches, lanes)
+            self.holes = self.steps * lanes - self._batches
+            if self.holes and options.remainder == "error":
+                raise PlanError(
+                    f"An equal share of the {samples:,} samples for {options.lane_words()} that "
+                    "keeps to the chunks is not found. Pass remainder='fill' or 'uneven'."
+                )
+            return
+        raise NotFound
+
+    def filler(self) -> Ints:
+        return filler_for(self._bounds, self)
+
+    def epoch(self, number: int) -> ListedEpoch:
+        for attempt in range(2 * _ORDERS * (number > 0)):
+            try:
+                return self._laid_out(derive(self._problem.key(number), attempt // 2), attempt % 2)
+            except Missed:
+                continue
+        return self._first
+
+    def _probed(self, orders: int) -> ListedEpoch:
+        """Epoch 0, if this many orders work. Under a floor, where orders fail by chance, any one."""
+        keys = [derive(self._problem.key(0), order) for order in range(_ORDERS * 2)]
+        if not self._bounds.floors.any():
+            return [self._laid_out(key, False) for key in keys[:orders]][0]  # noqa: RUF015
+        for key in keys[:-1]:
+            try:
+                return self._laid_out(key, False)
+            except Missed:
+                continue
+        return self._laid_out(keys[-1], False)
+
+    def _laid_out(self, key: int, greedy: int) -> ListedEpoch:
+        problem = self._problem
+        order, ends = chunk_order(problem, self._drops, key)
+        streams = Streams.of(problem.options, self._batches)
+        classes = problem.samples.classes_of(order)
+        packing = ChunkPacking(self._bounds, classes, ends, self._batches, bool(greedy), key)
+        made, groups = packing.run(streams.counts)
+        period = self._batches * (problem.options.in_memory or 1) // len(ends)
+        heights = streams.heights(problem.options, period, True, key)
+        return ListedEpoch(problem, in_steps(problem, order, made, groups, streams, heights))

@@ -1,0 +1,91 @@
+"""The schedule under a fixed count, with chunks."""
+
+import numpy as np
+
+from ._arrays import Batches, Ints, descending_within, group, offsets_of, owners_of, ranges
+from ._counted import step_counts
+from ._listed import ListedEpoch
+from ._padding import blended
+from ._problem import Problem
+from ._random import derive, shuffled_runs
+from ._streams import Streams, chunk_order, in_steps
+
+
+class ChunkCountedSchedule:
+    """Counts are known in advance, so each stream simply takes the next samples that it needs."""
+
+    def __init__(self, problem: Problem) -> None:
+        self._problem, lanes = problem, problem.options.lanes
+        steps = step_counts(len(problem.samples), problem.options)[:, None]
+        self.steps = len(steps)
+        self.holes = max(lanes - int(steps[-1, 0]), 0)
+        # Lanes take turns at the odd samples, except where there are holes.
+        turned = (np.arange(lanes) + np.arange(self.steps)[:, None] * (steps >= lanes)) % lanes
+        counts = (steps // lanes + (turned < steps % lanes)).ravel()
+        self._streams = Streams.of(problem.options, len(counts) - self.holes)
+        self._offsets = offsets_of(counts[self._streams.places])
+
+    def filler(self) -> Ints:
+        return self._problem.smallest_sample()
+
+    def epoch(self, number: int) -> ListedEpoch:
+        problem, offsets, key = self._problem, self._offsets, self._problem.key(number)
+        order, chunk_ends = chunk_order(problem, len(problem.samples) - int(offsets[-1]), key)
+        ends = self._pool_ends(chunk_ends)
+        made = Batches(shuffled_runs(ends, derive(key, "pools")), offsets)
+        ends = np.union1d(ends, self._window_ends())
+
+        first, last = (
+            np.searchsorted(ends, at, side="right") for at in (offsets[:-1], offsets[1:] - 1)
+        )
+        period = _typical(np.diff(ends, prepend=0))
+        # Streams that meet in a chunk sort it together: that pads less than sorting each share.
+        shared = problem.options.padded and problem.options.in_memory == 1 and not problem.options.window
+        if shared:
+            period = _typical(np.diff(chunk_ends, prepend=0))
+        heights = self._streams.heights(problem.options, period * len(first) // len(order), not shared, key)
+        if problem.options.padded:
+            made = self._by_length(order, made, ends, chunk_ends if shared else ends, heights, key)
+        # A batch that spans pools keeps its place. The others trade with those of their count.
+        groups = first * (made.counts.max() + 1) + made.counts
+        groups = np.where(first == last, groups, groups.max() + 1 + np.arange(len(first)))
+        return ListedEpoch(problem, in_steps(problem, order, made, groups, self._streams, heights))
+
+    def _pool_ends(self, chunk_ends: Ints) -> Ints:
+        stream_ends = self._offsets[np.cumsum(self._streams.counts)]
+        pieces = np.union1d(chunk_ends, stream_ends)
+        counts = np.diff(np.searchsorted(pieces, stream_ends, side="right"), prepend=0)
+        nth = ranges(np.ones_like(counts), counts)
+        return np.union1d(pieces[nth % (self._problem.options.in_memory or 1) == 0], stream_ends)
+
+    def _window_ends(self) -> Ints:
+        options = self._problem.options
+        window = self._streams.places // (options.lanes * (options.window or self.steps))
+        ends: Ints = self._offsets[np.flatnonzero(np.diff(window)) + 1]
+        return ends
+
+    def _by_length(
+        self, order: Ints, made: Batches, ends: Ints, sorted_ends: Ints, heights: Ints, key: int
+    ) -> Batches:
+        """Give each pool's longest samples to its highest places.
+
+        A batch that spans two pools has one height, so it gets like lengths from both.
+        """
+        problem = self._problem
+        classes = problem.samples.classes_of(order[made.members])
+        pool = owners_of(np.diff(sorted_ends, prepend=0))
+        by_length = descending_within(pool, problem.length_rank[classes])
+        cuts = np.union1d(made.offsets, ends)
+        batch = np.searchsorted(made.offsets, cuts[:-1], side="right") - 1
+        pieces = descending_within(pool[cuts[:-1]], heights[batch])
+        counts = np.diff(cuts)[pieces]
+        load = np.ascontiguousarray(problem.lengths.T[classes])
+        runs = Batches(by_length, offsets_of(counts))
+        members = made.members[blended(runs, load, derive(key, "blend"), stops=sorted_ends[pool])]
+        return group(members, np.repeat(batch[pieces], counts), len(heights))
+
+
+def _typical(lengths: Ints) -> int:
+    """The length of the pool that the median sample is in."""
+    ascending = np.sort(lengths)
+    return int(ascending[np.searchsorted(np.cumsum(ascending), ascending.sum() // 2)])

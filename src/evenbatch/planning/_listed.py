@@ -1,0 +1,39 @@
+"""An epoch whose batches are all written out."""
+
+import numpy as np
+
+from ._arrays import Batches, Ints
+from ._problem import Measures, Problem
+from ._schedule import lanes_of
+
+_BLOCK_SAMPLES = 1 << 14
+
+
+class ListedEpoch:
+    """`batches` holds indices of samples, lane by lane, with the holes at the end left off."""
+
+    def __init__(self, problem: Problem, batches: Batches) -> None:
+        holes = -len(batches.counts) % problem.options.lanes
+        self._problem = problem
+        self._batches = Batches(batches.members, np.pad(batches.offsets, (0, holes), "edge"))
+
+    def block_end(self, start: int, rank: int | None) -> int:
+        samples = len(lanes_of(self._problem.options, rank)) * len(self._batches.members)
+        return start + max(_BLOCK_SAMPLES * len(self._batches.offsets) // samples, 1)
+
+    def batches(self, start: int, stop: int, rank: int | None) -> Batches:
+        options = self._problem.options
+        lanes = np.arange(start, stop)[:, None] * options.lanes + lanes_of(options, rank)
+        members, offsets = self._batches.take(lanes.ravel())
+        return Batches(members.astype(np.int64, copy=False), offsets)
+
+    def measure(self, start: int, stop: int, rank: int | None) -> Measures:
+        return self._problem.measure_samples(self.batches(start, stop, rank))
+
+    def left_out(self) -> Ints:
+        absent = np.ones(len(self._problem.samples), np.bool_)
+        absent[self._batches.members] = False
+        return np.flatnonzero(absent)
+
+    def scheduled(self) -> Ints:
+        return self._problem.all_but(self.left_out())
