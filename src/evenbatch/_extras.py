@@ -12,7 +12,8 @@ def need(module: str, purpose: str, extra: str | None = None) -> Any:
     try:
         return importlib.import_module(module)
     except ImportError as error:
+        named = "" if extra == "" else f" (evenbatch's extra {extra or library!r})"
         raise PlanError(
-            f"{purpose} needs {library} (evenbatch's extra {extra or library!r}), which could not "
-            f"be imported: {error}. Install it with: pip install {library}"
+            f"{purpose} needs {library}{named}, which could not be imported: {error}. "
+            f"Install it with: pip install {library}"
         ) from error

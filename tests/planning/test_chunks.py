@@ -94,9 +94,11 @@ def test_bounds_come_before_chunks():
 
 @pytest.mark.parametrize("mode", MODES)
 def test_each_epoch_has_a_new_order_and_new_batches(mode):
-    plan = Plan(heavy_tailed(6000, top=300) * 1000 + np.arange(6000) % 1000, chunks=Chunks(300), **{
-        name: value * 1001 if name == "max_total" else value for name, value in mode.items()
-    })
+    plan = Plan(
+        heavy_tailed(6000, top=300) * 1000 + np.arange(6000) % 1000,
+        chunks=Chunks(300),
+        **{name: value * 1001 if name == "max_total" else value for name, value in mode.items()},
+    )
     epochs = [all_batches(plan, 1, epoch) for epoch in range(6)]
     assert len({int(batches[0][0]) // 300 for batches in epochs}) > 3
     assert repeats(*epochs[1:3]) < 0.9

@@ -61,7 +61,7 @@ class ChunkCappedSchedule:
         return self._first
 
     def _probed(self, orders: int) -> ListedEpoch:
-        """Epoch 0, if this many orders work. Under a floor, where orders fail by chance, any one."""
+        """Epoch 0, if this many orders work. Under a floor, where some fail, if one does."""
         keys = [derive(self._problem.key(0), order) for order in range(_ORDERS * 2)]
         if not self._bounds.floors.any():
             return [self._laid_out(key, False) for key in keys[:orders]][0]  # noqa: RUF015

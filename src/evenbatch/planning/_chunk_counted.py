@@ -40,10 +40,14 @@ class ChunkCountedSchedule:
         )
         period = _typical(np.diff(ends, prepend=0))
         # Streams that meet in a chunk sort it together: that pads less than sorting each share.
-        shared = problem.options.padded and problem.options.in_memory == 1 and not problem.options.window
+        shared = (
+            problem.options.padded and problem.options.in_memory == 1 and not problem.options.window
+        )
         if shared:
             period = _typical(np.diff(chunk_ends, prepend=0))
-        heights = self._streams.heights(problem.options, period * len(first) // len(order), not shared, key)
+        heights = self._streams.heights(
+            problem.options, period * len(first) // len(order), not shared, key
+        )
         if problem.options.padded:
             made = self._by_length(order, made, ends, chunk_ends if shared else ends, heights, key)
         # A batch that spans pools keeps its place. The others trade with those of their count.

@@ -140,7 +140,9 @@ class ChunkPacking:
             tight = packer.tight(max(paced, packer.fewest))
             if tight.batches <= left:
                 break
-            size = max(size - 1 - size * (4 * (tight.batches - left) - 3) // (4 * tight.batches), left)
+            size = max(
+                size - 1 - size * (4 * (tight.batches - left) - 3) // (4 * tight.batches), left
+            )
         for end, chunk in reversed([*zip(np.cumsum([*map(len, chunks)]), chunks, strict=True)]):
             if end > size:
                 self._chunks.append(chunk[max(len(chunk) - (end - size), 0) :])

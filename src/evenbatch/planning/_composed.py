@@ -134,7 +134,9 @@ class DrawnSchedule:
         steps = []
         for part, seen in enumerate(np.array(totals).T):
             room = (seen.max() + np.ptp(seen) // 2 - seen[:count]) // 65536 + 1
-            needed = int(max(p.schedules[part].steps + r for p, r in zip(probes, room, strict=True)))
+            needed = int(
+                max(p.schedules[part].steps + r for p, r in zip(probes, room, strict=True))
+            )
             needed += needed // 2000 + 1
             most = min(_most(probe.problems[part]) for probe in probes)
             enough = ceil_div(min(needed, most), lanes)

@@ -3,6 +3,7 @@
 import dataclasses
 import numbers
 import os
+import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -49,7 +50,9 @@ def sizes_of(
     elif not callable(measure) or column is not None:
         raise PlanError("measure must be a function of a sample, such as len, without column.")
     else:
-        processes = _workers.cores() if workers is None else whole("workers", workers, 1)
+        # Once polars has run, it hangs in a forked process.
+        usual = 1 if "polars" in sys.modules else _workers.cores()
+        processes = usual if workers is None else whole("workers", workers, 1)
         columns = measured(dataset, measure, cache, processes)
     for name, sizes in columns.items():
         if len(sizes) and not sizes.any():
@@ -104,7 +107,7 @@ def plan_arguments(
         options["chunks"] = dataclasses.replace(chunks, samples_per_chunk=counts)
     if is_concatenation(dataset) and options.get("sources") is None:
         sources, weights = np.diff(dataset.cumulative_sizes, prepend=0), options.get("weights")
-        if options.get("one_source_per_batch") or np.shape(weights) == sources.shape:
+        if options.get("one_source_per_batch") or np.asarray(weights).shape == sources.shape:
             options["sources"] = sources
     if isinstance(sizes, dict) and set(sizes) == {"nodes", "edges"}:
         # A graph's size is its nodes, unless the options name something else.

@@ -8,6 +8,7 @@ import numbers
 import sys
 import warnings
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from ..planning._arrays import Ints
 from ..planning._columns import as_column, as_columns
 from ..planning._options import PLAIN
 from .formats._arrow import column_sizes
+from .formats._graphnet import pulses_in_chunks, pulses_in_database
 
 Columns = dict[str, Ints]
 _METHODS = ("data_sizes", "get_metadata", "get_all_atom_counts", "get_num_atoms")
@@ -74,6 +76,10 @@ def stored_sizes(dataset: Any, column: str | None, indices: Ints | None = None) 
         return _at({PLAIN: _hugging_face(dataset, column)}, indices)
     if is_a(dataset, "torch_geometric.data", "InMemoryDataset"):
         return _at(_graphs(dataset), indices)
+    if any(
+        is_a(dataset, "graphnet.data.dataset", kind) for kind in ("SQLiteDataset", "ParquetDataset")
+    ):
+        return _at(_answer(dataset, "(pulses)", _pulses(dataset), len(dataset)), indices)
     if has(dataset, "get_metadata"):
         return fairchem_atoms(dataset, wanted)
     try:
@@ -209,3 +215,24 @@ def _nodes(dataset: Any, store: Any, slices: Any) -> Any:
         if name in slices and hasattr(store[name], "ndim"):
             return np.diff(slices[name].numpy())
     raise NoSizes(dataset, " (its graphs have neither x, pos nor num_nodes)")
+
+
+def _pulses(dataset: Any) -> Ints:
+    """Pulses of a GraphNeT dataset's selection, counted in its files."""
+    definition = dataset._data_representation
+    changed = getattr(definition, "_sensor_mask", None) is not None or dataset._string_selection
+    nodes = type(getattr(definition, "_node_definition", None)).__name__
+    if nodes != "NodesAsPulses" or changed or getattr(definition, "_add_inactive_sensors", False):
+        raise NoSizes(dataset, " (its nodes are not simply its pulses)")
+    tables, key = dataset._pulsemaps, dataset._index_column
+    selection = np.asarray(dataset._indices, np.int64)
+    if has(dataset, "chunk_sizes"):
+        truth = dataset._truth_table
+        return pulses_in_chunks(Path(dataset._path), tables, truth, selection.tolist(), key)
+    if selection.ndim == 1:
+        return pulses_in_database(Path(dataset._path), tables, selection, key)
+    pulses = np.zeros(len(selection), np.int64)
+    for number, path in enumerate(dataset._path):  # pairs of an event and its database
+        mine = selection[:, 1] == number
+        pulses[mine] = pulses_in_database(Path(path), tables, selection[mine, 0], key)
+    return pulses

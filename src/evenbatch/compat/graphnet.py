@@ -1,0 +1,149 @@
+"""Drop-ins for GraphNeT's samplers: change the import."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import DistributedSampler, Sampler
+
+from .._errors import PlanError
+from ..planning._grouping import Chunks
+from ..planning._options import whole
+from ..sizes._dataset import sizes_of
+from ..sizes._protocols import NoSizes, chunk_sizes
+from ._base import Lenient, atoms_in, remainders_for, single_size
+
+__all__ = ["LenMatchBatchSampler", "RandomChunkSampler"]
+
+
+class RandomChunkSampler(DistributedSampler[int]):
+    """This rank's indices, chunk by chunk, with chunks and samples in random order.
+
+    It is a `DistributedSampler` so that Lightning does not share it out a second time. The seed
+    is the generator's initial one, or 0, and must be the same on all ranks.
+    """
+
+    def __init__(
+        self,
+        data_source: Any,
+        num_samples: int | None = None,
+        generator: torch.Generator | None = None,
+    ) -> None:
+        self.dataset = self.data_source = data_source
+        self.chunks = chunk_sizes(data_source) or [len(data_source)]
+        self._draws = None if num_samples is None else whole("num_samples", num_samples, 1)
+        self.num_samples = self._draws or len(data_source)
+        self.seed = generator.initial_seed() if generator else 0
+        self.epoch, self.shuffle, self.drop_last = 0, True, False
+        self._advances = True
+        self._single: Lenient | None = None
+
+    def set_epoch(self, epoch: int) -> None:
+        """Until this is called, each pass takes the next epoch by itself."""
+        self.epoch, self._advances = epoch, False
+
+    def __len__(self) -> int:
+        return len(self._indices())
+
+    def __iter__(self) -> Iterator[int]:
+        batches = self._indices()
+        batches.set_epoch(self.epoch)
+        self.epoch += self._advances
+        for (index,) in batches:
+            yield index
+
+    def _indices(self) -> Lenient:
+        if self._single is None:
+            sizes = np.ones(len(self.data_source), np.uint8)
+            options = _shared_options(self, self.dataset, Chunks(self.chunks))
+            self._single = Lenient(sizes, ("fill",), batch_size=1, **options)
+        return self._single
+
+
+class LenMatchBatchSampler(Sampler[list[int]]):
+    """This rank's batches of events of like length, from the chunks in memory.
+
+    `sampler` gives the dataset, the seed, `num_samples` and the epoch; its order is not used.
+    Events are sorted exactly and with no process pool, so `num_workers`, `bucket_width`,
+    `chunks_per_segment` and `multiprocessing_context` have no effect. Set `loader_workers` to the
+    DataLoader's `num_workers`, so that each worker gets its own files.
+    """
+
+    def __init__(
+        self,
+        sampler: Any,
+        batch_size: int = 1,
+        num_workers: int = 1,
+        bucket_width: int = 16,
+        chunks_per_segment: int = 4,
+        multiprocessing_context: str = "spawn",
+        drop_last: bool | None = False,
+        *,
+        loader_workers: int = 0,
+    ) -> None:
+        # Lightning rebuilds this around its own DistributedSampler, which has `dataset`.
+        dataset = getattr(sampler, "data_source", getattr(sampler, "dataset", None))
+        if dataset is None or type(sampler).__name__ == "DistributedSamplerWrapper":
+            raise PlanError(
+                f"A {type(sampler).__name__} has no data_source. Pass RandomChunkSampler(dataset); "
+                "under Lightning, set use_distributed_sampler=False."
+            )
+        self.sampler, self.batch_size, self.drop_last = sampler, batch_size, drop_last
+        try:
+            sizes = sizes_of(dataset)
+        except NoSizes:
+            sizes = sizes_of(dataset, atoms_in, workers=1)
+        counts = chunk_sizes(dataset)
+        held = getattr(dataset, "_cache_size", 1)
+        options = _shared_options(
+            sampler, dataset, Chunks(counts, held, loader_workers) if counts else None
+        )
+        self._batches = Lenient(
+            single_size(sizes),
+            remainders_for(drop_last),
+            batch_size=batch_size,
+            padded=True,
+            **options,
+        )
+        self._follows = isinstance(sampler, DistributedSampler)
+
+    def set_epoch(self, epoch: int) -> None:
+        self._batches.set_epoch(epoch)
+        if self._follows:
+            self.sampler.set_epoch(epoch)
+
+    def state_dict(self, steps_done: int | None = None) -> dict[str, Any]:
+        self._follow()
+        return self._batches.state_dict(steps_done)
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._follow()
+        self._batches.load_state_dict(state)
+        self.set_epoch(self._batches.epoch)
+
+    def __len__(self) -> int:
+        return len(self._batches)
+
+    def __iter__(self) -> Iterator[list[int]]:
+        batches = iter(self._batches)
+
+        def served() -> Iterator[list[int]]:
+            self._follow()
+            yield from batches
+
+        return served()
+
+    def _follow(self) -> None:
+        """Lightning tells only the inner sampler of the epoch."""
+        if self._follows and self.sampler.epoch != self._batches.epoch:
+            self._batches.set_epoch(self.sampler.epoch)
+
+
+def _shared_options(sampler: Any, dataset: Any, chunks: Chunks | None) -> dict[str, Any]:
+    draws = getattr(sampler, "_draws", None)
+    return {
+        "chunks": chunks,
+        "seed": getattr(sampler, "seed", 0),
+        "num_samples": None if draws == len(dataset) else draws,
+    }

@@ -1,0 +1,91 @@
+import functools
+import inspect
+
+import ase.db
+import hydra
+import numpy as np
+import pytest
+from ase.build import bulk
+from ase.calculators.singlepoint import SinglePointCalculator
+from fairchem.core.common import data_parallel
+from fairchem.core.components.common.dataloader_builder import get_dataloader
+from fairchem.core.datasets import data_list_collater
+from fairchem.core.datasets.base_dataset import UnsupportedDatasetError, create_dataset
+from fairchem.core.datasets.mt_concat_dataset import ConcatDataset
+from fairchem.core.datasets.samplers import max_atom_distributed_sampler as original
+
+from evenbatch import check_sizes, read_sizes, sizes_of
+from evenbatch.cli import main
+from evenbatch.compat import fairchem
+
+
+def dataset_in(folder, count, metadata=True):
+    folder.mkdir()
+    for name in ("b", "a"):
+        with ase.db.connect(folder / f"{name}.aselmdb") as database:
+            for n in np.random.RandomState(ord(name)).randint(1, 20, count // 2):
+                atoms = bulk("Cu").repeat((n, 1, 1))
+                atoms.calc = SinglePointCalculator(atoms, energy=0.0, forces=np.zeros((n, 3)))
+                database.write(atoms)
+    if metadata:
+        assert main(["index", str(folder), "--fairchem", str(folder)]) == 0
+    return create_dataset({"format": "ase_db", "src": str(folder)}, "train")
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs"),
+    [
+        (fairchem.BalancedBatchSampler, data_parallel.BalancedBatchSampler),
+        (fairchem.MaxAtomDistributedBatchSampler, original.MaxAtomDistributedBatchSampler),
+    ],
+)
+def test_signatures(ours, theirs):
+    def described(function):
+        return [
+            (p.name, p.kind, p.default) for p in inspect.signature(function).parameters.values()
+        ]
+
+    assert described(ours) == described(theirs)
+    restart = "set_epoch_and_start_iteration"
+    assert described(getattr(ours, restart)) == described(getattr(theirs, restart))
+
+
+def test_sizes_through_subsets_and_repeating_concatenations(tmp_path):
+    large, small = dataset_in(tmp_path / "large", 40), dataset_in(tmp_path / "small", 6)
+    assert read_sizes(tmp_path / "large").tolist() == [len(s.pos) for s in large.dataset]
+    mixed = ConcatDataset({"a": large, "b": small.dataset}, {"type": "balanced"})
+    assert sizes_of(mixed).tolist() == [len(mixed[i].pos) for i in range(len(mixed))]
+    check_sizes(mixed)
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"_target_": "MaxAtomDistributedBatchSampler", "max_atoms": 60, "min_atoms": 40},
+        {"_target_": "BalancedBatchSampler", "batch_size": 4},
+    ],
+)
+def test_a_changed_target_in_the_loader_builder(tmp_path, config):
+    dataset = dataset_in(tmp_path / "data", 40)
+    target = {"_target_": f"evenbatch.compat.fairchem.{config['_target_']}", "_partial_": True}
+    make = hydra.utils.instantiate({**config, **target, "seed": 0, "shuffle": True})
+    loader = get_dataloader(dataset, make, functools.partial(data_list_collater, otf_graph=True), 2)
+    loader.batch_sampler.set_epoch_and_start_iteration(1, 0)
+    atoms = [batch.natoms.tolist() for batch in loader]
+    assert sorted(np.concatenate(atoms)) == sorted(read_sizes(tmp_path / "data"))
+    assert "max_atoms" not in config or all(40 <= sum(batch) <= 60 for batch in atoms)
+    loader.batch_sampler.set_epoch_and_start_iteration(1, 2)
+    assert [batch.natoms.tolist() for batch in loader] == atoms[2:]
+    assert len(loader) == len(atoms)
+
+
+def test_without_metadata(tmp_path):
+    dataset = dataset_in(tmp_path / "data", 20, metadata=False)
+    for batch in fairchem.MaxAtomDistributedBatchSampler(dataset, 30, 2, 0, 0):
+        assert sum(len(dataset[i].pos) for i in batch) <= 30
+    options = {"batch_size": 5, "num_replicas": 2, "rank": 0, "seed": 0}
+    with pytest.raises(UnsupportedDatasetError):
+        fairchem.BalancedBatchSampler(dataset, **options)
+    with pytest.warns(UserWarning, match="Measuring"):
+        sampler = fairchem.BalancedBatchSampler(dataset, on_error="warn_and_balance", **options)
+    assert sampler.plan.stats().balance > 0.97

@@ -1,0 +1,94 @@
+import inspect
+
+import pytest
+import real_graphnet  # noqa: F401
+from graphnet.data.constants import FEATURES, TRUTH
+from graphnet.data.datamodule import GraphNeTDataModule
+from graphnet.data.dataset import EnsembleDataset, ParquetDataset, SQLiteDataset, samplers
+from graphnet.models.data_representation.graphs import GraphDefinition
+from graphnet.models.data_representation.graphs.nodes import PercentileClusters
+from graphnet.models.detector.prometheus import Prometheus
+
+from evenbatch import read_sizes, sizes_of
+from evenbatch.compat import graphnet
+
+KINDS = [(ParquetDataset, "prometheus_parquet"), (SQLiteDataset, "prometheus-events.db")]
+
+
+@pytest.fixture(autouse=True)
+def _logs_elsewhere(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def arguments(real_data, name, **definition):
+    return {
+        "path": str(real_data / "files" / "graphnet" / name),
+        "pulsemaps": "total",
+        "truth_table": "mc_truth",
+        "features": FEATURES.PROMETHEUS,
+        "truth": TRUTH.PROMETHEUS,
+        "data_representation": GraphDefinition(
+            Prometheus(), input_feature_names=FEATURES.PROMETHEUS, **definition
+        ),
+    }
+
+
+def nodes(dataset):
+    return [dataset[i].num_nodes for i in range(len(dataset))]
+
+
+@pytest.mark.parametrize("name", ["RandomChunkSampler", "LenMatchBatchSampler"])
+def test_signatures(name):
+    ours, theirs = (inspect.signature(getattr(m, name)).parameters for m in (graphnet, samplers))
+    expected = [(p.name, p.default) for p in theirs.values()]
+    assert [(p.name, p.default) for p in ours.values()][: len(expected)] == expected
+
+
+@pytest.mark.parametrize(("kind", "name"), KINDS)
+def test_sizes_are_in_the_datasets_order(real_data, kind, name):
+    given = arguments(real_data, name)
+    whole = kind(**given)
+    assert read_sizes(given["path"]).tolist() == nodes(whole)
+    both = EnsembleDataset([kind(**given, selection=list(whole._indices[::-3])), whole])
+    assert sizes_of(both).tolist() == nodes(both)
+
+
+def test_clustered_nodes_are_measured(real_data):
+    clusters = PercentileClusters(
+        FEATURES.PROMETHEUS[:3], [50], input_feature_names=FEATURES.PROMETHEUS
+    )
+    dataset = SQLiteDataset(**arguments(real_data, KINDS[1][1], node_definition=clusters))
+    sampler = graphnet.LenMatchBatchSampler(graphnet.RandomChunkSampler(dataset), 5)
+    longest = sorted(max(dataset[i].num_nodes for i in batch) for batch in sampler)
+    assert longest == sorted(nodes(dataset))[4::5]
+
+
+@pytest.mark.parametrize(("kind", "name"), KINDS)
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_the_data_module(real_data, kind, name, ranks, monkeypatch):
+    epochs = [[], []]
+    for rank in range(ranks):
+        module = GraphNeTDataModule(
+            kind,
+            arguments(real_data, name),
+            train_dataloader_kwargs={
+                "num_workers": 0,
+                "persistent_workers": False,
+                "prefetch_factor": None,
+                "sampler": graphnet.RandomChunkSampler,
+                "batch_sampler": graphnet.LenMatchBatchSampler,
+                "batch_sampler_kwargs": {"batch_size": 4, "num_workers": 2},
+            },
+        )
+        loader = module.train_dataloader
+        with monkeypatch.context() as launcher:  # loaders are built before the ranks are known
+            launcher.setenv("WORLD_SIZE", str(ranks))
+            launcher.setenv("RANK", str(rank))
+            for epoch, seen in enumerate(epochs):
+                loader.batch_sampler.sampler.set_epoch(epoch)
+                batches = [batch.event_no.tolist() for batch in loader]
+                assert len(batches) == len(loader)
+                seen += batches
+    expected = sorted(int(loader.dataset[i].event_no) for i in range(len(loader.dataset)))
+    assert [sorted(event for batch in seen for event in batch) for seen in epochs] == [expected] * 2
+    assert epochs[0] != epochs[1]
