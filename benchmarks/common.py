@@ -74,6 +74,13 @@ def reset_peak_memory() -> int:
     return memory("VmRSS")
 
 
+def keep_freed_memory() -> None:
+    """Make glibc reuse large blocks as a GPU's allocator does. Page faults would swamp timings."""
+    mallopt = ctypes.CDLL(None).mallopt
+    mallopt(-1, 1 << 30)  # M_TRIM_THRESHOLD
+    mallopt(-4, 0)  # M_MMAP_MAX
+
+
 def print_machine() -> None:
     versions = ", ".join(f"{n} {metadata.version(n)}" for n in ("numpy", "numba", "torch"))
     print(f"{os.cpu_count()} cores, {platform.machine()}, Python {platform.python_version()}")

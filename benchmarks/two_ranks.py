@@ -9,7 +9,7 @@ import numpy as np
 import peers
 import torch
 import torch.distributed as dist
-from common import memory, print_table, reset_peak_memory
+from common import keep_freed_memory, memory, print_table, reset_peak_memory
 from graph_network import Graph, GraphNetwork, collate, errors
 from torch.utils.data import BatchSampler, DistributedSampler
 
@@ -26,17 +26,18 @@ def samplers(atoms: np.ndarray, edges: np.ndarray, ranks: int) -> dict[str, Call
         indices = DistributedSampler(range(len(atoms)), ranks, rank)
         return BatchSampler(indices, int(CAP / atoms.mean()), drop_last=False)
 
-    def ours(cost: np.ndarray | None) -> Callable[[int], Any]:
-        options = {"max_total": CAP, "cost": cost, "num_replicas": ranks}
-        return lambda rank: DistributedBatchSampler(atoms, rank=rank, **options)
+    def ours(sizes: np.ndarray, **options: Any) -> Callable[[int], Any]:
+        return lambda rank: DistributedBatchSampler(sizes, rank=rank, num_replicas=ranks, **options)
 
+    edge_cap = int(CAP * edges.sum() / atoms.sum())
     return {
         "`DistributedSampler`": random,
         SKIPPING: random,
         "fairchem": lambda rank: peers.fairchem(atoms, CAP, ranks, rank),
         "metatrain": lambda rank: peers.metatrain(atoms, CAP, ranks, rank),
-        "evenbatch": ours(None),
-        "evenbatch, `cost` = edges": ours(edges),
+        "evenbatch, cap on atoms": ours(atoms, max_total=CAP),
+        "evenbatch, cap on atoms, `cost` = edges": ours(atoms, max_total=CAP, cost=edges),
+        "evenbatch, cap on edges": ours(edges, max_total=edge_cap, oversize="alone"),
     }
 
 
@@ -60,11 +61,13 @@ def one_rank(rank: int, graphs: list[Graph], store: str, gpu: bool, results: Any
     model = GraphNetwork(width=64).to(device)
     optimiser = torch.optim.Adam(model.parameters())
     methods = {name: make(rank) for name, make in samplers(atoms, edges, 2).items()}
-    runs, timings = {name: [] for name in methods}, []
-    for epoch in range(EPOCHS + 1):  # the first is a warm-up
+    runs, peaks, timings = {name: [] for name in methods}, {}, []
+    for epoch in range(-1, EPOCHS + 2):  # a warm-up, an epoch for memory, another warm-up, times
+        if epoch == 1:
+            keep_freed_memory()
         for name, sampler in methods.items():
-            set_epoch(sampler, epoch)
-            before, waited, seen = 0 if gpu else reset_peak_memory(), 0.0, set()
+            set_epoch(sampler, epoch + 1)
+            before, waited, seen = reset_peak_memory() if epoch == 0 else 0, 0.0, set()
             if gpu:
                 torch.cuda.reset_peak_memory_stats(device)
             dist.barrier()
@@ -91,11 +94,14 @@ def one_rank(rank: int, graphs: list[Graph], store: str, gpu: bool, results: Any
                     parameter.grad.copy_(part.view_as(parameter) / 2)
                 optimiser.step()
                 seen.update(batch)
-                timings.append((atoms[batch].sum(), edges[batch].sum(), computed - began))
+                if epoch > 1:
+                    timings.append((atoms[batch].sum(), edges[batch].sum(), computed - began))
             seconds = time.perf_counter() - start
             peak = torch.cuda.max_memory_allocated(device) if gpu else memory("VmHWM") - before
-            if epoch:
-                runs[name].append((seconds, waited, peak, seen))
+            if epoch == 0:
+                peaks[name] = peak
+            if epoch > 1:
+                runs[name].append((seconds, waited, peaks[name], seen))
     results.put((runs, timings))
     dist.destroy_process_group()
 
@@ -109,21 +115,32 @@ def compare(graphs: list[Graph], gpu: bool) -> None:
         results = manager.Queue()
         torch.multiprocessing.spawn(load_and_run, (folder, gpu, results), nprocs=2)
         (ours, timings), (theirs, _) = results.get(), results.get()
-    rows = []
+    rows, edges = [], sizes_of(graphs)[1]
     for name in ours:
         seconds, waited, peak, _ = zip(*ours[name], *theirs[name], strict=True)
         trained = [len(a[3] | b[3]) for a, b in zip(ours[name], theirs[name], strict=True)]
+        work = [
+            edges[list(a[3] | b[3])].sum() for a, b in zip(ours[name], theirs[name], strict=True)
+        ]
         rates = np.array(trained) / seconds[:EPOCHS]
         rows.append(
             [
                 name,
                 f"{np.median(rates):.0f} ({rates.min():.0f} to {rates.max():.0f})",
+                round(np.median(np.array(work) / seconds[:EPOCHS]) / 1000),
                 f"{sum(waited) / sum(seconds):.0%}",
                 round(max(peak) / 1e6),
                 f"{np.mean(trained) / len(graphs):.0%}",
             ]
         )
-    header = ["sampler", "samples a second", "time waiting", "peak MB", "data trained on"]
+    header = [
+        "sampler",
+        "samples a second",
+        "thousand edges a second",
+        "time waiting",
+        "peak MB",
+        "data trained on",
+    ]
     print_table(f"A graph network on two ranks, {'GPU' if gpu else 'CPU'}", header, rows)
     simulate(*sizes_of(graphs), np.array(timings))
 

@@ -57,3 +57,16 @@ def test_a_group_that_starts_after_first_use_is_noticed(tmp_path):
     torch.multiprocessing.start_processes(join_late, arguments, nprocs=2, start_method="fork")
     (first,), (second,) = results.get(), results.get()
     assert sorted(first + second) == [0, 1, 2, 3]
+
+
+def test_model_parallel_ranks_predictions_and_the_check(tmp_path):
+    launch.torchrun("tests/ranks/mesh.py", tmp_path, ranks=4)
+    records = launch.by_rank(tmp_path)
+    batches = [record["batches"] for record in records]
+    assert (batches[0], batches[2]) == (batches[1], batches[3])
+    assert sorted(i for batch in batches[0] + batches[2] for i in batch) == list(range(21))
+    for record in records:
+        assert record["predictions"] == [i**2 for i in range(21)]
+        assert "seed is 0 on rank 0, 1 on rank 1" in record["seed"]
+        assert "on ranks 0, 1, 3" in record["stale"] and "stale index" in record["stale"]
+        assert "Nobody takes the batches of ranks 1, 2, 3" in record["rank"]

@@ -3,6 +3,7 @@
 Only the names exported here are public. Importing this package loads neither torch nor Numba.
 """
 
+import importlib.util
 from typing import TYPE_CHECKING, Any
 
 from ._errors import PlanError
@@ -14,15 +15,19 @@ from .sizes._read import read_sizes
 from .sizes._registry import register_format
 
 if TYPE_CHECKING:
+    from .loader import BatchInfo, Predictions, WeightedLoader
     from .sampler import DistributedBatchSampler
 
 __version__ = "0.1.0"
 __all__ = [
+    "BatchInfo",
     "Chunks",
     "DistributedBatchSampler",
     "Plan",
     "PlanError",
+    "Predictions",
     "Stats",
+    "WeightedLoader",
     "check_sizes",
     "read_sizes",
     "register_format",
@@ -30,9 +35,17 @@ __all__ = [
 ]
 
 
-def __getattr__(name: str) -> Any:
-    if name == "DistributedBatchSampler":
-        from .sampler import DistributedBatchSampler
+_NEED_TORCH = {
+    "DistributedBatchSampler": "sampler",
+    "BatchInfo": "loader",
+    "Predictions": "loader",
+    "WeightedLoader": "loader",
+}
 
-        return DistributedBatchSampler
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+def __getattr__(name: str) -> Any:
+    if name not in _NEED_TORCH:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    if importlib.util.find_spec("torch") is None:
+        raise ImportError(f"{name} needs PyTorch: pip install torch. Plan works without it.")
+    return getattr(importlib.import_module(f".{_NEED_TORCH[name]}", __name__), name)

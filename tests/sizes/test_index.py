@@ -1,11 +1,10 @@
 import concurrent.futures
 import mmap
 import os
-import subprocess
-import sys
 from pathlib import Path
 
 import launch
+import local_ray
 import numpy as np
 import pytest
 
@@ -155,10 +154,7 @@ def test_plan_caps_atoms_and_edges_of_one_source(data, capsys):
 
 
 def test_a_scan_on_ray(data, reads):
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    with subprocess.Popen([sys.executable, launch.ROOT / "tests/local_ray.py"], **pipes) as cluster:
-        address = cluster.stdout.readline().strip()
-        assert address.startswith("127.0.0.1:")
+    with local_ray.running() as address:
         flags = ["--measure", "edges", "--cutoff", "1.5", "--ray", address]
         launch.python("-m", "evenbatch", "index", data, *flags)
         (data / "d.xyz").write_text("3\n\nH 0 0 0\n")

@@ -17,10 +17,7 @@ _PROBED_SAMPLES, _WEIGHED_SAMPLES = 20_000, 2_000_000
 
 
 def schedule_for(problem: Problem) -> Schedule:
-    options, grouping = problem.options, problem.grouping
-    if options.num_samples or options.one_source_per_batch or grouping.weights is not None:
-        return DrawnSchedule(problem)
-    return direct_schedule(problem)
+    return DrawnSchedule(problem) if problem.draws else direct_schedule(problem)
 
 
 class PartsSchedule:

@@ -33,6 +33,7 @@ def class_costs(
     if cost is not None or len(names) == 1:
         values = lengths[names.index(cost or names[0])]
     else:
+        check_cost(cost, names, options)
         caps = options.max_total or {}
         values = sum(lengths[names.index(name)] / cap for name, cap in caps.items())
     return quantised(values, "cost", len(values), samples)

@@ -40,7 +40,18 @@ class Options:
 
     def as_data(self) -> dict[str, Any]:
         """Without what is None, so that a new option changes no fingerprint and no stored state."""
-        return {key: value for key, value in dataclasses.asdict(self).items() if value is not None}
+        return {
+            key: dict(value) if isinstance(value, dict) else value
+            for key, value in vars(self).items()
+            if value is not None
+        }
+
+    @classmethod
+    def from_data(cls, data: Mapping[str, Any]) -> "Options":
+        values: Any = {field.name: data.get(field.name) for field in dataclasses.fields(cls)}
+        for bound in ("max_total", "min_total"):
+            values[bound] = values[bound] and dict(sorted(values[bound].items()))
+        return cls(**values)
 
     @property
     def lanes(self) -> int:
@@ -56,6 +67,11 @@ class Options:
         options = dataclasses.replace(self, num_replicas=num_replicas)
         _refuse_senseless(options)
         return options
+
+    def is_traded_for(self, other: "Options") -> bool:
+        """Whether `other` at most trades ranks for accumulation, or the reverse."""
+        split = {"num_replicas": other.num_replicas, "accumulation_steps": other.accumulation_steps}
+        return self.lanes == other.lanes and vars(self) | split == vars(other)
 
     def lane_words(self) -> str:
         words = f"num_replicas={self.num_replicas}"

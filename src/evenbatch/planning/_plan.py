@@ -1,6 +1,5 @@
 """`Plan`: the public face of planning."""
 
-import copy
 import hashlib
 import itertools
 import json
@@ -17,10 +16,10 @@ from ._columns import names_of
 from ._composed import schedule_for
 from ._cost import check_cost
 from ._grouping import Chunks, check_grouping
-from ._options import PLAIN, check_options, whole
+from ._options import PLAIN, Options, check_options, whole
 from ._problem import Measures, Problem
 from ._samples import Samples
-from ._schedule import Epoch
+from ._schedule import Epoch, Schedule
 from ._stats import Stats, summarise
 
 ALGORITHM = 1
@@ -112,10 +111,11 @@ class Plan:
         grouping = check_grouping(len(samples), options, chunks, sources, weights)
         self._start(Problem(samples, options, samples.cost if per_sample else cost, grouping))
 
-    def _start(self, problem: Problem) -> None:
+    def _start(self, problem: Problem, schedule: Schedule | None = None) -> None:
         options = problem.options
         self._problem = problem
-        self._schedule = schedule_for(problem)
+        self._schedule = schedule or schedule_for(problem)
+        self._is_part = schedule is not None
         self._latest: tuple[int, Epoch] | None = None
         self._fingerprint: str | None = None
         self._filler: Ints | None = None
@@ -143,7 +143,7 @@ class Plan:
                 ALGORITHM,
                 problem.samples.digest,
                 problem.cost_digest,
-                problem.grouping.digest(),
+                problem.grouping_digest,
                 problem.options.as_data(),
             ]
             text = json.dumps(parts, sort_keys=True)
@@ -210,11 +210,15 @@ class Plan:
             f"{options.lane_words()}>"
         )
 
-    def _for_ranks(self, num_replicas: int) -> "Plan":
-        """The same plan for another number of ranks, without sorting the samples again."""
-        problem, plan = self._problem, copy.copy(self)
-        plan._start(problem.with_options(problem.options.with_ranks(num_replicas)))
+    @classmethod
+    def _of(cls, problem: Problem, schedule: Schedule | None = None) -> "Plan":
+        plan = object.__new__(cls)
+        plan._start(problem, schedule)
         return plan
+
+    def _with_options(self, options: Options) -> "Plan":
+        """A plan of the same samples, which are not sorted again."""
+        return self._of(self._problem.with_options(options))
 
     def _glance(self) -> tuple[Stats, bool]:
         """The stats of epoch 0's first few blocks, and whether those are all of it."""

@@ -46,6 +46,7 @@ class Problem:
         self._salt: tuple[int, ...] = ()
         multiple = options.pad_to_multiple_of
         self.lengths = -(-samples.sizes // multiple) * multiple if multiple > 1 else samples.sizes
+        self.default_cost = cost is None
         if not isinstance(cost, np.ndarray):
             cost = class_costs(cost, samples.names, self.lengths, options, len(samples))
         self.cost: Ints = cost
@@ -58,11 +59,21 @@ class Problem:
         if (options.oversize == "error" and self.over.any()) or not self.counts.any():
             raise PlanError(self._oversize_words())
 
+    @property
+    def draws(self) -> bool:
+        """Whether epochs draw from the samples, rather than take each once."""
+        drawing = self.options.num_samples or self.options.one_source_per_batch
+        return bool(drawing) or self.grouping.weights is not None
+
     def key(self, epoch: int) -> int:
         return derive(self.options.seed, epoch, *self._salt)
 
     def with_options(self, options: Options) -> "Problem":
-        return Problem(self.samples, options, self.cost, self.grouping)
+        if options == self.options:
+            return self
+        return Problem(
+            self.samples, options, None if self.default_cost else self.cost, self.grouping
+        )
 
     def subset(self, ascending: Ints, salt: int) -> "Problem":
         """The problem of these samples, which may repeat, with random choices of its own."""
@@ -103,6 +114,10 @@ class Problem:
 
     def measure_samples(self, batches: Batches) -> Measures:
         return self.measure(Batches(self.samples.classes_of(batches.members), batches.offsets))
+
+    @functools.cached_property
+    def grouping_digest(self) -> str:
+        return self.grouping.digest()
 
     @functools.cached_property
     def cost_digest(self) -> str:

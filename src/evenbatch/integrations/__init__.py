@@ -1,0 +1,1 @@
+"""Helpers for training frameworks, one module each."""
