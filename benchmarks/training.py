@@ -8,6 +8,7 @@ from common import parser_for, print_machine, sizes_named
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "examples"))
 
+import calibrated
 import learning
 import transformer
 import two_ranks
@@ -16,7 +17,7 @@ from graph_network import as_graphs, load_structures
 
 def main() -> None:
     parser = parser_for(__doc__)
-    parser.add_argument("--only", choices=["transformer", "graphs", "learning"])
+    parser.add_argument("--only", choices=["transformer", "graphs", "learning", "calibration"])
     parser.add_argument("--epochs", type=int, default=12, help="of each learning run")
     arguments = parser.parse_args()
     print_machine()
@@ -35,6 +36,9 @@ def main() -> None:
     if arguments.only in (None, "graphs"):
         for device in devices:
             two_ranks.compare(graphs, gpu=device == "cuda")
+    if arguments.only in (None, "calibration"):
+        for device in devices:
+            calibrated.compare(graphs, sizes_named("km3net_orca", arguments.data), device)
     if arguments.only in (None, "learning"):
         learning.compare(graphs, arguments.epochs, devices[-1])
 

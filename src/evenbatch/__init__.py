@@ -7,20 +7,24 @@ import importlib.util
 from typing import TYPE_CHECKING, Any
 
 from ._errors import PlanError
+from .calibration._result import Calibration
 from .planning._grouping import Chunks
 from .planning._plan import Plan
 from .planning._stats import Stats
+from .report._notebook import notebook_view
 from .sizes._dataset import check_sizes, sizes_of
 from .sizes._read import read_sizes
 from .sizes._registry import register_format
 
 if TYPE_CHECKING:
+    from .calibration._calibrate import calibrate
     from .loader import BatchInfo, Predictions, WeightedLoader
     from .sampler import DistributedBatchSampler
 
 __version__ = "0.1.0"
 __all__ = [
     "BatchInfo",
+    "Calibration",
     "Chunks",
     "DistributedBatchSampler",
     "Plan",
@@ -28,6 +32,7 @@ __all__ = [
     "Predictions",
     "Stats",
     "WeightedLoader",
+    "calibrate",
     "check_sizes",
     "read_sizes",
     "register_format",
@@ -35,7 +40,12 @@ __all__ = [
 ]
 
 
+# Attached here, because planning does not import the views of a plan.
+Plan._repr_html_ = notebook_view  # type: ignore[attr-defined]
+del notebook_view
+
 _NEED_TORCH = {
+    "calibrate": "calibration._calibrate",
     "DistributedBatchSampler": "sampler",
     "BatchInfo": "loader",
     "Predictions": "loader",

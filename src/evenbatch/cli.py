@@ -12,11 +12,13 @@ from typing import Any
 
 import numpy as np
 
-from . import __version__
+from . import __version__, _stored
 from ._errors import PlanError
+from .planning._grouping import Chunks
 from .planning._options import MODES, OVERSIZE, REMAINDER
 from .planning._plan import Plan
-from .report import _text
+from .report import _html, _text
+from .report._survey import Survey
 from .sizes._export import export_fairchem
 from .sizes._read import joined, scanned
 
@@ -30,6 +32,9 @@ _PASSED_ON = (
     "pad_to_multiple_of",
     "window",
     "accumulation_steps",
+    "weights",
+    "num_samples",
+    "one_source_per_batch",
     "oversize",
     "remainder",
     "drop_last",
@@ -94,6 +99,7 @@ def _parser() -> argparse.ArgumentParser:
     _add_plan_options(plan)
     _add_reading_options(plan)
     plan.add_argument("--epoch", type=int, default=0, metavar="N", help="the epoch to describe")
+    plan.add_argument("--html", metavar="FILE", help="also write a report with charts")
     plan.add_argument("--json", action="store_true", help="print JSON instead of a table")
 
     index = commands.add_parser(
@@ -140,6 +146,12 @@ def _add_plan_options(parser: argparse.ArgumentParser) -> None:
     add("--cost-power", type=float, metavar="P", help="balance on the size to this power")
     add("--window", **number, help="steps whose samples may be regrouped, under a fixed count")
     add("--accumulation-steps", **number, default=1, help="batches for each rank in a step")
+    add("--samples-per-chunk", **number, help="samples lie in files of this many")
+    add("--in-memory", **number, default=1, help="chunks that a loader worker holds")
+    add("--loader-workers", **number, default=0, help="the DataLoader's workers, with chunks")
+    add("--weights", type=float, nargs="+", metavar="W", help="mix the sources: a weight for each")
+    add("--num-samples", **number, help="draws in an epoch")
+    add("--one-source-per-batch", action="store_true", help="never mix sources in a step")
     add("--oversize", choices=OVERSIZE, default="error", help="what to do above a cap")
     add("--remainder", choices=REMAINDER, help="what to do if ranks cannot get equal shares")
     add("--drop-last", action="store_true", help="the same as --remainder drop")
@@ -148,14 +160,17 @@ def _add_plan_options(parser: argparse.ArgumentParser) -> None:
 
 
 def _plan(arguments: argparse.Namespace) -> None:
+    mixes = bool(arguments.weights or arguments.one_source_per_batch)
     if arguments.sources:
-        title, sizes = " ".join(arguments.sources), _sizes(arguments.sources, _reading(arguments))
+        title = " ".join(arguments.sources)
+        sizes, counts = _sizes(arguments.sources, _reading(arguments), apart=mixes)
     else:
         example = json.loads(
             resources.files(__package__).joinpath("mptrj_histogram.json").read_text()
         )
         title = f"Example: {example['title']} ({example['credit']})"
         sizes = np.repeat(np.array(example["size"], np.uint16), example["count"])
+        counts = [len(sizes)]
         if all(getattr(arguments, mode) is None for mode in MODES):
             arguments.max_total = ["1024"]
             arguments.ranks = 8 if arguments.ranks is None else arguments.ranks
@@ -164,13 +179,30 @@ def _plan(arguments: argparse.Namespace) -> None:
         max_total=_bound("--max-total", arguments.max_total),
         min_total=_bound("--min-total", arguments.min_total),
         cost=_cost(arguments.cost, arguments.cost_power, sizes),
+        chunks=None
+        if arguments.samples_per_chunk is None
+        else Chunks(arguments.samples_per_chunk, arguments.in_memory, arguments.loader_workers),
+        sources=counts if mixes else None,
         num_replicas=1 if arguments.ranks is None else arguments.ranks,
         **{option: getattr(arguments, option) for option in _PASSED_ON},
     )
-    if arguments.json:
-        print(json.dumps(_text.as_data(plan, arguments.epoch), indent=2))
-    else:
-        print(_text.as_text(plan, arguments.epoch, title))
+    survey = Survey(plan, arguments.epoch)
+    if arguments.html:
+        _write_page(Path(arguments.html), _html.as_page(survey, title))
+    print(
+        json.dumps(_text.as_data(survey), indent=2)
+        if arguments.json
+        else _text.as_text(survey, title)
+    )
+
+
+def _write_page(path: Path, page: str) -> None:
+    if not path.parent.is_dir():
+        raise PlanError(f"The folder {path.parent} does not exist. Make it first.")
+    if path.exists() and path.suffix.lower() not in (".html", ".htm"):
+        raise PlanError(f"{path} exists and is no .html file, so it is kept. Choose another name.")
+    with _stored.replacing(path) as file:
+        file.write(page.encode())
 
 
 def _index(arguments: argparse.Namespace) -> None:
@@ -199,8 +231,8 @@ def _without_edges(reading: dict[str, Any]) -> dict[str, Any]:
     return reading | dict.fromkeys(("measure", "cutoff", "max_neighbors"))
 
 
-def _sizes(sources: list[str], reading: dict[str, Any]) -> Any:
-    """One array from plain sources, or a mapping from those written NAME=FILE."""
+def _sizes(sources: list[str], reading: dict[str, Any], apart: bool) -> tuple[Any, list[int]]:
+    """One array, or a mapping from sources written NAME=FILE; and if `apart`, each one's count."""
     named: dict[str, list[str]] = {}
     for source in sources:
         name, equals, path = source.partition("=")
@@ -213,10 +245,10 @@ def _sizes(sources: list[str], reading: dict[str, Any]) -> Any:
     for name, paths in named.items():
         # Beside a size named "edges", the others are in their own units.
         own_unit = "edges" in named and name != "edges"
-        sizes[name] = joined(
-            scanned(paths, **(_without_edges(reading) if own_unit else reading)).pieces
-        )
-    return sizes.get("", sizes)
+        options = _without_edges(reading) if own_unit else reading
+        parts = [joined(scanned(part, **options).pieces) for part in (paths if apart else [paths])]
+        sizes[name] = joined(parts)
+    return sizes.get("", sizes), [len(part) for part in parts]
 
 
 def _bound(flag: str, values: list[str] | None) -> Any:

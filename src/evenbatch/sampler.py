@@ -12,13 +12,14 @@ from torch.utils.data import Sampler
 
 from . import _state
 from ._agreement import check_agreement
+from ._arguments import plan_arguments
 from ._callers import calling
 from ._course import Course
 from ._errors import PlanError
 from ._ranks import Ranks
+from .calibration._result import Calibration
 from .planning._options import whole
 from .planning._plan import Plan
-from .sizes._dataset import plan_arguments
 
 __all__ = ["DistributedBatchSampler"]
 
@@ -36,6 +37,7 @@ class DistributedBatchSampler(Sampler[list[int]]):
     Args:
         dataset_or_sizes: a dataset that `sizes_of` understands, or sizes as for `Plan`.
         measure: for any other dataset, a function that gives a sample's size; see `sizes_of`.
+        calibration: the result of `calibrate`, which gives the cap, the cost and `padded`.
         num_replicas, rank: by default those of `process_group`, else of the default group,
             else from the launcher's environment, looked up when the sampler is used.
         process_group: the data-parallel group. It is only asked for its size and rank.
@@ -49,13 +51,14 @@ class DistributedBatchSampler(Sampler[list[int]]):
         dataset_or_sizes: Any,
         *,
         measure: Callable[[Any], Any] | None = None,
+        calibration: Calibration | None = None,
         num_replicas: int | None = None,
         rank: int | None = None,
         process_group: Any = None,
         **options: Any,
     ) -> None:
         self._ranks = Ranks(num_replicas, rank, process_group)
-        sizes, options = plan_arguments(dataset_or_sizes, measure, options)
+        sizes, options = plan_arguments(dataset_or_sizes, measure, options, calibration)
         self._plan = Plan(sizes, num_replicas=self._ranks.likely_size, **options)
         self._announced: Plan | None = None
         self._course = Course.ordinary(self._plan, 0)

@@ -3,14 +3,11 @@
 import collections
 import functools
 import json
-import sys
 
 import launch
 import local_ray
 import pytest
 import torch
-
-sys.path.append(str(launch.ROOT / "examples" / "frameworks"))
 import toy
 
 pytestmark = pytest.mark.frameworks

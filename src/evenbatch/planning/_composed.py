@@ -29,7 +29,7 @@ class PartsSchedule:
     def __init__(
         self, problem: Problem, parts: list[Ints], salt: int, steps: list[int] | None = None
     ) -> None:
-        self._problem, self._parts = problem, parts
+        self._problem, self.parts = problem, parts
         self.problems = [problem.subset(part, derive(salt, n)) for n, part in enumerate(parts)]
         self.schedules = [
             direct_schedule(part, steps[n] if steps else None)
@@ -55,7 +55,7 @@ class PartsSchedule:
 
     def filler(self) -> Ints:
         part = next(n for n, schedule in enumerate(self.schedules) if schedule.holes)
-        filler: Ints = self._parts[part][self.schedules[part].filler()]
+        filler: Ints = self.parts[part][self.schedules[part].filler()]
         return filler
 
     def block_end(self, start: int, rank: int | None) -> int:
@@ -67,7 +67,7 @@ class PartsSchedule:
         for number in np.unique(part).tolist():
             mine = step[part == number]
             members, offsets = self._epochs[number].batches(int(mine[0]), int(mine[-1]) + 1, rank)
-            found.append(Batches(self._parts[number][members], offsets))
+            found.append(Batches(self.parts[number][members], offsets))
         place = np.empty(len(part), np.int64)
         place[np.argsort(part, kind="stable")] = np.arange(len(part))
         width = len(lanes_of(self._problem.options, rank))
@@ -77,7 +77,7 @@ class PartsSchedule:
         return self._problem.measure_samples(self.batches(start, stop, rank))
 
     def left_out(self) -> Ints:
-        pairs = zip(self._parts, self._epochs, strict=True)
+        pairs = zip(self.parts, self._epochs, strict=True)
         return np.concatenate([self._problem.skipped(), *(p[e.left_out()] for p, e in pairs)])
 
     def scheduled(self) -> Ints:

@@ -203,6 +203,27 @@ class Plan:
         """Fill, balance, padding and more, for this epoch over all ranks."""
         return summarise(self._problem, self._measures(epoch, None), len(self.left_out(epoch)))
 
+    def heaviest_batches(self, epoch: int = 0) -> dict[str, NDArray[np.int64]]:
+        """The epoch's heaviest batch on any rank: by each size's name, and by count as "samples".
+
+        Run these before the first step, to meet an out-of-memory error then and not hours later.
+        """
+        problem, laid_out = self._problem, self._epoch(epoch)
+        names = (*problem.samples.names, "samples")
+        best = dict.fromkeys(names, (-1, 0))
+        for start, stop in self._blocks(laid_out, None, 0):
+            found = laid_out.measure(start, stop, None)
+            totals = found.padded if problem.options.padded else found.totals
+            for name, row in zip(names, (*totals, found.counts), strict=True):
+                lane = int(np.where(found.counts, row, -1).argmax())
+                if row[lane] > best[name][0]:
+                    best[name] = int(row[lane]), start * problem.options.lanes + lane
+        places = {name: divmod(place, problem.options.lanes) for name, (_, place) in best.items()}
+        return {
+            name: laid_out.batches(step, step + 1, None).take(np.array([lane])).members
+            for name, (step, lane) in places.items()
+        }
+
     def __repr__(self) -> str:
         options = self._problem.options
         return (

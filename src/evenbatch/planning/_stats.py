@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from ._arrays import ceil_div
+from ._arrays import Ints, ceil_div
 from ._problem import Measures, Problem
 
 
@@ -47,7 +47,7 @@ class Stats:
 def summarise(problem: Problem, blocks: Iterable[Measures], left_out: int = 0) -> Stats:
     """Stats of whole steps, given lane by lane."""
     options, names = problem.options, problem.samples.names
-    caps = np.array([min((options.max_total or {}).get(name, 0), 1 << 62) for name in names])
+    caps = caps_of(problem)
     sizes, padded, filled, heaviest = np.zeros((4, len(names)), np.int64)
     lanes = real = scheduled = most = cost = waited = 0
     for block in blocks:
@@ -68,12 +68,10 @@ def summarise(problem: Problem, blocks: Iterable[Measures], left_out: int = 0) -
     capped = [
         (total, cap) for total, cap in zip(filled.tolist(), caps.tolist(), strict=True) if cap
     ]
-    per_step = options.step_samples or (options.max_samples or scheduled) * options.lanes
-    needs = [ceil_div(total, cap * options.lanes) for total, cap in capped]
     return Stats(
         samples=len(problem.samples),
         steps=lanes // options.lanes,
-        lower_bound=max([ceil_div(scheduled, per_step), *needs]),
+        lower_bound=lower_bound(problem, scheduled, filled),
         batches=batches,
         fillers=batches - real,
         left_out=left_out,
@@ -84,3 +82,18 @@ def summarise(problem: Problem, blocks: Iterable[Measures], left_out: int = 0) -
         mean_samples=scheduled / real,
         most_samples=most,
     )
+
+
+def caps_of(problem: Problem) -> Ints:
+    """The cap on each size, or 0."""
+    caps = problem.options.max_total or {}
+    return np.array([min(caps.get(name, 0), 1 << 62) for name in problem.samples.names])
+
+
+def lower_bound(problem: Problem, samples: int, totals: Ints) -> int:
+    """The steps that this many samples need, whose sizes add up to `totals`."""
+    options = problem.options
+    per_step = options.step_samples or (options.max_samples or samples) * options.lanes
+    pairs = zip(totals.tolist(), caps_of(problem).tolist(), strict=True)
+    needs = [ceil_div(total, cap * options.lanes) for total, cap in pairs if cap]
+    return max([ceil_div(samples, per_step), *needs])

@@ -4,25 +4,23 @@ import dataclasses
 from typing import Any
 
 from ..planning._options import PLAIN
-from ..planning._plan import Plan
-from ..planning._stats import Stats, summarise
-from ._baseline import random_batches
+from ..planning._stats import Stats
+from ._survey import Survey
 
 _LISTED = 8
 
 
-def as_data(plan: Plan, epoch: int) -> dict[str, Any]:
-    random = summarise(plan._problem, random_batches(plan, epoch))
+def as_data(survey: Survey) -> dict[str, Any]:
+    """Our figures are exact here, however long that takes."""
     return {
-        **dataclasses.asdict(plan.stats(epoch)),
-        "fingerprint": plan.fingerprint,
-        "random": dataclasses.asdict(random),
+        **dataclasses.asdict(survey.plan.stats(survey.epoch)),
+        "fingerprint": survey.plan.fingerprint,
+        "random": dataclasses.asdict(survey.random_stats),
     }
 
 
-def as_text(plan: Plan, epoch: int, title: str) -> str:
-    ours = plan.stats(epoch)
-    random = summarise(plan._problem, random_batches(plan, epoch))
+def as_text(survey: Survey, title: str) -> str:
+    plan, ours, random = survey.plan, survey.stats, survey.random_stats
     rows = [("", "evenbatch", "random fixed-size")]
     rows += [
         (label, mine, theirs)
@@ -40,9 +38,9 @@ def as_text(plan: Plan, epoch: int, title: str) -> str:
         if random.heaviest[name] > cap:
             lines.append(f"\nRandom batches pass the cap{_of(name)} of {cap:,}.")
     if ours.left_out:
-        listed = ", ".join(map(str, plan.left_out(epoch)[:_LISTED]))
+        listed = ", ".join(map(str, survey.left_out[:_LISTED]))
         lines.append(f"\nLeft out: samples {listed}{', ...' * (ours.left_out > _LISTED)}")
-    return "\n".join(lines)
+    return "\n".join(lines) + f"\n\n{survey.caveat}" * bool(survey.caveat)
 
 
 def figures(stats: Stats) -> list[tuple[str, str]]:

@@ -1,8 +1,5 @@
 """`sizes_of` and `check_sizes`: sizes from a dataset object."""
 
-import dataclasses
-import numbers
-import os
 import sys
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -12,12 +9,11 @@ from numpy.typing import ArrayLike, NDArray
 
 from .._errors import PlanError
 from ..planning._columns import as_columns
-from ..planning._grouping import Chunks
 from ..planning._options import PLAIN, whole
 from . import _workers
 from ._measure import SPOTS, first_mismatch, measured, usual_size
-from ._protocols import chunk_sizes, is_concatenation, is_sizes, stored_sizes
-from ._read import read_sizes, warn_all_zero
+from ._protocols import stored_sizes
+from ._read import warn_all_zero
 
 
 def sizes_of(
@@ -89,30 +85,3 @@ def check_sizes(
             f"The sizes do not match the dataset: {mismatch}. They are stale, in another order or "
             "in another unit. Make them again, or pass the measure that they were made with."
         )
-
-
-def plan_arguments(
-    dataset_or_sizes: Any, measure: Any, options: dict[str, Any]
-) -> tuple[Any, dict[str, Any]]:
-    """The sizes for a sampler, and its options with what they leave to the dataset filled in."""
-    if measure is None and is_sizes(dataset_or_sizes):
-        return dataset_or_sizes, options
-    if isinstance(dataset_or_sizes, (str, os.PathLike)):
-        return read_sizes(dataset_or_sizes), options
-    dataset, options = dataset_or_sizes, dict(options)
-    sizes = sizes_of(dataset, measure)
-    chunks = options.get("chunks", Chunks())
-    unsized = isinstance(chunks, Chunks) and chunks.samples_per_chunk is None
-    if unsized and (counts := chunk_sizes(dataset)) is not None:
-        options["chunks"] = dataclasses.replace(chunks, samples_per_chunk=counts)
-    if is_concatenation(dataset) and options.get("sources") is None:
-        sources, weights = np.diff(dataset.cumulative_sizes, prepend=0), options.get("weights")
-        if options.get("one_source_per_batch") or np.asarray(weights).shape == sources.shape:
-            options["sources"] = sources
-    if isinstance(sizes, dict) and set(sizes) == {"nodes", "edges"}:
-        # A graph's size is its nodes, unless the options name something else.
-        if isinstance(options.get("max_total"), numbers.Real):
-            options["max_total"] = {"nodes": options["max_total"]}
-        elif options.get("max_total") is None and options.get("cost") is None:
-            options["cost"] = "nodes"
-    return sizes, options

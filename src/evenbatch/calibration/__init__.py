@@ -1,0 +1,1 @@
+"""Find caps and a cost by measuring the training step. Private."""

@@ -1,0 +1,152 @@
+"""Run a training step, and read its peak memory from torch's allocator."""
+
+import contextlib
+import copy
+import gc
+import random
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+_TIMINGS = 3
+
+
+class Reading(NamedTuple):
+    memory: int
+    seconds: float
+
+
+class Meter:
+    """Measures batches. With several ranks, all run the same ones, and the worst reading counts."""
+
+    def __init__(
+        self,
+        step: Callable[[Any], Any],
+        load: Callable[[Sequence[int]], Callable[[], Any]],
+        state: Sequence[Any],
+        device: torch.device,
+        group: Any,
+    ) -> None:
+        self._step, self._load, self._state = step, load, state
+        self._device, self._group = device, group
+        self.probes = self.out_of_memory = 0
+
+    def read(self, indices: Sequence[int], timed: bool = True) -> Reading | None:
+        """None if the batch ran out of memory."""
+        collated = self._load(indices)
+        readings: list[Reading | None] = [None]
+        try:
+            memory = self._peak(collated)
+            times = [self._time(collated()) for _ in range(_TIMINGS * timed)]
+            readings = [Reading(memory, min(times, default=0.0))]
+        except (RuntimeError, MemoryError) as error:
+            if not _is_out_of_memory(error):
+                raise
+        if readings[0] is None:  # the error's frames, which held the tensors, are gone by now
+            gc.collect()
+            torch.cuda.empty_cache()
+        if dist.is_available() and dist.is_initialized():
+            mine, readings = readings[0], readings * dist.get_world_size(self._group)
+            dist.all_gather_object(readings, mine, self._group)
+        self.probes += 1
+        if None in readings:
+            self.out_of_memory += 1
+            return None
+        memories, seconds = zip(*filter(None, readings), strict=True)
+        return Reading(max(memories), max(seconds))
+
+    def _peak(self, collated: Callable[[], Any]) -> int:
+        for parameter in parameters_of(self._state):
+            parameter.grad = None
+        if self._device.type == "cuda":
+            torch.cuda.reset_peak_memory_stats(self._device)
+            self._time(collated())
+            return torch.cuda.max_memory_allocated(self._device)
+        # The CPU allocator keeps no totals, but reports each allocation to the profiler.
+        held = _bytes_in([item.state_dict() for item in self._state])
+        with torch.autograd.profiler.profile(profile_memory=True) as profile:  # type: ignore[no-untyped-call,unused-ignore]
+            self._step(collated())
+        events = [e for e in profile.kineto_results.events() if e.name() == "[memory]"]
+        changes = [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
+        return held + int(np.cumsum([0, *changes]).max())
+
+    def _time(self, batch: Any) -> float:
+        start = self._clock()
+        self._step(batch)
+        return self._clock() - start
+
+    def _clock(self) -> float:
+        if self._device.type == "cuda":
+            torch.cuda.synchronize(self._device)
+        return time.perf_counter()
+
+
+def parameters_of(state: Sequence[Any]) -> list[torch.Tensor]:
+    found = [p for item in state if isinstance(item, torch.nn.Module) for p in item.parameters()]
+    groups = (group for item in state for group in getattr(item, "param_groups", ()))
+    return list({id(p): p for p in (*found, *(p for g in groups for p in g["params"]))}.values())
+
+
+@contextlib.contextmanager
+def preserved(state: Sequence[Any], device: torch.device) -> Iterator[None]:
+    """Put back weights, buffers, gradients, every `state_dict` and the random states."""
+    modules = [item for item in state if isinstance(item, torch.nn.Module)]
+    others = [item for item in state if not isinstance(item, torch.nn.Module)]
+    parameters = parameters_of(state)
+    # Copies wait on the host, so that they do not count towards a GPU's peak.
+    saved = _copied([item.state_dict() for item in others])
+    values, gradients = _copied(parameters), _copied([p.grad for p in parameters])
+    parts = [part for module in modules for part in module.modules()]
+    buffers = [
+        (part, name, b, _copied(b))
+        for part in parts
+        for name, b in part.named_buffers(recurse=False)
+    ]
+    training = [part.training for part in parts]
+    randoms = random.getstate(), np.random.get_state()  # noqa: NPY002
+    try:
+        with torch.random.fork_rng([device] if device.type == "cuda" else []):
+            yield
+    finally:
+        random.setstate(randoms[0])
+        np.random.set_state(randoms[1])  # noqa: NPY002
+        with torch.no_grad():
+            for parameter, value, gradient in zip(parameters, values, gradients, strict=True):
+                parameter.copy_(value)
+                parameter.grad = None if gradient is None else gradient.to(parameter.device)
+            for part, name, buffer, value in buffers:
+                setattr(part, name, buffer.copy_(value))
+        for part, mode in zip(parts, training, strict=True):
+            part.training = mode
+        for item, data in zip(others, saved, strict=True):
+            item.load_state_dict(data)
+
+
+def _copied(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return value.detach().to("cpu", copy=True)
+    if type(value) is dict:
+        return {key: _copied(entry) for key, entry in value.items()}
+    return [*map(_copied, value)] if type(value) is list else copy.deepcopy(value)
+
+
+def _bytes_in(value: Any, seen: set[int] | None = None) -> int:
+    seen = set() if seen is None else seen
+    if isinstance(value, torch.Tensor):
+        new = value.data_ptr() not in seen
+        seen.add(value.data_ptr())
+        return value.numel() * value.element_size() * new
+    entries = (
+        value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    )
+    return sum(_bytes_in(entry, seen) for entry in entries)
+
+
+def _is_out_of_memory(error: BaseException) -> bool:
+    words = ("out of memory", "can't allocate memory", "not enough memory", "ALLOC_FAILED")
+    kinds = (MemoryError, torch.cuda.OutOfMemoryError)
+    return isinstance(error, kinds) or any(word in str(error) for word in words)

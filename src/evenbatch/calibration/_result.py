@@ -1,0 +1,147 @@
+"""`Calibration`: what was measured, in a form that goes into a sampler and into a file."""
+
+import dataclasses
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .. import _stored
+from .._errors import PlanError
+from ..planning._columns import as_columns
+
+VERSION = 1
+MEMORY = "memory"
+
+
+def terms_of(columns: Mapping[str, Any]) -> dict[str, NDArray[np.float64]]:
+    """What each sample adds to a batch: 1 to its count, each size, and each size squared."""
+    floats = {name: np.asarray(sizes, np.float64) for name, sizes in columns.items()}
+    terms = {"samples": np.ones(len(next(iter(floats.values()))))}
+    for name, sizes in floats.items():
+        terms |= {name: sizes, f"{name}^2": sizes * sizes}
+    return terms
+
+
+@dataclasses.dataclass(frozen=True)
+class Calibration:
+    """Peak memory and step time as functions of a batch. Pass it to a sampler as `calibration=`.
+
+    One cap on predicted memory wastes less than a cap on each size, since it lets a batch trade
+    one size for another.
+
+    Attributes:
+        names: of the sizes that were fitted.
+        padded: a batch counts as `count ×` its longest sample.
+        memory, seconds: coefficients: of "batch" (the constant), "samples", each size and its
+            square, such as "atoms^2".
+        memory_limit: in bytes.
+        headroom: the share of the limit that a full batch is predicted to leave free.
+        cap: on the sum of a batch's samples' predicted bytes.
+        memory_error, time_error: the median relative error on batches that were not fitted.
+        worst_memory_error, worst_time_error: the largest.
+        probes: batches that were run.
+        out_of_memory: how many of those ran out of memory.
+        device: where they ran.
+    """
+
+    names: tuple[str, ...]
+    padded: bool
+    memory: dict[str, float]
+    seconds: dict[str, float]
+    memory_limit: int
+    headroom: float
+    cap: int
+    memory_error: float = 0.0
+    worst_memory_error: float = 0.0
+    time_error: float = 0.0
+    worst_time_error: float = 0.0
+    probes: int = 0
+    out_of_memory: int = 0
+    device: str = "cpu"
+
+    @property
+    def max_total(self) -> dict[str, int]:
+        """The cap, for the sizes that `sizes` returns."""
+        return {MEMORY: self.cap}
+
+    def sizes(self, sizes: Any) -> dict[str, NDArray[Any]]:
+        """The sizes by name, and "memory": the bytes that each sample is predicted to add."""
+        columns = as_columns(sizes)
+        if tuple(columns) != self.names:
+            raise PlanError(
+                f"The calibration is for the sizes {list(self.names)}, not {list(columns)}. "
+                "Pass the same sizes, or calibrate again."
+            )
+        added = np.ceil(self._per_sample(self.memory, columns)).astype(np.int64)
+        return {**columns, MEMORY: np.maximum(added, 1)}
+
+    def cost(self, sizes: Mapping[str, Any]) -> NDArray[np.float64]:
+        """The seconds that each sample is predicted to add: a plan's `cost`."""
+        return self._per_sample(self.seconds, sizes)
+
+    def predict(self, sizes: Any) -> tuple[int, float]:
+        """The peak bytes and the seconds of one batch whose samples have these sizes."""
+        columns = self.sizes(sizes)
+        added = np.array([columns[MEMORY], self.cost(columns)])
+        memory, seconds = added.max(axis=1) * added.shape[1] if self.padded else added.sum(axis=1)
+        return round(self.memory["batch"] + memory), float(self.seconds["batch"] + seconds)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        data = {"kind": "calibration", "version": VERSION, **dataclasses.asdict(self)}
+        with _stored.replacing(Path(path)) as file:
+            file.write(json.dumps(data, indent=1).encode() + b"\n")
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> "Calibration":
+        try:
+            data = json.loads(Path(path).read_bytes())
+            kind, version = data.pop("kind"), data.pop("version")
+            if kind == "calibration" and version > VERSION:
+                raise PlanError(f"{path} has the newer format {version}. Upgrade evenbatch.")
+            found = cls(**{**data, "names": tuple(data["names"])})
+            found.predict({name: [1] for name in found.names})
+        except PlanError:
+            raise
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            raise PlanError(
+                f"{path} is no whole calibration ({error!r}). Calibrate again."
+            ) from error
+        return found
+
+    def __str__(self) -> str:
+        def formula(coefficients: dict[str, float]) -> str:
+            used = ((term, value) for term, value in coefficients.items() if value)
+            return " + ".join(f"{v:.3g}" + f" × {term}" * (term != "batch") for term, v in used)
+
+        return (
+            f"A full batch is predicted to leave {self.headroom:.1%} of {self.memory_limit:,} "
+            f"bytes free on {self.device}.\nbytes = {formula(self.memory)}\n"
+            f"seconds = {formula(self.seconds)}\nOn batches that were not fitted, memory is off by "
+            f"{self.memory_error:.1%} at the median and {self.worst_memory_error:.1%} at worst, "
+            f"time by {self.time_error:.1%} and {self.worst_time_error:.1%}.\n"
+            f"{self.probes} probes, of which {self.out_of_memory} ran out of memory."
+        )
+
+    def _per_sample(self, fit: dict[str, float], sizes: Mapping[str, Any]) -> NDArray[np.float64]:
+        terms = terms_of({name: sizes[name] for name in self.names})
+        return sum((fit[term] * values for term, values in terms.items()), 0 * terms["samples"])
+
+    def _arguments(self, sizes: Any, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        """A plan's sizes and options. The user's own caps hold as well."""
+        caps = options.get("max_total") or {}
+        if not isinstance(caps, Mapping):
+            if len(self.names) > 1:
+                raise PlanError(f"Say which of {list(self.names)} max_total caps: give a mapping.")
+            caps = {self.names[0]: caps}
+        if options.get("padded", self.padded) != self.padded or options.get("pad_to_multiple_of"):
+            raise PlanError(
+                f"The calibration has padded={self.padded} and knows of no rounding. Remove padded "
+                "and pad_to_multiple_of; round the sizes that you calibrate and plan with instead."
+            )
+        own = {"max_total": {**self.max_total, **caps}, "padded": self.padded}
+        return self.sizes(sizes), {"cost": self.cost, **options, **own}

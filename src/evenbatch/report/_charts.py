@@ -1,0 +1,166 @@
+"""Charts as inline SVG. Their ink is the page's text colour, so they suit light and dark."""
+
+import io
+import re
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from .._extras import need
+from ..planning._options import PLAIN
+from ..planning._problem import Measures
+from ._survey import Survey
+from ._text import printable
+
+_OURS, _RANDOM, _INK = "#3d8fd1", "#dd8a2e", "#010203"
+_STYLE = {
+    **dict.fromkeys(
+        ("text.color", "axes.edgecolor", "axes.labelcolor", "xtick.color", "ytick.color"), _INK
+    ),
+    **dict.fromkeys(
+        (
+            "axes.spines.top",
+            "axes.spines.right",
+            "legend.frameon",
+            "text.parse_math",
+            "text.usetex",
+        ),
+        False,
+    ),
+    "svg.fonttype": "none",
+    "svg.hashsalt": "evenbatch",
+    "font.size": 9,
+}
+_TIMELINE_STEPS, _TIMELINE_RANKS = 12, 8
+
+
+def sizes(survey: Survey, row: int) -> str:
+    samples = survey.plan._problem.samples
+
+    def draw(axes: Any) -> None:
+        values = samples.sizes[row]
+        axes.stairs(
+            *np.histogram(values, _bins(values), weights=samples.counts), fill=True, color=_OURS
+        )
+        axes.set_yscale("log")
+        axes.yaxis.set_major_formatter(lambda value, _: f"{value:,.0f}")
+        axes.yaxis.set_minor_formatter("")
+        axes.set(
+            xlabel=f"{_named(samples.names[row])} of a sample", ylabel="samples", ylim=(0.7, None)
+        )
+
+    return _svg(draw)
+
+
+def totals(survey: Survey, row: int) -> str:
+    options, name = survey.plan._problem.options, survey.plan._problem.samples.names[row]
+
+    def draw(axes: Any) -> None:
+        bounds = {"cap": options.max_total or {}, "floor": options.min_total or {}}
+        _compared(axes, survey, lambda m: (m.padded if options.padded else m.totals)[row])
+        for (label, values), style in zip(bounds.items(), ("--", ":"), strict=True):
+            if name in values and values[name] < 4 * axes.get_xlim()[1]:
+                axes.axvline(values[name], color=_INK, linestyle=style, linewidth=1, label=label)
+        axes.set_xlabel(f"{'padded ' * options.padded}total {_named(name)} of a batch")
+        axes.legend()
+
+    return _svg(draw)
+
+
+def counts(survey: Survey) -> str:
+    def draw(axes: Any) -> None:
+        _compared(axes, survey, lambda measures: measures.counts)
+        axes.set_xlabel("samples in a batch")
+        axes.legend()
+
+    return _svg(draw)
+
+
+def padding(survey: Survey) -> str:
+    def percent(measures: Measures) -> Any:
+        return (100 * (measures.padded - measures.totals) // np.maximum(measures.padded, 1)).max(0)
+
+    def draw(axes: Any) -> None:
+        _compared(axes, survey, percent)
+        axes.set_xlabel("padding in a batch (%)")
+        axes.legend()
+
+    return _svg(draw)
+
+
+def drift(survey: Survey) -> str:
+    problem = survey.plan._problem
+
+    def draw(axes: Any) -> None:
+        steps = len(survey.ours.counts) // problem.options.lanes
+        starts = np.unique(np.linspace(0, steps, 120, endpoint=False).astype(np.int64))
+        size, count = (
+            np.add.reduceat(values, starts * problem.options.lanes)
+            for values in (survey.ours.totals[-1], survey.ours.counts)
+        )
+        means = size / np.maximum(count, 1)
+        axes.plot(starts, means, ".-", color=_OURS, markersize=3, linewidth=1)
+        label = f"mean {_named(problem.samples.names[-1])} of a sample"
+        axes.set(xlabel="step", ylabel=label, ylim=(0, 1.3 * means.max() or 1))
+
+    return _svg(draw)
+
+
+def timeline(survey: Survey) -> str:
+    """Bars are work, and the gaps between them are time spent waiting for the slowest rank."""
+    options = survey.plan._problem.options
+
+    def draw(*panels: Any) -> None:
+        sides = [
+            (f"evenbatch: {1 - survey.stats.balance:.1%} idle", survey.ours, _OURS),
+            (f"random batches: {1 - survey.random_stats.balance:.1%} idle", survey.random, _RANDOM),
+        ]
+        unit = max(survey.ours.cost.mean() * options.accumulation_steps, 1e-9)
+        for axes, (title, measures, colour) in zip(panels, sides, strict=True):
+            cost = measures.cost[: _TIMELINE_STEPS * options.lanes]
+            table = cost.reshape(-1, options.accumulation_steps, options.num_replicas).sum(1) / unit
+            starts = np.concatenate([[0], table.max(axis=1).cumsum()])[:-1]
+            for rank, work in enumerate(table.T[:_TIMELINE_RANKS]):
+                bars = list(zip(starts, np.maximum(work - 0.03, 0), strict=True))
+                axes.broken_barh(bars, (rank - 0.4, 0.8), color=colour, linewidth=0)
+            axes.set_title(title, loc="left", fontsize=9)
+            axes.set(ylabel="rank", yticks=range(min(options.num_replicas, _TIMELINE_RANKS)))
+        panels[-1].set_xlabel("predicted time, in mean steps of work")
+
+    return _svg(draw, rows=2, size=(10, 3.8))
+
+
+def _compared(axes: Any, survey: Survey, values_of: Callable[[Measures], Any]) -> None:
+    sides = [(values_of(m)[m.counts > 0]) for m in (survey.random, survey.ours)]
+    bins = _bins(np.array([pick(side) for side in sides for pick in (np.min, np.max)]))
+    for values, label, colour in zip(sides, ("random", "evenbatch"), (_RANDOM, _OURS), strict=True):
+        shares = 100 * np.histogram(values, bins)[0] / len(values)
+        axes.stairs(shares, bins, fill=True, alpha=0.75, color=colour, label=label)
+    axes.set_ylabel("% of batches")
+
+
+def _bins(values: Any) -> Any:
+    """About fifty bins, each of equally many whole numbers."""
+    low, high = int(values.min()), int(values.max())
+    width = (high - low) // 50 + 1
+    return np.arange(low - width, high + 2 * width + 1, width) - 0.5
+
+
+def _named(name: str) -> str:
+    return "size" if name == PLAIN else printable(name)[:40]
+
+
+def _svg(draw: Callable[..., None], rows: int = 1, size: tuple[float, float] = (4.9, 2.7)) -> str:
+    matplotlib = need("matplotlib", "The report", "report")
+    with matplotlib.rc_context(_STYLE):
+        figure = need("matplotlib.figure", "The report", "report").Figure(
+            size, layout="constrained"
+        )
+        draw(*figure.subplots(rows, sharex=True, squeeze=False)[:, 0])
+        bare = dict.fromkeys(("Date", "Creator", "Format", "Type"))
+        figure.savefig(text := io.StringIO(), format="svg", transparent=True, metadata=bare)
+    svg = text.getvalue()
+    # Its own style sheet would apply to the whole page.
+    svg = re.sub(r"<style.*?</style>", "", svg[svg.index("<svg") :], count=1, flags=re.S)
+    return svg.replace(_INK, "currentColor")

@@ -1,0 +1,139 @@
+"""A plan as one self-contained page, or as a fragment for a notebook."""
+
+from collections.abc import Iterable
+from html import escape
+
+from ..planning._stats import Stats
+from . import _charts as charts
+from ._survey import Survey
+from ._sweep import mixing, sweep
+from ._text import figures, printable
+
+_LISTED = 20
+_STYLE = """
+.evenbatch { font: 15px/1.45 system-ui, sans-serif; max-width: 1040px; margin: auto; }
+.evenbatch h1 { font-size: 1.35em; overflow-wrap: anywhere; }
+.evenbatch h2 { font-size: 1.1em; margin: 1.6em 0 0.3em; }
+.evenbatch p { margin: 0.3em 0; overflow-wrap: anywhere; }
+.evenbatch svg { width: 100%; height: auto; }
+.evenbatch .charts { display: grid; gap: 0 24px;
+  grid-template-columns: repeat(auto-fill, minmax(min(100%, 400px), 1fr)); }
+.evenbatch .table { overflow-x: auto; margin: 0.6em 0; }
+.evenbatch table { border-collapse: collapse; font-variant-numeric: tabular-nums; }
+.evenbatch th, .evenbatch td { padding: 3px 14px; text-align: right;
+  border-bottom: 1px solid #8885; }
+.evenbatch th:first-child { text-align: left; padding-left: 0; }
+.evenbatch tbody th { font-weight: normal; }
+.evenbatch small { opacity: 0.8; white-space: nowrap; }
+"""
+_PAGE = """<!doctype html>
+<html lang="en"><head><meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1"><title>{title}</title>
+<style>:root {{ color-scheme: light dark; }}
+body {{ margin: 20px; color: #1c2126; background: #fff; }}
+@media (prefers-color-scheme: dark) {{ body {{ color: #e3e6e9; background: #15181c; }} }}</style>
+</head><body>{body}</body></html>
+"""
+
+
+def as_page(survey: Survey, title: str) -> str:
+    return _PAGE.format(title=_text(f"evenbatch: {title}"), body=as_fragment(survey, title))
+
+
+def as_fragment(survey: Survey, title: str) -> str:
+    stats, problem = survey.stats, survey.plan._problem
+    rows = range(len(problem.samples.names))
+    pairs = zip(figures(stats), figures(survey.random_stats), strict=True)
+    parts = [
+        f"<h1>{_text(title)}</h1>",
+        _say(
+            f"{stats.samples:,} samples, epoch {survey.epoch}, {problem.options.lane_words()}. "
+            f"No plan has fewer than {stats.lower_bound:,} steps. Counts come from the plan. "
+            f"Balance and idle time are predicted from the cost, not measured. {survey.caveat}"
+        ),
+        _table(
+            ["", "evenbatch", "random fixed-size"],
+            ([_text(label), _text(ours), _text(theirs)] for (label, ours), (_, theirs) in pairs),
+        ),
+        "<h2>Ranks over time (predicted)</h2>",
+        _say("The first steps. Bars are work; gaps are spent waiting for the slowest rank."),
+        charts.timeline(survey),
+        "<h2>Sample sizes, and batch totals against the bounds</h2>",
+        _grid(chart(survey, row) for row in rows for chart in (charts.sizes, charts.totals)),
+        "<h2>Samples in a batch, and padding</h2>",
+        _say("Padding matters only if your collate function pads.") * (not problem.options.padded),
+        _grid([charts.counts(survey), charts.padding(survey)]),
+        "<h2>Mixing</h2>",
+        _mixing(survey),
+        _grid([charts.drift(survey)]),
+        "<h2>Left out</h2>",
+        _left_out(survey),
+        "<h2>Other settings and rank counts (predicted)</h2>",
+        _sweep(survey),
+    ]
+    return f'<div class="evenbatch"><style>{_STYLE}</style>' + "\n".join(parts) + "</div>"
+
+
+def _mixing(survey: Survey) -> str:
+    ours, shuffle, note = mixing(survey.plan, survey.epoch)
+    return _say(
+        f"Of the pairs that share a batch, {100 * ours:.2g}% do so again in the next epoch; in a "
+        f"true shuffle {100 * shuffle:.2g}% would. {note} A level line below means that sizes do "
+        "not drift through the epoch."
+    )
+
+
+def _left_out(survey: Survey) -> str:
+    problem, left_out = survey.plan._problem, survey.left_out
+    over = problem.counts[problem.samples.classes_of(left_out)] == 0
+    reasons = {
+        "exceed a cap, and oversize is 'skip'": left_out[over],
+        "do not make a whole step within the bounds": left_out[~over],
+    }
+    lines = [
+        f"{len(which):,} samples ({100 * len(which) / len(problem.samples):.3g}%) {reason}: "
+        + ", ".join(map(str, which[:_LISTED]))
+        + ", ..." * (len(which) > _LISTED)
+        for reason, which in reasons.items()
+        if len(which)
+    ] or ["Nothing is left out."]
+    if survey.stats.fillers:
+        lines.append(f"{survey.stats.fillers:,} filler batches of weight 0 keep the ranks in step.")
+    return "".join(map(_say, lines))
+
+
+def _sweep(survey: Survey) -> str:
+    def cell(stats: Stats | str) -> str:
+        if isinstance(stats, str):
+            reason = "samples above the cap" if "exceed" in stats else "no plan"
+            return f'<small title="{_text(stats)}">{reason}</small>'
+        fill = "" if stats.fill is None else f"fill {stats.fill:.3f}, "
+        return f"{stats.steps:,} steps<br><small>{fill}balance {stats.balance:.3f}</small>"
+
+    cells, note = sweep(survey.plan, survey.epoch)
+    setting = "cap" if survey.plan._problem.options.max_total else "count"
+    ranks = [f"{n:,} rank{'s' * (n > 1)}" for n in next(iter(cells.values()))]
+    rows = ([_text(label), *map(cell, row.values())] for label, row in cells.items())
+    return _say(note) + _table([setting, *ranks], rows)
+
+
+def _table(header: list[str], rows: Iterable[list[str]]) -> str:
+    head = "".join(f"<th>{_text(cell)}</th>" for cell in header)
+    body = "".join(
+        f"<tr><th>{label}</th>{''.join(f'<td>{cell}</td>' for cell in cells)}</tr>"
+        for label, *cells in rows
+    )
+    table = f"<table><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>"
+    return f'<div class="table">{table}</div>'
+
+
+def _grid(svgs: Iterable[str]) -> str:
+    return f'<div class="charts">{"".join(svgs)}</div>'
+
+
+def _say(text: str) -> str:
+    return f"<p>{_text(text)}</p>"
+
+
+def _text(text: str) -> str:
+    return escape(printable(text))

@@ -1,0 +1,74 @@
+"""What an epoch looks like beside random batches, from as much of it as is quick to look at."""
+
+import dataclasses
+from collections.abc import Iterable
+
+import numpy as np
+
+from ..planning._dealing import DealtEpoch
+from ..planning._plan import Plan
+from ..planning._problem import Measures
+from ..planning._stats import Stats, caps_of, lower_bound, summarise
+from ._baseline import random_batches
+
+_SAMPLES, _BATCHES = 5_000_000, 4_000_000
+
+
+class Survey:
+    """Steps come in random order, so the first ones stand for the rest.
+
+    Attributes:
+        ours, random: the batches that were looked at, lane by lane.
+        stats, random_stats: counts are of the whole epoch; shares and maxima of those batches.
+    """
+
+    def __init__(self, plan: Plan, epoch: int, samples: int = _SAMPLES) -> None:
+        self.plan, self.epoch, self.left_out = plan, epoch, plan.left_out(epoch)
+        laid_out = plan._epoch(epoch)
+        # A layout can be measured without looking at a single sample.
+        budget = samples * 100 if isinstance(laid_out, DealtEpoch) else samples
+        self.ours = _some(plan._measures(epoch, None), budget)
+        self.random = _some(random_batches(plan, epoch), samples)
+        self.stats = self._whole(self.ours, plan._schedule.holes, len(self.left_out))
+        self.random_stats = self._whole(self.random, 0, 0)
+
+    @property
+    def caveat(self) -> str:
+        """Which figures are estimates, if any."""
+        lanes, steps = self.plan._problem.options.lanes, self.plan.num_steps
+        seen = {"evenbatch": self.ours, "random batches": self.random}
+        parts = [
+            f"the first {len(measures.counts) // lanes:,} steps for {name}"
+            for name, measures in seen.items()
+            if len(measures.counts) < steps * lanes
+        ]
+        return f"Shares and maxima are estimated from {' and '.join(parts)}." * bool(parts)
+
+    def _whole(self, measures: Measures, holes: int, left_out: int) -> Stats:
+        plan, problem = self.plan, self.plan._problem
+        stats = summarise(problem, [measures], left_out)
+        if stats.steps == plan.num_steps:
+            return stats
+        scheduled, lanes = plan._epoch(self.epoch).scheduled(), problem.options.lanes
+        fillers = holes * (problem.options.remainder == "fill")
+        return dataclasses.replace(
+            stats,
+            steps=plan.num_steps,
+            lower_bound=lower_bound(
+                problem,
+                int(scheduled.sum()),
+                np.minimum(problem.samples.sizes, caps_of(problem)[:, None]) @ scheduled,
+            ),
+            batches=plan.num_steps * lanes - holes + fillers,
+            fillers=fillers,
+        )
+
+
+def _some(blocks: Iterable[Measures], samples: int) -> Measures:
+    taken, batches = [], 0
+    for block in blocks:
+        taken.append(block)
+        samples, batches = samples - int(block.counts.sum()), batches + len(block.counts)
+        if samples <= 0 or batches >= _BATCHES:
+            break
+    return Measures(*(np.concatenate(field, axis=-1) for field in zip(*taken, strict=True)))

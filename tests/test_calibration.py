@@ -1,0 +1,157 @@
+import json
+import random
+
+import graph_network
+import launch
+import numpy as np
+import pytest
+import torch
+import transformer
+from oracle import all_batches, heavy_tailed
+from torch.profiler import profile
+
+from evenbatch import Calibration, DistributedBatchSampler, Plan, PlanError, calibrate
+
+
+def trainer(model, loss):
+    optimiser = torch.optim.Adam(model.parameters())
+
+    def step(batch):
+        optimiser.zero_grad()
+        loss(model, batch).backward()
+        optimiser.step()
+
+    return step, [model, optimiser]
+
+
+def graphs():
+    dataset = graph_network.as_graphs(graph_network.load_structures(None)[::2])
+    sizes = {"atoms": [len(g.numbers) for g in dataset], "edges": [len(g.senders) for g in dataset]}
+    step, state = trainer(
+        graph_network.GraphNetwork(), lambda m, b: sum(e.mean() for e in graph_network.errors(m, b))
+    )
+    return step, dataset, graph_network.collate, 3_000_000, {"state": state, "sizes": sizes}
+
+
+def events():
+    dataset = [torch.randn(n, transformer.FEATURES) for n in heavy_tailed(300, top=150)]
+    step, state = trainer(transformer.Transformer(), lambda m, b: m(*b).square().mean())
+    options = {"state": state, "sizes": [*map(len, dataset)], "padded": True}
+    return step, dataset, transformer.pad, 4_000_000, options
+
+
+def peak_of(action):
+    """From the running total in the profiler's own trace, not from the meter under test."""
+    with profile(profile_memory=True) as profiler:
+        action()
+    nodes, totals = list(profiler.profiler.kineto_results.experimental_event_tree()), []
+    while nodes:
+        nodes += (node := nodes.pop()).children
+        if hasattr(fields := node.extra_fields, "total_allocated"):
+            totals.append((node.start_time_ns, fields.total_allocated, fields.alloc_size))
+    _, first, size = min(totals)
+    return max(total for _, total, _ in totals) - (first - size)
+
+
+@pytest.mark.parametrize("problem", [graphs, events])
+def test_no_batch_passes_the_limit_and_the_heaviest_comes_close(problem):
+    step, dataset, collate, limit, options = problem()
+    found = calibrate(step, dataset, collate, limit, **options)
+    assert 20 < found.probes < 80 and found.worst_memory_error < 0.05 and found.headroom >= 0.05
+    step(collate(dataset[:1]))
+    model, peaks = options["state"][0], []
+    held = 3 * sum(4 * p.numel() for p in model.parameters())  # with Adam's two moments
+    for batch in DistributedBatchSampler(options["sizes"], calibration=found):
+        model.zero_grad()
+        peaks.append(held + peak_of(lambda b=batch: step(collate([dataset[i] for i in b]))))
+    assert 0.85 * limit < max(peaks) < limit
+
+
+def small(fail_above=10**9):
+    dataset = [torch.randn(n, 4) for n in heavy_tailed(200, top=50) + 1]
+    model = torch.nn.Sequential(
+        torch.nn.Linear(4, 64), torch.nn.BatchNorm1d(64), torch.nn.Dropout()
+    )
+
+    def loss(model, batch):
+        random.random(), np.random.rand()  # noqa: NPY002
+        result = model(batch).square().mean()
+        if len(batch) > fail_above:
+            torch.empty(1 << 60, dtype=torch.uint8)  # a real failure of the allocator
+        return result
+
+    step, state = trainer(model, loss)
+    return step, dataset, {"state": state, "sizes": [*map(len, dataset)]}
+
+
+@pytest.mark.parametrize("trained", [False, True])
+def test_it_survives_running_out_of_memory_and_leaves_no_trace(trained):
+    step, dataset, options = small(fail_above=300)
+    if trained:
+        step(dataset[0])
+
+    def everything():
+        gradients = [p.grad for p in options["state"][0].parameters()]
+        states = [item.state_dict() for item in options["state"]]
+        randoms = torch.get_rng_state().tolist(), np.random.get_state()[1:3], random.getstate()  # noqa: NPY002
+        return repr((states, gradients, randoms))
+
+    before = everything()
+    found = calibrate(step, dataset, torch.cat, 10**7, **options)
+    assert everything() == before
+    assert found.out_of_memory > 0
+    plan = Plan(found.sizes(options["sizes"]), max_total=found.max_total, cost=found.cost)
+    assert 200 < plan.stats().heaviest["size"] <= 300
+
+
+def test_what_cannot_be_calibrated():
+    step, dataset, options = small()
+    for limit, changes, message in [
+        (1000, {}, "one small sample needs"),
+        (10**6, {"state": []}, "state must list"),
+        (10**6, {"sizes": [1]}, "one entry for each"),
+        (10**6, {"headroom": 5}, "headroom must be a share"),
+    ]:
+        with pytest.raises(PlanError, match=message):
+            calibrate(step, dataset, torch.cat, limit, **{**options, **changes})
+    with pytest.raises(ZeroDivisionError):
+        calibrate(lambda _: 1 / 0, dataset, torch.cat, 10**6, **options)
+
+
+def test_format_1_loads_and_saves(tmp_path):
+    golden = launch.ROOT / "tests/golden/calibration_v1.json"
+    found = Calibration.load(golden)
+    assert found.predict({"atoms": [2, 3]}) == (
+        1000 + 2 * 10 + 5 * 100 + 13 * 2,
+        pytest.approx(0.015),
+    )
+    found.save(tmp_path / "again.json")
+    assert json.loads((tmp_path / "again.json").read_text()) == json.loads(golden.read_text())
+    for text, message in [
+        (golden.read_text()[:-20], "no whole calibration"),
+        (golden.read_text().replace('"version": 1', '"version": 2'), "Upgrade"),
+    ]:
+        (tmp_path / "bad.json").write_text(text)
+        with pytest.raises(PlanError, match=message):
+            Calibration.load(tmp_path / "bad.json")
+    with pytest.raises(PlanError, match=r"for the sizes \['atoms'\]"):
+        DistributedBatchSampler([1, 2], calibration=found)
+
+
+def test_all_ranks_get_the_same(tmp_path):
+    launch.torchrun("tests/ranks/calibrating.py", tmp_path)
+    first, second = launch.by_rank(tmp_path)
+    assert first == second and first["out_of_memory"] > 0
+
+
+@pytest.mark.parametrize(
+    "mode", [{"max_total": {"a": 900, "b": 700}}, {"batch_size": 5, "cost": "a", "padded": True}]
+)
+def test_heaviest_batches(mode):
+    sizes = {"a": heavy_tailed(900), "b": heavy_tailed(900, 1), "samples": np.ones(900)}
+    plan = Plan({"a": sizes["a"], "b": sizes["b"]}, num_replicas=3, **mode)
+    total = (lambda s: len(s) * s.max()) if mode.get("padded") else np.sum
+    for name, batch in plan.heaviest_batches(2).items():
+        assert total(sizes[name][batch]) == max(
+            total(sizes[name][b]) for b in all_batches(plan, 3, 2)
+        )
