@@ -14,7 +14,8 @@ from unittest import mock
 import numpy as np
 
 FOLDER = Path(os.environ.get("EVENBATCH_PEERS", Path(__file__).parent.parent / ".peers"))
-PINNED = ["fairchem-core==2.24.0", "metatrain==2026.4.1"]
+PINNED = ["fairchem-core==2.24.0", "metatrain==2026.4.1", "lhotse==1.33.0", "trl==1.20.0"]
+PINNED += ["audioread", "cytoolz", "intervaltree", "soundfile", "tabulate", "toolz"]  # for lhotse
 
 
 class Atoms:
@@ -50,6 +51,14 @@ def _installed(relative: str) -> Path:
         pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps"]
         subprocess.run([*pip, "--target", str(FOLDER), *PINNED], check=True)
     return FOLDER / relative
+
+
+def imported(module: str) -> ModuleType:
+    """A module of a peer whose package does import."""
+    _installed(module.partition(".")[0])
+    if str(FOLDER) not in sys.path:
+        sys.path.append(str(FOLDER))
+    return importlib.import_module(module)
 
 
 def _fairchem(relative: str) -> ModuleType:

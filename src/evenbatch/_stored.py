@@ -20,16 +20,12 @@ from numpy.typing import NDArray
 
 from ._errors import PlanError
 
-MAGIC = b"\x89evenbat"
+_MAGIC = b"\x89evenbat"
 _PREFIX = struct.Struct("<8sQQ")
 _ALIGN = 64
 _BLOCK = 1 << 20
 
 Array = NDArray[Any]
-
-
-class NewerFormat(PlanError):
-    """The file is sound, but needs a later release."""
 
 
 @contextlib.contextmanager
@@ -59,7 +55,7 @@ def write(
     header = json.dumps({"kind": kind, "version": version, "arrays": layout, "content": content})
     encoded = header.encode()
     with replacing(path) as file:
-        file.write(_PREFIX.pack(MAGIC, len(encoded), zlib.crc32(encoded)) + encoded)
+        file.write(_PREFIX.pack(_MAGIC, len(encoded), zlib.crc32(encoded)) + encoded)
         for name, (_, pieces) in arrays.items():
             file.write(bytes(-file.tell() % _ALIGN))
             for piece in pieces:
@@ -67,6 +63,11 @@ def write(
                     file.write(
                         np.ascontiguousarray(piece[start : start + _BLOCK], types[name]).data
                     )
+
+
+def is_stored(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(len(_MAGIC)) == _MAGIC
 
 
 def read(path: Path, kind: str, version: int) -> tuple[Any, dict[str, Array]]:
@@ -77,7 +78,7 @@ def read(path: Path, kind: str, version: int) -> tuple[Any, dict[str, Array]]:
 
     with path.open("rb") as file:
         prefix, size = file.read(_PREFIX.size), os.fstat(file.fileno()).st_size
-        if len(prefix) < _PREFIX.size or not prefix.startswith(MAGIC):
+        if len(prefix) < _PREFIX.size or not prefix.startswith(_MAGIC):
             raise damaged("it does not start like one")
         _, length, checksum = _PREFIX.unpack(prefix)
         if length > size or zlib.crc32(encoded := file.read(length)) != checksum:
@@ -87,7 +88,7 @@ def read(path: Path, kind: str, version: int) -> tuple[Any, dict[str, Array]]:
     if header["kind"] != kind:
         raise damaged(f"it holds a {header['kind']}")
     if header["version"] > version:
-        raise NewerFormat(
+        raise PlanError(
             f"{path} has format {header['version']}, and this release reads up to {version}. "
             "Upgrade evenbatch."
         )

@@ -1,57 +1,18 @@
-"""The `evenbatch` command."""
+"""The flags of the `evenbatch` command, and how it reports errors."""
 
 import argparse
-import json
 import os
 import sys
 import warnings
 from collections.abc import Sequence
-from importlib import resources
-from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from . import __version__, _stored
+from . import __version__, _commands
 from ._errors import PlanError
-from .planning._grouping import Chunks
-from .planning._options import MODES, OVERSIZE, REMAINDER
-from .planning._plan import Plan
-from .report import _html, _text
-from .report._survey import Survey
-from .sizes._export import export_fairchem
-from .sizes._read import joined, scanned
+from .planning._options import OVERSIZE, REMAINDER
+from .report import _text
 
 __all__ = ["main"]
-
-_PASSED_ON = (
-    "batch_size",
-    "global_batch_size",
-    "max_samples",
-    "padded",
-    "pad_to_multiple_of",
-    "window",
-    "accumulation_steps",
-    "weights",
-    "num_samples",
-    "one_source_per_batch",
-    "oversize",
-    "remainder",
-    "drop_last",
-    "seed",
-    "shuffle",
-)
-_READING = (
-    "measure",
-    "cutoff",
-    "max_neighbors",
-    "column",
-    "table",
-    "truth_table",
-    "format",
-    "workers",
-    "ray",
-)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -88,7 +49,7 @@ def _parser() -> argparse.ArgumentParser:
         description="Plan an epoch, and compare it with random batches of the same mean size.",
         allow_abbrev=False,
     )
-    plan.set_defaults(run=_plan)
+    plan.set_defaults(run=_commands.plan)
     plan.add_argument(
         "sources",
         nargs="*",
@@ -108,7 +69,7 @@ def _parser() -> argparse.ArgumentParser:
         description="Store sizes where `evenbatch plan` and read_sizes find them by themselves.",
         allow_abbrev=False,
     )
-    index.set_defaults(run=_index)
+    index.set_defaults(run=_commands.index)
     index.add_argument("sources", nargs="+", metavar="SOURCE", help="files, folders or globs")
     index.add_argument("--output", metavar="FILE", help="store the index here instead")
     index.add_argument("--fairchem", metavar="FILE", help="also write fairchem's metadata.npz here")
@@ -157,125 +118,3 @@ def _add_plan_options(parser: argparse.ArgumentParser) -> None:
     add("--drop-last", action="store_true", help="the same as --remainder drop")
     add("--seed", **number, default=0)
     add("--no-shuffle", dest="shuffle", action="store_false", help="the same batches each epoch")
-
-
-def _plan(arguments: argparse.Namespace) -> None:
-    mixes = bool(arguments.weights or arguments.one_source_per_batch)
-    if arguments.sources:
-        title = " ".join(arguments.sources)
-        sizes, counts = _sizes(arguments.sources, _reading(arguments), apart=mixes)
-    else:
-        example = json.loads(
-            resources.files(__package__).joinpath("mptrj_histogram.json").read_text()
-        )
-        title = f"Example: {example['title']} ({example['credit']})"
-        sizes = np.repeat(np.array(example["size"], np.uint16), example["count"])
-        counts = [len(sizes)]
-        if all(getattr(arguments, mode) is None for mode in MODES):
-            arguments.max_total = ["1024"]
-            arguments.ranks = 8 if arguments.ranks is None else arguments.ranks
-    plan = Plan(
-        sizes,
-        max_total=_bound("--max-total", arguments.max_total),
-        min_total=_bound("--min-total", arguments.min_total),
-        cost=_cost(arguments.cost, arguments.cost_power, sizes),
-        chunks=None
-        if arguments.samples_per_chunk is None
-        else Chunks(arguments.samples_per_chunk, arguments.in_memory, arguments.loader_workers),
-        sources=counts if mixes else None,
-        num_replicas=1 if arguments.ranks is None else arguments.ranks,
-        **{option: getattr(arguments, option) for option in _PASSED_ON},
-    )
-    survey = Survey(plan, arguments.epoch)
-    if arguments.html:
-        _write_page(Path(arguments.html), _html.as_page(survey, title))
-    print(
-        json.dumps(_text.as_data(survey), indent=2)
-        if arguments.json
-        else _text.as_text(survey, title)
-    )
-
-
-def _write_page(path: Path, page: str) -> None:
-    if not path.parent.is_dir():
-        raise PlanError(f"The folder {path.parent} does not exist. Make it first.")
-    if path.exists() and path.suffix.lower() not in (".html", ".htm"):
-        raise PlanError(f"{path} exists and is no .html file, so it is kept. Choose another name.")
-    with _stored.replacing(path) as file:
-        file.write(page.encode())
-
-
-def _index(arguments: argparse.Namespace) -> None:
-    reading, export = _reading(arguments), arguments.fairchem and Path(arguments.fairchem)
-    found = scanned(arguments.sources, **reading, index=arguments.output or True)
-    sizes = joined(found.pieces)
-    print(
-        f"{len(sizes):,} sizes from {sizes.min():,} to {sizes.max():,}; {found.read:,} file(s) read"
-    )
-    print(_text.printable(f"Index: {found.stored}"))
-    if export:
-        columns = {"natoms": sizes}
-        if arguments.measure == "edges":
-            atoms = scanned(arguments.sources, **_without_edges(reading), index=True)
-            columns = {"natoms": joined(atoms.pieces), "neighbors": sizes}
-        export = export / "metadata.npz" if export.is_dir() else export
-        export_fairchem(export, columns)
-        print(_text.printable(f"fairchem metadata: {export}"))
-
-
-def _reading(arguments: argparse.Namespace) -> dict[str, Any]:
-    return {option: getattr(arguments, option) for option in _READING}
-
-
-def _without_edges(reading: dict[str, Any]) -> dict[str, Any]:
-    return reading | dict.fromkeys(("measure", "cutoff", "max_neighbors"))
-
-
-def _sizes(sources: list[str], reading: dict[str, Any], apart: bool) -> tuple[Any, list[int]]:
-    """One array, or a mapping from sources written NAME=FILE; and if `apart`, each one's count."""
-    named: dict[str, list[str]] = {}
-    for source in sources:
-        name, equals, path = source.partition("=")
-        if not equals or not name.isidentifier() or os.path.exists(source):
-            name, path = "", source
-        named.setdefault(name, []).append(path)
-    if "" in named and len(named) > 1:
-        raise PlanError(f"Name every source or none: {named[''][0]} needs a NAME= before it.")
-    sizes = {}
-    for name, paths in named.items():
-        # Beside a size named "edges", the others are in their own units.
-        own_unit = "edges" in named and name != "edges"
-        options = _without_edges(reading) if own_unit else reading
-        parts = [joined(scanned(part, **options).pieces) for part in (paths if apart else [paths])]
-        sizes[name] = joined(parts)
-    return sizes.get("", sizes), [len(part) for part in parts]
-
-
-def _bound(flag: str, values: list[str] | None) -> Any:
-    if values is None:
-        return None
-    bounds = {}
-    for value in values:
-        name, _, number = value.rpartition("=")
-        try:
-            bounds[name] = int(number)
-        except ValueError:
-            raise PlanError(f"{flag} takes a whole number or NAME=NUMBER, not {value!r}.") from None
-    if len(bounds) < len(values) or ("" in bounds and len(bounds) > 1):
-        raise PlanError(f"Give {flag} once, or once for each size as NAME=NUMBER.")
-    return bounds.get("", bounds)
-
-
-def _cost(cost: str | None, power: float | None, sizes: Any) -> Any:
-    names = list(sizes) if isinstance(sizes, dict) else []
-    if cost is not None and cost not in names and cost.lower().endswith(".npy"):
-        try:
-            stored = np.load(cost)
-            return stored if power is None else stored.astype(np.float64) ** power
-        except (ValueError, EOFError) as error:
-            raise PlanError(f"{cost} is no whole array of numbers: {error}") from error
-    if power is None:
-        return cost
-    if cost not in (names or [None, "size"]):
-        raise PlanError(f"--cost-power needs --cost to name one of the sizes {names or ['size']}.")
-    return lambda given: (given[cost] if names else given).astype(np.float64) ** power

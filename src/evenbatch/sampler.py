@@ -35,7 +35,8 @@ class DistributedBatchSampler(Sampler[list[int]]):
     (2, [0, 1, 2, 3])
 
     Args:
-        dataset_or_sizes: a dataset that `sizes_of` understands, or sizes as for `Plan`.
+        dataset_or_sizes: a dataset that `sizes_of` understands, sizes as for `Plan`, a path for
+            `read_sizes`, or a `Plan`, which is adapted if it is for another number of ranks.
         measure: for any other dataset, a function that gives a sample's size; see `sizes_of`.
         calibration: the result of `calibrate`, which gives the cap, the cost and `padded`.
         num_replicas, rank: by default those of `process_group`, else of the default group,
@@ -58,8 +59,13 @@ class DistributedBatchSampler(Sampler[list[int]]):
         **options: Any,
     ) -> None:
         self._ranks = Ranks(num_replicas, rank, process_group)
-        sizes, options = plan_arguments(dataset_or_sizes, measure, options, calibration)
-        self._plan = Plan(sizes, num_replicas=self._ranks.likely_size, **options)
+        if not isinstance(dataset_or_sizes, Plan):
+            sizes, options = plan_arguments(dataset_or_sizes, measure, options, calibration)
+            self._plan = Plan(sizes, num_replicas=self._ranks.likely_size, **options)
+        elif options or measure or calibration:
+            raise PlanError("A Plan has its options already. Pass only the ranks beside it.")
+        else:
+            self._plan = dataset_or_sizes
         self._announced: Plan | None = None
         self._course = Course.ordinary(self._plan, 0)
         # Positions count this rank's batches from the start of the epoch.

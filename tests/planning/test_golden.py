@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from oracle import all_batches
 
-from evenbatch import Plan
+from evenbatch import Chunks, Plan
 
 GOLDEN = Path(__file__).parent.parent / "golden" / "plans.json"
 
@@ -30,6 +30,12 @@ CASES = {
     "count": (SIZES, {"batch_size": 4, "window": 8, "accumulation_steps": 2}),
     "global": (SIZES, {"global_batch_size": 50, "cost": SIZES / 7}),
     "padded global": (spread(1500, 9000), {"global_batch_size": 50, "padded": True}),
+    "chunks": (SIZES, {"max_total": 512, "chunks": Chunks(200, 2, 2)}),
+    "padded chunks": (SIZES, {"batch_size": 8, "padded": True, "chunks": Chunks(200)}),
+    "mixture": (
+        SIZES,
+        {"max_total": 512, "sources": [1400, 100], "weights": [2, 1], "num_samples": 400},
+    ),
     "tiled": (spread(400_000, 60), {"max_total": 1024}),
 }
 

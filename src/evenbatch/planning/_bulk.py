@@ -7,9 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ._arrays import Batches, Ints, ceil_div, offsets_of, owners_of
+from ._arrays import Batches, Ints, ceil_div, join, offsets_of, owners_of
 from ._bounds import Bounds
-from ._fitting import packer_for
+from ._packing import SumPacker
+from ._random import derive, shuffled
 
 _TILE_ITEMS = 1 << 16
 _TILE_BATCHES = 256
@@ -37,7 +38,35 @@ def bulk_of(bounds: Bounds, spare: int, key: int) -> Bulk:
     patterns, repeats = found or (Batches(nothing, offsets_of(nothing)), nothing)
     left = counts.copy()
     np.subtract.at(left, patterns.members, np.repeat(repeats, patterns.counts))
-    return Bulk(patterns, repeats, owners_of(left))
+    if bounds.padded or left.sum() < 4 * _TILE_ITEMS:
+        return Bulk(patterns, repeats, owners_of(left))
+    blocks, rest = _in_blocks(bounds, left, spare, key)
+    once = np.ones(sum(len(block.counts) for block in blocks), np.int64)
+    return Bulk(join([patterns, *blocks]), np.concatenate([repeats, once]), rest)
+
+
+def _in_blocks(bounds: Bounds, counts: Ints, spare: int, key: int) -> tuple[list[Batches], Ints]:
+    """Where classes are too small to tile, pack random blocks that fit the processor's cache."""
+    items = owners_of(counts)[shuffled(int(counts.sum()), derive(key, "blocks"))]
+    per_batch = len(items) // bounds.fewest(bounds.load, counts) + 1
+    size = max(_TILE_ITEMS, _TILE_BATCHES * per_batch)
+    end = max(len(items) - max(size, spare * per_batch), 0) // size * size
+    blocks, rest, rung = [], [items[end:]], None
+    for start in range(0, end, size):
+        packer = SumPacker(bounds, items[start : start + size], derive(key, start), rung)
+        batches, sound = _packed(packer)
+        blocks.append(batches.take(np.flatnonzero(sound)))
+        rest.append(batches.take(np.flatnonzero(~sound)).members)
+        rung = packer.rung  # what served the first block will serve the others
+    return blocks, np.concatenate(rest)
+
+
+def _packed(packer: SumPacker) -> tuple[Batches, Ints]:
+    """A tight packing, and which batches to keep: not the last, which is partly empty."""
+    batches = packer.classes(packer.mend(packer.tight(packer.fewest + 1)))
+    sound = packer.bounds.hold(batches)
+    sound[-1] = False
+    return batches, sound
 
 
 def _tiled(bounds: Bounds, spare: int, key: int) -> tuple[Batches, Ints] | None:
@@ -51,10 +80,8 @@ def _tiled(bounds: Bounds, spare: int, key: int) -> tuple[Batches, Ints] | None:
     repeats = tiles - ceil_div(spare * tiles, batches)
     if repeats < 3 or counts.max() < tiles:
         return None
-    packer = packer_for(bounds, owners_of(counts // tiles), key)
-    patterns = packer.classes(packer.mend(packer.tight(packer.fewest + 1)))
-    # The last batch is partly empty, and would be so in every repeat.
-    patterns = patterns.take(np.flatnonzero(bounds.hold(patterns)[:-1]))
+    batches_of_tile, sound = _packed(SumPacker(bounds, owners_of(counts // tiles), key))
+    patterns = batches_of_tile.take(np.flatnonzero(sound))
     return patterns, np.full(len(patterns.counts), repeats)
 
 

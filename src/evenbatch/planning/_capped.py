@@ -89,9 +89,12 @@ class CappedSchedule:
         return bulk, found
 
     def _layout(self, key: int) -> tuple[Bulk, Batches]:
-        # With a bulk, classes are large, so that dealing alone would be fresh.
+        # Where patterns repeat, classes are large, so that dealing alone would be fresh.
         found = self._attempts(
-            key, self._batches, self._drops, 1 if self._bulk.batches else _ATTEMPTS
+            key,
+            self._batches,
+            self._drops,
+            1 if self._bulk.repeats.max(initial=1) > 1 else _ATTEMPTS,
         )
         return found or (self._bulk, stirred(self._bounds, self._rest, key))
 

@@ -11,10 +11,10 @@ def count_codes(codes: Ints, counts: Ints) -> None:
 
 
 @kernel
-def scatter_codes(codes: Ints, cursors: Ints, order: Ints) -> None:
+def scatter_codes(codes: Ints, first: int, cursors: Ints, order: Ints) -> None:
     for i in range(len(codes)):
         code = codes[i]
-        order[cursors[code]] = i
+        order[cursors[code]] = first + i
         cursors[code] += 1
 
 

@@ -1,5 +1,6 @@
 """Check what users give as sizes, and name the first bad entry."""
 
+import mmap
 import numbers
 from collections.abc import Mapping
 from typing import Any
@@ -11,6 +12,7 @@ from ._arrays import Ints
 from ._options import PLAIN
 
 MAX_SIZE = 1 << 40
+MAPPED = 1 << 24  # fewer sizes are copied, so that rewriting their file can do no harm
 BLOCK = 1 << 16  # elements that stay in the processor's cache between two passes
 
 
@@ -40,18 +42,39 @@ def as_columns(sizes: Any, label: str = "sizes") -> dict[str, Ints]:
 
 
 def as_column(values: Any, label: str) -> Ints:
-    """A private copy of `values` as uint16, uint32 or int64, whichever is the first to fit."""
+    """`values` as uint16, uint32 or int64, whichever is the first to fit.
+
+    It is a private copy, unless they are very many and mapped read-only from a file.
+    """
     array = as_numbers(values, label)
-    column: Ints = np.empty(len(array), np.uint16)
+    copies = not is_mapped(array)
+    column: Ints = np.empty(len(array), np.uint16) if copies else array
     for start in range(0, len(array), BLOCK):
         block = array[start : start + BLOCK]
         top = _upper_bound(block)
         if top is None:
             _refuse_first(block, start, label)
-        elif top >> (8 * column.itemsize):
-            column = column.astype(np.int64 if top >> 32 else np.uint32)
-        column[start : start + BLOCK] = block
+        elif copies:
+            if top >> (8 * column.itemsize):
+                column = column.astype(np.int64 if top >> 32 else np.uint32)
+            column[start : start + BLOCK] = block
     return column
+
+
+def is_mapped(array: Ints) -> bool:
+    """Whether kernels can work on this array where it lies in a file, and it is worth that."""
+    base: Any = array
+    while isinstance(base, (np.ndarray, memoryview)):
+        base = base.base if isinstance(base, np.ndarray) else base.obj
+    usable = (
+        array.dtype.isnative and np.can_cast(array.dtype, np.int64) and array.flags.c_contiguous
+    )
+    return (
+        isinstance(base, mmap.mmap)
+        and usable
+        and not array.flags.writeable
+        and len(array) >= MAPPED
+    )
 
 
 def as_numbers(values: Any, label: str) -> Ints:

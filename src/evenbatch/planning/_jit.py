@@ -8,6 +8,7 @@ Compiling costs seconds, so it waits for an input that repays it.
 import functools
 import hashlib
 import os
+import threading
 import time
 import types
 from collections.abc import Callable
@@ -26,6 +27,7 @@ _FLAGS = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True, "_nrt
 
 _unregistered: list[Callable[..., Any]] = []
 _interpreted_for = 0.0
+_first_use = threading.Lock()
 
 
 def helper(function: Callable[_P, _R]) -> Callable[_P, _R]:
@@ -60,7 +62,9 @@ def kernel(function: Callable[_P, _R]) -> Callable[_P, _R]:
         expect_work(len(args[0]))
         choice = os.environ.get("EVENBATCH_COMPILE")
         if choice == "always" or (choice != "never" and _interpreted_for > _PATIENCE):
-            return _compiled(function)(*args)
+            with _first_use:
+                compiled = _compiled(function)
+            return compiled(*args)
         start = time.perf_counter()
         result = plain(*map(_as_python, args))
         _interpreted_for += time.perf_counter() - start

@@ -16,20 +16,23 @@ _LADDER = ((False, 2), (False, 12), (True, 4), (True, 0))
 class SumPacker(Packer):
     """Adds items in random order, and closes each batch with those that fit its gap."""
 
-    def __init__(self, bounds: Bounds, items: Ints, key: int) -> None:
+    def __init__(self, bounds: Bounds, items: Ints, key: int, rung: int | None = None) -> None:
+        """With `rung`, only that one is tried. `tight` sets it to the one that won."""
         super().__init__(bounds, items, bounds.load[:, 0], key)
+        self.rung = rung
         self._weights = np.maximum((1 << 40) // bounds.caps, 1)
 
     def tight(self, enough: int) -> Packing:
-        best = self._fill(*_LADDER[0])
-        for largest_first, effort in _LADDER[1:]:
+        first, *later = range(len(_LADDER)) if self.rung is None else [self.rung]
+        best, self.rung = self._fill(*_LADDER[first]), first
+        for rung in later:
             if best.batches <= max(enough, self.fewest):
                 break
-            packing = self._fill(largest_first, effort)
+            packing = self._fill(*_LADDER[rung])
             # Mixing is given up only for a gain that shows.
             if packing.batches <= enough or packing.batches < best.batches - best.batches // 3000:
-                best = packing if effort else self.stir(packing, floors=False)
-        return best
+                best, self.rung = packing, rung
+        return best if _LADDER[self.rung][1] else self.stir(best, floors=False)
 
     def stir(self, packing: Packing, floors: bool = True) -> Packing:
         search = _LocalSearch(self, packing, floors)

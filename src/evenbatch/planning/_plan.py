@@ -3,14 +3,17 @@
 import hashlib
 import itertools
 import json
+import os
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, Literal
+from pathlib import Path
+from typing import Any, Literal, SupportsIndex
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from .._errors import PlanError
+from . import _saving
 from ._arrays import Ints
 from ._columns import names_of
 from ._composed import schedule_for
@@ -117,6 +120,7 @@ class Plan:
         self._schedule = schedule or schedule_for(problem)
         self._is_part = schedule is not None
         self._latest: tuple[int, Epoch] | None = None
+        self._file: Path | None = None
         self._fingerprint: str | None = None
         self._filler: Ints | None = None
         if self._schedule.holes and options.remainder == "fill":
@@ -224,6 +228,25 @@ class Plan:
             for name, (step, lane) in places.items()
         }
 
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Store the plan for `Plan.load`, at about 6 bytes a sample."""
+        _saving.save(self._problem, ALGORITHM, Path(path))
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> "Plan":
+        """Open a saved plan. Its arrays are mapped, so the processes of a machine share them.
+
+        A pickle of it, or of a sampler made from it, holds only the file's path.
+        """
+        plan = cls._of(_saving.load(ALGORITHM, Path(path)))
+        plan._file = Path(path).absolute()
+        return plan
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        if self._file is None:
+            return super().__reduce_ex__(protocol)
+        return _reopened, (self._file, self._problem.options, self.fingerprint)
+
     def __repr__(self) -> str:
         options = self._problem.options
         return (
@@ -239,7 +262,9 @@ class Plan:
 
     def _with_options(self, options: Options) -> "Plan":
         """A plan of the same samples, which are not sorted again."""
-        return self._of(self._problem.with_options(options))
+        plan = self._of(self._problem.with_options(options))
+        plan._file = self._file
+        return plan
 
     def _glance(self) -> tuple[Stats, bool]:
         """The stats of epoch 0's first few blocks, and whether those are all of it."""
@@ -287,3 +312,12 @@ class Plan:
     def _measures(self, number: int, rank: int | None) -> Iterator[Measures]:
         epoch = self._epoch(number)
         return (epoch.measure(*block, rank) for block in self._blocks(epoch, rank, 0))
+
+
+def _reopened(path: Path, options: Options, fingerprint: str) -> Plan:
+    plan = Plan.load(path)
+    if options != plan._problem.options:
+        plan = plan._with_options(options)
+    if plan.fingerprint != fingerprint:
+        raise PlanError(f"{path} holds another plan than when this was pickled. Save that again.")
+    return plan

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from .._errors import PlanError
-from . import _class_kernels as kernels
 from ._arrays import Ints, offsets_of, stable_order
-from ._columns import BLOCK, as_columns
+from ._columns import BLOCK, as_columns, is_mapped
 from ._cost import quantised
 from ._jit import expect_work
 from ._random import hashed, permuted
+from ._sorting import counted, sorted_indices
 
 
 class Samples:
@@ -34,7 +34,8 @@ class Samples:
         if cost is not None:
             columns.append(quantised(cost, "cost", len(columns[0]), len(columns[0])))
         expect_work(len(columns[0]))
-        self._codes, self._present, self.counts, table = _classify(columns)
+        self._codes, self._present, self._tally, table = _classify(columns)
+        self.counts: Ints = self._tally.sum(axis=0)[self._present]
         self.sizes = table[: len(named)]
         self.cost = None if cost is None else table[-1]
         if len(self) * int(self.sizes.max()) >> 61:
@@ -46,14 +47,30 @@ class Samples:
     def __len__(self) -> int:
         return len(self._codes)
 
+    def as_arrays(self) -> dict[str, Ints]:
+        codes = self._codes.astype(np.uint32 if self._present[-1] >> 16 else np.uint16, copy=False)
+        tables = {"present": self._present, "counts": self.counts, "sizes": self.sizes.ravel()}
+        return {"codes": codes, "order": self._order, **tables}
+
+    @classmethod
+    def from_arrays(
+        cls, names: tuple[str, ...], arrays: dict[str, Ints], cost: Ints | None, digest: str
+    ) -> "Samples":
+        samples = object.__new__(cls)
+        samples.names, samples.cost, samples.digest = names, cost, digest
+        samples._codes, samples._order = arrays["codes"], arrays["order"]
+        samples._present, samples.counts = arrays["present"], arrays["counts"]
+        samples.sizes = arrays["sizes"].reshape(len(names), -1)
+        expect_work(len(samples))
+        return samples
+
     def subset(self, indices: Ints) -> "Samples":
         """These samples, numbered from 0, with the same classes. Some may then be empty."""
         part = object.__new__(Samples)
         part.names, part.sizes, part.cost = self.names, self.sizes, self.cost
         part._codes, part._present = self._codes[indices], self._present
-        counts = np.zeros(self._present[-1] + 1, np.int64)
-        kernels.count_codes(part._codes, counts)
-        part.counts = counts[self._present]
+        part._tally = counted(part._codes, int(self._present[-1]) + 1)
+        part.counts = part._tally.sum(axis=0)[self._present]
         return part
 
     def classes_of(self, indices: Ints | slice) -> Ints:
@@ -101,15 +118,11 @@ class Samples:
     @functools.cached_property
     def _order(self) -> Ints:
         """All indices, class by class."""
-        cursors = np.zeros(self._present[-1] + 1, np.int64)
-        cursors[self._present] = self._starts
-        order = np.empty(len(self), np.int64 if len(self) >> 32 else np.uint32)
-        kernels.scatter_codes(self._codes, cursors, order)
-        return order
+        return sorted_indices(self._codes, self._tally)
 
 
 def _classify(columns: list[Ints]) -> tuple[Ints, Ints, Ints, Ints]:
-    """Each sample's code, the codes that occur, their counts, and their values in each column."""
+    """Each sample's code, the codes that occur, the tally of `counted`, and the codes' values."""
     codes, present, counts, values = _encode(columns[0])
     table = values[None]
     for column in columns[1:]:
@@ -126,11 +139,11 @@ def _encode(column: Ints) -> tuple[Ints, Ints, Ints, Ints]:
     """Like `_classify` for one column. Small values serve as their own codes."""
     top = int(column.max())
     if top < max(1 << 16, len(column)):
-        codes = column.astype(np.uint16 if top < 1 << 16 else np.uint32, copy=False)
-        counts = np.zeros(top + 1, np.int64)
-        kernels.count_codes(codes, counts)
-        present = np.flatnonzero(counts)
-        return codes, present, counts[present], present
+        narrow = np.uint16 if top < 1 << 16 else np.uint32
+        codes = column if is_mapped(column) else column.astype(narrow, copy=False)
+        tally = counted(codes, top + 1)
+        present = np.flatnonzero(tally.any(axis=0))
+        return codes, present, tally, present
     order = stable_order(column)
     ascending = column[order]
     firsts = np.flatnonzero(np.concatenate([[True], ascending[1:] != ascending[:-1]]))
@@ -138,7 +151,7 @@ def _encode(column: Ints) -> tuple[Ints, Ints, Ints, Ints]:
     present = np.arange(len(firsts))
     codes = np.empty(len(column), np.uint32 if len(firsts) >> 16 else np.uint16)
     codes[order] = np.repeat(present.astype(codes.dtype), counts)
-    return codes, present, counts, ascending[firsts].astype(np.int64)
+    return codes, present, counts[None], ascending[firsts].astype(np.int64)
 
 
 def _ranks_of(present: Ints) -> Ints:

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 from .._errors import PlanError
 from ..planning._columns import as_columns
 from ..planning._options import PLAIN, whole
-from . import _workers
+from ..planning._sorting import cores
 from ._measure import SPOTS, first_mismatch, measured, usual_size
 from ._protocols import stored_sizes
 from ._read import warn_all_zero
@@ -47,7 +47,7 @@ def sizes_of(
         raise PlanError("measure must be a function of a sample, such as len, without column.")
     else:
         # Once polars has run, it hangs in a forked process.
-        usual = 1 if "polars" in sys.modules else _workers.cores()
+        usual = 1 if "polars" in sys.modules else cores()
         processes = usual if workers is None else whole("workers", workers, 1)
         columns = measured(dataset, measure, cache, processes)
     for name, sizes in columns.items():

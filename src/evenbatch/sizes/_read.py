@@ -14,9 +14,10 @@ from .. import _stored
 from .._errors import PlanError
 from ..planning._arrays import Ints
 from ..planning._options import PLAIN, whole
+from ..planning._sorting import cores
 from . import _index, _registry, _workers
 from ._digest import identity
-from ._format import Format, Query, starts_with
+from ._format import Format, Query
 from ._scan import Scan, Scanned
 from ._sources import items_in, paths_in
 from .formats._lmdb import AlreadyOpen
@@ -96,7 +97,7 @@ def _scanned(source: Any, options: dict[str, Any]) -> Scanned:
     get = options.get
     asked = ("measure", "cutoff", "max_neighbors", "column", "table", "truth_table")
     query = Query.checked(*map(get, asked))
-    workers = _workers.cores() if get("workers") is None else whole("workers", get("workers"), 1)
+    workers = cores() if get("workers") is None else whole("workers", get("workers"), 1)
     paths = paths_in(source)
     with _registry.explained(source, "a source of sizes"):
         if all(_is_index(path) for path in paths):
@@ -116,7 +117,7 @@ def _scanned(source: Any, options: dict[str, Any]) -> Scanned:
 
 
 def _is_index(path: Path) -> bool:
-    return path.is_file() and (path.suffix == _index.SUFFIX or starts_with(path, _stored.MAGIC))
+    return path.is_file() and (path.suffix == _index.SUFFIX or _stored.is_stored(path))
 
 
 def _open_index(path: Path, query: Query) -> Ints:

@@ -20,10 +20,6 @@ Task = Callable[[], Any]
 _tasks: Sequence[Task] = ()  # in a worker
 
 
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
 def run(tasks: Sequence[Task], workers: int, ray: str | None = None) -> Iterator[tuple[int, Any]]:
     """Each task's number and result, as they finish."""
     if ray is not None and tasks:

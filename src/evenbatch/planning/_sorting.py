@@ -1,0 +1,49 @@
+"""Counting sort of small codes: the one pass over all samples that a plan cannot do without."""
+
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+
+from . import _class_kernels as kernels
+from ._arrays import Ints
+
+_THREADED_SAMPLES, _MAX_THREADS = 1 << 22, 4
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def counted(codes: Ints, width: int) -> Ints:
+    """How often each code below `width` occurs, with a row for each stretch of the samples."""
+    parts = min(cores(), _MAX_THREADS) if len(codes) >= max(_THREADED_SAMPLES, 64 * width) else 1
+    table = np.zeros((parts, width), np.int64)
+    _each_stretch(codes, parts, lambda part, some, _: kernels.count_codes(some, table[part]))
+    return table
+
+
+def sorted_indices(codes: Ints, table: Ints) -> Ints:
+    """A stable argsort, from the `table` of `counted`. Any number of stretches gives the same."""
+    totals = table.sum(axis=0)
+    cursors = np.cumsum(totals) - totals + np.cumsum(table, axis=0) - table
+    order = np.empty(len(codes), np.int64 if len(codes) >> 32 else np.uint32)
+
+    def scatter(part: int, some: Ints, first: int) -> None:
+        kernels.scatter_codes(some, first, cursors[part], order)
+
+    _each_stretch(codes, len(table), scatter)
+    return order
+
+
+def _each_stretch(codes: Ints, parts: int, work: Callable[[int, Ints, int], None]) -> None:
+    def run(part: int) -> None:
+        first = len(codes) * part // parts
+        work(part, codes[first : len(codes) * (part + 1) // parts], first)
+
+    if parts == 1:
+        return run(0)
+    # The threads end with the call, so a later fork cannot inherit one's lock.
+    with ThreadPoolExecutor(parts) as pool:
+        list(pool.map(run, range(parts)))
