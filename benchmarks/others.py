@@ -86,7 +86,7 @@ def pyg_job(atoms: np.ndarray) -> tuple[Maker, dict[str, Any]]:
     from torch_geometric.loader import DynamicBatchSampler
 
     graphs = [SimpleNamespace(num_nodes=n) for n in atoms.tolist()]
-    return lambda _: DynamicBatchSampler(graphs, 256, shuffle=True), {"max_total": 256}
+    return lambda _: iter(DynamicBatchSampler(graphs, 256, shuffle=True)), {"max_total": 256}
 
 
 JOBS = [

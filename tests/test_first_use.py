@@ -3,6 +3,9 @@
 import shutil
 
 import launch
+import pytest
+
+from evenbatch.planning import _machine_code
 
 
 def test_small_plans_load_neither_torch_nor_numba():
@@ -30,4 +33,20 @@ def test_kernels_compile_where_no_cache_can_be_written(tmp_path):
         env={**blocked, "PYTHONPATH": str(tmp_path)},
     )
     assert done.stdout.split() == [str(package / "__init__.py"), "8"]
-    assert not list(tmp_path.rglob("*.nbi"))
+    assert not [*tmp_path.rglob("*.nbi"), *tmp_path.rglob("*.kernel")]
+
+
+@pytest.mark.skipif(not _machine_code.SUPPORTED, reason="Numba's own cache is used here")
+def test_later_processes_need_no_numba_and_damaged_code_is_compiled_again(tmp_path):
+    def run():
+        program = (
+            "import sys, evenbatch; plan = evenbatch.Plan([1] * 30_000, batch_size=8)\n"
+            "print(next(plan.batches()).sum(), 'numba' in sys.modules)"
+        )
+        return launch.python("-c", program, env={"NUMBA_CACHE_DIR": str(tmp_path)}).stdout.split()
+
+    total, compiled = run()
+    assert compiled == "True" and run() == [total, "False"]
+    for path in tmp_path.rglob("*.kernel"):
+        path.write_bytes(path.read_bytes()[:-20])
+    assert run() == [total, "True"] and run() == [total, "False"]

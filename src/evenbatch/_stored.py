@@ -28,6 +28,12 @@ _BLOCK = 1 << 20
 Array = NDArray[Any]
 
 
+def cache_folder() -> Path:
+    if chosen := os.environ.get("EVENBATCH_CACHE"):
+        return Path(chosen)
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "evenbatch")
+
+
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[IO[bytes]]:
     """A file that takes the place of `path` once it is whole, so that readers never see a part."""

@@ -147,7 +147,7 @@ class ParquetFiles(Dataset):
         return self.sizes[indices]
 
 
-@pytest.mark.parametrize(("mode", "held"), zip(MODES, [1, 2, 3, 1, 2, 1], strict=True))
+@pytest.mark.parametrize(("mode", "held"), [*zip(MODES, [1, 2, 3, 1, 2, 1], strict=True)])
 def test_real_reads_in_real_workers(tmp_path, mode, held):
     dataset = ParquetFiles(tmp_path, [100, 0, 37, 250, 3] * 4, held)
     chunks, seen = Chunks(in_memory=held, loader_workers=2), []

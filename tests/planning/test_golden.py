@@ -2,16 +2,20 @@
 
 import hashlib
 import json
+import os
 import random
 from pathlib import Path
 
+import launch
 import numpy as np
 import pytest
 from oracle import all_batches
 
 from evenbatch import Chunks, Plan
+from evenbatch.planning import _jit, _machine_code
 
-GOLDEN = Path(__file__).parent.parent / "golden" / "plans.json"
+HERE = Path(__file__)
+GOLDEN = HERE.parent.parent / "golden" / "plans.json"
 
 
 def spread(count, top):
@@ -55,6 +59,22 @@ def pinned(name):
 def test_golden_plan(name, compile_, monkeypatch):
     monkeypatch.setenv("EVENBATCH_COMPILE", compile_)
     assert pinned(name) == json.loads(GOLDEN.read_text())[name]
+    assert not (_machine_code.SUPPORTED and _jit._dispatcher.cache_info().currsize)
+
+
+def test_numbas_own_dispatcher_gives_the_same_plans():
+    """As on machines for which no object code is kept."""
+    launch.python(
+        "-c",
+        "import json, evenbatch.planning._machine_code as code; code.SUPPORTED = False\n"
+        "from test_golden import GOLDEN, pinned\n"
+        "for name in ('floor', 'padded cap', 'count'):\n"
+        "    assert pinned(name) == json.loads(GOLDEN.read_text())[name]",
+        env={
+            "EVENBATCH_COMPILE": "always",
+            "PYTHONPATH": os.pathsep.join(map(str, HERE.parents[:2])),
+        },
+    )
 
 
 def test_global_random_state_is_left_alone():

@@ -17,12 +17,15 @@ from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 
+from . import _machine_code
+
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
 
 _MASK = (1 << 63) - 1
 _LARGE_INPUT = 20_000  # elements in a kernel's first argument
 _PATIENCE = 2.0  # seconds of interpreting, over the life of the process
+_LINKING_INPUT, _LINKING_PATIENCE = 1_000, 0.02  # the same, for code that is compiled already
 _FLAGS = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True, "_nrt": False}
 
 _unregistered: list[Callable[..., Any]] = []
@@ -55,18 +58,27 @@ def expect_work(elements: int) -> None:
 
 def kernel(function: Callable[_P, _R]) -> Callable[_P, _R]:
     """Make `function` a kernel. It takes positional arguments, an array first."""
+    ready: dict[tuple[Any, ...], Callable[..., Any] | None] = {}
+
+    def compiled(args: tuple[Any, ...], build: bool) -> Callable[..., Any] | None:
+        kinds = tuple(map(_kind, args))
+        if kinds not in ready or (build and not ready[kinds]):
+            with _first_use:
+                ready[kinds] = ready.get(kinds) or _compiled(function, args, build)
+        return ready[kinds]
 
     @functools.wraps(function)
     def run(*args: Any) -> Any:
         global _interpreted_for
         expect_work(len(args[0]))
-        choice = os.environ.get("EVENBATCH_COMPILE")
-        if choice == "always" or (choice != "never" and _interpreted_for > _PATIENCE):
-            with _first_use:
-                compiled = _compiled(function)
-            return compiled(*args)
+        args = tuple(arg if isinstance(arg, np.ndarray) else int(arg) for arg in args)
+        choice = _choice()
+        build = choice == "always" or _interpreted_for > _PATIENCE
+        look = build or _interpreted_for > _LINKING_PATIENCE or len(args[0]) > _LINKING_INPUT
+        if look and choice != "never" and (fast := compiled(args, build)):
+            return fast(*args)
         start = time.perf_counter()
-        result = plain(*map(_as_python, args))
+        result = plain(*(arg.data if isinstance(arg, np.ndarray) else arg for arg in args))
         _interpreted_for += time.perf_counter() - start
         return result
 
@@ -75,28 +87,60 @@ def kernel(function: Callable[_P, _R]) -> Callable[_P, _R]:
     return wrapped
 
 
-def _as_python(argument: Any) -> Any:
-    if isinstance(argument, np.ndarray):
-        return argument.data
-    return argument.item() if isinstance(argument, np.generic) else argument
+def _choice() -> str | None:
+    if os.environ.get("NUMBA_DISABLE_JIT", "0") not in ("", "0"):
+        return "never"
+    return os.environ.get("EVENBATCH_COMPILE")
+
+
+def _kind(arg: Any) -> Any:
+    """All that Numba tells arguments apart by."""
+    if not isinstance(arg, np.ndarray):
+        return None
+    flags = arg.flags
+    return arg.dtype.str, arg.ndim, flags.c_contiguous, flags.aligned, flags.writeable
+
+
+def _compiled(
+    function: Callable[..., Any], args: tuple[Any, ...], build: bool
+) -> Callable[..., Any] | None:
+    """`function` for arguments of these kinds. Without `build`, only if that is quick."""
+    if _machine_code.SUPPORTED:
+        name = f"{function.__name__} {_source_digest()} {[*map(_kind, args)]}"
+        if (found := _machine_code.find(name)) or not build:
+            return found
+        numba = _numba()
+        signature = tuple(map(numba.typeof, args))
+        bare = numba.njit([signature], no_cpython_wrapper=True, **_FLAGS)(function)
+        symbol = bare.overloads[signature].fndesc.mangled_name
+        if kept := _machine_code.keep(name, bare.inspect_llvm(signature), symbol, args):
+            return kept
+    return _dispatcher(function) if build else None
 
 
 @functools.cache
-def _compiled(function: Callable[..., Any]) -> Any:
-    numba = _numba()
-    while _unregistered:
-        numba.extending.register_jitable(forceinline=True, **_FLAGS)(_unregistered.pop())
+def _dispatcher(function: Callable[..., Any]) -> Callable[..., Any]:
+    """The ordinary way, which works on any machine."""
     # Numba's cache watches only the kernel's own file, not its helpers'. The name covers both.
     named = types.FunctionType(function.__code__, function.__globals__, function.__name__)
     named.__qualname__ = f"{function.__name__}_{_source_digest()}"
     try:
-        return numba.njit(cache=True, **_FLAGS)(named)
+        dispatcher: Callable[..., Any] = _numba().njit(cache=True, **_FLAGS)(named)
     except RuntimeError:  # no cache folder is writable
-        return numba.njit(**_FLAGS)(named)
+        dispatcher = _numba().njit(**_FLAGS)(named)
+    return dispatcher
+
+
+def _numba() -> Any:
+    """Numba, once it knows every helper."""
+    numba = _imported_numba()
+    while _unregistered:
+        numba.extending.register_jitable(forceinline=True, **_FLAGS)(_unregistered.pop())
+    return numba
 
 
 @functools.cache
-def _numba() -> Any:
+def _imported_numba() -> Any:
     import numba.extending
 
     numba.extending.overload(wrapping_product, strict=False)(lambda a, b: _unsigned_product)
@@ -105,5 +149,6 @@ def _numba() -> Any:
 
 @functools.cache
 def _source_digest() -> str:
-    sources = [Path(__file__), *sorted(Path(__file__).parent.glob("_*_kernels.py"))]
-    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:8]
+    here = Path(__file__)
+    sources = [here, here.with_name("_machine_code.py"), *sorted(here.parent.glob("_*_kernels.py"))]
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:16]

@@ -19,15 +19,9 @@ KIND, VERSION = "size index", 1
 SUFFIX = ".sizes"
 
 
-def cache_folder() -> Path:
-    if chosen := os.environ.get("EVENBATCH_CACHE"):
-        return Path(chosen)
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "evenbatch")
-
-
 def folders_for(data: Path) -> list[Path]:
     """Beside the data, hidden from the globs that dataset classes use; then the user's cache."""
-    return [(data if data.is_dir() else data.parent) / ".evenbatch", cache_folder()]
+    return [(data if data.is_dir() else data.parent) / ".evenbatch", _stored.cache_folder()]
 
 
 def first_writable(folders: list[Path]) -> Path:

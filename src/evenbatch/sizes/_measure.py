@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from .. import _stored
 from .._errors import PlanError
 from ..planning._arrays import ceil_div
 from ..planning._columns import as_columns
@@ -29,7 +30,7 @@ def measured(dataset: Any, measure: Measure, cache: bool | str, workers: int) ->
     if cache:
         key = cache if isinstance(cache, str) else _key(dataset, measure)
         name = f"scan-{_index.name_of(key, len(dataset))}{_index.SUFFIX}"
-        target = _index.first_writable([_index.cache_folder()]) / name
+        target = _index.first_writable([_stored.cache_folder()]) / name
     with _index.sole_writer(target):
         found = _index.read_if_sound(target) if target else None
         if found and not first_mismatch(dataset, found[1], measure, SPOTS):
