@@ -1,11 +1,15 @@
 """Small operations on flat integer arrays."""
 
+from collections.abc import Callable, Iterator
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 Ints = NDArray[Any]
+
+BLOCK = 1 << 16  # elements that stay in the processor's cache between two passes
 
 
 class Batches(NamedTuple):
@@ -58,6 +62,25 @@ def ranges(starts: Ints, counts: Ints) -> Ints:
     result: Ints = np.repeat(starts - offsets[:-1], counts)
     result += np.arange(offsets[-1])
     return result
+
+
+def in_blocks(count: int, top: int, make: Callable[[slice], Ints]) -> Ints:
+    """`make(slice(0, count))`, whose values reach `top` at most, with no large temporary."""
+    result = np.empty(count, narrow(top))
+    for start in range(0, count, BLOCK):
+        block = slice(start, min(start + BLOCK, count))
+        result[block] = make(block)
+    return result
+
+
+def narrow(top: int) -> type[Any]:
+    return np.int64 if top >> 32 else np.uint32 if top >> 16 else np.uint16
+
+
+def spans(offsets: Ints) -> Iterator[tuple[int, int]]:
+    """Cut the runs between `offsets` into groups of about a block: the first run, and the stop."""
+    firsts = np.searchsorted(offsets[:-1], np.arange(0, max(int(offsets[-1]), 1), BLOCK))
+    return pairwise(np.union1d(firsts, [len(offsets) - 1]).tolist())
 
 
 def even_parts(total: int, parts: int) -> Ints:

@@ -1,7 +1,7 @@
 """The schedule under `max_total`, with chunks."""
 
 from .._errors import PlanError
-from ._arrays import Ints, ceil_div
+from ._arrays import Ints, ceil_div, in_blocks
 from ._bounds import Bounds
 from ._capped import filler_for
 from ._chunk_packing import ChunkPacking, Missed
@@ -76,9 +76,11 @@ class ChunkCappedSchedule:
         problem = self._problem
         order, ends = chunk_order(problem, self._drops, key)
         streams = Streams.of(problem.options, self._batches)
-        classes = problem.samples.classes_of(order)
+        classes_of = problem.samples.classes_of
+        classes = in_blocks(len(order), len(problem.counts), lambda at: classes_of(order[at]))
         packing = ChunkPacking(self._bounds, classes, ends, self._batches, bool(greedy), key)
         made, groups = packing.run(streams.counts)
+        del packing, classes
         period = self._batches * (problem.options.in_memory or 1) // len(ends)
         heights = streams.heights(problem.options, period, True, key)
         return ListedEpoch(problem, in_steps(problem, order, made, groups, streams, heights))

@@ -2,13 +2,13 @@
 
 import numpy as np
 
-from ._arrays import Batches, Ints, descending_within, group, offsets_of, owners_of, ranges
+from ._arrays import Batches, Ints, descending_within, offsets_of, owners_of, ranges, spans
 from ._counted import step_counts
 from ._listed import ListedEpoch
 from ._padding import blended
 from ._problem import Problem
-from ._random import derive, shuffled_runs
-from ._streams import Streams, chunk_order, in_steps
+from ._random import derive, shuffle_runs
+from ._streams import Streams, chunk_order, in_steps, positions
 
 
 class ChunkCountedSchedule:
@@ -32,7 +32,7 @@ class ChunkCountedSchedule:
         problem, offsets, key = self._problem, self._offsets, self._problem.key(number)
         order, chunk_ends = chunk_order(problem, len(problem.samples) - int(offsets[-1]), key)
         ends = self._pool_ends(chunk_ends)
-        made = Batches(shuffled_runs(ends, derive(key, "pools")), offsets)
+        made = Batches(shuffle_runs(positions(len(order)), ends, derive(key, "pools")), offsets)
         ends = np.union1d(ends, self._window_ends())
 
         first, last = (
@@ -49,7 +49,7 @@ class ChunkCountedSchedule:
             problem.options, period * len(first) // len(order), not shared, key
         )
         if problem.options.padded:
-            made = self._by_length(order, made, ends, chunk_ends if shared else ends, heights, key)
+            self._by_length(order, made, ends, chunk_ends if shared else ends, heights, key)
         # A batch that spans pools keeps its place. The others trade with those of their count.
         groups = first * (made.counts.max() + 1) + made.counts
         groups = np.where(first == last, groups, groups.max() + 1 + np.arange(len(first)))
@@ -70,23 +70,30 @@ class ChunkCountedSchedule:
 
     def _by_length(
         self, order: Ints, made: Batches, ends: Ints, sorted_ends: Ints, heights: Ints, key: int
-    ) -> Batches:
-        """Give each pool's longest samples to its highest places.
+    ) -> None:
+        """Give each pool's longest samples to its highest places, in place.
 
         A batch that spans two pools has one height, so it gets like lengths from both.
         """
-        problem = self._problem
-        classes = problem.samples.classes_of(order[made.members])
-        pool = owners_of(np.diff(sorted_ends, prepend=0))
-        by_length = descending_within(pool, problem.length_rank[classes])
-        cuts = np.union1d(made.offsets, ends)
-        batch = np.searchsorted(made.offsets, cuts[:-1], side="right") - 1
-        pieces = descending_within(pool[cuts[:-1]], heights[batch])
-        counts = np.diff(cuts)[pieces]
-        load = np.ascontiguousarray(problem.lengths.T[classes])
-        runs = Batches(by_length, offsets_of(counts))
-        members = made.members[blended(runs, load, derive(key, "blend"), stops=sorted_ends[pool])]
-        return group(members, np.repeat(batch[pieces], counts), len(heights))
+        problem, edges = self._problem, np.concatenate([[0], sorted_ends])
+        inside = ends[made.offsets[np.searchsorted(made.offsets, ends)] != ends]
+        all_cuts = np.insert(made.offsets, np.searchsorted(made.offsets, inside), inside)
+        for first, stop in spans(edges):
+            start, end = edges[first], edges[stop]
+            members = made.members[start:end]
+            classes = problem.samples.classes_of(order.take(members))
+            pool = owners_of(np.diff(edges[first : stop + 1]))
+            cuts = all_cuts[np.searchsorted(all_cuts, start) : np.searchsorted(all_cuts, end) + 1]
+            batch = np.searchsorted(made.offsets, cuts[:-1], side="right") - 1
+            pieces = descending_within(pool[cuts[:-1] - start], heights[batch])
+            counts = np.diff(cuts)[pieces]
+            runs = Batches(
+                descending_within(pool, problem.length_rank[classes]), offsets_of(counts)
+            )
+            load = np.ascontiguousarray(problem.lengths.take(classes, axis=1).T)
+            stops = sorted_ends[first + pool] - start
+            mixed = blended(runs, load, derive(key, "blend") ^ first, stops=stops)
+            made.members[ranges(cuts[pieces], counts)] = members[mixed]
 
 
 def _typical(lengths: Ints) -> int:

@@ -2,11 +2,12 @@
 
 import numpy as np
 
-from ._arrays import Batches, Ints, group, join, offsets_of
+from ._arrays import BLOCK, Batches, Ints, group, join, offsets_of
 from ._bounds import Bounds
 from ._fitting import packer_for
 from ._packer import Packer, Packing
 from ._random import derive
+from ._streams import positions
 
 
 class Missed(Exception):
@@ -28,8 +29,9 @@ class ChunkPacking:
     ) -> None:
         self._bounds, self._classes, self._greedy, self._key = bounds, classes, greedy, key
         # The next chunk is the last, so that what is not used can be put back.
-        self._chunks = np.split(np.arange(len(classes)), ends[:-1])[::-1]
-        self._volume = self._volume_of(np.arange(len(classes)))  # not yet in a closed batch
+        everything = positions(len(classes))
+        self._chunks = np.split(everything, ends[:-1])[::-1]
+        self._volume = self._volume_of(everything)  # not yet in a closed batch
         self._samples, self._batches = len(classes), batches
         self._made: list[Batches] = []
 
@@ -61,12 +63,13 @@ class ChunkPacking:
         return self._samples - self._batches
 
     def _volume_of(self, samples: Ints) -> Ints:
-        counts = np.bincount(self._classes[samples]) if len(samples) > 1 << 20 else None
-        load = self._bounds.load
-        volume: Ints = (
-            load[self._classes[samples]].sum(0) if counts is None else counts @ load[: len(counts)]
-        )
+        volume = np.zeros_like(self._bounds.caps)
+        for start in range(0, len(samples), BLOCK):
+            volume += self._load_of(samples[start : start + BLOCK]).sum(axis=0)
         return volume
+
+    def _load_of(self, samples: Ints) -> Ints:
+        return self._bounds.load.take(self._classes.take(samples), axis=0)
 
     def _needs(self, volume: Ints) -> float:
         return float((volume / self._bounds.caps).max())
@@ -99,7 +102,7 @@ class ChunkPacking:
         """Add `offered` samples in their order, skipping those that do not fit, until `aim`."""
         bounds = self._bounds
         for _ in range(4):
-            load = bounds.load[self._classes[np.concatenate([batch, offered])]]
+            load = self._load_of(np.concatenate([batch, offered]))
             count = np.arange(1, len(load) + 1)
             totals = (
                 np.maximum.accumulate(load) * count[:, None] if bounds.padded else load.cumsum(0)
@@ -126,13 +129,14 @@ class ChunkPacking:
         pool, pace = np.concatenate(chunks), self._pace
         size = len(pool)
         if left < self._batches:  # leave the later streams their share
-            needs = (self._bounds.load[self._classes[pool]].cumsum(0) / self._bounds.caps).max(1)
+            needs = (self._load_of(pool).cumsum(0) / self._bounds.caps).max(1)
             # Padding varies by pool, and a stream cannot make up for the next one's bad luck.
             lead = 1.02 if self._bounds.padded and not self._bounds.floors.any() else 1
             size = int(np.searchsorted(needs, left * pace * lead + 1e-9, side="right"))
             size = min(max(size, left), left + self._spare, len(pool))
         while True:
-            packer = packer_for(self._bounds, self._classes[pool[:size]], self._next_key())
+            items = self._classes.take(pool[:size]).astype(np.int64)
+            packer = packer_for(self._bounds, items, self._next_key())
             needs_now = self._needs(packer.load.sum(axis=0))
             paced = min(
                 max(int(needs_now / max(pace, 1e-9) + 1e-6), size - self._spare), size, left

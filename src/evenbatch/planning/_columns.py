@@ -8,12 +8,11 @@ from typing import Any
 import numpy as np
 
 from .._errors import PlanError
-from ._arrays import Ints
+from ._arrays import BLOCK, Ints
 from ._options import PLAIN
 
 MAX_SIZE = 1 << 40
 MAPPED = 1 << 24  # fewer sizes are copied, so that rewriting their file can do no harm
-BLOCK = 1 << 16  # elements that stay in the processor's cache between two passes
 
 
 def names_of(sizes: Any) -> tuple[str, ...]:

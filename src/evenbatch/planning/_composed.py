@@ -95,7 +95,7 @@ class DrawnSchedule:
         if problem.options.max_total and (self._draws.varies or problem.options.in_memory):
             first, self._steps = self._steps, self._enough_steps()
             if self._steps != first:
-                self._first = PartsSchedule(problem, self._draws.of(0), 0, self._steps)
+                self._first = PartsSchedule(problem, self._first.parts, 0, self._steps)
         self.steps, self.holes = self._first.steps, self._first.holes
 
     def epoch(self, number: int) -> PartsSchedule:
@@ -118,16 +118,17 @@ class DrawnSchedule:
         names, caps = problem.samples.names, problem.options.max_total or {}
         share = np.max([problem.lengths[names.index(n)] / cap for n, cap in caps.items()], axis=0)
         share = np.ceil(np.minimum(share, 1) * 65536).astype(np.int64)
-        totals = [
-            [share[problem.samples.classes_of(part)].sum() for part in draws.of(epoch)]
-            for epoch in range(min(max(_WEIGHED_SAMPLES // draws.count, 3), 64))
-        ]
+        weighed = min(max(_WEIGHED_SAMPLES // draws.count, 3), 64)
+        totals = [draws.totals(epoch, share) for epoch in range(weighed)]
         # On one rank the steps are the batches, with no rounding to hide how many are needed.
         single = problem.with_options(
             dataclasses.replace(problem.options, num_replicas=1, accumulation_steps=1)
         )
         count = min(max(_PROBED_SAMPLES // draws.count, 1), 16)
-        probes = [PartsSchedule(single, draws.of(epoch), epoch) for epoch in range(count)]
+        probes = [
+            PartsSchedule(single, draws.of(epoch) if epoch else self._first.parts, epoch)
+            for epoch in range(count)
+        ]
         steps = []
         for part, seen in enumerate(np.array(totals).T):
             room = (seen.max() + np.ptp(seen) // 2 - seen[:count]) // 65536 + 1

@@ -1,11 +1,14 @@
 """Which samples an epoch draws, under `weights` and `num_samples`."""
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from .._errors import PlanError
-from ._arrays import Ints, offsets_of, owners_of, ranges, stable_order
+from ._arrays import BLOCK, Ints, in_blocks, narrow, offsets_of, owners_of, ranges, stable_order
 from ._problem import Problem
 from ._random import derive, hashed, permuted
+from ._sorting import encoded, sorted_indices
 
 _BITS = 40  # of the fraction in a source's share of an epoch
 _ONE = 1 << _BITS
@@ -20,15 +23,16 @@ class Draws:
     """
 
     def __init__(self, problem: Problem) -> None:
-        self._problem = problem
         options, (_, sources, weights) = problem.options, problem.grouping
-        classes = problem.samples.classes_of(slice(None))
-        source = owners_of(np.array([len(classes)]) if sources is None else sources)
+        self._key, self._apart = derive(options.seed, "queues"), options.one_source_per_batch
         per_sample = weights is not None and sources is None
         if per_sample and weights is not None:
-            weights, source = np.unique(weights, return_inverse=True)
-        kept = np.flatnonzero(problem.counts[classes])
-        sizes = np.bincount(source[kept], minlength=1 if weights is None else len(weights))
+            weights, source, counts = np.unique(weights, return_inverse=True, return_counts=True)
+        else:
+            counts = np.array([len(problem.samples)]) if sources is None else sources
+            source = np.repeat(np.arange(len(counts), dtype=narrow(len(counts))), counts)
+        self._members, self._runs, self._classes, run_source = _queued(problem, source)
+        sizes = np.diff(self._runs[np.searchsorted(run_source, np.arange(len(counts) + 1))])
         shares = sizes if weights is None else weights * sizes if per_sample else weights
         if len(empty := np.flatnonzero((shares > 0) & (sizes == 0))) or not shares.any():
             which = f"Source {empty[0]} has a weight" if len(empty) else "The weights leave"
@@ -36,16 +40,10 @@ class Draws:
                 f"{which} but no sample to draw. Correct the weights, or raise the cap."
             )
 
-        rank = problem.length_rank[classes[kept]]
-        queue = stable_order(classes[kept])
-        queue = queue[stable_order(rank[queue])]
-        self._members = kept[queue[stable_order(source[kept][queue])]]
-        change = np.diff(classes[self._members]) | np.diff(source[self._members])
-        self._runs = np.concatenate([[0], np.flatnonzero(change) + 1, [len(kept)]])
         # Sources of like size stand together, so that their roundings cancel in the total.
         drawn = np.flatnonzero(shares)
         starts = offsets_of(sizes)[drawn]
-        typical = problem.length_rank[classes[self._members[starts + sizes[drawn] // 2]]]
+        typical = problem.length_rank[self._classes[self._run_at(starts + sizes[drawn] // 2)]]
         self.sources = drawn[stable_order(typical)]
         self._starts, self._sizes = offsets_of(sizes)[self.sources], sizes[self.sources]
         self._strides = _golden_strides(self._sizes)
@@ -62,22 +60,49 @@ class Draws:
 
     def of(self, epoch: int) -> list[Ints]:
         """The epoch's samples, ascending: in one part, or in one for each source that has any."""
+        counts, blocks = self._walk(epoch)
+        samples = np.empty(self.count, self._members.dtype)
+        for start, (_, lap, place) in zip(range(0, self.count, BLOCK), blocks, strict=True):
+            run = self._run_at(place)
+            first, keys = self._runs[run], hashed(self._key, run << 31 ^ lap)
+            first += permuted(place - first, self._runs[run + 1] - first, keys)
+            samples[start : start + BLOCK] = self._members.take(first)
+        parts = np.split(samples, np.cumsum(counts)[:-1]) if self._apart else [samples]
+        return [np.sort(part).astype(np.int64) for part in parts if len(part)]
+
+    def totals(self, epoch: int, values: Ints) -> Ints:
+        """The sum of `values`, which has an entry a class, over each part of `of(epoch)`."""
+        counts, blocks = self._walk(epoch)
+        totals, by_run = np.zeros(len(counts), np.int64), values[self._classes]
+        for source, _, place in blocks:
+            firsts = np.flatnonzero(np.diff(source, prepend=-1))
+            totals[source[firsts]] += np.add.reduceat(by_run[self._run_at(place)], firsts)
+        result: Ints = totals[counts > 0] if self._apart else totals.sum(keepdims=True)
+        return result
+
+    def _walk(self, epoch: int) -> tuple[Ints, Iterator[tuple[Ints, Ints, Ints]]]:
+        """Each source's number of draws, and block by block each draw's source, lap and place."""
         before = self._drawn_before(epoch)
         counts = (self._drawn_before(epoch + 1) - before).astype(np.int64)
-        laps, places = (before // self._sizes % (1 << 31), before % self._sizes)
-        sizes, key = np.repeat(self._sizes, counts), derive(self._problem.options.seed, "queues")
-        lap, place = np.divmod(ranges(places.astype(np.int64), counts), sizes)
-        lap += np.repeat(laps.astype(np.int64), counts)
-        turn = np.repeat(hashed(key, self.sources) % self._sizes, counts)
-        place = (place * np.repeat(self._strides, counts) + turn) % sizes
-        place += np.repeat(self._starts, counts)
-        run = np.searchsorted(self._runs, place, side="right") - 1
-        first = self._runs[run]
-        keys = hashed(key, run << 31 ^ lap)
-        samples = self._members[first + permuted(place - first, self._runs[run + 1] - first, keys)]
-        if not self._problem.options.one_source_per_batch:
-            return [np.sort(samples)]
-        return [np.sort(part) for part in np.split(samples, np.cumsum(counts)[:-1]) if len(part)]
+        laps = (before // self._sizes % (1 << 31)).astype(np.int64)
+        offsets, places = offsets_of(counts), (before % self._sizes).astype(np.int64)
+        turns = hashed(self._key, self.sources) % self._sizes
+
+        def block(start: int) -> tuple[Ints, Ints, Ints]:
+            low, high = np.searchsorted(offsets, [start, start + BLOCK], side="right") - 1
+            edges = offsets[low : high + 2].clip(start, start + BLOCK)
+            some = slice(low, low + len(edges) - 1)
+            source = low + owners_of(np.diff(edges))
+            nth = ranges(places[some] + edges[:-1] - offsets[some], np.diff(edges))
+            sizes = self._sizes[source]
+            lap, place = np.divmod(nth, sizes)
+            place = (place * self._strides[source] + turns[source]) % sizes
+            return source, lap + laps[source], place + self._starts[source]
+
+        return counts, map(block, range(0, self.count, BLOCK))
+
+    def _run_at(self, places: Ints) -> Ints:
+        return np.searchsorted(self._runs, places, side="right") - 1
 
     def _drawn_before(self, epoch: int) -> Ints:
         """Each source's draws in the earlier epochs, without going through those.
@@ -96,6 +121,30 @@ class Draws:
                 mirrored += _ONE >> (bit + 1)
         drawn: Ints = np.diff(total)
         return drawn
+
+
+def _queued(problem: Problem, source: Ints) -> tuple[Ints, Ints, Ints, Ints]:
+    """The samples by source, then from short to long, in runs of one class and source.
+
+    Also the runs' offsets, classes and sources. Skipped samples stand behind the last run.
+    """
+    by_length = stable_order(problem.length_rank)
+    width = len(by_length)
+    skipped = (int(source.max()) + 1) * width
+    rank = np.empty(width, np.int64)
+    rank[by_length] = np.arange(width)
+    rank[problem.counts == 0] = skipped
+
+    def keys(at: slice) -> Ints:
+        key = source[at].astype(np.int64) * width + rank.take(problem.samples.classes_of(at))
+        result: Ints = np.minimum(key, skipped)
+        return result
+
+    codes, present, tally, values = encoded(in_blocks(len(source), skipped, keys))
+    kept = values < skipped
+    runs = offsets_of(tally.sum(axis=0)[present[kept]])
+    sources, ranks = np.divmod(values[kept], width)
+    return sorted_indices(codes, tally), runs, by_length[ranks], sources
 
 
 def _golden_strides(sizes: Ints) -> Ints:

@@ -45,6 +45,10 @@ def shuffled(count: int, key: int) -> Ints:
 
 def shuffled_runs(ends: Ints, key: int) -> Ints:
     """`range(ends[-1])`, shuffled inside each of the runs that stop at `ends`."""
-    values = np.arange(ends[-1], dtype=np.int64)
+    return shuffle_runs(np.arange(ends[-1], dtype=np.int64), ends, key)
+
+
+def shuffle_runs(values: Ints, ends: Ints, key: int) -> Ints:
+    """Apply the permutation of `shuffled_runs` to `values`, in place."""
     kernels.shuffle_runs(values, ends, key)
     return values

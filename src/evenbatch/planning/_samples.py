@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from .._errors import PlanError
-from ._arrays import Ints, offsets_of, stable_order
-from ._columns import BLOCK, as_columns, is_mapped
+from ._arrays import BLOCK, Ints, in_blocks, offsets_of
+from ._columns import as_columns
 from ._cost import quantised
 from ._jit import expect_work
 from ._random import hashed, permuted
-from ._sorting import counted, sorted_indices
+from ._sorting import counted, encoded, sorted_indices
 
 
 class Samples:
@@ -36,7 +36,7 @@ class Samples:
         expect_work(len(columns[0]))
         self._codes, self._present, self._tally, table = _classify(columns)
         self.counts: Ints = self._tally.sum(axis=0)[self._present]
-        self.sizes = table[: len(named)]
+        self.sizes = np.ascontiguousarray(table[: len(named)])
         self.cost = None if cost is None else table[-1]
         if len(self) * int(self.sizes.max()) >> 61:
             raise PlanError(
@@ -74,7 +74,7 @@ class Samples:
         return part
 
     def classes_of(self, indices: Ints | slice) -> Ints:
-        result: Ints = self._class_of_code[self._codes[indices]]
+        result: Ints = self._class_of_code.take(self._codes[indices])
         return result
 
     def first_of(self, wanted: Ints) -> int:
@@ -122,36 +122,23 @@ class Samples:
 
 
 def _classify(columns: list[Ints]) -> tuple[Ints, Ints, Ints, Ints]:
-    """Each sample's code, the codes that occur, the tally of `counted`, and the codes' values."""
-    codes, present, counts, values = _encode(columns[0])
+    """Like `encoded`, with a row of values for each column."""
+    codes, present, tally, values = encoded(columns[0])
     table = values[None]
     for column in columns[1:]:
-        other_codes, other_present, _, other_values = _encode(column)
-        width = len(other_values)
-        pairs = (_ranks_of(present) * width)[codes]
-        pairs += _ranks_of(other_present)[other_codes]
-        codes, present, counts, values = _encode(pairs)
-        table = np.vstack([table[:, values // width], other_values[values % width]])
-    return codes, present, counts, table
+        other_codes, other_present, _, other_values = encoded(column)
+        pairs = _paired(codes, present, other_codes, other_present)
+        codes, present, tally, values = encoded(pairs)
+        first, second = np.divmod(values, len(other_values))
+        table = np.vstack([table[:, first], other_values[second]])
+    return codes, present, tally, table
 
 
-def _encode(column: Ints) -> tuple[Ints, Ints, Ints, Ints]:
-    """Like `_classify` for one column. Small values serve as their own codes."""
-    top = int(column.max())
-    if top < max(1 << 16, len(column)):
-        narrow = np.uint16 if top < 1 << 16 else np.uint32
-        codes = column if is_mapped(column) else column.astype(narrow, copy=False)
-        tally = counted(codes, top + 1)
-        present = np.flatnonzero(tally.any(axis=0))
-        return codes, present, tally, present
-    order = stable_order(column)
-    ascending = column[order]
-    firsts = np.flatnonzero(np.concatenate([[True], ascending[1:] != ascending[:-1]]))
-    counts = np.diff(firsts, append=len(column))
-    present = np.arange(len(firsts))
-    codes = np.empty(len(column), np.uint32 if len(firsts) >> 16 else np.uint16)
-    codes[order] = np.repeat(present.astype(codes.dtype), counts)
-    return codes, present, counts[None], ascending[firsts].astype(np.int64)
+def _paired(first: Ints, first_present: Ints, second: Ints, second_present: Ints) -> Ints:
+    """One number for each sample's two codes, in their order."""
+    high, low = _ranks_of(first_present) * len(second_present), _ranks_of(second_present)
+    top = len(first_present) * len(second_present)
+    return in_blocks(len(first), top, lambda at: high.take(first[at]) + low.take(second[at]))
 
 
 def _ranks_of(present: Ints) -> Ints:

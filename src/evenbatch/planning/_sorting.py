@@ -7,13 +7,35 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 from . import _class_kernels as kernels
-from ._arrays import Ints
+from ._arrays import Ints, narrow, stable_order
+from ._columns import is_mapped
 
 _THREADED_SAMPLES, _MAX_THREADS = 1 << 22, 4
 
 
 def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def encoded(column: Ints) -> tuple[Ints, Ints, Ints, Ints]:
+    """Each entry's code, the codes that occur, the table of `counted`, and the codes' values.
+
+    Codes ascend with the values. Small values serve as their own codes.
+    """
+    top = int(column.max())
+    if top < max(1 << 16, len(column)):
+        codes = column if is_mapped(column) else column.astype(narrow(top), copy=False)
+        tally = counted(codes, top + 1)
+        present = np.flatnonzero(tally.any(axis=0))
+        return codes, present, tally, present
+    order = stable_order(column)
+    ascending = column[order]
+    firsts = np.flatnonzero(np.concatenate([[True], ascending[1:] != ascending[:-1]]))
+    counts = np.diff(firsts, append=len(column))
+    present = np.arange(len(firsts))
+    codes = np.empty(len(column), narrow(len(firsts)))
+    codes[order] = np.repeat(present.astype(codes.dtype), counts)
+    return codes, present, counts[None], ascending[firsts].astype(np.int64)
 
 
 def counted(codes: Ints, width: int) -> Ints:

@@ -10,10 +10,20 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ._arrays import Batches, Ints, descending_within, offsets_of, owners_of, ranges, stable_order
+from ._arrays import (
+    Batches,
+    Ints,
+    descending_within,
+    in_blocks,
+    offsets_of,
+    owners_of,
+    ranges,
+    spans,
+    stable_order,
+)
 from ._options import Options
 from ._problem import Problem
-from ._random import derive, hashed, permuted, shuffled, shuffled_runs
+from ._random import derive, hashed, permuted, shuffle_runs, shuffled
 
 
 class Streams(NamedTuple):
@@ -49,17 +59,25 @@ class Streams(NamedTuple):
         return heights
 
 
+def positions(count: int) -> Ints:
+    return np.arange(count, dtype=np.int64 if count >> 31 else np.int32)
+
+
 def chunk_order(problem: Problem, drops: int, key: int) -> tuple[Ints, Ints]:
     """The scheduled samples less `drops` random ones, chunk by chunk, and where chunks end."""
     counts = problem.grouping.chunks
     assert counts is not None
     turn = shuffled(len(counts), derive(key, "chunks"))
     ends = np.cumsum(counts[turn])
-    order = ranges(offsets_of(counts)[turn], counts[turn])[shuffled_runs(ends, derive(key, "in"))]
+    order = positions(int(ends[-1]))
+    order += np.repeat((np.cumsum(counts)[turn] - ends).astype(order.dtype), counts[turn])
+    shuffle_runs(order, ends, derive(key, "in"))
     if drops or problem.counts.sum() < len(order):
-        kept = np.flatnonzero(problem.counts[problem.samples.classes_of(order)])
-        kept = np.delete(kept, permuted(np.arange(drops), len(kept), derive(key, "drops")))
-        order, ends = order[kept], np.searchsorted(kept, ends)
+        classes_of, scheduled = problem.samples.classes_of, problem.counts > 0
+        out = np.flatnonzero(in_blocks(len(order), 1, lambda at: ~scheduled[classes_of(order[at])]))
+        nth = permuted(np.arange(drops), len(order) - len(out), derive(key, "drops"))
+        out = np.union1d(out, nth + np.searchsorted(out - np.arange(len(out)), nth, side="right"))
+        order, ends = np.delete(order, out), ends - np.searchsorted(out, ends)
     return order, np.unique(ends[ends > 0])
 
 
@@ -68,14 +86,10 @@ def in_steps(
 ) -> Batches:
     """Lane by lane, the batches `made` stream by stream from positions in `order`.
 
-    Batches of one group may change places, and do so to match the other ranks' costs.
+    Batches of one group may change places, and do so to match the other ranks' costs. `made`
+    is overwritten.
     """
-    # Positions ascend with the chunks, so this lists older chunks first.
-    members = made.members[descending_within(owners_of(made.counts), len(order) - made.members)]
-    batches = Batches(
-        order[members].astype(np.int64 if len(order) >> 31 else np.uint32), made.offsets
-    )
-    cost = problem.measure_samples(batches).cost
+    cost = _name_samples(problem, order, made)
     source = _matched(groups, cost, heights)
 
     ranks = problem.options.num_replicas
@@ -93,7 +107,23 @@ def in_steps(
             earlier = np.maximum(earlier, table[this])
     by_lane = np.empty_like(source)
     by_lane[streams.places] = source
-    return batches.take(by_lane)
+    lanes = Batches(np.empty_like(made.members), offsets_of(made.counts[by_lane]))
+    for first, stop in spans(lanes.offsets):
+        held = slice(lanes.offsets[first], lanes.offsets[stop])
+        lanes.members[held] = made.take(by_lane[first:stop]).members
+    return lanes
+
+
+def _name_samples(problem: Problem, order: Ints, made: Batches) -> Ints:
+    """Replace positions by their samples, older chunks first, and return the batches' costs."""
+    costs = []
+    for first, stop in spans(made.offsets):
+        offsets = made.offsets[first : stop + 1]
+        members = made.members[offsets[0] : offsets[-1]]
+        batch = owners_of(np.diff(offsets)) * len(order)
+        members[:] = order.take(np.sort(batch + members) - batch)
+        costs.append(problem.measure_samples(Batches(members, offsets - offsets[0])).cost)
+    return np.concatenate(costs)
 
 
 def _matched(groups: Ints, cost: Ints, heights: Ints) -> Ints:
