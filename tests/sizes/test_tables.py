@@ -76,6 +76,8 @@ BAD = [
     ("a.csv", "name;size\na;4\nb;1.000\n", "line 3: '1.000' could be thousands"),
     ("a.csv", "atoms,edges\n1,2\n3,4\n", r"several: \['atoms', 'edges'\].*--column"),
     ("a.csv", "id,energy\n1,2.5\n2,4.5\n", "no column of sizes"),
+    ("a.tsv", "id\n1\n2\n3\n", r"no column of sizes among \['id'\]"),
+    ("a.jsonl", jsonl({"label": 1}, {"label": 2}), "no column of sizes"),
     ("a.txt", "3\n-4\n", "line 2"),
     ("a.txt", "", "is empty"),
     ("a.jsonl", '{"n": 1}\n{"n": 2}\n{"n"', "line 3: cut off"),

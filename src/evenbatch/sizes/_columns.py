@@ -23,7 +23,8 @@ def columns_to_read(
         if asked not in names and len(loose) != 1:
             raise PlanError(f"{path} has no column {asked!r}. Choose one of {list(names)}.")
         return [asked] if asked in names else loose
-    candidates = [name for name in fit if len(names) == 1 or not _NO_SIZE.fullmatch(name)]
+    unnamed = list(names) == [""]  # a plain list; beside other columns, it numbers the rows
+    candidates = [name for name in fit if unnamed or not _NO_SIZE.fullmatch(name)]
     if not candidates:
         raise PlanError(
             f"{path} has no column of sizes among {list(names)}: lists, or whole numbers "
