@@ -148,7 +148,7 @@ def saved(path: Path, samples: int) -> None:
     print(
         f"\nA saved plan of {samples:,} samples has {file.stat().st_size / samples:.1f} bytes a "
         f"sample. Two new processes at once get their first batch from it in {seconds:.2f} s, with "
-        f"{private:.0f} MB of their own, Numba included. "
+        f"{private:.0f} MB of their own. "
         f"A pickle of the sampler has {pickled:,.0f} bytes."
     )
 
