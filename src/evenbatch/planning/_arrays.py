@@ -80,7 +80,14 @@ def narrow(top: int) -> type[Any]:
 def spans(offsets: Ints) -> Iterator[tuple[int, int]]:
     """Cut the runs between `offsets` into groups of about a block: the first run, and the stop."""
     firsts = np.searchsorted(offsets[:-1], np.arange(0, max(int(offsets[-1]), 1), BLOCK))
-    return pairwise(np.union1d(firsts, [len(offsets) - 1]).tolist())
+    return pairwise(union(firsts, np.array([len(offsets) - 1])).tolist())
+
+
+def union(*parts: Ints) -> Ints:
+    """Like `np.union1d` for non-negative integers, but faster, and without importing `np.ma`."""
+    ascending = np.sort(np.concatenate(parts))
+    result: Ints = ascending[np.diff(ascending, prepend=-1) > 0]
+    return result
 
 
 def even_parts(total: int, parts: int) -> Ints:

@@ -40,12 +40,12 @@ def bulk_of(bounds: Bounds, spare: int, key: int) -> Bulk:
     np.subtract.at(left, patterns.members, np.repeat(repeats, patterns.counts))
     if bounds.padded or left.sum() < 4 * _TILE_ITEMS:
         return Bulk(patterns, repeats, owners_of(left))
-    blocks, rest = _in_blocks(bounds, left, spare, key)
+    blocks, rest = _piecemeal(bounds, left, spare, key)
     once = np.ones(sum(len(block.counts) for block in blocks), np.int64)
     return Bulk(join([patterns, *blocks]), np.concatenate([repeats, once]), rest)
 
 
-def _in_blocks(bounds: Bounds, counts: Ints, spare: int, key: int) -> tuple[list[Batches], Ints]:
+def _piecemeal(bounds: Bounds, counts: Ints, spare: int, key: int) -> tuple[list[Batches], Ints]:
     """Where classes are too small to tile, pack random blocks that fit the processor's cache."""
     items = owners_of(counts)[shuffled(int(counts.sum()), derive(key, "blocks"))]
     per_batch = len(items) // bounds.fewest(bounds.load, counts) + 1

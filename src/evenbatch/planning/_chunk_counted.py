@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ._arrays import Batches, Ints, descending_within, offsets_of, owners_of, ranges, spans
+from ._arrays import Batches, Ints, descending_within, offsets_of, owners_of, ranges, spans, union
 from ._counted import step_counts
 from ._listed import ListedEpoch
 from ._padding import blended
@@ -33,7 +33,7 @@ class ChunkCountedSchedule:
         order, chunk_ends = chunk_order(problem, len(problem.samples) - int(offsets[-1]), key)
         ends = self._pool_ends(chunk_ends)
         made = Batches(shuffle_runs(positions(len(order)), ends, derive(key, "pools")), offsets)
-        ends = np.union1d(ends, self._window_ends())
+        ends = union(ends, self._window_ends())
 
         first, last = (
             np.searchsorted(ends, at, side="right") for at in (offsets[:-1], offsets[1:] - 1)
@@ -57,10 +57,10 @@ class ChunkCountedSchedule:
 
     def _pool_ends(self, chunk_ends: Ints) -> Ints:
         stream_ends = self._offsets[np.cumsum(self._streams.counts)]
-        pieces = np.union1d(chunk_ends, stream_ends)
+        pieces = union(chunk_ends, stream_ends)
         counts = np.diff(np.searchsorted(pieces, stream_ends, side="right"), prepend=0)
         nth = ranges(np.ones_like(counts), counts)
-        return np.union1d(pieces[nth % (self._problem.options.in_memory or 1) == 0], stream_ends)
+        return union(pieces[nth % (self._problem.options.in_memory or 1) == 0], stream_ends)
 
     def _window_ends(self) -> Ints:
         options = self._problem.options

@@ -2,6 +2,7 @@
 
 import mmap
 import numbers
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -80,8 +81,9 @@ def as_numbers(values: Any, label: str) -> Ints:
     """`values` as a flat array of real numbers."""
     if hasattr(values, "detach"):  # a torch tensor, on any device
         values = values.detach().cpu()
-    if isinstance(values, np.ma.MaskedArray) and np.ma.getmaskarray(values).any():
-        first = np.flatnonzero(np.ma.getmaskarray(values))[0]
+    ma = sys.modules.get("numpy.ma")  # importing it takes as long as planning a million samples
+    if ma and isinstance(values, ma.MaskedArray) and ma.getmaskarray(values).any():
+        first = np.flatnonzero(ma.getmaskarray(values))[0]
         raise PlanError(f"{label}[{first}] is masked. Give every sample a number.")
     try:
         array = np.asarray(values)

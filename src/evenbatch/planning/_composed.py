@@ -5,7 +5,7 @@ import dataclasses
 import numpy as np
 
 from .._errors import PlanError
-from ._arrays import Batches, Ints, ceil_div, join, offsets_of, owners_of, ranges
+from ._arrays import Batches, Ints, ceil_div, join, offsets_of, owners_of, ranges, union
 from ._bounds import Bounds
 from ._direct import direct_schedule
 from ._drawing import Draws
@@ -64,7 +64,7 @@ class PartsSchedule:
 
     def batches(self, start: int, stop: int, rank: int | None) -> Batches:
         part, step, found = self._part[start:stop], self._step[start:stop], []
-        for number in np.unique(part).tolist():
+        for number in union(part).tolist():
             mine = step[part == number]
             members, offsets = self._epochs[number].batches(int(mine[0]), int(mine[-1]) + 1, rank)
             found.append(Batches(self.parts[number][members], offsets))

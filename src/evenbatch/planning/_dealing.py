@@ -36,7 +36,8 @@ class DealtEpoch:
 
     def block_end(self, start: int, rank: int | None) -> int:
         samples = len(lanes_of(self._problem.options, rank)) * len(self._problem.samples)
-        return start + max(_BLOCK_SAMPLES * self._batches // samples, 1)
+        # The first blocks are short: in a saved plan, each sample may cost a read from the disk.
+        return start + max(min(_BLOCK_SAMPLES * self._batches // samples, 8 * start), 1)
 
     def batches(self, start: int, stop: int, rank: int | None) -> Batches:
         pattern, copy, real = self._locate(start, stop, rank)

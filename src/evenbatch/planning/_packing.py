@@ -3,7 +3,7 @@
 import numpy as np
 
 from . import _packing_kernels as kernels
-from ._arrays import Ints, stable_order
+from ._arrays import Ints, stable_order, union
 from ._bounds import Bounds
 from ._packer import Packer, Packing
 from ._random import derive, shuffled
@@ -121,7 +121,7 @@ class _LocalSearch:
         members = len(self.packing.owner) // self.packing.batches
         for _ in range(3):
             order = stable_order(self.totals[:, -1])
-            focus = np.union1d(order[: extremes + 1], order[-extremes:])
+            focus = union(order[: extremes + 1], order[-extremes:])
             if len(focus) > 1 and np.ptp(self.totals[focus, -1]) > 1:
                 self.run(kernels.LEVEL, focus, len(focus) * (6 * members + 24))
 

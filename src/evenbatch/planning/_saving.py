@@ -53,9 +53,9 @@ def load(algorithm: int, path: Path) -> Problem:
 
 
 def _checksum(arrays: dict[str, Any]) -> int:
-    """Of the tables, which kernels trust, and of a thousand entries of each array of samples."""
+    """Of the tables, which kernels trust, and of 64 entries of each array of samples."""
     checksum = 0
     for name, array in sorted(arrays.items()):
-        some = array[:: len(array) // 1024 + 1] if name in ("codes", "order") else array
+        some = array[:: len(array) // 64 + 1] if name in ("codes", "order") else array
         checksum = zlib.crc32(np.ascontiguousarray(some, "<i8").data, checksum)
     return checksum

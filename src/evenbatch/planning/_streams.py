@@ -20,6 +20,7 @@ from ._arrays import (
     ranges,
     spans,
     stable_order,
+    union,
 )
 from ._options import Options
 from ._problem import Problem
@@ -76,9 +77,9 @@ def chunk_order(problem: Problem, drops: int, key: int) -> tuple[Ints, Ints]:
         classes_of, scheduled = problem.samples.classes_of, problem.counts > 0
         out = np.flatnonzero(in_blocks(len(order), 1, lambda at: ~scheduled[classes_of(order[at])]))
         nth = permuted(np.arange(drops), len(order) - len(out), derive(key, "drops"))
-        out = np.union1d(out, nth + np.searchsorted(out - np.arange(len(out)), nth, side="right"))
+        out = union(out, nth + np.searchsorted(out - np.arange(len(out)), nth, side="right"))
         order, ends = np.delete(order, out), ends - np.searchsorted(out, ends)
-    return order, np.unique(ends[ends > 0])
+    return order, union(ends[ends > 0])
 
 
 def in_steps(
