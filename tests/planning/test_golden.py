@@ -41,7 +41,9 @@ CASES = {
         {"max_total": 512, "sources": [1400, 100], "weights": [2, 1], "num_samples": 400},
     ),
     "tiled": (spread(400_000, 60), {"max_total": 1024}),
+    "merged": (np.arange(1 << 20) % 50_000 + 50_000, {"max_total": 10**6}),
 }
+LARGE = ("tiled", "merged")
 
 
 def pinned(name):
@@ -49,7 +51,7 @@ def pinned(name):
     plan = Plan(sizes, num_replicas=3, seed=7, **options)
     digest = hashlib.sha256()
     for epoch in (0, 5):
-        batches = all_batches(plan, 3, epoch) if name != "tiled" else [next(plan.batches(epoch))]
+        batches = all_batches(plan, 3, epoch) if name not in LARGE else [next(plan.batches(epoch))]
         digest.update(repr([batch.tolist() for batch in batches]).encode())
     return [plan.num_steps, plan.fingerprint, digest.hexdigest()[:16]]
 

@@ -9,6 +9,7 @@ from ._arrays import Batches, Ints, ceil_div, join, offsets_of, owners_of, range
 from ._bounds import Bounds
 from ._direct import direct_schedule
 from ._drawing import Draws
+from ._merging import merged_schedule
 from ._problem import Measures, Problem
 from ._random import derive, hashed
 from ._schedule import Schedule, lanes_of
@@ -17,7 +18,9 @@ _PROBED_SAMPLES, _WEIGHED_SAMPLES = 20_000, 2_000_000
 
 
 def schedule_for(problem: Problem) -> Schedule:
-    return DrawnSchedule(problem) if problem.draws else direct_schedule(problem)
+    if problem.draws:
+        return DrawnSchedule(problem)
+    return merged_schedule(problem) or direct_schedule(problem)
 
 
 class PartsSchedule:

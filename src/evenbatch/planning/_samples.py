@@ -73,6 +73,14 @@ class Samples:
         part.counts = part._tally.sum(axis=0)[self._present]
         return part
 
+    def merged(self, firsts: Ints) -> "Samples":
+        """For dealing only: the classes from each of `firsts` on as one, of their largest sizes."""
+        whole = object.__new__(Samples)
+        whole.names, whole._codes, whole._order = self.names, self._codes, self._order
+        whole.sizes = np.maximum.reduceat(self.sizes, firsts, axis=1)
+        whole.counts = np.add.reduceat(self.counts, firsts)
+        return whole
+
     def classes_of(self, indices: Ints | slice) -> Ints:
         result: Ints = self._class_of_code.take(self._codes[indices])
         return result

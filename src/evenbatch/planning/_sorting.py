@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 from . import _class_kernels as kernels
-from ._arrays import Ints, narrow, stable_order
+from ._arrays import Ints, narrow, offsets_of, stable_order
 from ._columns import is_mapped
 
 _THREADED_SAMPLES, _MAX_THREADS = 1 << 22, 4
@@ -48,8 +48,8 @@ def counted(codes: Ints, width: int) -> Ints:
 
 def sorted_indices(codes: Ints, table: Ints) -> Ints:
     """A stable argsort, from the `table` of `counted`. Any number of stretches gives the same."""
-    totals = table.sum(axis=0)
-    cursors = np.cumsum(totals) - totals + np.cumsum(table, axis=0) - table
+    # Code by code, each stretch's members follow those of the stretch before.
+    cursors = np.ascontiguousarray(offsets_of(table.T.ravel())[:-1].reshape(-1, len(table)).T)
     order = np.empty(len(codes), np.int64 if len(codes) >> 32 else np.uint32)
 
     def scatter(part: int, some: Ints, first: int) -> None:
