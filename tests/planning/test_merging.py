@@ -17,7 +17,7 @@ def is_merged(plan):
 
 @pytest.fixture
 def at_any_size(monkeypatch):
-    for name, value in {"_SAMPLES": 1, "_CLASSES": 1, "_FREQUENT": 10}.items():
+    for name, value in {"_SAMPLES": 1, "_CLASSES": 1, "_FREQUENT": 10, "_PER_BATCH": 1}.items():
         monkeypatch.setattr(_merging, name, value)
 
 
@@ -29,7 +29,7 @@ def at_any_size(monkeypatch):
         (CLOSE, {"max_total": 100_050, "oversize": "skip"}),
         (CLOSE, {"max_total": 100_050, "oversize": "alone", "remainder": "drop"}),
         (CLOSE, {"max_total": 400_000, "cost": lambda n: n**2, "accumulation_steps": 2}),
-        ({"a": CLOSE // 9000, "b": CLOSE}, {"max_total": {"a": 40, "b": 400_000}}),
+        ({"a": CLOSE // 9000, "b": CLOSE}, {"max_total": {"b": 400_000}}),
         (70_000 + np.arange(1000), {"max_total": 71_000}),  # one each, and so a filler
     ],
 )
@@ -73,3 +73,9 @@ def test_a_million_distinct_sizes_stay_near_the_bound_and_can_be_saved(tmp_path)
     assert np.array_equal(np.sort(np.concatenate(batches)), np.arange(len(sizes)))
     plan.save(tmp_path / "a.plan")
     assert np.array_equal(next(Plan.load(tmp_path / "a.plan").batches()), batches[0])
+
+
+def test_pairs_find_their_exact_partners():
+    sizes = np.arange(1 << 20) % 100_000 + 1
+    stats = Plan(np.concatenate([sizes, 100_001 - sizes]), max_total=100_001).stats()
+    assert stats.steps <= 1.001 * stats.lower_bound

@@ -1,7 +1,7 @@
-"""The schedule under a cap where sizes seldom tie: nearly equal ones are packed as one class.
+"""The schedule under one cap where sizes seldom tie: nearly equal ones are packed as one class.
 
 Large classes are what lets one tile stand for millions of samples. A merged class counts as its
-largest member, so every cap holds, at the price of about 0.03% more steps under one cap.
+largest member, so the cap holds, at the price of about 0.04% more steps.
 """
 
 import copy
@@ -16,7 +16,8 @@ from ._problem import Measures, Problem
 from ._schedule import Epoch
 
 _SAMPLES, _CLASSES = 1 << 20, 1 << 13  # below either, exact packing is about as quick
-_BITS_ONE_CAP, _BITS_SEVERAL, _BITS_COST = 11, 9, 7  # the leading digits that must agree
+_PER_BATCH = 3  # with fewer, a batch is filled only by an exact partner
+_SIZE_BITS, _COST_BITS = 11, 7  # the leading digits that must agree
 _FREQUENT = 4096  # a class with one in this many of the samples stays exact
 _FEW = 64  # up to this many in a batch, one more or fewer matters
 
@@ -58,11 +59,17 @@ class _MergedEpoch:
 def merged_schedule(problem: Problem) -> MergedSchedule | None:
     """None where merging does not apply or does not pay."""
     options, samples = problem.options, problem.samples
-    applies = options.max_total and not (options.padded or options.min_total or options.in_memory)
-    if not applies or len(samples) < _SAMPLES or len(samples.counts) < _CLASSES:
+    caps, classes = options.max_total or {}, len(samples.counts)
+    if len(caps) != 1 or options.padded or options.min_total or options.in_memory:
         return None
-    firsts = np.flatnonzero(in_blocks(len(samples.counts), 1, lambda at: _opens(problem, at)))
-    if 3 * len(firsts) > 2 * len(samples.counts):
+    if len(samples) < _SAMPLES or classes < _CLASSES:
+        return None
+    ((name, cap),) = caps.items()
+    sizes, cap = samples.sizes[samples.names.index(name)], min(cap, 1 << 62)
+    if _PER_BATCH * int(problem.counts @ np.minimum(sizes, cap)) > cap * int(problem.counts.sum()):
+        return None
+    firsts = np.flatnonzero(in_blocks(classes, 1, lambda at: _opens(problem, sizes, cap, at)))
+    if 3 * len(firsts) > 2 * classes:
         return None
     merged = copy.copy(problem)
     merged.samples = samples.merged(firsts)
@@ -75,16 +82,15 @@ def merged_schedule(problem: Problem) -> MergedSchedule | None:
         return None
 
 
-def _opens(problem: Problem, at: slice) -> Ints:
+def _opens(problem: Problem, sizes: Ints, cap: int, at: slice) -> Ints:
     """Which of these classes cannot be merged with the one before."""
     some = slice(max(at.start - 1, 0), at.stop)
-    caps, samples = problem.options.max_total or {}, problem.samples
-    keys = [_leading(problem.cost[some], _BITS_COST)]
-    for name, cap in caps.items():
-        sizes = samples.sizes[samples.names.index(name), some]
-        keys.append(_leading(sizes, _BITS_ONE_CAP if len(caps) == 1 else _BITS_SEVERAL))
-        keys.append(np.minimum(min(cap, 1 << 62) // np.maximum(sizes, 1), _FEW))
-    frequent = samples.counts[some] * _FREQUENT >= len(samples)
+    keys = (
+        _leading(problem.cost[some], _COST_BITS),
+        _leading(sizes[some], _SIZE_BITS),
+        np.minimum(cap // np.maximum(sizes[some], 1), _FEW),
+    )
+    frequent = problem.samples.counts[some] * _FREQUENT >= len(problem.samples)
     opens: Ints = frequent[1:] | frequent[:-1]
     for key in keys:
         opens |= key[1:] != key[:-1]
