@@ -14,7 +14,7 @@ SOURCE = launch.ROOT / "src"
 PAGES = [launch.ROOT / "README.md", *sorted((launch.ROOT / "docs").glob("*.md"))]
 # A part may import only from earlier layers.
 LAYERS = [
-    ["_errors", "_callers"],
+    ["_errors", "_callers", "_distributed"],
     ["_extras", "_stored"],
     ["planning"],
     ["sizes", "report", "_ranks", "_agreement", "_course"],

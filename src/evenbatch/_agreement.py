@@ -2,8 +2,7 @@
 
 from typing import Any
 
-import torch.distributed as dist
-
+from ._distributed import gathered, is_started
 from ._errors import PlanError
 
 _HINTS = {
@@ -16,12 +15,9 @@ _HINTS = {
 
 
 def check_agreement(facts: dict[str, Any], rank: int, group: Any) -> None:
-    if not (dist.is_available() and dist.is_initialized()):
-        if facts["num_replicas"] > 1:
-            raise PlanError("check_ranks needs torch.distributed: call init_process_group first.")
-        return
-    everyone: list[Any] = [None] * dist.get_world_size(group)
-    dist.all_gather_object(everyone, (rank, facts), group)
+    if facts["num_replicas"] > 1 and not is_started():
+        raise PlanError("check_ranks needs torch.distributed: call init_process_group first.")
+    everyone = gathered((rank, facts), group)
     problems = []
     for name in sorted({name for _, theirs in everyone for name in theirs}):
         holders: dict[str, list[int]] = {}

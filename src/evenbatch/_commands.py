@@ -87,10 +87,7 @@ def plan(arguments: argparse.Namespace) -> None:
 
 
 def _write_page(path: Path, page: str) -> None:
-    if not path.parent.is_dir():
-        raise PlanError(f"The folder {path.parent} does not exist. Make it first.")
-    if path.exists() and path.suffix.lower() not in (".html", ".htm"):
-        raise PlanError(f"{path} exists and is no .html file, so it is kept. Choose another name.")
+    _stored.check_replaceable(path, ".html file", lambda p: p.suffix.lower() in (".html", ".htm"))
     with _stored.replacing(path) as file:
         file.write(page.encode())
 

@@ -59,7 +59,7 @@ def continued(plan: Plan, epoch: int, legs: list[Leg]) -> tuple[Course, int]:
     elif not same_steps:
         legs = [*legs, Leg(ours, 0)]
 
-    current = plan if legs[0].options == ours else plan._with_options(legs[0].options)
+    current = plan._with_options(legs[0].options)
     for number, (leg, following) in enumerate(itertools.pairwise(legs)):
         problem = plan._problem.with_options(following.options)
         rest = schedule_of_rest(problem, _unseen(current, epoch, leg.steps), derive(epoch, number))

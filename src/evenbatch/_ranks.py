@@ -5,6 +5,7 @@ from typing import Any
 
 import torch.distributed as dist
 
+from ._distributed import is_started
 from ._errors import PlanError
 from .planning._options import whole
 
@@ -76,7 +77,7 @@ class Ranks:
 
 
 def _default_group() -> tuple[int, int] | None:
-    if dist.is_available() and dist.is_initialized():
+    if is_started():
         return dist.get_world_size(), dist.get_rank()
     return None
 

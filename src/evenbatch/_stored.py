@@ -11,7 +11,7 @@ import os
 import secrets
 import struct
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any
 
@@ -32,6 +32,18 @@ def cache_folder() -> Path:
     if chosen := os.environ.get("EVENBATCH_CACHE"):
         return Path(chosen)
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "evenbatch")
+
+
+def check_folder(path: Path) -> None:
+    if not path.parent.is_dir():
+        raise PlanError(f"The folder {path.parent} does not exist. Make it first.")
+
+
+def check_replaceable(path: Path, kind: str, is_kind: Callable[[Path], bool]) -> None:
+    """Refuse to write a `kind` of file where it cannot be, or over anything else."""
+    check_folder(path)
+    if path.exists() and not is_kind(path):
+        raise PlanError(f"{path} exists and is no {kind}, so it is kept. Choose another name.")
 
 
 @contextlib.contextmanager

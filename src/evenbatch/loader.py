@@ -4,10 +4,10 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Literal, NamedTuple
 
 import torch
-import torch.distributed as dist
 
 from ._callers import calling
 from ._course import Course
+from ._distributed import gathered
 from ._errors import PlanError
 from .sampler import DistributedBatchSampler
 
@@ -150,9 +150,6 @@ class Predictions:
 
     def gather(self, process_group: Any = None) -> list[Any]:
         """Entry `i` is sample `i`'s output, or None if it was left out. Call it on every rank."""
-        everyone = [self._outputs]
-        if dist.is_available() and dist.is_initialized():
-            everyone *= dist.get_world_size(process_group)
-            dist.all_gather_object(everyone, self._outputs, process_group)
+        everyone = gathered(self._outputs, process_group)
         merged = {index: output for outputs in everyone for index, output in outputs.items()}
         return [merged.get(index) for index in range(max(merged, default=-1) + 1)]

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-import torch.distributed as dist
+
+from .._distributed import gathered
 
 _TIMINGS = 3
 
@@ -38,20 +39,18 @@ class Meter:
     def read(self, indices: Sequence[int], timed: bool = True) -> Reading | None:
         """None if the batch ran out of memory."""
         collated = self._load(indices)
-        readings: list[Reading | None] = [None]
+        mine = None
         try:
             memory = self._peak(collated)
             times = [self._time(collated()) for _ in range(_TIMINGS * timed)]
-            readings = [Reading(memory, min(times, default=0.0))]
+            mine = Reading(memory, min(times, default=0.0))
         except (RuntimeError, MemoryError) as error:
             if not _is_out_of_memory(error):
                 raise
-        if readings[0] is None:  # the error's frames, which held the tensors, are gone by now
+        if mine is None:  # the error's frames, which held the tensors, are gone by now
             gc.collect()
             torch.cuda.empty_cache()
-        if dist.is_available() and dist.is_initialized():
-            mine, readings = readings[0], readings * dist.get_world_size(self._group)
-            dist.all_gather_object(readings, mine, self._group)
+        readings = gathered(mine, self._group)
         self.probes += 1
         if None in readings:
             self.out_of_memory += 1

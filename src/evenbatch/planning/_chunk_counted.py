@@ -76,8 +76,7 @@ class ChunkCountedSchedule:
         A batch that spans two pools has one height, so it gets like lengths from both.
         """
         problem, edges = self._problem, np.concatenate([[0], sorted_ends])
-        inside = ends[made.offsets[np.searchsorted(made.offsets, ends)] != ends]
-        all_cuts = np.insert(made.offsets, np.searchsorted(made.offsets, inside), inside)
+        all_cuts = union(made.offsets, ends)
         for first, stop in spans(edges):
             start, end = edges[first], edges[stop]
             members = made.members[start:end]

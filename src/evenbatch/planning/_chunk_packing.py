@@ -153,9 +153,7 @@ class ChunkPacking:
 
         samples = pool[:size][packer.order]
         wanted = left if size < len(pool) or not self._chunks else paced
-        if wanted < tight.batches:
-            return self._close_but_lightest(samples, packer, tight)
-        packing = packer.fit(tight, min(wanted, size))
+        packing = packer.fit(tight, min(wanted, size)) if wanted >= tight.batches else None
         if packing is None:
             return self._close_but_lightest(samples, packer, tight)
         self._close(group(samples, *packing))

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from .._errors import PlanError
-from ._arrays import BLOCK, Ints
+from ._arrays import BLOCK, Ints, narrow
 from ._options import PLAIN
 
 MAX_SIZE = 1 << 40
@@ -56,7 +56,7 @@ def as_column(values: Any, label: str) -> Ints:
             _refuse_first(block, start, label)
         elif copies:
             if top >> (8 * column.itemsize):
-                column = column.astype(np.int64 if top >> 32 else np.uint32)
+                column = column.astype(narrow(top))
             column[start : start + BLOCK] = block
     return column
 

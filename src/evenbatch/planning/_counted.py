@@ -9,9 +9,8 @@ from ._options import Options
 from ._padding import blended
 from ._problem import Measures, Problem
 from ._random import derive, hashed, permuted
-from ._schedule import lanes_of
+from ._schedule import BLOCK_SAMPLES, lanes_in
 
-_BLOCK_SAMPLES = 1 << 14
 # The default window with `padded` is wide enough that sorting it pads almost as little as
 # sorting everything.
 _WIDE_SAMPLES, _WIDE_BATCHES, _WIDE_STEPS = 1 << 19, 4096, 128
@@ -33,7 +32,7 @@ class CountedSchedule:
             )
         # Windows differ by one step at most, so that none is too short to regroup.
         self.windows = offsets_of(even_parts(self.steps, ceil_div(self.steps, window)))
-        self.windows_per_block = max(_BLOCK_SAMPLES // (window * options.step_samples), 1)
+        self.windows_per_block = max(BLOCK_SAMPLES // (window * options.step_samples), 1)
 
     def epoch(self, number: int) -> "CountedEpoch":
         return CountedEpoch(self, self.problem.key(number))
@@ -60,8 +59,7 @@ class CountedEpoch:
             if latest is None or latest[0] != first:
                 self._latest = latest = first, self._make(windows)
             steps = np.arange(start, min(stop, windows[-1])) - first
-            lanes = steps[:, None] * options.lanes + lanes_of(options, rank)
-            parts.append(latest[1].take(lanes.ravel()))
+            parts.append(latest[1].take(lanes_in(steps, options, rank)))
             start += len(steps)
         return join(parts)
 

@@ -6,9 +6,7 @@ from . import _class_kernels as kernels
 from ._arrays import Batches, Ints, offsets_of, owners_of, ranges, stable_order
 from ._problem import Measures, Problem
 from ._random import derive, hashed, permuted
-from ._schedule import lanes_of
-
-_BLOCK_SAMPLES = 1 << 14
+from ._schedule import BLOCK_SAMPLES, lanes_of
 
 
 class DealtEpoch:
@@ -37,7 +35,7 @@ class DealtEpoch:
     def block_end(self, start: int, rank: int | None) -> int:
         samples = len(lanes_of(self._problem.options, rank)) * len(self._problem.samples)
         # The first blocks are short: in a saved plan, each sample may cost a read from the disk.
-        return start + max(min(_BLOCK_SAMPLES * self._batches // samples, 8 * start), 1)
+        return start + max(min(BLOCK_SAMPLES * self._batches // samples, 8 * start), 1)
 
     def batches(self, start: int, stop: int, rank: int | None) -> Batches:
         pattern, copy, real = self._locate(start, stop, rank)

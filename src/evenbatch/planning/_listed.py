@@ -4,9 +4,7 @@ import numpy as np
 
 from ._arrays import Batches, Ints
 from ._problem import Measures, Problem
-from ._schedule import lanes_of
-
-_BLOCK_SAMPLES = 1 << 14
+from ._schedule import BLOCK_SAMPLES, lanes_in, lanes_of
 
 
 class ListedEpoch:
@@ -19,18 +17,19 @@ class ListedEpoch:
 
     def block_end(self, start: int, rank: int | None) -> int:
         samples = len(lanes_of(self._problem.options, rank)) * len(self._batches.members)
-        return start + max(_BLOCK_SAMPLES * len(self._batches.offsets) // samples, 1)
+        return start + max(BLOCK_SAMPLES * len(self._batches.offsets) // samples, 1)
 
     def batches(self, start: int, stop: int, rank: int | None) -> Batches:
-        options = self._problem.options
-        lanes = np.arange(start, stop)[:, None] * options.lanes + lanes_of(options, rank)
-        members, offsets = self._batches.take(lanes.ravel())
+        lanes = lanes_in(np.arange(start, stop), self._problem.options, rank)
+        members, offsets = self._batches.take(lanes)
         return Batches(members.astype(np.int64, copy=False), offsets)
 
     def measure(self, start: int, stop: int, rank: int | None) -> Measures:
         return self._problem.measure_samples(self.batches(start, stop, rank))
 
     def left_out(self) -> Ints:
+        if len(self._batches.members) == len(self._problem.samples):
+            return np.empty(0, np.int64)
         absent = np.ones(len(self._problem.samples), np.bool_)
         absent[self._batches.members] = False
         return np.flatnonzero(absent)

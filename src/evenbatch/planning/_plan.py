@@ -262,6 +262,8 @@ class Plan:
 
     def _with_options(self, options: Options) -> "Plan":
         """A plan of the same samples, which are not sorted again."""
+        if options == self._problem.options:
+            return self
         plan = self._of(self._problem.with_options(options))
         plan._file = self._file
         return plan
@@ -315,9 +317,7 @@ class Plan:
 
 
 def _reopened(path: Path, options: Options, fingerprint: str) -> Plan:
-    plan = Plan.load(path)
-    if options != plan._problem.options:
-        plan = plan._with_options(options)
+    plan = Plan.load(path)._with_options(options)
     if plan.fingerprint != fingerprint:
         raise PlanError(f"{path} holds another plan than when this was pickled. Save that again.")
     return plan

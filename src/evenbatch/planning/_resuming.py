@@ -6,7 +6,7 @@ from ._arrays import Batches, Ints
 from ._composed import PartsSchedule
 from ._options import Options
 from ._problem import Measures, Problem
-from ._schedule import Epoch, Schedule, lanes_of
+from ._schedule import Epoch, Schedule, lanes_in
 
 
 def schedule_of_rest(problem: Problem, unseen: Ints, salt: int) -> Schedule | None:
@@ -42,5 +42,4 @@ class Relaned:
         return self._epoch.measure(start, stop, None).take(self._lanes(stop - start, rank))
 
     def _lanes(self, steps: int, rank: int | None) -> Ints:
-        options = self._options
-        return (np.arange(steps)[:, None] * options.lanes + lanes_of(options, rank)).ravel()
+        return lanes_in(np.arange(steps), self._options, rank)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from .._errors import PlanError
-from ._arrays import BLOCK, Ints, in_blocks, offsets_of
+from ._arrays import BLOCK, Ints, in_blocks, narrow, offsets_of
 from ._columns import as_columns
 from ._cost import quantised
 from ._jit import expect_work
@@ -48,7 +48,7 @@ class Samples:
         return len(self._codes)
 
     def as_arrays(self) -> dict[str, Ints]:
-        codes = self._codes.astype(np.uint32 if self._present[-1] >> 16 else np.uint16, copy=False)
+        codes = self._codes.astype(narrow(int(self._present[-1])), copy=False)
         tables = {"present": self._present, "counts": self.counts, "sizes": self.sizes.ravel()}
         return {"codes": codes, "order": self._order, **tables}
 

@@ -18,10 +18,7 @@ KIND, VERSION = "plan", 1
 
 
 def save(problem: Problem, algorithm: int, path: Path) -> None:
-    if not path.parent.is_dir():
-        raise PlanError(f"The folder {path.parent} does not exist. Make it first.")
-    if path.exists() and not _stored.is_stored(path):
-        raise PlanError(f"{path} exists and is no saved plan, so it is kept. Choose another name.")
+    _stored.check_replaceable(path, "saved plan", _stored.is_stored)
     samples = problem.samples
     arrays: dict[str, Ints] = {**samples.as_arrays(), "cost": problem.cost}
     arrays |= {name: a for name, a in problem.grouping._asdict().items() if a is not None}

@@ -8,6 +8,8 @@ from ._arrays import Batches, Ints
 from ._options import Options
 from ._problem import Measures
 
+BLOCK_SAMPLES = 1 << 14  # about as many are made in one go
+
 
 class Epoch(Protocol):
     """One epoch's steps, any of which can be had at once.
@@ -50,3 +52,9 @@ def lanes_of(options: Options, rank: int | None) -> Ints:
     if rank is None:
         return np.arange(options.lanes, dtype=np.int64)
     return np.arange(rank, options.lanes, options.num_replicas, dtype=np.int64)
+
+
+def lanes_in(steps: Ints, options: Options, rank: int | None) -> Ints:
+    """Where a rank's batches of these steps are among those of all ranks."""
+    table: Ints = steps[:, None] * options.lanes + lanes_of(options, rank)
+    return table.ravel()

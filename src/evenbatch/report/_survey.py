@@ -1,6 +1,7 @@
 """What an epoch looks like beside random batches, from as much of it as is quick to look at."""
 
 import dataclasses
+import functools
 from collections.abc import Iterable
 
 import numpy as np
@@ -28,9 +29,16 @@ class Survey:
         # A layout can be measured without looking at a single sample.
         budget = samples * 100 if isinstance(laid_out, DealtEpoch) else samples
         self.ours = _some(plan._measures(epoch, None), budget)
-        self.random = _some(random_batches(plan, epoch), samples)
         self.stats = self._whole(self.ours, plan._schedule.holes, len(self.left_out))
-        self.random_stats = self._whole(self.random, 0, 0)
+        self._samples = samples
+
+    @functools.cached_property
+    def random(self) -> Measures:
+        return _some(random_batches(self.plan, self.epoch), self._samples)
+
+    @functools.cached_property
+    def random_stats(self) -> Stats:
+        return self._whole(self.random, 0, 0)
 
     @property
     def caveat(self) -> str:

@@ -13,8 +13,7 @@ from ._registry import explained
 
 def export_fairchem(path: Path, columns: dict[str, Ints]) -> None:
     """Store `columns`. The other fields of an existing file are kept, unread."""
-    if not path.parent.is_dir():
-        raise PlanError(f"The folder {path.parent} does not exist. Make it first.")
+    _stored.check_folder(path)
     with (
         _stored.replacing(path) as file,
         zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as archive,

@@ -112,7 +112,7 @@ def _scanned(source: Any, options: dict[str, Any]) -> Scanned:
         target = scan.default_index()
     elif target is not None:
         target = Path(target)
-        _check_replaceable(target)
+        _stored.check_replaceable(target, "index", _is_index)
     return scan.run(target, workers, get("ray"))
 
 
@@ -151,10 +151,3 @@ def _check_fits(path: Path, form: Format, query: Query, measure: Any) -> None:
     for option in ("column", "table", "truth_table"):
         if getattr(query, option) is not None and option not in form.options:
             raise PlanError(f"{option} does not apply to {path} ({form.name}). Remove it.")
-
-
-def _check_replaceable(target: Path) -> None:
-    if not target.parent.is_dir():
-        raise PlanError(f"The folder {target.parent} does not exist. Make it first.")
-    if target.exists() and not _is_index(target):
-        raise PlanError(f"{target} exists and is no index, so it is kept. Choose another name.")

@@ -27,14 +27,17 @@ class MetatrainZip(Format):
 
     def sizes(self, path: Path, query: Query, span: Span) -> Any:
         with zipfile.ZipFile(path) as archive:
-            if (stored := _stored_counts(archive, _count(archive))) is not None:
+            count = _count(archive)
+            if (stored := _stored_counts(archive, count)) is not None:
                 return stored[within(span)]
-            return list(_each(path, archive, span, lambda system: len(system["types"])))
+            numbers = range(count)[within(span)]
+            return list(_each(path, archive, numbers, lambda system: len(system["types"])))
 
     def structures(self, path: Path, span: Span) -> Iterator[Structure]:
         with zipfile.ZipFile(path) as archive:
+            numbers = range(_count(archive))[within(span)]
             yield from _each(
-                path, archive, span, lambda s: Structure(s["positions"], s["cell"], s["pbc"])
+                path, archive, numbers, lambda s: Structure(s["positions"], s["cell"], s["pbc"])
             )
 
 
@@ -81,12 +84,12 @@ def _stored_counts(archive: zipfile.ZipFile, count: int) -> Any:
     return stored[:count] if len(stored) >= count else None
 
 
-def _each(path: Path, archive: Any, span: Span, read: Callable[[Any], Any]) -> Iterator[Any]:
+def _each(path: Path, archive: Any, numbers: range, read: Callable[[Any], Any]) -> Iterator[Any]:
     def system(number: int) -> Any:
         with np.lib.npyio.NpzFile(io.BytesIO(archive.read(f"{number}/system.mta"))) as arrays:
             return read(arrays)
 
-    return each_record(path, range(_count(archive))[within(span)], system)
+    return each_record(path, numbers, system)
 
 
 def _offsets(path: Path) -> Any:
