@@ -1,5 +1,6 @@
 """Plain, slow statements of the guarantees, to hold plans against."""
 
+import collections
 import functools
 import itertools
 import warnings
@@ -109,6 +110,21 @@ def repeats(first, second):
         again += (together * (together - 1)).sum()
         pairs += len(batch) * (len(batch) - 1)
     return again / pairs
+
+
+def reads(real, counts, chunks):
+    """File reads if each worker of each rank has an LRU cache."""
+    chunk_of, total = np.repeat(range(len(counts)), counts), 0
+    workers = max(chunks.loader_workers, 1)
+    for batches in real:
+        for worker in range(workers):
+            cache = collections.OrderedDict()
+            for chunk in (chunk_of[i] for batch in batches[worker::workers] for i in batch):
+                total += cache.pop(chunk, True)
+                cache[chunk] = False
+                if len(cache) > chunks.in_memory:
+                    cache.popitem(last=False)
+    return total
 
 
 def heavy_tailed(count, seed=0, top=400):

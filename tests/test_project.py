@@ -15,10 +15,11 @@ PAGES = [launch.ROOT / "README.md", *sorted((launch.ROOT / "docs").glob("*.md"))
 # A part may import only from earlier layers.
 LAYERS = [
     ["_errors", "_callers", "_distributed"],
-    ["_extras", "_stored"],
+    ["_extras", "_checksums", "_writing", "_lightning"],
+    ["_stored"],
     ["planning"],
     ["sizes", "report", "_ranks", "_agreement", "_course"],
-    ["calibration", "_state"],
+    ["calibration", "_state", "_position"],
     ["_arguments", "_commands"],
     ["sampler", "cli"],
     ["loader", "compat", "__main__"],

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from . import _stored
+from . import _writing
 from ._errors import PlanError
 from .planning._grouping import Chunks
 from .planning._options import MODES
@@ -35,6 +35,7 @@ _PASSED_ON = (
     "drop_last",
     "seed",
     "shuffle",
+    "algorithm",
 )
 _READING = (
     "measure",
@@ -87,14 +88,14 @@ def plan(arguments: argparse.Namespace) -> None:
 
 
 def _write_page(path: Path, page: str) -> None:
-    _stored.check_replaceable(path, ".html file", lambda p: p.suffix.lower() in (".html", ".htm"))
-    with _stored.replacing(path) as file:
+    _writing.check_replaceable(path, ".html file", lambda p: p.suffix.lower() in (".html", ".htm"))
+    with _writing.replacing(path) as file:
         file.write(page.encode())
 
 
 def index(arguments: argparse.Namespace) -> None:
     reading, export = _reading(arguments), arguments.fairchem and Path(arguments.fairchem)
-    found = scanned(arguments.sources, **reading, index=arguments.output or True)
+    found = scanned(arguments.sources, **reading, index=arguments.output or True, renew=True)
     sizes = joined(found.pieces)
     print(
         f"{len(sizes):,} sizes from {sizes.min():,} to {sizes.max():,}; {found.read:,} file(s) read"

@@ -1,29 +1,32 @@
 """The container of size indexes and saved plans: a JSON header, then arrays that can be mapped.
 
 Bytes 0-7 are the magic, 8-15 the header's length and 16-23 its CRC-32, both little-endian. The
-header and each array are padded to a multiple of 64 bytes.
+header and each array are padded to a multiple of 64 bytes. From format 2 on, the file ends with a
+checksum for each block of what follows the header.
 """
 
-import contextlib
 import json
 import mmap
 import os
-import secrets
 import struct
 import zlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import IO, Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ._checksums import CHECKSUM, CheckedMap, Checksums, blocks_in
 from ._errors import PlanError
+from ._writing import replacing
 
 _MAGIC = b"\x89evenbat"
 _PREFIX = struct.Struct("<8sQQ")
 _ALIGN = 64
 _BLOCK = 1 << 20
+_CHECKED_FROM = 2  # the first format, of either kind, with checksums of its blocks
+_CHECKED_AT_ONCE = 1 << 21  # bytes, which take about a millisecond
 
 Array = NDArray[Any]
 
@@ -32,32 +35,6 @@ def cache_folder() -> Path:
     if chosen := os.environ.get("EVENBATCH_CACHE"):
         return Path(chosen)
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "evenbatch")
-
-
-def check_folder(path: Path) -> None:
-    if not path.parent.is_dir():
-        raise PlanError(f"The folder {path.parent} does not exist. Make it first.")
-
-
-def check_replaceable(path: Path, kind: str, is_kind: Callable[[Path], bool]) -> None:
-    """Refuse to write a `kind` of file where it cannot be, or over anything else."""
-    check_folder(path)
-    if path.exists() and not is_kind(path):
-        raise PlanError(f"{path} exists and is no {kind}, so it is kept. Choose another name.")
-
-
-@contextlib.contextmanager
-def replacing(path: Path) -> Iterator[IO[bytes]]:
-    """A file that takes the place of `path` once it is whole, so that readers never see a part."""
-    temporary = path.with_name(f".{path.name}.{secrets.token_hex(6)}.tmp")
-    try:
-        with temporary.open("xb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        temporary.replace(path)
-    finally:
-        temporary.unlink(missing_ok=True)
 
 
 def write(
@@ -74,13 +51,19 @@ def write(
     encoded = header.encode()
     with replacing(path) as file:
         file.write(_PREFIX.pack(_MAGIC, len(encoded), zlib.crc32(encoded)) + encoded)
+        file.write(bytes(-file.tell() % _ALIGN))
+        checksums = Checksums()
+
+        def put(data: memoryview | bytes) -> None:
+            file.write(data)
+            checksums.add(data)
+
         for name, (_, pieces) in arrays.items():
-            file.write(bytes(-file.tell() % _ALIGN))
+            put(bytes(-file.tell() % _ALIGN))
             for piece in pieces:
                 for start in range(0, len(piece), _BLOCK):
-                    file.write(
-                        np.ascontiguousarray(piece[start : start + _BLOCK], types[name]).data
-                    )
+                    put(np.ascontiguousarray(piece[start : start + _BLOCK], types[name]).data)
+        file.write(checksums.as_bytes())
 
 
 def is_stored(path: Path) -> bool:
@@ -88,11 +71,28 @@ def is_stored(path: Path) -> bool:
         return file.read(len(_MAGIC)) == _MAGIC
 
 
-def read(path: Path, kind: str, version: int) -> tuple[Any, dict[str, Array]]:
-    """The content and the arrays, which are mapped read-only and not read."""
+def holds(path: Path, kind: str) -> bool:
+    """Whether the file is of this kind, whole or not."""
+    with path.open("rb") as file:
+        start = file.read(_PREFIX.size + _ALIGN)
+    return start.startswith(_MAGIC) and json.dumps({"kind": kind})[:-1].encode() in start
+
+
+class Stored(NamedTuple):
+    content: Any
+    arrays: dict[str, Array]
+    version: int
+
+
+def read(path: Path, kind: str, version: int, remedy: str, in_full: bool = False) -> Stored:
+    """The content and the arrays, which are mapped read-only.
+
+    A small file is checked at once. Of a large one, unless `in_full`, only the ends are, and
+    `verify` checks the rest as it is needed.
+    """
 
     def damaged(fact: str) -> PlanError:
-        return PlanError(f"{path} is not a whole evenbatch {kind}: {fact}. Make it again.")
+        return PlanError(f"{path} is not a whole evenbatch {kind}: {fact}. {remedy}")
 
     with path.open("rb") as file:
         prefix, size = file.read(_PREFIX.size), os.fstat(file.fileno()).st_size
@@ -101,8 +101,9 @@ def read(path: Path, kind: str, version: int) -> tuple[Any, dict[str, Array]]:
         _, length, checksum = _PREFIX.unpack(prefix)
         if length > size or zlib.crc32(encoded := file.read(length)) != checksum:
             raise damaged("its header is damaged")
-        mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-    header = json.loads(encoded)
+        header = json.loads(encoded)
+        opener = CheckedMap if header["version"] >= _CHECKED_FROM else mmap.mmap
+        mapped = opener(file.fileno(), 0, access=mmap.ACCESS_READ)
     if header["kind"] != kind:
         raise damaged(f"it holds a {header['kind']}")
     if header["version"] > version:
@@ -111,10 +112,19 @@ def read(path: Path, kind: str, version: int) -> tuple[Any, dict[str, Array]]:
             "Upgrade evenbatch."
         )
     arrays, offset = {}, _PREFIX.size + length
+    start = offset + -offset % _ALIGN
     for name, dtype, count in header["arrays"]:
         offset += -offset % _ALIGN
         if offset + count * np.dtype(dtype).itemsize > size:
             raise damaged("it is cut off")
         arrays[name] = np.frombuffer(mapped, dtype, count, offset)
         offset += arrays[name].nbytes
-    return header["content"], arrays
+    if isinstance(mapped, CheckedMap):
+        blocks = blocks_in(offset - start)
+        if offset + blocks * CHECKSUM.itemsize > size:
+            raise damaged("it is cut off")
+        if any(mapped[_PREFIX.size + length : start]):
+            raise damaged("its header is damaged")
+        mapped.watch(start, offset, path, remedy)
+        mapped.check(None if in_full or size <= _CHECKED_AT_ONCE else np.array([0, blocks - 1]))
+    return Stored(header["content"], arrays, header["version"])

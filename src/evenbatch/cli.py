@@ -118,3 +118,4 @@ def _add_plan_options(parser: argparse.ArgumentParser) -> None:
     add("--drop-last", action="store_true", help="the same as --remainder drop")
     add("--seed", **number, default=0)
     add("--no-shuffle", dest="shuffle", action="store_false", help="the same batches each epoch")
+    add("--algorithm", **number, help="the version of the planner (default: the newest)")

@@ -5,10 +5,11 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 
+from . import _lightning
 from ._callers import calling
-from ._course import Course
 from ._distributed import gathered
 from ._errors import PlanError
+from ._position import Phase, Position
 from .sampler import DistributedBatchSampler
 
 __all__ = ["BatchInfo", "Predictions", "WeightedLoader"]
@@ -36,6 +37,14 @@ class BatchInfo(NamedTuple):
     def weight(self) -> float:
         """For a loss that is a mean over samples."""
         return self.weights["samples"]
+
+
+class _HandedOut(NamedTuple):
+    """How far a pass has got to the training loop, and whether its last step is done."""
+
+    position: Position
+    batches: int
+    finished: bool
 
 
 class WeightedLoader:
@@ -69,7 +78,7 @@ class WeightedLoader:
             raise PlanError(f"over must be 'epoch' or 'step', not {over!r}.")
         self.loader, self.dataset, self.batch_sampler = loader, inner.dataset, sampler
         self._over = over
-        self._handed_out: tuple[Course, int] | None = None
+        self._handed_out: _HandedOut | None = None
 
     @property
     def epoch(self) -> int:
@@ -90,18 +99,31 @@ class WeightedLoader:
             # Only now is it certain where the pass began: torchdata loads its state this late.
             infos = infos or self._infos()
             yield batch, next(infos)
+        if self._handed_out:
+            self._handed_out = self._handed_out._replace(finished=True)
 
     def state_dict(self) -> dict[str, Any]:
         """The sampler's state after the batches handed out so far. Save it after a whole step."""
         sampler, handed_out = self.batch_sampler, self._handed_out
-        if handed_out and handed_out[0] is sampler._course and sampler._begun:
-            return sampler._state_at(handed_out[1])
-        return sampler._state_at(sampler._start)
+        sampler._current()
+        if handed_out and handed_out[0] is sampler._position:
+            return sampler._state_at(*handed_out)
+        position = (
+            sampler._next_pass()
+            if sampler._position.phase is Phase.EXHAUSTED
+            else sampler._position
+        )
+        return sampler._state_at(position, position.start)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         sampler = self.batch_sampler
-        loaded = sampler._loaded(state)
-        fit, changed = calling("_FitLoop"), state["fingerprint"] != sampler.plan.fingerprint
+        plan, position = sampler._loaded(state)
+        fit = calling("_FitLoop")
+        # Lightning's count of batches holds where the steps and the accumulation are the same.
+        course, stored = position.course, state["legs"]
+        changed = state["fingerprint"] != plan.fingerprint
+        if changed and not course.earlier and course.unplanned is None and len(stored) == 1:
+            changed = stored[0]["options"]["accumulation_steps"] != position.accumulation_steps
         callbacks = [type(callback).__name__ for callback in fit.trainer.callbacks] if fit else []
         if fit and changed and "ElasticResume" not in callbacks:
             raise PlanError(
@@ -109,19 +131,24 @@ class WeightedLoader:
                 "at the wrong batch. Add evenbatch.integrations.lightning.ElasticResume() to the "
                 "Trainer's callbacks."
             )
-        sampler._go_to(*loaded)
+        length = len(self)
+        sampler._go_to(plan, position)
+        if fit and len(self) != length:  # the state brought its algorithm
+            _lightning.renew_length(fit, self)
 
     def _infos(self) -> Iterator[BatchInfo]:
         sampler = self.batch_sampler
-        course, start, problem = sampler._course, sampler._start, sampler.plan._problem
+        position, problem = sampler._position, sampler.plan._problem
+        course, start = position.course, position.start
         micro = problem.options.accumulation_steps
         units = ("samples", *problem.samples.names)
         weights = {unit: sampler.loss_weights(unit, self._over) for unit in units}
-        for number, indices in enumerate(sampler._batches(course, start)):
+        for number, indices in enumerate(sampler._batches(position)):
             own = {unit: float(values[number]) for unit, values in weights.items()}
             step, into_step = divmod(start + number, micro)
-            self._handed_out = course, start + number + 1
             last = into_step == micro - 1 or number == len(weights["samples"]) - 1
+            finished = last and step == course.last_step - 1
+            self._handed_out = _HandedOut(position, start + number + 1, finished)
             yield BatchInfo(indices.tolist(), own, not own["samples"], course.epoch, step, last)
 
 

@@ -16,9 +16,10 @@ from ._arguments import plan_arguments
 from ._callers import calling
 from ._course import Course
 from ._errors import PlanError
+from ._position import EpochUse, Phase, Position
 from ._ranks import Ranks
 from .calibration._result import Calibration
-from .planning._options import whole
+from .planning._options import known_algorithm, whole
 from .planning._plan import Plan
 
 __all__ = ["DistributedBatchSampler"]
@@ -42,7 +43,7 @@ class DistributedBatchSampler(Sampler[list[int]]):
         num_replicas, rank: by default those of `process_group`, else of the default group,
             else from the launcher's environment, looked up when the sampler is used.
         process_group: the data-parallel group. It is only asked for its size and rank.
-        **options: any other of `Plan`'s.
+        **options: any other of `Plan`'s. Beside a `Plan`, only `algorithm`.
     """
 
     # There is no `batch_size` attribute on purpose: frameworks that see one rebuild or trim.
@@ -62,18 +63,15 @@ class DistributedBatchSampler(Sampler[list[int]]):
         if not isinstance(dataset_or_sizes, Plan):
             sizes, options = plan_arguments(dataset_or_sizes, measure, options, calibration)
             self._plan = Plan(sizes, num_replicas=self._ranks.likely_size, **options)
-        elif options or measure or calibration:
+        elif options.keys() - {"algorithm"} or measure or calibration:
             raise PlanError("A Plan has its options already. Pass only the ranks beside it.")
+        elif (algorithm := options.get("algorithm")) is not None:
+            self._plan = dataset_or_sizes._with_algorithm(known_algorithm(algorithm), "named")
         else:
             self._plan = dataset_or_sizes
         self._announced: Plan | None = None
-        self._course = Course.ordinary(self._plan, 0)
-        # Positions count this rank's batches from the start of the epoch.
-        self._start = 0  # of the pass under way, or else of the next
-        self._position = 0
-        self._begun = False  # a batch has been asked for since `_start` was set
-        self._epoch_unused = False  # set_epoch was called, and no batch drawn since
-        self._replays = 0  # finished passes, or -1 once set_epoch has been called
+        self._position = Position.at(Course.ordinary(self._plan, 0))
+        self._epoch_use = EpochUse.NEVER_SET
         if self._ranks.settled:
             self._current()
 
@@ -91,12 +89,12 @@ class DistributedBatchSampler(Sampler[list[int]]):
 
     @property
     def epoch(self) -> int:
-        return self._course.epoch
+        return self._position.course.epoch
 
     @property
     def start_step(self) -> int:
         """The optimiser step at which the pass under way began, or else the next will."""
-        return self._start // self._micro
+        return self._in_force().start // self._micro
 
     @property
     def sampler(self) -> "DistributedBatchSampler":
@@ -112,8 +110,7 @@ class DistributedBatchSampler(Sampler[list[int]]):
     def __iter__(self) -> Iterator[list[int]]:
         # Loaders make iterators that they never advance, so a start is spent only by a batch.
         self._refuse_second_sharding()
-        if self._begun:
-            self._go_to(Course.ordinary(self.plan, self.epoch), 0)
+        self._position.renewed = True
         return self._serve()
 
     def set_epoch(self, epoch: int, start_step: int | None = None) -> None:
@@ -123,21 +120,33 @@ class DistributedBatchSampler(Sampler[list[int]]):
         """
         epoch = whole("epoch", epoch, 0)
         if start_step is not None:
-            plan, course = self.plan, self._course
-            if epoch != self.epoch or whole("start_step", start_step, 0) < course.first_step:
-                course = Course.ordinary(plan, epoch)
-            self._go_to(course, self._batches_in(course, "start_step", start_step))
+            plan, course = self.plan, self._position.course
+            step = whole("start_step", start_step, 0)
+            if epoch != self.epoch or not course.earlier or step < course.first_step:
+                course = self._ordinary(epoch)
+            position = Position.at(course, self._batches_in(course, "start_step", step))
+            if step and not course.earlier:
+                plan._warn_if_algorithm_matters(epoch)
+            self._position = position
         elif epoch != self.epoch:
-            self._go_to(Course.ordinary(self._plan, epoch), 0)
-        self._epoch_unused, self._replays = True, -1
+            self._position = Position.at(Course.ordinary(self._plan, epoch))
+        self._epoch_use = EpochUse.JUST_SET
 
     def loss_weights(
         self, unit: str = "samples", over: Literal["epoch", "step"] = "epoch"
     ) -> NDArray[np.float64]:
         """`Plan.loss_weights` for the batches of this pass: after a resume, for those left."""
-        rank, course = self._current()[1], self._course
+        rank, position = self._current()[1], self._position
+        if position.renewed:
+            position = self._next_pass()
+        course = position.course
         weights = course.plan.loss_weights(course.epoch, rank, unit, over)
-        return weights[self._start - course.first_step * self._micro :]
+        return weights[position.start - course.first_step * self._micro :]
+
+    def left_out(self) -> NDArray[np.int64]:
+        """`Plan.left_out` for this epoch. After a resume, it has what the new options leave out."""
+        self._current()
+        return self._position.course.left_out()
 
     def state_dict(self, steps_done: int | None = None) -> dict[str, Any]:
         """The position as plain JSON data, which any rank can load.
@@ -147,20 +156,26 @@ class DistributedBatchSampler(Sampler[list[int]]):
         `StatefulDataLoader` does not need it.
         """
         self._current()
+        position = self._in_force()
         if steps_done is None:
-            return self._state_at(self._position)
-        return self._state_at(self._batches_in(self._course, "steps_done", steps_done))
+            return self._state_at(position, position.drawn, position.phase is Phase.EXHAUSTED)
+        if whole("steps_done", steps_done) >= self._position.course.first_step:
+            position = self._position
+        return self._state_at(position, self._batches_in(position.course, "steps_done", steps_done))
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a saved position in the next pass. A refused state changes nothing.
 
         Under other ranks, accumulation, bounds or workers, that pass has the unseen samples.
+        The sampler takes the state's algorithm, unless one was named.
         """
-        course, position = self._loaded(state)
+        plan, position = self._loaded(state)
         # torchdata loads the state only after the training loop has set the next epoch.
-        finished = position == course.last_step * self._micro
-        if not (finished and self._epoch_unused and course.epoch != self.epoch):
-            self._go_to(course, position)
+        epoch = position.course.epoch
+        end = position.end(self.rank) if self.epoch == epoch + 1 else position.finish
+        if position.start >= end and self._epoch_use is EpochUse.JUST_SET and epoch != self.epoch:
+            position = Position.at(Course.ordinary(plan, self.epoch))
+        self._go_to(plan, position)
 
     def check_ranks(self, process_group: Any = None) -> None:
         """Raise `PlanError` on every rank if their samplers differ, and name what does.
@@ -169,66 +184,105 @@ class DistributedBatchSampler(Sampler[list[int]]):
         by default all of the job's.
         """
         plan, rank = self._current()
-        facts = {**_state.described(plan), **plan._problem.options.as_data()}
+        facts = {**_state.described(plan._problem), **plan._problem.options.as_data()}
         check_agreement(
-            {**facts, "epoch": self.epoch, "position": self._start}, rank, process_group
+            {**facts, "epoch": self.epoch, "position": self._position.start}, rank, process_group
         )
 
     @property
     def _micro(self) -> int:
         return self._plan._problem.options.accumulation_steps
 
-    def _loaded(self, state: Mapping[str, Any]) -> tuple[Course, int]:
-        return _state.load(self.plan, state)
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if "_begun" in state:  # evenbatch 0.1 pickled the position as loose counters
+            course, start = (vars(self).pop(name) for name in ("_course", "_start"))
+            start = 0 if state["_begun"] else start
+            stored = _state.from_old_pickle(self._plan, course, start, state["_begun"])
+            self._position, self._epoch_use = Position.at(*stored), EpochUse.USED
 
-    def _go_to(self, course: Course, position: int) -> None:
-        self._course, self._start, self._position, self._begun = course, position, position, False
+    def _loaded(self, state: Mapping[str, Any]) -> tuple[Plan, Position]:
+        plan, course, start = _state.load(self.plan, state)
+        return plan, Position.at(course, start)
 
-    def _state_at(self, position: int) -> dict[str, Any]:
-        plan, course = self.plan, self._course
+    def _go_to(self, plan: Plan, position: Position) -> None:
+        if self._announced is self._plan and plan.num_steps == self._plan.num_steps:
+            self._announced = plan
+        self._plan, self._position = plan, position
+        course = position.course
+        if course.unplanned is not None and self.rank == 0 and len(left_out := course.left_out()):
+            _log.warning(
+                f"evenbatch: after this restart, epoch {course.epoch} leaves out {len(left_out):,} "
+                f"of {len(plan._problem.samples):,} samples; sampler.left_out() lists them"
+            )
+
+    def _ordinary(self, epoch: int) -> Course:
+        """The epoch from its start. The current course serves if it is that, with what it knows."""
+        course = self._position.course
+        same = course.epoch == epoch and course.plan is self._plan and course.unplanned is None
+        return course if same else Course.ordinary(self._plan, epoch)
+
+    def _next_pass(self) -> Position:
+        """Where an iterator would begin, were it first advanced now."""
+        position = self._position
+        return (
+            position if position.phase is Phase.WAITING else Position.at(self._ordinary(self.epoch))
+        )
+
+    def _in_force(self) -> Position:
+        """The pass under way. One that has run out gives way once a new iterator exists."""
+        position = self._position
+        over = position.renewed and position.phase is Phase.EXHAUSTED
+        return self._next_pass() if over else position
+
+    def _state_at(self, position: Position, batches: int, finished: bool = False) -> dict[str, Any]:
         # Under remainder="uneven" ranks end at different batches, but must save the same.
-        if position and position >= self._end():
-            position = course.last_step * self._micro
-        return _state.dump(plan, course, position)
-
-    def _end(self) -> int:
-        return self._course.first_step * self._micro + self._course.plan._length(self.rank)
+        if finished or batches >= position.end(0):
+            batches = position.finish
+        return _state.dump(self.plan, position.course, batches)
 
     def _batches_in(self, course: Course, name: str, steps: int) -> int:
         return whole(name, steps, course.first_step, course.last_step) * self._micro
 
-    def _batches(self, course: Course, start: int) -> Iterator[NDArray[np.int64]]:
-        step, skip = divmod(start, self._micro)
-        batches = course.plan.batches(course.epoch, self.rank, step - course.first_step)
+    def _batches(self, position: Position) -> Iterator[NDArray[np.int64]]:
+        course, (step, skip) = position.course, divmod(position.start, self._micro)
+        batches = course.plan._batches(course.epoch, self.rank, step - course.first_step)
         return itertools.islice(batches, skip, None)
 
     def _serve(self) -> Iterator[list[int]]:
-        if self._current()[0]._problem.options.shuffle and self._replays == 1:
+        plan, rank = self._current()
+        if self._epoch_use is EpochUse.NEVER_SET_AND_SERVED and plan._problem.options.shuffle:
+            self._epoch_use = EpochUse.USED
             warnings.warn(
                 "This pass repeats the previous one's batches. Call set_epoch(epoch) on the "
                 "sampler before each epoch, or pass shuffle=False if that is meant.",
                 stacklevel=2,
             )
-        if self._begun:
-            self._go_to(Course.ordinary(self._plan, self.epoch), 0)
-        course, end = self._course, self._end()
-        for position, batch in enumerate(self._batches(course, self._start), self._start + 1):
-            if course is self._course:
-                self._position, self._begun, self._epoch_unused = position, True, False
-            self._replays += self._replays >= 0 and position == end
+        self._position = position = self._next_pass()
+        end = position.end(rank)
+        for drawn, batch in enumerate(self._batches(position), position.start + 1):
+            position.drawn, position.phase, position.renewed = drawn, Phase.SERVING, False
+            if self._epoch_use is EpochUse.JUST_SET and position is self._position:
+                self._epoch_use = EpochUse.USED
+            elif self._epoch_use is EpochUse.NEVER_SET and drawn == end:
+                self._epoch_use = EpochUse.NEVER_SET_AND_SERVED
             yield batch.tolist()
+        if position.phase is Phase.SERVING:
+            position.phase, position.renewed = Phase.EXHAUSTED, False
 
     def _current(self) -> tuple[Plan, int]:
         size, rank = self._ranks.resolve()
         options = self._plan._problem.options
         if size != options.num_replicas:
             # A position that was loaded before the ranks were known is carried over.
-            plan = self._plan._with_options(options.with_ranks(size))
-            place = Course.ordinary(plan, self.epoch), 0
-            if self._start and not self._begun:
-                place = _state.load(plan, _state.dump(self._plan, self._course, self._start))
-            self._plan = plan
-            self._go_to(*place)
+            plan, old = self._plan._with_options(options.with_ranks(size)), self._position
+            position = Position.at(Course.ordinary(plan, self.epoch))
+            if old.start and old.phase is Phase.WAITING:
+                plan, course, start = _state.load(
+                    plan, _state.dump(self._plan, old.course, old.start)
+                )
+                position = Position.at(course, start)
+            self._plan, self._position = plan, position
         if self._announced is not self._plan:
             self._announced = self._plan
             if rank == 0:
@@ -254,7 +308,7 @@ def _announce(plan: Plan) -> None:
     stats, exact = plan._glance()
     about = "" if exact else "about "
     fill = "" if stats.fill is None else f"fill {about}{stats.fill:.3f}, "
-    fillers = 0 if plan._filler is None else plan._schedule.holes
+    fillers = plan._fillers
     _log.log(
         level,
         f"evenbatch: {plan.num_steps:,} steps an epoch for {plan._problem.options.lane_words()}, "

@@ -1,4 +1,3 @@
-import collections
 import functools
 import os
 
@@ -8,7 +7,7 @@ import pyarrow.parquet as pq
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from oracle import all_batches, heavy_tailed, quiet_plan, repeats, served
+from oracle import all_batches, heavy_tailed, quiet_plan, reads, repeats, served
 from torch.utils.data import DataLoader, Dataset
 
 from evenbatch import Chunks, DistributedBatchSampler, Plan, PlanError
@@ -21,21 +20,6 @@ MODES = [
     {"global_batch_size": 50, "window": 5},
     {"global_batch_size": 50, "padded": True},
 ]
-
-
-def reads(real, counts, chunks):
-    """File reads if each worker of each rank has an LRU cache."""
-    chunk_of, total = np.repeat(range(len(counts)), counts), 0
-    workers = max(chunks.loader_workers, 1)
-    for batches in real:
-        for worker in range(workers):
-            cache = collections.OrderedDict()
-            for chunk in (chunk_of[i] for batch in batches[worker::workers] for i in batch):
-                total += cache.pop(chunk, True)
-                cache[chunk] = False
-                if len(cache) > chunks.in_memory:
-                    cache.popitem(last=False)
-    return total
 
 
 @given(

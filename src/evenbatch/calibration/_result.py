@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -10,10 +11,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .. import _stored
+from .. import _writing
 from .._errors import PlanError
 from ..planning._columns import as_columns
 
+_HEAD_BYTES = 1 << 16  # more than a calibration has
 VERSION = 1
 MEMORY = "memory"
 
@@ -93,7 +95,8 @@ class Calibration:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         data = {"kind": "calibration", "version": VERSION, **dataclasses.asdict(self)}
-        with _stored.replacing(Path(path)) as file:
+        _writing.check_replaceable(Path(path), "calibration", _is_calibration)
+        with _writing.replacing(Path(path)) as file:
             file.write(json.dumps(data, indent=1).encode() + b"\n")
 
     @classmethod
@@ -145,3 +148,8 @@ class Calibration:
             )
         own = {"max_total": {**self.max_total, **caps}, "padded": self.padded}
         return self.sizes(sizes), {"cost": self.cost, **options, **own}
+
+
+def _is_calibration(path: Path) -> bool:
+    with path.open("rb") as file:
+        return re.search(rb'"kind":\s*"calibration"', file.read(_HEAD_BYTES)) is not None

@@ -1,5 +1,6 @@
 """What the drop-ins share: they go on where the originals do, and say what that costs."""
 
+import itertools
 import warnings
 from typing import Any
 
@@ -76,8 +77,9 @@ class MaxAtoms(Lenient):
     def all_batches(self) -> list[list[int]]:
         """The current epoch's batches over all ranks, step by step and without fillers."""
         ranks = [self.plan.batches(self.epoch, rank) for rank in range(self.num_replicas)]
-        batches = [batch.tolist() for step in zip(*ranks, strict=True) for batch in step]
-        return batches[: len(batches) - self.plan._schedule.holes]
+        real = [self.plan.loss_weights(self.epoch, rank) > 0 for rank in range(self.num_replicas)]
+        batches = (batch for step in zip(*ranks, strict=True) for batch in step)
+        return [batch.tolist() for batch in itertools.compress(batches, np.ravel(real, "F"))]
 
 
 def single_size(sizes: Any) -> Any:

@@ -2,12 +2,12 @@
 
 import sys
 import warnings
-from collections.abc import Iterator
 from typing import Any, Literal
 
 import numpy as np
 
 from .._errors import PlanError
+from .._position import Position
 from ..planning._options import whole
 from ..sampler import DistributedBatchSampler
 from ..sizes._dataset import sizes_of
@@ -32,10 +32,11 @@ class _Restartable(DistributedBatchSampler):
             self.start_iter = 0
         super().set_epoch(epoch, start_step)
 
-    def __iter__(self) -> Iterator[list[int]]:
-        if self.start_iter:
-            super().set_epoch(self.epoch, self.start_iter)
-        return super().__iter__()
+    def _next_pass(self) -> Position:
+        position = super()._next_pass()
+        if self.start_iter and position.start != self.start_iter:
+            return Position.at(self._ordinary(self.epoch), self.start_iter)
+        return position
 
 
 class MaxAtomDistributedBatchSampler(_Restartable, MaxAtoms):
@@ -51,6 +52,8 @@ class MaxAtomDistributedBatchSampler(_Restartable, MaxAtoms):
         shuffle: bool = True,
         drop_last: bool = False,
         min_atoms: int = 0,
+        *,
+        algorithm: int = 1,
     ) -> None:
         parallel = sys.modules.get("fairchem.core.common.gp_utils")
         if parallel and parallel.initialized() and min_atoms < parallel.get_gp_world_size():
@@ -67,9 +70,9 @@ class MaxAtomDistributedBatchSampler(_Restartable, MaxAtoms):
                 raise error from None
             atoms = np.ravel(found)
         self.seed = seed
-        ranks = {"num_replicas": num_replicas, "rank": rank}
+        options = {"num_replicas": num_replicas, "rank": rank, "algorithm": algorithm}
         MaxAtoms.__init__(
-            self, dataset, atoms, max_atoms, min_atoms, shuffle, drop_last, seed=seed, **ranks
+            self, dataset, atoms, max_atoms, min_atoms, shuffle, drop_last, seed=seed, **options
         )
 
 
@@ -89,6 +92,7 @@ class BalancedBatchSampler(_Restartable, Lenient):
         shuffle: bool = True,
         on_error: Literal["warn_and_balance", "warn_and_no_balance", "raise"] = "raise",
         drop_last: bool = False,
+        algorithm: int = 1,
     ) -> None:
         if not isinstance(mode, bool) and str(mode).lower() != "atoms":
             raise PlanError(f"mode must be 'atoms', True or False, not {mode!r}.")
@@ -103,7 +107,9 @@ class BalancedBatchSampler(_Restartable, Lenient):
         if atoms is None:
             atoms, count = np.ones(len(dataset), np.uint8), {"batch_size": self.batch_size}
         options = {"num_replicas": num_replicas, "rank": rank, "seed": seed, "shuffle": shuffle}
-        Lenient.__init__(self, atoms, remainders_for(drop_last), **count, **options)
+        Lenient.__init__(
+            self, atoms, remainders_for(drop_last), algorithm=algorithm, **count, **options
+        )
 
     def set_epoch_and_start_iteration(self, epoch: int, start_iteration: int) -> None:
         super().set_epoch_and_start_iteration(epoch, start_iteration)

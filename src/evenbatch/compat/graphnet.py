@@ -9,7 +9,7 @@ from torch.utils.data import DistributedSampler, Sampler
 
 from .._errors import PlanError
 from ..planning._grouping import Chunks
-from ..planning._options import whole
+from ..planning._options import known_algorithm, whole
 from ..sizes._dataset import sizes_of
 from ..sizes._protocols import NoSizes, chunk_sizes
 from ._base import Lenient, atoms_in, remainders_for, single_size
@@ -24,11 +24,15 @@ class RandomChunkSampler(DistributedSampler[int]):
     is the generator's initial one, or 0, and must be the same on all ranks.
     """
 
+    _algorithm = 1  # for pickles of evenbatch 0.1
+
     def __init__(
         self,
         data_source: Any,
         num_samples: int | None = None,
         generator: torch.Generator | None = None,
+        *,
+        algorithm: int = 1,
     ) -> None:
         self.dataset = self.data_source = data_source
         self.chunks = chunk_sizes(data_source) or [len(data_source)]
@@ -36,7 +40,7 @@ class RandomChunkSampler(DistributedSampler[int]):
         self.num_samples = self._draws or len(data_source)
         self.seed = generator.initial_seed() if generator else 0
         self.epoch, self.shuffle, self.drop_last = 0, True, False
-        self._advances = True
+        self._advances, self._algorithm = True, known_algorithm(algorithm)
         self._single: Lenient | None = None
 
     def set_epoch(self, epoch: int) -> None:
@@ -57,7 +61,9 @@ class RandomChunkSampler(DistributedSampler[int]):
         if self._single is None:
             sizes = np.ones(len(self.data_source), np.uint8)
             options = _shared_options(self, self.dataset, Chunks(self.chunks))
-            self._single = Lenient(sizes, ("fill",), batch_size=1, **options)
+            self._single = Lenient(
+                sizes, ("fill",), batch_size=1, algorithm=self._algorithm, **options
+            )
         return self._single
 
 
@@ -81,6 +87,7 @@ class LenMatchBatchSampler(Sampler[list[int]]):
         drop_last: bool | None = False,
         *,
         loader_workers: int = 0,
+        algorithm: int = 1,
     ) -> None:
         # Lightning rebuilds this around its own DistributedSampler, which has `dataset`.
         dataset = getattr(sampler, "data_source", getattr(sampler, "dataset", None))
@@ -104,6 +111,7 @@ class LenMatchBatchSampler(Sampler[list[int]]):
             remainders_for(drop_last),
             batch_size=batch_size,
             padded=True,
+            algorithm=algorithm,
             **options,
         )
         self._follows = isinstance(sampler, DistributedSampler)

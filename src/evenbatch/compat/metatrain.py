@@ -25,14 +25,16 @@ class MaxAtomDistributedBatchSampler(MaxAtoms):
         shuffle: bool = True,
         drop_last: bool = False,
         min_atoms: int = 0,
+        *,
+        algorithm: int = 1,
     ) -> None:
         try:
             atoms = single_size(sizes_of(dataset))
         except NoSizes:
             # metatrain's systems are opaque to the cache's digest, and mostly in memory anyway.
             atoms = single_size(sizes_of(dataset, atoms_in, cache=False, workers=1))
-        ranks = {"num_replicas": num_replicas, "rank": rank}
-        super().__init__(dataset, atoms, max_atoms, min_atoms, shuffle, drop_last, **ranks)
+        options = {"num_replicas": num_replicas, "rank": rank, "algorithm": algorithm}
+        super().__init__(dataset, atoms, max_atoms, min_atoms, shuffle, drop_last, **options)
 
 
 class MaxAtomBatchSampler(MaxAtomDistributedBatchSampler):
@@ -45,8 +47,12 @@ class MaxAtomBatchSampler(MaxAtomDistributedBatchSampler):
         shuffle: bool = True,
         drop_last: bool = False,
         min_atoms: int = 0,
+        *,
+        algorithm: int = 1,
     ) -> None:
-        super().__init__(dataset, max_atoms, 1, 0, shuffle, drop_last, min_atoms)
+        super().__init__(
+            dataset, max_atoms, 1, 0, shuffle, drop_last, min_atoms, algorithm=algorithm
+        )
 
 
 def install() -> None:

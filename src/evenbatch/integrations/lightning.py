@@ -33,7 +33,7 @@ class ElasticResume(Callback):
             raise PlanError("ElasticResume needs the training loader to be a WeightedLoader.")
         sampler, progress = loader.batch_sampler, trainer.fit_loop.epoch_loop.batch_progress
         left = len(sampler.loss_weights())
-        if not sampler._start and not sampler._course.earlier:
+        if not sampler._position.start and not sampler._position.course.earlier:
             return
         if left > len(loader):
             raise PlanError(

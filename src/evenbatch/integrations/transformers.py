@@ -11,8 +11,9 @@ from torch.utils.data import DataLoader
 from transformers import Trainer, TrainerCallback
 from transformers.trainer_utils import get_last_checkpoint
 
-from .. import _state
+from .._course import Course
 from .._errors import PlanError
+from .._position import Position
 from ..planning._options import Options
 from ..sampler import DistributedBatchSampler
 from .accelerate import _unshared
@@ -125,11 +126,19 @@ class EvenBatchTrainer(Trainer):
         if self.args.ignore_data_skip or not path.is_file():
             fact = "ignore_data_skip is set" if path.is_file() else f"{path} is missing"
             raise PlanError(f"The position in the epoch would be lost: {fact}. {fix}")
-        plan, state = self.batch_sampler.plan, json.loads(path.read_text())
-        _state.load(plan, state)
+        sampler, state = self.batch_sampler, json.loads(path.read_text())
+        plan, position = sampler._loaded(state)
         then, now = Options.from_data(state["legs"][0]["options"]), plan._problem.options
+        if then.algorithm != now.algorithm and plan._depends_on_algorithm(state["epoch"]):
+            raise PlanError(
+                f"{path.parent} is from algorithm {then.algorithm}, which has other steps. Remove "
+                "algorithm from batching: the checkpoint brings its own."
+            )
+        then = then.with_algorithm(now.algorithm)
         if not then.is_traded_for(now) or (now.in_memory and then != now):
             raise PlanError(f"{path.parent} has other steps than this run. {fix}")
+        # The Trainer skips to its step by itself.
+        sampler._go_to(plan, Position.at(Course.ordinary(plan, position.course.epoch)))
 
 
 class _SavePosition(TrainerCallback):

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-Ints = NDArray[Any]
+from ._tuning import BLOCK
 
-BLOCK = 1 << 16  # elements that stay in the processor's cache between two passes
+Ints = NDArray[Any]
 
 
 class Batches(NamedTuple):
@@ -35,6 +35,11 @@ class Batches(NamedTuple):
         return result
 
 
+def arange(*bounds: Any) -> Ints:
+    """`np.arange` in int64. On Windows, NumPy 1 would count in int32, which overflows."""
+    return np.arange(*bounds, dtype=np.int64)
+
+
 def join(parts: list[Batches]) -> Batches:
     members = np.concatenate([part.members for part in parts])
     return Batches(members, offsets_of(np.concatenate([part.counts for part in parts])))
@@ -53,14 +58,14 @@ def offsets_of(counts: Ints) -> Ints:
 
 
 def owners_of(counts: Ints) -> Ints:
-    return np.repeat(np.arange(len(counts), dtype=np.int64), counts)
+    return np.repeat(arange(len(counts)), counts)
 
 
 def ranges(starts: Ints, counts: Ints) -> Ints:
     """The ranges of `counts[i]` integers from `starts[i]`, end to end."""
     offsets = offsets_of(counts)
     result: Ints = np.repeat(starts - offsets[:-1], counts)
-    result += np.arange(offsets[-1])
+    result += arange(offsets[-1])
     return result
 
 
@@ -77,9 +82,9 @@ def narrow(top: int) -> type[Any]:
     return np.int64 if top >> 32 else np.uint32 if top >> 16 else np.uint16
 
 
-def spans(offsets: Ints) -> Iterator[tuple[int, int]]:
-    """Cut the runs between `offsets` into groups of about a block: the first run, and the stop."""
-    firsts = np.searchsorted(offsets[:-1], np.arange(0, max(int(offsets[-1]), 1), BLOCK))
+def spans(offsets: Ints, size: int | None = None) -> Iterator[tuple[int, int]]:
+    """Cut the runs between `offsets` into groups of about `size`: the first run, and the stop."""
+    firsts = np.searchsorted(offsets[:-1], arange(0, max(int(offsets[-1]), 1), size or BLOCK))
     return pairwise(union(firsts, np.array([len(offsets) - 1])).tolist())
 
 
@@ -92,7 +97,7 @@ def union(*parts: Ints) -> Ints:
 
 def even_parts(total: int, parts: int) -> Ints:
     """`total` cut into `parts` whole numbers that differ by one at most, the larger first."""
-    return total // parts + (np.arange(parts, dtype=np.int64) < total % parts)
+    return total // parts + (arange(parts) < total % parts)
 
 
 def stable_order(keys: Ints) -> Ints:
@@ -105,7 +110,7 @@ def stable_order(keys: Ints) -> Ints:
     # Tagging each key with its position makes any sort stable, and NumPy's plain sort is
     # several times faster than its argsort.
     tagged = keys.astype(np.int64) << shift
-    tagged |= np.arange(len(keys))
+    tagged |= arange(len(keys))
     tagged.sort()
     tagged &= (1 << shift) - 1
     return tagged

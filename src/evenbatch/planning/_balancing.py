@@ -3,7 +3,7 @@
 import numpy as np
 
 from . import _balancing_kernels as kernels
-from ._arrays import Batches, Ints, descending_within, offsets_of, owners_of, stable_order
+from ._arrays import Batches, Ints, arange, descending_within, offsets_of, owners_of, stable_order
 from ._options import Options
 from ._random import hashed
 
@@ -11,7 +11,7 @@ from ._random import hashed
 def even_cut(counts: Ints, parts: int) -> Ints:
     """Offsets that cut steps of `counts` samples each into `parts` runs of like count."""
     column = counts[:, None]
-    return offsets_of((column // parts + (np.arange(parts) < column % parts)).ravel())
+    return offsets_of((column // parts + (arange(parts) < column % parts)).ravel())
 
 
 def regrouped(cost: Ints, counts: Ints, window: Ints, lanes: int) -> Ints:
@@ -19,7 +19,7 @@ def regrouped(cost: Ints, counts: Ints, window: Ints, lanes: int) -> Ints:
 
     The few large samples of a window then meet in the same steps, where they balance each other.
     """
-    batches = Batches(np.arange(len(cost)), even_cut(counts, lanes))
+    batches = Batches(arange(len(cost)), even_cut(counts, lanes))
     # Only batches of one count change places, so that every step keeps its own count.
     kind = np.repeat(window, lanes) * (batches.counts.max() + 1) + batches.counts
     source = np.empty(len(kind), np.int64)
@@ -30,7 +30,7 @@ def regrouped(cost: Ints, counts: Ints, window: Ints, lanes: int) -> Ints:
 def split_sums(cost: Ints, counts: Ints, parts: int, equal: bool) -> Batches:
     """Each step's positions in `parts` batches of like cost; if `equal`, of like count too."""
     if parts == 1:
-        return Batches(np.arange(len(cost)), offsets_of(counts))
+        return Batches(arange(len(cost)), offsets_of(counts))
     order = descending_within(owners_of(counts), cost)
     members = np.empty(len(cost), np.int64)
     offsets = np.zeros(len(counts) * parts + 1, np.int64)
@@ -44,17 +44,17 @@ def split_padded(cost: Ints, counts: Ints, parts: int, equal: bool) -> Batches:
     offsets = even_cut(counts, parts)
     if not equal and parts > 1:
         kernels.split_padded(cost, offsets_of(counts), parts, offsets)
-    return Batches(np.arange(len(cost)), offsets)
+    return Batches(arange(len(cost)), offsets)
 
 
 def into_lanes(cost: Ints, options: Options, steps: Ints, key: int) -> Ints:
     """Which batch goes into each lane of the whole `steps`, so that the ranks' sums are alike."""
     ranks, micro = options.num_replicas, options.accumulation_steps
-    by_rank = np.arange(len(cost))
+    by_rank = arange(len(cost))
     if micro > 1:
         by_rank = split_sums(cost, np.full(len(steps), options.lanes), ranks, equal=True).members
     # Splitting gives the costliest item to the first part: turn the ranks, step by step.
-    turned = (np.arange(ranks) + hashed(key, steps)[:, None] % ranks) % ranks
-    table = by_rank.reshape(len(steps), ranks, micro)[np.arange(len(steps))[:, None], turned]
+    turned = (arange(ranks) + hashed(key, steps)[:, None] % ranks) % ranks
+    table = by_rank.reshape(len(steps), ranks, micro)[arange(len(steps))[:, None], turned]
     result: Ints = table.transpose(0, 2, 1).ravel()
     return result

@@ -2,11 +2,12 @@
 
 import numpy as np
 
+from .._errors import PlanError
 from ._arrays import Batches, Ints, ceil_div
-from ._options import bound_words
+from ._options import MAX_DRAWS, bound_words
 from ._problem import Problem
 
-_HUGE = 1 << 50  # no batch needs a higher cap, and kernels can multiply this one safely
+HIGHEST_BOUND = 1 << 50  # kernels can multiply this safely, so a higher cap counts as this
 
 
 class Bounds:
@@ -33,7 +34,9 @@ class Bounds:
             rows.append(np.ones_like(rows[0]))
             tops.append(min(options.max_samples or count, count))
             bottoms.append(0)
-        limits = np.array([[min(bound, _HUGE) for bound in row] for row in (tops, bottoms)])
+        limits = np.array(
+            [[min(n, HIGHEST_BOUND) for n in row] for row in (tops, bottoms)], np.int64
+        )
         load = np.stack(rows, axis=1)
         load[problem.over] = limits[0]
         order = np.argsort(-(problem.counts @ load / limits[0]), kind="stable")
@@ -67,6 +70,10 @@ class Bounds:
                     most = min(most, int(counts @ np.minimum(column, floor)) // floor)
         return most
 
+    def most_batches(self) -> int:
+        """`most` for all of the problem's samples."""
+        return self.most(self.load, self.problem.counts)
+
     def totals(self, batches: Batches) -> Ints:
         """A row for each batch of classes, a column for each dimension."""
         load = self.load.take(batches.members, axis=0).T
@@ -90,3 +97,21 @@ class Bounds:
             for name, bound in (getattr(options, option) or {}).items()
         ]
         return ", ".join(words + [f"max_samples={options.max_samples}"] * bool(options.max_samples))
+
+
+def check_range(problem: Problem) -> None:
+    """Refuse a bound above `HIGHEST_BOUND` that a batch could reach."""
+    options = problem.options
+    caps, floors = options.max_total or {}, options.min_total or {}
+    count = min(options.max_samples or MAX_DRAWS, options.num_samples or len(problem.samples))
+    for name, lengths in zip(problem.samples.names, problem.lengths, strict=True):
+        reach = count * int(lengths.max())
+        if not (options.padded or problem.draws):
+            reach = min(reach, int(lengths @ problem.counts))
+        # Algorithm 1 packs under the highest bound instead, which makes more batches.
+        too_high = min(reach, caps.get(name, 0)) > HIGHEST_BOUND and options.algorithm > 1
+        if too_high or floors.get(name, 0) > HIGHEST_BOUND:
+            raise PlanError(
+                f"Batches could total more than 2**50 in {name!r}, which is the limit. "
+                "Divide the sizes and their bounds by a common factor."
+            )

@@ -7,13 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from . import _pinned as pinned
 from ._arrays import Batches, Ints, ceil_div, join, offsets_of, owners_of
 from ._bounds import Bounds
 from ._packing import SumPacker
 from ._random import derive, shuffled
-
-_TILE_ITEMS = 1 << 16
-_TILE_BATCHES = 256
 
 
 class Bulk(NamedTuple):
@@ -32,13 +30,13 @@ def bulk_of(bounds: Bounds, spare: int, key: int) -> Bulk:
     """Patterns for most samples, leaving about `spare` batches' worth to take up the slack."""
     counts = bounds.problem.counts
     found = None
-    if counts.sum() >= 4 * _TILE_ITEMS:
+    if counts.sum() >= 4 * pinned.TILE_ITEMS:
         found = _pure(bounds, spare) if bounds.padded else _tiled(bounds, spare, key)
     nothing = np.empty(0, np.int64)
     patterns, repeats = found or (Batches(nothing, offsets_of(nothing)), nothing)
     left = counts.copy()
     np.subtract.at(left, patterns.members, np.repeat(repeats, patterns.counts))
-    if bounds.padded or left.sum() < 4 * _TILE_ITEMS:
+    if bounds.padded or left.sum() < 4 * pinned.TILE_ITEMS:
         return Bulk(patterns, repeats, owners_of(left))
     blocks, rest = _piecemeal(bounds, left, spare, key)
     once = np.ones(sum(len(block.counts) for block in blocks), np.int64)
@@ -49,7 +47,7 @@ def _piecemeal(bounds: Bounds, counts: Ints, spare: int, key: int) -> tuple[list
     """Where classes are too small to tile, pack random blocks that fit the processor's cache."""
     items = owners_of(counts)[shuffled(int(counts.sum()), derive(key, "blocks"))]
     per_batch = len(items) // bounds.fewest(bounds.load, counts) + 1
-    size = max(_TILE_ITEMS, _TILE_BATCHES * per_batch)
+    size = max(pinned.TILE_ITEMS, pinned.TILE_BATCHES * per_batch)
     end = max(len(items) - max(size, spare * per_batch), 0) // size * size
     blocks, rest, rung = [], [items[end:]], None
     for start in range(0, end, size):
@@ -73,7 +71,7 @@ def _tiled(bounds: Bounds, spare: int, key: int) -> tuple[Batches, Ints] | None:
     """Pack one tile, which holds the same fraction of every class, and repeat its batches."""
     counts = bounds.problem.counts
     batches, volume = bounds.fewest(bounds.load, counts), int(counts @ bounds.share)
-    tiles = min(int(counts.sum()) // _TILE_ITEMS, batches // _TILE_BATCHES)
+    tiles = min(int(counts.sum()) // pinned.TILE_ITEMS, batches // pinned.TILE_BATCHES)
     # Rare classes stay behind. They must not outweigh the small samples left to fill their gaps.
     while tiles > 3 and int(counts % tiles @ bounds.share) * tiles > volume:
         tiles = tiles * 3 // 4

@@ -1,10 +1,12 @@
 """The schedule under `max_total`: lay out classes into batches, anew in each epoch."""
 
+import functools
 import warnings
 
 import numpy as np
 
 from .._errors import PlanError
+from . import _pinned as pinned
 from ._arrays import Batches, Ints, ceil_div, join
 from ._bounds import Bounds
 from ._bulk import Bulk, bulk_of
@@ -13,8 +15,6 @@ from ._fitting import Fitting, dropped, fitted, stirred
 from ._problem import Problem
 from ._random import derive
 from ._schedule import Schedule
-
-_ATTEMPTS = 3
 
 
 class CappedSchedule:
@@ -38,34 +38,43 @@ class CappedSchedule:
         repeats = np.concatenate([bulk.repeats, np.ones(len(rest.counts), np.int64)])
         return DealtEpoch(self._problem, join([bulk.patterns, rest]), repeats, key)
 
-    def filler(self) -> Ints:
+    def filler(self, epoch: int, step: int) -> Ints:
+        return self._filler
+
+    @functools.cached_property
+    def _filler(self) -> Ints:
         return filler_for(self._bounds, self)
 
     def _layout_of(self, steps: int) -> tuple[Bulk, Batches]:
-        """Exactly this many steps. As a last resort, what does not fit is left out."""
+        """Exactly this many steps. Algorithm 1 leaves out what does not fit, even unasked."""
         problem, options = self._problem, self._problem.options
         batches = min(steps * options.lanes, int(problem.counts.sum()))
         if options.remainder == "drop":
             batches -= batches % options.lanes
-        for drops in (0, len(problem.samples)):
-            if found := self._attempts(problem.key(0), batches, drops, _ATTEMPTS):
+        may_drop = options.remainder == "drop" or options.algorithm == 1
+        for drops in (0, len(problem.samples)) if may_drop else (0,):
+            if found := self._attempts(problem.key(0), batches, drops, pinned.LAYOUT_ATTEMPTS):
                 if drops and options.remainder != "drop":
                     warnings.warn(
                         f"This epoch's draws do not all fit its {steps:,} steps: left_out lists "
-                        "the rest. Raise num_samples or max_total to give them more room.",
+                        "the rest. Pass algorithm=2, which leaves no draw out.",
                         stacklevel=2,
                     )
                 return found
         raise PlanError(
-            f"This epoch's draws do not make {steps:,} steps under {self._bounds.words()}. "
-            "Lower min_total, or raise num_samples."
+            f"An epoch's draws do not make {steps:,} steps under {self._bounds.words()}. "
+            + (
+                "Lower min_total, or raise num_samples."
+                if options.min_total
+                else "Raise num_samples."
+            )
         )
 
     def _first_layout(self) -> tuple[Bulk, Batches]:
         problem, bounds, options = self._problem, self._bounds, self._problem.options
         key = problem.key(0)
         fewest = bounds.fewest(bounds.load, problem.counts)
-        most = bounds.most(bounds.load, problem.counts)
+        most = bounds.most_batches()
         while True:
             bulk = bulk_of(bounds, self._spare, derive(key, "bulk"))
             fitting = Fitting(bounds, bulk.rest, bulk.batches, key)
@@ -94,7 +103,7 @@ class CappedSchedule:
             key,
             self._batches,
             self._drops,
-            1 if self._bulk.repeats.max(initial=1) > 1 else _ATTEMPTS,
+            1 if self._bulk.repeats.max(initial=1) > 1 else pinned.LAYOUT_ATTEMPTS,
         )
         return found or (self._bulk, stirred(self._bounds, self._rest, key))
 

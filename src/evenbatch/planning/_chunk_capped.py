@@ -1,6 +1,9 @@
 """The schedule under `max_total`, with chunks."""
 
+import functools
+
 from .._errors import PlanError
+from . import _pinned as pinned
 from ._arrays import Ints, ceil_div, in_blocks
 from ._bounds import Bounds
 from ._capped import filler_for
@@ -9,9 +12,6 @@ from ._listed import ListedEpoch
 from ._problem import Problem
 from ._random import derive
 from ._streams import Streams, chunk_order, in_steps
-
-_ORDERS = 6  # tried in one epoch, before it falls back on the first epoch's
-_PROBED_SAMPLES = 20_000  # small inputs vary more between orders, and are cheap to try again
 
 
 class NotFound(Exception):
@@ -24,10 +24,13 @@ class ChunkCappedSchedule:
     def __init__(self, problem: Problem, steps: int | None = None) -> None:
         self._problem, self._bounds = problem, Bounds(problem)
         bounds, options, samples = self._bounds, problem.options, int(problem.counts.sum())
-        lanes, most = options.lanes, bounds.most(bounds.load, problem.counts)
+        lanes, most = options.lanes, bounds.most_batches()
         fewest = bounds.fewest(bounds.load, problem.counts)
         self.steps = steps or ceil_div(fewest + fewest // 300, lanes)
-        for _ in range(64):
+        tries = 64
+        if options.algorithm > 1 and options.min_total:  # each try lays out that many orders
+            tries = pinned.FLOOR_LAYOUTS // (2 * pinned.CHUNK_ORDERS)
+        for _ in range(tries):
             self._batches, self._drops = min(self.steps * lanes, samples), 0
             if self._batches % lanes and options.remainder == "drop":
                 self._drops = samples % lanes
@@ -35,7 +38,7 @@ class ChunkCappedSchedule:
             if not 0 < self._batches <= most:
                 break
             try:
-                self._first = self._probed(min(_PROBED_SAMPLES // samples + 1, 4))
+                self._first = self._probed(min(pinned.PROBED_CHUNK_SAMPLES // samples + 1, 4))
             except Missed as missed:
                 self.steps += ceil_div(missed.batches, lanes)
                 continue
@@ -49,11 +52,15 @@ class ChunkCappedSchedule:
             return
         raise NotFound
 
-    def filler(self) -> Ints:
+    def filler(self, epoch: int, step: int) -> Ints:
+        return self._filler
+
+    @functools.cached_property
+    def _filler(self) -> Ints:
         return filler_for(self._bounds, self)
 
     def epoch(self, number: int) -> ListedEpoch:
-        for attempt in range(2 * _ORDERS * (number > 0)):
+        for attempt in range(2 * pinned.CHUNK_ORDERS * (number > 0)):
             try:
                 return self._laid_out(derive(self._problem.key(number), attempt // 2), attempt % 2)
             except Missed:
@@ -62,7 +69,7 @@ class ChunkCappedSchedule:
 
     def _probed(self, orders: int) -> ListedEpoch:
         """Epoch 0, if this many orders work. Under a floor, where some fail, if one does."""
-        keys = [derive(self._problem.key(0), order) for order in range(_ORDERS * 2)]
+        keys = [derive(self._problem.key(0), order) for order in range(pinned.CHUNK_ORDERS * 2)]
         if not self._bounds.floors.any():
             return [self._laid_out(key, False) for key in keys[:orders]][0]  # noqa: RUF015
         for key in keys[:-1]:

@@ -1,8 +1,21 @@
 """The schedule under a fixed count, with chunks."""
 
+import functools
+
 import numpy as np
 
-from ._arrays import Batches, Ints, descending_within, offsets_of, owners_of, ranges, spans, union
+from . import _pinned as pinned
+from ._arrays import (
+    Batches,
+    Ints,
+    arange,
+    descending_within,
+    offsets_of,
+    owners_of,
+    ranges,
+    spans,
+    union,
+)
 from ._counted import step_counts
 from ._listed import ListedEpoch
 from ._padding import blended
@@ -20,12 +33,16 @@ class ChunkCountedSchedule:
         self.steps = len(steps)
         self.holes = max(lanes - int(steps[-1, 0]), 0)
         # Lanes take turns at the odd samples, except where there are holes.
-        turned = (np.arange(lanes) + np.arange(self.steps)[:, None] * (steps >= lanes)) % lanes
+        turned = (arange(lanes) + arange(self.steps)[:, None] * (steps >= lanes)) % lanes
         counts = (steps // lanes + (turned < steps % lanes)).ravel()
         self._streams = Streams.of(problem.options, len(counts) - self.holes)
         self._offsets = offsets_of(counts[self._streams.places])
 
-    def filler(self) -> Ints:
+    def filler(self, epoch: int, step: int) -> Ints:
+        return self._filler
+
+    @functools.cached_property
+    def _filler(self) -> Ints:
         return self._problem.smallest_sample()
 
     def epoch(self, number: int) -> ListedEpoch:
@@ -52,7 +69,7 @@ class ChunkCountedSchedule:
             self._by_length(order, made, ends, chunk_ends if shared else ends, heights, key)
         # A batch that spans pools keeps its place. The others trade with those of their count.
         groups = first * (made.counts.max() + 1) + made.counts
-        groups = np.where(first == last, groups, groups.max() + 1 + np.arange(len(first)))
+        groups = np.where(first == last, groups, groups.max() + 1 + arange(len(first)))
         return ListedEpoch(problem, in_steps(problem, order, made, groups, self._streams, heights))
 
     def _pool_ends(self, chunk_ends: Ints) -> Ints:
@@ -77,7 +94,7 @@ class ChunkCountedSchedule:
         """
         problem, edges = self._problem, np.concatenate([[0], sorted_ends])
         all_cuts = union(made.offsets, ends)
-        for first, stop in spans(edges):
+        for first, stop in spans(edges, pinned.SORTED_POOL_SAMPLES):
             start, end = edges[first], edges[stop]
             members = made.members[start:end]
             classes = problem.samples.classes_of(order.take(members))

@@ -2,12 +2,13 @@
 
 import numpy as np
 
-from ._arrays import BLOCK, Batches, Ints, group, join, offsets_of
+from ._arrays import Batches, Ints, arange, group, join, offsets_of
 from ._bounds import Bounds
 from ._fitting import packer_for
 from ._packer import Packer, Packing
 from ._random import derive
 from ._streams import positions
+from ._tuning import BLOCK
 
 
 class Missed(Exception):
@@ -49,7 +50,7 @@ class ChunkPacking:
                     carried = self._pack_pool(self._batches - stop)
         if self._samples:
             raise Missed(int(self._needs(self._volume)) + 1)
-        groups = np.repeat(np.arange(len(self._made)), [len(part.counts) for part in self._made])
+        groups = np.repeat(arange(len(self._made)), [len(part.counts) for part in self._made])
         return join(self._made), groups
 
     @property
@@ -103,7 +104,7 @@ class ChunkPacking:
         bounds = self._bounds
         for _ in range(4):
             load = self._load_of(np.concatenate([batch, offered]))
-            count = np.arange(1, len(load) + 1)
+            count = arange(1, len(load) + 1)
             totals = (
                 np.maximum.accumulate(load) * count[:, None] if bounds.padded else load.cumsum(0)
             )
@@ -136,6 +137,8 @@ class ChunkPacking:
             size = min(max(size, left), left + self._spare, len(pool))
         while True:
             items = self._classes.take(pool[:size]).astype(np.int64)
+            if not len(items):  # the earlier batches left fewer samples than there are batches
+                raise Missed
             packer = packer_for(self._bounds, items, self._next_key())
             needs_now = self._needs(packer.load.sum(axis=0))
             paced = min(

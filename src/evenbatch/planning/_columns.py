@@ -8,12 +8,13 @@ from typing import Any
 
 import numpy as np
 
+from .._checksums import mapping_of, verify
 from .._errors import PlanError
-from ._arrays import BLOCK, Ints, narrow
+from ._arrays import Ints, narrow
 from ._options import PLAIN
+from ._tuning import BLOCK, MAPPED
 
 MAX_SIZE = 1 << 40
-MAPPED = 1 << 24  # fewer sizes are copied, so that rewriting their file can do no harm
 
 
 def names_of(sizes: Any) -> tuple[str, ...]:
@@ -47,6 +48,7 @@ def as_column(values: Any, label: str) -> Ints:
     It is a private copy, unless they are very many and mapped read-only from a file.
     """
     array = as_numbers(values, label)
+    verify(array)
     copies = not is_mapped(array)
     column: Ints = np.empty(len(array), np.uint16) if copies else array
     for start in range(0, len(array), BLOCK):
@@ -63,14 +65,11 @@ def as_column(values: Any, label: str) -> Ints:
 
 def is_mapped(array: Ints) -> bool:
     """Whether kernels can work on this array where it lies in a file, and it is worth that."""
-    base: Any = array
-    while isinstance(base, (np.ndarray, memoryview)):
-        base = base.base if isinstance(base, np.ndarray) else base.obj
     usable = (
         array.dtype.isnative and np.can_cast(array.dtype, np.int64) and array.flags.c_contiguous
     )
     return (
-        isinstance(base, mmap.mmap)
+        isinstance(mapping_of(array), mmap.mmap)
         and usable
         and not array.flags.writeable
         and len(array) >= MAPPED

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,7 +11,23 @@ from ._arrays import Ints
 from ._columns import as_numbers
 from ._options import PLAIN, Options
 
-_CUBE_OVERFLOWS = 1 << 21
+_CUBE_OVERFLOWS = 1 << 21  # from this size on, algorithm 1 notices an overflow too
+_EXACT_ENOUGH = 1e-6  # integers that differ from floats by more than this share have overflowed
+
+
+class Cost(NamedTuple):
+    """What ranks are balanced on, for each class.
+
+    Attributes:
+        default: the user named no cost, so other caps give other values.
+        wrapped: where a cost function overflowed int64, the values that algorithm 1 goes by.
+        digest: of the values, if a saved plan has it.
+    """
+
+    values: Ints
+    default: bool = False
+    wrapped: Ints | None = None
+    digest: str | None = None
 
 
 def check_cost(cost: Any, names: tuple[str, ...], options: Options) -> None:
@@ -26,17 +42,17 @@ def check_cost(cost: Any, names: tuple[str, ...], options: Options) -> None:
 
 def class_costs(
     cost: Any, names: tuple[str, ...], lengths: Ints, options: Options, samples: int
-) -> Ints:
+) -> Cost:
     """The cost of each column of `lengths`, where `cost` is None, a name or a function."""
     if callable(cost):
-        return quantised(_called(cost, names, lengths), "cost(sizes)", lengths.shape[1], samples)
+        return _of_function(cost, names, lengths, samples)
     if cost is not None or len(names) == 1:
         values = lengths[names.index(cost or names[0])]
     else:
         check_cost(cost, names, options)
         caps = options.max_total or {}
         values = sum(lengths[names.index(name)] / cap for name, cap in caps.items())
-    return quantised(values, "cost", len(values), samples)
+    return Cost(quantised(values, "cost", len(values), samples), default=cost is None)
 
 
 def quantised(values: Any, label: str, expected: int, samples: int) -> Ints:
@@ -61,7 +77,12 @@ def quantised(values: Any, label: str, expected: int, samples: int) -> Ints:
     return np.rint(scaled).astype(np.int64)
 
 
-def _called(cost: Callable[[Any], Any], names: tuple[str, ...], lengths: Ints) -> Any:
+def _of_function(
+    cost: Callable[[Any], Any], names: tuple[str, ...], lengths: Ints, samples: int
+) -> Cost:
+    def table_of(result: Any) -> Ints:
+        return quantised(result, "cost(sizes)", lengths.shape[1], samples)
+
     def call(dtype: type) -> Any:
         table: Ints = lengths.astype(dtype)
         return cost(table[0] if names == (PLAIN,) else dict(zip(names, table, strict=True)))
@@ -74,12 +95,18 @@ def _called(cost: Callable[[Any], Any], names: tuple[str, ...], lengths: Ints) -
             f"The cost function failed with {type(error).__name__}: {error}. It is given {given} "
             "of the distinct sizes, and must work element by element."
         ) from error
-    if lengths.max() >= _CUBE_OVERFLOWS and np.asarray(result).dtype.kind == "i":
-        # NumPy wraps around in silence. Floats show whether that happened.
-        try:
-            unwrapped = call(np.float64)
-        except (TypeError, IndexError):  # the function needs integers
-            return result
-        if np.max(unwrapped) >= 2.0**62:
-            return unwrapped
-    return result
+    # NumPy's integers wrap around in silence. Floats show whether that happened.
+    try:
+        with np.errstate(all="ignore"):
+            unwrapped = as_numbers(call(np.float64), "cost(sizes)")
+            gap = abs(unwrapped - as_numbers(result, "cost(sizes)"))
+            overflowed = (gap > 1 + _EXACT_ENOUGH * abs(unwrapped)) | np.isinf(unwrapped)
+    except Exception:  # the function needs integers, or its result is refused below
+        return Cost(table_of(result))
+    if not overflowed.any():
+        return Cost(table_of(result))
+    values = table_of(unwrapped)
+    noticed = lengths.max() >= _CUBE_OVERFLOWS and np.asarray(result).dtype.kind == "i"
+    if (noticed and unwrapped.max() >= 2.0**62) or not np.min(result) >= 0:
+        return Cost(values)
+    return Cost(values, wrapped=table_of(result))

@@ -1,19 +1,27 @@
 """The schedule under a fixed count: draw windows of steps at random, and regroup inside each."""
 
+import functools
+
 import numpy as np
 
 from .._errors import PlanError
 from . import _balancing as balancing
-from ._arrays import Batches, Ints, ceil_div, descending_within, even_parts, join, offsets_of
+from . import _pinned as pinned
+from ._arrays import (
+    Batches,
+    Ints,
+    arange,
+    ceil_div,
+    descending_within,
+    even_parts,
+    join,
+    offsets_of,
+)
 from ._options import Options
 from ._padding import blended
 from ._problem import Measures, Problem
 from ._random import derive, hashed, permuted
-from ._schedule import BLOCK_SAMPLES, lanes_in
-
-# The default window with `padded` is wide enough that sorting it pads almost as little as
-# sorting everything.
-_WIDE_SAMPLES, _WIDE_BATCHES, _WIDE_STEPS = 1 << 19, 4096, 128
+from ._schedule import lanes_in
 
 
 class CountedSchedule:
@@ -28,16 +36,24 @@ class CountedSchedule:
         window = options.window or 1
         if options.padded and options.window is None:
             window = max(
-                _WIDE_SAMPLES // options.step_samples, _WIDE_BATCHES // options.lanes, _WIDE_STEPS
+                pinned.WIDE_SAMPLES // options.step_samples,
+                pinned.WIDE_BATCHES // options.lanes,
+                pinned.WIDE_STEPS,
             )
         # Windows differ by one step at most, so that none is too short to regroup.
         self.windows = offsets_of(even_parts(self.steps, ceil_div(self.steps, window)))
-        self.windows_per_block = max(BLOCK_SAMPLES // (window * options.step_samples), 1)
+        self.windows_per_block = max(
+            pinned.WINDOW_GROUP_SAMPLES // (window * options.step_samples), 1
+        )
 
     def epoch(self, number: int) -> "CountedEpoch":
         return CountedEpoch(self, self.problem.key(number))
 
-    def filler(self) -> Ints:
+    def filler(self, epoch: int, step: int) -> Ints:
+        return self._filler
+
+    @functools.cached_property
+    def _filler(self) -> Ints:
         return self.problem.smallest_sample()
 
 
@@ -58,7 +74,7 @@ class CountedEpoch:
             first, latest = int(windows[0]), self._latest
             if latest is None or latest[0] != first:
                 self._latest = latest = first, self._make(windows)
-            steps = np.arange(start, min(stop, windows[-1])) - first
+            steps = arange(start, min(stop, windows[-1])) - first
             parts.append(latest[1].take(lanes_in(steps, options, rank)))
             start += len(steps)
         return join(parts)
@@ -74,7 +90,7 @@ class CountedEpoch:
 
     def _draw(self, start: int, stop: int) -> Ints:
         count = len(self._problem.samples)
-        return permuted(np.arange(start, stop), count, derive(self._key, "draw"))
+        return permuted(arange(start, stop), count, derive(self._key, "draw"))
 
     def _block_of(self, step: int) -> Ints:
         """The steps at which the windows of this step's block start and stop."""
@@ -86,8 +102,8 @@ class CountedEpoch:
         starts = self._schedule.starts[windows[0] : windows[-1] + 1]
         samples = self._draw(starts[0], starts[-1])
         alone = len(self._schedule.windows) == 2
-        steps = np.arange(windows[0], windows[-1])
-        window = np.repeat(np.arange(len(windows) - 1), np.diff(windows))
+        steps = arange(windows[0], windows[-1])
+        window = np.repeat(arange(len(windows) - 1), np.diff(windows))
         return arranged(self._problem, samples, steps, np.diff(starts), window, alone, self._key)
 
 
@@ -111,7 +127,7 @@ def arranged(
             load = np.ascontiguousarray(problem.lengths.T[classes[order]])
             split = split._replace(members=blended(split, load, derive(key, "blend", steps[0])))
     else:
-        order = np.arange(len(samples))
+        order = arange(len(samples))
         if window[-1] + 1 < len(window) and lanes > 1:
             order = balancing.regrouped(problem.cost[classes], counts, window, lanes)
         split = balancing.split_sums(problem.cost[classes[order]], counts, lanes, equal)

@@ -3,10 +3,11 @@
 import numpy as np
 
 from . import _class_kernels as kernels
-from ._arrays import Batches, Ints, offsets_of, owners_of, ranges, stable_order
+from ._arrays import Batches, Ints, arange, offsets_of, owners_of, ranges, stable_order
 from ._problem import Measures, Problem
 from ._random import derive, hashed, permuted
-from ._schedule import BLOCK_SAMPLES, lanes_of
+from ._schedule import lanes_of
+from ._tuning import BLOCK_SAMPLES
 
 
 class DealtEpoch:
@@ -64,7 +65,7 @@ class DealtEpoch:
         """Each lane's pattern, which copy of it, and whether it is a batch and no hole."""
         options = self._problem.options
         width, whole = options.lanes, self._batches // options.lanes
-        steps = np.arange(start, stop)
+        steps = arange(start, stop)
         shuffled = steps[: max(whole - start, 0)]
         turn = np.zeros(len(steps), np.int64)
         turn[: len(shuffled)] = hashed(derive(self._key, "lanes"), shuffled) % width

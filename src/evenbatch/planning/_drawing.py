@@ -5,13 +5,14 @@ from collections.abc import Iterator
 import numpy as np
 
 from .._errors import PlanError
-from ._arrays import BLOCK, Ints, in_blocks, narrow, offsets_of, owners_of, ranges, stable_order
+from . import _pinned as pinned
+from ._arrays import Ints, arange, in_blocks, narrow, offsets_of, owners_of, ranges, stable_order
 from ._problem import Problem
 from ._random import derive, hashed, permuted
 from ._sorting import encoded, sorted_indices
+from ._tuning import BLOCK
 
-_BITS = 40  # of the fraction in a source's share of an epoch
-_ONE = 1 << _BITS
+_ONE = 1 << pinned.SHARE_BITS
 
 
 class Draws:
@@ -32,7 +33,7 @@ class Draws:
             counts = np.array([len(problem.samples)]) if sources is None else sources
             source = np.repeat(np.arange(len(counts), dtype=narrow(len(counts))), counts)
         self._members, self._runs, self._classes, run_source = _queued(problem, source)
-        sizes = np.diff(self._runs[np.searchsorted(run_source, np.arange(len(counts) + 1))])
+        sizes = np.diff(self._runs[np.searchsorted(run_source, arange(len(counts) + 1))])
         shares = sizes if weights is None else weights * sizes if per_sample else weights
         if len(empty := np.flatnonzero((shares > 0) & (sizes == 0))) or not shares.any():
             which = f"Source {empty[0]} has a weight" if len(empty) else "The weights leave"
@@ -47,6 +48,7 @@ class Draws:
         self.sources = drawn[stable_order(typical)]
         self._starts, self._sizes = offsets_of(sizes)[self.sources], sizes[self.sources]
         self._strides = _golden_strides(self._sizes)
+        self._turns = hashed(self._key, self.sources) % self._sizes
 
         self.count = options.num_samples or int(self._sizes.sum())
         edges = np.cumsum(shares[self.sources].astype(np.float64))
@@ -80,13 +82,24 @@ class Draws:
         result: Ints = totals[counts > 0] if self._apart else totals.sum(keepdims=True)
         return result
 
+    def classes(self, epochs: int) -> list[Ints]:
+        """For each part of `of`, the classes that the first epochs draw: a row an epoch."""
+        digits = arange(epochs.bit_length())
+        mirrored = (arange(epochs)[:, None] >> digits & 1) @ (_ONE >> (digits + 1))
+        counts = np.diff(self._whole + (self._fraction + mirrored[:, None]) // _ONE)
+        source = owners_of(counts.ravel()) % len(self.sources)
+        nth = ranges((np.cumsum(counts, axis=0) - counts).ravel(), counts.ravel())
+        places = self._place(source, nth % self._sizes[source])
+        table = self._classes[self._run_at(places)].reshape(epochs, self.count)
+        parts = np.split(table, np.cumsum(counts[0])[:-1], axis=1) if self._apart else [table]
+        return [part for part in parts if part.size]
+
     def _walk(self, epoch: int) -> tuple[Ints, Iterator[tuple[Ints, Ints, Ints]]]:
         """Each source's number of draws, and block by block each draw's source, lap and place."""
         before = self._drawn_before(epoch)
         counts = (self._drawn_before(epoch + 1) - before).astype(np.int64)
         laps = (before // self._sizes % (1 << 31)).astype(np.int64)
         offsets, places = offsets_of(counts), (before % self._sizes).astype(np.int64)
-        turns = hashed(self._key, self.sources) % self._sizes
 
         def block(start: int) -> tuple[Ints, Ints, Ints]:
             low, high = np.searchsorted(offsets, [start, start + BLOCK], side="right") - 1
@@ -94,12 +107,15 @@ class Draws:
             some = slice(low, low + len(edges) - 1)
             source = low + owners_of(np.diff(edges))
             nth = ranges(places[some] + edges[:-1] - offsets[some], np.diff(edges))
-            sizes = self._sizes[source]
-            lap, place = np.divmod(nth, sizes)
-            place = (place * self._strides[source] + turns[source]) % sizes
-            return source, lap + laps[source], place + self._starts[source]
+            lap, nth_of_lap = np.divmod(nth, self._sizes[source])
+            return source, lap + laps[source], self._place(source, nth_of_lap)
 
         return counts, map(block, range(0, self.count, BLOCK))
+
+    def _place(self, source: Ints, nth: Ints) -> Ints:
+        """Where the `nth` draw of a lap through `source` stands among the sorted samples."""
+        place: Ints = (nth * self._strides[source] + self._turns[source]) % self._sizes[source]
+        return place + self._starts[source]
 
     def _run_at(self, places: Ints) -> Ints:
         return np.searchsorted(self._runs, places, side="right") - 1
@@ -116,8 +132,8 @@ class Draws:
             if epoch >> bit & 1:
                 # The next 2**bit epochs' offsets are evenly spaced from `mirrored`.
                 total += (self._fraction + mirrored).astype(wide) * (
-                    1 << max(bit - _BITS, 0)
-                ) >> max(_BITS - bit, 0)
+                    1 << max(bit - pinned.SHARE_BITS, 0)
+                ) >> max(pinned.SHARE_BITS - bit, 0)
                 mirrored += _ONE >> (bit + 1)
         drawn: Ints = np.diff(total)
         return drawn
@@ -132,7 +148,7 @@ def _queued(problem: Problem, source: Ints) -> tuple[Ints, Ints, Ints, Ints]:
     width = len(by_length)
     skipped = (int(source.max()) + 1) * width
     rank = np.empty(width, np.int64)
-    rank[by_length] = np.arange(width)
+    rank[by_length] = arange(width)
     rank[problem.counts == 0] = skipped
 
     def keys(at: slice) -> Ints:

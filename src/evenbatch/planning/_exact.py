@@ -1,10 +1,8 @@
 """Exhaustive search, which settles inputs of a few samples and proves when they are impossible."""
 
+from . import _pinned as pinned
 from ._bounds import Bounds
 from ._random_kernels import below, draw
-
-MAX_ITEMS = 20
-_MAX_NODES = 20_000
 
 
 class Undecided(Exception):
@@ -34,7 +32,7 @@ def search(bounds: Bounds, load: list[list[int]], batches: int, key: int) -> lis
         position = tuple(sorted(state))
         if position in dead_ends:
             return False
-        if len(dead_ends) > _MAX_NODES // batches:
+        if len(dead_ends) > pinned.SEARCHED_NODES // batches:
             raise Undecided
         turn = below(draw(key, depth), batches)
         for batch in (*range(turn, batches), *range(turn)):

@@ -7,15 +7,13 @@ from collections.abc import Iterator
 import numpy as np
 
 from .._errors import PlanError
-from . import _exact
+from . import _pinned as pinned
 from ._arrays import Batches, Ints, ceil_div, owners_of, stable_order
 from ._bounds import Bounds
 from ._packer import Packer, Packing
 from ._packing import SumPacker
 from ._padding import PaddedPacker
 from ._random import derive, hashed, shuffled
-
-_EVERY_SUBSET = 12  # up to this many items, every choice of those to drop is tried
 
 
 def packer_for(bounds: Bounds, items: Ints, key: int) -> Packer:
@@ -44,7 +42,7 @@ class Fitting:
         self._bounds, self._beside, self._key = bounds, beside, key
         self._lanes = bounds.problem.options.lanes
         self._packer = packer = packer_for(bounds, items, key)
-        self._few = len(items) <= _exact.MAX_ITEMS
+        self._few = len(items) <= pinned.SEARCHED_ITEMS
         self._tight = packer.tight(self._whole(packer.fewest + (packer.fewest + beside) // 3000))
 
     def even(self) -> Batches | None:
@@ -86,7 +84,7 @@ class Fitting:
         """Why there are no whole steps, if `even`, or else no batches at all."""
         bounds, packer, problem = self._bounds, self._packer, self._bounds.problem
         fewest = bounds.fewest(bounds.load, problem.counts) if self._beside else packer.fewest
-        most = bounds.most(bounds.load, problem.counts)
+        most = bounds.most_batches()
         stride = self._lanes if even else 1
         open_ = range(ceil_div(fewest, stride) * stride, most + 1, stride)
         proof = f"they need at least {fewest:,} batches and can make at most {most:,}"
@@ -121,7 +119,7 @@ class Fitting:
 
 def dropped(bounds: Bounds, items: Ints, batches: int, limit: int, key: int) -> Batches | None:
     """Exactly `batches` batches that leave out few items, `limit` at most, chosen by `key`."""
-    if len(items) <= _EVERY_SUBSET:
+    if len(items) <= pinned.EVERY_SUBSET:
         for kept in _subsets(items, limit, key):
             packer = packer_for(bounds, kept, key)
             if packer.fewest <= batches <= packer.most and (packing := packer.search(batches)):

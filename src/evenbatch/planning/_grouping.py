@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._errors import PlanError
-from ._arrays import Ints
+from ._arrays import Ints, arange
 from ._columns import as_column
 from ._cost import quantised
 from ._options import Options, whole
@@ -64,7 +64,7 @@ def check_grouping(
             raise PlanError("Chunks needs samples_per_chunk, or a dataset that has chunk_sizes.")
         if np.ndim(given) == 0:
             each = min(whole("samples_per_chunk", given, 1), samples)
-            given = np.diff(np.arange(0, samples, each), append=samples)
+            given = np.diff(arange(0, samples, each), append=samples)
         counts = _counts("samples_per_chunk", given, samples)
     if sources is not None:
         sources = _counts("sources", sources, samples)

@@ -150,5 +150,6 @@ def _imported_numba() -> Any:
 @functools.cache
 def _source_digest() -> str:
     here = Path(__file__)
-    sources = [here, here.with_name("_machine_code.py"), *sorted(here.parent.glob("_*_kernels.py"))]
+    sources = [here, here.with_name("_machine_code.py"), here.with_name("_pinned.py")]
+    sources += sorted(here.parent.glob("_*_kernels.py"))
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:16]

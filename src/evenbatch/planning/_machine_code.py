@@ -17,7 +17,7 @@ from typing import Any
 
 import numpy as np
 
-from .. import _stored
+from .. import _stored, _writing
 
 SUPPORTED = sys.platform == "linux" and platform.machine() == "x86_64"
 
@@ -52,7 +52,7 @@ def keep(name: str, ir: str, symbol: str, args: tuple[Any, ...]) -> Callable[...
     for folder in _folders():
         with contextlib.suppress(OSError):
             folder.mkdir(parents=True, exist_ok=True)
-            with _stored.replacing(folder / _file_name(name)) as file:
+            with _writing.replacing(folder / _file_name(name)) as file:
                 file.write(hashlib.sha256(code).digest() + code)
             break
     return _Linked(code)

@@ -4,22 +4,17 @@ Large classes are what lets one tile stand for millions of samples. A merged cla
 largest member, so the cap holds, at the price of about 0.04% more steps.
 """
 
-import copy
+import functools
 
 import numpy as np
 
 from .._errors import PlanError
+from . import _pinned as pinned
 from ._arrays import Batches, Ints, in_blocks
 from ._bounds import Bounds
 from ._capped import CappedSchedule, filler_for
 from ._problem import Measures, Problem
 from ._schedule import Epoch
-
-_SAMPLES, _CLASSES = 1 << 20, 1 << 13  # below either, exact packing is about as quick
-_PER_BATCH = 3  # with fewer, a batch is filled only by an exact partner
-_SIZE_BITS, _COST_BITS = 11, 7  # the leading digits that must agree
-_FREQUENT = 4096  # a class with one in this many of the samples stays exact
-_FEW = 64  # up to this many in a batch, one more or fewer matters
 
 
 class MergedSchedule:
@@ -32,7 +27,11 @@ class MergedSchedule:
     def epoch(self, number: int) -> "_MergedEpoch":
         return _MergedEpoch(self._problem, self._packed.epoch(number))
 
-    def filler(self) -> Ints:
+    def filler(self, epoch: int, step: int) -> Ints:
+        return self._filler
+
+    @functools.cached_property
+    def _filler(self) -> Ints:
         return filler_for(Bounds(self._problem), self)
 
 
@@ -62,22 +61,19 @@ def merged_schedule(problem: Problem) -> MergedSchedule | None:
     caps, classes = options.max_total or {}, len(samples.counts)
     if len(caps) != 1 or options.padded or options.min_total or options.in_memory:
         return None
-    if len(samples) < _SAMPLES or classes < _CLASSES:
+    if len(samples) < pinned.MERGED_SAMPLES or classes < pinned.MERGED_CLASSES:
         return None
     ((name, cap),) = caps.items()
     sizes, cap = samples.sizes[samples.names.index(name)], min(cap, 1 << 62)
-    if _PER_BATCH * int(problem.counts @ np.minimum(sizes, cap)) > cap * int(problem.counts.sum()):
+    if pinned.MERGED_PER_BATCH * int(problem.counts @ np.minimum(sizes, cap)) > cap * int(
+        problem.counts.sum()
+    ):
         return None
     firsts = np.flatnonzero(in_blocks(classes, 1, lambda at: _opens(problem, sizes, cap, at)))
     if 3 * len(firsts) > 2 * classes:
         return None
-    merged = copy.copy(problem)
-    merged.samples = samples.merged(firsts)
-    merged.lengths, merged.over = merged.samples.sizes, problem.over[firsts]
-    merged.cost = np.maximum.reduceat(problem.cost, firsts)
-    merged.counts = np.add.reduceat(problem.counts, firsts)
     try:
-        return MergedSchedule(problem, merged)
+        return MergedSchedule(problem, problem.merged(firsts))
     except PlanError:  # only the true sizes can prove a refusal
         return None
 
@@ -86,11 +82,11 @@ def _opens(problem: Problem, sizes: Ints, cap: int, at: slice) -> Ints:
     """Which of these classes cannot be merged with the one before."""
     some = slice(max(at.start - 1, 0), at.stop)
     keys = (
-        _leading(problem.cost[some], _COST_BITS),
-        _leading(sizes[some], _SIZE_BITS),
-        np.minimum(cap // np.maximum(sizes[some], 1), _FEW),
+        _leading(problem.cost[some], pinned.MERGED_COST_BITS),
+        _leading(sizes[some], pinned.MERGED_SIZE_BITS),
+        np.minimum(cap // np.maximum(sizes[some], 1), pinned.FEW_IN_A_BATCH),
     )
-    frequent = problem.samples.counts[some] * _FREQUENT >= len(problem.samples)
+    frequent = problem.samples.counts[some] * pinned.FREQUENT_CLASS >= len(problem.samples)
     opens: Ints = frequent[1:] | frequent[:-1]
     for key in keys:
         opens |= key[1:] != key[:-1]

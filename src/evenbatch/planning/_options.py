@@ -12,6 +12,8 @@ from .._errors import PlanError
 MODES = ("max_total", "batch_size", "global_batch_size")
 OVERSIZE = ("error", "alone", "skip")
 REMAINDER = ("fill", "drop", "uneven", "error")
+ALGORITHM = 2  # the newest. A change to any batch needs the next number.
+MAX_LANES, MAX_DRAWS = 1 << 24, 1 << 33  # far beyond any job; more would only exhaust the memory
 PLAIN = "size"  # the name of sizes that came as one array
 
 
@@ -37,13 +39,14 @@ class Options:
     one_source_per_batch: bool | None = None
     in_memory: int | None = None  # both None without chunks
     loader_workers: int | None = None
+    algorithm: int = 1
 
     def as_data(self) -> dict[str, Any]:
-        """Without what is None, so that a new option changes no fingerprint and no stored state."""
+        """Without None and algorithm 1, so that a new option changes no older fingerprint."""
         return {
             key: dict(value) if isinstance(value, dict) else value
             for key, value in vars(self).items()
-            if value is not None
+            if value is not None and (key, value) != ("algorithm", 1)
         }
 
     @classmethod
@@ -51,7 +54,7 @@ class Options:
         values: Any = {field.name: data.get(field.name) for field in dataclasses.fields(cls)}
         for bound in ("max_total", "min_total"):
             values[bound] = values[bound] and dict(sorted(values[bound].items()))
-        return cls(**values)
+        return cls(**values | {"algorithm": data.get("algorithm", 1)})
 
     @property
     def lanes(self) -> int:
@@ -67,6 +70,9 @@ class Options:
         options = dataclasses.replace(self, num_replicas=num_replicas)
         _refuse_senseless(options)
         return options
+
+    def with_algorithm(self, algorithm: int) -> "Options":
+        return dataclasses.replace(self, algorithm=algorithm)
 
     def is_traded_for(self, other: "Options") -> bool:
         """Whether `other` at most trades ranks for accumulation, or the reverse."""
@@ -118,9 +124,19 @@ def check_options(names: tuple[str, ...], given: Mapping[str, Any]) -> Options:
         one_source_per_batch=_flag("one_source_per_batch", given["one_source_per_batch"]) or None,
         in_memory=chunks and int(chunks.in_memory),
         loader_workers=chunks and int(chunks.loader_workers),
+        algorithm=ALGORITHM if given["algorithm"] is None else known_algorithm(given["algorithm"]),
     )
     _refuse_senseless(options)
     return options
+
+
+def known_algorithm(value: Any) -> int:
+    if (algorithm := whole("algorithm", value, 1)) > ALGORITHM:
+        raise PlanError(
+            f"algorithm={algorithm} is unknown: this release has 1 to {ALGORITHM}. "
+            "Name one of those, or upgrade evenbatch."
+        )
+    return algorithm
 
 
 def whole(option: str, value: Any, least: int | None = None, most: int | None = None) -> int:
@@ -186,6 +202,16 @@ def _bounds(
 
 
 def _refuse_senseless(options: Options) -> None:
+    if options.lanes > MAX_LANES:
+        raise PlanError(
+            f"{options.lane_words()} makes {options.lanes:,} batches a step, and the limit is "
+            f"{MAX_LANES:,}. Pass the number of data-parallel processes as num_replicas."
+        )
+    if (options.num_samples or 0) > MAX_DRAWS:
+        raise PlanError(
+            f"num_samples={options.num_samples} is above the limit of {MAX_DRAWS:,}, since an "
+            "epoch's draws are held in memory. Lower it and train for more epochs."
+        )
     if options.max_total is None:
         mode = "batch_size" if options.batch_size else "global_batch_size"
         for option, used in (

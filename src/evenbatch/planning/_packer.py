@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from . import _exact
+from . import _pinned as pinned
 from ._arrays import Batches, Ints, group, stable_order
 from ._bounds import Bounds
 from ._random import derive, shuffled_runs
@@ -20,7 +21,7 @@ class Packing(NamedTuple):
 
 
 class Packer(abc.ABC):
-    """Sorts its items by `rank`, which has an entry a class, and equal ones at random.
+    """Sorts its items by `ranks`, which has an entry for each, and equal ones at random.
 
     Attributes:
         order: the position of each sorted item among those given.
@@ -28,10 +29,9 @@ class Packer(abc.ABC):
         impossible: batch counts that an exhaustive search has ruled out.
     """
 
-    def __init__(self, bounds: Bounds, items: Ints, rank: Ints, key: int) -> None:
+    def __init__(self, bounds: Bounds, items: Ints, ranks: Ints, key: int) -> None:
         self.bounds = bounds
         self.key = key
-        ranks = rank[items]
         order = stable_order(ranks)
         self.ends = np.append(np.flatnonzero(np.diff(ranks[order])) + 1, len(items))
         self.order: Ints = order[shuffled_runs(self.ends, derive(key, "ties"))]
@@ -67,7 +67,7 @@ class Packer(abc.ABC):
 
     def search(self, batches: int) -> Packing | None:
         """`fit` by exhaustive search, if there are few items."""
-        if len(self.items) > _exact.MAX_ITEMS:
+        if len(self.items) > pinned.SEARCHED_ITEMS:
             return None
         try:
             owner = _exact.search(self.bounds, self.load.tolist(), batches, self.key)

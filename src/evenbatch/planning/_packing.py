@@ -3,14 +3,11 @@
 import numpy as np
 
 from . import _packing_kernels as kernels
-from ._arrays import Ints, stable_order, union
+from . import _pinned as pinned
+from ._arrays import Ints, arange, stable_order, union
 from ._bounds import Bounds
 from ._packer import Packer, Packing
 from ._random import derive, shuffled
-
-# Whether a batch opens with the largest item left, and the exchanges tried for each member.
-# Later rungs pack tighter but mix less, or take longer. The last is first-fit decreasing.
-_LADDER = ((False, 2), (False, 12), (True, 4), (True, 0))
 
 
 class SumPacker(Packer):
@@ -18,25 +15,25 @@ class SumPacker(Packer):
 
     def __init__(self, bounds: Bounds, items: Ints, key: int, rung: int | None = None) -> None:
         """With `rung`, only that one is tried. `tight` sets it to the one that won."""
-        super().__init__(bounds, items, bounds.load[:, 0], key)
+        super().__init__(bounds, items, bounds.load[items, 0], key)
         self.rung = rung
         self._weights = np.maximum((1 << 40) // bounds.caps, 1)
 
     def tight(self, enough: int) -> Packing:
-        first, *later = range(len(_LADDER)) if self.rung is None else [self.rung]
-        best, self.rung = self._fill(*_LADDER[first]), first
+        first, *later = range(len(pinned.LADDER)) if self.rung is None else [self.rung]
+        best, self.rung = self._fill(*pinned.LADDER[first]), first
         for rung in later:
             if best.batches <= max(enough, self.fewest):
                 break
-            packing = self._fill(*_LADDER[rung])
+            packing = self._fill(*pinned.LADDER[rung])
             # Mixing is given up only for a gain that shows.
             if packing.batches <= enough or packing.batches < best.batches - best.batches // 3000:
                 best, self.rung = packing, rung
-        return best if _LADDER[self.rung][1] else self.stir(best, floors=False)
+        return best if pinned.LADDER[self.rung][1] else self.stir(best, floors=False)
 
     def stir(self, packing: Packing, floors: bool = True) -> Packing:
         search = _LocalSearch(self, packing, floors)
-        search.run(kernels.STIR, np.arange(packing.batches), 3 * len(self.items))
+        search.run(kernels.STIR, arange(packing.batches), 3 * len(self.items))
         return search.packing
 
     def mend(self, tight: Packing) -> Packing:
@@ -54,9 +51,9 @@ class SumPacker(Packer):
             openers = stable_order(self.bounds.share[self.items])[::-1].copy()
         owner = np.empty(count, np.int64)
         batches = kernels.fill(
-            np.arange(count),
-            np.arange(count),
-            np.arange(-1, count - 1),
+            arange(count),
+            arange(count),
+            arange(-1, count - 1),
             np.append(self.load, np.zeros(dims, np.int64)),
             np.concatenate([caps, self._weights, self.load.sum(axis=0), caps, caps]),
             self.load[self.ends - 1, 0],
@@ -76,16 +73,16 @@ class SumPacker(Packer):
             # Pour the emptiest batches into the next emptiest, then repair the overflow.
             fullness = np.bincount(owner, self.bounds.share[self.items]).astype(np.int64)
             renamed = np.empty(tight.batches, np.int64)
-            renamed[stable_order(fullness)] = np.arange(tight.batches) + batches - tight.batches
+            renamed[stable_order(fullness)] = arange(tight.batches) + batches - tight.batches
             owner = renamed[owner]
             poured = np.flatnonzero(owner < 0)
-            owner[poured] = np.arange(len(poured)) % batches
+            owner[poured] = arange(len(poured)) % batches
         elif batches > tight.batches:
             # Each new batch starts with one item that leaves company behind.
             grouped = stable_order(owner)
             spare = grouped[1:][np.diff(owner[grouped]) == 0]
             chosen = shuffled(len(spare), derive(self.key, "seed"))[: batches - tight.batches]
-            owner[spare[chosen]] = np.arange(tight.batches, batches)
+            owner[spare[chosen]] = arange(tight.batches, batches)
         search = _LocalSearch(self, Packing(owner, batches))
         if not search.repair():
             return None
@@ -132,7 +129,7 @@ class _LocalSearch:
         self._key = derive(self._key, mode, batches)
         kernels.exchange(
             owner,
-            np.arange(2 * (len(owner) + batches)) >> 1,
+            arange(2 * (len(owner) + batches)) >> 1,
             self._load.ravel(),
             self._limits.ravel(),
             self.totals.ravel(),

@@ -3,20 +3,19 @@
 import numpy as np
 
 from . import _padding_kernels as kernels
-from ._arrays import Batches, Ints, group, owners_of, stable_order
+from . import _pinned as pinned
+from ._arrays import Batches, Ints, arange, group, owners_of, stable_order
 from ._bounds import Bounds
 from ._packer import Packer, Packing
 from ._random import derive
-
-_MAX_EXTRA_PADDING = 0.015
 
 
 class PaddedPacker(Packer):
     """Cuts the items, longest first, into runs. With one length, nothing makes fewer batches."""
 
     def __init__(self, bounds: Bounds, items: Ints, key: int) -> None:
-        rank = bounds.problem.length_rank
-        super().__init__(bounds, items, rank.max() - rank, key)
+        ranks = bounds.problem.length_rank[items]
+        super().__init__(bounds, items, ranks.max(initial=0) - ranks, key)
 
     def tight(self, enough: int) -> Packing:
         packing = self._cut(self.bounds.caps)
@@ -25,7 +24,7 @@ class PaddedPacker(Packer):
         return packing
 
     def stir(self, packing: Packing) -> Packing:
-        batches = group(np.arange(len(self.items)), *packing)
+        batches = group(arange(len(self.items)), *packing)
         members = blended(batches, self.load, derive(self.key, "blend"), self.bounds)
         owner = np.empty_like(packing.owner)
         owner[members] = owners_of(batches.counts)
@@ -39,13 +38,31 @@ class PaddedPacker(Packer):
         if batches < tight.batches:
             return None
         packing = self._spread(tight, batches)
-        if not self.bounds.hold(self.classes(packing)).all():
-            caps, floors = self.bounds.caps, self.bounds.floors
-            tables = np.zeros((2, len(self.items) + 1), np.int64)
-            arguments = (caps, floors, caps.copy(), tables[0], tables[1], batches)
-            if not kernels.cut_between(packing.owner, self.load.ravel(), *arguments):
-                return None
+        if not (self.bounds.hold(self.classes(packing)).all() or self._cut_between(packing)):
+            return None
         return self.stir(packing)
+
+    def _cut_between(self, packing: Packing) -> bool:
+        """Cut `packing` anew, in place, between the floors and the caps, if that can be done."""
+        count = len(self.items)
+        first_stops, last_stops = arange(1, count + 1), np.full(count, count, np.int64)
+        stops, queue = np.empty(count, np.int64), np.empty(count + 1, np.int64)
+        for column, cap, floor in zip(
+            self.load.T, self.bounds.caps, self.bounds.floors, strict=True
+        ):
+            lengths = np.ascontiguousarray(column)
+            kernels.longest_runs(lengths, cap, stops, queue)
+            last_stops = np.minimum(last_stops, stops)
+            kernels.longest_runs(lengths, floor - 1, stops, queue)
+            first_stops = np.maximum(first_stops, stops + 1)
+        fewest, most = np.zeros((2, count + 1), np.int64)
+        kernels.count_cuts(first_stops, last_stops, 1, fewest, queue)
+        kernels.count_cuts(first_stops, last_stops, -1, most, queue)
+        return bool(
+            kernels.cut_between(
+                packing.owner, first_stops, last_stops, fewest, most, packing.batches
+            )
+        )
 
     def _spread(self, best: Packing, batches: int) -> Packing:
         """Lower the caps as far as `batches` batches allow, then halve the most numerous ones."""
@@ -79,12 +96,12 @@ def blended(
     lengths = load.take(batches.members, axis=0)
     longest = batches.reduce(np.maximum, lengths.T).T
     padding = 1 - np.maximum(lengths.sum(axis=0), 1) / np.maximum(counts @ longest, 1)
-    widths = longest + (longest * np.minimum(padding, _MAX_EXTRA_PADDING)).astype(np.int64)
+    widths = longest + (longest * np.minimum(padding, pinned.MAX_EXTRA_PADDING)).astype(np.int64)
     if bounds is not None:
         widths = np.minimum(widths, bounds.caps // counts[:, None])
     reach = 2 * counts[owner]
     if stops is not None:
-        reach = np.minimum(reach, stops - 1 - np.arange(len(owner)))
+        reach = np.minimum(reach, stops - 1 - arange(len(owner)))
     for d in np.flatnonzero(bounds.floors) if bounds else ():
         # A batch keeps one of its longest members, so that its total cannot fall.
         tops = np.flatnonzero(lengths[:, d] == longest[owner, d])

@@ -20,14 +20,6 @@ def grow(load: Ints, caps: Ints, longest: Ints, start: int, item: int) -> bool:
     return fits
 
 
-@helper
-def reaches(floors: Ints, longest: Ints, count: int) -> bool:
-    enough = True
-    for d in range(len(floors)):
-        enough &= longest[d] * count >= floors[d]
-    return enough
-
-
 @kernel
 def cut(owner: Ints, load: Ints, caps: Ints, longest: Ints) -> int:
     """Make each batch as long as the caps allow, and return how many there are."""
@@ -42,43 +34,75 @@ def cut(owner: Ints, load: Ints, caps: Ints, longest: Ints) -> int:
 
 
 @kernel
-def cut_between(
-    owner: Ints,
-    load: Ints,
-    caps: Ints,
-    floors: Ints,
-    longest: Ints,
-    fewest: Ints,
-    most: Ints,
-    batches: int,
-) -> bool:
-    """Cut into exactly `batches` batches between floors and caps, and say whether that worked.
+def longest_runs(lengths: Ints, bound: int, stops: Ints, queue: Ints) -> None:
+    """For each start, the last stop up to which `count × longest` stays within `bound`.
 
-    `fewest[i]` and `most[i]` become the least and greatest number of batches that the items from
-    `i` on can make. Numbers in between are nearly always possible too.
+    The stops ascend, so one sweep finds them all. `queue[head:tail]` holds the run's items that
+    no later one exceeds, so its head is the longest.
     """
-    count = len(owner)
-    for start in range(count - 1, -1, -1):
-        fewest[start], most[start] = count + 1, -count - 1
-        item = start
-        while item < count and grow(load, caps, longest, start, item):
-            item += 1
-            if reaches(floors, longest, item - start):
-                fewest[start] = min(fewest[start], fewest[item] + 1)
-                most[start] = max(most[start], most[item] + 1)
+    stop = head = tail = 0
+    for start in range(len(lengths)):
+        stop = max(stop, start)
+        if head < tail and queue[head] < start:
+            head += 1
+        while stop < len(lengths):
+            longest = max(lengths[stop], lengths[queue[head]] if head < tail else 0)
+            if longest * (stop - start + 1) > bound:
+                break
+            while head < tail and lengths[queue[tail - 1]] <= lengths[stop]:
+                tail -= 1
+            queue[tail] = stop
+            tail += 1
+            stop += 1
+        stops[start] = stop
+
+
+@kernel
+def count_cuts(first_stops: Ints, last_stops: Ints, sign: int, counts: Ints, queue: Ints) -> None:
+    """The fewest batches that the items from each one on can make; with `sign` -1, the most.
+
+    A batch from `start` may stop from `first_stops[start]` to `last_stops[start]`. Where no cut
+    exists, the count is out of range. `queue[head:tail]` holds the best stops, the best first.
+    """
+    items = len(first_stops)
+    offered = items
+    head = tail = 0
+    for start in range(items - 1, -1, -1):
+        while offered >= first_stops[start]:
+            while head < tail and sign * counts[queue[tail - 1]] >= sign * counts[offered]:
+                tail -= 1
+            queue[tail] = offered
+            tail += 1
+            offered -= 1
+        while head < tail and queue[head] > last_stops[start]:
+            head += 1
+        best = items + 1
+        if head < tail:
+            best = min(best, sign * (counts[queue[head]] + 1))
+        counts[start] = sign * best
+
+
+@kernel
+def cut_between(
+    owner: Ints, first_stops: Ints, last_stops: Ints, fewest: Ints, most: Ints, batches: int
+) -> bool:
+    """Cut into exactly `batches` batches, each as long as can be, and say whether that worked.
+
+    `fewest` and `most` come from `count_cuts`. Numbers in between are nearly always possible too.
+    """
     start = 0
     for batch in range(batches):
-        stop = item = start
-        while item < count and grow(load, caps, longest, start, item):
-            owner[item] = batch
-            item += 1
-            left = batches - batch - 1
-            if reaches(floors, longest, item - start) and fewest[item] <= left <= most[item]:
-                stop = item
-        if stop == start:
+        if start == len(owner):
             return False
+        left, stop = batches - batch - 1, last_stops[start]
+        while stop >= first_stops[start] and not fewest[stop] <= left <= most[stop]:
+            stop -= 1
+        if stop < first_stops[start]:
+            return False
+        for item in range(start, stop):
+            owner[item] = batch
         start = stop
-    return start == count
+    return start == len(owner)
 
 
 @kernel

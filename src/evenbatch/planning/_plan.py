@@ -14,19 +14,19 @@ from numpy.typing import ArrayLike, NDArray
 
 from .._errors import PlanError
 from . import _saving
-from ._arrays import Ints
+from ._arrays import Ints, union
 from ._columns import names_of
-from ._composed import schedule_for
-from ._cost import check_cost
+from ._composed import algorithms_may_differ, is_slow_in_algorithm_1, schedule_for
+from ._cost import Cost, check_cost
 from ._grouping import Chunks, check_grouping
-from ._options import PLAIN, Options, check_options, whole
+from ._options import ALGORITHM, PLAIN, Options, check_options, whole
 from ._problem import Measures, Problem
 from ._samples import Samples
 from ._schedule import Epoch, Schedule
 from ._stats import Stats, summarise
 
-ALGORITHM = 1
-"""Rises whenever the same inputs would give other batches."""
+Origin = Literal["default", "stored", "named"]
+"""Who chose a plan's algorithm: nobody, a saved plan or state, or the user."""
 
 
 class Plan:
@@ -72,6 +72,8 @@ class Plan:
         num_replicas: the number of data-parallel ranks.
         seed: the same on every rank.
         shuffle: if False, every epoch has the batches of epoch 0. They are not in dataset order.
+        algorithm: the version of the planner. By default the newest, and a loaded state brings
+            its own. A released version never changes a batch.
 
     Raises:
         PlanError: if the sizes or options are invalid, or no plan meets them.
@@ -102,6 +104,7 @@ class Plan:
         num_replicas: int = 1,
         seed: int = 0,
         shuffle: bool = True,
+        algorithm: int | None = None,
     ) -> None:
         given = dict(locals())
         names = names_of(sizes)
@@ -110,28 +113,36 @@ class Plan:
         options = check_options(names, given)
         check_cost(cost, names, options)
         per_sample = not (cost is None or isinstance(cost, str) or callable(cost))
-        samples = Samples(sizes, cost if per_sample else None)
+        samples = Samples.of(sizes, cost if per_sample else None)
         grouping = check_grouping(len(samples), options, chunks, sources, weights)
-        self._start(Problem(samples, options, samples.cost if per_sample else cost, grouping))
+        table = cost if samples.cost is None else Cost(samples.cost)
+        origin: Origin = "default" if algorithm is None else "named"
+        self._start(Problem(samples, options, table, grouping), None, origin, None)
+        self._warn_of_fillers()
 
-    def _start(self, problem: Problem, schedule: Schedule | None = None) -> None:
-        options = problem.options
-        self._problem = problem
+    def _start(
+        self, problem: Problem, schedule: Schedule | None, origin: Origin, file: Path | None
+    ) -> None:
+        self._problem, self._origin, self._file = problem, origin, file
         self._schedule = schedule or schedule_for(problem)
-        self._is_part = schedule is not None
         self._latest: tuple[int, Epoch] | None = None
-        self._file: Path | None = None
         self._fingerprint: str | None = None
-        self._filler: Ints | None = None
-        if self._schedule.holes and options.remainder == "fill":
-            self._filler = self._schedule.filler()
+
+    def _warn_of_fillers(self) -> None:
+        options = self._problem.options
+        if self._fillers:
             warnings.warn(
                 f"The samples cannot be shared equally for {options.lane_words()}, so "
-                f"{self._schedule.holes:,} of each epoch's {self.num_steps * options.lanes:,} "
+                f"{self._fillers:,} of each epoch's {self.num_steps * options.lanes:,} "
                 "batches are fillers, which repeat real data. Multiply the loss by "
                 "loss_weights(), where they weigh 0, or pass remainder='drop' or 'uneven'.",
                 stacklevel=3,
             )
+
+    @property
+    def algorithm(self) -> int:
+        """The version of the planner that makes these batches."""
+        return self._problem.options.algorithm
 
     @property
     def num_steps(self) -> int:
@@ -144,7 +155,7 @@ class Plan:
         if self._fingerprint is None:
             problem = self._problem
             parts = [
-                ALGORITHM,
+                self.algorithm,
                 problem.samples.digest,
                 problem.cost_digest,
                 problem.grouping_digest,
@@ -159,7 +170,9 @@ class Plan:
     ) -> Iterator[NDArray[np.int64]]:
         """One rank's batches, as arrays of indices. Starting at any step costs the same."""
         start = whole("start_step", start_step, 0, self.num_steps)
-        return self._batches(self._epoch(epoch), self._rank(rank), start)
+        if start:
+            self._warn_if_algorithm_matters(epoch)
+        return self._batches(epoch, rank, start)
 
     def loss_weights(
         self,
@@ -230,7 +243,7 @@ class Plan:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Store the plan for `Plan.load`, at about 6 bytes a sample."""
-        _saving.save(self._problem, ALGORITHM, Path(path))
+        _saving.save(self._problem, Path(path))
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Plan":
@@ -238,14 +251,18 @@ class Plan:
 
         A pickle of it, or of a sampler made from it, holds only the file's path.
         """
-        plan = cls._of(_saving.load(ALGORITHM, Path(path)))
-        plan._file = Path(path).absolute()
-        return plan
+        return cls._of(_saving.load(Path(path)), None, "stored", Path(path).absolute())
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_origin" in state:
+            vars(self).update(state)
+        elif not state["_is_part"]:  # the rest of an epoch is planned again by its sampler
+            self._start(_saving.from_old_pickle(state["_problem"]), None, "stored", None)
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
         if self._file is None:
             return super().__reduce_ex__(protocol)
-        return _reopened, (self._file, self._problem.options, self.fingerprint)
+        return _reopened, (self._file, self._problem.options, self.fingerprint, self._origin)
 
     def __repr__(self) -> str:
         options = self._problem.options
@@ -255,18 +272,84 @@ class Plan:
         )
 
     @classmethod
-    def _of(cls, problem: Problem, schedule: Schedule | None = None) -> "Plan":
+    def _of(
+        cls,
+        problem: Problem,
+        schedule: Schedule | None = None,
+        origin: Origin = "stored",
+        file: Path | None = None,
+    ) -> "Plan":
         plan = object.__new__(cls)
-        plan._start(problem, schedule)
+        plan._start(problem, schedule, origin, file)
+        plan._warn_of_fillers()
         return plan
 
-    def _with_options(self, options: Options) -> "Plan":
+    def _with_options(self, options: Options, origin: Origin | None = None) -> "Plan":
         """A plan of the same samples, which are not sorted again."""
-        if options == self._problem.options:
+        origin, problem = origin or self._origin, self._problem.with_options(options)
+        if problem is not self._problem:
+            return self._of(problem, None, origin, self._file)
+        if origin == self._origin:
             return self
-        plan = self._of(self._problem.with_options(options))
-        plan._file = self._file
+        plan = object.__new__(Plan)
+        plan._start(problem, self._schedule, origin, self._file)
         return plan
+
+    def _with_algorithm(self, algorithm: int, origin: Origin) -> "Plan":
+        with warnings.catch_warnings():
+            if not algorithms_may_differ(self._problem):  # the user has heard it all already
+                warnings.simplefilter("ignore")
+            return self._with_options(self._problem.options.with_algorithm(algorithm), origin)
+
+    def _depends_on_algorithm(self, epoch: int) -> bool:
+        """Whether this epoch has other batches under another algorithm."""
+        problem, mine = self._problem, self._epoch(epoch)
+        if not algorithms_may_differ(problem):
+            return False
+        if is_slow_in_algorithm_1(problem):
+            return True
+        for algorithm in set(range(1, ALGORITHM + 1)) - {self.algorithm}:
+            try:
+                with warnings.catch_warnings():
+                    warnings.simplefilter("ignore")
+                    other = self._with_algorithm(algorithm, "named")
+                    theirs = other._epoch(epoch)
+            except PlanError:
+                return True
+            if other.num_steps != self.num_steps:
+                return True
+            for start, stop in self._blocks(mine, None, 0):
+                first, second = mine.batches(start, stop, None), theirs.batches(start, stop, None)
+                if not all(map(np.array_equal, first, second)):
+                    return True
+                empty = union(np.flatnonzero(first.counts == 0) // problem.options.lanes) + start
+                for step in empty.tolist():
+                    if not np.array_equal(self._filler(epoch, step), other._filler(epoch, step)):
+                        return True
+        return False
+
+    def _warn_if_algorithm_matters(self, epoch: int) -> None:
+        """A step number, unlike a state, does not say which algorithm planned the earlier steps."""
+        if self._origin == "default" and self._depends_on_algorithm(epoch):
+            warnings.warn(
+                f"start_step goes on in the batches of algorithm {self.algorithm}, and with these "
+                "options another algorithm has others, so samples would be lost if the run began "
+                f"under that. Pass algorithm={self.algorithm} if it began with this release, or "
+                "algorithm=1 if it began with evenbatch 0.1.",
+                stacklevel=3,
+            )
+
+    @property
+    def _fillers(self) -> int:
+        return self._schedule.holes if self._problem.options.remainder == "fill" else 0
+
+    def _filler(self, epoch: int, step: int) -> Ints:
+        return self._schedule.filler(self._number(epoch), step).copy()
+
+    def _number(self, epoch: int) -> int:
+        """The epoch whose batches `epoch` has."""
+        number = whole("epoch", epoch, 0)
+        return number if self._problem.options.shuffle else 0
 
     def _glance(self) -> tuple[Stats, bool]:
         """The stats of epoch 0's first few blocks, and whether those are all of it."""
@@ -276,7 +359,7 @@ class Plan:
     def _length(self, rank: int) -> int:
         """The number of batches that `rank` gets."""
         options = self._problem.options
-        holes = self._schedule.holes if self._filler is None else 0
+        holes = self._schedule.holes - self._fillers
         return len(range(rank, self.num_steps * options.lanes - holes, options.num_replicas))
 
     def _rank(self, rank: int) -> int:
@@ -291,7 +374,7 @@ class Plan:
         return None
 
     def _epoch(self, epoch: int) -> Epoch:
-        number, latest = whole("epoch", epoch, 0) * self._problem.options.shuffle, self._latest
+        number, latest = self._number(epoch), self._latest
         if latest is None or latest[0] != number:
             self._latest = latest = number, self._schedule.epoch(number)
         return latest[1]
@@ -302,22 +385,27 @@ class Plan:
             yield start, stop
             start = stop
 
-    def _batches(self, epoch: Epoch, rank: int, start: int) -> Iterator[NDArray[np.int64]]:
-        for block in self._blocks(epoch, rank, start):
-            members, offsets = epoch.batches(*block, rank)
-            for first, last in itertools.pairwise(offsets.tolist()):
-                if first < last:
-                    yield members[first:last]
-                elif self._filler is not None:
-                    yield self._filler.copy()
+    def _batches(self, epoch: int, rank: int, start: int) -> Iterator[NDArray[np.int64]]:
+        laid_out, rank, options = self._epoch(epoch), self._rank(rank), self._problem.options
+
+        def served() -> Iterator[NDArray[np.int64]]:
+            for block in self._blocks(laid_out, rank, start):
+                members, offsets = laid_out.batches(*block, rank)
+                for number, (first, last) in enumerate(itertools.pairwise(offsets.tolist())):
+                    if first < last:
+                        yield members[first:last]
+                    elif options.remainder == "fill":
+                        yield self._filler(epoch, block[0] + number // options.accumulation_steps)
+
+        return served()
 
     def _measures(self, number: int, rank: int | None) -> Iterator[Measures]:
         epoch = self._epoch(number)
         return (epoch.measure(*block, rank) for block in self._blocks(epoch, rank, 0))
 
 
-def _reopened(path: Path, options: Options, fingerprint: str) -> Plan:
-    plan = Plan.load(path)._with_options(options)
+def _reopened(path: Path, options: Options, fingerprint: str, origin: Origin = "stored") -> Plan:
+    plan = Plan.load(path)._with_options(Options.from_data(options.as_data()), origin)
     if plan.fingerprint != fingerprint:
         raise PlanError(f"{path} holds another plan than when this was pickled. Save that again.")
     return plan

@@ -1,6 +1,5 @@
 """Samples, cost and options together: what every way of planning starts from."""
 
-import copy
 import functools
 import hashlib
 from typing import Any, NamedTuple
@@ -8,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._errors import PlanError
-from ._arrays import Batches, Ints, owners_of, ranges
-from ._cost import class_costs
+from ._arrays import Batches, Ints, arange, owners_of, ranges
+from ._cost import Cost, class_costs
 from ._grouping import Grouping
 from ._options import Options, bound_words
 from ._random import derive
@@ -38,18 +37,33 @@ class Problem:
         counts: the samples to schedule, which leaves out those that `oversize` skips.
     """
 
-    def __init__(self, samples: Samples, options: Options, cost: Any, grouping: Grouping) -> None:
-        """`cost` is None, the name of a size, a function, or an array over the classes."""
-        self.samples = samples
-        self.options = options
-        self.grouping = grouping
-        self._salt: tuple[int, ...] = ()
+    def __init__(
+        self,
+        samples: Samples,
+        options: Options,
+        cost: Any,
+        grouping: Grouping,
+        salt: tuple[int, ...] = (),
+        means: Ints | None = None,
+    ) -> None:
+        """Check the samples against the caps.
+
+        Args:
+            cost: None, the name of a size, a function, or a `Cost`.
+            salt: makes the random choices differ from those of other problems with this seed.
+            means: the mean of each size, if `length_rank` is not to go by that of `samples`.
+        """
+        self.samples, self.options, self.grouping = samples, options, grouping
+        self._salt, self._given_means = salt, means
         multiple = options.pad_to_multiple_of
         self.lengths = -(-samples.sizes // multiple) * multiple if multiple > 1 else samples.sizes
-        self.default_cost = cost is None
-        if not isinstance(cost, np.ndarray):
+        if not isinstance(cost, Cost):
             cost = class_costs(cost, samples.names, self.lengths, options, len(samples))
-        self.cost: Ints = cost
+        self._cost: Cost = cost
+        self.default_cost, self.cost_overflowed = cost.default, cost.wrapped is not None
+        self.cost: Ints = cost.values
+        if options.algorithm == 1 and cost.wrapped is not None:
+            self.cost = cost.wrapped
         self.over = np.zeros(len(samples.counts), np.bool_)
         for name, cap in (options.max_total or {}).items():
             self.over |= self.lengths[samples.names.index(name)] > min(cap, 1 << 62)
@@ -71,19 +85,22 @@ class Problem:
     def with_options(self, options: Options) -> "Problem":
         if options == self.options:
             return self
-        return Problem(
-            self.samples, options, None if self.default_cost else self.cost, self.grouping
-        )
+        cost = None if self.default_cost else self._cost
+        return Problem(self.samples, options, cost, self.grouping)
 
-    def subset(self, ascending: Ints, salt: int) -> "Problem":
-        """The problem of these samples, which may repeat, with random choices of its own."""
-        part = copy.copy(self)
-        part.samples, part.grouping = (
-            self.samples.subset(ascending),
-            self.grouping.subset(ascending),
-        )
-        part.counts, part._salt = np.where(self.counts, part.samples.counts, 0), (salt,)
-        return part
+    def subset(self, ascending: Ints, salt: int, own_means: bool = False) -> "Problem":
+        """The problem of these samples, which may repeat, with random choices of its own.
+
+        With `own_means`, several padded sizes are compared by their means among these samples.
+        """
+        samples, grouping = self.samples.subset(ascending), self.grouping.subset(ascending)
+        means = None if own_means else self._means
+        return Problem(samples, self.options, Cost(self.cost), grouping, (salt,), means)
+
+    def merged(self, firsts: Ints) -> "Problem":
+        """The classes from each of `firsts` on as one class, of their largest sizes and cost."""
+        cost = Cost(np.maximum.reduceat(self.cost, firsts))
+        return Problem(self.samples.merged(firsts), self.options, cost, self.grouping, self._salt)
 
     def skipped(self) -> Ints:
         """The samples that `oversize` leaves out."""
@@ -121,6 +138,8 @@ class Problem:
 
     @functools.cached_property
     def cost_digest(self) -> str:
+        if self._cost.digest:
+            return self._cost.digest
         # The cost is a function of the sizes unless it came as an array, so the table says all.
         if self.samples.cost is None:
             return hashlib.sha256(self.cost.astype("<i8").tobytes()).hexdigest()[:32]
@@ -134,12 +153,18 @@ class Problem:
             return row
         # A sample is as long as its largest share, of a cap or else of that size's mean.
         names, caps = self.samples.names, self.options.max_total
-        means = self.lengths @ self.samples.counts // len(self.samples) + 1
-        scales = caps or dict(zip(names, means.tolist(), strict=True))
+        scales = caps or dict(zip(names, self._means.tolist(), strict=True))
         shares = [self.lengths[names.index(name)] / scale for name, scale in scales.items()]
         ranks = np.empty(len(self.cost), np.int64)
-        ranks[np.argsort(np.max(shares, axis=0), kind="stable")] = np.arange(len(ranks))
+        ranks[np.argsort(np.max(shares, axis=0), kind="stable")] = arange(len(ranks))
         return ranks
+
+    @functools.cached_property
+    def _means(self) -> Ints:
+        if self._given_means is not None:
+            return self._given_means
+        means: Ints = self.lengths @ self.samples.counts // len(self.samples) + 1
+        return means
 
     def smallest_sample(self, allowed: Ints | bool = True) -> Ints:
         """A batch of the cheapest sample of the `allowed` classes, not empty if that can be had."""

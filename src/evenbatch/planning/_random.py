@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from . import _random_kernels as kernels
-from ._arrays import Ints
+from ._arrays import Ints, arange
 
 
 def derive(*parts: int | str) -> int:
@@ -45,7 +45,7 @@ def shuffled(count: int, key: int) -> Ints:
 
 def shuffled_runs(ends: Ints, key: int) -> Ints:
     """`range(ends[-1])`, shuffled inside each of the runs that stop at `ends`."""
-    return shuffle_runs(np.arange(ends[-1], dtype=np.int64), ends, key)
+    return shuffle_runs(arange(ends[-1]), ends, key)
 
 
 def shuffle_runs(values: Ints, ends: Ints, key: int) -> Ints:

@@ -4,10 +4,7 @@ from typing import Any
 
 from ._arrays import Ints
 from ._jit import helper, kernel, wrapping_product
-
-# Cycle walking a tiny domain inside the 256 values that a Feistel network needs costs more
-# than following one element through a real shuffle.
-TRACKED = 48
+from ._pinned import TRACKED
 
 
 @helper

@@ -1,24 +1,77 @@
 """Schedules for what is left of an epoch after the options have changed."""
 
+from typing import NamedTuple
+
 import numpy as np
 
-from ._arrays import Batches, Ints
-from ._composed import PartsSchedule
+from .._errors import PlanError
+from ._arrays import Batches, Ints, arange, stable_order
+from ._bounds import Bounds, check_range
+from ._direct import direct_schedule
+from ._listed import ListedSchedule
 from ._options import Options
+from ._parts import Part, PartsSchedule
 from ._problem import Measures, Problem
+from ._random import derive
 from ._schedule import Epoch, Schedule, lanes_in
 
 
-def schedule_of_rest(problem: Problem, unseen: Ints, salt: int) -> Schedule | None:
-    """One epoch of the `unseen` samples, or None if none of them would be scheduled."""
+class Unseen(NamedTuple):
+    """What an epoch has not trained on yet.
+
+    Attributes:
+        batches: those that were still to come.
+        others: samples in none of those, which may be planned now.
+        barred: samples that stay out of this epoch.
+    """
+
+    batches: Batches
+    others: Ints
+    barred: Ints
+
+
+def schedule_of_rest(
+    problem: Problem, unseen: Unseen, salt: int, own_means: bool
+) -> tuple[Schedule | None, Ints]:
+    """One epoch of the `unseen` samples, if any is scheduled, and those that it is not given."""
+    check_range(problem)
     options, sources = problem.options, problem.grouping.sources
-    unseen = np.sort(unseen[problem.counts[problem.samples.classes_of(unseen)] > 0])
-    parts = [unseen]
+    samples = np.concatenate([unseen.batches.members, unseen.others])
+    wanted = problem.counts[problem.samples.classes_of(samples)] > 0
+    groups = [np.sort(samples[wanted])]
     if options.one_source_per_batch and sources is not None:
-        parts = np.split(unseen, np.searchsorted(unseen, np.cumsum(sources)))
+        groups = np.split(groups[0], np.searchsorted(groups[0], np.cumsum(sources)))
     least = max(options.step_samples, options.lanes) if options.remainder == "drop" else 1
-    parts = [part for part in parts if len(part) >= least]
-    return PartsSchedule(problem, parts, salt) if parts else None
+    withheld = [samples[~wanted], *(group for group in groups if len(group) < least)]
+    parts = []
+    for number, group in enumerate(group for group in groups if len(group) >= least):
+        part = problem.subset(group, derive(salt, number), own_means)
+        try:
+            parts.append(Part(group, direct_schedule(part)))
+        except PlanError:
+            if options.remainder == "drop":  # not one step can be made
+                withheld.append(group)
+            elif kept := _as_they_were(part, group, unseen.batches):
+                parts.append(Part(group, kept))
+            else:
+                raise
+    return PartsSchedule(problem, parts, salt) if parts else None, np.concatenate(withheld)
+
+
+def _as_they_were(problem: Problem, group: Ints, batches: Batches) -> Schedule | None:
+    """Where no new packing of `group` is found, its old batches, if they keep the new bounds."""
+    real = np.flatnonzero(batches.counts)
+    firsts = batches.members[batches.offsets[real]]
+    old = batches.take(real[(group[0] <= firsts) & (firsts <= group[-1])])
+    order, options = stable_order(old.members), problem.options
+    if not options.max_total or not np.array_equal(old.members[order], group):
+        return None
+    renumbered = Batches(stable_order(order), old.offsets)
+    classes = Batches(problem.samples.classes_of(renumbered.members), old.offsets)
+    refused = len(old.counts) % options.lanes and options.remainder == "error"
+    if refused or not Bounds(problem).hold(classes).all():
+        return None
+    return ListedSchedule(problem, renumbered)
 
 
 class Relaned:
@@ -42,4 +95,4 @@ class Relaned:
         return self._epoch.measure(start, stop, None).take(self._lanes(stop - start, rank))
 
     def _lanes(self, steps: int, rank: int | None) -> Ints:
-        return lanes_in(np.arange(steps), self._options, rank)
+        return lanes_in(arange(steps), self._options, rank)

@@ -2,21 +2,42 @@
 
 import functools
 import hashlib
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from .._checksums import verify
 from .._errors import PlanError
-from ._arrays import BLOCK, Ints, in_blocks, narrow, offsets_of
+from ._arrays import Ints, arange, in_blocks, narrow, offsets_of
 from ._columns import as_columns
 from ._cost import quantised
 from ._jit import expect_work
 from ._random import hashed, permuted
 from ._sorting import counted, encoded, sorted_indices
+from ._tuning import BLOCK
+
+
+class Coding(NamedTuple):
+    """Which sample is in which class.
+
+    Attributes:
+        codes: a small number for each sample.
+        present: the codes that have a class, ascending.
+        tally, order: the table of `counted`, or else what `sorted_indices` makes of it.
+        firsts: where each class starts in `present`. If None, each code is a class.
+    """
+
+    codes: Ints
+    present: Ints
+    tally: Ints | None = None
+    order: Ints | None = None
+    firsts: Ints | None = None
 
 
 class Samples:
     """The sizes of a dataset as a table with one column a class.
+
+    Each sample has a code, and each code that is `present` belongs to a class.
 
     Attributes:
         names: the names of the sizes, sorted.
@@ -25,64 +46,75 @@ class Samples:
         cost: each class's entry of the user's cost array, if there is one.
     """
 
-    def __init__(self, sizes: Any, cost: Any = None) -> None:
+    def __init__(
+        self,
+        names: tuple[str, ...],
+        sizes: Ints,
+        counts: Ints,
+        cost: Ints | None,
+        coding: Coding,
+        digest: str | None = None,
+    ) -> None:
+        self.names, self.sizes, self.counts, self.cost = names, sizes, counts, cost
+        self._coding, self._known_digest = coding, digest
+        expect_work(len(self))
+
+    @classmethod
+    def of(cls, sizes: Any, cost: Any = None) -> "Samples":
+        """From what the user gave."""
         named = as_columns(sizes)
-        self.names = tuple(named)
         columns = list(named.values())
-        if not len(columns[0]):
+        count = len(columns[0])
+        if not count:
             raise PlanError("There are no samples: sizes is empty. Give one size a sample.")
         if cost is not None:
-            columns.append(quantised(cost, "cost", len(columns[0]), len(columns[0])))
-        expect_work(len(columns[0]))
-        self._codes, self._present, self._tally, table = _classify(columns)
-        self.counts: Ints = self._tally.sum(axis=0)[self._present]
-        self.sizes = np.ascontiguousarray(table[: len(named)])
-        self.cost = None if cost is None else table[-1]
-        if len(self) * int(self.sizes.max()) >> 61:
+            columns.append(quantised(cost, "cost", count, count))
+        expect_work(count)
+        codes, present, tally, table = _classify(columns)
+        by_class = np.ascontiguousarray(table[: len(named)])
+        if count * int(by_class.max()) >> 61:
             raise PlanError(
-                f"{len(self):,} samples of sizes up to {self.sizes.max():,} could pass 2**61 in "
+                f"{count:,} samples of sizes up to {by_class.max():,} could exceed 2**61 in "
                 "total. Use a coarser unit."
             )
-
-    def __len__(self) -> int:
-        return len(self._codes)
-
-    def as_arrays(self) -> dict[str, Ints]:
-        codes = self._codes.astype(narrow(int(self._present[-1])), copy=False)
-        tables = {"present": self._present, "counts": self.counts, "sizes": self.sizes.ravel()}
-        return {"codes": codes, "order": self._order, **tables}
+        counts, costs = tally.sum(axis=0)[present], None if cost is None else table[-1]
+        return cls(tuple(named), by_class, counts, costs, Coding(codes, present, tally=tally))
 
     @classmethod
     def from_arrays(
-        cls, names: tuple[str, ...], arrays: dict[str, Ints], cost: Ints | None, digest: str
+        cls, names: tuple[str, ...], arrays: dict[str, Ints], cost: Ints | None, digest: str | None
     ) -> "Samples":
-        samples = object.__new__(cls)
-        samples.names, samples.cost, samples.digest = names, cost, digest
-        samples._codes, samples._order = arrays["codes"], arrays["order"]
-        samples._present, samples.counts = arrays["present"], arrays["counts"]
-        samples.sizes = arrays["sizes"].reshape(len(names), -1)
-        expect_work(len(samples))
-        return samples
+        """From what `as_arrays` gave."""
+        coding = Coding(arrays["codes"], arrays["present"], order=arrays["order"])
+        sizes = arrays["sizes"].reshape(len(names), -1)
+        return cls(names, sizes, arrays["counts"], cost, coding, digest)
+
+    def __len__(self) -> int:
+        return len(self._coding.codes)
+
+    def as_arrays(self) -> dict[str, Ints]:
+        codes, present = self._coding.codes, self._coding.present
+        verify(codes)
+        verify(self._order)
+        tables = {"present": present, "counts": self.counts, "sizes": self.sizes.ravel()}
+        codes = codes.astype(narrow(int(present[-1])), copy=False)
+        return {"codes": codes, "order": self._order, **tables}
 
     def subset(self, indices: Ints) -> "Samples":
         """These samples, numbered from 0, with the same classes. Some may then be empty."""
-        part = object.__new__(Samples)
-        part.names, part.sizes, part.cost = self.names, self.sizes, self.cost
-        part._codes, part._present = self._codes[indices], self._present
-        part._tally = counted(part._codes, int(self._present[-1]) + 1)
-        part.counts = part._tally.sum(axis=0)[self._present]
-        return part
+        codes, present = self._codes_of(indices), self._coding.present
+        tally = counted(codes, int(present[-1]) + 1)
+        counts = tally.sum(axis=0)[present]
+        return Samples(self.names, self.sizes, counts, self.cost, Coding(codes, present, tally))
 
     def merged(self, firsts: Ints) -> "Samples":
-        """For dealing only: the classes from each of `firsts` on as one, of their largest sizes."""
-        whole = object.__new__(Samples)
-        whole.names, whole._codes, whole._order = self.names, self._codes, self._order
-        whole.sizes = np.maximum.reduceat(self.sizes, firsts, axis=1)
-        whole.counts = np.add.reduceat(self.counts, firsts)
-        return whole
+        """The classes from each of `firsts` on as one class, of their largest sizes."""
+        sizes = np.maximum.reduceat(self.sizes, firsts, axis=1)
+        coding = Coding(self._coding.codes, self._coding.present, None, self._order, firsts)
+        return Samples(self.names, sizes, np.add.reduceat(self.counts, firsts), None, coding)
 
     def classes_of(self, indices: Ints | slice) -> Ints:
-        result: Ints = self._class_of_code.take(self._codes[indices])
+        result: Ints = self._class_of_code.take(self._codes_of(indices))
         return result
 
     def first_of(self, wanted: Ints) -> int:
@@ -97,27 +129,32 @@ class Samples:
         """The indices of members `ordinals` of `classes`, each class shuffled by `key`."""
         places = permuted(ordinals, self.counts[classes], hashed(key, classes))
         places += self._starts[classes]
+        verify(self._order, places)
         indices: Ints = self._order[places].astype(np.int64)
         return indices
 
     @functools.cached_property
     def digest(self) -> str:
         """Of every sample's sizes, whatever type they came in."""
-        return self.digest_of(self.sizes, repr(self.names))
+        return self._known_digest or self.digest_of(self.sizes, repr(self.names))
 
     def digest_of(self, table: Ints, label: str) -> str:
         """Of the values that each sample has in `table`, which has a column for each class."""
         digest = hashlib.sha256(f"{label}/{len(self)}".encode())
         for row in table:
-            by_code = np.zeros(len(self._class_of_code), "<u2" if row.max() < 1 << 16 else "<i8")
-            by_code[self._present] = row
+            by_code = row.astype("<u2" if row.max() < 1 << 16 else "<i8")[self._class_of_code]
             for start in range(0, len(self), BLOCK):
-                digest.update(by_code.take(self._codes[start : start + BLOCK]).data)
+                digest.update(by_code.take(self._codes_of(slice(start, start + BLOCK))).data)
         return digest.hexdigest()[:32]
+
+    def _codes_of(self, indices: Ints | slice) -> Ints:
+        verify(self._coding.codes, indices)
+        return self._coding.codes[indices]
 
     @functools.cached_property
     def _class_of_code(self) -> Ints:
-        return _ranks_of(self._present)
+        ranks, firsts = _ranks_of(self._coding.present), self._coding.firsts
+        return ranks if firsts is None else np.searchsorted(firsts, ranks, side="right") - 1
 
     @functools.cached_property
     def _starts(self) -> Ints:
@@ -126,7 +163,11 @@ class Samples:
     @functools.cached_property
     def _order(self) -> Ints:
         """All indices, class by class."""
-        return sorted_indices(self._codes, self._tally)
+        codes, _, tally, order, _ = self._coding
+        if order is not None:
+            return order
+        assert tally is not None
+        return sorted_indices(codes, tally)
 
 
 def _classify(columns: list[Ints]) -> tuple[Ints, Ints, Ints, Ints]:
@@ -151,5 +192,5 @@ def _paired(first: Ints, first_present: Ints, second: Ints, second_present: Ints
 
 def _ranks_of(present: Ints) -> Ints:
     ranks = np.zeros(present[-1] + 1, np.int64)
-    ranks[present] = np.arange(len(present))
+    ranks[present] = arange(len(present))
     return ranks

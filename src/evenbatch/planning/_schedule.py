@@ -2,20 +2,16 @@
 
 from typing import Protocol
 
-import numpy as np
-
-from ._arrays import Batches, Ints
+from ._arrays import Batches, Ints, arange
 from ._options import Options
 from ._problem import Measures
-
-BLOCK_SAMPLES = 1 << 14  # about as many are made in one go
 
 
 class Epoch(Protocol):
     """One epoch's steps, any of which can be had at once.
 
     Batches come step by step and lane by lane: for one rank, or for all if `rank` is None.
-    Lanes that no real batch could be found for are empty, and are the last of the last step.
+    Lanes that no real batch could be found for are empty, and are the last of their step.
     """
 
     def block_end(self, start: int, rank: int | None) -> int:
@@ -44,14 +40,14 @@ class Schedule(Protocol):
 
     def epoch(self, number: int) -> Epoch: ...
 
-    def filler(self) -> Ints:
-        """The indices of a batch that can stand in a hole."""
+    def filler(self, epoch: int, step: int) -> Ints:
+        """The indices of a batch that can stand in an empty lane of this step."""
 
 
 def lanes_of(options: Options, rank: int | None) -> Ints:
     if rank is None:
-        return np.arange(options.lanes, dtype=np.int64)
-    return np.arange(rank, options.lanes, options.num_replicas, dtype=np.int64)
+        return arange(options.lanes)
+    return arange(rank, options.lanes, options.num_replicas)
 
 
 def lanes_in(steps: Ints, options: Options, rank: int | None) -> Ints:

@@ -7,10 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 from . import _class_kernels as kernels
-from ._arrays import Ints, narrow, offsets_of, stable_order
+from ._arrays import Ints, arange, narrow, offsets_of, stable_order
 from ._columns import is_mapped
-
-_THREADED_SAMPLES, _MAX_THREADS = 1 << 22, 4
+from ._tuning import MAX_THREADS, THREADED_SAMPLES
 
 
 def cores() -> int:
@@ -32,7 +31,7 @@ def encoded(column: Ints) -> tuple[Ints, Ints, Ints, Ints]:
     ascending = column[order]
     firsts = np.flatnonzero(np.concatenate([[True], ascending[1:] != ascending[:-1]]))
     counts = np.diff(firsts, append=len(column))
-    present = np.arange(len(firsts))
+    present = arange(len(firsts))
     codes = np.empty(len(column), narrow(len(firsts)))
     codes[order] = np.repeat(present.astype(codes.dtype), counts)
     return codes, present, counts[None], ascending[firsts].astype(np.int64)
@@ -40,7 +39,7 @@ def encoded(column: Ints) -> tuple[Ints, Ints, Ints, Ints]:
 
 def counted(codes: Ints, width: int) -> Ints:
     """How often each code below `width` occurs, with a row for each stretch of the samples."""
-    parts = min(cores(), _MAX_THREADS) if len(codes) >= max(_THREADED_SAMPLES, 64 * width) else 1
+    parts = min(cores(), MAX_THREADS) if len(codes) >= max(THREADED_SAMPLES, 64 * width) else 1
     table = np.zeros((parts, width), np.int64)
     _each_stretch(codes, parts, lambda part, some, _: kernels.count_codes(some, table[part]))
     return table

@@ -13,6 +13,7 @@ import numpy as np
 from ._arrays import (
     Batches,
     Ints,
+    arange,
     descending_within,
     in_blocks,
     offsets_of,
@@ -36,7 +37,7 @@ class Streams(NamedTuple):
     @classmethod
     def of(cls, options: Options, batches: int) -> "Streams":
         workers = max(options.loader_workers or 0, 1)
-        turn, rank = np.divmod(np.arange(batches), options.num_replicas)
+        turn, rank = np.divmod(arange(batches), options.num_replicas)
         stream = rank * workers + turn % workers
         return cls(stable_order(stream), np.bincount(stream))
 
@@ -76,8 +77,8 @@ def chunk_order(problem: Problem, drops: int, key: int) -> tuple[Ints, Ints]:
     if drops or problem.counts.sum() < len(order):
         classes_of, scheduled = problem.samples.classes_of, problem.counts > 0
         out = np.flatnonzero(in_blocks(len(order), 1, lambda at: ~scheduled[classes_of(order[at])]))
-        nth = permuted(np.arange(drops), len(order) - len(out), derive(key, "drops"))
-        out = union(out, nth + np.searchsorted(out - np.arange(len(out)), nth, side="right"))
+        nth = permuted(arange(drops), len(order) - len(out), derive(key, "drops"))
+        out = union(out, nth + np.searchsorted(out - arange(len(out)), nth, side="right"))
         order, ends = np.delete(order, out), ends - np.searchsorted(out, ends)
     return order, union(ends[ends > 0])
 
@@ -95,7 +96,7 @@ def in_steps(
 
     ranks = problem.options.num_replicas
     turn, rank = np.divmod(streams.places, ranks)
-    edges = np.searchsorted(rank, np.arange(ranks + 1))
+    edges = np.searchsorted(rank, arange(ranks + 1))
     table = np.zeros((ranks + 1, turn.max() + 1), np.int64)
     table[rank, turn] = cost[source]
     for _ in range(2 * (ranks > 1)):

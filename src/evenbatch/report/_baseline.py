@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from ..planning._arrays import Batches, Ints, ceil_div
-from ..planning._composed import PartsSchedule
+from ..planning._parts import PartsSchedule
 from ..planning._plan import Plan
 from ..planning._problem import Measures
 from ..planning._random import derive, permuted
@@ -33,4 +33,6 @@ def random_batches(plan: Plan, epoch: int) -> Iterator[Measures]:
 def drawn_samples(plan: Plan, epoch: int) -> Ints | None:
     """The epoch's samples if it draws them, and None if it takes all."""
     laid_out = plan._epoch(epoch)
-    return np.concatenate(laid_out.parts) if isinstance(laid_out, PartsSchedule) else None
+    if not isinstance(laid_out, PartsSchedule):
+        return None
+    return np.concatenate([part.samples for part in laid_out.parts])

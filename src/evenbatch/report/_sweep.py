@@ -8,9 +8,11 @@ import numpy as np
 
 from .._errors import PlanError
 from ..planning._arrays import owners_of
+from ..planning._cost import Cost
 from ..planning._grouping import Grouping
 from ..planning._options import PLAIN
 from ..planning._plan import Plan
+from ..planning._problem import Problem
 from ..planning._random import derive, permuted
 from ..planning._stats import Stats
 from ._baseline import drawn_samples
@@ -88,10 +90,9 @@ def smaller(plan: Plan, epoch: int, count: int) -> Plan:
     pool = drawn_samples(plan, epoch)
     total = len(problem.samples) if pool is None else len(pool)
     chosen = permuted(np.arange(min(count, total)), total, derive("report"))
-    part = problem.subset(np.sort(chosen if pool is None else pool[chosen]), 0)
-    part.grouping = Grouping()
+    samples = problem.samples.subset(np.sort(chosen if pool is None else pool[chosen]))
     plain: Any = dict.fromkeys(
         ("num_samples", "one_source_per_batch", "in_memory", "loader_workers")
     )
     options = dataclasses.replace(problem.options, **plain, remainder="uneven", min_total=None)
-    return Plan._of(part.with_options(options))
+    return Plan._of(Problem(samples, options, Cost(problem.cost), Grouping(), (0,)))

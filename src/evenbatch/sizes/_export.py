@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from .. import _stored
+from .. import _writing
 from .._errors import PlanError
 from ..planning._arrays import Ints
 from ._registry import explained
@@ -13,9 +13,9 @@ from ._registry import explained
 
 def export_fairchem(path: Path, columns: dict[str, Ints]) -> None:
     """Store `columns`. The other fields of an existing file are kept, unread."""
-    _stored.check_folder(path)
+    _writing.check_folder(path)
     with (
-        _stored.replacing(path) as file,
+        _writing.replacing(path) as file,
         zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as archive,
     ):
         for name, values in columns.items():

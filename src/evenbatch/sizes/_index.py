@@ -15,8 +15,10 @@ from .. import _stored
 from .._errors import PlanError
 from ..planning._arrays import Ints
 
-KIND, VERSION = "size index", 1
+KIND, VERSION = "size index", 2
 SUFFIX = ".sizes"
+_REMEDY = "Run `evenbatch index` on the data again."
+_HEAD_BYTES = 128
 
 
 def folders_for(data: Path) -> list[Path]:
@@ -48,16 +50,32 @@ def write(path: Path, content: Any, columns: Mapping[str, Sequence[Ints]]) -> No
     _stored.write(path, KIND, VERSION, content, arrays)
 
 
-def read(path: Path) -> tuple[Any, dict[str, Ints]]:
-    return _stored.read(path, KIND, VERSION)
+def read(path: Path, in_full: bool = False) -> _stored.Stored:
+    return _stored.read(path, KIND, VERSION, _REMEDY, in_full)
 
 
-def read_if_sound(path: Path) -> tuple[Any, dict[str, Ints]] | None:
+def read_if_sound(path: Path, in_full: bool = True) -> _stored.Stored | None:
     """An index that was found, not asked for, is only a cache: if it is bad, scan again."""
     try:
-        return read(path)
+        found = read(path, in_full)
     except (OSError, PlanError):
         return None
+    return None if may_be_torn(found) else found
+
+
+def may_be_torn(index: _stored.Stored) -> bool:
+    """Format 1 has no checksums. A crash or a copy that was cut short leaves zeros at its end."""
+    last = [*index.arrays.values()][-1:]
+    return index.version == 1 and any(not sizes[-1:].any() for sizes in last)
+
+
+def is_index(path: Path) -> bool:
+    """Whether the file is an index, whole or not."""
+    if _stored.holds(path, KIND):
+        return True
+    with path.open("rb") as file:  # what is left of one whose start is damaged
+        start = file.read(_HEAD_BYTES)
+    return path.suffix == SUFFIX and (not any(start) or b'"arrays"' in start)
 
 
 class Journal:

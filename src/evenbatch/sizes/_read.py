@@ -1,5 +1,6 @@
 """`read_sizes`: sizes from files."""
 
+import contextlib
 import functools
 import os
 import warnings
@@ -10,7 +11,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .. import _stored
+from .. import _stored, _writing
+from .._checksums import verify
 from .._errors import PlanError
 from ..planning._arrays import Ints
 from ..planning._options import PLAIN, whole
@@ -61,11 +63,14 @@ def read_sizes(
         PlanError: if a file is missing, cut off, ambiguous or of no known format.
     """
     given = dict(locals())
-    return joined(scanned(**given).pieces, np.int64)
+    return joined(scanned(**given, lazily=True).pieces, np.int64)
 
 
 def scanned(source: Any, **options: Any) -> Scanned:
-    """`read_sizes`, with what the command reports. Options that are left out are None."""
+    """`read_sizes`, with what the command reports. Options that are left out are None.
+
+    An index is checked in full, unless `lazily`. With `renew`, one of an older format is not used.
+    """
     try:
         found = _scanned(source, options)
     except AlreadyOpen:
@@ -78,6 +83,8 @@ def scanned(source: Any, **options: Any) -> Scanned:
 def joined(pieces: list[Ints], dtype: Any = None) -> Ints:
     if len(pieces) == 1:
         return np.asarray(pieces[0], dtype)
+    for piece in pieces:  # a copy could not be checked later
+        verify(piece)
     return np.concatenate(pieces, dtype=dtype)
 
 
@@ -101,18 +108,21 @@ def _scanned(source: Any, options: dict[str, Any]) -> Scanned:
     paths = paths_in(source)
     with _registry.explained(source, "a source of sizes"):
         if all(_is_index(path) for path in paths):
-            return Scanned([_open_index(path, query) for path in paths], paths[0], 0)
+            return Scanned(
+                [_open_index(path, query, not get("lazily")) for path in paths], paths[0], 0
+            )
     items = items_in(paths, get("format"))
     for form, path in {item.format: item.path for item in items}.items():
         _check_fits(path, form, query, get("measure"))
-    scan, target = Scan(paths, items, query), get("index") or None
-    if target in (None, True) and (found := scan.current_index()):
+    scan, target = Scan(paths, items, query, get("format")), get("index") or None
+    in_full, newest = not get("lazily"), bool(get("renew"))
+    if target in (None, True) and (found := scan.current_index(in_full, newest)):
         return found
     if target is True:
         target = scan.default_index()
     elif target is not None:
         target = Path(target)
-        _stored.check_replaceable(target, "index", _is_index)
+        _writing.check_replaceable(target, "index", _index.is_index)
     return scan.run(target, workers, get("ray"))
 
 
@@ -120,9 +130,9 @@ def _is_index(path: Path) -> bool:
     return path.is_file() and (path.suffix == _index.SUFFIX or _stored.is_stored(path))
 
 
-def _open_index(path: Path, query: Query) -> Ints:
+def _open_index(path: Path, query: Query, in_full: bool) -> Ints:
     """An index given by name. Its files need not be there, but those that are must be the same."""
-    content, arrays = _index.read(path)
+    content, arrays, _ = index = _index.read(path, in_full)
     stored = content["query"]
     if query != Query() and _index.name_of(stored) != _index.name_of(vars(query)):
         raise PlanError(f"{path} was made for {stored}. Read the data itself for anything else.")
@@ -130,7 +140,27 @@ def _open_index(path: Path, query: Query) -> Ints:
         file = Path(name)
         if file.exists() and identity(_files_of(file, form.partition("/")[0])) != then:
             raise PlanError(f"{path} is stale: {name} has changed. Run `evenbatch index` again.")
+    if doubt := _doubt(index):
+        warnings.warn(f"{path} may be wrong: {doubt}. Run `evenbatch index` again.", stacklevel=2)
     return arrays[PLAIN]
+
+
+def _doubt(index: _stored.Stored) -> str | None:
+    """How the files that are there now differ from those that the index lists."""
+    if _index.may_be_torn(index):
+        return "it ends in zeros, and its format has no checksum"
+    then = [name for name, *_ in index.content["files"]]
+    now = [name for name in then if os.path.exists(name)]
+    with contextlib.suppress(PlanError), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        if paths := [Path(name) for name in index.content.get("paths", ())]:
+            now = [str(item.path.resolve()) for item in items_in(paths, index.content["format"])]
+    if not now:  # the index was copied to a machine without the data
+        return None
+    for change, names in (("gone", set(then) - set(now)), ("new", set(now) - set(then))):
+        if names:
+            return f"{len(names):,} of its source's files are {change}, such as {min(names)}"
+    return None
 
 
 def _files_of(path: Path, format_name: str) -> list[Path]:

@@ -33,9 +33,12 @@ class Scanned(NamedTuple):
 class Scan:
     """The sizes of `items`, which `paths` stand for."""
 
-    def __init__(self, paths: list[Path], items: list[Item], query: Query) -> None:
+    def __init__(
+        self, paths: list[Path], items: list[Item], query: Query, format_name: str | None
+    ) -> None:
         self._items = [item._replace(path=item.path.absolute()) for item in items]
         self._query = query
+        self._source = {"paths": [str(path.absolute()) for path in paths], "format": format_name}
         self._folders = _index.folders_for(self._items[0].path)
         self._prefix = _index.name_of(dataclasses.asdict(query))
         self._name = f"{self._prefix}-{_index.name_of([str(p.resolve()) for p in paths])}"
@@ -43,10 +46,10 @@ class Scan:
     def default_index(self) -> Path:
         return _index.first_writable(self._folders) / (self._name + _index.SUFFIX)
 
-    def current_index(self) -> Scanned | None:
-        """The index of exactly these files as they are now."""
+    def current_index(self, in_full: bool, newest: bool) -> Scanned | None:
+        """The index of exactly these files as they are now. If `newest`, of today's format."""
         keys = self._keys()
-        for path, entries, sizes in self._indexes(None):
+        for path, entries, sizes in self._indexes(None, in_full, newest):
             if [entry[:3] for entry in entries] == keys:
                 return Scanned([sizes], path, 0)
         return None
@@ -57,7 +60,7 @@ class Scan:
             if target:
                 let_settle(file for path, form in self._items for file in form.files(path))
             keys, known = self._keys(), {}
-            for path, entries, sizes in self._indexes(target):
+            for path, entries, sizes in self._indexes(target, True, target is not None):
                 if path == target and [entry[:3] for entry in entries] == keys:
                     return Scanned([sizes], path, 0)
                 ends = np.cumsum([entry[3] for entry in entries]).tolist()
@@ -77,10 +80,10 @@ class Scan:
                 raise PlanError(f"{self._items[0].path} holds no samples. Check the path.")
             if target:
                 files = [[*key, sum(map(len, known[tuple(key)]))] for key in keys]
-                content = {"query": dataclasses.asdict(self._query), "files": files}
+                content = {"query": dataclasses.asdict(self._query), "files": files, **self._source}
                 _index.write(target, content, {PLAIN: pieces})
                 journal.discard()
-                pieces = [_index.read(target)[1][PLAIN]]
+                pieces = [_index.read(target).arrays[PLAIN]]
             return Scanned(pieces, target, len(missing))
 
     def _keys(self) -> list[list[str]]:
@@ -89,12 +92,16 @@ class Scan:
             for path, form in self._items
         ]
 
-    def _indexes(self, target: Path | None) -> Iterator[tuple[Path, list[Any], Ints]]:
+    def _indexes(
+        self, target: Path | None, in_full: bool, newest: bool
+    ) -> Iterator[tuple[Path, list[Any], Ints]]:
         """Every index for this query near the data or in the cache, the likeliest first."""
         paths = [p for folder in self._folders for p in folder.glob(f"{self._prefix}-*")]
         paths.sort(key=lambda path: path.stem != self._name)
         for path in dict.fromkeys([target, *paths] if target else paths):
-            found = _index.read_if_sound(path)
+            found = _index.read_if_sound(path, in_full)
+            if found and newest and found.version < _index.VERSION:
+                continue
             if found and found[0] and _index.name_of(found[0].get("query")) == self._prefix:
                 yield path, found[0]["files"], found[1][PLAIN]
 

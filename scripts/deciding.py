@@ -1,0 +1,93 @@
+"""The source lines that decide batches, and the cases of the golden corpus that reach each.
+
+`python scripts/deciding.py` fails if the corpus misses such a line.
+"""
+
+import ast
+import collections
+import logging
+import os
+import sys
+import time
+from pathlib import Path
+
+import coverage
+
+ROOT = Path(__file__).resolve().parent.parent
+PACKAGE = ROOT / "src" / "evenbatch"
+sys.path.insert(0, str(ROOT / "tests"))
+
+# Every other file of the planner decides batches, so a new one is measured unless it is listed.
+DECIDE_NOTHING = {
+    *("__init__", "_tuning", "_jit", "_machine_code", "_saving", "_stats", "_witness"),
+    *("_plan", "_options", "_columns", "_grouping", "_sorting", "_composed"),
+}
+ALGORITHM_2_ONLY = {"_chunk_sweep", "_sweep_kernels"}
+MARK = "# not pinned"  # on a statement: it only refuses, reports, or serves a later algorithm
+
+
+def files() -> list[Path]:
+    planner = sorted((PACKAGE / "planning").rglob("*.py"))
+    skipped = DECIDE_NOTHING | ALGORITHM_2_ONLY
+    return [path for path in planner if path.stem not in skipped] + [PACKAGE / "_course.py"]
+
+
+def exempt_lines(path: Path) -> set[int]:
+    """Those of errors, warnings and marked statements."""
+    text = path.read_text()
+    lines, exempt = text.splitlines(), set()
+    for node in ast.walk(ast.parse(text)):
+        if isinstance(node, (ast.stmt, ast.ExceptHandler)):
+            first = lines[node.lineno - 1].strip()
+            refuses = first.startswith(("raise PlanError", "raise AssertionError", "warnings.warn"))
+            if refuses or MARK in first or lines[node.lineno - 2].strip().startswith(MARK):
+                exempt.update(range(node.lineno, (node.end_lineno or node.lineno) + 1))
+    return exempt
+
+
+def is_quick(entry: dict) -> bool:
+    """Whether a case can do without the compiler."""
+    import corpus
+
+    return not corpus.is_large(entry) and not {"chunks", "num_samples"} & entry["options"].keys()
+
+
+def measure() -> tuple[coverage.Coverage, dict[tuple[Path, int], list[str]]]:
+    """The coverage of the corpus, and for each line the cases that reach it, quickest first."""
+    tracer = coverage.Coverage(data_file=None, include=[str(path) for path in files()])
+    tracer.start()
+    import corpus
+
+    logging.getLogger("evenbatch").addHandler(logging.NullHandler())
+    seconds = {}
+    for entry in corpus.entries():
+        # The tracer sees a kernel's lines only where it is interpreted.
+        os.environ["EVENBATCH_COMPILE"] = "never" if is_quick(entry) else "always"
+        tracer.switch_context(entry["name"])
+        start = time.perf_counter()
+        corpus.check(entry)
+        seconds[entry["name"]] = time.perf_counter() - start
+    tracer.stop()
+    reached = collections.defaultdict(list)
+    for path in files():
+        for line, names in tracer.get_data().contexts_by_lineno(str(path)).items():
+            reached[path, line] = sorted(filter(None, names), key=seconds.get)
+    return tracer, reached
+
+
+def main() -> int:
+    tracer, _ = measure()
+    total = missed = 0
+    for path in files():
+        _, statements, _, missing, _ = tracer.analysis2(str(path))
+        exempt, text = exempt_lines(path), path.read_text().splitlines()
+        total += len(set(statements) - exempt)
+        for line in sorted(set(missing) - exempt):
+            missed += 1
+            print(f"{path.relative_to(ROOT)}:{line}: not reached: {text[line - 1].strip()}")
+    print(f"The golden corpus reaches {total - missed:,} of {total:,} lines that decide batches.")
+    return int(missed > 0)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

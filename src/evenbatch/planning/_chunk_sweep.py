@@ -1,0 +1,180 @@
+"""The schedule under `max_total` with chunks, where pools are small or a floor is tight.
+
+1. Sweep once through the shuffled chunks with full batches, to learn how many they need.
+2. Sweep again with slightly lower caps, which spread the samples over the plan's batches.
+
+It packs a little less tightly than `ChunkCappedSchedule`, which calls a packer for each pool.
+"""
+
+import functools
+from typing import NamedTuple
+
+import numpy as np
+
+from . import _pinned as pinned
+from . import _sweep_kernels as kernels
+from ._arrays import Batches, Ints, arange, ceil_div, group, join, owners_of
+from ._bounds import Bounds
+from ._capped import filler_for
+from ._chunk_capped import NotFound
+from ._fitting import packer_for
+from ._listed import ListedEpoch
+from ._padding import blended
+from ._problem import Problem
+from ._random import derive
+from ._streams import Streams, chunk_order, in_steps
+
+_TRIAL_ORDERS = 3  # whose tight sweeps set the number of batches
+_SPARE_BATCH_IN = 500  # one in this many batches is added, for orders that need more
+_REPACKED_BATCHES = (2, 6, 24)  # at the end, to meet a floor there
+_STEP_COUNTS = 5  # tried before giving up
+
+
+def has_small_pools(problem: Problem) -> bool:
+    """Whether a call of a packer for each pool would take longer than the packing itself."""
+    chunks = problem.grouping.chunks
+    assert chunks is not None
+    pools = ceil_div(int(np.count_nonzero(chunks)), problem.options.in_memory or 1)
+    return pools > pinned.FEW_POOLS and len(problem.samples) < pools * pinned.LARGE_POOL
+
+
+class ChunkSweepSchedule:
+    """With `steps`, it takes that many or raises `NotFound`."""
+
+    def __init__(self, problem: Problem, steps: int | None = None) -> None:
+        self._problem, self._bounds = problem, Bounds(problem)
+        options, samples = problem.options, int(problem.counts.sum())
+        most = self._bounds.most_batches()
+        self._drops = 0
+        for tried in [steps] if steps else self._likely_steps():
+            self._batches = min(tried * options.lanes, samples)
+            if options.remainder == "drop":
+                self._drops = self._batches % options.lanes
+                self._batches -= self._drops
+            self.steps = ceil_div(self._batches, options.lanes)
+            self.holes = self.steps * options.lanes - self._batches
+            if not 0 < self._batches <= most or (self.holes and options.remainder == "error"):
+                break
+            if first := self._laid_out(0):
+                self._first = first
+                return
+        raise NotFound
+
+    def epoch(self, number: int) -> ListedEpoch:
+        return (self._laid_out(number) if number else None) or self._first
+
+    def filler(self, epoch: int, step: int) -> Ints:
+        return self._filler
+
+    @functools.cached_property
+    def _filler(self) -> Ints:
+        return filler_for(self._bounds, self)
+
+    def _likely_steps(self) -> list[int]:
+        keys = [derive(self._problem.key(0), "trial", n) for n in range(_TRIAL_ORDERS)]
+        streams = Streams.of(self._problem.options, _Order(self._bounds, 0, keys[0]).needs(None))
+        counts = [_Order(self._bounds, 0, key).needs(streams) for key in keys]
+        needed = 2 * max(counts) - min(counts) + max(counts) // _SPARE_BATCH_IN
+        least = ceil_div(needed, self._problem.options.lanes)
+        extra = [((1 << n) - 1) * (least // _SPARE_BATCH_IN + 1) for n in range(_STEP_COUNTS)]
+        return [least + more for more in extra]
+
+    def _laid_out(self, number: int) -> ListedEpoch | None:
+        streams = Streams.of(self._problem.options, self._batches)
+        for attempt in range(2 * pinned.CHUNK_ORDERS):
+            order = _Order(self._bounds, self._drops, derive(self._problem.key(number), attempt))
+            if batches := order.in_steps(streams):
+                return ListedEpoch(self._problem, batches)
+        return None
+
+
+class _Swept(NamedTuple):
+    batches: Batches
+    groups: Ints
+
+
+class _Order:
+    """One order of the chunks, with what the kernel needs to know of each position in it."""
+
+    def __init__(self, bounds: Bounds, drops: int, key: int) -> None:
+        problem = bounds.problem
+        self._bounds, self._key = bounds, key
+        self._order, self._ends = chunk_order(problem, drops, key)
+        self._classes = classes = problem.samples.classes_of(self._order)
+        self._load = bounds.load.take(classes, axis=0)
+        self._volumes = bounds.share[classes] + 1  # even an empty sample is work left to do
+        self._ranks = problem.length_rank[classes] if bounds.padded else self._volumes
+
+    def needs(self, streams: Streams | None) -> int:
+        """The fewest batches that a sweep makes, with streams of about these lengths."""
+        return len(self._marks(streams)) - 1
+
+    def in_steps(self, streams: Streams) -> Batches | None:
+        """The batches lane by lane, if as many as `streams` has are found."""
+        bounds, problem, wanted = self._bounds, self._bounds.problem, len(streams.places)
+        made, groups = self._swept(_ends_of(streams), bounds.floors, self._marks(streams))
+        if len(groups) < wanted or made.offsets[-1] < len(made.members):
+            if not bounds.floors.any() or not (mended := self._with_end_repacked(made, wanted)):
+                return None
+            made, kept = mended
+            groups = np.append(groups[:kept], groups.max(initial=0) + 1 + arange(wanted - kept))
+        if bounds.padded:
+            made = Batches(self._blended(made, groups), made.offsets)
+        period = len(groups) * (problem.options.in_memory or 1) // len(self._ends)
+        heights = streams.heights(problem.options, period, True, self._key)
+        return in_steps(problem, self._order, made, groups, streams, heights)
+
+    def _with_end_repacked(self, made: Batches, wanted: int) -> tuple[Batches, int] | None:
+        """The last few batches packed anew whatever their chunks, and how many others are kept."""
+        for count in _REPACKED_BATCHES:
+            if (kept := max(wanted - count, 0)) > len(made.counts):
+                continue
+            rest = made.members[made.offsets[kept] :]
+            if not len(rest):
+                continue
+            packer = packer_for(self._bounds, self._classes[rest], self._key)
+            if packing := packer.fit(packer.tight(wanted - kept), wanted - kept):
+                return join([made.take(arange(kept)), group(rest[packer.order], *packing)]), kept
+        return None
+
+    def _blended(self, made: Batches, groups: Ints) -> Ints:
+        group_ends = made.offsets[np.searchsorted(groups, groups, side="right")]
+        stops = group_ends[owners_of(made.counts)]
+        return blended(made, self._load, derive(self._key, "blend"), self._bounds, stops)
+
+    def _marks(self, streams: Streams | None) -> Ints:
+        """The volume that is left before each batch of a tight sweep, and after the last.
+
+        That is negative, by what the last batch lacks of the mean.
+        """
+        nothing = np.empty(0, np.int64)
+        ends = np.append(nothing if streams is None else _ends_of(streams)[:-1], len(self._order))
+        tight = self._swept(ends, np.zeros_like(self._bounds.floors), nothing).batches
+        volumes = tight.reduce(np.add, self._volumes[tight.members])
+        lacking = max(int(volumes[:-1].sum()) // max(len(volumes) - 1, 1) - int(volumes[-1]), 0)
+        return np.append(np.cumsum(volumes[::-1])[::-1], -lacking)
+
+    def _swept(self, stream_ends: Ints, floors: Ints, marks: Ints) -> _Swept:
+        caps, options = self._bounds.caps, self._bounds.problem.options
+        items = arange(len(self._order))
+        offsets, groups = np.zeros((2, stream_ends[-1] + 1), np.int64)
+        batches = kernels.sweep(
+            items,
+            self._load.ravel(),
+            self._ranks,
+            self._volumes,
+            self._ends,
+            stream_ends,
+            np.concatenate([caps, floors, np.maximum((1 << 40) // caps, 1), caps, caps]),
+            marks,
+            offsets,
+            groups,
+            options.padded,
+            min(options.in_memory or 1, len(self._ends)),
+            derive(self._key, "sweep"),
+        )
+        return _Swept(Batches(items, offsets[: batches + 1]), groups[:batches])
+
+
+def _ends_of(streams: Streams) -> Ints:
+    return np.cumsum(streams.counts[streams.counts > 0])

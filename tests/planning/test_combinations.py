@@ -1,0 +1,17 @@
+"""Random combinations of all options keep every guarantee, through chains of restarts too."""
+
+import logging
+
+import pytest
+from properties import check_case
+
+CASES_PER_TEST = 25
+
+
+@pytest.mark.parametrize("first", range(0, 300, CASES_PER_TEST))
+def test_random_combinations(first, caplog, monkeypatch):
+    monkeypatch.setenv("EVENBATCH_COMPILE", "always")
+    for seed in range(first, first + CASES_PER_TEST):
+        caplog.set_level(logging.INFO if seed % 2 else logging.WARNING, "evenbatch")
+        print("seed", seed)
+        check_case(seed)
