@@ -64,7 +64,7 @@ def under_a_cap(data: Path | None, multipack: Path | None) -> None:
                 len(peers.metatrain(sizes, cap, 8, 0)),
                 multipack and peers.multipack(multipack, sizes, cap, 8, 0).num_batches(),
                 -(-best_fit_decreasing(sizes, cap) // 8) if few else "",
-                "" if few else f"{ours / theirs:.2f}",
+                f"{ours / theirs:.2f}",
             ]
         )
     header = ["data, cap", "lower bound", "evenbatch", "fairchem", "metatrain", "multipack"]

@@ -16,7 +16,6 @@ from torch.utils.data import BatchSampler, DistributedSampler
 from evenbatch import DistributedBatchSampler
 
 CAP, EPOCHS = 256, 6
-SKIPPING = "the same, skipping steps out of bounds"
 
 
 def samplers(atoms: np.ndarray, edges: np.ndarray, ranks: int) -> dict[str, Callable[[int], Any]]:
@@ -32,7 +31,6 @@ def samplers(atoms: np.ndarray, edges: np.ndarray, ranks: int) -> dict[str, Call
     edge_cap = int(CAP * edges.sum() / atoms.sum())
     return {
         "`DistributedSampler`": random,
-        SKIPPING: random,
         "fairchem": lambda rank: peers.fairchem(atoms, CAP, ranks, rank),
         "metatrain": lambda rank: peers.metatrain(atoms, CAP, ranks, rank),
         "evenbatch, cap on atoms": ours(atoms, max_total=CAP),
@@ -73,11 +71,6 @@ def one_rank(rank: int, graphs: list[Graph], store: str, gpu: bool, results: Any
             dist.barrier()
             start = time.perf_counter()
             for batch in sampler:
-                if name == SKIPPING:
-                    outside = torch.tensor(int(not CAP // 2 <= atoms[batch].sum() <= CAP))
-                    dist.all_reduce(outside)
-                    if outside:
-                        continue
                 began = time.perf_counter()
                 graph = Graph(*(part.to(device) for part in collate([graphs[i] for i in batch])))
                 loss = sum(error.mean() for error in errors(model, graph))
@@ -167,12 +160,9 @@ def simulate(atoms: np.ndarray, edges: np.ndarray, timings: np.ndarray) -> None:
             totals = np.array(
                 [[(some_atoms[b].sum(), some_edges[b].sum()) for b in r] for r in batches]
             )
-            kept = ((totals[..., 0] >= CAP // 2) & (totals[..., 0] <= CAP)).all(0) | (
-                name != SKIPPING
-            )
-            seconds = (fit[0] + totals @ fit[1:]).max(axis=0)[kept].sum()
-            trained = {i for rank in batches for step in np.flatnonzero(kept) for i in rank[step]}
-            table.setdefault(name, []).append(round(len(trained) / seconds) if trained else 0)
+            seconds = (fit[0] + totals @ fit[1:]).max(axis=0).sum()
+            trained = {i for rank in batches for batch in rank for i in batch}
+            table.setdefault(name, []).append(round(len(trained) / seconds))
     title = f"Simulated samples a second (the fit's median error is {error:.0%})"
     header = ["sampler", *(f"{ranks:,} ranks" for ranks in counts)]
     print_table(title, header, [[name, *rates] for name, rates in table.items()])

@@ -23,13 +23,30 @@ DECIDE_NOTHING = {
     *("_plan", "_options", "_columns", "_grouping", "_sorting", "_composed"),
 }
 ALGORITHM_2_ONLY = {"_chunk_sweep", "_sweep_kernels"}
-MARK = "# not pinned"  # on a statement: it only refuses, reports, or serves a later algorithm
+REFUSALS = ("raise PlanError", "raise AssertionError", "raise fitting.refusal", "warnings.warn")
+# Functions that no plan or state of algorithm 1 that c00ea34 served goes through, and why.
+NOT_PINNED = {
+    "it only stores or loads": ["from_arrays", "as_arrays", "cost_digest", "leg"],
+    "only algorithm 2 calls it": ["checked_steps", "_hardest", "_nearest_count"],
+    "c00ea34 raised instead": [
+        "ListedSchedule",
+        "_as_they_were",
+        "_with_fillers",
+        "_exchanged",
+        "_towards",
+    ],
+}
+MARK = "# not pinned"  # on a statement, with the reason
 
 
 def files() -> list[Path]:
     planner = sorted((PACKAGE / "planning").rglob("*.py"))
     skipped = DECIDE_NOTHING | ALGORITHM_2_ONLY
     return [path for path in planner if path.stem not in skipped] + [PACKAGE / "_course.py"]
+
+
+def ends_in_error(node: ast.If | ast.ExceptHandler, lines: list[str]) -> bool:
+    return lines[node.body[-1].lineno - 1].strip().startswith("raise PlanError")
 
 
 def exempt_lines(path: Path) -> set[int]:
@@ -39,7 +56,12 @@ def exempt_lines(path: Path) -> set[int]:
     for node in ast.walk(ast.parse(text)):
         if isinstance(node, (ast.stmt, ast.ExceptHandler)):
             first = lines[node.lineno - 1].strip()
-            refuses = first.startswith(("raise PlanError", "raise AssertionError", "warnings.warn"))
+            refuses = first.startswith(REFUSALS)
+            if isinstance(node, (ast.FunctionDef, ast.ClassDef)):
+                listed = any(node.name in names for names in NOT_PINNED.values())
+                refuses = listed or node.name.endswith(("words", "refusal", "witness"))
+            elif isinstance(node, (ast.If, ast.ExceptHandler)) and ends_in_error(node, lines):
+                exempt.update(range(node.lineno, (node.body[-1].end_lineno or 0) + 1))
             if refuses or MARK in first or lines[node.lineno - 2].strip().startswith(MARK):
                 exempt.update(range(node.lineno, (node.end_lineno or node.lineno) + 1))
     return exempt

@@ -76,7 +76,9 @@ def served(plan, sizes, options, epoch=0):
             assert in_bounds(sizes, batch, options), batch
             assert len(batch) <= options.get("batch_size", len(batch))
         step = plan.num_steps // 2
-        tail = plan.batches(epoch=epoch, rank=rank, start_step=step)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "start_step goes on")
+            tail = plan.batches(epoch=epoch, rank=rank, start_step=step)
         assert [batch.tolist() for batch in tail] == batches[step * micro :]
         real.append([batch for batch, weight in zip(batches, weights, strict=True) if weight > 0])
         lengths.append(len(batches))

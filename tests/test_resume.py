@@ -139,7 +139,7 @@ def test_a_state_loaded_before_the_ranks_are_known(monkeypatch):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda state: state.update(version=2), "format 2.*Upgrade"),
+        (lambda state: state.update(version=9), "format 9.*Upgrade"),
         (lambda state: state.update(epoch=5), "damaged"),
         (lambda state: state.pop("legs"), "damaged"),
         (lambda state: state["legs"][0].update(steps=object()), "damaged"),
@@ -167,7 +167,7 @@ def test_loading_leaves_its_argument_alone():
     state = saved_after(job(2, max_total=100), 1)
     before = copy.deepcopy(state)
     job(3, max_total=100)[0].load_state_dict(state)
-    assert state == before and len(json.dumps(state)) < 700
+    assert state == before and len(json.dumps(state)) < 800
 
 
 def new_loader(kind, workers, **options):

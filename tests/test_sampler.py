@@ -75,8 +75,9 @@ def test_a_finished_state_does_not_undo_a_later_epoch(epoch):
     assert list(sampler) == ([] if epoch == 2 else epoch_of(sampler, 3))
 
 
-def test_a_state_of_format_1_loads():
-    state = json.loads((Path(__file__).parent / "golden" / "state_v1.json").read_text())
+@pytest.mark.parametrize("name", ["state_v1.json", "state_v2.json"])
+def test_a_golden_state_loads(name):
+    state = json.loads((Path(__file__).parent / "golden" / name).read_text())
     sampler = DistributedBatchSampler(range(1, 30), max_total=40, num_replicas=2, rank=1)
     sampler.load_state_dict(state)
     assert list(sampler) == epoch_of(sampler, 3)[2:]

@@ -117,7 +117,7 @@ def continued(plan: Plan, epoch: int, legs: list[Leg]) -> tuple[Course, int]:
             unseen = course.unseen(legs[number - 1].steps, leg.options.algorithm)
             course = _rest(plan, epoch, legs[:number], leg, unseen)
             if not course.earlier:
-                return course, course.last_step
+                return course, course.last_step  # not pinned: no release stores such a leg
         _check_witness(course, leg)
 
     *earlier, last = legs
@@ -127,7 +127,7 @@ def continued(plan: Plan, epoch: int, legs: list[Leg]) -> tuple[Course, int]:
         and then.algorithm != ours.algorithm
         and not course.plan._depends_on_algorithm(epoch)
     ):
-        then = then.with_algorithm(ours.algorithm)
+        then = then.with_algorithm(ours.algorithm)  # not pinned: it takes two algorithms
     if not then.is_traded_for(ours):
         own_means = goes_by_own_means(plan._problem, legs[0].options, ours)
         unseen = course.unseen(last.steps, ours.algorithm)

@@ -7,6 +7,7 @@ import pytest
 from oracle import all_batches, heavy_tailed, quiet_plan, served
 
 from evenbatch import Chunks
+from evenbatch.planning import _pinned
 
 SIZES = heavy_tailed(1203)
 DRAWN = {"max_total": 512, "num_samples": 1500}
@@ -46,7 +47,7 @@ def test_the_block_size_does_not_change_a_plan(sizes, options, block, monkeypatc
 def test_pools_are_sorted_alike_in_any_blocks(chunks, monkeypatch):
     options = {"batch_size": 8, "padded": True, "num_replicas": 3, "chunks": chunks}
     whole = quiet_plan(SIZES, **options).stats()
-    shrink_blocks(monkeypatch, 200)
+    monkeypatch.setattr(_pinned, "SORTED_POOL_SAMPLES", 200)
     plan = quiet_plan(SIZES, **options)
     served(plan, SIZES, options)
     assert plan.stats().padding == pytest.approx(whole.padding, abs=0.005)

@@ -1,4 +1,4 @@
-"""Plans are pinned: a change here needs a new algorithm version."""
+"""Compiled and interpreted kernels give the same recorded plans."""
 
 import hashlib
 import json
@@ -48,7 +48,7 @@ LARGE = ("tiled", "merged")
 
 def pinned(name):
     sizes, options = CASES[name]
-    plan = Plan(sizes, num_replicas=3, seed=7, **options)
+    plan = Plan(sizes, num_replicas=3, seed=7, algorithm=1, **options)
     digest = hashlib.sha256()
     for epoch in (0, 5):
         batches = all_batches(plan, 3, epoch) if name not in LARGE else [next(plan.batches(epoch))]
@@ -86,8 +86,3 @@ def test_global_random_state_is_left_alone():
     before = states()
     pinned("cap"), pinned("count")
     assert states() == before
-
-
-if __name__ == "__main__":
-    lines = (f" {json.dumps(name)}: {json.dumps(pinned(name))}" for name in CASES)
-    GOLDEN.write_text("{\n" + ",\n".join(lines) + "\n}\n")

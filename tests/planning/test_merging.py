@@ -5,7 +5,7 @@ import pytest
 from oracle import all_batches, quiet_plan, served
 
 from evenbatch import Plan, PlanError
-from evenbatch.planning import _merging
+from evenbatch.planning import _merging, _pinned
 
 RANDOM = np.random.RandomState(0)
 CLOSE = RANDOM.choice([0, 30_000, 70_000, 99_990], 2000) + RANDOM.randint(0, 200, 2000)
@@ -17,8 +17,9 @@ def is_merged(plan):
 
 @pytest.fixture
 def at_any_size(monkeypatch):
-    for name, value in {"_SAMPLES": 1, "_CLASSES": 1, "_FREQUENT": 10, "_PER_BATCH": 1}.items():
-        monkeypatch.setattr(_merging, name, value)
+    for name in ("MERGED_SAMPLES", "MERGED_CLASSES", "MERGED_PER_BATCH"):
+        monkeypatch.setattr(_pinned, name, 1)
+    monkeypatch.setattr(_pinned, "FREQUENT_CLASS", 10)
 
 
 @pytest.mark.usefixtures("at_any_size")

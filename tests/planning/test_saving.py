@@ -59,7 +59,7 @@ def test_a_pickle_holds_the_path_and_notices_another_plan_there(tmp_path):
 def test_a_plan_of_format_1_opens():
     golden = Plan.load(launch.ROOT / "tests/golden/plan_v1.plan")
     options = {"max_total": 40, "num_replicas": 2, "cost": lambda n: n**2, "chunks": Chunks(10)}
-    assert same(golden, Plan(range(1, 30), **options))
+    assert same(golden, Plan(range(1, 30), algorithm=1, **options))
 
 
 def test_damage_is_refused_and_data_is_kept(tmp_path):
@@ -68,7 +68,7 @@ def test_damage_is_refused_and_data_is_kept(tmp_path):
     whole = path.read_bytes()
     for content, message in [
         (whole[:-9], "cut off"),
-        (whole[:-1] + b"\x01", "checksum"),
+        (whole[:-1] + bytes([whole[-1] ^ 1]), "checksum"),
         (whole.replace(b"900", b"901"), "header is damaged"),
         (b"1\n2\n", "does not start like one"),
     ]:
@@ -87,13 +87,13 @@ def test_mapped_sizes_and_threads_change_nothing(tmp_path, monkeypatch, dtype, t
     sizes = heavy_tailed(9000, top=100)
     expected = Plan(sizes, max_total=900, num_replicas=2)
     monkeypatch.setattr(_columns, "MAPPED", 0)
-    monkeypatch.setattr(_sorting, "_THREADED_SAMPLES", 0)
+    monkeypatch.setattr(_sorting, "THREADED_SAMPLES", 0)
     monkeypatch.setattr(_sorting, "cores", lambda: threads)
     np.save(tmp_path / "a.npy", sizes.astype(dtype))
     mapped = np.load(tmp_path / "a.npy", mmap_mode="r")
     plan = Plan(mapped, max_total=900, num_replicas=2)
-    assert np.shares_memory(plan._problem.samples._codes, mapped)
-    assert len(plan._problem.samples._tally) == threads
+    assert np.shares_memory(plan._problem.samples._coding.codes, mapped)
+    assert len(plan._problem.samples._coding.tally) == threads
     assert same(plan, expected)
 
 

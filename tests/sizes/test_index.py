@@ -118,7 +118,7 @@ def test_a_named_index_is_refused_if_stale_or_newer_and_replaces_no_data(data, t
     frames(data / "b.xyz", 9)
     with pytest.raises(PlanError, match=r"stale: .*b\.xyz has changed"):
         read_sizes(tmp_path / "mine")
-    _stored.write(tmp_path / "mine", "size index", 2, None, {})
+    _stored.write(tmp_path / "mine", "size index", 9, None, {})
     with pytest.raises(PlanError, match="Upgrade evenbatch"):
         read_sizes(tmp_path / "mine")
 

@@ -121,7 +121,7 @@ def descending_within(groups: Ints, keys: Ints) -> Ints:
     top = int(keys.max(initial=0))
     if int(groups.max(initial=0)).bit_length() + top.bit_length() < 62:
         return stable_order(groups * (top + 1) + (top - keys))
-    return np.lexsort((top - keys, groups))
+    return np.lexsort((top - keys, groups))  # not pinned: it takes billions of samples
 
 
 def ceil_div(a: int, b: int) -> int:

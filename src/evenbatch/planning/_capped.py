@@ -61,14 +61,7 @@ class CappedSchedule:
                         stacklevel=2,
                     )
                 return found
-        raise PlanError(
-            f"An epoch's draws do not make {steps:,} steps under {self._bounds.words()}. "
-            + (
-                "Lower min_total, or raise num_samples."
-                if options.min_total
-                else "Raise num_samples."
-            )
-        )
+        raise PlanError(f"No {steps:,} steps are found under {self._bounds.words()}.")
 
     def _first_layout(self) -> tuple[Bulk, Batches]:
         problem, bounds, options = self._problem, self._bounds, self._problem.options

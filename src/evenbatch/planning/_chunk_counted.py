@@ -77,11 +77,16 @@ class ChunkCountedSchedule:
         pieces = union(chunk_ends, stream_ends)
         counts = np.diff(np.searchsorted(pieces, stream_ends, side="right"), prepend=0)
         nth = ranges(np.ones_like(counts), counts)
-        return union(pieces[nth % (self._problem.options.in_memory or 1) == 0], stream_ends)
+        return union(
+            pieces[nth % min(self._problem.options.in_memory or 1, len(pieces) + 1) == 0],
+            stream_ends,
+        )
 
     def _window_ends(self) -> Ints:
         options = self._problem.options
-        window = self._streams.places // (options.lanes * (options.window or self.steps))
+        window = self._streams.places // (
+            options.lanes * min(options.window or self.steps, self.steps)
+        )
         ends: Ints = self._offsets[np.flatnonzero(np.diff(window)) + 1]
         return ends
 

@@ -112,7 +112,7 @@ class _Order:
     def in_steps(self, streams: Streams) -> Batches | None:
         """The batches lane by lane, if as many as `streams` has are found."""
         bounds, problem, wanted = self._bounds, self._bounds.problem, len(streams.places)
-        made, groups = self._swept(_ends_of(streams), bounds.floors, self._marks(streams))
+        made, groups = self._swept(streams, self._marks(streams))
         if len(groups) < wanted or made.offsets[-1] < len(made.members):
             if not bounds.floors.any() or not (mended := self._with_end_repacked(made, wanted)):
                 return None
@@ -147,15 +147,18 @@ class _Order:
 
         That is negative, by what the last batch lacks of the mean.
         """
-        nothing = np.empty(0, np.int64)
-        ends = np.append(nothing if streams is None else _ends_of(streams)[:-1], len(self._order))
-        tight = self._swept(ends, np.zeros_like(self._bounds.floors), nothing).batches
+        tight = self._swept(streams, np.empty(0, np.int64)).batches
         volumes = tight.reduce(np.add, self._volumes[tight.members])
         lacking = max(int(volumes[:-1].sum()) // max(len(volumes) - 1, 1) - int(volumes[-1]), 0)
         return np.append(np.cumsum(volumes[::-1])[::-1], -lacking)
 
-    def _swept(self, stream_ends: Ints, floors: Ints, marks: Ints) -> _Swept:
+    def _swept(self, streams: Streams | None, marks: Ints) -> _Swept:
+        """Without `marks`, the sweep is tight: it heeds no floor and no last batch."""
         caps, options = self._bounds.caps, self._bounds.problem.options
+        lengths = np.ones(1, np.int64) if streams is None else streams.counts[streams.counts > 0]
+        stream_ends, floors = np.cumsum(lengths), self._bounds.floors
+        if not len(marks):
+            stream_ends[-1], floors = max(stream_ends[-1], len(self._order)), np.zeros_like(caps)
         items = arange(len(self._order))
         offsets, groups = np.zeros((2, stream_ends[-1] + 1), np.int64)
         batches = kernels.sweep(
@@ -171,10 +174,7 @@ class _Order:
             groups,
             options.padded,
             min(options.in_memory or 1, len(self._ends)),
+            self._volumes.sum() // lengths.sum(),
             derive(self._key, "sweep"),
         )
         return _Swept(Batches(items, offsets[: batches + 1]), groups[:batches])
-
-
-def _ends_of(streams: Streams) -> Ints:
-    return np.cumsum(streams.counts[streams.counts > 0])

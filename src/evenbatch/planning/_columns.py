@@ -11,10 +11,8 @@ import numpy as np
 from .._checksums import mapping_of, verify
 from .._errors import PlanError
 from ._arrays import Ints, narrow
-from ._options import PLAIN
+from ._options import MAX_SIZE, PLAIN
 from ._tuning import BLOCK, MAPPED
-
-MAX_SIZE = 1 << 40
 
 
 def names_of(sizes: Any) -> tuple[str, ...]:

@@ -1,6 +1,7 @@
 """From a problem to its schedule, and where the algorithms choose differently."""
 
 from ._bounds import check_range
+from ._chunk_capped import ChunkCappedSchedule
 from ._chunk_sweep import has_small_pools
 from ._direct import direct_schedule
 from ._merging import merged_schedule
@@ -26,7 +27,9 @@ def algorithms_may_differ(problem: Problem) -> bool:
     return capped or bool(options.one_source_per_batch) or problem.cost_overflowed
 
 
-def is_slow_in_algorithm_1(problem: Problem) -> bool:
+def is_slow_in_algorithm_1(problem: Problem, schedule: Schedule) -> bool:
     """Whether algorithm 1 may take a minute here, which is why algorithm 2 does otherwise."""
     chunked = bool(problem.options.max_total) and problem.grouping.chunks is not None
-    return chunked and (bool(problem.options.min_total) or has_small_pools(problem))
+    # Under a floor, algorithm 2 gives up sooner on the way of packing that both try first.
+    gave_up = bool(problem.options.min_total) and not isinstance(schedule, ChunkCappedSchedule)
+    return chunked and (gave_up or has_small_pools(problem))

@@ -154,7 +154,7 @@ def step_counts(samples: int, options: Options) -> Ints:
                 f"remainder='drop' would leave out all {samples:,} samples, since a step takes "
                 f"{full:,}. Lower the batch size or num_replicas, or pass remainder='fill'."
             )
-        return np.full(samples // full, full)
+        return np.full(samples // full, full, np.int64)
     steps = ceil_div(samples, full)
     if samples < steps * lanes:
         if options.remainder == "error":
@@ -167,5 +167,5 @@ def step_counts(samples: int, options: Options) -> Ints:
     # A tail too small for every lane borrows from as few steps as it can.
     tail = samples - (steps - 1) * full
     short = 1 + (ceil_div(lanes - tail, full - lanes) if tail < lanes else 0)
-    whole = np.full(steps - short, min(full, samples))
+    whole = np.full(steps - short, min(full, samples), np.int64)
     return np.append(whole, even_parts(tail + (short - 1) * full, short))

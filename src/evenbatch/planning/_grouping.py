@@ -13,6 +13,8 @@ from ._columns import as_column
 from ._cost import quantised
 from ._options import Options, whole
 
+_MAX_WORKERS = 1 << 12
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Chunks:
@@ -31,7 +33,7 @@ class Chunks:
 
     def __post_init__(self) -> None:
         whole("in_memory", self.in_memory, 1)
-        whole("loader_workers", self.loader_workers, 0)
+        whole("loader_workers", self.loader_workers, 0, _MAX_WORKERS)
 
 
 class Grouping(NamedTuple):

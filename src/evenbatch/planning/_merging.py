@@ -4,8 +4,6 @@ Large classes are what lets one tile stand for millions of samples. A merged cla
 largest member, so the cap holds, at the price of about 0.04% more steps.
 """
 
-import functools
-
 import numpy as np
 
 from .._errors import PlanError
@@ -27,11 +25,8 @@ class MergedSchedule:
     def epoch(self, number: int) -> "_MergedEpoch":
         return _MergedEpoch(self._problem, self._packed.epoch(number))
 
+    # not pinned: merged batches hold several samples, so they can always be split into whole steps
     def filler(self, epoch: int, step: int) -> Ints:
-        return self._filler
-
-    @functools.cached_property
-    def _filler(self) -> Ints:
         return filler_for(Bounds(self._problem), self)
 
 
@@ -74,7 +69,7 @@ def merged_schedule(problem: Problem) -> MergedSchedule | None:
         return None
     try:
         return MergedSchedule(problem, problem.merged(firsts))
-    except PlanError:  # only the true sizes can prove a refusal
+    except PlanError:  # not pinned: only the true sizes can prove a refusal
         return None
 
 

@@ -64,28 +64,32 @@ class DrawnSchedule:
         return Part(samples, in_steps(problem, steps) if steps else direct_schedule(problem))
 
     def _later_part(self, epoch: int, number: int, samples: Ints) -> Part:
-        first = self._first.parts[number]
-        drawn, exchanged = samples, 0
-        while True:
-            with contextlib.suppress(PlanError):
-                part = self._part(epoch, number, drawn, first.schedule.steps)
-                uneven = self._problem.options.remainder == "uneven"
-                if not uneven or part.schedule.holes == first.schedule.holes:
-                    break
-            if np.array_equal(drawn, first.samples):
-                part = first._replace(epoch=epoch)
-                break
-            exchanged = max(2 * exchanged, 1)
-            drawn = _towards(self._problem, samples, first.samples, exchanged)
-        if exchanged:
+        return self._fitted(epoch, number, samples) or self._exchanged(epoch, number, samples)
+
+    def _fitted(self, epoch: int, number: int, samples: Ints) -> Part | None:
+        """The part, if it can give every rank as many batches as in epoch 0."""
+        first = self._first.parts[number].schedule
+        part = None
+        with contextlib.suppress(PlanError):
+            part = self._part(epoch, number, samples, first.steps)
+        uneven = self._problem.options.remainder == "uneven"
+        return None if part and uneven and part.schedule.holes != first.holes else part
+
+    def _exchanged(self, epoch: int, number: int, samples: Ints) -> Part:
+        """Exchange ever more draws for those of epoch 0, which are known to fit."""
+        first, drawn, part, count = self._first.parts[number], samples, None, 1
+        while part is None and not np.array_equal(drawn, first.samples):
+            drawn, count = _towards(self._problem, samples, first.samples, count), 2 * count
+            part = self._fitted(epoch, number, drawn)
+        if drawn is not samples:
+            advice = "Lower min_total, or raise" if self._problem.options.min_total else "Raise"
             warnings.warn(
                 f"The draws of epoch {epoch} do not fit the plan's steps and bounds, so up to "
-                f"{min(exchanged, len(samples)):,} of them are exchanged for draws of epoch 0. "
-                + ("Lower min_total, or raise" if self._problem.options.min_total else "Raise")
-                + " num_samples, which makes the epochs more alike.",
+                f"{min(count // 2, len(samples)):,} of them are exchanged for draws of epoch 0. "
+                f"{advice} num_samples, which makes the epochs more alike.",
                 stacklevel=2,
             )
-        return part
+        return part or first._replace(epoch=epoch)
 
 
 def _towards(problem: Problem, drawn: Ints, target: Ints, count: int) -> Ints:

@@ -14,6 +14,7 @@ OVERSIZE = ("error", "alone", "skip")
 REMAINDER = ("fill", "drop", "uneven", "error")
 ALGORITHM = 2  # the newest. A change to any batch needs the next number.
 MAX_LANES, MAX_DRAWS = 1 << 24, 1 << 33  # far beyond any job; more would only exhaust the memory
+MAX_SIZE = 1 << 40
 PLAIN = "size"  # the name of sizes that came as one array
 
 
@@ -100,8 +101,8 @@ def check_options(names: tuple[str, ...], given: Mapping[str, Any]) -> Options:
             f"got {' and '.join(modes) or 'none'}.{hint}"
         )
 
-    def optional(option: str) -> int | None:
-        return None if given[option] is None else whole(option, given[option], 1)
+    def optional(option: str, most: int | None = None) -> int | None:
+        return None if given[option] is None else whole(option, given[option], 1, most)
 
     chunks = given["chunks"]
     caps = _bounds("max_total", given["max_total"], names, names, least=1)
@@ -112,7 +113,7 @@ def check_options(names: tuple[str, ...], given: Mapping[str, Any]) -> Options:
         min_total=_bounds("min_total", given["min_total"], names, tuple(caps or names), least=0),
         max_samples=optional("max_samples"),
         padded=_flag("padded", given["padded"]),
-        pad_to_multiple_of=optional("pad_to_multiple_of") or 1,
+        pad_to_multiple_of=optional("pad_to_multiple_of", MAX_SIZE) or 1,
         window=optional("window"),
         accumulation_steps=whole("accumulation_steps", given["accumulation_steps"], 1),
         oversize=_choice("oversize", given["oversize"], OVERSIZE),

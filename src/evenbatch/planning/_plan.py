@@ -306,7 +306,7 @@ class Plan:
         problem, mine = self._problem, self._epoch(epoch)
         if not algorithms_may_differ(problem):
             return False
-        if is_slow_in_algorithm_1(problem):
+        if is_slow_in_algorithm_1(problem, self._schedule):
             return True
         for algorithm in set(range(1, ALGORITHM + 1)) - {self.algorithm}:
             try:

@@ -48,7 +48,7 @@ def schedule_of_rest(
         part = problem.subset(group, derive(salt, number), own_means)
         try:
             parts.append(Part(group, direct_schedule(part)))
-        except PlanError:
+        except PlanError:  # not pinned: c00ea34 refused the state
             if options.remainder == "drop":  # not one step can be made
                 withheld.append(group)
             elif kept := _as_they_were(part, group, unseen.batches):

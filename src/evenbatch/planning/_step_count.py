@@ -25,17 +25,25 @@ _FURTHER_COUNTS = 4  # step counts that are tried beside the first
 
 def in_steps(problem: Problem, steps: int) -> Schedule:
     """A schedule of exactly `steps` steps, with fillers if the bounds allow too few batches."""
-    refusal = PlanError(f"The draws do not make {steps:,} steps. Raise num_samples.")
-    try:
+    with contextlib.suppress(PlanError):
         if (schedule := direct_schedule(problem, steps)).steps == steps:
             return schedule
-    except PlanError as error:
-        refusal = error
+    return _with_fillers(problem, steps)  # not pinned: c00ea34 raised instead
+
+
+def _with_fillers(problem: Problem, steps: int) -> Schedule:
     fewest = direct_schedule(problem)
     if fewest.steps == steps:
         return fewest
     if fewest.steps > steps or problem.options.remainder != "fill":
-        raise refusal
+        raise PlanError(
+            f"An epoch's draws do not make {steps:,} steps under {Bounds(problem).words()}. "
+            + (
+                "Lower min_total, or raise num_samples."
+                if problem.options.min_total
+                else "Raise num_samples."
+            )
+        )
     return ListedSchedule(problem, fewest.epoch(0).batches(0, fewest.steps, None), steps)
 
 

@@ -50,7 +50,7 @@ class Streams(NamedTuple):
         """
         nth = ranges(np.zeros_like(self.counts), self.counts)
         turn = self.places // options.num_replicas
-        phase = nth % max(period, 1)
+        phase = nth % min(max(period, 1), len(nth))
         pattern = hashed(
             derive(key, "pattern"), phase * 4096 + turn % (options.loader_workers or 1)
         )

@@ -163,6 +163,7 @@ def sweep(
     groups: Ints,
     padded: int,
     in_memory: int,
+    batch_volume: int,
     key: int,
 ) -> int:
     """Make batches until the items or the batches run out or a floor is missed; return how many.
@@ -170,7 +171,8 @@ def sweep(
     Without `marks`, batches are as full as can be. Otherwise `marks` holds the volume that was
     left before each batch of such a tight sweep, and the caps are lowered just enough to make
     `stream_ends[-1]` batches. `ranks` orders the items from small to large, and `volumes` has
-    their shares of a cap. Batches that get the same entry in `groups` may change places.
+    their shares of a cap, of which a batch holds about `batch_volume`. Batches that get the same
+    entry in `groups` may change places.
     """
     count, dims, wanted = len(items), len(limits) // ROWS, stream_ends[-1]
     volume_left = 0
@@ -232,7 +234,7 @@ def sweep(
                 if not is_under_floor(limits) or early == SWEEP_EXTRA_POOLS:
                     break
                 early += 1
-            room = volume_left // left * (stream_ends[stream] - batch - 2) // 2
+            room = batch_volume * (stream_ends[stream] - batch - 2) // 2
             if stream == len(stream_ends) - 1:
                 room = volume_left
             chunk = pool_end(volumes, chunk_ends, chunk, in_memory, room)

@@ -75,7 +75,7 @@ def is_index(path: Path) -> bool:
         return True
     with path.open("rb") as file:  # what is left of one whose start is damaged
         start = file.read(_HEAD_BYTES)
-    return path.suffix == SUFFIX and (not any(start) or b'"arrays"' in start)
+    return path.suffix == SUFFIX and (not any(start) or KIND.encode() in start)
 
 
 class Journal:
