@@ -79,7 +79,8 @@ def under_a_cap(data: Path | None, multipack: Path | None) -> None:
         )
     for _, sizes in available([("mptrj",)], data):
         plan = Plan(sizes, max_total=512, num_replicas=8, cost=lambda n: n**2)
-        draws = {"evenbatch": by_rank(plan, 8)}
+        draws = {"evenbatch with cost=n**2": by_rank(plan, 8)}
+        draws["without"] = by_rank(Plan(sizes, max_total=512, num_replicas=8), 8)
         for peer in (peers.fairchem, peers.metatrain):
             draws[peer.__name__] = [list(peer(sizes, 512, 8, rank)) for rank in range(8)]
         figures = (f"{name} {balance(ranks, sizes**2):.3f}" for name, ranks in draws.items())

@@ -7,6 +7,7 @@ import ast
 import collections
 import logging
 import os
+import subprocess
 import sys
 import time
 from pathlib import Path
@@ -14,6 +15,7 @@ from pathlib import Path
 import coverage
 
 ROOT = Path(__file__).resolve().parent.parent
+RELEASE = "c00ea34"
 PACKAGE = ROOT / "src" / "evenbatch"
 sys.path.insert(0, str(ROOT / "tests"))
 
@@ -83,9 +85,13 @@ def measure() -> tuple[coverage.Coverage, dict[tuple[Path, int], list[str]]]:
     logging.getLogger("evenbatch").addHandler(logging.NullHandler())
     seconds = {}
     for entry in corpus.entries():
-        # The tracer sees a kernel's lines only where it is interpreted.
-        os.environ["EVENBATCH_COMPILE"] = "never" if is_quick(entry) else "always"
         tracer.switch_context(entry["name"])
+        if is_quick(entry):  # the tracer sees a kernel's lines only where it is interpreted
+            os.environ["EVENBATCH_COMPILE"] = "never"
+            epochs = dict(list(entry["recorded"]["epochs"].items())[:2])
+            recorded = {**entry["recorded"], "epochs": epochs, "restarts": []}
+            corpus.check({**entry, "recorded": recorded})
+        os.environ["EVENBATCH_COMPILE"] = "always"
         start = time.perf_counter()
         corpus.check(entry)
         seconds[entry["name"]] = time.perf_counter() - start
@@ -97,7 +103,23 @@ def measure() -> tuple[coverage.Coverage, dict[tuple[Path, int], list[str]]]:
     return tracer, reached
 
 
+def rewritten_golden_files() -> list[str]:
+    """Those that have lost or changed a line since the first release."""
+    found = []
+    for command in (["log", "--format=", f"{RELEASE}.."], ["diff", "HEAD"]):
+        arguments = ["git", *command, "--numstat", "--diff-filter=MD", "--", "tests/golden"]
+        done = subprocess.run(arguments, cwd=ROOT, capture_output=True, text=True)
+        if done.returncode:
+            print("This checkout has no history, so rewritten golden files are not looked for.")
+        rows = (line.split("\t") for line in done.stdout.splitlines())
+        found += [name for _, removed, name in rows if removed != "0"]
+    return found
+
+
 def main() -> int:
+    if rewritten := rewritten_golden_files():
+        print("Golden files may only grow, but these were rewritten:", *rewritten)
+        return 1
     tracer, _ = measure()
     total = missed = 0
     for path in files():

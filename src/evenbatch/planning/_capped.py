@@ -107,7 +107,7 @@ class CappedSchedule:
             key = derive(epoch_key, attempt)
             bulk = bulk_of(self._bounds, self._spare * 8**attempt, derive(key, "bulk"))
             if (batches := total - bulk.batches) <= 0:
-                continue
+                continue  # not pinned: no input is known whose tiles alone exceed the count
             if drops:
                 found = dropped(self._bounds, bulk.rest, batches, drops, key)
             else:

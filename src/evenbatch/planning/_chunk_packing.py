@@ -137,7 +137,8 @@ class ChunkPacking:
             size = min(max(size, left), left + self._spare, len(pool))
         while True:
             items = self._classes.take(pool[:size]).astype(np.int64)
-            if not len(items):  # the earlier batches left fewer samples than there are batches
+            # not pinned: c00ea34 crashed where fewer samples than batches were left
+            if not len(items):
                 raise Missed
             packer = packer_for(self._bounds, items, self._next_key())
             needs_now = self._needs(packer.load.sum(axis=0))

@@ -92,8 +92,6 @@ def cut_between(
     """
     start = 0
     for batch in range(batches):
-        if start == len(owner):
-            return False
         left, stop = batches - batch - 1, last_stops[start]
         while stop >= first_stops[start] and not fewest[stop] <= left <= most[stop]:
             stop -= 1
