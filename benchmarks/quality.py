@@ -42,18 +42,19 @@ def best_fit_decreasing(sizes: np.ndarray, cap: int) -> int:
     return batches
 
 
+def repeats_over_chance(plan: Plan, samples: int) -> float:
+    """Over what a shuffle into batches of our counts is expected to give: a single one is noisy."""
+    epochs = [flat(by_rank(plan, 8, epoch)) for epoch in range(8)]
+    counts = np.array([len(batch) for batch in epochs[0]])
+    chance = counts @ (counts - 1) / (samples * (samples - 1))
+    return float(np.mean([repeats(*pair) for pair in itertools.pairwise(epochs)]) / chance)
+
+
 def under_a_cap(data: Path | None, multipack: Path | None) -> None:
     rows = []
     for name, sizes, cap in available(CAPS, data):
         plan = Plan(sizes, max_total=cap, num_replicas=8)
-        epochs = [flat(by_rank(plan, 8, epoch)) for epoch in range(4)]
-        # metatrain's packing is filling in random order; a shuffled copy gives another draw.
-        shuffles = [np.random.RandomState(seed).permutation(len(sizes)) for seed in range(4)]
-        random = [[o[b] for b in peers.metatrain(sizes[o], cap, 1, 0)] for o in shuffles]
-        ours, theirs = (
-            np.mean([repeats(*pair) for pair in itertools.pairwise(draws)])
-            for draws in (epochs, random)
-        )
+        ours = repeats_over_chance(plan, len(sizes))
         few = plan.stats().mean_samples < 4
         rows.append(
             [
@@ -64,11 +65,11 @@ def under_a_cap(data: Path | None, multipack: Path | None) -> None:
                 len(peers.metatrain(sizes, cap, 8, 0)),
                 multipack and peers.multipack(multipack, sizes, cap, 8, 0).num_batches(),
                 -(-best_fit_decreasing(sizes, cap) // 8) if few else "",
-                f"{ours / theirs:.2f}",
+                f"{ours:.2f}",
             ]
         )
     header = ["data, cap", "lower bound", "evenbatch", "fairchem", "metatrain", "multipack"]
-    header += ["best-fit decreasing", "our repeats ÷ random order's"]
+    header += ["best-fit decreasing", "our repeats ÷ a shuffle's"]
     print_table("Steps under a cap, 8 ranks", header, rows)
 
     for _, atoms in available([("qm9",)], data):
