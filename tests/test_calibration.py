@@ -1,5 +1,8 @@
+import dataclasses
 import json
+import os
 import random
+import warnings
 
 import graph_network
 import launch
@@ -118,7 +121,7 @@ def test_what_cannot_be_calibrated():
         calibrate(lambda _: 1 / 0, dataset, torch.cat, 10**6, **options)
 
 
-def test_format_1_loads_and_saves(tmp_path):
+def test_each_format_loads(tmp_path):
     golden = launch.ROOT / "tests/golden/calibration_v1.json"
     found = Calibration.load(golden)
     assert found.predict({"atoms": [2, 3]}) == (
@@ -126,10 +129,13 @@ def test_format_1_loads_and_saves(tmp_path):
         pytest.approx(0.015),
     )
     found.save(tmp_path / "again.json")
-    assert json.loads((tmp_path / "again.json").read_text()) == json.loads(golden.read_text())
+    assert Calibration.load(tmp_path / "again.json") == found
+    second = golden.with_name("calibration_v2.json")
+    Calibration.load(second).save(tmp_path / "again.json")
+    assert json.loads((tmp_path / "again.json").read_text()) == json.loads(second.read_text())
     for text, message in [
         (golden.read_text()[:-20], "no whole calibration"),
-        (golden.read_text().replace('"version": 1', '"version": 2'), "Upgrade"),
+        (golden.read_text().replace('"version": 1', '"version": 9'), "Upgrade"),
     ]:
         (tmp_path / "bad.json").write_text(text)
         with pytest.raises(PlanError, match=message):
@@ -155,3 +161,58 @@ def test_heaviest_batches(mode):
         assert total(sizes[name][batch]) == max(
             total(sizes[name][b]) for b in all_batches(plan, 3, 2)
         )
+
+
+def wide_model():
+    """Its gradients take a tenth of the limit."""
+    dataset = [torch.randn(n, 256) for n in heavy_tailed(200, top=50)]
+    model = torch.nn.Sequential(
+        torch.nn.Linear(256, 256), torch.nn.ReLU(), torch.nn.Linear(256, 256)
+    )
+    return dataset, model, [*map(len, dataset)], 5_000_000
+
+
+@pytest.mark.parametrize("set_to_none", [True, False])
+def test_accumulation_stays_under_the_limit(set_to_none):
+    dataset, model, sizes, limit = wide_model()
+    optimiser = torch.optim.SGD(model.parameters(), 0.01)
+
+    def step(batch):
+        optimiser.zero_grad(set_to_none)
+        model(batch).square().mean().backward()
+        optimiser.step()
+
+    found = calibrate(step, dataset, torch.cat, limit, state=[model, optimiser], sizes=sizes)
+    sampler = DistributedBatchSampler(sizes, calibration=found, accumulation_steps=1 + set_to_none)
+    step(dataset[0])  # which leaves gradients, as a step's first batch does
+    held = 2 * sum(4 * p.numel() for p in model.parameters())
+    batches = (torch.cat([dataset[i].clone() for i in batch]) for batch in sampler)
+    peak = max(b.nbytes + peak_of(lambda b=b: model(b).square().mean().backward()) for b in batches)
+    assert 0.7 * limit < held + peak < limit
+
+
+def test_ranks_that_are_known_late_leave_room_for_buckets(monkeypatch):
+    found = Calibration.load(launch.ROOT / "tests/golden/calibration_v2.json")
+    sampler = DistributedBatchSampler({"atoms": [2] * 500}, calibration=found)
+    alone = sampler.plan.stats().heaviest["memory"]
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    assert sampler.plan.stats().heaviest["memory"] <= found.cap - found.gradients < alone
+
+
+def test_a_bad_time_fit_gives_way_to_the_sizes():
+    found = Calibration.load(launch.ROOT / "tests/golden/calibration_v2.json")
+    constant = dict.fromkeys(found.seconds, 0.0) | {"batch": 1.0}
+    bad, sizes = dataclasses.replace(found, seconds=constant, time_error=0.76), {"atoms": [2, 9]}
+    with pytest.warns(UserWarning, match="off by 76%"):
+        DistributedBatchSampler(sizes, calibration=bad)
+    assert bad.cost(sizes).tolist() == bad.sizes(sizes)["memory"].tolist()
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        DistributedBatchSampler(sizes, calibration=bad, cost="atoms")
+
+
+def test_it_shows_progress_and_not_the_profiler():
+    code = "import test_calibration as t; s, d, o = t.small(); t.calibrate(s, d, t.torch.cat, 10**6, **o)"
+    path = os.pathsep.join(str(launch.ROOT / name) for name in ("tests", "examples", "benchmarks"))
+    lines = launch.python("-W", "ignore", "-c", code, env={"PYTHONPATH": path}).stderr.splitlines()
+    assert lines and all("evenbatch: calibrating" in line for line in filter(None, lines))

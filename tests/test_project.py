@@ -14,12 +14,12 @@ SOURCE = launch.ROOT / "src"
 PAGES = [launch.ROOT / "README.md", *sorted((launch.ROOT / "docs").glob("*.md"))]
 # A part may import only from earlier layers.
 LAYERS = [
-    ["_errors", "_callers", "_distributed"],
-    ["_extras", "_checksums", "_writing", "_lightning"],
+    ["_errors", "_callers", "_distributed", "_versions", "_lightning", "_batch_info"],
+    ["_extras", "_checksums", "_writing", "_predictions"],
     ["_stored"],
     ["planning"],
-    ["sizes", "report", "_ranks", "_agreement", "_course"],
-    ["calibration", "_state", "_position"],
+    ["sizes", "report", "_ranks", "_agreement", "_course", "_collated"],
+    ["calibration", "_state", "_position", "_spot_check"],
     ["_arguments", "_commands"],
     ["sampler", "cli"],
     ["loader", "compat", "__main__"],
@@ -48,6 +48,7 @@ def test_imports_point_one_way():
                 assert layer[other] < layer[part], f"{path} imports {name}"
 
 
+@pytest.mark.filterwarnings("error", "ignore:The fit of step times")  # which a busy machine spoils
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_manual(page, tmp_path, monkeypatch):
     """Blocks marked `python` are whole programs. Fragments are marked `py`, and must parse."""

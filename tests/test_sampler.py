@@ -102,12 +102,12 @@ def test_ranks_are_read_from_the_launcher_at_first_use(monkeypatch, variables, e
 
 def test_a_rank_is_never_guessed(monkeypatch):
     with pytest.raises(PlanError, match="Pass rank"):
-        len(make(num_replicas=2))
+        list(make(num_replicas=2))
     with pytest.raises(PlanError, match="rank=2 needs num_replicas above"):
         make(num_replicas=2, rank=2)
     monkeypatch.setenv("WORLD_SIZE", "2")
     with pytest.raises(PlanError, match="init_process_group"):
-        len(make())
+        list(make())
     assert make(num_replicas=1).rank == 0
 
 

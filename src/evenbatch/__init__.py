@@ -54,6 +54,8 @@ _NEED_TORCH = {
 
 
 def __getattr__(name: str) -> Any:
+    if name in ("compat", "integrations"):
+        return importlib.import_module(f".{name}", __name__)
     if name not in _NEED_TORCH:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     if importlib.util.find_spec("torch") is None:

@@ -17,7 +17,8 @@ from .planning._plan import Plan
 from .report import _html, _text
 from .report._survey import Survey
 from .sizes._export import export_fairchem
-from .sizes._read import joined, scanned
+from .sizes._notes import describe
+from .sizes._read import columns_in, described_sizes, joined, scanned, shown
 
 _PASSED_ON = (
     "batch_size",
@@ -45,6 +46,7 @@ _READING = (
     "table",
     "truth_table",
     "format",
+    "order",
     "workers",
     "ray",
 )
@@ -54,14 +56,14 @@ def plan(arguments: argparse.Namespace) -> None:
     mixes = bool(arguments.weights or arguments.one_source_per_batch)
     if arguments.sources:
         title = " ".join(arguments.sources)
-        sizes, counts = _sizes(arguments.sources, _reading(arguments), apart=mixes)
+        sizes, counts, source = _sizes(arguments.sources, _reading(arguments), apart=mixes)
     else:
         example = json.loads(
             resources.files(__package__).joinpath("mptrj_histogram.json").read_text()
         )
         title = f"Example: {example['title']} ({example['credit']})"
         sizes = np.repeat(np.array(example["size"], np.uint16), example["count"])
-        counts = [len(sizes)]
+        counts, source = [len(sizes)], "the built-in histogram (atoms)"
         if all(getattr(arguments, mode) is None for mode in MODES):
             arguments.max_total = ["1024"]
             arguments.ranks = 8 if arguments.ranks is None else arguments.ranks
@@ -77,7 +79,7 @@ def plan(arguments: argparse.Namespace) -> None:
         num_replicas=1 if arguments.ranks is None else arguments.ranks,
         **{option: getattr(arguments, option) for option in _PASSED_ON},
     )
-    survey = Survey(planned, arguments.epoch)
+    survey = Survey(planned, arguments.epoch, source=source)
     if arguments.html:
         _write_page(Path(arguments.html), _html.as_page(survey, title))
     print(
@@ -95,12 +97,21 @@ def _write_page(path: Path, page: str) -> None:
 
 def index(arguments: argparse.Namespace) -> None:
     reading, export = _reading(arguments), arguments.fairchem and Path(arguments.fairchem)
-    found = scanned(arguments.sources, **reading, index=arguments.output or True, renew=True)
-    sizes = joined(found.pieces)
-    print(
-        f"{len(sizes):,} sizes from {sizes.min():,} to {sizes.max():,}; {found.read:,} file(s) read"
-    )
-    print(_text.printable(f"Index: {found.stored}"))
+    if export and reading["order"] is None:
+        reading["order"] = "fairchem"
+    names = columns_in(reading.pop("column"), arguments.output)
+    if export and len(names) > 1:
+        raise PlanError("--fairchem stores one column, as natoms. Give --column once.")
+    for name in names:
+        reading["column"] = name
+        found = scanned(arguments.sources, **reading, index=arguments.output or True, renew=True)
+        sizes = joined(found.pieces)
+        print(
+            f"{len(sizes):,} sizes from {sizes.min():,} to {sizes.max():,}; "
+            f"{found.read:,} file(s) read"
+        )
+        print(_text.printable(f"Sizes: {describe(shown(arguments.sources), found.notes.values())}"))
+        print(_text.printable(f"Index: {found.stored}"))
     if export:
         columns = {"natoms": sizes}
         if arguments.measure == "edges":
@@ -112,15 +123,21 @@ def index(arguments: argparse.Namespace) -> None:
 
 
 def _reading(arguments: argparse.Namespace) -> dict[str, Any]:
-    return {option: getattr(arguments, option) for option in _READING}
+    reading = {option: getattr(arguments, option) for option in _READING}
+    if len(arguments.column or ()) == 1:
+        reading["column"] = arguments.column[0]
+    return reading
 
 
 def _without_edges(reading: dict[str, Any]) -> dict[str, Any]:
     return reading | dict.fromkeys(("measure", "cutoff", "max_neighbors"))
 
 
-def _sizes(sources: list[str], reading: dict[str, Any], apart: bool) -> tuple[Any, list[int]]:
-    """One array, or a mapping from sources written NAME=FILE; and if `apart`, each one's count."""
+def _sizes(sources: list[str], reading: dict[str, Any], apart: bool) -> tuple[Any, list[int], str]:
+    """One array, or a mapping from sources written NAME=FILE or from several columns.
+
+    Also each source's count if `apart`, and what was read.
+    """
     named: dict[str, list[str]] = {}
     for source in sources:
         name, equals, path = source.partition("=")
@@ -129,14 +146,24 @@ def _sizes(sources: list[str], reading: dict[str, Any], apart: bool) -> tuple[An
         named.setdefault(name, []).append(path)
     if "" in named and len(named) > 1:
         raise PlanError(f"Name every source or none: {named[''][0]} needs a NAME= before it.")
-    sizes = {}
+    several = isinstance(reading["column"], list)
+    if several and "" not in named:
+        raise PlanError("Several columns name their sizes themselves. Remove each NAME=.")
+    sizes: dict[str, Any] = {}
+    words = []
     for name, paths in named.items():
         # Beside a size named "edges", the others are in their own units.
         own_unit = "edges" in named and name != "edges"
         options = _without_edges(reading) if own_unit else reading
-        parts = [joined(scanned(part, **options).pieces) for part in (paths if apart else [paths])]
-        sizes[name] = joined(parts)
-    return sizes.get("", sizes), [len(part) for part in parts]
+        found = [described_sizes(part, **options) for part in (paths if apart else [paths])]
+        parts = [part if several else {name: part} for part, _ in found]
+        sizes |= {key: joined([part[key] for part in parts]) for key in parts[0]}
+        words += [text for _, text in found]
+    return (
+        sizes.get("", sizes),
+        [len(next(iter(part.values()))) for part in parts],
+        "; ".join(words),
+    )
 
 
 def _bound(flag: str, values: list[str] | None) -> Any:

@@ -5,6 +5,8 @@ from typing import Any
 
 import torch.distributed as dist
 
+from . import _lightning
+from ._callers import lightning_trainer
 from ._distributed import is_started
 from ._errors import PlanError
 from .planning._options import whole
@@ -16,13 +18,16 @@ _LAUNCHERS = (
     ("PMI_SIZE", "PMI_RANK"),
     ("SLURM_STEP_NUM_TASKS", "SLURM_PROCID"),
 )
+_SHELLS = ("bash", "interactive")  # the names of Slurm jobs that are one person's terminal
 
 
 class Ranks:
-    """From the arguments, else `process_group`, else the default group, else the launcher.
+    """From the arguments, else `process_group`, the framework, the default group or the launcher.
 
-    Samplers are often made before the default group, so the last two are looked up at each use.
+    Samplers are often made before the default group, so the last three are looked up at each use.
     """
+
+    _replicas: tuple[int, int] | None = None  # as a framework's device mesh has them
 
     def __init__(self, num_replicas: int | None, rank: int | None, process_group: Any) -> None:
         self._size = None if num_replicas is None else whole("num_replicas", num_replicas, 1)
@@ -50,6 +55,21 @@ class Ranks:
         given = self._size == 1 or None not in (self._size, self._rank)
         return given or self._from_group or _default_group() is not None
 
+    @property
+    def rests_on_launcher(self) -> bool:
+        """Whether nothing but a launcher's variables says that there are other ranks."""
+        stated = self._from_group or self._replicas or None not in (self._size, self._rank)
+        return (
+            not stated
+            and _default_group() is None
+            and launched() is not None
+            and self.likely_size > 1
+        )
+
+    def follow(self, size: int, rank: int) -> None:
+        """Take a framework's data-parallel ranks in place of the job's."""
+        self._replicas = size, rank
+
     def resolve(self) -> tuple[int, int]:
         """The number of ranks, and this one."""
         size, rank = self._size, 0 if self._size == 1 and self._rank is None else self._rank
@@ -72,7 +92,9 @@ class Ranks:
 
     def _look(self) -> tuple[int, int | None]:
         if not self._from_group:
-            self._job = _default_group() or launched() or self._job
+            if is_started() and (trainer := lightning_trainer()) is not None:
+                self._replicas = _lightning.data_parallel_ranks(trainer) or self._replicas
+            self._job = self._replicas or _default_group() or launched() or self._job
         return self._job or (1, 0)
 
 
@@ -84,7 +106,12 @@ def _default_group() -> tuple[int, int] | None:
 
 def launched() -> tuple[int, int | None] | None:
     """The size and rank that a launcher of several processes has set, if any has."""
+    in_shell = os.environ.get("SLURM_JOB_NAME") in _SHELLS
     for size_name, rank_name in _LAUNCHERS:
+        # `srun -n 8 --pty bash` sets these for the shell, whatever is then run in it.
+        of_slurm = os.environ.get(size_name) == os.environ.get("SLURM_STEP_NUM_TASKS")
+        if in_shell and of_slurm and size_name.startswith(("SLURM", "PMI")):
+            continue
         size, rank = _variable(size_name), _variable(rank_name)
         if size is not None:
             return (size, rank) if size > 1 else None

@@ -20,6 +20,14 @@ _DATA = {
     "cost": "The cost is not the same",
     "grouping": "The chunks, sources or weights are not the same",
 }
+# What gives the sizes or cost of evenbatch 0.1, which saved format 1, where they were corrected.
+_EARLIER = {
+    "sizes": (
+        " If the data is the same, evenbatch 0.1 read it otherwise. Name the column that it used "
+        "with column=, or give a list of the files that it read with order='given'."
+    ),
+    "cost": " evenbatch 0.1 believed any time fit: for that, pass cost=calibration.seconds_of.",
+}
 
 
 def described(problem: Problem) -> dict[str, Any]:
@@ -68,6 +76,8 @@ def load(plan: Plan, state: Mapping[str, Any]) -> tuple[Plan, Course, int]:
             raise PlanError(
                 f"The state is from other data. {fact} ({state['samples']:,} samples then, "
                 f"{ours['samples']:,} now). Use the data that it was saved with, {anew}."
+                + _EARLIER.get(key, "")
+                * (state["version"] == 1)
             )
     options = plan._problem.options
     for name in _FIXED:

@@ -11,6 +11,7 @@ from . import __version__, _commands
 from ._errors import PlanError
 from .planning._options import OVERSIZE, REMAINDER
 from .report import _text
+from .sizes._sources import ORDERS
 
 __all__ = ["main"]
 
@@ -82,10 +83,11 @@ def _add_reading_options(parser: argparse.ArgumentParser) -> None:
     add("--measure", metavar="UNIT", help="'edges' for neighbour pairs, with --cutoff")
     add("--cutoff", type=float, metavar="DISTANCE", help="below which atoms are neighbours")
     add("--max-neighbors", type=int, metavar="N", help="the most edges that count for one atom")
-    add("--column", metavar="NAME", help="of a table, where several fit")
+    add("--column", action="append", metavar="NAME", help="of a table; repeat for several sizes")
     add("--table", action="append", metavar="NAME", help="GraphNeT's pulses; repeat to add up")
     add("--truth-table", metavar="NAME", help="GraphNeT's truth table, where several fit")
     add("--format", metavar="NAME", help="where the suffix does not tell")
+    add("--order", choices=ORDERS, help="of several files, where libraries differ")
     add("--workers", type=int, metavar="N", help="processes to scan with (default: all cores)")
     add("--ray", metavar="ADDRESS", help="scan on this Ray cluster")
 

@@ -1,42 +1,18 @@
 """A DataLoader whose batches come with their weights, and which knows how far training is."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, Literal, NamedTuple
 
-import torch
-
-from . import _lightning
-from ._callers import calling
-from ._distributed import gathered
+from . import _lightning, _spot_check
+from ._batch_info import BatchInfo
+from ._callers import lightning_trainer
+from ._collated import PaddingWatch
 from ._errors import PlanError
 from ._position import Phase, Position
+from ._predictions import Predictions
 from .sampler import DistributedBatchSampler
 
 __all__ = ["BatchInfo", "Predictions", "WeightedLoader"]
-
-
-class BatchInfo(NamedTuple):
-    """What a batch is.
-
-    Attributes:
-        indices: of its samples, in their order.
-        weights: its loss weight for each unit: "samples", and each size by name ("size" if plain).
-        filler: it only keeps the ranks in step, and weighs 0.
-        epoch, step: where it is. Steps are optimiser steps, from 0 in each epoch.
-        ends_step: it is the last of its step's accumulation.
-    """
-
-    indices: list[int]
-    weights: dict[str, float]
-    filler: bool
-    epoch: int
-    step: int
-    ends_step: bool
-
-    @property
-    def weight(self) -> float:
-        """For a loss that is a mean over samples."""
-        return self.weights["samples"]
 
 
 class _HandedOut(NamedTuple):
@@ -53,6 +29,7 @@ class WeightedLoader:
     It works with workers, prefetching and any collate function. Its `state_dict` counts the
     batches that it has handed out, so it is exact with no argument.
 
+    >>> import torch
     >>> sampler = DistributedBatchSampler([9, 3, 3, 3], max_total=9)
     >>> loader = WeightedLoader(torch.utils.data.DataLoader(range(4), batch_sampler=sampler))
     >>> sorted((len(batch), info.weight) for batch, info in loader)
@@ -60,10 +37,23 @@ class WeightedLoader:
 
     Args:
         loader: torch's DataLoader or one of its kin, with `in_order=True`.
-        over: as for `Plan.loss_weights`.
+        over, across_ranks: as for `Plan.loss_weights`.
+        spot_check: load 8 samples before the first batch to compare them with their sizes, and
+            compare the first batches with the cap.
     """
 
-    def __init__(self, loader: Any, over: Literal["epoch", "step"] = "epoch") -> None:
+    _across_ranks = False
+    _unchecked: Any = None  # the DataLoader, until its samples have been spot-checked
+    _padding_watch: PaddingWatch | None = None
+
+    def __init__(
+        self,
+        loader: Any,
+        over: Literal["epoch", "step"] = "epoch",
+        *,
+        across_ranks: bool = False,
+        spot_check: bool = True,
+    ) -> None:
         inner = getattr(loader, "_dataloader", loader)  # Ray's wrapper
         sampler = getattr(inner, "batch_sampler", None)
         if not isinstance(sampler, DistributedBatchSampler):
@@ -77,7 +67,10 @@ class WeightedLoader:
         if over not in ("epoch", "step"):
             raise PlanError(f"over must be 'epoch' or 'step', not {over!r}.")
         self.loader, self.dataset, self.batch_sampler = loader, inner.dataset, sampler
-        self._over = over
+        _spot_check.check_length(sampler._plan._problem.samples, inner.dataset)
+        self._over, self._across_ranks = over, across_ranks
+        self._unchecked = inner if spot_check and not sampler._measured else None
+        self._padding_watch = PaddingWatch() if spot_check else None
         self._handed_out: _HandedOut | None = None
 
     @property
@@ -93,12 +86,18 @@ class WeightedLoader:
     def __iter__(self) -> Iterator[tuple[Any, BatchInfo]]:
         # Being a generator, this starts the workers only once frameworks have set the epoch.
         sampler, infos, self._handed_out = self.batch_sampler, None, None
+        if self._unchecked is not None:
+            _spot_check.spot_check(sampler.plan._problem.samples, self._unchecked)
+            self._unchecked = None
         if hasattr(self.loader, "set_epoch"):  # Accelerate's loader would impose its own count
             self.loader.set_epoch(sampler.epoch)
         for batch in self.loader:
             # Only now is it certain where the pass began: torchdata loads its state this late.
             infos = infos or self._infos()
-            yield batch, next(infos)
+            info = next(infos)
+            if self._padding_watch:
+                self._padding_watch.check(sampler._plan._problem, info.indices, batch)
+            yield batch, info
         if self._handed_out:
             self._handed_out = self._handed_out._replace(finished=True)
 
@@ -118,14 +117,14 @@ class WeightedLoader:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         sampler = self.batch_sampler
         plan, position = sampler._loaded(state)
-        fit = calling("_FitLoop")
+        trainer = lightning_trainer()
+        fit = _lightning.is_loading_fit_state(trainer, self)
         # Lightning's count of batches holds where the steps and the accumulation are the same.
         course, stored = position.course, state["legs"]
         changed = state["fingerprint"] != plan.fingerprint
         if changed and not course.earlier and course.unplanned is None and len(stored) == 1:
             changed = stored[0]["options"]["accumulation_steps"] != position.accumulation_steps
-        callbacks = [type(callback).__name__ for callback in fit.trainer.callbacks] if fit else []
-        if fit and changed and "ElasticResume" not in callbacks:
+        if fit and changed and not _lightning.moves_batch_count(trainer):
             raise PlanError(
                 "The checkpoint is from other ranks or options, so Lightning would end the epoch "
                 "at the wrong batch. Add evenbatch.integrations.lightning.ElasticResume() to the "
@@ -134,7 +133,7 @@ class WeightedLoader:
         length = len(self)
         sampler._go_to(plan, position)
         if fit and len(self) != length:  # the state brought its algorithm
-            _lightning.renew_length(fit, self)
+            _lightning.renew_length(trainer, self)
 
     def _infos(self) -> Iterator[BatchInfo]:
         sampler = self.batch_sampler
@@ -142,41 +141,17 @@ class WeightedLoader:
         course, start = position.course, position.start
         micro = problem.options.accumulation_steps
         units = ("samples", *problem.samples.names)
-        weights = {unit: sampler.loss_weights(unit, self._over) for unit in units}
+        weights = {
+            unit: sampler.loss_weights(unit, self._over, across_ranks=self._across_ranks)
+            for unit in units
+        }
         for number, indices in enumerate(sampler._batches(position)):
             own = {unit: float(values[number]) for unit, values in weights.items()}
             step, into_step = divmod(start + number, micro)
             last = into_step == micro - 1 or number == len(weights["samples"]) - 1
             finished = last and step == course.last_step - 1
             self._handed_out = _HandedOut(position, start + number + 1, finished)
-            yield BatchInfo(indices.tolist(), own, not own["samples"], course.epoch, step, last)
-
-
-class Predictions:
-    """Collects one output a sample on each rank, and gives all of them back in dataset order.
-
-    A metric of the result is the same on any number of ranks.
-    """
-
-    def __init__(self) -> None:
-        self._outputs: dict[int, Any] = {}
-
-    def add(self, info: BatchInfo, outputs: Iterable[Any]) -> None:
-        """`outputs` has one entry for each sample of the batch. Those of a filler are ignored."""
-        if isinstance(outputs, torch.Tensor):
-            outputs = outputs.detach().cpu()
-        # A row of a tensor would be pickled with all of its storage.
-        entries = [o.detach().cpu().clone() if isinstance(o, torch.Tensor) else o for o in outputs]
-        if len(entries) != len(info.indices):
-            raise PlanError(
-                f"There are {len(entries):,} outputs for {len(info.indices):,} samples. Split "
-                "outputs for each atom or token by sample first, as with outputs.split(sizes)."
-            )
-        if not info.filler:
-            self._outputs.update(zip(info.indices, entries, strict=True))
-
-    def gather(self, process_group: Any = None) -> list[Any]:
-        """Entry `i` is sample `i`'s output, or None if it was left out. Call it on every rank."""
-        everyone = gathered(self._outputs, process_group)
-        merged = {index: output for outputs in everyone for index, output in outputs.items()}
-        return [merged.get(index) for index in range(max(merged, default=-1) + 1)]
+            info = BatchInfo(indices.tolist(), own, not own["samples"], course.epoch, step, last)
+            sizes = problem.samples.sizes[:, problem.samples.classes_of(indices)]
+            info.sizes = dict(zip(problem.samples.names, sizes.tolist(), strict=True))
+            yield info

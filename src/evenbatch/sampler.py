@@ -1,5 +1,6 @@
 """The batch sampler: a plan, an epoch and a position in it."""
 
+import dataclasses
 import itertools
 import logging
 import warnings
@@ -7,20 +8,24 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch.utils.data import Sampler
 
 from . import _state
 from ._agreement import check_agreement
 from ._arguments import plan_arguments
-from ._callers import calling
+from ._callers import lightning_trainer, sharding_caller
 from ._course import Course
 from ._errors import PlanError
 from ._position import EpochUse, Phase, Position
 from ._ranks import Ranks
-from .calibration._result import Calibration
+from ._versions import check_version
+from .calibration._result import MEMORY, Calibration
 from .planning._options import known_algorithm, whole
 from .planning._plan import Plan
+
+check_version("torch", torch)
 
 __all__ = ["DistributedBatchSampler"]
 
@@ -39,20 +44,28 @@ class DistributedBatchSampler(Sampler[list[int]]):
         dataset_or_sizes: a dataset that `sizes_of` understands, sizes as for `Plan`, a path for
             `read_sizes`, or a `Plan`, which is adapted if it is for another number of ranks.
         measure: for any other dataset, a function that gives a sample's size; see `sizes_of`.
+            For a path, the `measure` of `read_sizes`.
         calibration: the result of `calibrate`, which gives the cap, the cost and `padded`.
         num_replicas, rank: by default those of `process_group`, else of the default group,
             else from the launcher's environment, looked up when the sampler is used.
         process_group: the data-parallel group. It is only asked for its size and rank.
-        **options: any other of `Plan`'s. Beside a `Plan`, only `algorithm`.
+        **options: any other of `Plan`'s, and those of `read_sizes` or `sizes_of`, such as
+            `column`. Beside a `Plan`, only `algorithm`.
     """
 
     # There is no `batch_size` attribute on purpose: frameworks that see one rebuild or trim.
+
+    _source: str | None = None  # where the sizes come from
+    _measured = False  # they were measured on the dataset, and have been spot-checked
+    _calibration: Calibration | None = None
+    _length_given_for: int | None = None  # the ranks that `len` assumed, before they were known
+    _warned: frozenset[str] = frozenset()
 
     def __init__(
         self,
         dataset_or_sizes: Any,
         *,
-        measure: Callable[[Any], Any] | None = None,
+        measure: Callable[[Any], Any] | str | None = None,
         calibration: Calibration | None = None,
         num_replicas: int | None = None,
         rank: int | None = None,
@@ -61,8 +74,12 @@ class DistributedBatchSampler(Sampler[list[int]]):
     ) -> None:
         self._ranks = Ranks(num_replicas, rank, process_group)
         if not isinstance(dataset_or_sizes, Plan):
-            sizes, options = plan_arguments(dataset_or_sizes, measure, options, calibration)
-            self._plan = Plan(sizes, num_replicas=self._ranks.likely_size, **options)
+            ranks = self._ranks.likely_size
+            sizes, options, self._source = plan_arguments(
+                dataset_or_sizes, measure, options, calibration, ranks
+            )
+            self._plan = Plan(sizes, num_replicas=ranks, **options)
+            self._measured, self._calibration = callable(measure), calibration
         elif options.keys() - {"algorithm"} or measure or calibration:
             raise PlanError("A Plan has its options already. Pass only the ranks beside it.")
         elif (algorithm := options.get("algorithm")) is not None:
@@ -77,11 +94,12 @@ class DistributedBatchSampler(Sampler[list[int]]):
 
     @property
     def plan(self) -> Plan:
-        return self._current()[0]
+        self._adapt(self._ranks.likely_size)
+        return self._plan
 
     @property
     def num_replicas(self) -> int:
-        return self._ranks.resolve()[0]
+        return self._ranks.likely_size
 
     @property
     def rank(self) -> int:
@@ -104,8 +122,11 @@ class DistributedBatchSampler(Sampler[list[int]]):
     def __len__(self) -> int:
         """This rank's batches in a whole epoch, also after a resume."""
         self._refuse_second_sharding()
-        plan, rank = self._current()
-        return plan._length(rank)
+        plan = self.plan
+        if not self._ranks.settled:
+            self._length_given_for = self._ranks.likely_size
+        # Only under remainder="uneven" does the length depend on the rank.
+        return plan._length(self.rank if plan._problem.options.remainder == "uneven" else 0)
 
     def __iter__(self) -> Iterator[list[int]]:
         # Loaders make iterators that they never advance, so a start is spent only by a batch.
@@ -133,14 +154,20 @@ class DistributedBatchSampler(Sampler[list[int]]):
         self._epoch_use = EpochUse.JUST_SET
 
     def loss_weights(
-        self, unit: str = "samples", over: Literal["epoch", "step"] = "epoch"
+        self,
+        unit: str = "samples",
+        over: Literal["epoch", "step"] = "epoch",
+        *,
+        across_ranks: bool = False,
     ) -> NDArray[np.float64]:
         """`Plan.loss_weights` for the batches of this pass: after a resume, for those left."""
         rank, position = self._current()[1], self._position
         if position.renewed:
             position = self._next_pass()
         course = position.course
-        weights = course.plan.loss_weights(course.epoch, rank, unit, over)
+        weights = course.plan.loss_weights(
+            course.epoch, rank, unit, over, across_ranks=across_ranks
+        )
         return weights[position.start - course.first_step * self._micro :]
 
     def left_out(self) -> NDArray[np.int64]:
@@ -258,6 +285,7 @@ class DistributedBatchSampler(Sampler[list[int]]):
                 "sampler before each epoch, or pass shuffle=False if that is meant.",
                 stacklevel=2,
             )
+        self._warn_of_doubtful_passes()
         self._position = position = self._next_pass()
         end = position.end(rank)
         for drawn, batch in enumerate(self._batches(position), position.start + 1):
@@ -272,35 +300,73 @@ class DistributedBatchSampler(Sampler[list[int]]):
 
     def _current(self) -> tuple[Plan, int]:
         size, rank = self._ranks.resolve()
-        options = self._plan._problem.options
-        if size != options.num_replicas:
-            # A position that was loaded before the ranks were known is carried over.
-            plan, old = self._plan._with_options(options.with_ranks(size)), self._position
-            position = Position.at(Course.ordinary(plan, self.epoch))
-            if old.start and old.phase is Phase.WAITING:
-                plan, course, start = _state.load(
-                    plan, _state.dump(self._plan, old.course, old.start)
-                )
-                position = Position.at(course, start)
-            self._plan, self._position = plan, position
+        self._adapt(size)
         if self._announced is not self._plan:
             self._announced = self._plan
             if rank == 0:
-                _announce(self._plan)
+                _announce(self._plan, self._source)
         return self._plan, rank
 
+    def _adapt(self, size: int) -> None:
+        """Plan anew if the number of ranks has turned out to be another."""
+        before = self._plan._problem.options
+        if size == before.num_replicas:
+            return
+        options = before.with_ranks(size)
+        if self._calibration is not None:
+            caps = self._calibration.max_total_for(size, options.accumulation_steps)
+            own = self._calibration.max_total_for(before.num_replicas, options.accumulation_steps)
+            if (given := options.max_total or {}).get(MEMORY) == own[MEMORY]:
+                options = dataclasses.replace(options, max_total=given | caps)
+        plan, old = self._plan._with_options(options), self._position
+        if self._length_given_for == before.num_replicas and plan.num_steps != self._plan.num_steps:
+            self._warn_once(
+                f"len() was {self._plan._length(0):,} when this process did not know of the other "
+                f"ranks yet, and is {plan._length(0):,} on {size} ranks. A schedule that was sized "
+                f"from it is wrong. Pass num_replicas={size}, or ask once training has begun."
+            )
+        position = Position.at(Course.ordinary(plan, self.epoch))
+        if old.start and old.phase is Phase.WAITING:  # it was loaded before the ranks were known
+            plan, course, start = _state.load(plan, _state.dump(self._plan, old.course, old.start))
+            position = Position.at(course, start)
+        self._plan, self._position = plan, position
+
+    def _warn_of_doubtful_passes(self) -> None:
+        if self._ranks.rests_on_launcher:
+            self._warn_once(
+                f"This pass holds only this rank's share of the data, one of {self.num_replicas}, "
+                "going by the launcher's variables: there is no process group yet. Statistics from "
+                "it would differ between ranks. For all of the data, pass num_replicas=1; for the "
+                "share, pass num_replicas and rank, or call init_process_group first."
+            )
+        trainer = lightning_trainer()
+        if (
+            trainer
+            and trainer.overfit_batches
+            and trainer.training
+            and self._plan._problem.options.shuffle
+        ):
+            self._warn_once(
+                "overfit_batches needs the same batches in every epoch. Pass shuffle=False to the "
+                "sampler."
+            )
+
+    def _warn_once(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned |= {message}
+            warnings.warn(message, stacklevel=4)
+
     def _refuse_second_sharding(self) -> None:
-        shard = calling("BatchSamplerShard")
-        if shard is not None and shard.num_processes > 1 and self.num_replicas > 1:
+        if (shards := sharding_caller()) and self.num_replicas > 1:
             raise PlanError(
                 "Accelerate is sharing out batches that are already this rank's, which would lose "
-                f"{1 - 1 / shard.num_processes:.0%} of the data. Instead of accelerator.prepare("
+                f"{1 - 1 / shards:.0%} of the data. Instead of accelerator.prepare("
                 "loader), use evenbatch.integrations.accelerate.prepare(accelerator, loader); with "
                 "transformers, use evenbatch.integrations.transformers.EvenBatchTrainer."
             )
 
 
-def _announce(plan: Plan) -> None:
+def _announce(plan: Plan, source: str | None) -> None:
     left_out, samples = len(plan.left_out()), len(plan._problem.samples)
     level = logging.WARNING if left_out else logging.INFO
     if not _log.isEnabledFor(level):
@@ -313,5 +379,7 @@ def _announce(plan: Plan) -> None:
         level,
         f"evenbatch: {plan.num_steps:,} steps an epoch for {plan._problem.options.lane_words()}, "
         f"{fill}balance {about}{stats.balance:.3f}, {left_out:,} of {samples:,} samples left out "
-        f"({100 * left_out / samples:.3g}%)" + (f", {fillers:,} filler batches" if fillers else ""),
+        f"({100 * left_out / samples:.3g}%)"
+        + (f", {fillers:,} filler batches" if fillers else "")
+        + (f"; sizes from {source}" if source else ""),
     )

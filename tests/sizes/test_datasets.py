@@ -119,8 +119,9 @@ def test_hugging_face_after_select_shuffle_and_filter():
     assert sizes_of(dataset.with_format("torch")).tolist() == expected
     assert sizes_of(whole.select(range(3, 5))).tolist() == [4, 5]
     with_year = dataset.add_column("year", [2024] * len(dataset))
+    assert sizes_of(with_year).tolist() == expected
     with pytest.raises(PlanError, match="column="):
-        sizes_of(with_year)
+        sizes_of(with_year.remove_columns("input_ids"))
     assert sizes_of(with_year, column="mask").tolist() == expected
     assert sizes_of(with_year.add_column("length", expected)).tolist() == expected
 

@@ -1,5 +1,6 @@
 """`calibrate`: choose probe batches, fit them, and check the fit on real ones."""
 
+import contextlib
 import dataclasses
 import numbers
 import warnings
@@ -7,7 +8,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+import torch
 
+from .._distributed import own_rank, world_size
 from .._errors import PlanError
 from ..planning._arrays import Ints
 from ..planning._columns import as_columns
@@ -15,8 +18,9 @@ from ..planning._options import whole
 from ..planning._plan import Plan
 from ..planning._random import derive, hashed, permuted
 from ..sizes._dataset import sizes_of
+from ..sizes._workers import counting
 from ._fit import fit
-from ._meter import Meter, Reading, parameters_of, preserved
+from ._meter import Meter, Reading, gradient_bytes, parameters_of, preserved
 from ._result import MEMORY, Calibration, terms_of
 
 _POOL = 20_000  # samples that probes are made of, beside the largest
@@ -76,8 +80,14 @@ def calibrate(
         samples = [dataset[int(index)] for index in indices]
         return lambda: collate_fn(list(samples))
 
-    with preserved(state, device):
-        meter = Meter(step, load, state, device, process_group)
+    # NCCL gathers objects on the current device, which is the first GPU unless it is set.
+    on_device = torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
+    with (
+        on_device,
+        preserved(state, device),
+        counting("probe", "calibrating", quiet=own_rank(process_group) > 0) as advance,
+    ):
+        meter = Meter(step, load, state, device, process_group, advance)
         found = _Prober(meter, columns, padded, limit, headroom).run()
     if over := int((found.sizes(columns)[MEMORY] > found.cap).sum()):
         warnings.warn(
@@ -86,6 +96,8 @@ def calibrate(
             stacklevel=2,
         )
     facts: Any = {"probes": meter.probes, "out_of_memory": meter.out_of_memory}
+    facts |= {"gradients": gradient_bytes(state), "ranks": world_size(process_group)}
+    found._warn_of_bad_time_fit()
     return dataclasses.replace(found, device=str(device), **facts)
 
 

@@ -3,8 +3,10 @@
 import contextlib
 import copy
 import gc
+import os
 import random
 import time
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -14,6 +16,7 @@ import torch
 from .._distributed import gathered
 
 _TIMINGS = 3
+_NO_LOG = "6"  # above every level of the profiler's messages
 
 
 class Reading(NamedTuple):
@@ -31,10 +34,12 @@ class Meter:
         state: Sequence[Any],
         device: torch.device,
         group: Any,
+        advance: Callable[[int], Any],
     ) -> None:
         self._step, self._load, self._state = step, load, state
-        self._device, self._group = device, group
+        self._device, self._group, self._advance = device, group, advance
         self.probes = self.out_of_memory = 0
+        self._keeps_gradients = False  # the step zeroes them in place, so they are always there
 
     def read(self, indices: Sequence[int], timed: bool = True) -> Reading | None:
         """None if the batch ran out of memory."""
@@ -52,6 +57,7 @@ class Meter:
             torch.cuda.empty_cache()
         readings = gathered(mine, self._group)
         self.probes += 1
+        self._advance(1)
         if None in readings:
             self.out_of_memory += 1
             return None
@@ -59,29 +65,55 @@ class Meter:
         return Reading(max(memories), max(seconds))
 
     def _peak(self, collated: Callable[[], Any]) -> int:
-        for parameter in parameters_of(self._state):
+        parameters = parameters_of(self._state)
+        for parameter in parameters if not self._keeps_gradients else ():
             parameter.grad = None
         if self._device.type == "cuda":
             torch.cuda.reset_peak_memory_stats(self._device)
             self._time(collated())
             return torch.cuda.max_memory_allocated(self._device)
         # The CPU allocator keeps no totals, but reports each allocation to the profiler.
-        held = _bytes_in([item.state_dict() for item in self._state])
-        with torch.autograd.profiler.profile(profile_memory=True) as profile:  # type: ignore[no-untyped-call,unused-ignore]
+        held = _bytes_in(
+            [[item.state_dict() for item in self._state], [p.grad for p in parameters]]
+        )
+        with _profiler_silenced(), torch.autograd.profiler.profile(profile_memory=True) as profile:  # type: ignore[no-untyped-call,unused-ignore]
             self._step(collated())
         events = [e for e in profile.kineto_results.events() if e.name() == "[memory]"]
-        changes = [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
+        changes = [event.nbytes() for event in sorted(events, key=_start_of)]
         return held + int(np.cumsum([0, *changes]).max())
 
     def _time(self, batch: Any) -> float:
+        before = [weakref.ref(p.grad) for p in parameters_of(self._state) if p.grad is not None]
         start = self._clock()
         self._step(batch)
-        return self._clock() - start
+        seconds = self._clock() - start
+        self._keeps_gradients |= any(gradient() is not None for gradient in before)
+        return seconds
 
     def _clock(self) -> float:
         if self._device.type == "cuda":
             torch.cuda.synchronize(self._device)
         return time.perf_counter()
+
+
+def _start_of(event: Any) -> Any:
+    return event.start_ns() if hasattr(event, "start_ns") else event.start_us()  # before torch 2.4
+
+
+@contextlib.contextmanager
+def _profiler_silenced() -> Iterator[None]:
+    """Its library prints lines at each start and stop, unless this is set when it first starts."""
+    given = "KINETO_LOG_LEVEL" in os.environ
+    os.environ.setdefault("KINETO_LOG_LEVEL", _NO_LOG)
+    try:
+        yield
+    finally:
+        if not given:
+            del os.environ["KINETO_LOG_LEVEL"]
+
+
+def gradient_bytes(state: Sequence[Any]) -> int:
+    return sum(p.numel() * p.element_size() for p in parameters_of(state) if p.requires_grad)
 
 
 def parameters_of(state: Sequence[Any]) -> list[torch.Tensor]:

@@ -4,6 +4,7 @@ import dataclasses
 import json
 import os
 import re
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -14,10 +15,12 @@ from numpy.typing import NDArray
 from .. import _writing
 from .._errors import PlanError
 from ..planning._columns import as_columns
+from ..planning._options import whole
 
 _HEAD_BYTES = 1 << 16  # more than a calibration has
-VERSION = 1
+VERSION = 2
 MEMORY = "memory"
+_WORST_TIME_ERROR = 0.4  # at the median. Beyond it, the fit says less than the sizes do.
 
 
 def terms_of(columns: Mapping[str, Any]) -> dict[str, NDArray[np.float64]]:
@@ -49,6 +52,8 @@ class Calibration:
         probes: batches that were run.
         out_of_memory: how many of those ran out of memory.
         device: where they ran.
+        gradients: the bytes of one copy of the gradients, which DDP and accumulation each add.
+        ranks: of the job that calibrated.
     """
 
     names: tuple[str, ...]
@@ -65,11 +70,23 @@ class Calibration:
     probes: int = 0
     out_of_memory: int = 0
     device: str = "cpu"
+    gradients: int = 0
+    ranks: int = 1
 
     @property
     def max_total(self) -> dict[str, int]:
-        """The cap, for the sizes that `sizes` returns."""
-        return {MEMORY: self.cap}
+        """The cap, for the sizes that `sizes` returns, in the job that calibrated."""
+        return self.max_total_for(self.ranks)
+
+    def max_total_for(self, num_replicas: int, accumulation_steps: int = 1) -> dict[str, int]:
+        """The cap, less room for DDP's buckets and for gradients that wait for the next batch."""
+        reserved = self.gradients * ((num_replicas > 1) + (accumulation_steps > 1))
+        if reserved >= self.cap:
+            raise PlanError(
+                f"Several ranks and accumulation each keep {self.gradients:,} bytes of gradients, "
+                f"but a batch has only {self.cap:,}. Calibrate with a higher memory_limit."
+            )
+        return {MEMORY: self.cap - reserved}
 
     def sizes(self, sizes: Any) -> dict[str, NDArray[Any]]:
         """The sizes by name, and "memory": the bytes that each sample is predicted to add."""
@@ -83,13 +100,19 @@ class Calibration:
         return {**columns, MEMORY: np.maximum(added, 1)}
 
     def cost(self, sizes: Mapping[str, Any]) -> NDArray[np.float64]:
-        """The seconds that each sample is predicted to add: a plan's `cost`."""
+        """A plan's `cost`: predicted seconds, or predicted bytes where the time fit is no use."""
+        grows = any(value for term, value in self.seconds.items() if term != "batch")
+        trusted = grows and self.time_error <= _WORST_TIME_ERROR
+        return self._per_sample(self.seconds if trusted else self.memory, sizes)
+
+    def seconds_of(self, sizes: Mapping[str, Any]) -> NDArray[np.float64]:
+        """The seconds that each sample is predicted to add, however good the fit is."""
         return self._per_sample(self.seconds, sizes)
 
     def predict(self, sizes: Any) -> tuple[int, float]:
         """The peak bytes and the seconds of one batch whose samples have these sizes."""
         columns = self.sizes(sizes)
-        added = np.array([columns[MEMORY], self.cost(columns)])
+        added = np.array([columns[MEMORY], self.seconds_of(columns)])
         memory, seconds = added.max(axis=1) * added.shape[1] if self.padded else added.sum(axis=1)
         return round(self.memory["batch"] + memory), float(self.seconds["batch"] + seconds)
 
@@ -134,7 +157,18 @@ class Calibration:
         terms = terms_of({name: sizes[name] for name in self.names})
         return sum((fit[term] * values for term, values in terms.items()), 0 * terms["samples"])
 
-    def _arguments(self, sizes: Any, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    def _warn_of_bad_time_fit(self) -> None:
+        if self.time_error > _WORST_TIME_ERROR:
+            warnings.warn(
+                f"The fit of step times is off by {self.time_error:.0%}, so ranks are balanced on "
+                "predicted memory instead. Calibrate on an idle machine, give the size that time "
+                "depends on, such as edges, or pass the sampler a cost.",
+                stacklevel=3,
+            )
+
+    def _arguments(
+        self, sizes: Any, options: dict[str, Any], ranks: int = 1
+    ) -> tuple[Any, dict[str, Any]]:
         """A plan's sizes and options. The user's own caps hold as well."""
         caps = options.get("max_total") or {}
         if not isinstance(caps, Mapping):
@@ -146,7 +180,12 @@ class Calibration:
                 f"The calibration has padded={self.padded} and knows of no rounding. Remove padded "
                 "and pad_to_multiple_of; round the sizes that you calibrate and plan with instead."
             )
-        own = {"max_total": {**self.max_total, **caps}, "padded": self.padded}
+        if options.get("cost") is None:
+            self._warn_of_bad_time_fit()
+        memory = self.max_total_for(
+            ranks, whole("accumulation_steps", options.get("accumulation_steps", 1), 1)
+        )
+        own = {"max_total": {**memory, **caps}, "padded": self.padded}
         return self.sizes(sizes), {"cost": self.cost, **options, **own}
 
 

@@ -1,1 +1,11 @@
 """Samplers with the names and signatures of fairchem's, metatrain's and GraphNeT's."""
+
+import importlib
+from typing import Any
+
+
+def __getattr__(name: str) -> Any:
+    """Import a module at its first use, since each needs its own framework."""
+    if name not in ("fairchem", "graphnet", "metatrain"):
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return importlib.import_module(f".{name}", __name__)

@@ -9,7 +9,7 @@ import numpy as np
 from .._errors import PlanError
 from ..planning._options import whole
 from ..sampler import DistributedBatchSampler
-from ..sizes._measure import usual_size
+from ..sizes._recognising import usual_size
 
 
 class Lenient(DistributedBatchSampler):

@@ -69,6 +69,11 @@ class MaxAtomDistributedBatchSampler(_Restartable, MaxAtoms):
             if look_up is None or (found := look_up("natoms", list(range(len(dataset))))) is None:
                 raise error from None
             atoms = np.ravel(found)
+            if len(atoms) != len(dataset):
+                raise PlanError(
+                    f"get_metadata gave {len(atoms):,} sizes for {len(dataset):,} samples, so "
+                    "they are stale. Make its metadata again."
+                ) from None
         self.seed = seed
         options = {"num_replicas": num_replicas, "rank": rank, "algorithm": algorithm}
         MaxAtoms.__init__(

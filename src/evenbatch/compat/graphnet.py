@@ -5,14 +5,16 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import DistributedSampler, Sampler
+from torch.utils.data import DistributedSampler, Sampler, SequentialSampler
 
 from .._errors import PlanError
+from .._position import Position
 from ..planning._grouping import Chunks
 from ..planning._options import known_algorithm, whole
 from ..sizes._dataset import sizes_of
 from ..sizes._protocols import NoSizes, chunk_sizes
 from ._base import Lenient, atoms_in, remainders_for, single_size
+from ._empty_batches import LEAST_PULSES, with_an_event_in_each
 
 __all__ = ["LenMatchBatchSampler", "RandomChunkSampler"]
 
@@ -67,6 +69,12 @@ class RandomChunkSampler(DistributedSampler[int]):
         return self._single
 
 
+class _BatchSize(int):
+    """Lightning rebuilds a batch sampler from its `batch_size`, so the rest travels with that."""
+
+    of: "LenMatchBatchSampler"
+
+
 class LenMatchBatchSampler(Sampler[list[int]]):
     """This rank's batches of events of like length, from the chunks in memory.
 
@@ -75,6 +83,10 @@ class LenMatchBatchSampler(Sampler[list[int]]):
     `chunks_per_segment` and `multiprocessing_context` have no effect. Set `loader_workers` to the
     DataLoader's `num_workers`, so that each worker gets its own files.
     """
+
+    sampler: Any
+    _batches: Lenient
+    _kept: Any = None  # which events the collate function keeps, if it drops any
 
     def __init__(
         self,
@@ -89,14 +101,23 @@ class LenMatchBatchSampler(Sampler[list[int]]):
         loader_workers: int = 0,
         algorithm: int = 1,
     ) -> None:
+        if isinstance(batch_size, _BatchSize):
+            original = batch_size.of._batches.plan._problem.options
+            algorithm = original.algorithm
+            if isinstance(sampler, SequentialSampler):  # the loader's unused one, in `predict`
+                sampler, loader_workers = batch_size.of.sampler, original.loader_workers or 0
+            elif algorithm > 1:
+                loader_workers = original.loader_workers or 0
         # Lightning rebuilds this around its own DistributedSampler, which has `dataset`.
         dataset = getattr(sampler, "data_source", getattr(sampler, "dataset", None))
-        if dataset is None or type(sampler).__name__ == "DistributedSamplerWrapper":
+        if dataset is None or _wraps_a_sampler(dataset):
             raise PlanError(
                 f"A {type(sampler).__name__} has no data_source. Pass RandomChunkSampler(dataset); "
                 "under Lightning, set use_distributed_sampler=False."
             )
-        self.sampler, self.batch_size, self.drop_last = sampler, batch_size, drop_last
+        self.sampler, self.drop_last = sampler, drop_last
+        self.batch_size = _BatchSize(batch_size := whole("batch_size", batch_size, 1))
+        self.batch_size.of = self
         try:
             sizes = sizes_of(dataset)
         except NoSizes:
@@ -114,6 +135,8 @@ class LenMatchBatchSampler(Sampler[list[int]]):
             algorithm=algorithm,
             **options,
         )
+        kept = np.asarray(single_size(sizes)) >= LEAST_PULSES
+        self._kept = kept if kept.any() and not kept.all() else None
         self._follows = isinstance(sampler, DistributedSampler)
 
     def set_epoch(self, epoch: int) -> None:
@@ -138,13 +161,32 @@ class LenMatchBatchSampler(Sampler[list[int]]):
 
         def served() -> Iterator[list[int]]:
             self._follow()
-            yield from batches
+            if self._kept is None:
+                yield from batches
+                return
+            position, workers = (
+                self._batches._next_pass(),
+                self._batches.plan._problem.options.loader_workers,
+            )
+            first = position.course.first_step
+            planned = [
+                batch.tolist()
+                for batch in self._batches._batches(Position.at(position.course, first))
+            ]
+            traded = with_an_event_in_each(planned, self._kept, workers or 1)[
+                position.start - first :
+            ]
+            for _, batch in zip(batches, traded, strict=True):
+                yield batch
 
         return served()
 
     def _follow(self) -> None:
         """Lightning tells only the inner sampler of the epoch."""
-        if self._follows and self.sampler.epoch != self._batches.epoch:
+        if self._follows and (
+            self.sampler.epoch != self._batches.epoch
+            or not getattr(self.sampler, "_advances", True)
+        ):
             self._batches.set_epoch(self.sampler.epoch)
 
 
@@ -155,3 +197,10 @@ def _shared_options(sampler: Any, dataset: Any, chunks: Chunks | None) -> dict[s
         "seed": getattr(sampler, "seed", 0),
         "num_samples": None if draws == len(dataset) else draws,
     }
+
+
+def _wraps_a_sampler(dataset: Any) -> bool:
+    """Lightning presents a sampler that it shares out as a dataset of its indices."""
+    return any(
+        isinstance(part, Sampler) for part in getattr(dataset, "__dict__", {}).values()
+    ) and hasattr(dataset, "reset")

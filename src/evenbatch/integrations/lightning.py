@@ -1,21 +1,35 @@
 """Lightning. Return a `WeightedLoader` from `train_dataloader`: nothing else is needed to train."""
 
 import importlib
-import importlib.util
-import sys
 from typing import TYPE_CHECKING, Any
 
 from .._errors import PlanError
+from .._versions import check_version
 from ..loader import WeightedLoader
+
+
+def _callback_classes() -> tuple[type, ...]:
+    """The same code is published under two names, and each Trainer wants its own base class."""
+    classes, error = [], ImportError("This needs Lightning: pip install lightning")
+    for name, module_name in (
+        ("lightning", "lightning.pytorch"),
+        ("pytorch-lightning", "pytorch_lightning"),
+    ):
+        try:
+            module = importlib.import_module(module_name)
+            check_version(name, module)
+            classes.append(module.Callback)
+        except ImportError as failure:
+            error = error if isinstance(failure, ModuleNotFoundError) else failure
+    if not classes:
+        raise error
+    return tuple(classes)
+
 
 if TYPE_CHECKING:
     from lightning.pytorch import Callback
-else:  # the same code is published under two names, whose classes do not mix
-    _older = "pytorch_lightning" in sys.modules and "lightning" not in sys.modules
-    _older = _older or importlib.util.find_spec("lightning") is None
-    Callback = importlib.import_module(
-        "pytorch_lightning" if _older else "lightning.pytorch"
-    ).Callback
+else:
+    Callback = type("Callback", _callback_classes(), {})
 
 __all__ = ["ElasticResume"]
 
@@ -26,6 +40,8 @@ class ElasticResume(Callback):
     Lightning ends an epoch when its count of batches reaches the loader's length. This moves the
     count, so that it gets there exactly when the unseen samples run out.
     """
+
+    _moves_batch_count = True  # which `WeightedLoader` looks for
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         loader = trainer.train_dataloader

@@ -1,22 +1,35 @@
 """The Hugging Face Trainer."""
 
 import collections
+import contextlib
+import copy
+import functools
+import itertools
 import json
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+import transformers
 from torch.utils.data import DataLoader
 from transformers import Trainer, TrainerCallback
 from transformers.trainer_utils import get_last_checkpoint
 
+from .. import _spot_check
+from .._collated import PaddingWatch
 from .._course import Course
 from .._errors import PlanError
 from .._position import Position
-from ..planning._options import Options
+from .._versions import check_version
+from ..planning._options import PLAIN, Options
 from ..sampler import DistributedBatchSampler
-from .accelerate import _unshared
+from ..sizes._random_state import random_state_kept
+from . import _reduction
+from ._reduction import COUNTED, LABELS, SAMPLES, SHIFTED_LABELS, SUM
+from .accelerate import _data_parallel_ranks, _unshared
+
+check_version("transformers", transformers)
 
 __all__ = ["EvenBatchTrainer"]
 
@@ -32,24 +45,45 @@ _KEPT = (
 )
 
 
+class _Planned(NamedTuple):
+    """One of this rank's batches of an epoch. `weight` is for a unit that the plan knows."""
+
+    indices: Any
+    real: bool
+    weight: float
+
+
 class EvenBatchTrainer(Trainer):
     """A `Trainer` whose training batches are planned, and whose losses are weighted to match.
+
+    Each step has the gradient of one process on all of the step's samples.
 
     Args:
         batching: `DistributedBatchSampler`'s options, such as `{"max_total": 8192, "padded":
             True}`, and "sizes" if the training set does not know them. The seed and the
             accumulation come from the training arguments.
-        loss_unit: what the model's loss is a mean over. It is not used where the Trainer itself
-            divides by the step's number of labels.
+        loss_unit: what the loss is a mean over: "samples", "labels" (those that are not -100),
+            "shifted_labels" (the same without each row's first), "size" or the name of a size; or
+            "sum" if it is no mean. By default it is found by trying the loss on a few samples. It
+            is not used where the loss divides by `num_items_in_batch`.
+        spot_check: compare a few samples with their sizes, and the first batches with the cap.
     """
 
     def __init__(
-        self, *args: Any, batching: Mapping[str, Any], loss_unit: str = "samples", **kwargs: Any
+        self,
+        *args: Any,
+        batching: Mapping[str, Any],
+        loss_unit: str | None = None,
+        spot_check: bool = True,
+        **kwargs: Any,
     ) -> None:
         super().__init__(*args, **kwargs)
         self._batching, self._loss_unit = dict(batching), loss_unit
+        self._spot_check, self._padding_watch = spot_check, PaddingWatch()
         self._sampler: DistributedBatchSampler | None = None
-        self._epoch_weights: tuple[int, Any] = (-1, None)
+        self._loader: Any = None
+        self._unit: str | None = None  # that losses are weighted by, once it is known
+        self._epoch_batches: tuple[int, list[_Planned]] = (-1, [])
         self._step_weights: collections.deque[float] = collections.deque()
         self.add_callback(_SavePosition(self))  # type: ignore[no-untyped-call,unused-ignore]
 
@@ -63,8 +97,20 @@ class EvenBatchTrainer(Trainer):
                     "Set gradient_accumulation_steps, not batching's accumulation_steps."
                 )
             options["accumulation_steps"] = self.args.gradient_accumulation_steps
-            sizes = options.pop("sizes", self.train_dataset)
-            self._sampler = DistributedBatchSampler(sizes, **options)
+            if not options.keys() & {"num_replicas", "rank", "process_group"}:
+                options["num_replicas"], options["rank"] = _data_parallel_ranks(self.accelerator)
+            stored = getattr(self.train_dataset, "column_names", None) or ()
+            if self.args.length_column_name in stored and not options.keys() & {"sizes", "measure"}:
+                options.setdefault("column", self.args.length_column_name)
+            try:
+                self._sampler = DistributedBatchSampler(
+                    options.pop("sizes", self.train_dataset), **options
+                )
+            except PlanError as error:
+                raise PlanError(
+                    f"{error}\nWith EvenBatchTrainer, the sampler's arguments go into "
+                    "batching={...}, and an array of sizes into its entry 'sizes'."
+                ) from error
         return self._sampler
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
@@ -73,50 +119,139 @@ class EvenBatchTrainer(Trainer):
             folder = get_last_checkpoint(self.args.output_dir)  # type: ignore[no-untyped-call,unused-ignore]
         if folder:
             self._check_resumable(Path(folder) / _STATE_FILE)
+        self._unit, self._epoch_batches = None, (-1, [])
         return super().train(resume_from_checkpoint, *args, **kwargs)
 
     def get_train_dataloader(self) -> Any:
         # The Trainer's own loader has the dataset and collator with unused columns removed.
-        usual = super().get_train_dataloader()
+        usual, sampler = super().get_train_dataloader(), self.batch_sampler
+        _spot_check.check_length(sampler.plan._problem.samples, usual.dataset)
         kept = {name: getattr(usual, name) for name in _KEPT}
-        loader = DataLoader(usual.dataset, batch_sampler=self.batch_sampler, **kept)
-        return _unshared(self.accelerator, loader)
+        self._loader = DataLoader(usual.dataset, batch_sampler=sampler, **kept)
+        return _unshared(self.accelerator, self._loader)
 
     def get_batch_samples(
         self, epoch_iterator: Any, num_batches: int, *args: Any, **kwargs: Any
     ) -> Any:
+        def counted(batches: list[Any]) -> int | None:
+            """This rank's labels, as the Trainer counts them, if it does."""
+            with _set(self.args, average_tokens_across_devices=False):
+                count = Trainer.get_batch_samples(
+                    self, iter(batches), len(batches), *args, **kwargs
+                )[1]
+            return None if count is None else int(torch.as_tensor(count).flatten()[0])
+
+        unit = self._unit = self._unit or self._tried_unit(counted)
         sampler = self.batch_sampler
-        epoch, step = divmod(self.state.global_step, sampler.plan.num_steps)
-        if self._epoch_weights[0] != epoch:
-            units = ("samples", self._loss_unit)
-            found = [sampler.plan.loss_weights(epoch, sampler.rank, u, "step") for u in units]
-            self._epoch_weights = epoch, list(zip(*found, strict=True))
-        weights = self._epoch_weights[1][step * sampler._micro :][:num_batches]
-        self._step_weights = collections.deque(weight for _, weight in weights)
+        with _set(self.args, average_tokens_across_devices=False):
+            batches, _ = super().get_batch_samples(epoch_iterator, num_batches, *args, **kwargs)
+        planned = self._planned(unit)[: len(batches)]
+        for mine, batch in zip(planned, batches, strict=True):
+            if self._spot_check:
+                self._padding_watch.check(sampler.plan._problem, mine.indices, batch)
+        weights = [mine.weight for mine in planned]
+        count: Any = None
+        if unit == COUNTED:
+            real = list(itertools.compress(batches, (mine.real for mine in planned)))
+            count = torch.tensor(
+                max(self._over_replicas(counted(real) or 0), 1), device=self.args.device
+            )
+        elif unit in (LABELS, SHIFTED_LABELS):
+            labels = [
+                _reduction.count_in(b, unit) * m.real for m, b in zip(planned, batches, strict=True)
+            ]
+            total = max(self._over_replicas(sum(labels)), 1)
+            weights = [sampler.num_replicas * mine / total for mine in labels]
+        elif self.compute_loss_func is not None:
+            count = counted(batches)  # which it is handed, and does not use
+        self._step_weights = collections.deque(weights)
+        return batches, count
 
-        def without_filler_labels() -> Iterator[Any]:
-            for (real, _), batch in zip(weights, epoch_iterator, strict=False):
-                if not real and self._counts_labels and "labels" in batch:
-                    batch["labels"] = torch.full_like(batch["labels"], -100)
-                yield batch
+    def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> Any:
+        if not self._step_weights:
+            return super().training_step(model, inputs, num_items_in_batch)
+        weight, compute_loss = self._step_weights.popleft(), self.compute_loss
+        accepts = self.model_accepts_loss_kwargs
 
-        return super().get_batch_samples(without_filler_labels(), num_batches, *args, **kwargs)
+        def weighted(model: Any, inputs: Any, **_: Any) -> Any:
+            with _set(self, model_accepts_loss_kwargs=accepts, compute_loss=compute_loss):
+                loss = self._loss(model, inputs, num_items_in_batch)
+            return loss * weight if weight else loss.nan_to_num() * 0  # a mean of no labels is NaN
 
-    def compute_loss(
-        self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
-    ) -> Any:
-        result: Any = super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
-        if return_outputs or not model.training or not self._step_weights:
-            return result
-        weight = self._step_weights.popleft()
-        if self._counts_labels and num_items_in_batch is not None:
-            return result
-        # The Trainer divides by the accumulation count, unless the loss function is the user's.
-        return result * weight * (1 if self.compute_loss_func else self.batch_sampler._micro)
+        # Wrapping here reaches a subclass's own compute_loss too. The flags tell the Trainer that
+        # the loss is scaled for the whole step, or it would divide by the accumulation count.
+        flags = {"model_accepts_loss_kwargs": True, "loss_is_scaled_for_ga": True}
+        with _set(self, compute_loss=weighted, **flags):
+            return super().training_step(model, inputs, 1)
 
-    @property
-    def _counts_labels(self) -> bool:
-        return bool(self.model_accepts_loss_kwargs or self.compute_loss_func)
+    def _loss(self, model: Any, inputs: Any, count: Any) -> Any:
+        """Without the Trainer's factor for the ranks, which the weights have."""
+        with _set(self.args, average_tokens_across_devices=False):
+            return self.compute_loss(model, inputs, num_items_in_batch=count)
+
+    def _planned(self, unit: str) -> list[_Planned]:
+        """This rank's batches of the coming step."""
+        sampler = self.batch_sampler
+        plan, rank = sampler.plan, sampler.rank
+        epoch, step = divmod(self.state.global_step, plan.num_steps)
+        if self._epoch_batches[0] != epoch:
+            real = plan.loss_weights(epoch, rank) > 0
+            weights = real * float(sampler.num_replicas)
+            if unit not in (COUNTED, SUM, LABELS, SHIFTED_LABELS):
+                weights = plan.loss_weights(epoch, rank, unit, "step")
+            rows = zip(plan.batches(epoch, rank), real.tolist(), weights.tolist(), strict=True)
+            self._epoch_batches = epoch, [_Planned(*row) for row in rows]
+        return self._epoch_batches[1][step * sampler._micro : (step + 1) * sampler._micro]
+
+    def _over_replicas(self, count: int) -> int:
+        """The processes of one replica hold the same batches, so they count once."""
+        total = self.accelerator.gather(torch.tensor([count], device=self.args.device)).sum()
+        return int(total) * self.batch_sampler.num_replicas // int(self.accelerator.num_processes)
+
+    def _tried_unit(self, counted: Any) -> str:
+        """Load a few samples, check their sizes, and see how the loss is reduced."""
+        samples = self.batch_sampler.plan._problem.samples
+        units = [
+            SAMPLES,
+            LABELS,
+            SHIFTED_LABELS,
+            SUM,
+            *samples.names,
+            *[PLAIN] * (len(samples.names) == 1),
+        ]
+        if self._loss_unit not in (None, *units):
+            raise PlanError(f"loss_unit must be one of {units}, not {self._loss_unit!r}.")
+        spots = _spot_check.spots_of(samples)
+        use = functools.partial(_seen_and_collated, self._loader.collate_fn)
+        seen, trials = _spot_check.loaded(self._loader, spots, use)
+        if self._spot_check and not self.batch_sampler._measured:
+            _spot_check.compare(samples, spots, seen)
+        model: Any = self.model_wrapped
+        if isinstance(model, (torch.nn.parallel.DistributedDataParallel, torch.nn.DataParallel)):
+            model = self.model
+        is_counted = counted([trials[0].both]) is not None
+
+        def loss(batch: Any, count: int | None = None) -> Any:
+            if count is None and is_counted and self.compute_loss_func is not None:
+                count = 1
+            given = None if count is None else torch.tensor(count, device=self.args.device)
+            with self.compute_loss_context_manager():  # type: ignore[no-untyped-call,unused-ignore]
+                return self._loss(model, self._prepare_inputs(dict(batch)), given).mean()
+
+        with _trying(self, model):
+            if is_counted and any(_reduction.divides_by_count(trial, loss) for trial in trials):
+                return COUNTED
+            sizes = samples.sizes[:, samples.classes_of(torch.tensor(spots).numpy())].tolist()
+            unit = self._loss_unit or _reduction.unit_of(
+                trials, loss, dict(zip(samples.names, sizes, strict=True))
+            )
+        if unit is None:
+            raise PlanError(
+                "Trying the loss on a few samples did not show what it is a mean over, so batches "
+                f"cannot be weighted. Pass EvenBatchTrainer(loss_unit=...) with one of {units}. "
+                "For a loss that compares a batch's samples with each other, pass 'samples'."
+            )
+        return unit
 
     def _check_resumable(self, path: Path) -> None:
         """The Trainer finds its place from its step count alone, so the steps must be the same."""
@@ -139,6 +274,38 @@ class EvenBatchTrainer(Trainer):
             raise PlanError(f"{path.parent} has other steps than this run. {fix}")
         # The Trainer skips to its step by itself.
         sampler._go_to(plan, Position.at(Course.ordinary(plan, position.course.epoch)))
+
+
+def _seen_and_collated(collate: Any, samples: list[Any]) -> Any:
+    return _spot_check.sizes_seen_in(samples), _reduction.trials_of(samples, collate)
+
+
+@contextlib.contextmanager
+def _trying(trainer: Any, model: Any) -> Iterator[None]:
+    """Run the model without dropout, and leave no trace in it or in the trainer's metrics."""
+    modes = [(module, module.training) for module in model.modules()]
+    metrics = {"_metrics": copy.deepcopy(trainer._metrics)} if hasattr(trainer, "_metrics") else {}
+    model.eval()
+    try:
+        with torch.no_grad(), random_state_kept(), _set(trainer, **metrics):
+            yield
+    finally:
+        for module, training in modes:
+            module.training = training
+
+
+@contextlib.contextmanager
+def _set(owner: Any, **values: Any) -> Iterator[None]:
+    """Give `owner` these attributes for a while."""
+    attributes = vars(owner)
+    before = {name: attributes[name] for name in values if name in attributes}
+    attributes.update(values)
+    try:
+        yield
+    finally:
+        for name in values:
+            del attributes[name]
+        attributes.update(before)
 
 
 class _SavePosition(TrainerCallback):

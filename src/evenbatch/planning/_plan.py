@@ -180,6 +180,8 @@ class Plan:
         rank: int = 0,
         unit: str = "samples",
         over: Literal["epoch", "step"] = "epoch",
+        *,
+        across_ranks: bool = False,
     ) -> NDArray[np.float64]:
         """What to multiply each batch's mean loss by: `ranks × n / N`, and 0 for a filler.
 
@@ -187,6 +189,9 @@ class Plan:
         `over="epoch"`, `N` is the mean step's count, so that every sample weighs the same. With
         `over="step"` it is this step's, which gives the gradient of one process on the whole
         step. Under accumulation, sum the weighted losses and do not divide them again.
+
+        Pass `across_ranks=True` if the loss is already a mean over all ranks' batches, as MACE's
+        and NequIP's are. `ranks × n` is then replaced by the count in all of those batches.
 
         >>> plan = Plan([9, 3, 3, 3], max_total=9, num_replicas=2)
         >>> sorted(float(plan.loss_weights(rank=rank)[0]) for rank in (0, 1))
@@ -209,6 +214,21 @@ class Plan:
             whole_step = each @ self._epoch(epoch).scheduled() / self.num_steps
         else:
             raise PlanError(f"over must be 'epoch' or 'step', not {over!r}.")
+        if across_ranks:
+            everyone = units(None).reshape(-1, options.num_replicas)
+            real = (
+                np.concatenate([m.counts for m in self._measures(epoch, None)]).reshape(
+                    everyone.shape
+                )
+                > 0
+            )
+            for turn in np.flatnonzero(~real.all(axis=1) & (options.remainder == "fill")).tolist():
+                # Such a loss divides by the fillers' count too.
+                filler = samples.classes_of(self._filler(epoch, turn // options.accumulation_steps))
+                everyone[turn, ~real[turn]] = (
+                    len(filler) if row is None else samples.sizes[row, filler].sum()
+                )
+            mine = everyone.mean(axis=1) * real[:, rank]
         weights: NDArray[np.float64] = mine / np.where(whole_step, whole_step, 1)
         return weights[: self._length(rank)] * options.num_replicas
 

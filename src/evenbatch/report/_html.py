@@ -46,6 +46,7 @@ def as_fragment(survey: Survey, title: str) -> str:
     pairs = zip(figures(stats), figures(survey.random_stats), strict=True)
     parts = [
         f"<h1>{_text(title)}</h1>",
+        _say(f"Sizes: {survey.source}") if survey.source else "",
         _say(
             f"{stats.samples:,} samples, epoch {survey.epoch}, {problem.options.lane_words()}. "
             f"No plan has fewer than {stats.lower_bound:,} steps. Counts come from the plan. "

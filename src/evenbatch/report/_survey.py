@@ -19,11 +19,15 @@ class Survey:
     """Steps come in random order, so the first ones stand for the rest.
 
     Attributes:
+        source: where the sizes come from, if that is known.
         ours, random: the batches that were looked at, lane by lane.
         stats, random_stats: counts are of the whole epoch; shares and maxima of those batches.
     """
 
-    def __init__(self, plan: Plan, epoch: int, samples: int = _SAMPLES) -> None:
+    def __init__(
+        self, plan: Plan, epoch: int, samples: int = _SAMPLES, source: str | None = None
+    ) -> None:
+        self.source = source
         self.plan, self.epoch, self.left_out = plan, epoch, plan.left_out(epoch)
         laid_out = plan._epoch(epoch)
         # A layout can be measured without looking at a single sample.

@@ -15,6 +15,7 @@ def as_data(survey: Survey) -> dict[str, Any]:
     return {
         **dataclasses.asdict(survey.plan.stats(survey.epoch)),
         "fingerprint": survey.plan.fingerprint,
+        "sizes": survey.source,
         "random": dataclasses.asdict(survey.random_stats),
     }
 
@@ -29,6 +30,7 @@ def as_text(survey: Survey, title: str) -> str:
     widths = [max(len(row[column]) for row in rows) for column in range(3)]
     lines = [
         printable(title),
+        printable(f"Sizes: {survey.source}"),
         f"{ours.samples:,} samples, {plan._problem.options.lane_words()}; "
         f"no plan has fewer than {ours.lower_bound:,} steps",
         "",

@@ -1,8 +1,9 @@
 """`sizes_of` and `check_sizes`: sizes from a dataset object."""
 
+import functools
 import sys
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -11,16 +12,20 @@ from .._errors import PlanError
 from ..planning._columns import as_columns
 from ..planning._options import PLAIN, whole
 from ..planning._sorting import cores
-from ._measure import SPOTS, first_mismatch, measured, usual_size
-from ._protocols import stored_sizes
-from ._read import warn_all_zero
+from ._format import Note
+from ._measure import SPOTS, first_mismatch, measured
+from ._notes import describe, warn_of_doubts
+from ._protocols import Columns, NoSizes, stored_sizes
+from ._random_state import random_state_kept
+from ._read import columns_in, warn_all_zero
+from ._recognising import length_of, usual_size
 
 
 def sizes_of(
     dataset: Any,
     measure: Callable[[Any], Any] | None = None,
     *,
-    column: str | None = None,
+    column: str | Sequence[str] | None = None,
     cache: bool | str = True,
     workers: int | None = None,
 ) -> NDArray[np.int64] | dict[str, NDArray[np.int64]]:
@@ -36,25 +41,70 @@ def sizes_of(
     Args:
         dataset: map-style.
         measure: scan every sample with this function, which returns a size or a dict of sizes.
-        column: of a Hugging Face dataset, where several fit.
+        column: the field that holds the size, or a list of several. Where the dataset does not
+            store it, as behind a transform, every sample is scanned for it.
         cache: keep the scan under a digest of the dataset and of `measure`; or under this name,
             which you change when they change; or, if False, not at all.
         workers: processes to scan with. By default, one for each core.
     """
-    if measure is None:
-        columns = stored_sizes(dataset, column)
-    elif not callable(measure) or column is not None:
+    sizes: NDArray[np.int64] | dict[str, NDArray[np.int64]]
+    sizes, _ = described_sizes_of(dataset, measure, column=column, cache=cache, workers=workers)
+    return sizes
+
+
+def described_sizes_of(
+    dataset: Any,
+    measure: Callable[[Any], Any] | None = None,
+    *,
+    column: Any = None,
+    cache: bool | str = True,
+    workers: int | None = None,
+) -> tuple[Any, str]:
+    """`sizes_of`, and a line that says where they come from."""
+    if measure is not None and (not callable(measure) or column is not None):
         raise PlanError("measure must be a function of a sample, such as len, without column.")
-    else:
+    notes: list[Note] = []
+    if measure is None:
+        try:
+            columns = _stored_columns(dataset, column, notes)
+        except NoSizes:
+            if column is None:
+                raise
+            measure = functools.partial(_fields_sizes, column)
+    if measure is not None:
         # Once polars has run, it hangs in a forked process.
         usual = 1 if "polars" in sys.modules else cores()
         processes = usual if workers is None else whole("workers", workers, 1)
         columns = measured(dataset, measure, cache, processes)
+        notes = [Note(name, "measured") for name in columns_in(column)]
     for name, sizes in columns.items():
         if len(sizes) and not sizes.any():
             warn_all_zero(type(dataset).__name__ + f" in {name!r}" * (name != PLAIN))
     wide = {name: np.asarray(sizes, np.int64) for name, sizes in columns.items()}
-    return wide[PLAIN] if list(wide) == [PLAIN] else wide
+    plain = list(wide) == [PLAIN] and not isinstance(column, (list, tuple))
+    return wide[PLAIN] if plain else wide, describe(type(dataset).__name__, notes)
+
+
+def _stored_columns(dataset: Any, column: Any, notes: list[Note]) -> Columns:
+    columns = {}
+    for name in columns_in(column):
+        own: list[Note] = []
+        found = stored_sizes(dataset, name, own)
+        warn_of_doubts((type(dataset).__name__, note) for note in own if note.column)
+        notes += own
+        if column is None or (isinstance(column, str) and name not in found):
+            return found
+        if name not in found and list(found) != [PLAIN]:
+            raise PlanError(f"The dataset has no size {name!r}. Choose from {list(found)}.")
+        columns[PLAIN if isinstance(column, str) else name] = found.get(name, found.get(PLAIN))
+    return cast(Columns, columns)
+
+
+def _fields_sizes(column: Any, sample: Any) -> Any:
+    def size_of(name: str) -> Any:
+        return length_of(sample[name] if isinstance(sample, Mapping) else getattr(sample, name))
+
+    return size_of(column) if isinstance(column, str) else {name: size_of(name) for name in column}
 
 
 def check_sizes(
@@ -72,14 +122,15 @@ def check_sizes(
         measure: a sample's true size. By default its nodes and edges, atoms, tokens or length.
         samples: how many to load: the first, the last, the largest and random ones.
     """
-    columns = stored_sizes(dataset, None) if sizes is None else as_columns(sizes, "sizes")
+    columns = stored_sizes(dataset, None, []) if sizes is None else as_columns(sizes, "sizes")
     mismatch = None
     for stored in columns.values():
         if len(stored) != len(dataset):
             mismatch = f"there are {len(stored):,} sizes for {len(dataset):,} samples"
     if len(dataset) and not mismatch:
         spots = whole("samples", samples, 1)
-        mismatch = first_mismatch(dataset, columns, measure or usual_size, spots)
+        with random_state_kept(dataset):
+            mismatch = first_mismatch(dataset, columns, measure or usual_size, spots)
     if mismatch:
         raise PlanError(
             f"The sizes do not match the dataset: {mismatch}. They are stale, in another order or "

@@ -1,5 +1,7 @@
 """Digests of files and of Python objects, which tell whether stored sizes still apply."""
 
+import contextlib
+import copyreg
 import functools
 import hashlib
 import logging
@@ -7,19 +9,29 @@ import numbers
 import os
 import time
 import types
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-_MAX_DEPTH = 12
+_MAX_DEPTH = 100
+_PICKLE_PROTOCOL = 4
+
+
+class Undigestible(Exception):
+    """An object holds something whose content cannot be seen, such as a database connection."""
 
 
 def identity(files: Iterable[Path]) -> str:
     """Changes whenever one of the files is written, even if its size and date are put back."""
-    facts = [(file.name, *_facts(file.stat())) for file in files]
+    facts = [(file.name, *_facts(file.stat())[: 2 if _is_touched(file) else 3]) for file in files]
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
+
+
+def _is_touched(file: Path) -> bool:
+    """Under root, SQLite sets the owner of a log even to read it, which moves its change time."""
+    return file.name.endswith("-wal") and hasattr(os, "geteuid") and os.geteuid() == 0
 
 
 def let_settle(files: Iterable[Path]) -> None:
@@ -30,7 +42,14 @@ def let_settle(files: Iterable[Path]) -> None:
 
 
 def digest_of(value: Any, follow_paths: bool = True) -> str:
-    """Of an object's data and code, and of the files that it names. The same in every process."""
+    """Of an object's data and code, and of the files that it names. The same in every process.
+
+    Objects are taken apart as `pickle` would. Libraries that hash a pickle cannot take a lambda or
+    follow a path to its file, which is most of what a dataset holds.
+
+    Raises:
+        Undigestible: if some part cannot be pickled, and is no known kind of handle.
+    """
     walk = _Walk(follow_paths)
     walk.add(value, 0)
     return walk.digest.hexdigest()[:32]
@@ -45,33 +64,42 @@ class _Walk:
         self.digest = hashlib.sha256()
         self._follow_paths = follow_paths
         self._open: set[int] = set()
+        self._done: dict[int, tuple[int, Any]] = {}  # the value keeps its id from being reused
 
     def add(self, value: Any, depth: int) -> None:
         if isinstance(value, (str, os.PathLike)):
             self._text(os.fspath(value))
             if self._follow_paths:
                 self._path(os.fspath(value))
-        elif isinstance(value, (numbers.Number, bytes, range, slice, np.generic)):
+        elif isinstance(value, (bytes, bytearray, memoryview)):
+            self._text(len(value))
+            self.digest.update(bytes(value))
+        elif value is None or isinstance(value, (numbers.Number, range, slice, np.generic)):
             self._text(value)
         elif isinstance(value, np.memmap) and value.filename:
             self.add((value.filename, value.shape, value.offset), depth)
         elif isinstance(value, np.ndarray) and not value.dtype.hasobject:
             self._text((value.shape, value.dtype))
             self.digest.update(np.ascontiguousarray(value).reshape(-1).view(np.uint8).data)
-        elif depth < _MAX_DEPTH and id(value) not in self._open:
+        elif depth == _MAX_DEPTH:
+            raise Undigestible("objects that are nested too deeply")
+        elif id(value) not in self._open and id(value) not in self._done:
             self._open.add(id(value))
             for part in self._parts(value):
                 self.add(part, depth + 1)
             self._open.remove(id(value))
+            self._text("]")
+        else:
+            self._text(self._done.get(id(value), (None,))[0])
 
     def _parts(self, value: Any) -> Iterable[Any]:
-        """What an object is made of. Handles and locks have no parts, like the None before them."""
+        """What an object is made of."""
         if isinstance(value, (list, tuple, np.ndarray)):
             self._text("[")
             return value.flat if isinstance(value, np.ndarray) else value
         if isinstance(value, (set, frozenset)):
             return sorted(digest_of(member, self._follow_paths) for member in value)
-        if isinstance(value, Mapping):
+        if isinstance(value, (dict, types.MappingProxyType)):
             return list(value.items())
         if isinstance(value, types.CodeType):
             self._text((value.co_code, value.co_names))
@@ -100,8 +128,8 @@ class _Walk:
             return [repr(value)]
         if isinstance(getattr(value, "_fingerprint", None), str):  # a Hugging Face dataset
             return [value._fingerprint]
-        state = getattr(value, "__dict__", None)
-        return [type(value), getattr(type(value), "__call__", None), state] if state else ()  # noqa: B004
+        self._done[id(value)] = len(self._done), value
+        return [type(value), getattr(type(value), "__call__", None), *_pickled_parts(value)]  # noqa: B004
 
     def _text(self, value: Any) -> None:
         self.digest.update(repr(value).encode("utf-8", "backslashreplace") + b"\0")
@@ -118,6 +146,33 @@ class _Walk:
                 self._text(_facts(os.stat(name)))
         except OSError:  # text that only looks like a path
             return
+
+
+def _pickled_parts(value: Any) -> list[Any]:
+    if type(value).__module__ in ("_thread", "threading", "multiprocessing.synchronize"):
+        return []  # a lock holds no data
+    if isinstance(value, (types.WrapperDescriptorType, types.MethodDescriptorType)):
+        return [value.__name__]
+    try:
+        reducer = copyreg.dispatch_table.get(type(value))
+        reduced = reducer(value) if reducer else value.__reduce_ex__(_PICKLE_PROTOCOL)
+    except Exception as error:
+        if name := _file_of(value):
+            return [name]
+        raise Undigestible(f"a {type(value).__name__}") from error
+    if isinstance(reduced, str):
+        return [reduced, getattr(value, "__wrapped__", None)]
+    _, arguments, *rest = reduced
+    return [arguments, *rest[:1], *(list(items or ()) for items in rest[1:3])]
+
+
+def _file_of(handle: Any) -> str | None:
+    """The path behind an open file, HDF5 object or LMDB environment."""
+    for find in (lambda: handle.file.filename, lambda: handle.path(), lambda: handle.name):
+        with contextlib.suppress(Exception):
+            if isinstance(name := find(), str) and os.path.exists(name):  # type: ignore[no-untyped-call]
+                return name
+    return None
 
 
 def _is_scratch(name: str) -> bool:

@@ -47,6 +47,21 @@ class Query:
         return cls(measure == "edges", cutoff, max_neighbors, column, tables, truth)
 
 
+class Note(NamedTuple):
+    """How sizes were read: the column, the unit, and what the user should be warned of."""
+
+    column: str | None = None
+    unit: str | None = None
+    doubts: tuple[str, ...] = ()
+
+
+class Reading(NamedTuple):
+    """What `Format.sizes` may return in place of the bare sizes."""
+
+    sizes: Any
+    note: Note = Note()
+
+
 class Structure(NamedTuple):
     positions: Any
     cell: Any
@@ -61,6 +76,7 @@ class Format:
         unit: what a size counts, if that is known.
         options: the fields of `Query` that it reads, besides those for edges.
         sorts_lists: its own dataset class sorts a list of files.
+        is_table: its libraries read a folder with all of its subfolders.
         guesses_spans: a span may fail though the file is sound, and cannot number its records.
         version: rises when the same file would give other sizes, which outdates indexes.
     """
@@ -70,6 +86,7 @@ class Format:
     unit: str | None = None
     options: tuple[str, ...] = ()
     sorts_lists = False
+    is_table = False
     guesses_spans = False
     version = "1"
 
@@ -87,6 +104,10 @@ class Format:
 
     def sizes(self, path: Path, query: Query, span: Span) -> Any:
         raise NotImplementedError
+
+    def doubts(self, path: Path, span: Span) -> tuple[str, ...]:
+        """Those of `sizes`, for a read of the structures."""
+        return ()
 
     def structures(self, path: Path, span: Span) -> Iterator[Structure]:
         """Only where the unit is atoms."""
@@ -111,8 +132,9 @@ def each_record(path: Path, records: Iterable[Any], read: Callable[[Any], _T]) -
             yield read(record)
         except Exception as error:
             raise PlanError(
-                f"{path}, record {record}: missing or damaged ({type(error).__name__}: {error}). "
-                "Restore the file from its source."
+                f"{path}, record {record}: missing or unreadable "
+                f"({type(error).__name__}: {error}). If its own library fails there too, restore "
+                "the file from its source."
             ) from error
 
 

@@ -85,14 +85,19 @@ class Journal:
         self._folder = target and target.with_name(f".{target.name}.parts")
 
     def get(self, name: str) -> dict[str, Ints] | None:
-        found = self._folder and read_if_sound(self._folder / name)
-        return {key: array.copy() for key, array in found[1].items()} if found else None
+        return (self.get_noted(name) or (None, None))[0]
 
-    def put(self, name: str, columns: Mapping[str, Ints]) -> None:
+    def get_noted(self, name: str) -> tuple[dict[str, Ints], Any] | None:
+        found = self._folder and read_if_sound(self._folder / name)
+        return (
+            ({key: a.copy() for key, a in found.arrays.items()}, found.content) if found else None
+        )
+
+    def put(self, name: str, columns: Mapping[str, Ints], note: Any = None) -> None:
         if self._folder:
             with contextlib.suppress(FileNotFoundError):  # another writer has just finished
                 self._folder.mkdir(exist_ok=True)
-                write(self._folder / name, None, {key: [array] for key, array in columns.items()})
+                write(self._folder / name, note, {key: [array] for key, array in columns.items()})
 
     def discard(self) -> None:
         if self._folder:

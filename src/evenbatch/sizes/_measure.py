@@ -1,6 +1,9 @@
 """Sizes from loading samples: a cached scan of all of them, or a spot check of a few."""
 
+import contextlib
 import functools
+import logging
+import warnings
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -14,11 +17,14 @@ from ..planning._columns import as_columns
 from ..planning._options import PLAIN
 from ..planning._random import derive, permuted
 from . import _index, _workers
-from ._digest import digest_of
+from ._digest import Undigestible, digest_of
 from ._protocols import Columns
+from ._random_state import is_generator, random_state_kept
+from ._recognising import measure_for
 
 Measure = Callable[[Any], Any]
 SPOTS = 8
+_log = logging.getLogger("evenbatch")
 _MAX_PARTS, _LEAST_PART = 512, 32
 
 
@@ -26,15 +32,51 @@ def measured(dataset: Any, measure: Measure, cache: bool | str, workers: int) ->
     """Every sample's sizes. One process scans, and those that share its cache folder wait."""
     if not len(dataset):
         raise PlanError("There are no samples: the dataset is empty.")
-    target = None
-    if cache:
-        key = cache if isinstance(cache, str) else _key(dataset, measure)
-        name = f"scan-{_index.name_of(key, len(dataset))}{_index.SUFFIX}"
-        target = _index.first_writable([_stored.cache_folder()]) / name
+    with random_state_kept(dataset):
+        first = functools.cache(lambda: dataset[0])
+        name = _cache_name(dataset, measure, cache, first)
+        # A warm cache is only read, so that ranks need not take turns, and it may be read-only.
+        found = name and _cached(_stored.cache_folder() / name, dataset, measure)
+        columns = found or _scanned(dataset, measure, _target(name), workers, found is None)
+        _warn_if_all_equal(columns, measure, first)
+    return columns
+
+
+def _cache_name(
+    dataset: Any, measure: Measure, cache: bool | str, first: Callable[[], Any]
+) -> str | None:
+    try:
+        key = cache and (cache if isinstance(cache, str) else _key(dataset, measure, first))
+    except (Undigestible, RecursionError) as error:
+        _log.info(
+            f"evenbatch: the scan is not cached, since the dataset or measure holds {error}. "
+            "To cache it, pass cache='a-name', and change the name when the data changes."
+        )
+        return None
+    return f"scan-{_index.name_of(key, len(dataset))}{_index.SUFFIX}" if key else None
+
+
+def _target(name: str | None) -> Path | None:
+    try:
+        return _index.first_writable([_stored.cache_folder()]) / name if name else None
+    except PlanError as error:
+        warnings.warn(f"{error} Until then, or with cache=False, every run scans.", stacklevel=4)
+        return None
+
+
+def _cached(path: Path, dataset: Any, measure: Measure) -> Columns | None:
+    """None if there is no such scan, and nothing if it is stale."""
+    if not (found := _index.read_if_sound(path)):
+        return None
+    return {} if first_mismatch(dataset, found.arrays, measure, SPOTS) else found.arrays
+
+
+def _scanned(
+    dataset: Any, measure: Measure, target: Path | None, workers: int, may_appear: bool
+) -> Columns:
     with _index.sole_writer(target):
-        found = _index.read_if_sound(target) if target else None
-        if found and not first_mismatch(dataset, found[1], measure, SPOTS):
-            return found[1]
+        if target and may_appear and (found := _index.read_if_sound(target)):
+            return found.arrays  # another process has just scanned and checked it
         columns = _scan(dataset, measure, target, workers)
         _index.Journal(target).discard()
         if mismatch := first_mismatch(dataset, columns, measure, SPOTS):
@@ -46,6 +88,29 @@ def measured(dataset: Any, measure: Measure, cache: bool | str, workers: int) ->
             content: Any = {"query": None, "files": []}
             _index.write(target, content, {name: [sizes] for name, sizes in columns.items()})
         return columns
+
+
+def _warn_if_all_equal(columns: Columns, measure: Measure, first: Callable[[], Any]) -> None:
+    """As when `len` counts the keys of a dict, or the attributes of a graph."""
+    varies = any(sizes.min() < sizes.max() for sizes in columns.values())
+    if len(next(iter(columns.values()))) < 2 or (varies and measure is not len):
+        return
+    sample = first()
+    counts_keys = measure is len and (isinstance(sample, Mapping) or hasattr(sample, "num_nodes"))
+    if counts_keys or not varies:
+        fact = (
+            "counts each sample's fields"
+            if varies
+            else f"gives every sample the size {next(iter(columns.values()))[0]}"
+        )
+        better = measure_for(sample)
+        advice = (
+            f"Try measure={better}." if better not in (None, "len") else "Check what it counts."
+        )
+        warnings.warn(
+            f"measure {fact}. {advice} If that is right, pass the sizes as an array instead.",
+            stacklevel=4,
+        )
 
 
 def first_mismatch(dataset: Any, columns: Columns, measure: Measure, spots: int) -> str | None:
@@ -67,32 +132,35 @@ def first_mismatch(dataset: Any, columns: Columns, measure: Measure, spots: int)
     return None
 
 
-def usual_size(sample: Any) -> Any:
-    """The size of a sample of PyG, fairchem, metatrain or Hugging Face, or else its length."""
-    if getattr(sample, "num_nodes", None) is not None:
-        return {"nodes": int(sample.num_nodes), "edges": int(getattr(sample, "num_edges", 0))}
-    if hasattr(sample, "natoms"):
-        return int(sample.natoms)
-    if isinstance(sample, Mapping):
-        return len(sample["input_ids"])
-    sample = getattr(sample, "system", sample)
-    return len(sample[0] if isinstance(sample, tuple) else sample)
-
-
-def _key(dataset: Any, measure: Measure) -> list[str]:
-    """Of the code and the data, less what loading a sample changes, such as counters and caches."""
-
-    def parts() -> dict[str, str]:
-        state = getattr(dataset, "__dict__", None) or {}
-        if isinstance(dataset, (list, tuple)) or "_fingerprint" in state or not state:
-            state = {"": dataset}
-        return {name: digest_of(value) for name, value in {**state, "measure": measure}.items()}
-
-    before = parts()
-    _measure_one(dataset, measure, 0)
-    steady = sorted(f"{name}={digest}" for name, digest in parts().items() & before.items())
+def _key(dataset: Any, measure: Measure, first: Callable[[], Any]) -> list[str]:
+    """Of the code and the data, less the counters, caches and handles that a load changes."""
+    state = getattr(dataset, "__dict__", None) or {}
+    has_slots = any(getattr(kind, "__slots__", None) for kind in type(dataset).__mro__)
+    if (
+        isinstance(dataset, (list, tuple, dict))
+        or "_fingerprint" in state
+        or has_slots
+        or not state
+    ):
+        state = {"": dataset}
+    before = {name: digest_of(value) for name, value in {**state, "measure": measure}.items()}
+    scratch = [name for name, value in state.items() if _may_be_scratch(value)]
+    with contextlib.suppress(Exception):  # the scan will name what fails
+        measure(first())
+    for name in scratch:
+        try:
+            if digest_of(state.get(name)) != before[name]:
+                del before[name]
+        except Undigestible:
+            del before[name]
     code = [type(dataset), type(dataset).__getitem__, getattr(measure, "__code__", None)]
-    return [digest_of(code), *steady]
+    return [digest_of(code), *sorted(f"{name}={digest}" for name, digest in before.items())]
+
+
+def _may_be_scratch(value: Any) -> bool:
+    """Whether it holds too little to be data that a later edit could change."""
+    empty = isinstance(value, (list, dict, set)) and not value
+    return value is None or empty or isinstance(value, (int, float)) or is_generator(value)
 
 
 def _scan(dataset: Any, measure: Measure, target: Path | None, workers: int) -> Columns:

@@ -17,6 +17,9 @@ from .._errors import PlanError
 from ..planning._arrays import Ints
 from ..planning._columns import as_column, as_columns
 from ..planning._options import PLAIN
+from ._columns import NoColumn
+from ._format import Note
+from ._recognising import edges_of, is_sparse
 from .formats._arrow import column_sizes
 from .formats._graphnet import pulses_in_chunks, pulses_in_database
 
@@ -27,12 +30,14 @@ _METHODS = ("data_sizes", "get_metadata", "get_all_atom_counts", "get_num_atoms"
 class NoSizes(PlanError):
     """The dataset does not know its sizes."""
 
-    def __init__(self, dataset: Any, reason: str = "") -> None:
+    def __init__(self, dataset: Any, reason: str = "", measure: str | None = None) -> None:
+        self.reason = reason
         super().__init__(
             f"{type(dataset).__name__} does not give its samples' sizes{reason}. Supply them:\n"
             "  1. as an array: DistributedBatchSampler(evenbatch.read_sizes(path), ...)\n"
             "  2. from the dataset: def data_sizes(self, indices): return self.sizes[indices]\n"
-            "  3. by a cached scan: DistributedBatchSampler(dataset, measure=len, ...)"
+            "  3. by a cached scan: DistributedBatchSampler(dataset, "
+            f"measure={measure or 'a_function_from_a_sample_to_its_size'}, ...)"
         )
 
     def __reduce__(self) -> Any:
@@ -51,8 +56,10 @@ def is_sizes(value: Any) -> bool:
     return has(value, "__array__")
 
 
-def stored_sizes(dataset: Any, column: str | None, indices: Ints | None = None) -> Columns:
-    """The sizes of the samples at `indices`, or of all."""
+def stored_sizes(
+    dataset: Any, column: str | None, notes: list[Note], indices: Ints | None = None
+) -> Columns:
+    """The sizes of the samples at `indices`, or of all. `notes` gets how they were found."""
     if is_sizes(dataset):
         return _at(as_columns(dataset), indices)
     if not hasattr(type(dataset), "__len__") or is_a(dataset, "datasets", "DatasetDict"):
@@ -62,6 +69,7 @@ def stored_sizes(dataset: Any, column: str | None, indices: Ints | None = None) 
         )
     wanted = np.arange(len(dataset)) if indices is None else indices
     if has(dataset, "data_sizes"):
+        notes.append(Note(unit="from data_sizes"))
         return _answer(dataset, "data_sizes", dataset.data_sizes(wanted), len(wanted))
     # Wrappers go before the methods that they inherit, which often describe their parent.
     if is_a(dataset, "torch.utils.data", "Subset"):
@@ -69,17 +77,20 @@ def stored_sizes(dataset: Any, column: str | None, indices: Ints | None = None) 
         count = len(dataset.dataset)
         if len(mapping) != len(dataset) or ((mapping >= count) | (mapping < -count)).any():
             raise PlanError(f"A Subset has indices outside its {count:,} samples. Correct them.")
-        return stored_sizes(dataset.dataset, column, mapping[wanted] % max(count, 1))
+        return stored_sizes(dataset.dataset, column, notes, mapping[wanted] % max(count, 1))
     if is_concatenation(dataset):
-        return _concatenated(dataset, column, wanted)
+        return _concatenated(dataset, column, notes, wanted)
     if is_a(dataset, "datasets", "Dataset"):
-        return _at({PLAIN: _hugging_face(dataset, column)}, indices)
+        return _at({PLAIN: _hugging_face(dataset, column, notes)}, indices)
     if is_a(dataset, "torch_geometric.data", "InMemoryDataset"):
+        notes.append(Note(unit="nodes and edges"))
         return _at(_graphs(dataset), indices)
     if any(
         is_a(dataset, "graphnet.data.dataset", kind) for kind in ("SQLiteDataset", "ParquetDataset")
     ):
+        notes.append(Note(unit="pulses"))
         return _at(_answer(dataset, "(pulses)", _pulses(dataset), len(dataset)), indices)
+    notes.append(Note(unit="atoms"))
     if has(dataset, "get_metadata"):
         return fairchem_atoms(dataset, wanted)
     try:
@@ -153,7 +164,7 @@ def _at(columns: Columns, indices: Ints | None) -> Columns:
     return columns if indices is None else {name: c[indices] for name, c in columns.items()}
 
 
-def _concatenated(dataset: Any, column: str | None, wanted: Ints) -> Columns:
+def _concatenated(dataset: Any, column: str | None, notes: list[Note], wanted: Ints) -> Columns:
     ends = np.asarray(dataset.cumulative_sizes, np.int64)
     part_of = np.searchsorted(ends, wanted, side="right")
     order = np.argsort(part_of, kind="stable")
@@ -162,7 +173,7 @@ def _concatenated(dataset: Any, column: str | None, wanted: Ints) -> Columns:
     for part, start, place in zip(dataset.datasets, [0, *ends], places, strict=False):
         if len(place):
             # fairchem's kind repeats its small parts.
-            columns = stored_sizes(part, column, (wanted[place] - start) % len(part))
+            columns = stored_sizes(part, column, notes, (wanted[place] - start) % len(part))
             result = result or {name: np.empty(len(wanted), np.int64) for name in columns}
             if list(columns) != list(result):
                 raise PlanError(
@@ -174,12 +185,19 @@ def _concatenated(dataset: Any, column: str | None, wanted: Ints) -> Columns:
     return result or {PLAIN: np.empty(0, np.int64)}
 
 
-def _hugging_face(dataset: Any, column: str | None) -> Ints:
-    table = dataset.data.table
-    if column is None and "length" in table.column_names:  # the Trainer's convention
-        column = "length"
+def _hugging_face(dataset: Any, column: str | None, notes: list[Note]) -> Ints:
+    table, transformed = dataset.data.table, dataset.format["type"] == "custom"
+    if transformed and column is not None and column not in table.column_names:
+        raise NoSizes(dataset, f" (it stores no column {column!r})")
     rows = None if dataset._indices is None else dataset._indices.column(0).to_numpy()
-    sizes = column_sizes("The dataset", table.schema, column, lambda name: table[name].chunks, rows)
+    try:
+        sizes, note = column_sizes(
+            "The dataset", table.schema, column, lambda name: table[name].chunks, rows
+        )
+    except NoColumn as error:
+        advice = " Or pass column='input_ids' to measure them through the dataset's transform."
+        raise PlanError(f"{error}{advice * transformed}") from None
+    notes.append(note)
     return as_column(sizes, "The dataset's sizes")
 
 
@@ -194,7 +212,7 @@ def _graphs(dataset: Any) -> Columns:
     data, slices = dataset._data, dataset.slices
     totals: dict[str, Any]
     if slices is None:  # a single graph is stored whole
-        totals = {"nodes": np.array([data.num_nodes]), "edges": np.array([data.num_edges])}
+        totals = {"nodes": np.array([data.num_nodes]), "edges": np.array([edges_of(data)])}
     else:
 
         def sliced(store: Any) -> Any:
@@ -202,7 +220,10 @@ def _graphs(dataset: Any) -> Columns:
 
         totals = {"nodes": sum(_nodes(dataset, store, sliced(store)) for store in data.node_stores)}
         edges = [sliced(s)["edge_index"] for s in data.edge_stores if "edge_index" in sliced(s)]
-        if edges:
+        stored = data.edge_stores[0].get("edge_index") if edges else None
+        if isinstance(stored, list) or is_sparse(stored):  # its slices do not count edges
+            totals["edges"] = np.array([edges_of(dataset.get(i)) for i in range(dataset.len())])
+        elif edges:
             totals["edges"] = sum(np.diff(ends.numpy()) for ends in edges)
     picked = np.asarray(dataset.indices(), np.int64)
     return as_columns({name: total[picked] for name, total in totals.items()}, "graph sizes")

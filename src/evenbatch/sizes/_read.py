@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from .. import _stored, _writing
 from .._checksums import verify
@@ -20,8 +19,9 @@ from ..planning._sorting import cores
 from . import _index, _registry, _workers
 from ._digest import identity
 from ._format import Format, Query
-from ._scan import Scan, Scanned
-from ._sources import items_in, paths_in
+from ._notes import describe, warn_of_doubts
+from ._scan import Scan, Scanned, notes_in
+from ._sources import items_in, names_in
 from .formats._lmdb import AlreadyOpen
 
 Source = str | os.PathLike[str]
@@ -33,16 +33,18 @@ def read_sizes(
     cutoff: float | None = None,
     *,
     max_neighbors: int | None = None,
-    column: str | None = None,
+    column: str | Sequence[str] | None = None,
     table: str | Sequence[str] | None = None,
     truth_table: str | None = None,
     format: str | None = None,
+    order: str | None = None,
     index: bool | Source = False,
     workers: int | None = None,
     ray: str | None = None,
-) -> NDArray[np.int64]:
+) -> Any:
     """One size a sample, in the order in which the format's own dataset class indexes them.
 
+    The result is an int64 array, or for several columns a dict of them by name.
     Files are only read. Whatever an index holds for files that have not changed is taken from
     there, and if it holds everything, the result is a read-only map of it.
 
@@ -51,10 +53,13 @@ def read_sizes(
         measure: "edges" counts directed neighbour pairs. By default, the format's own unit.
         cutoff: with "edges", the distance below which atoms are neighbours.
         max_neighbors: with "edges", the most that count for one atom.
-        column: of a table, where several fit.
+        column: of a table, or a list of several. By default, one with a known name.
         table: GraphNeT's pulse table, or several to add up, where several fit.
         truth_table: GraphNeT's truth table, where several fit.
         format: the name of the format, where the suffix does not tell.
+        order: of several files: "given" keeps a list's order and sorts a folder's names as text,
+            "natural" sorts those by their numbers, and "fairchem" sorts the list too. By default,
+            as the format's own library does, with a warning where libraries differ.
         index: store the result: True for the usual place, or a path.
         workers: processes to scan with. By default, one for each core.
         ray: the address of a Ray cluster to scan on.
@@ -63,7 +68,41 @@ def read_sizes(
         PlanError: if a file is missing, cut off, ambiguous or of no known format.
     """
     given = dict(locals())
-    return joined(scanned(**given, lazily=True).pieces, np.int64)
+    return described_sizes(**given, lazily=True, dtype=np.int64)[0]
+
+
+def described_sizes(source: Any, dtype: Any = None, **options: Any) -> tuple[Any, str]:
+    """`read_sizes`, and a line that says what was read. Options are those of `scanned`."""
+    scans = {
+        name: scanned(source, **options | {"column": name})
+        for name in columns_in(options.get("column"), options.get("index"))
+    }
+    sizes = {name: joined(found.pieces, dtype) for name, found in scans.items()}
+    words = describe(
+        shown(source), [note for found in scans.values() for note in found.notes.values()]
+    )
+    several = not (options.get("column") is None or isinstance(options["column"], str))
+    return sizes if several else next(iter(sizes.values())), words
+
+
+def columns_in(column: Any, index: Any = None) -> list[Any]:
+    """The names in the argument `column`, or else None alone."""
+    if column is None or isinstance(column, str):
+        return [column]
+    if (
+        not isinstance(column, (list, tuple))
+        or not column
+        or not all(isinstance(n, str) for n in column)
+    ):
+        raise PlanError(f"column must be a name or a list of names, not {column!r:.60}.")
+    if len(column) > 1 and index not in (None, True, False):
+        raise PlanError("A named index holds one column. Pass index=True, or read them one by one.")
+    return list(column)
+
+
+def shown(source: Any) -> str:
+    first, *others = names_in(source)
+    return first + f" and {len(others):,} more" * bool(others)
 
 
 def scanned(source: Any, **options: Any) -> Scanned:
@@ -77,6 +116,7 @@ def scanned(source: Any, **options: Any) -> Scanned:
         found = _workers.in_new_interpreter(functools.partial(_scanned, source, options))
     if not any(piece[start : start + 4096].any() for piece, start in _stretches(found.pieces)):
         warn_all_zero(source)
+    warn_of_doubts(found.notes.items())
     return found
 
 
@@ -105,13 +145,16 @@ def _scanned(source: Any, options: dict[str, Any]) -> Scanned:
     asked = ("measure", "cutoff", "max_neighbors", "column", "table", "truth_table")
     query = Query.checked(*map(get, asked))
     workers = cores() if get("workers") is None else whole("workers", get("workers"), 1)
-    paths = paths_in(source)
+    names = names_in(source)
+    paths = [Path(name) for name in names]
     with _registry.explained(source, "a source of sizes"):
         if all(_is_index(path) for path in paths):
-            return Scanned(
-                [_open_index(path, query, not get("lazily")) for path in paths], paths[0], 0
-            )
-    items = items_in(paths, get("format"))
+            opened = [_open_index(path, query, not get("lazily")) for path in paths]
+            notes = {
+                name: note for index in opened for name, note in notes_in(index.content).items()
+            }
+            return Scanned([index.arrays[PLAIN] for index in opened], paths[0], 0, notes)
+    items = items_in(names, get("format"), get("order"))
     for form, path in {item.format: item.path for item in items}.items():
         _check_fits(path, form, query, get("measure"))
     scan, target = Scan(paths, items, query, get("format")), get("index") or None
@@ -130,9 +173,10 @@ def _is_index(path: Path) -> bool:
     return path.is_file() and (path.suffix == _index.SUFFIX or _stored.is_stored(path))
 
 
-def _open_index(path: Path, query: Query, in_full: bool) -> Ints:
+def _open_index(path: Path, query: Query, in_full: bool) -> _stored.Stored:
     """An index given by name. Its files need not be there, but those that are must be the same."""
-    content, arrays, _ = index = _index.read(path, in_full)
+    index = _index.read(path, in_full)
+    content = index.content
     stored = content["query"]
     if query != Query() and _index.name_of(stored) != _index.name_of(vars(query)):
         raise PlanError(f"{path} was made for {stored}. Read the data itself for anything else.")
@@ -142,7 +186,7 @@ def _open_index(path: Path, query: Query, in_full: bool) -> Ints:
             raise PlanError(f"{path} is stale: {name} has changed. Run `evenbatch index` again.")
     if doubt := _doubt(index):
         warnings.warn(f"{path} may be wrong: {doubt}. Run `evenbatch index` again.", stacklevel=2)
-    return arrays[PLAIN]
+    return index
 
 
 def _doubt(index: _stored.Stored) -> str | None:
@@ -153,7 +197,7 @@ def _doubt(index: _stored.Stored) -> str | None:
     now = [name for name in then if os.path.exists(name)]
     with contextlib.suppress(PlanError), warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        if paths := [Path(name) for name in index.content.get("paths", ())]:
+        if paths := index.content.get("paths"):
             now = [str(item.path.resolve()) for item in items_in(paths, index.content["format"])]
     if not now:  # the index was copied to a machine without the data
         return None

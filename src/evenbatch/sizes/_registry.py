@@ -1,6 +1,7 @@
 """The known formats, and which one a path has."""
 
 import contextlib
+import secrets
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 from numpy.typing import ArrayLike
 
 from .._errors import PlanError
-from ._digest import digest_of
+from ._digest import Undigestible, digest_of
 from ._format import Format, Query, Span
 from .formats._arrow import Arrow, Parquet
 from .formats._ase_db import AseDatabase
@@ -23,12 +24,13 @@ from .formats._mace import MaceHdf5
 from .formats._metatrain import MetatrainMemmap, MetatrainZip
 from .formats._numpy import FairchemMetadata, Npy, Npz
 from .formats._ocp import OcpLmdb
+from .formats._qm9 import Qm9Xyz
 from .formats._xyz import Xyz
 
 _COMPRESSED = (".gz", ".bz2", ".xz")
 # Where a suffix is shared, the first format that claims the content has it.
 _FORMATS: list[Format] = [
-    *(Xyz(), AseDatabase(), AseTrajectory(), AseLmdb(), OcpLmdb(), MaceHdf5()),
+    *(Qm9Xyz(), Xyz(), AseDatabase(), AseTrajectory(), AseLmdb(), OcpLmdb(), MaceHdf5()),
     *(MetatrainZip(), MetatrainMemmap(), GraphnetSqlite(), GraphnetParquet(), Fasta()),
     *(Npy(), FairchemMetadata(), Npz(), Parquet(), Arrow(), Json(), Csv()),
 ]
@@ -59,7 +61,10 @@ class _Custom(Format):
     def __init__(self, name: str, read: Any, suffixes: tuple[str, ...], claims: Any) -> None:
         self.name, self._read, self._claims = name, read, claims
         self.suffixes = tuple(map(str.lower, suffixes))
-        self.version = digest_of(read, follow_paths=False)
+        try:
+            self.version = digest_of(read, follow_paths=False)
+        except Undigestible:  # then no earlier index is trusted
+            self.version = secrets.token_hex(16)
 
     def claims(self, path: Path) -> bool:
         return self._claims is None or bool(self._claims(path))
@@ -114,5 +119,5 @@ def explained(path: object, expected: str) -> Iterator[None]:
     except Exception as error:
         raise PlanError(
             f"{path} cannot be read as {expected}: {str(error).strip() or type(error).__name__}. "
-            "If it is cut off or damaged, copy it again; if it has another format, pass format=."
+            "Check that its own library opens it; if it has another format, pass format=."
         ) from error

@@ -15,7 +15,7 @@ from ..planning._options import PLAIN
 from . import _index, _workers
 from ._digest import identity, let_settle
 from ._edges import count_edges
-from ._format import Query, Span
+from ._format import Note, Query, Reading, Span
 from ._registry import explained
 from ._sources import Item
 
@@ -23,11 +23,15 @@ _WORTH_WORKERS = 8 << 20  # bytes
 
 
 class Scanned(NamedTuple):
-    """The sizes in pieces, the index that holds them if any does, and how many files were read."""
+    """The sizes in pieces, the index that holds them if any does, and how many files were read.
+
+    `notes` say how each file was read.
+    """
 
     pieces: list[Ints]
     stored: Path | None
     read: int
+    notes: dict[str, Note]
 
 
 class Scan:
@@ -49,9 +53,9 @@ class Scan:
     def current_index(self, in_full: bool, newest: bool) -> Scanned | None:
         """The index of exactly these files as they are now. If `newest`, of today's format."""
         keys = self._keys()
-        for path, entries, sizes in self._indexes(None, in_full, newest):
+        for path, entries, sizes, notes in self._indexes(None, in_full, newest):
             if [entry[:3] for entry in entries] == keys:
-                return Scanned([sizes], path, 0)
+                return Scanned([sizes], path, 0, notes)
         return None
 
     def run(self, target: Path | None, workers: int, ray: str | None) -> Scanned:
@@ -60,12 +64,14 @@ class Scan:
             if target:
                 let_settle(file for path, form in self._items for file in form.files(path))
             keys, known = self._keys(), {}
-            for path, entries, sizes in self._indexes(target, True, target is not None):
+            for path, entries, sizes, notes in self._indexes(target, True, target is not None):
                 if path == target and [entry[:3] for entry in entries] == keys:
-                    return Scanned([sizes], path, 0)
+                    return Scanned([sizes], path, 0, notes)
                 ends = np.cumsum([entry[3] for entry in entries]).tolist()
                 for entry, end in zip(entries, ends, strict=True):
-                    known[tuple(entry[:3])] = [sizes[end - entry[3] : end]]
+                    known[tuple(entry[:3])] = [
+                        Reading(sizes[end - entry[3] : end], notes[entry[0]])
+                    ]
             wanted = dict(zip(map(tuple, keys), self._items, strict=True))
             missing = {key: item for key, item in wanted.items() if key not in known}
             journal = _index.Journal(target)
@@ -75,16 +81,22 @@ class Scan:
                     raise PlanError(
                         f"{key[0]} changed while it was read. Try again once it is whole."
                     )
-            pieces = [piece for key in keys for piece in known[tuple(key)]]
+            pieces = [piece for key in keys for piece, _ in known[tuple(key)]]
+            notes = {key[0]: known[tuple(key)][0].note for key in keys}
             if not sum(map(len, pieces)):
                 raise PlanError(f"{self._items[0].path} holds no samples. Check the path.")
             if target:
-                files = [[*key, sum(map(len, known[tuple(key)]))] for key in keys]
-                content = {"query": dataclasses.asdict(self._query), "files": files, **self._source}
+                files = [[*key, sum(len(piece) for piece, _ in known[tuple(key)])] for key in keys]
+                content: dict[str, Any] = {
+                    "query": dataclasses.asdict(self._query),
+                    "files": files,
+                    **self._source,
+                }
+                content["notes"] = [notes[key[0]] for key in keys]
                 _index.write(target, content, {PLAIN: pieces})
                 journal.discard()
                 pieces = [_index.read(target).arrays[PLAIN]]
-            return Scanned(pieces, target, len(missing))
+            return Scanned(pieces, target, len(missing), notes)
 
     def _keys(self) -> list[list[str]]:
         return [
@@ -94,7 +106,7 @@ class Scan:
 
     def _indexes(
         self, target: Path | None, in_full: bool, newest: bool
-    ) -> Iterator[tuple[Path, list[Any], Ints]]:
+    ) -> Iterator[tuple[Path, list[Any], Ints, dict[str, Note]]]:
         """Every index for this query near the data or in the cache, the likeliest first."""
         paths = [p for folder in self._folders for p in folder.glob(f"{self._prefix}-*")]
         paths.sort(key=lambda path: path.stem != self._name)
@@ -103,11 +115,11 @@ class Scan:
             if found and newest and found.version < _index.VERSION:
                 continue
             if found and found[0] and _index.name_of(found[0].get("query")) == self._prefix:
-                yield path, found[0]["files"], found[1][PLAIN]
+                yield path, found[0]["files"], found[1][PLAIN], notes_in(found[0])
 
     def _read(
         self, items: dict[Any, Item], journal: _index.Journal, workers: int, ray: str | None
-    ) -> dict[Any, list[Ints]]:
+    ) -> dict[Any, list[Reading]]:
         spans = {}
         for key, (path, form) in items.items():
             with explained(path, form.name):
@@ -119,7 +131,12 @@ class Scan:
             for key in items
             for span in spans[key]
         }
-        done = {part: found[PLAIN] for part, name in names.items() if (found := journal.get(name))}
+        journaled = {part: journal.get_noted(name) for part, name in names.items()}
+        done = {
+            part: Reading(found[0][PLAIN], _note(found[1]))
+            for part, found in journaled.items()
+            if found
+        }
         todo = [part for part in names if part not in done]
         size = sum(
             file.stat().st_size for path, form in items.values() for file in form.files(path)
@@ -128,11 +145,11 @@ class Scan:
             workers = 1
         tasks = [functools.partial(_attempt, items[key], self._query, span) for key, span in todo]
         with _workers.progress(len(todo), "part", always=False) as advance:
-            for number, sizes in _workers.run(tasks, workers, ray):
-                if sizes is not None:
-                    done[todo[number]] = sizes
+            for number, reading in _workers.run(tasks, workers, ray):
+                if reading is not None:
+                    done[todo[number]] = reading
                     if len(names) > 1:
-                        journal.put(names[todo[number]], {PLAIN: sizes})
+                        journal.put(names[todo[number]], {PLAIN: reading.sizes}, reading.note)
                 advance(1)
         return {
             key: [done[key, span] for span in spans[key]]
@@ -142,7 +159,17 @@ class Scan:
         }
 
 
-def _attempt(item: Item, query: Query, span: Span) -> Ints | None:
+def notes_in(content: dict[str, Any]) -> dict[str, Note]:
+    """Those that an index has kept, so that reading it warns as reading the files would."""
+    notes = content.get("notes") or [None] * len(content["files"])
+    return {entry[0]: _note(note) for entry, note in zip(content["files"], notes, strict=True)}
+
+
+def _note(stored: Any) -> Note:
+    return Note(stored[0], stored[1], tuple(stored[2])) if stored else Note()
+
+
+def _attempt(item: Item, query: Query, span: Span) -> Reading | None:
     """None if a span fails: only a read from the start can tell the line, or that it was sound."""
     try:
         return _read_part(item, query, span)
@@ -152,12 +179,14 @@ def _attempt(item: Item, query: Query, span: Span) -> Ints | None:
         return None
 
 
-def _read_part(item: Item, query: Query, span: Span) -> Ints:
+def _read_part(item: Item, query: Query, span: Span) -> Reading:
     path, form = item
     first = span[0] if span and not form.guesses_spans else 0
     with explained(path, form.name):
         if not query.edges:
-            return as_column(form.sizes(path, query, span), f"{path}")
+            found = form.sizes(path, query, span)
+            sizes, note = found if isinstance(found, Reading) else Reading(found)
+            return Reading(as_column(sizes, f"{path}"), note._replace(unit=note.unit or form.unit))
         counts: list[int] = []
         try:
             for edges in count_edges(form.structures(path, span), query):
@@ -169,4 +198,8 @@ def _read_part(item: Item, query: Query, span: Span) -> Ints:
                 f"{path}, record {first + len(counts):,}: its edges cannot be counted: {error}. "
                 "Correct or remove that structure."
             ) from error
-        return as_column(counts, f"{path}")
+        # Whatever makes the count of structures doubtful holds for their edges too.
+        doubts = form.doubts(path, span)
+        return Reading(
+            as_column(counts, f"{path}"), Note(None, f"edges under {query.cutoff:g}", doubts)
+        )

@@ -66,6 +66,20 @@ def progress(total: int, unit: str, always: bool) -> Iterator[Callable[[int], An
         yield bar.update
 
 
+@contextlib.contextmanager
+def counting(unit: str, task: str, quiet: bool) -> Iterator[Callable[[int], Any]]:
+    """A function that advances a counter on stderr, for work of unknown length."""
+    try:
+        from tqdm import tqdm
+    except ImportError:
+        if not quiet:
+            print(f"evenbatch: {task} (pip install tqdm for a counter)", file=sys.stderr)
+        yield lambda _: None
+        return
+    with tqdm(unit=f" {unit}s", desc=f"evenbatch: {task}", mininterval=0.5, disable=quiet) as bar:
+        yield bar.update
+
+
 def _on_cores(tasks: Sequence[Task], workers: int) -> Iterator[tuple[int, Any]]:
     before = set(multiprocessing.active_children())
     pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _adopt, (tasks,))

@@ -8,14 +8,15 @@ import numpy as np
 
 from ..._errors import PlanError
 from ..._extras import need
-from .._columns import pick
-from .._format import Format, Query, Span, starts_with
+from .._columns import Choice, Kind
+from .._format import Format, Query, Reading, Span, starts_with
 
 _END_OF_STREAM = b"\xff" * 4 + bytes(4)
 
 
 class Parquet(Format):
     name, suffixes, options = "parquet", (".parquet", ".pq"), ("column",)
+    is_table, version = True, "2"
 
     def sizes(self, path: Path, query: Query, span: Span) -> Any:
         with need("pyarrow.parquet", "Reading Parquet", "arrow").ParquetFile(path) as file:
@@ -29,6 +30,7 @@ class Parquet(Format):
 
 class Arrow(Format):
     name, suffixes, options = "arrow", (".arrow", ".feather", ".ipc", ".arrows"), ("column",)
+    is_table, version = True, "2"
 
     def sizes(self, path: Path, query: Query, span: Span) -> Any:
         pyarrow = need("pyarrow", "Reading Arrow", "arrow")
@@ -49,7 +51,7 @@ def column_sizes(
     asked: str | None,
     pieces: Callable[[str], Iterable[Any]],
     rows: Any = None,
-) -> Any:
+) -> Reading:
     """The sizes in a table whose columns come piece by piece: in all rows, or in `rows`."""
     compute, types = (need(f"pyarrow.{part}", "Reading Arrow") for part in ("compute", "types"))
 
@@ -69,8 +71,19 @@ def column_sizes(
             raise PlanError(f"{source}, record {row:,}: {name!r} is null. Fill or remove it.")
         return sizes
 
-    fit = [field.name for field in schema if types.is_integer(field.type) or is_list(field.type)]
-    if not fit and asked is None:  # pandas stores whole numbers as floats once one was missing
-        floats = [field.name for field in schema if types.is_floating(field.type)]
-        fit = [name for name in floats if (read(name) % 1 == 0).all()]
-    return pick(source, schema.names, fit, asked, read)
+    def is_record(kind: Any) -> bool:
+        named = "json" in getattr(kind, "extension_name", "")
+        return bool(named or types.is_struct(kind) or types.is_map(kind))
+
+    def kind_of(name: str, kind: Any) -> Kind:
+        kind = getattr(kind, "storage_type", kind)
+        if is_list(kind):
+            return Kind.RECORDS if is_record(kind.value_type) else Kind.LISTS
+        if not types.is_floating(kind):
+            return Kind.NUMBERS if types.is_integer(kind) else Kind.OTHER
+        first = next(iter(pieces(name)), None)
+        values = np.empty(0) if first is None else first.to_numpy(zero_copy_only=False)
+        return Kind.FRACTIONS if (values % 1 > 0).any() else Kind.WHOLE_FLOATS
+
+    kinds = {field.name: kind_of(field.name, field.type) for field in schema}
+    return Choice(source, kinds, asked).reading(read)

@@ -9,6 +9,7 @@ from .._format import Format, Query, Span
 from .._text import blocks
 
 _RESIDUES = bytes([*range(65, 91), *range(97, 123), *b"*-."])
+_BETWEEN = b" \t\x0b\x0c:"  # a colon separates the chains of a complex
 
 
 class Fasta(Format):
@@ -25,7 +26,7 @@ class Fasta(Format):
                 header = number
             elif line and not line.startswith((b";", b"#")):
                 other = line.translate(None, _RESIDUES)
-                if not sizes or other.strip():
+                if not sizes or other.translate(None, _BETWEEN):
                     raise PlanError(
                         f"{path}, line {number:,}: expected {'residues or ' * bool(sizes)}a '>' "
                         f"header, but found {line[:60].decode(errors='replace')!r}. Correct it."

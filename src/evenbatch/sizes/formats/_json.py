@@ -1,19 +1,19 @@
 """JSON and JSON Lines: audio manifests, a column of records, numbers, or ASE's JSON database."""
 
+import collections
 import itertools
 import json
-import math
 from array import array
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from ..._errors import PlanError
-from ...planning._columns import MAX_SIZE
-from .._columns import agreed, columns_to_read, pick
-from .._format import Format, Query, Span
+from ...planning._options import MAX_SIZE
+from .._columns import FRAMES, UNNAMED, Choice, Kind, frames, is_sequence_name
+from .._format import Format, Note, Query, Reading, Span
 from .._text import lines
 from ._aselmdb import json_array
 
@@ -21,46 +21,89 @@ MAX_HISTOGRAM = 1 << 32
 _LOOKAHEAD = 100  # records that decide which columns fit
 _MANIFEST_KEYS = {"audio_filepath", "audio_file", "sampling_rate", "supervisions", "recording_id"}
 
+Placed = tuple[str, Any]
+
 
 class Json(Format):
     name, suffixes, options = "json", (".json", ".jsonl", ".ndjson"), ("column",)
+    is_table, version = True, "2"
 
     def sizes(self, path: Path, query: Query, span: Span) -> Any:
         records = _records(path)
         head = list(itertools.islice(records, _LOOKAHEAD))
-        if len(head) == 1 and ".json" in map(str.lower, path.suffixes):
-            whole = head[0][1]
-            if isinstance(whole, dict) and (found := _document(path, whole, query)) is not None:
+        whole = head[0][1] if len(head) == 1 else None
+        if isinstance(whole, dict) and ".json" in map(str.lower, path.suffixes):
+            if (found := _document(path, whole, query)) is not None:
                 return found
-        if len(head) == 1 and isinstance(head[0][1], list):
-            head = [(f"record {number:,}", record) for number, record in enumerate(head[0][1])]
-        first = head[0][1] if head else None
-        names: list[Any] = [None]
-        manifest = (
-            isinstance(first, dict) and query.column in (None, "duration") and _is_audio(first)
-        )
-        if isinstance(first, dict) and not manifest:
-            some = [record for _, record in head[:_LOOKAHEAD] if isinstance(record, dict)]
-            fit = [name for name in first if _mostly_sizes([r.get(name) for r in some])]
-            names = columns_to_read(path, list(first), fit, query.column)
-        elif query.column is not None and not manifest:
-            raise PlanError(
-                f"{path} holds no records with columns. Remove column={query.column!r}."
-            )
+            if whole and all(
+                isinstance(record, dict) for record in whole.values()
+            ):  # SpeechBrain's
+                head = [(f"record {key!r}", record) for key, record in whole.items()]
+        elif isinstance(whole, list):
+            head = [(f"record {number:,}", record) for number, record in enumerate(whole)]
+        return _column(path, head, records, query.column)
 
-        found_in = {name: array("q") for name in names}
-        for place, record in itertools.chain(head, records):
-            for name, sizes in found_in.items():
-                value = record.get(name) if name and isinstance(record, dict) else record
-                size = _frames(record) if manifest else _size(value)
-                if size is None or (name and not isinstance(record, dict)):
-                    wanted = "a duration in seconds" if manifest else "a whole number or a list"
-                    raise PlanError(
-                        f"{path}, {place}: expected {wanted}{f' in {name!r}' if name else ''}, but "
-                        f"found {value!r:.80}. Correct it, or choose with column=NAME (--column)."
-                    )
-                sizes.append(size)
-        return agreed(path, names, found_in.__getitem__)
+
+def has_like_records(path: Path, other: Path) -> bool:
+    """Whether a .json file is a shard of the same data as `other`, and not about it."""
+
+    def first_of(file: Path) -> Any:
+        record = next(_records(file))[1]
+        record = record[0] if isinstance(record, list) and file is path else record
+        return set(record) if isinstance(record, dict) else type(record)
+
+    if path.suffix.lower() != ".json" or {".jsonl", ".ndjson"}.isdisjoint(other.suffixes):
+        return False
+    try:
+        mine, theirs = first_of(path), first_of(other)
+    except (PlanError, StopIteration, IndexError):
+        return False
+    return (
+        2 * len(mine & theirs) > len(theirs)
+        if type(mine) is type(theirs) is set
+        else bool(mine == theirs)
+    )
+
+
+def _column(path: Path, head: list[Placed], rest: Iterator[Placed], asked: str | None) -> Reading:
+    some = [record for _, record in head[:_LOOKAHEAD]]
+    first, records = some[0] if some else None, itertools.chain(head, rest)
+    if isinstance(first, dict) and (key := _duration_key(first, asked)):
+        seconds = [
+            _checked(path, place, record, "a duration in seconds", _seconds(record, key))
+            for place, record in records
+        ]
+        return Reading(frames(seconds), Note(key, FRAMES))
+    if not isinstance(first, dict):
+        if asked is not None:
+            raise PlanError(f"{path} holds no records with columns. Remove column={asked!r}.")
+        kinds = {UNNAMED: _kind(some)}
+    else:
+        some = [record for record in some if isinstance(record, dict)]
+        counts = collections.Counter(name for record in some for name in record)
+        names = [name for name, count in counts.items() if name in first or 2 * count > len(some)]
+        kinds = {name: _kind([record.get(name) for record in some]) for name in names}
+    choice = Choice(path, kinds, asked)
+    parse, wanted = (
+        (_number, "seconds") if choice.in_seconds else (_size, "a whole number or a list")
+    )
+    found = {name: array("d") for name in choice.names}
+    for place, record in records:
+        for name, sizes in found.items():
+            value = record if not name else record.get(name) if isinstance(record, dict) else None
+            sizes.append(
+                _checked(path, place, value, wanted + f" in {name!r}" * bool(name), parse(value))
+            )
+    return choice.reading(found.__getitem__)
+
+
+def _checked(path: Path, place: str, value: Any, wanted: str, parsed: float | None) -> float:
+    if parsed is None:
+        raise PlanError(
+            f"{path}, {place}: expected {wanted}, but found {value!r:.80}. Correct it, or choose "
+            "with column=NAME (--column)."
+        )
+    return parsed
 
 
 def _records(path: Path) -> Iterator[tuple[str, Any]]:
@@ -92,37 +135,61 @@ def _document(path: Path, whole: dict[str, Any], query: Query) -> Any:
         if sum(whole["count"]) > MAX_HISTOGRAM:
             raise ValueError(f"its counts pass the limit of {MAX_HISTOGRAM:,} samples")
         return np.repeat(whole["size"], whole["count"])
-    if not lists or _is_audio(whole):
+    # A list of tokens is one sample's, as in a shard with a single row.
+    of_one_sample = any(
+        is_sequence_name(n) and _kind(whole[n][:_LOOKAHEAD]) is not Kind.LISTS for n in lists
+    )
+    if not lists or _is_audio(whole) or of_one_sample:
         return None
-    fit = [name for name in lists if _mostly_sizes(whole[name][:_LOOKAHEAD])]
-    return pick(path, lists, fit, query.column, lambda name: [*map(_size, whole[name])])
+    choice = Choice(path, {name: _kind(whole[name][:_LOOKAHEAD]) for name in lists}, query.column)
+    parse = _number if choice.in_seconds else _size
+    return choice.reading(lambda name: [*map(parse, whole[name])])
 
 
-def _size(value: Any) -> int | None:
+def _number(value: Any) -> float | None:
+    return value if type(value) in (int, float) and 0 <= value < MAX_SIZE else None
+
+
+def _size(value: Any) -> float | None:
     if isinstance(value, list):
         return len(value)
-    valid = type(value) in (int, float) and 0 <= value < MAX_SIZE and value == int(value)
-    return int(value) if valid else None
+    number = _number(value)
+    return None if number is None or number % 1 else number
 
 
-def _mostly_sizes(values: list[Any]) -> bool:
-    return 2 * sum(_size(value) is not None for value in values) >= max(len(values), 1)
+def _kind(values: list[Any]) -> Kind:
+    """That of half of the values or more. A few bad ones then give errors, not another column."""
+
+    def mostly(test: Callable[[Any], bool]) -> bool:
+        return 2 * sum(map(test, values)) >= max(len(values), 1)
+
+    if mostly(lambda value: isinstance(value, list)):
+        firsts = (value[0] for value in values if isinstance(value, list) and value)
+        return Kind.RECORDS if any(isinstance(first, dict) for first in firsts) else Kind.LISTS
+    if not mostly(lambda value: _number(value) is not None):
+        return Kind.OTHER
+    if not any(type(value) is float for value in values):
+        return Kind.NUMBERS
+    return Kind.WHOLE_FLOATS if mostly(lambda value: _size(value) is not None) else Kind.FRACTIONS
 
 
 def _is_audio(record: dict[str, Any]) -> bool:
     return "tracks" in record or not _MANIFEST_KEYS.isdisjoint(record)
 
 
-def _frames(record: Any) -> int | None:
-    """10 ms frames, rounded up. Rounding first keeps 1.1 s from becoming 111."""
+def _duration_key(record: dict[str, Any], asked: str | None) -> str | None:
+    """Where an audio manifest has its seconds, if this is one and they are wanted."""
+    if "wav" in record and "duration" not in record and type(record.get("length")) is float:
+        return "length" if asked in (None, "length") else None  # as SpeechBrain calls them
+    timed = "duration" in record or "tracks" in record
+    return "duration" if timed and _is_audio(record) and asked in (None, "duration") else None
+
+
+def _seconds(record: Any, key: str = "duration") -> float | None:
     try:
-        seconds = _seconds(record)
-        return _size(math.ceil(round(seconds * 100, 6))) if seconds >= 0 else None
-    except (KeyError, TypeError, ValueError, OverflowError):
-        return None
-
-
-def _seconds(record: Any) -> float:
-    if "duration" not in record:  # lhotse's mixed cut ends with its last track
+        if key in record:
+            return _number(float(record[key]))
+        # lhotse's mixed cut ends with its last track.
         return float(max(t.get("offset", 0) + _seconds(t["cut"]) for t in record["tracks"]))
-    return float(record["duration"])
+    except (KeyError, TypeError, ValueError):
+        return None

@@ -1,6 +1,10 @@
 """What one-file LMDB formats share."""
 
 import contextlib
+import functools
+import os
+import subprocess
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -68,11 +72,27 @@ def reading(path: Path) -> Iterator[Any]:
         raise
     with environment:
         # Touching a mapped page past the end of the file would kill the process.
-        needed = (environment.info()["last_pgno"] + 1) * environment.stat()["psize"]
-        size = path.stat().st_size
-        if size < needed:
+        page, status = environment.stat()["psize"], path.stat()
+        needed, size = (environment.info()["last_pgno"] + 1) * page, status.st_size
+        if size < needed and (size % page or not _can_be_walked(path, size, status.st_ctime_ns)):
             raise PlanError(
                 f"{path} is cut off at byte {size:,} of {needed:,}. Copy or download it again."
             )
         with environment.begin() as transaction:
             yield transaction
+
+
+@functools.cache
+def _can_be_walked(path: Path, *identity: int) -> bool:
+    """LMDB does not write free pages at the end, so a short file may be whole.
+
+    Another process reads every record, and dies if one lies past the end.
+    """
+    code = (
+        "import lmdb, sys\n"
+        "with lmdb.open(sys.argv[1], subdir=False, readonly=True, lock=False).begin() as reading:\n"
+        "    for _ in reading.cursor(): pass"
+    )
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
+    command = [sys.executable, "-c", code, str(path)]
+    return not subprocess.run(command, env=environment, capture_output=True).returncode

@@ -1,5 +1,6 @@
 """MACE's HDF5: `config_batch_<i>/config_<j>`, with the labels beside the atoms or below them."""
 
+import contextlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -34,7 +35,12 @@ class MaceHdf5(Format):
 
 
 def _open(path: Path) -> Any:
-    return need("h5py", "Reading HDF5", "hdf5").File(path, "r", locking=False)
+    """Without a lock, unless this process has the file open: HDF5 then wants the same setting."""
+    h5py = need("h5py", "Reading HDF5", "hdf5")
+    for locking in (False, None):
+        with contextlib.suppress(OSError):
+            return h5py.File(path, "r", locking=locking)
+    return h5py.File(path, "r", locking=True)
 
 
 def _each(path: Path, span: Span, read: Callable[[Any], Any]) -> Iterator[Any]:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from .._columns import pick
+from .._columns import UNNAMED, Choice, Kind
 from .._format import Format, Query, Span
 
 
@@ -18,13 +18,18 @@ class Npy(Format):
 
 class Npz(Format):
     name, suffixes, options = "npz", (".npz",), ("column",)
+    version = "2"
 
     def sizes(self, path: Path, query: Query, span: Span) -> Any:
         with path.open("rb") as file, np.lib.npyio.NpzFile(file) as stored:
             names = list(stored)
             asked = query.column or ("natoms" if "natoms" in names else None)
-            fit = [] if asked else [name for name in names if _holds_sizes(stored, name)]
-            return pick(path, names, fit, asked, lambda name: flat(stored[name]))
+            if asked is None and names == ["arr_0"]:  # as np.savez names it
+                return Choice(path, {UNNAMED: Kind.NUMBERS}, None).reading(
+                    lambda _: flat(stored["arr_0"])
+                )
+            kinds = {n: _kind(stored, n) if asked in (None, n) else Kind.OTHER for n in names}
+            return Choice(path, kinds, asked).reading(lambda name: flat(stored[name]))
 
 
 class FairchemMetadata(Npz):
@@ -39,9 +44,13 @@ def flat(array: Any) -> Any:
     return array[:, 0] if array.shape[1:] == (1,) else array
 
 
-def _holds_sizes(stored: Any, name: str) -> bool:
+def _kind(stored: Any, name: str) -> Kind:
     try:
         array = flat(stored[name])
     except ValueError:  # pickled objects, which are never loaded
-        return False
-    return bool(array.ndim == 1 and array.dtype.kind in "iuf" and (array % 1 == 0).all())
+        return Kind.OTHER
+    if array.ndim != 1 or array.dtype.kind not in "iuf":
+        return Kind.OTHER
+    if array.dtype.kind == "f":
+        return Kind.WHOLE_FLOATS if (array % 1 == 0).all() else Kind.FRACTIONS
+    return Kind.NUMBERS

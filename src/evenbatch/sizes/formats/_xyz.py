@@ -11,8 +11,7 @@ import numpy as np
 
 from ..._errors import PlanError
 from ..._extras import need
-from ...planning._arrays import Ints
-from .._format import MAX_SPANS, Format, Query, Span, Structure
+from .._format import MAX_SPANS, Format, Note, Query, Reading, Span, Structure
 from .._text import blocks, is_plain, lines
 
 MAX_ATOMS = 100_000_000
@@ -37,14 +36,17 @@ class Xyz(Format):
                     starts.append(near + found.end())
         return list(itertools.pairwise([*starts, size])) if len(starts) > 1 else [None]
 
-    def sizes(self, path: Path, query: Query, span: Span) -> Ints:
+    def sizes(self, path: Path, query: Query, span: Span) -> Reading:
         return _atoms(path, span)
+
+    def doubts(self, path: Path, span: Span) -> tuple[str, ...]:
+        return _atoms(path, span).note.doubts
 
     def structures(self, path: Path, span: Span) -> Iterator[Structure]:
         reader = need("ase.io.extxyz", "Reading positions from XYZ", "edges")
         rest = lines(path, span)
         following = next(rest, "")
-        for atoms in _atoms(path, span).tolist():
+        for atoms in _atoms(path, span).sizes.tolist():
             while not following.strip():
                 following = next(rest)
             frame = [f"{atoms}\n", *itertools.islice(rest, atoms + 1)]
@@ -56,12 +58,13 @@ class Xyz(Format):
             yield Structure(found.positions, found.cell.array, found.pbc)
 
 
-def _atoms(path: Path, span: Span) -> Ints:
+def _atoms(path: Path, span: Span) -> Reading:
     """Atoms in each frame. Only count lines are parsed: the rest is skipped by its line ends."""
     sizes = array("q")
     before = 0  # lines in earlier blocks
     header = atoms = following = 0  # the line numbers, from 0, of the latest frame and the next
     tail = [b"", b""]
+    blank: tuple[int, int] | None = None  # the first blank line, and the frames above it
     for block in blocks(path, span):
         ends = np.flatnonzero(np.frombuffer(block, np.uint8) == 10)
         starts = np.concatenate([[0], ends + 1, [len(block) + 1] * (not block.endswith(b"\n"))])
@@ -82,6 +85,8 @@ def _atoms(path: Path, span: Span) -> Ints:
             if text.isdigit() and len(text) < 20:
                 atoms = int(text)
             elif not text or (sizes and text.startswith(b"VEC")):  # ASE's way to give a cell
+                if not text and blank is None:
+                    blank = following + 1, len(sizes)
                 following += 1
                 continue
             else:
@@ -100,7 +105,15 @@ def _atoms(path: Path, span: Span) -> Ints:
     columns = max(len(tail[0].split()), 4) if atoms > 1 else 4
     if atoms and following - header > 1 and len(tail[1].split()) < columns:
         raise _cut_short(path, header, atoms, f"line {before:,} is cut off")
-    return np.frombuffer(sizes, np.int64)
+    if blank is None or blank[1] == len(sizes):
+        return Reading(np.frombuffer(sizes, np.int64))
+    if span:  # only a read from the start can count the frames above it
+        raise PlanError(f"{path} has a blank line between frames.")
+    doubt = (
+        f"it has {len(sizes):,} frames, but ASE stops at the blank line {blank[0]:,}, after "
+        f"{blank[1]:,}. Remove the blank lines between frames, so that every reader sees them all."
+    )
+    return Reading(np.frombuffer(sizes, np.int64), Note(doubts=(doubt,)))
 
 
 def _count(path: Path, line: int, text: bytes, sizes: "array[int]") -> int:

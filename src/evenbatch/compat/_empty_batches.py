@@ -1,0 +1,42 @@
+"""Keep GraphNeT's collate function, which drops events of one pulse, from emptying a batch."""
+
+import warnings
+
+import numpy as np
+
+from ..planning._arrays import Ints
+
+LEAST_PULSES = 2
+
+
+def with_an_event_in_each(batches: list[list[int]], kept: Ints, workers: int) -> list[list[int]]:
+    """A batch with no event that is `kept` trades with the nearest one that has several.
+
+    Batches of the same loader worker come first, since that has the same files in memory. Later
+    ones come before earlier ones, so that a run that stopped short of this batch loses nothing.
+    """
+    counts = np.array([np.count_nonzero(kept[batch]) for batch in batches])
+    repeated = 0
+    for empty in np.flatnonzero(counts == 0).tolist():
+        distance = np.flatnonzero(counts > 1) - empty
+        if not len(distance):
+            batches[empty] = [*batches[empty], int(kept.argmax())]
+            repeated += 1
+            continue
+        other = (
+            empty + distance[np.lexsort((abs(distance), distance % workers > 0, distance < 0))[0]]
+        )
+        mine, theirs = batches[empty], batches[other]
+        given = [at for at, event in enumerate(theirs) if kept[event]][
+            : min(counts[other] // 2, len(mine))
+        ]
+        for here, there in enumerate(given):
+            mine[here], theirs[there] = theirs[there], mine[here]
+        counts[empty], counts[other] = len(given), counts[other] - len(given)
+    if repeated:
+        warnings.warn(
+            f"{repeated:,} batches hold only events of fewer than {LEAST_PULSES} pulses, so each "
+            "also repeats another event. Leave such events out of the dataset's selection.",
+            stacklevel=2,
+        )
+    return batches

@@ -1,0 +1,127 @@
+"""`EvenBatchTrainer` gives one process's gradient for every kind of head, and checks its input."""
+
+import heads
+import launch
+import pytest
+import torch
+
+from evenbatch import PlanError
+from evenbatch.integrations.transformers import EvenBatchTrainer
+
+pytestmark = pytest.mark.frameworks
+TOLERANCE = 1e-5
+
+
+@pytest.mark.parametrize("kind", heads.LENGTHS)
+@pytest.mark.parametrize("head", heads.HEADS)
+def test_one_rank(head, kind):
+    assert heads.gradient_error(head, kind) < TOLERANCE
+
+
+def test_two_ranks(tmp_path):
+    launch.torchrun("tests/heads.py", tmp_path)
+    for errors in launch.by_rank(tmp_path):
+        assert len(errors) == 2 * len(heads.HEADS)
+        assert {case: error for case, error in errors.items() if not error < TOLERANCE} == {}
+
+
+def test_a_subclass_with_its_own_loss_is_weighted_too():
+    class Own(EvenBatchTrainer):
+        def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+            return model(**inputs).loss
+
+    for head in ("causal", "bert classes"):
+        assert heads.gradient_error(head, "accumulation", trainer_class=Own) < TOLERANCE
+
+
+def test_a_loss_that_is_no_mean_needs_its_unit():
+    class Steep(EvenBatchTrainer):
+        def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+            return model(**inputs).logits.max()
+
+    with pytest.raises(PlanError, match="loss_unit"):
+        heads.gradient_error("bert classes", "accumulation", trainer_class=Steep)
+    assert (
+        heads.gradient_error(
+            "bert classes", "accumulation", trainer_class=Steep, loss_unit="samples"
+        )
+        > 0
+    )
+    assert heads.gradient_error("t5", "accumulation", loss_unit="samples") > 100 * TOLERANCE
+    with pytest.raises(PlanError, match="loss_unit must be one of"):
+        heads.gradient_error("t5", "accumulation", loss_unit="tokens")
+
+
+def train(tmp_path, samples, batching, collate=heads.collate, **arguments):
+    given = heads.arguments(tmp_path, max_steps=3, learning_rate=0.01, **arguments)
+    trainer = EvenBatchTrainer(heads.llama(), given, collate, samples, batching=batching)
+    trainer.train()
+    return trainer
+
+
+LENGTHS = [3 + 7 * n % 40 for n in range(60)]
+SAMPLES = [heads.tokens(n) for n in LENGTHS]
+
+
+def test_sizes_are_held_against_the_training_set(tmp_path):
+    options = {"max_total": 200, "padded": True}
+    with pytest.raises(PlanError, match="61 sizes for the dataset's 60"):
+        train(tmp_path, SAMPLES, {"sizes": [*LENGTHS, 5], **options})
+    with pytest.raises(PlanError, match="do not belong to this dataset"):
+        train(tmp_path, SAMPLES, {"sizes": sorted(LENGTHS), **options})
+    with pytest.raises(PlanError, match=r"(?s)sample\['input_ids'\].*batching="):
+        train(tmp_path, SAMPLES, options)
+    assert train(tmp_path, SAMPLES, {"column": "input_ids", **options}).state.global_step == 3
+
+
+def padded_to_64(samples):
+    batch = heads.collate(samples)
+    return {
+        name: torch.nn.functional.pad(
+            part, (0, -part.shape[1] % 64), value=-100 * (name == "labels")
+        )
+        for name, part in batch.items()
+    }
+
+
+@pytest.mark.parametrize(
+    ("collate", "options", "advice", "followed"),
+    [
+        (heads.collate, {}, "padded=True", {"padded": True}),
+        (padded_to_64, {"padded": True}, "pad_to_multiple_of=64", {"pad_to_multiple_of": 64}),
+        (
+            lambda some: heads.collate(2 * some),
+            {"padded": True},
+            "makes 2 rows",
+            {"sizes": [2 * n for n in LENGTHS]},
+        ),
+    ],
+)
+def test_a_collator_that_pads_more_than_planned(
+    collate, options, advice, followed, tmp_path, recwarn
+):
+    batching = {"sizes": LENGTHS, "max_total": 200, **options}
+    with pytest.warns(UserWarning, match=advice):
+        train(tmp_path, SAMPLES, batching, collate)
+    train(tmp_path, SAMPLES, batching | followed, collate)
+    assert not [warning for warning in recwarn if "collated" in str(warning.message)]
+
+
+def test_the_length_column_of_the_arguments_is_used(tmp_path):
+    datasets = pytest.importorskip("datasets")
+    rows = [
+        {**{k: v.tolist() for k, v in s.items()}, "n": 2 * len(s["labels"]), "prompt": "a"}
+        for s in SAMPLES
+    ]
+    dataset = datasets.Dataset.from_list(rows).with_format("torch")
+    for arguments, factor in [({}, 1), ({"length_column_name": "n"}, 2)]:
+        trainer = train(
+            tmp_path,
+            dataset,
+            {"max_total": 200, "padded": True},
+            remove_unused_columns=True,
+            **arguments,
+        )
+        assert trainer.batch_sampler.plan.stats().samples == 60
+        total = sum(len(b) * max(LENGTHS[i] for i in b) for b in trainer.batch_sampler)
+        assert 0.5 < factor * total / (200 * len(trainer.batch_sampler)) <= 1
