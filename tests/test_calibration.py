@@ -193,7 +193,7 @@ def test_accumulation_stays_under_the_limit(set_to_none):
 
 def test_ranks_that_are_known_late_leave_room_for_buckets(monkeypatch):
     found = Calibration.load(launch.ROOT / "tests/golden/calibration_v2.json")
-    sampler = DistributedBatchSampler({"atoms": [2] * 500}, calibration=found)
+    sampler = DistributedBatchSampler({"atoms": [2] * 50_000}, calibration=found)
     alone = sampler.plan.stats().heaviest["memory"]
     monkeypatch.setenv("WORLD_SIZE", "2")
     assert sampler.plan.stats().heaviest["memory"] <= found.cap - found.gradients < alone
@@ -212,7 +212,8 @@ def test_a_bad_time_fit_gives_way_to_the_sizes():
 
 
 def test_it_shows_progress_and_not_the_profiler():
-    code = "import test_calibration as t; s, d, o = t.small(); t.calibrate(s, d, t.torch.cat, 10**6, **o)"
+    code = "import test_calibration as t; s, d, o = t.small()\n"
+    code += "t.calibrate(s, d, t.torch.cat, 10**6, **o)"
     path = os.pathsep.join(str(launch.ROOT / name) for name in ("tests", "examples", "benchmarks"))
     lines = launch.python("-W", "ignore", "-c", code, env={"PYTHONPATH": path}).stderr.splitlines()
     assert lines and all("evenbatch: calibrating" in line for line in filter(None, lines))

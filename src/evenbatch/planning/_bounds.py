@@ -3,6 +3,7 @@
 import numpy as np
 
 from .._errors import PlanError
+from . import _pinned as pinned
 from ._arrays import Batches, Ints, ceil_div
 from ._options import MAX_DRAWS, bound_words
 from ._problem import Problem
@@ -17,9 +18,11 @@ class Bounds:
         load: `load[c, d]` is what a sample of class `c` takes up in dimension `d`. An oversize
             sample takes up exactly the whole of every cap, which keeps it alone.
         share: each class's largest share of a cap, in 65,536ths.
+        nodes: the dead ends after which an exhaustive search gives up.
     """
 
-    def __init__(self, problem: Problem) -> None:
+    def __init__(self, problem: Problem, nodes: int | None = None) -> None:
+        self.nodes = nodes or pinned.SEARCHED_NODES
         options, names = problem.options, problem.samples.names
         caps, floors = options.max_total or {}, options.min_total or {}
         bounded = [name for name in names if name in caps or name in floors]

@@ -22,7 +22,8 @@ class ChunkCappedSchedule:
     """Finds a number of batches that random orders of the chunks fit, then keeps to it."""
 
     def __init__(self, problem: Problem, steps: int | None = None) -> None:
-        self._problem, self._bounds = problem, Bounds(problem)
+        nodes = pinned.POOL_NODES if problem.options.algorithm > 1 else None
+        self._problem, self._bounds = problem, Bounds(problem, nodes)
         bounds, options, samples = self._bounds, problem.options, int(problem.counts.sum())
         lanes, most = options.lanes, bounds.most_batches()
         fewest = bounds.fewest(bounds.load, problem.counts)

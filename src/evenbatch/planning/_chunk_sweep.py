@@ -35,14 +35,16 @@ def has_small_pools(problem: Problem) -> bool:
     chunks = problem.grouping.chunks
     assert chunks is not None
     pools = ceil_div(int(np.count_nonzero(chunks)), problem.options.in_memory or 1)
-    return pools > pinned.FEW_POOLS and len(problem.samples) < pools * pinned.LARGE_POOL
+    few = pinned.FEW_DRAWN_POOLS if problem.draws else pinned.FEW_POOLS
+    samples = min(len(problem.samples), problem.options.num_samples or len(problem.samples))
+    return pools > few and samples < pools * pinned.LARGE_POOL
 
 
 class ChunkSweepSchedule:
     """With `steps`, it takes that many or raises `NotFound`."""
 
     def __init__(self, problem: Problem, steps: int | None = None) -> None:
-        self._problem, self._bounds = problem, Bounds(problem)
+        self._problem, self._bounds = problem, Bounds(problem, pinned.POOL_NODES)
         options, samples = problem.options, int(problem.counts.sum())
         most = self._bounds.most_batches()
         self._drops = 0

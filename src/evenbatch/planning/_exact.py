@@ -1,6 +1,5 @@
 """Exhaustive search, which settles inputs of a few samples and proves when they are impossible."""
 
-from . import _pinned as pinned
 from ._bounds import Bounds
 from ._random_kernels import below, draw
 
@@ -32,7 +31,7 @@ def search(bounds: Bounds, load: list[list[int]], batches: int, key: int) -> lis
         position = tuple(sorted(state))
         if position in dead_ends:
             return False
-        if len(dead_ends) > pinned.SEARCHED_NODES // batches:
+        if len(dead_ends) > bounds.nodes // batches:
             raise Undecided
         turn = below(draw(key, depth), batches)
         for batch in (*range(turn, batches), *range(turn)):

@@ -66,8 +66,12 @@ PACKED_DRAWS, WEIGHED_DRAWS = 20_000, 2_000_000
 
 FEW_POOLS, LARGE_POOL = 64, 2048
 """With more pools than the first, of fewer samples than the second, one sweep packs them."""
+FEW_DRAWN_POOLS = 4
+"""`FEW_POOLS` for draws, whose trial epochs each pack them all."""
 FLOOR_LAYOUTS = 36
 """Layouts that are tried pool by pool under a floor, before the sweep takes over."""
+POOL_NODES = 200
+"""`SEARCHED_NODES` for one pool of chunks, of which a plan packs thousands."""
 SWEEP_LOOKAHEAD, SWEEP_SWAPPED = 64, 16
 """The free samples, and the members of a batch, that the sweep considers for a swap."""
 SWEEP_EXTRA_POOLS = 4

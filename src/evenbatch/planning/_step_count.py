@@ -12,8 +12,10 @@ from .._errors import PlanError
 from . import _pinned as pinned
 from ._arrays import Ints, ceil_div, stable_order
 from ._bounds import Bounds
+from ._cost import Cost
 from ._direct import direct_schedule
 from ._drawing import Draws
+from ._grouping import Grouping
 from ._listed import ListedSchedule
 from ._problem import Problem
 from ._random import derive
@@ -87,6 +89,8 @@ def checked_steps(
     )
     if epochs < 2 * pinned.HARDEST_EPOCHS:  # so many draws vary too little to need this
         return estimate
+    # Bounds come before chunks, so an epoch fits if it does without them.
+    problem = Problem(problem.samples, problem.options, Cost(problem.cost), Grouping())
     bounds, steps = Bounds(problem), []
     for part, classes in enumerate(draws.classes(epochs)):
         hardest = {0, *_hardest(bounds, classes)}
@@ -113,9 +117,9 @@ def _hardest(bounds: Bounds, classes: Ints) -> Iterator[int]:
 def _nearest_count(trials: list[Problem], estimate: int, fewest: int) -> int:
     options = trials[0].options
     if options.remainder == "drop":  # what does not fit is left out, but no step may lack a batch
-        counts = range(estimate, 0, -1)
+        counts = [estimate + 1 - (1 << n) for n in range(estimate.bit_length())] + [1]
     else:
-        counts = range(estimate, estimate + _FURTHER_COUNTS + 1)
+        counts = list(range(estimate, estimate + _FURTHER_COUNTS + 1))
     reason = "they would give the ranks other numbers of batches"
     lower = range(estimate - 1, fewest - 1, -1)[:_FURTHER_COUNTS]
     for steps in itertools.chain(counts, lower):

@@ -20,6 +20,8 @@ from ._random_state import random_state_kept
 from ._read import columns_in, warn_all_zero
 from ._recognising import length_of, usual_size
 
+Sizes = NDArray[np.int64] | dict[str, NDArray[np.int64]]
+
 
 def sizes_of(
     dataset: Any,
@@ -28,7 +30,7 @@ def sizes_of(
     column: str | Sequence[str] | None = None,
     cache: bool | str = True,
     workers: int | None = None,
-) -> NDArray[np.int64] | dict[str, NDArray[np.int64]]:
+) -> Sizes:
     """One size a sample, or a dict of such arrays, in the dataset's order.
 
     Without `measure`, no sample is loaded. The dataset must then have `data_sizes(indices)`, be
@@ -47,9 +49,9 @@ def sizes_of(
             which you change when they change; or, if False, not at all.
         workers: processes to scan with. By default, one for each core.
     """
-    sizes: NDArray[np.int64] | dict[str, NDArray[np.int64]]
-    sizes, _ = described_sizes_of(dataset, measure, column=column, cache=cache, workers=workers)
-    return sizes
+    return cast(
+        Sizes, described_sizes_of(dataset, measure, column=column, cache=cache, workers=workers)[0]
+    )
 
 
 def described_sizes_of(
