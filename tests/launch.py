@@ -28,6 +28,10 @@ def python(*arguments, env=None, timeout=300, check=True, cwd=None):
     return done
 
 
+STRICT = {"PYTHONWARNINGS": "error::UserWarning"}
+"""An environment in which a warning, ours or not, stops the program."""
+
+
 def torchrun(script, *arguments, ranks=2, **options):
     launcher = ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}", "--nnodes=1"]
     launcher += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]

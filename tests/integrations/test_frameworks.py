@@ -56,9 +56,9 @@ def check_training(folder):
 )
 def test_a_killed_job_goes_on(tmp_path, example, die_at, ranks_after):
     command = [*f"examples/frameworks/{example}".split(), "--folder", tmp_path]
-    killed = launch.torchrun(*command, "--die-at", die_at, check=False)
+    killed = launch.torchrun(*command, "--die-at", die_at, check=False, env=launch.STRICT)
     assert "SIGKILL" in killed.stderr, killed.stderr[-6000:]
-    launch.torchrun(*command, ranks=ranks_after)
+    launch.torchrun(*command, ranks=ranks_after, env=launch.STRICT)
     check_training(tmp_path)
 
 
@@ -111,3 +111,11 @@ def test_lightning_advances_the_epoch_by_itself(newcomer):
 def test_a_filler_does_not_count_in_a_language_models_loss(newcomer):
     ours, alone = newcomer[0]["language model"]
     assert ours == pytest.approx(alone, rel=1e-4, abs=1e-7)
+
+
+def test_the_processes_of_one_replica_get_the_same_batches(tmp_path):
+    launch.torchrun("tests/ranks/meshes.py", tmp_path)
+    first, second = launch.by_rank(tmp_path)
+    assert first == second and len(first) == 3
+    for batches in first.values():
+        assert sorted(index for batch in batches for index in batch) == list(range(60))

@@ -7,6 +7,7 @@ import hashlib
 import logging
 import numbers
 import os
+import sys
 import time
 import types
 from collections.abc import Iterable
@@ -121,7 +122,7 @@ class _Walk:
         if isinstance(value, (type, types.ModuleType, types.BuiltinFunctionType, logging.Logger)):
             self._text(getattr(value, "__name__", ""))
             return ()
-        if type(value).__module__.startswith("torch") and hasattr(value, "detach"):
+        if isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ())):
             tensor = value.detach().cpu()
             return [(tensor.double() if tensor.is_floating_point() else tensor).to_dense().numpy()]
         if type(value).__module__ == "operator":
