@@ -24,10 +24,10 @@ def random_case(seed, counts=COUNTS):
     if pick.random() < 0.3 or (len(names) > 1 and "max_total" not in options):
         functions = ["square", "root"] if len(names) == 1 else ["a", "b", "a squared"]
         options["cost"] = pick.choice([*functions, {**_spec(pick, count), "per": 3}])
-    if pick.random() < 0.3:
+    if pick.random() < 0.25:
         each = pick.choice([1, 3, 10, 40, 200, _parts(pick, count, 6)])
         options["chunks"] = [each, pick.choice([1, 1, 2, 3]), pick.choice([0, 0, 1, 2, 3])]
-    if pick.random() < 0.35:
+    if pick.random() < 0.2:
         options |= _draws(pick, count)
     if pick.random() < 0.05:
         options["shuffle"] = False
@@ -44,7 +44,7 @@ def _spec(pick, count):
 
 def _ranks(pick):
     return {
-        "num_replicas": pick.choice([1, 2, 2, 3, 4, 7]),
+        "num_replicas": pick.choice([1, 1, 2, 2, 2, 2, 3, 3, 4, 7]),
         "accumulation_steps": pick.choice([1, 1, 1, 2, 3]),
     }
 
