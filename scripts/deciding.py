@@ -21,14 +21,15 @@ sys.path.insert(0, str(ROOT / "tests"))
 
 # Every other file of the planner decides batches, so a new one is measured unless it is listed.
 DECIDE_NOTHING = {
-    *("__init__", "_tuning", "_jit", "_machine_code", "_saving", "_stats", "_witness"),
-    *("_plan", "_options", "_columns", "_grouping", "_sorting", "_composed"),
+    *("__init__", "_tuning", "_jit", "_compiler", "_machine_code", "_sorting", "_sorting_kernels"),
+    *("_plan", "_view", "_options", "_checks", "_columns", "_grouping", "_loss_weights", "_stats"),
+    *("_saving", "_state", "_witness", "_pickling", "_old_pickles"),
 }
-ALGORITHM_2_ONLY = {"_chunk_sweep", "_sweep_kernels"}
+ALGORITHM_2_ONLY = {"_sweep", "_sweep_kernels"}
 REFUSALS = ("raise PlanError", "raise AssertionError", "raise fitting.refusal", "warnings.warn")
 # Functions that no plan or state of algorithm 1 that c00ea34 served goes through, and why.
 NOT_PINNED = {
-    "it only stores or loads": ["from_arrays", "as_arrays", "cost_digest", "leg"],
+    "it only stores or loads": ["from_arrays", "as_arrays", "cost_digest", "segment"],
     "only algorithm 2 calls it": ["checked_steps", "_hardest", "_nearest_count"],
     "c00ea34 raised instead": [
         "ListedSchedule",
@@ -44,7 +45,7 @@ MARK = "# not pinned"  # on a statement, with the reason
 def files() -> list[Path]:
     planner = sorted((PACKAGE / "planning").rglob("*.py"))
     skipped = DECIDE_NOTHING | ALGORITHM_2_ONLY
-    return [path for path in planner if path.stem not in skipped] + [PACKAGE / "_course.py"]
+    return [path for path in planner if path.stem not in skipped]
 
 
 def ends_in_error(node: ast.If | ast.ExceptHandler, lines: list[str]) -> bool:

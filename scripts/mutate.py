@@ -65,15 +65,14 @@ def sampled(count: int, seed: int) -> Iterator[Mutant]:
 def halved_constants() -> Iterator[Mutant]:
     import corpus
 
-    path = deciding.PACKAGE / "planning" / "_pinned.py"
+    path = deciding.PACKAGE / "planning" / "base" / "_pinned.py"
     text = path.read_text()
     tree = ast.parse(text.partition("# Algorithm 2")[0])
     entries = sorted(corpus.entries(), key=corpus.is_large)
     for target in (node.targets[0] for node in tree.body if isinstance(node, ast.Assign)):
         for name in (node.id for node in ast.walk(target) if isinstance(node, ast.Name)):
-            half = (
-                f"{name}[: len({name}) // 2]" if name == "LADDER" else f"type({name})({name} / 2)"
-            )
+            is_sequence = name == "LADDER" or name.endswith("_KEY")
+            half = f"{name}[: len({name}) // 2]" if is_sequence else f"type({name})({name} / 2)"
             yield path, f"{text}{name} = {half}\n", [entry["name"] for entry in entries]
 
 

@@ -4,6 +4,8 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
+from evenbatch.planning.base import _jit
+
 os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
 os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # on any system, this binds to 127.0.0.1
 os.environ["HF_HUB_OFFLINE"] = "1"
@@ -17,6 +19,9 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+# The tests make thousands of small plans, which together repay the compiler.
+_jit._LARGE_INPUT = 0
 
 
 @pytest.fixture

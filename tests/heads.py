@@ -189,7 +189,7 @@ def arguments(folder, **others):
     return hf.TrainingArguments(str(folder), **plain | others)
 
 
-def whole_gradient(model, samples, options):
+def whole_gradient(model, samples, options, handed_count):
     """Of one process on one batch of all samples, with no part of evenbatch."""
     batch = collate(samples)
     if options:
@@ -203,6 +203,9 @@ def whole_gradient(model, samples, options):
         else:
             smoother = hf.trainer_pt_utils.LabelSmoother(options["label_smoothing_factor"])
             loss = smoother(outputs, labels, shift_labels="CausalLM" in type(model).__name__)
+    elif handed_count and isinstance(model, hf.LlamaForCausalLM) and hf.__version__ < "5":
+        # In version 4 the Trainer divides by all labels, each row's first included.
+        loss = model(**batch, num_items_in_batch=(batch["labels"] != -100).sum()).loss
     else:
         loss = model(**batch).loss
     loss.backward()
@@ -222,7 +225,7 @@ def gradient_error(head, kind, ranks=1, trainer_class=EvenBatchTrainer, **given)
         {k: v.double() if v.is_floating_point() else v for k, v in s.items()} for s in samples
     ]
     expected, before = (
-        whole_gradient(copy.deepcopy(model), samples, options),
+        whole_gradient(copy.deepcopy(model), samples, options, trainer_class is EvenBatchTrainer),
         flat(model.parameters()),
     )
 

@@ -3,6 +3,7 @@
 import json
 import logging
 import pickle
+import re
 import warnings
 
 import launch
@@ -15,7 +16,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 from evenbatch import Chunks, DistributedBatchSampler, Plan, PlanError, WeightedLoader
 from evenbatch.compat import fairchem, graphnet, metatrain
-from evenbatch.planning import _pinned
+from evenbatch.planning.base import _pinned
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fillers", "ignore:This pass repeats")
 
@@ -209,7 +210,7 @@ def test_a_rest_keeps_its_old_batches_where_no_packing_is_found(monkeypatch):
     def refuse(_):
         raise PlanError("not found")
 
-    monkeypatch.setattr("evenbatch.planning._resuming.direct_schedule", refuse)
+    monkeypatch.setattr("evenbatch.planning._rest.part_schedule", refuse)
     for each in sampler:
         each.load_state_dict(state)
     assert sorted(real(first, 6) + real(sampler)) == list(range(700))
@@ -247,6 +248,14 @@ def test_pickles_of_the_first_release_open():
         plan = getattr(thing, "plan", thing)
         served = [batch.tolist() for batch in plan.batches(2)] if thing is plan else list(thing)
         assert (served, plan.fingerprint, plan.algorithm) == (batches, fingerprint, 1), name
+
+
+def test_a_pickle_names_no_private_module_and_goes_on_with_the_same_batches():
+    sampler = job(SIZES, {"max_total": 100, "cost": lambda n: n**2})[0]
+    sampler.load_state_dict(sampler.state_dict(3))
+    stored = pickle.dumps(sampler)
+    assert not re.search(rb"evenbatch[\w.]*\._", stored)
+    assert list(pickle.loads(stored)) == list(sampler)
 
 
 def test_a_state_is_json_with_a_witness():

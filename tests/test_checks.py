@@ -234,8 +234,8 @@ def test_padded_outputs_lose_their_padding_and_others_are_refused():
 
 
 def test_an_old_framework_is_named(monkeypatch):
-    from evenbatch._versions import check_version
+    from evenbatch.support import check_version
 
     monkeypatch.setattr(warnings, "__version__", "4.46.3", raising=False)
-    with pytest.raises(ImportError, match=r"transformers 4\.48\.0 or later, and 4\.46\.3"):
+    with pytest.raises(ImportError, match=r"transformers 4\.49\.0 or later, and 4\.46\.3"):
         check_version("transformers", warnings)

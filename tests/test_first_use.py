@@ -5,7 +5,17 @@ import shutil
 import launch
 import pytest
 
-from evenbatch.planning import _machine_code
+from evenbatch import Plan
+from evenbatch.planning.base import _machine_code
+
+ALWAYS = {"EVENBATCH_COMPILE": "always"}
+KEEPS_OBJECT_CODE = _machine_code.is_usable(launch.python)
+
+
+def with_empty_cache(program, folder):
+    settings = {"NUMBA_CACHE_DIR": str(folder), "EVENBATCH_COMPILE": "auto"}
+    start = "import logging, sys, evenbatch, numpy as np; logging.basicConfig(level='INFO')\n"
+    return launch.python("-c", start + program, env=settings)
 
 
 def test_small_plans_load_neither_torch_nor_numba():
@@ -23,30 +33,75 @@ def test_kernels_compile_where_no_cache_can_be_written(tmp_path):
     shutil.copytree(
         launch.ROOT / "src" / "evenbatch", package, ignore=shutil.ignore_patterns("__pycache__")
     )
-    (package / "planning" / "__pycache__").touch()
+    (package / "planning" / "base" / "__pycache__").touch()
     (tmp_path / "home").touch()
     blocked = dict.fromkeys(["HOME", "XDG_CACHE_HOME", "NUMBA_CACHE_DIR"], str(tmp_path / "home"))
     done = launch.python(
         "-c",
         "import evenbatch; plan = evenbatch.Plan([1] * 30_000, batch_size=8)\n"
         "print(evenbatch.__file__, len(next(plan.batches())))",
-        env={**blocked, "PYTHONPATH": str(tmp_path)},
+        env={**blocked, **ALWAYS, "PYTHONPATH": str(tmp_path)},
     )
     assert done.stdout.split() == [str(package / "__init__.py"), "8"]
     assert not [*tmp_path.rglob("*.nbi"), *tmp_path.rglob("*.kernel")]
 
 
-@pytest.mark.skipif(not _machine_code.SUPPORTED, reason="Numba's own cache is used here")
+@pytest.mark.skipif(not KEEPS_OBJECT_CODE, reason="Numba's own cache is used here")
 def test_later_processes_need_no_numba_and_damaged_code_is_compiled_again(tmp_path):
     def run():
         program = (
             "import sys, evenbatch; plan = evenbatch.Plan([1] * 30_000, batch_size=8)\n"
             "print(next(plan.batches()).sum(), 'numba' in sys.modules)"
         )
-        return launch.python("-c", program, env={"NUMBA_CACHE_DIR": str(tmp_path)}).stdout.split()
+        settings = {**ALWAYS, "NUMBA_CACHE_DIR": str(tmp_path)}
+        return launch.python("-c", program, env=settings).stdout.split()
 
     total, compiled = run()
     assert compiled == "True" and run() == [total, "False"]
     for path in tmp_path.rglob("*.kernel"):
         path.write_bytes(path.read_bytes()[:-20])
     assert run() == [total, "True"] and run() == [total, "False"]
+
+
+def test_a_loop_of_small_plans_never_compiles(tmp_path):
+    program = (
+        "from evenbatch.planning.base import _jit; _jit._PATIENCE = 0.5\n"
+        "step = 0\n"
+        "while _jit._budget.seconds < 1:\n"
+        "    step += 1\n"
+        "    sizes = np.random.default_rng(step).integers(1, 500, 256)\n"
+        "    list(evenbatch.Plan(sizes, max_total=2048, num_replicas=8).batches())\n"
+        "assert 'numba' not in sys.modules"
+    )
+    assert "compiling" not in with_empty_cache(program, tmp_path).stderr
+
+
+def test_a_huge_plan_compiles_and_says_so(tmp_path):
+    program = "next(evenbatch.Plan(np.ones(5_000_000, np.int8), batch_size=8).batches())"
+    assert "evenbatch: compiling" in with_empty_cache(program, tmp_path).stderr
+
+
+def test_kernels_compile_in_a_zip_archive(tmp_path):
+    archive = shutil.make_archive(tmp_path / "code", "zip", launch.ROOT / "src", "evenbatch")
+    program = (
+        "import evenbatch; plan = evenbatch.Plan(range(1, 300), batch_size=8)\n"
+        "print(evenbatch.__file__, next(plan.batches()).tolist())"
+    )
+    done = launch.python("-c", program, env={**ALWAYS, "PYTHONPATH": archive})
+    expected = next(Plan(range(1, 300), batch_size=8).batches()).tolist()
+    assert done.stdout.startswith(archive) and done.stdout.endswith(f" {expected}\n")
+
+
+def test_kernels_of_one_name_are_kept_apart(tmp_path):
+    for number in (1, 2):
+        (tmp_path / f"module{number}.py").write_text(
+            "from evenbatch.planning.base import kernel\n"
+            f"@kernel\ndef first(values):\n    return values[0] + {number}\n"
+        )
+    program = (
+        "import module1, module2, numpy as np; zero = np.zeros(1, np.int64)\n"
+        "print(module1.first(zero), module2.first(zero))"
+    )
+    settings = {**ALWAYS, "NUMBA_CACHE_DIR": str(tmp_path), "PYTHONPATH": str(tmp_path)}
+    for _ in ("compiled", "cached"):
+        assert launch.python("-c", program, env=settings).stdout.split() == ["1", "2"]

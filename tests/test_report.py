@@ -11,6 +11,7 @@ from playwright.sync_api import sync_playwright
 
 from evenbatch import Chunks, Plan
 from evenbatch.cli import main
+from evenbatch.planning import view_of
 from evenbatch.report._survey import Survey
 
 HOSTILE = "<img src=x onerror=alert(1)> $a_$ &amp;"
@@ -80,8 +81,8 @@ def test_every_mode_has_a_view(sizes, options):
 
 def test_estimates_say_so():
     plan = Plan(heavy_tailed(200_000), batch_size=8, num_replicas=4)
-    survey, exact = Survey(plan, 0, samples=30_000), plan.stats()
-    assert "estimated from the first" in survey.caveat and not Survey(plan, 0).caveat
+    survey, exact = Survey(view_of(plan), 0, samples=30_000), plan.stats()
+    assert "estimated from the first" in survey.caveat and not Survey(view_of(plan), 0).caveat
     assert (survey.stats.steps, survey.stats.lower_bound) == (exact.steps, exact.lower_bound)
     assert survey.stats.balance == pytest.approx(exact.balance, abs=0.02)
 

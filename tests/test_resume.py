@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from evenbatch import Chunks, DistributedBatchSampler, PlanError, Predictions, WeightedLoader
+from evenbatch.planning import view_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fillers", "ignore:The steps stay the same")
 
@@ -42,7 +43,7 @@ def job(ranks, state=None, sizes=SIZES, epoch=2, **options):
 
 def steps_of(samplers):
     """The real batches of each step that is left."""
-    micro, steps = samplers[0]._micro, {}
+    micro, steps = view_of(samplers[0].plan).options.accumulation_steps, {}
     for sampler in samplers:
         pairs = zip(sampler.loss_weights(), sampler, strict=True)
         for number, (weight, batch) in enumerate(pairs):

@@ -6,18 +6,14 @@ Only the names exported here are public. Importing this package loads neither to
 import importlib.util
 from typing import TYPE_CHECKING, Any
 
-from ._errors import PlanError
-from .calibration._result import Calibration
-from .planning._grouping import Chunks
-from .planning._plan import Plan
-from .planning._stats import Stats
-from .report._notebook import notebook_view
-from .sizes._dataset import check_sizes, sizes_of
-from .sizes._read import read_sizes
-from .sizes._registry import register_format
+from .calibration import Calibration
+from .planning import Chunks, Plan, Stats
+from .report import notebook_view
+from .sizes import check_sizes, read_sizes, register_format, sizes_of
+from .support import PlanError
 
 if TYPE_CHECKING:
-    from .calibration._calibrate import calibrate
+    from .calibration import calibrate
     from .loader import BatchInfo, Predictions, WeightedLoader
     from .sampler import DistributedBatchSampler
 
@@ -44,8 +40,12 @@ __all__ = [
 Plan._repr_html_ = notebook_view  # type: ignore[attr-defined]
 del notebook_view
 
+# Pickles then name these by their public path, and outlive any move of their files.
+for _public in (Calibration, Chunks, Plan, PlanError, Stats):
+    _public.__module__ = __name__
+
 _NEED_TORCH = {
-    "calibrate": "calibration._calibrate",
+    "calibrate": "calibration",
     "DistributedBatchSampler": "sampler",
     "BatchInfo": "loader",
     "Predictions": "loader",

@@ -3,14 +3,18 @@
 from collections.abc import Iterator, Mapping
 from typing import Any, Literal, NamedTuple
 
-from . import _lightning, _spot_check
-from ._batch_info import BatchInfo
-from ._callers import lightning_trainer
-from ._collated import PaddingWatch
-from ._errors import PlanError
-from ._position import Phase, Position
-from ._predictions import Predictions
-from .sampler import DistributedBatchSampler
+from .sampler import DistributedBatchSampler, cursor_of
+from .serving import (
+    BatchInfo,
+    PaddingWatch,
+    Phase,
+    Position,
+    Predictions,
+    lightning,
+    lightning_trainer,
+)
+from .serving import spot_check as _spot_check
+from .support import PlanError
 
 __all__ = ["BatchInfo", "Predictions", "WeightedLoader"]
 
@@ -42,10 +46,6 @@ class WeightedLoader:
             compare the first batches with the cap.
     """
 
-    _across_ranks = False
-    _unchecked: Any = None  # the DataLoader, until its samples have been spot-checked
-    _padding_watch: PaddingWatch | None = None
-
     def __init__(
         self,
         loader: Any,
@@ -54,7 +54,7 @@ class WeightedLoader:
         across_ranks: bool = False,
         spot_check: bool = True,
     ) -> None:
-        inner = getattr(loader, "_dataloader", loader)  # Ray's wrapper
+        inner = _unwrapped(loader)
         sampler = getattr(inner, "batch_sampler", None)
         if not isinstance(sampler, DistributedBatchSampler):
             raise PlanError(
@@ -67,17 +67,31 @@ class WeightedLoader:
         if over not in ("epoch", "step"):
             raise PlanError(f"over must be 'epoch' or 'step', not {over!r}.")
         self.loader, self.dataset, self.batch_sampler = loader, inner.dataset, sampler
-        _spot_check.check_length(sampler._plan._problem.samples, inner.dataset)
-        self._over, self._across_ranks = over, across_ranks
-        self._unchecked = inner if spot_check and not sampler._measured else None
-        self._padding_watch = PaddingWatch() if spot_check else None
+        _spot_check.check_length(cursor_of(sampler).plan_so_far.samples, inner.dataset)
+        self._over, self._across_ranks, self._spot_check = over, across_ranks, spot_check
+        self._start_checks()
+
+    def _start_checks(self) -> None:
+        measured = cursor_of(self.batch_sampler).provenance.measured
+        self._samples_checked = measured or not self._spot_check
+        self._padding_watch = PaddingWatch() if self._spot_check else None
         self._handed_out: _HandedOut | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        passing = ("_samples_checked", "_padding_watch", "_handed_out")
+        return {name: value for name, value in vars(self).items() if name not in passing}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"_across_ranks": False, "_spot_check": True} | state)
+        self._start_checks()
 
     @property
     def epoch(self) -> int:
+        """The sampler's."""
         return self.batch_sampler.epoch
 
     def set_epoch(self, epoch: int, start_step: int | None = None) -> None:
+        """As for the sampler."""
         self.batch_sampler.set_epoch(epoch, start_step)
 
     def __len__(self) -> int:
@@ -86,9 +100,10 @@ class WeightedLoader:
     def __iter__(self) -> Iterator[tuple[Any, BatchInfo]]:
         # Being a generator, this starts the workers only once frameworks have set the epoch.
         sampler, infos, self._handed_out = self.batch_sampler, None, None
-        if self._unchecked is not None:
-            _spot_check.spot_check(sampler.plan._problem.samples, self._unchecked)
-            self._unchecked = None
+        cursor = cursor_of(sampler)
+        if not self._samples_checked:
+            _spot_check.spot_check(cursor.plan.samples, _unwrapped(self.loader))
+            self._samples_checked = True
         if hasattr(self.loader, "set_epoch"):  # Accelerate's loader would impose its own count
             self.loader.set_epoch(sampler.epoch)
         for batch in self.loader:
@@ -96,62 +111,68 @@ class WeightedLoader:
             infos = infos or self._infos()
             info = next(infos)
             if self._padding_watch:
-                self._padding_watch.check(sampler._plan._problem, info.indices, batch)
+                self._padding_watch.check(cursor.plan_so_far.problem, info.indices, batch)
             yield batch, info
         if self._handed_out:
             self._handed_out = self._handed_out._replace(finished=True)
 
     def state_dict(self) -> dict[str, Any]:
         """The sampler's state after the batches handed out so far. Save it after a whole step."""
-        sampler, handed_out = self.batch_sampler, self._handed_out
-        sampler._current()
-        if handed_out and handed_out[0] is sampler._position:
-            return sampler._state_at(*handed_out)
-        position = (
-            sampler._next_pass()
-            if sampler._position.phase is Phase.EXHAUSTED
-            else sampler._position
-        )
-        return sampler._state_at(position, position.start)
+        cursor, handed_out = cursor_of(self.batch_sampler), self._handed_out
+        cursor.rank()
+        position = cursor.position
+        if handed_out and handed_out.position is position:
+            return cursor.state_at(*handed_out)
+        if position.phase is Phase.EXHAUSTED:
+            position = cursor.next_pass()
+        return cursor.state_at(position, position.start)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        sampler = self.batch_sampler
-        plan, position = sampler._loaded(state)
+        """Go on from a saved position in the next pass. A refused state changes nothing."""
+        cursor = cursor_of(self.batch_sampler)
+        plan, position = cursor.loaded(state)
         trainer = lightning_trainer()
-        fit = _lightning.is_loading_fit_state(trainer, self)
+        fit = lightning.is_loading_fit_state(trainer, self)
         # Lightning's count of batches holds where the steps and the accumulation are the same.
-        course, stored = position.course, state["legs"]
+        epoch_plan, stored = position.epoch_plan, state["legs"]
         changed = state["fingerprint"] != plan.fingerprint
-        if changed and not course.earlier and course.unplanned is None and len(stored) == 1:
+        if changed and not epoch_plan.earlier and epoch_plan.unplanned is None and len(stored) == 1:
             changed = stored[0]["options"]["accumulation_steps"] != position.accumulation_steps
-        if fit and changed and not _lightning.moves_batch_count(trainer):
+        if fit and changed and not lightning.moves_batch_count(trainer):
             raise PlanError(
                 "The checkpoint is from other ranks or options, so Lightning would end the epoch "
                 "at the wrong batch. Add evenbatch.integrations.lightning.ElasticResume() to the "
                 "Trainer's callbacks."
             )
         length = len(self)
-        sampler._go_to(plan, position)
+        cursor.go_to(plan, position)
         if fit and len(self) != length:  # the state brought its algorithm
-            _lightning.renew_length(trainer, self)
+            lightning.renew_length(trainer, self)
 
     def _infos(self) -> Iterator[BatchInfo]:
-        sampler = self.batch_sampler
-        position, problem = sampler._position, sampler.plan._problem
-        course, start = position.course, position.start
+        cursor = cursor_of(self.batch_sampler)
+        position, problem = cursor.position, cursor.plan.problem
+        epoch_plan, start = position.epoch_plan, position.start
         micro = problem.options.accumulation_steps
         units = ("samples", *problem.samples.names)
         weights = {
-            unit: sampler.loss_weights(unit, self._over, across_ranks=self._across_ranks)
+            unit: cursor.loss_weights(position, unit, self._over, self._across_ranks)
             for unit in units
         }
-        for number, indices in enumerate(sampler._batches(position)):
+        for number, indices in enumerate(cursor.batches(position)):
             own = {unit: float(values[number]) for unit, values in weights.items()}
             step, into_step = divmod(start + number, micro)
             last = into_step == micro - 1 or number == len(weights["samples"]) - 1
-            finished = last and step == course.last_step - 1
+            finished = last and step == epoch_plan.last_step - 1
             self._handed_out = _HandedOut(position, start + number + 1, finished)
-            info = BatchInfo(indices.tolist(), own, not own["samples"], course.epoch, step, last)
+            info = BatchInfo(
+                indices.tolist(), own, not own["samples"], epoch_plan.epoch, step, last
+            )
             sizes = problem.samples.sizes[:, problem.samples.classes_of(indices)]
             info.sizes = dict(zip(problem.samples.names, sizes.tolist(), strict=True))
             yield info
+
+
+def _unwrapped(loader: Any) -> Any:
+    """The DataLoader inside Ray's wrapper."""
+    return getattr(loader, "_dataloader", loader)

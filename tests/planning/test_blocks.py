@@ -7,7 +7,7 @@ import pytest
 from oracle import all_batches, heavy_tailed, quiet_plan, served
 
 from evenbatch import Chunks
-from evenbatch.planning import _pinned
+from evenbatch.planning.base import _pinned
 
 SIZES = heavy_tailed(1203)
 DRAWN = {"max_total": 512, "num_samples": 1500}

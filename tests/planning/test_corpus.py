@@ -6,7 +6,7 @@ import corpus
 import numpy as np
 import pytest
 
-from evenbatch.planning import _tuning
+from evenbatch.planning.base import _tuning
 
 ENTRIES = corpus.entries()
 SMALL = [entry for entry in ENTRIES if not corpus.is_large(entry)]

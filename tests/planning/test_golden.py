@@ -12,7 +12,7 @@ import pytest
 from oracle import all_batches
 
 from evenbatch import Chunks, Plan
-from evenbatch.planning import _jit, _machine_code
+from evenbatch.planning.base import _compiler, _machine_code
 
 HERE = Path(__file__)
 GOLDEN = HERE.parent.parent / "golden" / "plans.json"
@@ -61,17 +61,19 @@ def pinned(name):
 def test_golden_plan(name, compile_, monkeypatch):
     monkeypatch.setenv("EVENBATCH_COMPILE", compile_)
     assert pinned(name) == json.loads(GOLDEN.read_text())[name]
-    assert not (_machine_code.SUPPORTED and _jit._dispatcher.cache_info().currsize)
+    assert not (_machine_code.is_usable(pinned) and _compiler.dispatcher.cache_info().currsize)
 
 
-def test_numbas_own_dispatcher_gives_the_same_plans():
-    """As on machines for which no object code is kept."""
+def test_an_unknown_numba_compiles_the_ordinary_way_and_gives_the_same_plans():
     launch.python(
         "-c",
-        "import json, evenbatch.planning._machine_code as code; code.SUPPORTED = False\n"
+        "import json, evenbatch.planning.base._machine_code as code\n"
+        "code._numba_version = lambda: '9.0.0'\n"
         "from test_golden import GOLDEN, pinned\n"
         "for name in ('floor', 'padded cap', 'count'):\n"
-        "    assert pinned(name) == json.loads(GOLDEN.read_text())[name]",
+        "    assert pinned(name) == json.loads(GOLDEN.read_text())[name]\n"
+        "from evenbatch.planning.base._compiler import dispatcher\n"
+        "assert dispatcher.cache_info().currsize",
         env={
             "EVENBATCH_COMPILE": "always",
             "PYTHONPATH": os.pathsep.join(map(str, HERE.parents[:2])),

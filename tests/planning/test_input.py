@@ -1,5 +1,6 @@
 """Bad sizes and options are refused by name, and good ones are taken in any form."""
 
+import inspect
 import pickle
 
 import numpy as np
@@ -8,14 +9,15 @@ import torch
 from oracle import all_batches, heavy_tailed
 
 from evenbatch import Plan, PlanError
-from evenbatch.planning import _jit
+from evenbatch.planning import Options
+from evenbatch.planning.base import _jit
 
 TWO = {"a": [1, 2], "b": [3, 4]}
 
 
 @pytest.fixture
 def no_kernels(monkeypatch):
-    monkeypatch.setattr(_jit, "expect_work", lambda _: pytest.fail("a kernel ran"))
+    monkeypatch.setattr(_jit, "_choice", lambda: pytest.fail("a kernel ran"))
 
 
 @pytest.mark.usefixtures("no_kernels")
@@ -139,3 +141,10 @@ def test_a_plan_keeps_its_own_copy_of_the_sizes():
     plan, expected = Plan(sizes, max_total=60), Plan(sizes.copy(), max_total=60)
     sizes[:] = 1
     assert all(map(np.array_equal, all_batches(plan), all_batches(expected)))
+
+
+def test_every_argument_of_a_plan_is_a_declared_option():
+    arguments = set(inspect.signature(Plan).parameters)
+    not_plain_data = {"sizes", "cost", "chunks", "sources", "weights"}
+    options = set(Options.declared()) - {"in_memory", "loader_workers"}  # those of Chunks
+    assert arguments - not_plain_data - {"drop_last"} == options

@@ -5,14 +5,16 @@ import pytest
 from oracle import all_batches, quiet_plan, served
 
 from evenbatch import Plan, PlanError
-from evenbatch.planning import _merging, _pinned
+from evenbatch.planning import view_of
+from evenbatch.planning.base import _pinned
+from evenbatch.planning.schedules._merged import MergedSchedule
 
 RANDOM = np.random.RandomState(0)
 CLOSE = RANDOM.choice([0, 30_000, 70_000, 99_990], 2000) + RANDOM.randint(0, 200, 2000)
 
 
 def is_merged(plan):
-    return isinstance(plan._schedule, _merging.MergedSchedule)
+    return isinstance(view_of(plan).schedule, MergedSchedule)
 
 
 @pytest.fixture

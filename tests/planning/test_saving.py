@@ -10,7 +10,8 @@ import pytest
 from oracle import all_batches, heavy_tailed, served
 
 from evenbatch import Chunks, DistributedBatchSampler, Plan, PlanError
-from evenbatch.planning import _columns, _sorting
+from evenbatch.planning import view_of
+from evenbatch.planning.inputs import _columns, _sorting
 
 SIZES = heavy_tailed(2000)
 
@@ -92,8 +93,8 @@ def test_mapped_sizes_and_threads_change_nothing(tmp_path, monkeypatch, dtype, t
     np.save(tmp_path / "a.npy", sizes.astype(dtype))
     mapped = np.load(tmp_path / "a.npy", mmap_mode="r")
     plan = Plan(mapped, max_total=900, num_replicas=2)
-    assert np.shares_memory(plan._problem.samples._coding.codes, mapped)
-    assert len(plan._problem.samples._coding.tally) == threads
+    assert np.shares_memory(view_of(plan).samples._coding.codes, mapped)
+    assert len(view_of(plan).samples._coding.tally) == threads
     assert same(plan, expected)
 
 

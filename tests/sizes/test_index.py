@@ -8,10 +8,11 @@ import local_ray
 import numpy as np
 import pytest
 
-from evenbatch import PlanError, _stored, read_sizes
+from evenbatch import PlanError, read_sizes
 from evenbatch.cli import main
 from evenbatch.sizes import _scan
 from evenbatch.sizes.formats import _xyz
+from evenbatch.support import stored
 
 
 def frames(path, *sizes):
@@ -118,7 +119,7 @@ def test_a_named_index_is_refused_if_stale_or_newer_and_replaces_no_data(data, t
     frames(data / "b.xyz", 9)
     with pytest.raises(PlanError, match=r"stale: .*b\.xyz has changed"):
         read_sizes(tmp_path / "mine")
-    _stored.write(tmp_path / "mine", "size index", 9, None, {})
+    stored.write(tmp_path / "mine", "size index", 9, None, {})
     with pytest.raises(PlanError, match="Upgrade evenbatch"):
         read_sizes(tmp_path / "mine")
 

@@ -1,1 +1,19 @@
-"""Find caps and a cost by measuring the training step. Private."""
+"""Measure a training step, and turn that into a cap and a cost."""
+
+from typing import TYPE_CHECKING, Any
+
+from ._result import MEMORY, Calibration, calibrated_arguments
+
+if TYPE_CHECKING:
+    from ._calibrate import calibrate
+
+__all__ = ["MEMORY", "Calibration", "calibrate", "calibrated_arguments"]
+
+
+def __getattr__(name: str) -> Any:
+    """Only `calibrate` needs torch, so it is imported at its first use."""
+    if name != "calibrate":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from ._calibrate import calibrate
+
+    return calibrate

@@ -10,18 +10,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from .._distributed import own_rank, world_size
-from .._errors import PlanError
-from ..planning._arrays import Ints
-from ..planning._columns import as_columns
-from ..planning._options import whole
-from ..planning._plan import Plan
-from ..planning._random import derive, hashed, permuted
-from ..sizes._dataset import sizes_of
-from ..sizes._workers import counting
+from ..planning import Ints, Plan, as_columns, derive, hashed, permuted, whole
+from ..sizes import counting, sizes_of
+from ..support import PlanError, own_rank, world_size
 from ._fit import fit
 from ._meter import Meter, Reading, gradient_bytes, parameters_of, preserved
-from ._result import MEMORY, Calibration, terms_of
+from ._result import MEMORY, Calibration, calibrated_arguments, terms_of, warn_of_bad_time_fit
 
 _POOL = 20_000  # samples that probes are made of, beside the largest
 _MAX_COUNT = 1 << 14
@@ -97,7 +91,7 @@ def calibrate(
         )
     facts: Any = {"probes": meter.probes, "out_of_memory": meter.out_of_memory}
     facts |= {"gradients": gradient_bytes(state), "ranks": world_size(process_group)}
-    found._warn_of_bad_time_fit()
+    warn_of_bad_time_fit(found)
     return dataclasses.replace(found, device=str(device), **facts)
 
 
@@ -226,7 +220,7 @@ class _Prober:
         for _ in range(12):
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
-                sizes, options = found._arguments(self._columns, {"oversize": "skip"})
+                sizes, options = calibrated_arguments(found, self._columns, {"oversize": "skip"})
                 plan = Plan(sizes, **options)
             usual = [batch for batch, _ in zip(plan.batches(), range(_CHECKS), strict=False)]
             batches = {b.tobytes(): b for b in (*plan.heaviest_batches().values(), *usual)}

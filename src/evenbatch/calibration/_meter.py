@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from .._distributed import gathered
+from ..support import gathered
 
 _TIMINGS = 3
 _NO_LOG = "6"  # above every level of the profiler's messages
@@ -34,7 +34,7 @@ class Meter:
         state: Sequence[Any],
         device: torch.device,
         group: Any,
-        advance: Callable[[int], Any],
+        advance: Callable[[int], Any] = lambda _: None,
     ) -> None:
         self._step, self._load, self._state = step, load, state
         self._device, self._group, self._advance = device, group, advance

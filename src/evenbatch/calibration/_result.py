@@ -12,10 +12,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .. import _writing
-from .._errors import PlanError
-from ..planning._columns import as_columns
-from ..planning._options import whole
+from ..planning import as_columns, whole
+from ..support import PlanError, writing
 
 _HEAD_BYTES = 1 << 16  # more than a calibration has
 VERSION = 2
@@ -117,13 +115,15 @@ class Calibration:
         return round(self.memory["batch"] + memory), float(self.seconds["batch"] + seconds)
 
     def save(self, path: str | os.PathLike[str]) -> None:
+        """Store it as JSON, for `Calibration.load`."""
         data = {"kind": "calibration", "version": VERSION, **dataclasses.asdict(self)}
-        _writing.check_replaceable(Path(path), "calibration", _is_calibration)
-        with _writing.replacing(Path(path)) as file:
+        writing.check_replaceable(Path(path), "calibration", _is_calibration)
+        with writing.replacing(Path(path)) as file:
             file.write(json.dumps(data, indent=1).encode() + b"\n")
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Calibration":
+        """Open what `save` stored."""
         try:
             data = json.loads(Path(path).read_bytes())
             kind, version = data.pop("kind"), data.pop("version")
@@ -157,36 +157,38 @@ class Calibration:
         terms = terms_of({name: sizes[name] for name in self.names})
         return sum((fit[term] * values for term, values in terms.items()), 0 * terms["samples"])
 
-    def _warn_of_bad_time_fit(self) -> None:
-        if self.time_error > _WORST_TIME_ERROR:
-            warnings.warn(
-                f"The fit of step times is off by {self.time_error:.0%}, so ranks are balanced on "
-                "predicted memory instead. Calibrate on an idle machine, give the size that time "
-                "depends on, such as edges, or pass the sampler a cost.",
-                stacklevel=3,
-            )
 
-    def _arguments(
-        self, sizes: Any, options: dict[str, Any], ranks: int = 1
-    ) -> tuple[Any, dict[str, Any]]:
-        """A plan's sizes and options. The user's own caps hold as well."""
-        caps = options.get("max_total") or {}
-        if not isinstance(caps, Mapping):
-            if len(self.names) > 1:
-                raise PlanError(f"Say which of {list(self.names)} max_total caps: give a mapping.")
-            caps = {self.names[0]: caps}
-        if options.get("padded", self.padded) != self.padded or options.get("pad_to_multiple_of"):
-            raise PlanError(
-                f"The calibration has padded={self.padded} and knows of no rounding. Remove padded "
-                "and pad_to_multiple_of; round the sizes that you calibrate and plan with instead."
-            )
-        if options.get("cost") is None:
-            self._warn_of_bad_time_fit()
-        memory = self.max_total_for(
-            ranks, whole("accumulation_steps", options.get("accumulation_steps", 1), 1)
+def warn_of_bad_time_fit(found: Calibration) -> None:
+    if found.time_error > _WORST_TIME_ERROR:
+        warnings.warn(
+            f"The fit of step times is off by {found.time_error:.0%}, so ranks are balanced on "
+            "predicted memory instead. Calibrate on an idle machine, give the size that time "
+            "depends on, such as edges, or pass the sampler a cost.",
+            stacklevel=3,
         )
-        own = {"max_total": {**memory, **caps}, "padded": self.padded}
-        return self.sizes(sizes), {"cost": self.cost, **options, **own}
+
+
+def calibrated_arguments(
+    found: Calibration, sizes: Any, options: dict[str, Any], ranks: int = 1
+) -> tuple[Any, dict[str, Any]]:
+    """A plan's sizes and options. The user's own caps hold as well."""
+    caps = options.get("max_total") or {}
+    if not isinstance(caps, Mapping):
+        if len(found.names) > 1:
+            raise PlanError(f"Say which of {list(found.names)} max_total caps: give a mapping.")
+        caps = {found.names[0]: caps}
+    if options.get("padded", found.padded) != found.padded or options.get("pad_to_multiple_of"):
+        raise PlanError(
+            f"The calibration has padded={found.padded} and knows of no rounding. Remove padded "
+            "and pad_to_multiple_of; round the sizes that you calibrate and plan with instead."
+        )
+    if options.get("cost") is None:
+        warn_of_bad_time_fit(found)
+    memory = found.max_total_for(
+        ranks, whole("accumulation_steps", options.get("accumulation_steps", 1), 1)
+    )
+    own = {"max_total": {**memory, **caps}, "padded": found.padded}
+    return found.sizes(sizes), {"cost": found.cost, **options, **own}
 
 
 def _is_calibration(path: Path) -> bool:

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from .._errors import PlanError
-from ..planning._options import whole
+from ..planning import whole
 from ..sampler import DistributedBatchSampler
-from ..sizes._recognising import usual_size
+from ..sizes import usual_size
+from ..support import PlanError
 
 
 class Lenient(DistributedBatchSampler):

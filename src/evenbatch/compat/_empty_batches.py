@@ -4,7 +4,7 @@ import warnings
 
 import numpy as np
 
-from ..planning._arrays import Ints
+from ..planning import Ints
 
 LEAST_PULSES = 2
 

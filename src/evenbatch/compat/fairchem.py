@@ -2,16 +2,15 @@
 
 import sys
 import warnings
+from collections.abc import Iterator
 from typing import Any, Literal
 
 import numpy as np
 
-from .._errors import PlanError
-from .._position import Position
-from ..planning._options import whole
-from ..sampler import DistributedBatchSampler
-from ..sizes._dataset import sizes_of
-from ..sizes._protocols import NoSizes
+from ..planning import whole
+from ..sampler import DistributedBatchSampler, cursor_of
+from ..sizes import NoSizes, sizes_of
+from ..support import PlanError
 from ._base import Lenient, MaxAtoms, atoms_in, remainders_for, single_size
 
 __all__ = ["BalancedBatchSampler", "MaxAtomDistributedBatchSampler"]
@@ -25,18 +24,16 @@ class _Restartable(DistributedBatchSampler):
     def set_epoch_and_start_iteration(self, epoch: int, start_iter: int) -> None:
         """Every pass starts at batch `start_iter` of `epoch`, until either is set again."""
         super().set_epoch(epoch, start_iter)
-        self.start_iter = start_iter
+        self.start_iter = cursor_of(self).restart_at = start_iter
+
+    def __iter__(self) -> Iterator[list[int]]:
+        cursor_of(self).restart_at = self.start_iter
+        return super().__iter__()
 
     def set_epoch(self, epoch: int, start_step: int | None = None) -> None:
         if epoch != self.epoch or start_step is not None:
-            self.start_iter = 0
+            self.start_iter = cursor_of(self).restart_at = 0
         super().set_epoch(epoch, start_step)
-
-    def _next_pass(self) -> Position:
-        position = super()._next_pass()
-        if self.start_iter and position.start != self.start_iter:
-            return Position.at(self._ordinary(self.epoch), self.start_iter)
-        return position
 
 
 class MaxAtomDistributedBatchSampler(_Restartable, MaxAtoms):

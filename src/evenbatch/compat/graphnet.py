@@ -7,12 +7,11 @@ import numpy as np
 import torch
 from torch.utils.data import DistributedSampler, Sampler, SequentialSampler
 
-from .._errors import PlanError
-from .._position import Position
-from ..planning._grouping import Chunks
-from ..planning._options import known_algorithm, whole
-from ..sizes._dataset import sizes_of
-from ..sizes._protocols import NoSizes, chunk_sizes
+from ..planning import Chunks, known_algorithm, whole
+from ..sampler import cursor_of
+from ..serving import Position
+from ..sizes import NoSizes, chunk_sizes, sizes_of
+from ..support import PlanError
 from ._base import Lenient, atoms_in, remainders_for, single_size
 from ._empty_batches import LEAST_PULSES, with_an_event_in_each
 
@@ -72,7 +71,8 @@ class RandomChunkSampler(DistributedSampler[int]):
 class _BatchSize(int):
     """Lightning rebuilds a batch sampler from its `batch_size`, so the rest travels with that."""
 
-    of: "LenMatchBatchSampler"
+    sampler: Any
+    options: dict[str, Any]
 
 
 class LenMatchBatchSampler(Sampler[list[int]]):
@@ -102,12 +102,12 @@ class LenMatchBatchSampler(Sampler[list[int]]):
         algorithm: int = 1,
     ) -> None:
         if isinstance(batch_size, _BatchSize):
-            original = batch_size.of._batches.plan._problem.options
-            algorithm = original.algorithm
+            original = batch_size.options
+            algorithm = original["algorithm"]
             if isinstance(sampler, SequentialSampler):  # the loader's unused one, in `predict`
-                sampler, loader_workers = batch_size.of.sampler, original.loader_workers or 0
+                sampler, loader_workers = batch_size.sampler, original["loader_workers"]
             elif algorithm > 1:
-                loader_workers = original.loader_workers or 0
+                loader_workers = original["loader_workers"]
         # Lightning rebuilds this around its own DistributedSampler, which has `dataset`.
         dataset = getattr(sampler, "data_source", getattr(sampler, "dataset", None))
         if dataset is None or _wraps_a_sampler(dataset):
@@ -117,7 +117,8 @@ class LenMatchBatchSampler(Sampler[list[int]]):
             )
         self.sampler, self.drop_last = sampler, drop_last
         self.batch_size = _BatchSize(batch_size := whole("batch_size", batch_size, 1))
-        self.batch_size.of = self
+        self.batch_size.sampler = sampler
+        self.batch_size.options = {"algorithm": algorithm, "loader_workers": loader_workers}
         try:
             sizes = sizes_of(dataset)
         except NoSizes:
@@ -164,18 +165,13 @@ class LenMatchBatchSampler(Sampler[list[int]]):
             if self._kept is None:
                 yield from batches
                 return
-            position, workers = (
-                self._batches._next_pass(),
-                self._batches.plan._problem.options.loader_workers,
-            )
-            first = position.course.first_step
+            cursor = cursor_of(self._batches)
+            position, workers = cursor.next_pass(), cursor.plan.options.loader_workers or 1
+            first = position.epoch_plan.first_step
             planned = [
-                batch.tolist()
-                for batch in self._batches._batches(Position.at(position.course, first))
+                batch.tolist() for batch in cursor.batches(Position.at(position.epoch_plan, first))
             ]
-            traded = with_an_event_in_each(planned, self._kept, workers or 1)[
-                position.start - first :
-            ]
+            traded = with_an_event_in_each(planned, self._kept, workers)[position.start - first :]
             for _, batch in zip(batches, traded, strict=True):
                 yield batch
 

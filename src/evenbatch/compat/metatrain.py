@@ -5,9 +5,8 @@
 
 from typing import Any
 
-from .._extras import need
-from ..sizes._dataset import sizes_of
-from ..sizes._protocols import NoSizes
+from ..sizes import NoSizes, sizes_of
+from ..support import need
 from ._base import MaxAtoms, atoms_in, single_size
 
 __all__ = ["MaxAtomBatchSampler", "MaxAtomDistributedBatchSampler", "install"]

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..sizes._random_state import random_state_kept
+from ..sizes import random_state_kept
 
 IGNORED = -100
 SUM, SAMPLES, LABELS, SHIFTED_LABELS = "sum", "samples", "labels", "shifted_labels"

@@ -6,8 +6,9 @@ import accelerate
 from accelerate.data_loader import prepare_data_loader
 from torch.utils.data import DataLoader
 
-from .._versions import check_version
 from ..loader import WeightedLoader
+from ..sampler import cursor_of
+from ..support import check_version
 
 check_version("accelerate", accelerate)
 
@@ -23,14 +24,14 @@ def prepare(
     `load_state` include its position. Under a device mesh, the processes of one model replica get
     the same batches. `options` are `WeightedLoader`'s.
     """
-    weighted = WeightedLoader(_unshared(accelerator, loader), over, **options)
+    weighted = WeightedLoader(unshared(accelerator, loader), over, **options)
     if _mesh_of(accelerator) is not None:
-        weighted.batch_sampler._ranks.follow(*_data_parallel_ranks(accelerator))
+        cursor_of(weighted.batch_sampler).ranks.follow(*data_parallel_ranks(accelerator))
     accelerator.register_for_checkpointing(weighted)
     return weighted
 
 
-def _unshared(accelerator: Any, loader: Any) -> Any:
+def unshared(accelerator: Any, loader: Any) -> Any:
     return prepare_data_loader(
         loader,
         accelerator.device,
@@ -41,7 +42,7 @@ def _unshared(accelerator: Any, loader: Any) -> Any:
     )
 
 
-def _data_parallel_ranks(accelerator: Any) -> tuple[int, int]:
+def data_parallel_ranks(accelerator: Any) -> tuple[int, int]:
     """The number of model replicas and this one's: as Accelerate would share out any loader."""
     mesh = _mesh_of(accelerator)
     if mesh is None:

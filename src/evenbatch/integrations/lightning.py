@@ -3,9 +3,9 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from .._errors import PlanError
-from .._versions import check_version
 from ..loader import WeightedLoader
+from ..sampler import cursor_of
+from ..support import PlanError, check_version
 
 
 def _callback_classes() -> tuple[type, ...]:
@@ -49,7 +49,8 @@ class ElasticResume(Callback):
             raise PlanError("ElasticResume needs the training loader to be a WeightedLoader.")
         sampler, progress = loader.batch_sampler, trainer.fit_loop.epoch_loop.batch_progress
         left = len(sampler.loss_weights())
-        if not sampler._position.start and not sampler._position.course.earlier:
+        position = cursor_of(sampler).position
+        if not position.start and not position.epoch_plan.earlier:
             return
         if left > len(loader):
             raise PlanError(

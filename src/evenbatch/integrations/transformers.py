@@ -16,18 +16,15 @@ from torch.utils.data import DataLoader
 from transformers import Trainer, TrainerCallback
 from transformers.trainer_utils import get_last_checkpoint
 
-from .. import _spot_check
-from .._collated import PaddingWatch
-from .._course import Course
-from .._errors import PlanError
-from .._position import Position
-from .._versions import check_version
-from ..planning._options import PLAIN, Options
-from ..sampler import DistributedBatchSampler
-from ..sizes._random_state import random_state_kept
+from ..planning import PLAIN, EpochPlan, Options
+from ..sampler import DistributedBatchSampler, cursor_of
+from ..serving import PaddingWatch, Position
+from ..serving import spot_check as _spot_check
+from ..sizes import random_state_kept
+from ..support import PlanError, check_version
 from . import _reduction
 from ._reduction import COUNTED, LABELS, SAMPLES, SHIFTED_LABELS, SUM
-from .accelerate import _data_parallel_ranks, _unshared
+from .accelerate import data_parallel_ranks, unshared
 
 check_version("transformers", transformers)
 
@@ -98,7 +95,7 @@ class EvenBatchTrainer(Trainer):
                 )
             options["accumulation_steps"] = self.args.gradient_accumulation_steps
             if not options.keys() & {"num_replicas", "rank", "process_group"}:
-                options["num_replicas"], options["rank"] = _data_parallel_ranks(self.accelerator)
+                options["num_replicas"], options["rank"] = data_parallel_ranks(self.accelerator)
             stored = getattr(self.train_dataset, "column_names", None) or ()
             if self.args.length_column_name in stored and not options.keys() & {"sizes", "measure"}:
                 options.setdefault("column", self.args.length_column_name)
@@ -125,10 +122,10 @@ class EvenBatchTrainer(Trainer):
     def get_train_dataloader(self) -> Any:
         # The Trainer's own loader has the dataset and collator with unused columns removed.
         usual, sampler = super().get_train_dataloader(), self.batch_sampler
-        _spot_check.check_length(sampler.plan._problem.samples, usual.dataset)
+        _spot_check.check_length(cursor_of(sampler).plan.problem.samples, usual.dataset)
         kept = {name: getattr(usual, name) for name in _KEPT}
         self._loader = DataLoader(usual.dataset, batch_sampler=sampler, **kept)
-        return _unshared(self.accelerator, self._loader)
+        return unshared(self.accelerator, self._loader)
 
     def get_batch_samples(
         self, epoch_iterator: Any, num_batches: int, *args: Any, **kwargs: Any
@@ -148,7 +145,7 @@ class EvenBatchTrainer(Trainer):
         planned = self._planned(unit)[: len(batches)]
         for mine, batch in zip(planned, batches, strict=True):
             if self._spot_check:
-                self._padding_watch.check(sampler.plan._problem, mine.indices, batch)
+                self._padding_watch.check(cursor_of(sampler).plan.problem, mine.indices, batch)
         weights = [mine.weight for mine in planned]
         count: Any = None
         if unit == COUNTED:
@@ -201,7 +198,8 @@ class EvenBatchTrainer(Trainer):
                 weights = plan.loss_weights(epoch, rank, unit, "step")
             rows = zip(plan.batches(epoch, rank), real.tolist(), weights.tolist(), strict=True)
             self._epoch_batches = epoch, [_Planned(*row) for row in rows]
-        return self._epoch_batches[1][step * sampler._micro : (step + 1) * sampler._micro]
+        each = self.args.gradient_accumulation_steps
+        return self._epoch_batches[1][step * each : (step + 1) * each]
 
     def _over_replicas(self, count: int) -> int:
         """The processes of one replica hold the same batches, so they count once."""
@@ -210,7 +208,7 @@ class EvenBatchTrainer(Trainer):
 
     def _tried_unit(self, counted: Any) -> str:
         """Load a few samples, check their sizes, and see how the loss is reduced."""
-        samples = self.batch_sampler.plan._problem.samples
+        samples = cursor_of(self.batch_sampler).plan.samples
         units = [
             SAMPLES,
             LABELS,
@@ -224,7 +222,7 @@ class EvenBatchTrainer(Trainer):
         spots = _spot_check.spots_of(samples)
         use = functools.partial(_seen_and_collated, self._loader.collate_fn)
         seen, trials = _spot_check.loaded(self._loader, spots, use)
-        if self._spot_check and not self.batch_sampler._measured:
+        if self._spot_check and not cursor_of(self.batch_sampler).provenance.measured:
             _spot_check.compare(samples, spots, seen)
         model: Any = self.model_wrapped
         if isinstance(model, (torch.nn.parallel.DistributedDataParallel, torch.nn.DataParallel)):
@@ -262,9 +260,9 @@ class EvenBatchTrainer(Trainer):
             fact = "ignore_data_skip is set" if path.is_file() else f"{path} is missing"
             raise PlanError(f"The position in the epoch would be lost: {fact}. {fix}")
         sampler, state = self.batch_sampler, json.loads(path.read_text())
-        plan, position = sampler._loaded(state)
-        then, now = Options.from_data(state["legs"][0]["options"]), plan._problem.options
-        if then.algorithm != now.algorithm and plan._depends_on_algorithm(state["epoch"]):
+        plan, position = cursor_of(sampler).loaded(state)
+        then, now = Options.from_data(state["legs"][0]["options"]), plan.options
+        if then.algorithm != now.algorithm and plan.depends_on_algorithm(state["epoch"]):
             raise PlanError(
                 f"{path.parent} is from algorithm {then.algorithm}, which has other steps. Remove "
                 "algorithm from batching: the checkpoint brings its own."
@@ -273,7 +271,9 @@ class EvenBatchTrainer(Trainer):
         if not then.is_traded_for(now) or (now.in_memory and then != now):
             raise PlanError(f"{path.parent} has other steps than this run. {fix}")
         # The Trainer skips to its step by itself.
-        sampler._go_to(plan, Position.at(Course.ordinary(plan, position.course.epoch)))
+        cursor_of(sampler).go_to(
+            plan, Position.at(EpochPlan.ordinary(plan, position.epoch_plan.epoch))
+        )
 
 
 def _seen_and_collated(collate: Any, samples: list[Any]) -> Any:

@@ -1,1 +1,77 @@
-"""From sizes and options to batches, with NumPy and Numba alone. Private."""
+"""From sizes to batches, with NumPy and Numba alone.
+
+Start reading at `_plan.py`, the public class, and `schedules/_choose.py`, which says what plans
+what. The rest of the package sees a plan through `PlanView`. Each folder imports only from those
+before it: `base`, `inputs`, `packing`, `schedules`, and then the files here.
+"""
+
+from ._loss_weights import loss_weights
+from ._old_pickles import position_data
+from ._plan import Plan, plan_of, view_of
+from ._restarts import EpochPlan
+from ._state import described_problem, dump_state, load_state, position_in
+from ._stats import Stats, caps_of, lower_bound, summarise
+from ._view import PlanView
+from .base import Batches, Ints, ceil_div, derive, hashed, owners_of, permuted
+from .inputs import (
+    MAX_SIZE,
+    MODES,
+    PLAIN,
+    BatchTotals,
+    Chunks,
+    Cost,
+    Declared,
+    Grouping,
+    Options,
+    Problem,
+    Samples,
+    as_column,
+    as_columns,
+    cores,
+    known_algorithm,
+    whole,
+)
+from .schedules import DealtEpoch, PartsSchedule
+
+__all__ = [
+    "MAX_SIZE",
+    "MODES",
+    "PLAIN",
+    "BatchTotals",
+    "Batches",
+    "Chunks",
+    "Cost",
+    "DealtEpoch",
+    "Declared",
+    "EpochPlan",
+    "Grouping",
+    "Ints",
+    "Options",
+    "PartsSchedule",
+    "Plan",
+    "PlanView",
+    "Problem",
+    "Samples",
+    "Stats",
+    "as_column",
+    "as_columns",
+    "caps_of",
+    "ceil_div",
+    "cores",
+    "derive",
+    "described_problem",
+    "dump_state",
+    "hashed",
+    "known_algorithm",
+    "load_state",
+    "loss_weights",
+    "lower_bound",
+    "owners_of",
+    "permuted",
+    "plan_of",
+    "position_data",
+    "position_in",
+    "summarise",
+    "view_of",
+    "whole",
+]

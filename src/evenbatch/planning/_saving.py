@@ -6,15 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from .. import _stored, _writing
-from .._checksums import verify
-from .._errors import PlanError
-from ._arrays import Ints
-from ._cost import Cost
-from ._grouping import Grouping
-from ._options import ALGORITHM, Options
-from ._problem import Problem
-from ._samples import Coding, Samples
+from ..support import PlanError, verify, writing
+from ..support import stored as _stored
+from .base import Ints
+from .inputs import ALGORITHM, Cost, Grouping, Options, Problem, Samples
 
 KIND, VERSION = "plan", 2
 _REMEDY = "Save it again."
@@ -22,7 +17,7 @@ _CHECKED_OLD_SAMPLES = 1 << 24  # checking more in format 1 would hold up the st
 
 
 def save(problem: Problem, path: Path) -> None:
-    _writing.check_replaceable(path, "saved plan", lambda other: _stored.holds(other, KIND))
+    writing.check_replaceable(path, "saved plan", lambda other: _stored.holds(other, KIND))
     samples = problem.samples
     arrays: dict[str, Ints] = {**samples.as_arrays(), "cost": problem.cost}
     arrays |= {name: a for name, a in problem.grouping._asdict().items() if a is not None}
@@ -50,16 +45,6 @@ def load(path: Path) -> Problem:
     grouping = Grouping(*map(stored.get, Grouping._fields))
     cost = Cost(stored["cost"], content["cost"] == "default", digest=content["cost_digest"])
     return Problem(samples, Options.from_data(content["options"]), cost, grouping)
-
-
-def from_old_pickle(pickled: Any) -> Problem:
-    """The inputs of a `Problem` that evenbatch 0.1 pickled with all of its attributes."""
-    problem, old = vars(pickled), vars(pickled.samples)
-    coding = Coding(old["_codes"], old["_present"], old.get("_tally"), old.get("_order"))
-    samples = Samples(old["names"], old["sizes"], old["counts"], old["cost"], coding)
-    options = Options.from_data(problem["options"].as_data())
-    cost = Cost(problem["cost"], problem["default_cost"])
-    return Problem(samples, options, cost, problem["grouping"])
 
 
 def _format_1_is_whole(content: dict[str, Any], stored: dict[str, Ints]) -> bool:

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from ._arrays import Ints, ceil_div
-from ._problem import Measures, Problem
+from .base import Ints, ceil_div
+from .inputs import BatchTotals, Problem
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,14 +44,14 @@ class Stats:
     most_samples: int
 
 
-def summarise(problem: Problem, blocks: Iterable[Measures], left_out: int = 0) -> Stats:
-    """Stats of whole steps, given lane by lane."""
+def summarise(problem: Problem, blocks: Iterable[BatchTotals], left_out: int = 0) -> Stats:
+    """Stats of whole steps, given in step order."""
     options, names = problem.options, problem.samples.names
     caps = caps_of(problem)
     sizes, padded, filled, heaviest = np.zeros((4, len(names)), np.int64)
-    lanes = real = scheduled = most = cost = waited = 0
+    step_batches = real = scheduled = most = cost = waited = 0
     for block in blocks:
-        lanes += len(block.counts)
+        step_batches += len(block.counts)
         real += int(np.count_nonzero(block.counts))
         scheduled += int(block.counts.sum())
         most = max(most, int(block.counts.max()))
@@ -59,18 +59,18 @@ def summarise(problem: Problem, blocks: Iterable[Measures], left_out: int = 0) -
         padded += block.padded.sum(axis=1)
         # An oversize sample fills its batch, and no more.
         filled += np.minimum(block.totals, caps[:, None]).sum(axis=1)
-        heaviest = np.maximum(heaviest, (block.padded if options.padded else block.totals).max(1))
+        heaviest = np.maximum(heaviest, options.total.pick(block.totals, block.padded).max(1))
         by_rank = block.cost.reshape(-1, options.accumulation_steps, options.num_replicas).sum(1)
         cost += int(by_rank.sum())
         waited += int(by_rank.max(axis=1).sum())
 
-    batches = real if options.remainder == "uneven" else lanes
+    batches = real if options.remainder == "uneven" else step_batches
     capped = [
         (total, cap) for total, cap in zip(filled.tolist(), caps.tolist(), strict=True) if cap
     ]
     return Stats(
         samples=len(problem.samples),
-        steps=lanes // options.lanes,
+        steps=step_batches // options.step_batches,
         lower_bound=lower_bound(problem, scheduled, filled),
         batches=batches,
         fillers=batches - real,
@@ -93,7 +93,7 @@ def caps_of(problem: Problem) -> Ints:
 def lower_bound(problem: Problem, samples: int, totals: Ints) -> int:
     """The steps that this many samples need, whose sizes add up to `totals`."""
     options = problem.options
-    per_step = options.step_samples or (options.max_samples or samples) * options.lanes
+    per_step = options.step_samples or (options.max_samples or samples) * options.step_batches
     pairs = zip(totals.tolist(), caps_of(problem).tolist(), strict=True)
-    needs = [ceil_div(total, cap * options.lanes) for total, cap in pairs if cap]
+    needs = [ceil_div(total, cap * options.step_batches) for total, cap in pairs if cap]
     return max([ceil_div(samples, per_step), *needs])

@@ -4,10 +4,9 @@ import zlib
 
 import numpy as np
 
-from . import _pinned as pinned
-from ._arrays import Batches, ceil_div
-from ._problem import Problem
-from ._schedule import Epoch
+from .base import Batches, ceil_div, pinned
+from .inputs import Problem
+from .schedules import Epoch
 
 
 def epoch_witness(problem: Problem, epoch: Epoch, steps: int) -> int:
@@ -28,7 +27,7 @@ def step_witness(problem: Problem, epoch: Epoch, step: int, checksum: int) -> in
 
 
 def _rank(problem: Problem) -> int | None:
-    return 0 if problem.options.lanes > pinned.WITNESS_LANES else None
+    return 0 if problem.options.step_batches > pinned.WITNESS_STEP_BATCHES else None
 
 
 def _checksum(batches: Batches, checksum: int) -> int:

@@ -4,22 +4,30 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ..planning._arrays import Batches, Ints, ceil_div
-from ..planning._parts import PartsSchedule
-from ..planning._plan import Plan
-from ..planning._problem import Measures
-from ..planning._random import derive, permuted
+from ..planning import (
+    Batches,
+    BatchTotals,
+    Ints,
+    PartsSchedule,
+    PlanView,
+    ceil_div,
+    derive,
+    permuted,
+)
 
 _BLOCK_SAMPLES = 1 << 16
 
 
-def random_batches(plan: Plan, epoch: int) -> Iterator[Measures]:
+def random_batches(plan: PlanView, epoch: int) -> Iterator[BatchTotals]:
     """All samples in random order, cut into the plan's number of equal batches, step by step."""
-    problem, pool = plan._problem, drawn_samples(plan, epoch)
-    samples, lanes = len(problem.samples) if pool is None else len(pool), problem.options.lanes
-    batches = plan.num_steps * lanes
+    problem, pool = plan.problem, drawn_samples(plan, epoch)
+    samples, step_batches = (
+        len(problem.samples) if pool is None else len(pool),
+        problem.options.step_batches,
+    )
+    batches = plan.num_steps * step_batches
     each, odd = divmod(samples, batches)
-    stride = ceil_div(_BLOCK_SAMPLES * plan.num_steps, samples) * lanes
+    stride = ceil_div(_BLOCK_SAMPLES * plan.num_steps, samples) * step_batches
     for first in range(0, batches, stride):
         number = np.arange(first, min(first + stride, batches) + 1)
         offsets = number * each + (number * (odd / batches) + 1e-9).astype(np.int64)
@@ -27,12 +35,12 @@ def random_batches(plan: Plan, epoch: int) -> Iterator[Measures]:
         places = np.arange(offsets[0], offsets[-1])
         members = permuted(places, samples, derive(problem.key(epoch), "baseline"))
         members = members if pool is None else pool[members]
-        yield problem.measure_samples(Batches(members, offsets - offsets[0]))
+        yield problem.totals_of_samples(Batches(members, offsets - offsets[0]))
 
 
-def drawn_samples(plan: Plan, epoch: int) -> Ints | None:
+def drawn_samples(plan: PlanView, epoch: int) -> Ints | None:
     """The epoch's samples if it draws them, and None if it takes all."""
-    laid_out = plan._epoch(epoch)
+    laid_out = plan.epoch(epoch)
     if not isinstance(laid_out, PartsSchedule):
         return None
     return np.concatenate([part.samples for part in laid_out.parts])

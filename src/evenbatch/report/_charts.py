@@ -7,9 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from .._extras import need
-from ..planning._options import PLAIN
-from ..planning._problem import Measures
+from ..planning import PLAIN, BatchTotals
+from ..support import need
 from ._survey import Survey
 from ._text import printable
 
@@ -36,7 +35,7 @@ _TIMELINE_STEPS, _TIMELINE_RANKS = 12, 8
 
 
 def sizes(survey: Survey, row: int) -> str:
-    samples = survey.plan._problem.samples
+    samples = survey.plan.samples
 
     def draw(axes: Any) -> None:
         values = samples.sizes[row]
@@ -54,11 +53,11 @@ def sizes(survey: Survey, row: int) -> str:
 
 
 def totals(survey: Survey, row: int) -> str:
-    options, name = survey.plan._problem.options, survey.plan._problem.samples.names[row]
+    options, name = survey.plan.options, survey.plan.samples.names[row]
 
     def draw(axes: Any) -> None:
         bounds = {"cap": options.max_total or {}, "floor": options.min_total or {}}
-        _compared(axes, survey, lambda m: (m.padded if options.padded else m.totals)[row])
+        _compared(axes, survey, lambda m: options.total.pick(m.totals, m.padded)[row])
         for (label, values), style in zip(bounds.items(), ("--", ":"), strict=True):
             if name in values and values[name] < 4 * axes.get_xlim()[1]:
                 axes.axvline(values[name], color=_INK, linestyle=style, linewidth=1, label=label)
@@ -70,7 +69,7 @@ def totals(survey: Survey, row: int) -> str:
 
 def counts(survey: Survey) -> str:
     def draw(axes: Any) -> None:
-        _compared(axes, survey, lambda measures: measures.counts)
+        _compared(axes, survey, lambda held: held.counts)
         axes.set_xlabel("samples in a batch")
         axes.legend()
 
@@ -78,8 +77,8 @@ def counts(survey: Survey) -> str:
 
 
 def padding(survey: Survey) -> str:
-    def percent(measures: Measures) -> Any:
-        return (100 * (measures.padded - measures.totals) // np.maximum(measures.padded, 1)).max(0)
+    def percent(held: BatchTotals) -> Any:
+        return (100 * (held.padded - held.totals) // np.maximum(held.padded, 1)).max(0)
 
     def draw(axes: Any) -> None:
         _compared(axes, survey, percent)
@@ -90,13 +89,13 @@ def padding(survey: Survey) -> str:
 
 
 def drift(survey: Survey) -> str:
-    problem = survey.plan._problem
+    problem = survey.plan.problem
 
     def draw(axes: Any) -> None:
-        steps = len(survey.ours.counts) // problem.options.lanes
+        steps = len(survey.ours.counts) // problem.options.step_batches
         starts = np.unique(np.linspace(0, steps, 120, endpoint=False).astype(np.int64))
         size, count = (
-            np.add.reduceat(values, starts * problem.options.lanes)
+            np.add.reduceat(values, starts * problem.options.step_batches)
             for values in (survey.ours.totals[-1], survey.ours.counts)
         )
         means = size / np.maximum(count, 1)
@@ -109,7 +108,7 @@ def drift(survey: Survey) -> str:
 
 def timeline(survey: Survey) -> str:
     """Bars are work, and the gaps between them are time spent waiting for the slowest rank."""
-    options = survey.plan._problem.options
+    options = survey.plan.options
 
     def draw(*panels: Any) -> None:
         sides = [
@@ -117,8 +116,8 @@ def timeline(survey: Survey) -> str:
             (f"random batches: {1 - survey.random_stats.balance:.1%} idle", survey.random, _RANDOM),
         ]
         unit = max(survey.ours.cost.mean() * options.accumulation_steps, 1e-9)
-        for axes, (title, measures, colour) in zip(panels, sides, strict=True):
-            cost = measures.cost[: _TIMELINE_STEPS * options.lanes]
+        for axes, (title, held, colour) in zip(panels, sides, strict=True):
+            cost = held.cost[: _TIMELINE_STEPS * options.step_batches]
             table = cost.reshape(-1, options.accumulation_steps, options.num_replicas).sum(1) / unit
             starts = np.concatenate([[0], table.max(axis=1).cumsum()])[:-1]
             for rank, work in enumerate(table.T[:_TIMELINE_RANKS]):
@@ -131,7 +130,7 @@ def timeline(survey: Survey) -> str:
     return _svg(draw, rows=2, size=(10, 3.8))
 
 
-def _compared(axes: Any, survey: Survey, values_of: Callable[[Measures], Any]) -> None:
+def _compared(axes: Any, survey: Survey, values_of: Callable[[BatchTotals], Any]) -> None:
     sides = [(values_of(m)[m.counts > 0]) for m in (survey.random, survey.ours)]
     bins = _bins(np.array([pick(side) for side in sides for pick in (np.min, np.max)]))
     for values, label, colour in zip(sides, ("random", "evenbatch"), (_RANDOM, _OURS), strict=True):

@@ -3,11 +3,12 @@
 from collections.abc import Iterable
 from html import escape
 
-from ..planning._stats import Stats
+from ..planning import Stats
+from ..support import count_of
 from . import _charts as charts
 from ._survey import Survey
 from ._sweep import mixing, sweep
-from ._text import figures, printable
+from ._text import figures, headline, printable
 
 _LISTED = 20
 _STYLE = """
@@ -15,7 +16,7 @@ _STYLE = """
 .evenbatch h1 { font-size: 1.35em; overflow-wrap: anywhere; }
 .evenbatch h2 { font-size: 1.1em; margin: 1.6em 0 0.3em; }
 .evenbatch p { margin: 0.3em 0; overflow-wrap: anywhere; }
-.evenbatch svg { width: 100%; height: auto; }
+.evenbatch svg { width: 100%; priority: auto; }
 .evenbatch .charts { display: grid; gap: 0 24px;
   grid-template-columns: repeat(auto-fill, minmax(min(100%, 400px), 1fr)); }
 .evenbatch .table { overflow-x: auto; margin: 0.6em 0; }
@@ -41,15 +42,18 @@ def as_page(survey: Survey, title: str) -> str:
 
 
 def as_fragment(survey: Survey, title: str) -> str:
-    stats, problem = survey.stats, survey.plan._problem
-    rows = range(len(problem.samples.names))
-    pairs = zip(figures(stats), figures(survey.random_stats), strict=True)
+    stats, problem = survey.stats, survey.plan.problem
+    rows, padded = range(len(problem.samples.names)), problem.options.padded
+    pairs = zip(figures(stats, padded), figures(survey.random_stats, padded), strict=True)
     parts = [
         f"<h1>{_text(title)}</h1>",
+        f"<p><strong>{_text(headline(survey))}</strong></p>",
         _say(f"Sizes: {survey.source}") if survey.source else "",
         _say(
-            f"{stats.samples:,} samples, epoch {survey.epoch}, {problem.options.lane_words()}. "
-            f"No plan has fewer than {stats.lower_bound:,} steps. Counts come from the plan. "
+            f"{count_of(stats.samples, 'sample')}, epoch {survey.epoch}, "
+            f"{problem.options.rank_words()}. "
+            f"No plan has fewer than {count_of(stats.lower_bound, 'step')}. "
+            "Counts come from the plan. "
             f"Balance and idle time are predicted from the cost, not measured. {survey.caveat}"
         ),
         _table(
@@ -61,9 +65,8 @@ def as_fragment(survey: Survey, title: str) -> str:
         charts.timeline(survey),
         "<h2>Sample sizes, and batch totals against the bounds</h2>",
         _grid(chart(survey, row) for row in rows for chart in (charts.sizes, charts.totals)),
-        "<h2>Samples in a batch, and padding</h2>",
-        _say("Padding matters only if your collate function pads.") * (not problem.options.padded),
-        _grid([charts.counts(survey), charts.padding(survey)]),
+        f"<h2>Samples in a batch{', and padding' if padded else ''}</h2>",
+        _grid([charts.counts(survey), *([charts.padding(survey)] if padded else [])]),
         "<h2>Mixing</h2>",
         _mixing(survey),
         _grid([charts.drift(survey)]),
@@ -85,7 +88,7 @@ def _mixing(survey: Survey) -> str:
 
 
 def _left_out(survey: Survey) -> str:
-    problem, left_out = survey.plan._problem, survey.left_out
+    problem, left_out = survey.plan.problem, survey.left_out
     over = problem.counts[problem.samples.classes_of(left_out)] == 0
     reasons = {
         "exceed a cap, and oversize is 'skip'": left_out[over],
@@ -109,10 +112,12 @@ def _sweep(survey: Survey) -> str:
             reason = "samples above the cap" if "exceed" in stats else "no plan"
             return f'<small title="{_text(stats)}">{reason}</small>'
         fill = "" if stats.fill is None else f"fill {stats.fill:.3f}, "
-        return f"{stats.steps:,} steps<br><small>{fill}balance {stats.balance:.3f}</small>"
+        return (
+            f"{count_of(stats.steps, 'step')}<br><small>{fill}balance {stats.balance:.3f}</small>"
+        )
 
     cells, note = sweep(survey.plan, survey.epoch)
-    setting = "cap" if survey.plan._problem.options.max_total else "count"
+    setting = "cap" if survey.plan.options.max_total else "count"
     ranks = [f"{n:,} rank{'s' * (n > 1)}" for n in next(iter(cells.values()))]
     rows = ([_text(label), *map(cell, row.values())] for label, row in cells.items())
     return _say(note) + _table([setting, *ranks], rows)

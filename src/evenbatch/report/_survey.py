@@ -6,10 +6,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from ..planning._dealing import DealtEpoch
-from ..planning._plan import Plan
-from ..planning._problem import Measures
-from ..planning._stats import Stats, caps_of, lower_bound, summarise
+from ..planning import BatchTotals, DealtEpoch, PlanView, Stats, caps_of, lower_bound, summarise
 from ._baseline import random_batches
 
 _SAMPLES, _BATCHES = 5_000_000, 4_000_000
@@ -20,24 +17,24 @@ class Survey:
 
     Attributes:
         source: where the sizes come from, if that is known.
-        ours, random: the batches that were looked at, lane by lane.
+        ours, random: the batches that were looked at, in step order.
         stats, random_stats: counts are of the whole epoch; shares and maxima of those batches.
     """
 
     def __init__(
-        self, plan: Plan, epoch: int, samples: int = _SAMPLES, source: str | None = None
+        self, plan: PlanView, epoch: int, samples: int = _SAMPLES, source: str | None = None
     ) -> None:
         self.source = source
         self.plan, self.epoch, self.left_out = plan, epoch, plan.left_out(epoch)
-        laid_out = plan._epoch(epoch)
+        laid_out = plan.epoch(epoch)
         # A layout can be measured without looking at a single sample.
         budget = samples * 100 if isinstance(laid_out, DealtEpoch) else samples
-        self.ours = _some(plan._measures(epoch, None), budget)
-        self.stats = self._whole(self.ours, plan._schedule.holes, len(self.left_out))
+        self.ours = _some(plan.batch_totals(epoch), budget)
+        self.stats = self._whole(self.ours, plan.schedule.missing, len(self.left_out))
         self._samples = samples
 
     @functools.cached_property
-    def random(self) -> Measures:
+    def random(self) -> BatchTotals:
         return _some(random_batches(self.plan, self.epoch), self._samples)
 
     @functools.cached_property
@@ -47,22 +44,22 @@ class Survey:
     @property
     def caveat(self) -> str:
         """Which figures are estimates, if any."""
-        lanes, steps = self.plan._problem.options.lanes, self.plan.num_steps
+        step_batches, steps = self.plan.options.step_batches, self.plan.num_steps
         seen = {"evenbatch": self.ours, "random batches": self.random}
         parts = [
-            f"the first {len(measures.counts) // lanes:,} steps for {name}"
-            for name, measures in seen.items()
-            if len(measures.counts) < steps * lanes
+            f"the first {len(held.counts) // step_batches:,} steps for {name}"
+            for name, held in seen.items()
+            if len(held.counts) < steps * step_batches
         ]
         return f"Shares and maxima are estimated from {' and '.join(parts)}." * bool(parts)
 
-    def _whole(self, measures: Measures, holes: int, left_out: int) -> Stats:
-        plan, problem = self.plan, self.plan._problem
-        stats = summarise(problem, [measures], left_out)
+    def _whole(self, held: BatchTotals, missing: int, left_out: int) -> Stats:
+        plan, problem = self.plan, self.plan.problem
+        stats = summarise(problem, [held], left_out)
         if stats.steps == plan.num_steps:
             return stats
-        scheduled, lanes = plan._epoch(self.epoch).scheduled(), problem.options.lanes
-        fillers = holes * (problem.options.remainder == "fill")
+        scheduled, step_batches = plan.epoch(self.epoch).scheduled(), problem.options.step_batches
+        fillers = missing * (problem.options.remainder == "fill")
         return dataclasses.replace(
             stats,
             steps=plan.num_steps,
@@ -71,16 +68,16 @@ class Survey:
                 int(scheduled.sum()),
                 np.minimum(problem.samples.sizes, caps_of(problem)[:, None]) @ scheduled,
             ),
-            batches=plan.num_steps * lanes - holes + fillers,
+            batches=plan.num_steps * step_batches - missing + fillers,
             fillers=fillers,
         )
 
 
-def _some(blocks: Iterable[Measures], samples: int) -> Measures:
+def _some(blocks: Iterable[BatchTotals], samples: int) -> BatchTotals:
     taken, batches = [], 0
     for block in blocks:
         taken.append(block)
         samples, batches = samples - int(block.counts.sum()), batches + len(block.counts)
         if samples <= 0 or batches >= _BATCHES:
             break
-    return Measures(*(np.concatenate(field, axis=-1) for field in zip(*taken, strict=True)))
+    return BatchTotals(*(np.concatenate(field, axis=-1) for field in zip(*taken, strict=True)))

@@ -6,15 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._errors import PlanError
-from ..planning._arrays import owners_of
-from ..planning._cost import Cost
-from ..planning._grouping import Grouping
-from ..planning._options import PLAIN
-from ..planning._plan import Plan
-from ..planning._problem import Problem
-from ..planning._random import derive, permuted
-from ..planning._stats import Stats
+from ..planning import PLAIN, Cost, Grouping, PlanView, Problem, Stats, derive, owners_of, permuted
+from ..support import PlanError
 from ._baseline import drawn_samples
 from ._survey import Survey
 
@@ -29,14 +22,14 @@ class Sweep(NamedTuple):
     note: str
 
 
-def sweep(plan: Plan, epoch: int) -> Sweep:
-    problem, options = plan._problem, plan._problem.options
-    samples = int(plan._epoch(epoch).scheduled().sum())
+def sweep(plan: PlanView, epoch: int) -> Sweep:
+    problem, options = plan.problem, plan.options
+    samples = int(plan.epoch(epoch).scheduled().sum())
     # These lay out every sample in each plan, which would take too long twenty times over.
     slow = options.in_memory or problem.draws or len(problem.counts) > _MANY_CLASSES
     slow = slow or len(options.max_total or ()) > 1
     small = smaller(plan, epoch, _SUBSET) if slow and samples > _SUBSET else plan
-    scale = samples / len(small._problem.samples) if small is not plan else 1
+    scale = samples / len(small.samples) if small is not plan else 1
     cells: dict[str, dict[int, Stats | str]] = {}
     for factor in _FACTORS:
         caps = {name: max(int(cap * factor), 1) for name, cap in (options.max_total or {}).items()}
@@ -55,26 +48,26 @@ def sweep(plan: Plan, epoch: int) -> Sweep:
             try:
                 with warnings.catch_warnings():
                     warnings.simplefilter("ignore")
-                    changed = dataclasses.replace(small._problem.options, **changes)
-                    other = small._with_options(changed.with_ranks(ranks))
+                    changed = dataclasses.replace(small.options, **changes)
+                    other = small.with_options(changed.with_ranks(ranks))
                 stats = Survey(other, 0, samples=50_000).stats
                 cells[label][ranks] = dataclasses.replace(stats, steps=round(stats.steps * scale))
             except PlanError as error:
                 cells[label][ranks] = str(error)
     note = (
-        f"Predicted from {len(small._problem.samples):,} random samples, without chunks. That "
+        f"Predicted from {len(small.samples):,} random samples, without chunks. That "
         "overstates steps and understates fill where the subset makes only a few steps."
     )
     return Sweep(cells, note * (small is not plan))
 
 
-def mixing(plan: Plan, epoch: int) -> tuple[float, float, str]:
+def mixing(plan: PlanView, epoch: int) -> tuple[float, float, str]:
     """Our repeats between this epoch and the next, those of a true shuffle, and a note."""
-    large = len(plan._problem.samples) > _MIXING_SAMPLES
+    large = len(plan.samples) > _MIXING_SAMPLES
     note = f"Predicted from {_SUBSET:,} random samples, without chunks." * large
     plan = smaller(plan, epoch, _SUBSET) if large else plan
-    first, second = (plan._epoch(e).batches(0, plan.num_steps, None) for e in (epoch, epoch + 1))
-    later = np.full(len(plan._problem.samples), -1)
+    first, second = (plan.epoch(e).batches(0, plan.num_steps, None) for e in (epoch, epoch + 1))
+    later = np.full(len(plan.samples), -1)
     later[second.members] = owners_of(second.counts)
     found = later[first.members]
     pairs = (owners_of(first.counts) * len(second.counts) + found)[found >= 0]
@@ -84,9 +77,9 @@ def mixing(plan: Plan, epoch: int) -> tuple[float, float, str]:
     return int(again @ (again - 1)) / shared, int(before @ (before - 1)) / everyone, note
 
 
-def smaller(plan: Plan, epoch: int, count: int) -> Plan:
+def smaller(plan: PlanView, epoch: int, count: int) -> PlanView:
     """A plan of some of the epoch's samples, without chunks or draws."""
-    problem = plan._problem
+    problem = plan.problem
     pool = drawn_samples(plan, epoch)
     total = len(problem.samples) if pool is None else len(pool)
     chosen = permuted(np.arange(min(count, total)), total, derive("report"))
@@ -95,4 +88,4 @@ def smaller(plan: Plan, epoch: int, count: int) -> Plan:
         ("num_samples", "one_source_per_batch", "in_memory", "loader_workers")
     )
     options = dataclasses.replace(problem.options, **plain, remainder="uneven", min_total=None)
-    return Plan._of(Problem(samples, options, Cost(problem.cost), Grouping(), (0,)))
+    return PlanView(Problem(samples, options, Cost(problem.cost), Grouping(), (0,)))

@@ -1,13 +1,16 @@
 """A plan as a table for the terminal, and as JSON data."""
 
 import dataclasses
+import textwrap
 from typing import Any
 
-from ..planning._options import PLAIN
-from ..planning._stats import Stats
+from ..planning import PLAIN, BatchTotals, Stats
+from ..support import count_of
 from ._survey import Survey
 
 _LISTED = 8
+_LINE_WIDTH = 100
+_NOTICEABLE = 0.005  # of the time, below which two plans count as equally fast
 
 
 def as_data(survey: Survey) -> dict[str, Any]:
@@ -22,37 +25,70 @@ def as_data(survey: Survey) -> dict[str, Any]:
 
 def as_text(survey: Survey, title: str) -> str:
     plan, ours, random = survey.plan, survey.stats, survey.random_stats
+    padded = plan.options.padded
     rows = [("", "evenbatch", "random fixed-size")]
     rows += [
         (label, mine, theirs)
-        for (label, mine), (_, theirs) in zip(figures(ours), figures(random), strict=True)
+        for (label, mine), (_, theirs) in zip(
+            figures(ours, padded), figures(random, padded), strict=True
+        )
     ]
     widths = [max(len(row[column]) for row in rows) for column in range(3)]
     lines = [
         printable(title),
+        "",
+        *textwrap.wrap(printable(headline(survey)), _LINE_WIDTH),
+        "",
         printable(f"Sizes: {survey.source}"),
-        f"{ours.samples:,} samples, {plan._problem.options.lane_words()}; "
-        f"no plan has fewer than {ours.lower_bound:,} steps",
+        f"{count_of(ours.samples, 'sample')}, {plan.options.rank_words()}; "
+        f"no plan has fewer than {count_of(ours.lower_bound, 'step')}",
         "",
         *(f"{a:<{widths[0]}}  {b:>{widths[1]}}  {c:>{widths[2]}}" for a, b, c in rows),
     ]
-    for name, cap in (plan._problem.options.max_total or {}).items():
-        if random.heaviest[name] > cap:
-            lines.append(f"\nRandom batches pass the cap{_of(name)} of {cap:,}.")
     if ours.left_out:
         listed = ", ".join(map(str, survey.left_out[:_LISTED]))
         lines.append(f"\nLeft out: samples {listed}{', ...' * (ours.left_out > _LISTED)}")
     return "\n".join(lines) + f"\n\n{survey.caveat}" * bool(survey.caveat)
 
 
-def figures(stats: Stats) -> list[tuple[str, str]]:
+def headline(survey: Survey) -> str:
+    """What the plan gains over random batches, in a sentence or two."""
+    options = survey.plan.options
+    ours, random = (_time_per_sample(totals, survey) for totals in (survey.ours, survey.random))
+    ratio = random / ours if ours else 1.0
+    speed = "about as fast as"
+    if abs(ratio - 1) >= _NOTICEABLE:
+        speed = f"{ratio:.2f} times as fast as"
+    basis = "the cost that was given"
+    if survey.plan.problem.default_cost:
+        basis = "the sizes, taken as the cost"
+    sentences = [
+        f"This plan should train {speed} random batches of the same mean size. That is predicted "
+        f"from {basis}{', with padding' if options.padded else ''}, and not measured."
+    ]
+    for name, cap in (options.max_total or {}).items():
+        if (heaviest := survey.random_stats.heaviest[name]) > cap:
+            sentences.append(
+                f"Random batches exceed the cap{_of(name)} of {cap:,}, and reach {heaviest:,}."
+            )
+    return " ".join(sentences)
+
+
+def _time_per_sample(totals: BatchTotals, survey: Survey) -> float:
+    """The cost of each step's slowest rank, for each sample."""
+    options = survey.plan.options
+    by_rank = totals.cost.reshape(-1, options.accumulation_steps, options.num_replicas).sum(axis=1)
+    return float(by_rank.max(axis=1).sum() / totals.counts.sum())
+
+
+def figures(stats: Stats, padded: bool) -> list[tuple[str, str]]:
     """The headline figures, labelled and formatted."""
     return [
         ("steps", f"{stats.steps:,}"),
         ("samples in a batch", f"{stats.mean_samples:,.1f}"),
         ("fill", "no cap" if stats.fill is None else f"{stats.fill:.4f}"),
         ("balance", f"{stats.balance:.4f}"),
-        ("padding, if padded", f"{stats.padding:.4f}"),
+        *([("padding", f"{stats.padding:.4f}")] if padded else []),
         *((f"heaviest batch{_of(name)}", f"{top:,}") for name, top in stats.heaviest.items()),
         ("filler batches", f"{stats.fillers:,}"),
         ("left out", f"{stats.left_out:,} ({100 * stats.left_out / stats.samples:.3g}%)"),

@@ -1,1 +1,40 @@
-"""Sizes from files. Private."""
+"""Sizes from datasets and from files, and the index that keeps them."""
+
+from ._dataset import check_sizes, described_sizes_of, sizes_of
+from ._export import export_fairchem
+from ._measure import SPOTS
+from ._notes import describe
+from ._protocols import NoSizes, chunk_sizes, is_concatenation, is_sizes
+from ._random_state import random_state_kept
+from ._read import columns_in, described_sizes, joined, read_sizes, scanned, shown
+from ._recognising import TEXT, measure_for, seen_sizes, usual_size
+from ._registry import register_format
+from ._sources import ORDERS
+from ._workers import counting
+
+__all__ = [
+    "ORDERS",
+    "SPOTS",
+    "TEXT",
+    "NoSizes",
+    "check_sizes",
+    "chunk_sizes",
+    "columns_in",
+    "counting",
+    "describe",
+    "described_sizes",
+    "described_sizes_of",
+    "export_fairchem",
+    "is_concatenation",
+    "is_sizes",
+    "joined",
+    "measure_for",
+    "random_state_kept",
+    "read_sizes",
+    "register_format",
+    "scanned",
+    "seen_sizes",
+    "shown",
+    "sizes_of",
+    "usual_size",
+]

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from .._errors import PlanError
+from ..support import PlanError
 from ._format import Note, Reading
 
 

@@ -8,10 +8,8 @@ from typing import Any, cast
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from .._errors import PlanError
-from ..planning._columns import as_columns
-from ..planning._options import PLAIN, whole
-from ..planning._sorting import cores
+from ..planning import PLAIN, as_columns, cores, whole
+from ..support import PlanError
 from ._format import Note
 from ._measure import SPOTS, first_mismatch, measured
 from ._notes import describe, warn_of_doubts

@@ -122,7 +122,7 @@ class _Walk:
         if isinstance(value, (type, types.ModuleType, types.BuiltinFunctionType, logging.Logger)):
             self._text(getattr(value, "__name__", ""))
             return ()
-        if isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ())):
+        if (torch := sys.modules.get("torch")) and torch.is_tensor(value):
             tensor = value.detach().cpu()
             return [(tensor.double() if tensor.is_floating_point() else tensor).to_dense().numpy()]
         if type(value).__module__ == "operator":

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from .._extras import need
+from ..support import need
 from ._format import Query, Structure
 
 

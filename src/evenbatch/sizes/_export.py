@@ -5,17 +5,16 @@ from pathlib import Path
 
 import numpy as np
 
-from .. import _writing
-from .._errors import PlanError
-from ..planning._arrays import Ints
+from ..planning import Ints
+from ..support import PlanError, writing
 from ._registry import explained
 
 
 def export_fairchem(path: Path, columns: dict[str, Ints]) -> None:
     """Store `columns`. The other fields of an existing file are kept, unread."""
-    _writing.check_folder(path)
+    writing.check_folder(path)
     with (
-        _writing.replacing(path) as file,
+        writing.replacing(path) as file,
         zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as archive,
     ):
         for name, values in columns.items():

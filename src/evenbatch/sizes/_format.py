@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-from .._errors import PlanError
-from ..planning._options import whole
+from ..planning import whole
+from ..support import PlanError
 
 _T = TypeVar("_T")
 

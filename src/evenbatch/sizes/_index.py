@@ -11,9 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from .. import _stored
-from .._errors import PlanError
-from ..planning._arrays import Ints
+from ..planning import Ints
+from ..support import PlanError, stored
 
 KIND, VERSION = "size index", 2
 SUFFIX = ".sizes"
@@ -23,7 +22,7 @@ _HEAD_BYTES = 128
 
 def folders_for(data: Path) -> list[Path]:
     """Beside the data, hidden from the globs that dataset classes use; then the user's cache."""
-    return [(data if data.is_dir() else data.parent) / ".evenbatch", _stored.cache_folder()]
+    return [(data if data.is_dir() else data.parent) / ".evenbatch", stored.cache_folder()]
 
 
 def first_writable(folders: list[Path]) -> Path:
@@ -47,14 +46,14 @@ def name_of(*parts: Any) -> str:
 def write(path: Path, content: Any, columns: Mapping[str, Sequence[Ints]]) -> None:
     # 64 bits, so that what is mapped is as safe to compute with as what a scan returns.
     arrays = {name: (np.int64, pieces) for name, pieces in columns.items()}
-    _stored.write(path, KIND, VERSION, content, arrays)
+    stored.write(path, KIND, VERSION, content, arrays)
 
 
-def read(path: Path, in_full: bool = False) -> _stored.Stored:
-    return _stored.read(path, KIND, VERSION, _REMEDY, in_full)
+def read(path: Path, in_full: bool = False) -> stored.Stored:
+    return stored.read(path, KIND, VERSION, _REMEDY, in_full)
 
 
-def read_if_sound(path: Path, in_full: bool = True) -> _stored.Stored | None:
+def read_if_sound(path: Path, in_full: bool = True) -> stored.Stored | None:
     """An index that was found, not asked for, is only a cache: if it is bad, scan again."""
     try:
         found = read(path, in_full)
@@ -63,7 +62,7 @@ def read_if_sound(path: Path, in_full: bool = True) -> _stored.Stored | None:
     return None if may_be_torn(found) else found
 
 
-def may_be_torn(index: _stored.Stored) -> bool:
+def may_be_torn(index: stored.Stored) -> bool:
     """Format 1 has no checksums. A crash or a copy that was cut short leaves zeros at its end."""
     last = [*index.arrays.values()][-1:]
     return index.version == 1 and any(not sizes[-1:].any() for sizes in last)
@@ -71,7 +70,7 @@ def may_be_torn(index: _stored.Stored) -> bool:
 
 def is_index(path: Path) -> bool:
     """Whether the file is an index, whole or not."""
-    if _stored.holds(path, KIND):
+    if stored.holds(path, KIND):
         return True
     with path.open("rb") as file:  # what is left of one whose start is damaged
         start = file.read(_HEAD_BYTES)

@@ -10,12 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from .. import _stored
-from .._errors import PlanError
-from ..planning._arrays import ceil_div
-from ..planning._columns import as_columns
-from ..planning._options import PLAIN
-from ..planning._random import derive, permuted
+from ..planning import PLAIN, as_columns, ceil_div, derive, permuted
+from ..support import PlanError, stored
 from . import _index, _workers
 from ._digest import Undigestible, digest_of
 from ._protocols import Columns
@@ -36,7 +32,7 @@ def measured(dataset: Any, measure: Measure, cache: bool | str, workers: int) ->
         first = functools.cache(lambda: dataset[0])
         name = _cache_name(dataset, measure, cache, first)
         # A warm cache is only read, so that ranks need not take turns, and it may be read-only.
-        found = name and _cached(_stored.cache_folder() / name, dataset, measure)
+        found = name and _cached(stored.cache_folder() / name, dataset, measure)
         columns = found or _scanned(dataset, measure, _target(name), workers, found is None)
         _warn_if_all_equal(columns, measure, first)
     return columns
@@ -58,7 +54,7 @@ def _cache_name(
 
 def _target(name: str | None) -> Path | None:
     try:
-        return _index.first_writable([_stored.cache_folder()]) / name if name else None
+        return _index.first_writable([stored.cache_folder()]) / name if name else None
     except PlanError as error:
         warnings.warn(f"{error} Until then, or with cache=False, every run scans.", stacklevel=4)
         return None

@@ -13,10 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from .._errors import PlanError
-from ..planning._arrays import Ints
-from ..planning._columns import as_column, as_columns
-from ..planning._options import PLAIN
+from ..planning import PLAIN, Ints, as_column, as_columns
+from ..support import PlanError
 from ._columns import NoColumn
 from ._format import Note
 from ._recognising import edges_of, is_sparse

@@ -10,12 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from .. import _stored, _writing
-from .._checksums import verify
-from .._errors import PlanError
-from ..planning._arrays import Ints
-from ..planning._options import PLAIN, whole
-from ..planning._sorting import cores
+from ..planning import PLAIN, Ints, cores, whole
+from ..support import PlanError, verify, writing
+from ..support import stored as _stored
 from . import _index, _registry, _workers
 from ._digest import identity
 from ._format import Format, Query
@@ -165,7 +162,7 @@ def _scanned(source: Any, options: dict[str, Any]) -> Scanned:
         target = scan.default_index()
     elif target is not None:
         target = Path(target)
-        _writing.check_replaceable(target, "index", _index.is_index)
+        writing.check_replaceable(target, "index", _index.is_index)
     return scan.run(target, workers, get("ray"))
 
 

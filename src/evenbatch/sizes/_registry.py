@@ -8,7 +8,7 @@ from typing import Any
 
 from numpy.typing import ArrayLike
 
-from .._errors import PlanError
+from ..support import PlanError
 from ._digest import Undigestible, digest_of
 from ._format import Format, Query, Span
 from .formats._arrow import Arrow, Parquet

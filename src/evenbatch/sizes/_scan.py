@@ -8,10 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._errors import PlanError
-from ..planning._arrays import Ints
-from ..planning._columns import as_column
-from ..planning._options import PLAIN
+from ..planning import PLAIN, Ints, as_column
+from ..support import PlanError
 from . import _index, _workers
 from ._digest import identity, let_settle
 from ._edges import count_edges

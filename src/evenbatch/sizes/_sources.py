@@ -8,7 +8,7 @@ import warnings
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from .._errors import PlanError
+from ..support import PlanError
 from . import _registry
 from ._format import Format
 from .formats._json import has_like_records

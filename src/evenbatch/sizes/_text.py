@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from .._errors import PlanError
+from ..support import PlanError
 from ._format import Span
 
 MAX_LINE = 64 << 20  # bytes

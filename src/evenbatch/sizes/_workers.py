@@ -13,8 +13,7 @@ from concurrent.futures import ProcessPoolExecutor, as_completed
 from concurrent.futures.process import BrokenProcessPool
 from typing import Any
 
-from .._errors import PlanError
-from .._extras import need
+from ..support import PlanError, need
 
 Task = Callable[[], Any]
 _tasks: Sequence[Task] = ()  # in a worker

@@ -6,8 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ..._errors import PlanError
-from ..._extras import need
+from ...support import PlanError, need
 from .._columns import Choice, Kind
 from .._format import Format, Query, Reading, Span, starts_with
 

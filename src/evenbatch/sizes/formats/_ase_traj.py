@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ..._extras import need
+from ...support import need
 from .._format import Format, Query, Span, Structure, each_record, record_spans, within
 
 

@@ -12,8 +12,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ..._errors import PlanError
-from ...planning._options import MAX_SIZE
+from ...planning import MAX_SIZE
+from ...support import PlanError
 from .._columns import UNNAMED, Choice, Kind
 from .._format import Format, Note, Query, Reading, Span
 from .._text import lines

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from ..._errors import PlanError
+from ...support import PlanError
 from .._text import lines
 
 LOOKAHEAD = 200  # rows that decide the separator, the header and what each column holds

@@ -4,7 +4,7 @@ from array import array
 from pathlib import Path
 from typing import Any
 
-from ..._errors import PlanError
+from ...support import PlanError
 from .._format import Format, Query, Span
 from .._text import blocks
 

@@ -8,9 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from ..._errors import PlanError
-from ..._extras import need
-from ...planning._arrays import Ints
+from ...planning import Ints
+from ...support import PlanError, need
 from .._format import Format, Query, Span, each_record, only_one, record_spans, within
 from ._sqlite import SqliteFormat, connect, quoted, tables_with
 

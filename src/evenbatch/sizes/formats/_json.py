@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from ..._errors import PlanError
-from ...planning._options import MAX_SIZE
+from ...planning import MAX_SIZE
+from ...support import PlanError
 from .._columns import FRAMES, UNNAMED, Choice, Kind, frames, is_sequence_name
 from .._format import Format, Note, Query, Reading, Span
 from .._text import lines

@@ -9,8 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from ..._errors import PlanError
-from ..._extras import need
+from ...support import PlanError, need
 from .._format import Format, Query, Span, Structure, each_record, record_spans, within
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ..._extras import need
+from ...support import need
 from .._format import Format, Query, Span, Structure, each_record, record_spans, within
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ..._errors import PlanError
+from ...support import PlanError
 from .._format import Format, Query, Span, Structure
 from .._text import lines
 

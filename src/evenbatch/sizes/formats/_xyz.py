@@ -9,8 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ..._errors import PlanError
-from ..._extras import need
+from ...support import PlanError, need
 from .._format import MAX_SPANS, Format, Note, Query, Reading, Span, Structure
 from .._text import blocks, is_plain, lines
 

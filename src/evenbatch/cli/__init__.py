@@ -1,0 +1,5 @@
+"""The `evenbatch` command."""
+
+from ._flags import main
+
+__all__ = ["main"]

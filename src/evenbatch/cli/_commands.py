@@ -1,0 +1,174 @@
+"""What the `evenbatch` command does, once its flags are parsed."""
+
+import argparse
+import json
+import os
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..planning import MODES, Chunks, Options, Plan, view_of
+from ..report import Survey, html, text
+from ..sizes import columns_in, describe, described_sizes, export_fairchem, joined, scanned, shown
+from ..support import PlanError, writing
+
+_OF_CHUNKS = ("in_memory", "loader_workers")
+_READING = (
+    "measure",
+    "cutoff",
+    "max_neighbors",
+    "column",
+    "table",
+    "truth_table",
+    "format",
+    "order",
+    "workers",
+    "ray",
+)
+
+
+def plan(arguments: argparse.Namespace) -> None:
+    mixes = bool(arguments.weights or arguments.one_source_per_batch)
+    if arguments.sources:
+        title = " ".join(arguments.sources)
+        sizes, counts, source = _sizes(arguments.sources, _reading(arguments), apart=mixes)
+    else:
+        example = json.loads(
+            resources.files("evenbatch").joinpath("mptrj_histogram.json").read_text()
+        )
+        title = f"Example: {example['title']} ({example['credit']})"
+        sizes = np.repeat(np.array(example["size"], np.uint16), example["count"])
+        counts, source = [len(sizes)], "the built-in histogram (atoms)"
+        if all(getattr(arguments, mode) is None for mode in MODES):
+            arguments.max_total = ["1024"]
+            arguments.num_replicas = 8 if arguments.num_replicas is None else arguments.num_replicas
+    options = {name: getattr(arguments, name) for name in Options.declared()}
+    options = {name: value for name, value in options.items() if value is not None}
+    for name in options.keys() & {"max_total", "min_total"}:
+        options[name] = _bound("--" + name.replace("_", "-"), options[name])
+    of_chunks = {name: options.pop(name) for name in _OF_CHUNKS if name in options}
+    if arguments.samples_per_chunk is not None:
+        options["chunks"] = Chunks(arguments.samples_per_chunk, **of_chunks)
+    planned = Plan(
+        sizes,
+        cost=_cost(arguments.cost, arguments.cost_power, sizes),
+        weights=arguments.weights,
+        sources=counts if mixes else None,
+        drop_last=arguments.drop_last,
+        **options,
+    )
+    survey = Survey(view_of(planned), arguments.epoch, source=source)
+    if arguments.html:
+        _write_page(Path(arguments.html), html.as_page(survey, title))
+    print(
+        json.dumps(text.as_data(survey), indent=2)
+        if arguments.json
+        else text.as_text(survey, title)
+    )
+
+
+def _write_page(path: Path, page: str) -> None:
+    writing.check_replaceable(path, ".html file", lambda p: p.suffix.lower() in (".html", ".htm"))
+    with writing.replacing(path) as file:
+        file.write(page.encode())
+
+
+def index(arguments: argparse.Namespace) -> None:
+    reading, export = _reading(arguments), arguments.fairchem and Path(arguments.fairchem)
+    if export and reading["order"] is None:
+        reading["order"] = "fairchem"
+    names = columns_in(reading.pop("column"), arguments.output)
+    if export and len(names) > 1:
+        raise PlanError("--fairchem stores one column, as natoms. Give --column once.")
+    for name in names:
+        reading["column"] = name
+        found = scanned(arguments.sources, **reading, index=arguments.output or True, renew=True)
+        sizes = joined(found.pieces)
+        print(
+            f"{len(sizes):,} sizes from {sizes.min():,} to {sizes.max():,}; "
+            f"{found.read:,} file(s) read"
+        )
+        print(text.printable(f"Sizes: {describe(shown(arguments.sources), found.notes.values())}"))
+        print(text.printable(f"Index: {found.stored}"))
+    if export:
+        columns = {"natoms": sizes}
+        if arguments.measure == "edges":
+            atoms = scanned(arguments.sources, **_without_edges(reading), index=True)
+            columns = {"natoms": joined(atoms.pieces), "neighbors": sizes}
+        export = export / "metadata.npz" if export.is_dir() else export
+        export_fairchem(export, columns)
+        print(text.printable(f"fairchem metadata: {export}"))
+
+
+def _reading(arguments: argparse.Namespace) -> dict[str, Any]:
+    reading = {option: getattr(arguments, option) for option in _READING}
+    if len(arguments.column or ()) == 1:
+        reading["column"] = arguments.column[0]
+    return reading
+
+
+def _without_edges(reading: dict[str, Any]) -> dict[str, Any]:
+    return reading | dict.fromkeys(("measure", "cutoff", "max_neighbors"))
+
+
+def _sizes(sources: list[str], reading: dict[str, Any], apart: bool) -> tuple[Any, list[int], str]:
+    """One array, or a mapping from sources written NAME=FILE or from several columns.
+
+    Also each source's count if `apart`, and what was read.
+    """
+    named: dict[str, list[str]] = {}
+    for source in sources:
+        name, equals, path = source.partition("=")
+        if not equals or not name.isidentifier() or os.path.exists(source):
+            name, path = "", source
+        named.setdefault(name, []).append(path)
+    if "" in named and len(named) > 1:
+        raise PlanError(f"Name every source or none: {named[''][0]} needs a NAME= before it.")
+    several = isinstance(reading["column"], list)
+    if several and "" not in named:
+        raise PlanError("Several columns name their sizes themselves. Remove each NAME=.")
+    sizes: dict[str, Any] = {}
+    words = []
+    for name, paths in named.items():
+        # Beside a size named "edges", the others are in their own units.
+        own_unit = "edges" in named and name != "edges"
+        options = _without_edges(reading) if own_unit else reading
+        found = [described_sizes(part, **options) for part in (paths if apart else [paths])]
+        parts = [part if several else {name: part} for part, _ in found]
+        sizes |= {key: joined([part[key] for part in parts]) for key in parts[0]}
+        words += [text for _, text in found]
+    return (
+        sizes.get("", sizes),
+        [len(next(iter(part.values()))) for part in parts],
+        "; ".join(words),
+    )
+
+
+def _bound(flag: str, values: list[str]) -> Any:
+    bounds = {}
+    for value in values:
+        name, _, number = value.rpartition("=")
+        try:
+            bounds[name] = int(number)
+        except ValueError:
+            raise PlanError(f"{flag} takes a whole number or NAME=NUMBER, not {value!r}.") from None
+    if len(bounds) < len(values) or ("" in bounds and len(bounds) > 1):
+        raise PlanError(f"Give {flag} once, or once for each size as NAME=NUMBER.")
+    return bounds.get("", bounds)
+
+
+def _cost(cost: str | None, power: float | None, sizes: Any) -> Any:
+    names = list(sizes) if isinstance(sizes, dict) else []
+    if cost is not None and cost not in names and cost.lower().endswith(".npy"):
+        try:
+            stored = np.load(cost)
+            return stored if power is None else stored.astype(np.float64) ** power
+        except (ValueError, EOFError) as error:
+            raise PlanError(f"{cost} is no whole array of numbers: {error}") from error
+    if power is None:
+        return cost
+    if cost not in (names or [None, "size"]):
+        raise PlanError(f"--cost-power needs --cost to name one of the sizes {names or ['size']}.")
+    return lambda given: (given[cost] if names else given).astype(np.float64) ** power

@@ -1,0 +1,120 @@
+"""The flags of the `evenbatch` command, and how it reports errors."""
+
+import argparse
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+from .. import __version__
+from ..planning import MODES, Declared, Options
+from ..report import text as _text
+from ..sizes import ORDERS
+from ..support import PlanError
+from . import _commands
+
+__all__ = ["main"]
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command, and return its exit status."""
+    arguments = _parser().parse_args(argv)
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: _complain("warning", message)
+            arguments.run(arguments)
+    except BrokenPipeError:  # the reader, such as `head`, has had enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except (PlanError, OSError) as error:
+        _complain("error", error)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    return 0
+
+
+def _complain(kind: str, message: object) -> None:
+    text = "\n".join(map(_text.printable, str(message).split("\n")))
+    print(f"evenbatch: {kind}: {text}", file=sys.stderr)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="evenbatch", description="Full, even, fresh batches for samples that differ in size."
+    )
+    parser.add_argument("--version", action="version", version=f"evenbatch {__version__}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    plan = commands.add_parser(
+        "plan",
+        help="show what an epoch will look like",
+        description="Plan an epoch, and compare it with random batches of the same mean size.",
+        allow_abbrev=False,
+    )
+    plan.set_defaults(run=_commands.plan)
+    plan.add_argument(
+        "sources",
+        nargs="*",
+        metavar="SOURCE",
+        help="files of samples or sizes; NAME=FILE for each of several sizes; "
+        "none for a built-in example",
+    )
+    _add_plan_options(plan)
+    _add_reading_options(plan)
+    plan.add_argument("--epoch", type=int, default=0, metavar="N", help="the epoch to describe")
+    plan.add_argument("--html", metavar="FILE", help="also write a report with charts")
+    plan.add_argument("--json", action="store_true", help="print JSON instead of a table")
+
+    index = commands.add_parser(
+        "index",
+        help="read the sizes of a dataset once, and store them",
+        description="Store sizes where `evenbatch plan` and read_sizes find them by themselves.",
+        allow_abbrev=False,
+    )
+    index.set_defaults(run=_commands.index)
+    index.add_argument("sources", nargs="+", metavar="SOURCE", help="files, folders or globs")
+    index.add_argument("--output", metavar="FILE", help="store the index here instead")
+    index.add_argument("--fairchem", metavar="FILE", help="also write fairchem's metadata.npz here")
+    _add_reading_options(index)
+    return parser
+
+
+def _add_reading_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("reading sources").add_argument
+    add("--measure", metavar="UNIT", help="'edges' for neighbour pairs, with --cutoff")
+    add("--cutoff", type=float, metavar="DISTANCE", help="below which atoms are neighbours")
+    add("--max-neighbors", type=int, metavar="N", help="the most edges that count for one atom")
+    add("--column", action="append", metavar="NAME", help="of a table; repeat for several sizes")
+    add("--table", action="append", metavar="NAME", help="GraphNeT's pulses; repeat to add up")
+    add("--truth-table", metavar="NAME", help="GraphNeT's truth table, where several fit")
+    add("--format", metavar="NAME", help="where the suffix does not tell")
+    add("--order", choices=ORDERS, help="of several files, where libraries differ")
+    add("--workers", type=int, metavar="N", help="processes to scan with (default: all cores)")
+    add("--ray", metavar="ADDRESS", help="scan on this Ray cluster")
+
+
+def _add_plan_options(parser: argparse.ArgumentParser) -> None:
+    modes = parser.add_argument_group("mode (give one)")
+    others = parser.add_argument_group("plan options")
+    for name, option in Options.declared().items():
+        flags = option.flags or ("--" + name.replace("_", "-"),)
+        group = modes if name in MODES else others
+        group.add_argument(*flags, dest=name, help=option.help, **_parsing(option))
+    add = others.add_argument
+    add("--drop-last", action="store_true", help="the same as --remainder drop")
+    add("--cost", metavar="NAME|FILE", help="balance on this size, or on the costs in a .npy file")
+    add("--cost-power", type=float, metavar="P", help="balance on the size to this power")
+    add("--samples-per-chunk", type=int, metavar="N", help="samples lie in files of this many")
+    add("--weights", type=float, nargs="+", metavar="W", help="mix the sources: a weight for each")
+
+
+def _parsing(option: Declared) -> dict[str, Any]:
+    """A flag that is not given is None, which leaves the default to `Plan`."""
+    if option.takes is bool:
+        return {
+            "action": "store_const",
+            "const": not any(flag.startswith("--no-") for flag in option.flags),
+        }
+    if option.takes is dict:
+        return {"action": "append", "metavar": "[NAME=]N"}
+    return {"type": int, "metavar": "N"} if option.takes is int else {"choices": option.takes}

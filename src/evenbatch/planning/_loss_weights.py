@@ -1,0 +1,58 @@
+"""What to multiply each batch's mean loss by, so that every sample counts as it should."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..support import PlanError
+from ._view import PlanView
+from .base import Ints
+from .inputs import PLAIN
+
+
+def loss_weights(
+    plan: PlanView, epoch: int, rank: int, unit: str, over: str, across_ranks: bool = False
+) -> NDArray[np.float64]:
+    """See `Plan.loss_weights`."""
+    options, samples = plan.options, plan.samples
+    rank, row = plan.checked_rank(rank), _row_of(unit, samples.names)
+    if over == "step":
+        table = _units(plan, epoch, None, row).reshape(plan.num_steps, -1, options.num_replicas)
+        mine = table[:, :, rank].ravel()
+        whole_step = np.repeat(table.sum(axis=(1, 2)), options.accumulation_steps)
+    elif over == "epoch":
+        mine = _units(plan, epoch, rank, row)
+        each = np.ones_like(samples.counts) if row is None else samples.sizes[row]
+        whole_step = each @ plan.epoch(epoch).scheduled() / plan.num_steps
+    else:
+        raise PlanError(f"over must be 'epoch' or 'step', not {over!r}.")
+    if across_ranks:
+        mine = _mean_over_ranks(plan, epoch, rank, row)
+    weights: NDArray[np.float64] = mine / np.where(whole_step, whole_step, 1)
+    return weights[: plan.length(rank)] * options.num_replicas
+
+
+def _row_of(unit: str, names: tuple[str, ...]) -> int | None:
+    """The size that `unit` names, or None for the count of samples."""
+    if unit in names or (unit == PLAIN and len(names) == 1):
+        return names.index(unit) if unit in names else 0
+    if unit != "samples":
+        raise PlanError(f"unit must be 'samples' or one of {list(names)}, not {unit!r}.")
+    return None
+
+
+def _units(plan: PlanView, epoch: int, rank: int | None, row: int | None) -> Ints:
+    runs = plan.batch_totals(epoch, rank)
+    return np.concatenate([run.counts if row is None else run.totals[row] for run in runs])
+
+
+def _mean_over_ranks(plan: PlanView, epoch: int, rank: int, row: int | None) -> Ints:
+    """For each real batch of `rank`, the mean count in the batches that all ranks have then."""
+    options, samples = plan.options, plan.samples
+    units = _units(plan, epoch, None, row).reshape(-1, options.num_replicas)
+    real = _units(plan, epoch, None, None).reshape(units.shape) > 0
+    for turn in np.flatnonzero(~real.all(axis=1) & (options.remainder == "fill")).tolist():
+        # Such a loss divides by the fillers' count too.
+        filler = samples.classes_of(plan.filler(epoch, turn // options.accumulation_steps))
+        units[turn, ~real[turn]] = len(filler) if row is None else samples.sizes[row, filler].sum()
+    means: Ints = units.mean(axis=1) * real[:, rank]
+    return means

@@ -1,0 +1,52 @@
+"""A plan as plain data for `pickle`: its inputs, and no object of a private class."""
+
+import warnings
+from pathlib import Path
+from typing import Any
+
+from ..support import PlanError
+from . import _saving
+from ._view import PlanView
+from .base import in_blocks
+from .inputs import Cost, Grouping, Options, Problem, Samples
+
+VERSION = 1
+
+
+def as_data(plan: PlanView) -> dict[str, Any]:
+    data = {"version": VERSION, "options": plan.options.as_data(), "origin": plan.origin}
+    if plan.file is not None:
+        return data | {"file": str(plan.file), "fingerprint": plan.fingerprint}
+    samples, cost = plan.samples, plan.problem.given_cost
+
+    def by_sample(values: Any) -> Any:
+        return in_blocks(len(samples), int(values.max()), lambda at: values[samples.classes_of(at)])
+
+    return data | {
+        "sizes": dict(zip(samples.names, map(by_sample, samples.sizes), strict=True)),
+        "cost_by_sample": None if samples.cost is None else by_sample(samples.cost),
+        # A function's values, for the distinct sizes in ascending order.
+        "cost_by_size": None if cost.default else [cost.values, cost.wrapped],
+        "grouping": plan.problem.grouping._asdict(),
+    }
+
+
+def from_data(data: dict[str, Any]) -> PlanView:
+    if data["version"] > VERSION:
+        raise PlanError(f"The pickle has the newer format {data['version']}. Upgrade evenbatch.")
+    options = Options.from_data(data["options"])
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # the user was told when the plan was made
+        if "file" in data:
+            path = Path(data["file"])
+            plan = PlanView(_saving.load(path).with_options(options), None, data["origin"], path)
+            if plan.fingerprint != data["fingerprint"]:
+                raise PlanError(
+                    f"{path} holds another plan than when this was pickled. Save that again."
+                )
+            return plan
+        samples, by_size = Samples.of(data["sizes"], data["cost_by_sample"]), data["cost_by_size"]
+        cost = by_size and Cost(by_size[0], wrapped=by_size[1])
+        return PlanView(
+            Problem(samples, options, cost, Grouping(**data["grouping"])), None, data["origin"]
+        )

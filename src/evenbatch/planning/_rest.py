@@ -1,0 +1,100 @@
+"""Schedules for what is left of an epoch after the options have changed."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from ..support import PlanError
+from .base import Batches, Ints, arange, derive, stable_order
+from .inputs import BatchTotals, Options, Problem, ProblemBounds, check_range
+from .schedules import (
+    Epoch,
+    ListedSchedule,
+    Part,
+    PartsSchedule,
+    Schedule,
+    part_schedule,
+    places_in,
+)
+
+
+class Unseen(NamedTuple):
+    """What an epoch has not trained on yet.
+
+    Attributes:
+        batches: those that were still to come.
+        others: samples in none of those, which may be planned now.
+        barred: samples that stay out of this epoch.
+    """
+
+    batches: Batches
+    others: Ints
+    barred: Ints
+
+
+def schedule_of_rest(
+    problem: Problem, unseen: Unseen, salt: int, own_means: bool
+) -> tuple[Schedule | None, Ints]:
+    """One epoch of the `unseen` samples, if any is scheduled, and those that it is not given."""
+    check_range(problem)
+    options, sources = problem.options, problem.grouping.sources
+    samples = np.concatenate([unseen.batches.members, unseen.others])
+    wanted = problem.counts[problem.samples.classes_of(samples)] > 0
+    groups = [np.sort(samples[wanted])]
+    if options.one_source_per_batch and sources is not None:
+        groups = np.split(groups[0], np.searchsorted(groups[0], np.cumsum(sources)))
+    least = max(options.step_samples, options.step_batches) if options.remainder == "drop" else 1
+    withheld = [samples[~wanted], *(group for group in groups if len(group) < least)]
+    parts = []
+    for number, group in enumerate(group for group in groups if len(group) >= least):
+        part = problem.subset(group, derive(salt, number), own_means)
+        try:
+            parts.append(Part(group, part_schedule(part)))
+        except PlanError:  # not pinned: c00ea34 refused the state
+            if options.remainder == "drop":  # not one step can be made
+                withheld.append(group)
+            elif kept := _as_they_were(part, group, unseen.batches):
+                parts.append(Part(group, kept))
+            else:
+                raise
+    return PartsSchedule(problem, parts, salt) if parts else None, np.concatenate(withheld)
+
+
+def _as_they_were(problem: Problem, group: Ints, batches: Batches) -> Schedule | None:
+    """Where no new packing of `group` is found, its old batches, if they keep the new bounds."""
+    real = np.flatnonzero(batches.counts)
+    firsts = batches.members[batches.offsets[real]]
+    old = batches.take(real[(group[0] <= firsts) & (firsts <= group[-1])])
+    order, options = stable_order(old.members), problem.options
+    if not options.max_total or not np.array_equal(old.members[order], group):
+        return None
+    renumbered = Batches(stable_order(order), old.offsets)
+    classes = Batches(problem.samples.classes_of(renumbered.members), old.offsets)
+    refused = len(old.counts) % options.step_batches and options.remainder == "error"
+    if refused or not ProblemBounds(problem).hold(classes).all():
+        return None
+    return ListedSchedule(problem, renumbered)
+
+
+class Redealt:
+    """An epoch's very steps, handed to another number of ranks with as many batches a step."""
+
+    def __init__(self, schedule: Schedule, epoch: Epoch, options: Options) -> None:
+        self.steps, self.missing, self.filler = schedule.steps, schedule.missing, schedule.filler
+        self.left_out, self.scheduled = epoch.left_out, epoch.scheduled
+        self._epoch, self._options = epoch, options
+
+    def epoch(self, number: int) -> "Redealt":
+        return self
+
+    def run_end(self, start: int, rank: int | None) -> int:
+        return self._epoch.run_end(start, None)
+
+    def batches(self, start: int, stop: int, rank: int | None) -> Batches:
+        return self._epoch.batches(start, stop, None).take(self._places(stop - start, rank))
+
+    def totals_of(self, start: int, stop: int, rank: int | None) -> BatchTotals:
+        return self._epoch.totals_of(start, stop, None).take(self._places(stop - start, rank))
+
+    def _places(self, steps: int, rank: int | None) -> Ints:
+        return places_in(arange(steps), self._options, rank)

@@ -1,0 +1,208 @@
+"""One epoch through its restarts.
+
+A restart under other options cuts the epoch into segments. To go on, each stored segment is planned
+again, its finished steps are taken away, and what is left is planned under the next one's options.
+"""
+
+import dataclasses
+import functools
+import warnings
+from typing import NamedTuple
+
+import numpy as np
+
+from ..support import PlanError
+from ._rest import Redealt, Unseen, schedule_of_rest
+from ._view import PlanView
+from ._witness import epoch_witness, step_witness
+from .base import Batches, Ints, derive, join
+from .inputs import Options, Problem, whole
+
+_NOTHING = np.empty(0, np.int64)
+
+
+class Segment(NamedTuple):
+    """One stretch of an epoch between two restarts.
+
+    Attributes:
+        options: those in force.
+        steps: the steps finished under them.
+        own_means: as for `Problem.subset`; see `goes_by_own_means`.
+        witness: a checksum of the stretch's batches, if the state has one.
+    """
+
+    options: Options
+    steps: int
+    own_means: bool = False
+    witness: str | None = None
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class EpochPlan:
+    """What an epoch has now: the steps of `planned`, after those of the `earlier` segments.
+
+    Attributes:
+        plan: what is served. That is `planned`, or its very steps dealt to other ranks.
+        unplanned: unseen samples that a restart did not offer to `planned`.
+    """
+
+    plan: PlanView
+    epoch: int
+    planned: PlanView
+    earlier: tuple[Segment, ...] = ()
+    own_means: bool = False
+    unplanned: Ints | None = None
+
+    @classmethod
+    def ordinary(cls, plan: PlanView, epoch: int) -> "EpochPlan":
+        return cls(plan, epoch, plan)
+
+    @property
+    def first_step(self) -> int:
+        return sum(segment.steps for segment in self.earlier)
+
+    @property
+    def last_step(self) -> int:
+        return self.first_step + self.plan.num_steps
+
+    def batches_in(self, name: str, steps: int) -> int:
+        """One rank's batches in this many of the epoch's steps, which the user gave as `name`."""
+        return (
+            whole(name, steps, self.first_step, self.last_step)
+            * self.plan.options.accumulation_steps
+        )
+
+    def left_out(self) -> Ints:
+        """The samples that no step of this epoch has held or will hold, ascending."""
+        if self.unplanned is None:
+            return self.plan.left_out(self.epoch)
+        dropped = self._dropped() if self.earlier else _NOTHING
+        return np.sort(np.concatenate([self.unplanned, dropped]))
+
+    def segment(self, steps: int) -> Segment:
+        """The latest segment, after `steps` of its own steps."""
+        problem, checksum = self.planned.problem, self._epoch_witness
+        if steps < self.planned.num_steps:
+            checksum = step_witness(problem, self.planned.epoch(self.epoch), steps, checksum)
+        return Segment(problem.options, steps, self.own_means, f"{checksum:08x}")
+
+    def unseen(self, steps: int, algorithm: int) -> Unseen:
+        """What is left after `steps` of its own steps, for a segment under `algorithm`."""
+        plan, no_batches = self.planned, Batches(_NOTHING, np.zeros(1, np.int64))
+        if steps >= plan.num_steps:
+            return Unseen(no_batches, _NOTHING, self.left_out())
+        laid_out = plan.epoch(self.epoch)
+        blocks = plan.step_runs(laid_out, None, steps)
+        batches = join([laid_out.batches(*block, None) for block in blocks])
+        # What was to be left out may fit now. What a mixture skipped, though, was never drawn.
+        if not plan.problem.draws and (algorithm > 1 or not self.earlier):
+            return Unseen(batches, self.left_out(), _NOTHING)
+        barred = plan.problem.skipped() if self.unplanned is None else self.unplanned
+        return Unseen(batches, self._dropped(), barred)
+
+    def _dropped(self) -> Ints:
+        """What `planned` leaves out by its remainder, and not by its caps."""
+        problem, left_out = self.planned.problem, self.planned.left_out(self.epoch)
+        dropped: Ints = left_out[problem.counts[problem.samples.classes_of(left_out)] > 0]
+        return dropped
+
+    @functools.cached_property
+    def _epoch_witness(self) -> int:
+        plan = self.planned
+        return epoch_witness(plan.problem, plan.epoch(self.epoch), plan.num_steps)
+
+
+def continued(plan: PlanView, epoch: int, segments: list[Segment]) -> tuple[EpochPlan, int]:
+    """How `plan`'s ranks go on after `segments`, and how many of the epoch's steps are done."""
+    ours = plan.options
+    # A restart at which no step was finished has decided nothing.
+    if (
+        len(segments) > 1
+        and segments[-1].steps == 0
+        and not segments[-1].options.is_traded_for(ours)
+    ):
+        segments = segments[:-1]
+    if len(segments) == 1 and segments[0].steps == 0 and segments[0].options != ours:
+        return EpochPlan.ordinary(plan, epoch), 0
+
+    epoch_plan, unseen = EpochPlan.ordinary(plan.with_options(segments[0].options), epoch), None
+    for number, segment in enumerate(segments):
+        if number:
+            unseen = epoch_plan.unseen(segments[number - 1].steps, segment.options.algorithm)
+            epoch_plan = _rest(plan, epoch, segments[:number], segment, unseen)
+            if not epoch_plan.earlier:
+                return (
+                    epoch_plan,
+                    epoch_plan.last_step,
+                )  # not pinned: no release stores such a segment
+        _check_witness(epoch_plan, segment)
+
+    # Our options may be the last segment's, a trade of ranks for accumulation, or different.
+    *earlier, last = segments
+    then = last.options
+    if (
+        not earlier
+        and then.algorithm != ours.algorithm
+        and not epoch_plan.plan.depends_on_algorithm(epoch)
+    ):
+        then = then.with_algorithm(ours.algorithm)  # not pinned: it takes two algorithms
+    if not then.is_traded_for(ours):
+        own_means = goes_by_own_means(plan.problem, segments[0].options, ours)
+        unseen = epoch_plan.unseen(last.steps, ours.algorithm)
+        epoch_plan = _rest(plan, epoch, segments, Segment(ours, 0, own_means), unseen)
+        return epoch_plan, epoch_plan.first_step if epoch_plan.earlier else epoch_plan.last_step
+    if then != ours and ours.in_memory:
+        warnings.warn(
+            "The steps stay the same, but the chunks were dealt to other ranks: until this epoch "
+            "ends, workers may read files again. Later epochs are not affected.",
+            stacklevel=4,
+        )
+        if not earlier:
+            epoch_plan = EpochPlan.ordinary(plan.with_options(then), epoch)
+        steps = Redealt(epoch_plan.planned.schedule, epoch_plan.planned.epoch(epoch), ours)
+        epoch_plan = dataclasses.replace(epoch_plan, plan=PlanView(plan.problem, steps))
+    elif last.options != ours:  # without chunks, steps depend only on the number of batches in each
+        epoch_plan = EpochPlan.ordinary(plan, epoch)
+        if unseen is not None:
+            epoch_plan = _rest(plan, epoch, earlier, last._replace(options=ours), unseen)
+    return epoch_plan, epoch_plan.first_step + last.steps
+
+
+def goes_by_own_means(problem: Problem, first: Options, options: Options) -> bool:
+    """Whether a segment under `options` compares padded sizes by the unseen samples' means.
+
+    Algorithm 1 does, except in a mixture, back under the epoch's `first` options, and on a single
+    rank that drops samples. States of format 1 do not say so, and rely on exactly this rule.
+    """
+    if options.algorithm > 1 or options.max_total or len(problem.samples.names) == 1:
+        return False
+    drops = options.remainder == "drop" and len(problem.samples) % options.step_samples > 0
+    return not (problem.draws or options == first or (drops and options.num_replicas == 1))
+
+
+def _rest(
+    plan: PlanView, epoch: int, earlier: list[Segment], segment: Segment, unseen: Unseen
+) -> EpochPlan:
+    """The plan of `segment`. If it has no step, that is the ordinary one, taken as finished."""
+    problem, salt = plan.problem.with_options(segment.options), derive(epoch, len(earlier) - 1)
+    try:
+        schedule, withheld = schedule_of_rest(problem, unseen, salt, segment.own_means)
+    except PlanError as error:
+        raise PlanError(
+            f"The rest of epoch {epoch} cannot be planned under the new options. {error} "
+            "Or finish the epoch with the options that the state was saved with."
+        ) from error
+    unplanned = np.concatenate([unseen.barred, withheld])
+    if schedule is None:
+        return EpochPlan(plan, epoch, plan, unplanned=unplanned)
+    rest = PlanView(problem, schedule)
+    return EpochPlan(rest, epoch, rest, tuple(earlier), segment.own_means, unplanned)
+
+
+def _check_witness(epoch_plan: EpochPlan, segment: Segment) -> None:
+    if segment.witness is not None and segment.witness != epoch_plan.segment(segment.steps).witness:
+        raise PlanError(
+            f"This release plans other batches for epoch {epoch_plan.epoch} than the one that "
+            "saved the state, so going on would lose samples and repeat others. Finish the epoch "
+            "with that release, or begin an epoch with set_epoch instead of loading."
+        )

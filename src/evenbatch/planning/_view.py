@@ -1,0 +1,213 @@
+"""The one read-only view of a plan, through which the rest of the package sees it."""
+
+import functools
+import hashlib
+import itertools
+import json
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+
+from ..support import PlanError
+from ._stats import Stats, summarise
+from .base import Ints, union
+from .inputs import ALGORITHM, BatchTotals, Options, Problem, Samples, whole
+from .schedules import Epoch, Schedule, algorithms_may_differ, is_slow_in_algorithm_1, schedule_for
+
+Origin = Literal["default", "stored", "named"]
+"""Who chose a plan's algorithm: nobody, a saved plan or state, or the user."""
+
+_GLANCED_RUNS = 16  # runs of steps that a log line is estimated from
+
+
+class PlanView:
+    """A problem and its schedule. Nothing that it offers changes a batch.
+
+    Args:
+        schedule: by default, the ordinary one. A restart gives that of the rest of an epoch.
+        file: the saved plan that the samples are mapped from.
+    """
+
+    def __init__(
+        self,
+        problem: Problem,
+        schedule: Schedule | None = None,
+        origin: Origin = "stored",
+        file: Path | None = None,
+    ) -> None:
+        self._problem, self._origin, self._file = problem, origin, file
+        self._schedule = schedule or schedule_for(problem)
+        self._latest: tuple[int, Epoch] | None = None
+
+    @property
+    def problem(self) -> Problem:
+        return self._problem
+
+    @property
+    def schedule(self) -> Schedule:
+        return self._schedule
+
+    @property
+    def origin(self) -> Origin:
+        return self._origin
+
+    @property
+    def file(self) -> Path | None:
+        return self._file
+
+    @property
+    def options(self) -> Options:
+        return self._problem.options
+
+    @property
+    def samples(self) -> Samples:
+        return self._problem.samples
+
+    @property
+    def num_steps(self) -> int:
+        return self._schedule.steps
+
+    @property
+    def fillers(self) -> int:
+        """How many of an epoch's batches are fillers."""
+        return self._schedule.missing if self.options.remainder == "fill" else 0
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        problem = self._problem
+        digests = [self.samples.digest, problem.cost_digest, problem.grouping_digest]
+        text = json.dumps(
+            [self.options.algorithm, *digests, self.options.as_data()], sort_keys=True
+        )
+        return hashlib.sha256(text.encode()).hexdigest()[:32]
+
+    def checked_rank(self, rank: int) -> int:
+        return whole("rank", rank, 0, self.options.num_replicas - 1)
+
+    def length(self, rank: int) -> int:
+        """The number of batches that `rank` gets in an epoch."""
+        served = self.num_steps * self.options.step_batches - (
+            self._schedule.missing - self.fillers
+        )
+        return len(range(rank, served, self.options.num_replicas))
+
+    def epoch(self, epoch: int) -> Epoch:
+        """Laid out when it is first needed. Only the latest is kept."""
+        number, latest = self._number(epoch), self._latest
+        if latest is None or latest[0] != number:
+            self._latest = latest = number, self._schedule.epoch(number)
+        return latest[1]
+
+    def step_runs(
+        self, epoch: Epoch, rank: int | None, start: int = 0
+    ) -> Iterator[tuple[int, int]]:
+        """The steps from `start` on, in runs that are cheap to make in one go."""
+        while start < self.num_steps:
+            stop = min(epoch.run_end(start, rank), self.num_steps)
+            yield start, stop
+            start = stop
+
+    def batches(self, epoch: int, rank: int, start_step: int = 0) -> Iterator[Ints]:
+        """One rank's batches, fillers included."""
+        laid_out, rank, options = self.epoch(epoch), self.checked_rank(rank), self.options
+
+        def served() -> Iterator[Ints]:
+            for start, stop in self.step_runs(laid_out, rank, start_step):
+                members, offsets = laid_out.batches(start, stop, rank)
+                for number, (first, last) in enumerate(itertools.pairwise(offsets.tolist())):
+                    if first < last:
+                        yield members[first:last]
+                    elif options.remainder == "fill":
+                        yield self.filler(epoch, start + number // options.accumulation_steps)
+
+        return served()
+
+    def filler(self, epoch: int, step: int) -> Ints:
+        return self._schedule.filler(self._number(epoch), step).copy()
+
+    def batch_totals(self, epoch: int, rank: int | None = None) -> Iterator[BatchTotals]:
+        """What one rank's batches hold, or all ranks', run by run."""
+        laid_out = self.epoch(epoch)
+        return (laid_out.totals_of(*run, rank) for run in self.step_runs(laid_out, rank))
+
+    def left_out(self, epoch: int) -> Ints:
+        return np.sort(self.epoch(epoch).left_out())
+
+    def stats(self, epoch: int) -> Stats:
+        return summarise(self._problem, self.batch_totals(epoch), len(self.left_out(epoch)))
+
+    def glance(self) -> Stats:
+        """The stats of the first steps of epoch 0, which for a small plan are all."""
+        return summarise(self._problem, itertools.islice(self.batch_totals(0), _GLANCED_RUNS))
+
+    def with_options(self, options: Options, origin: Origin | None = None) -> "PlanView":
+        """A plan of the same samples, which are not sorted again."""
+        origin, problem = origin or self._origin, self._problem.with_options(options)
+        if problem is not self._problem:
+            return PlanView(problem, None, origin, self._file)
+        if origin == self._origin:
+            return self
+        return PlanView(problem, self._schedule, origin, self._file)
+
+    def with_algorithm(self, algorithm: int, origin: Origin) -> "PlanView":
+        return self.with_options(self.options.with_algorithm(algorithm), origin)
+
+    def warn_of_fillers(self) -> None:
+        if self.fillers:
+            warnings.warn(
+                f"The samples cannot be shared equally for {self.options.rank_words()}, so "
+                f"{self.fillers:,} of each epoch's {self.num_steps * self.options.step_batches:,} "
+                "batches are fillers, which repeat real data. Multiply the loss by "
+                "loss_weights(), where they weigh 0, or pass remainder='drop' or 'uneven'.",
+                stacklevel=3,
+            )
+
+    def warn_if_algorithm_matters(self, epoch: int) -> None:
+        """A step number, unlike a state, does not say which algorithm planned the earlier steps."""
+        if self._origin == "default" and self.depends_on_algorithm(epoch):
+            newest = self.options.algorithm
+            warnings.warn(
+                f"start_step goes on in the batches of algorithm {newest}, and with these "
+                "options another algorithm has others, so samples would be lost if the run began "
+                f"under that. Pass algorithm={newest} if it began with this release, or "
+                "algorithm=1 if it began with evenbatch 0.1.",
+                stacklevel=3,
+            )
+
+    def depends_on_algorithm(self, epoch: int) -> bool:
+        """Whether this epoch has other batches under another algorithm."""
+        if not algorithms_may_differ(self._problem):
+            return False
+        if is_slow_in_algorithm_1(self._problem, self._schedule):
+            return True
+        others = set(range(1, ALGORITHM + 1)) - {self.options.algorithm}
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                return not all(self._equals(self.with_algorithm(n, "named"), epoch) for n in others)
+        except PlanError:
+            return True
+
+    def _equals(self, other: "PlanView", epoch: int) -> bool:
+        if other.num_steps != self.num_steps:
+            return False
+        mine, theirs = self.epoch(epoch), other.epoch(epoch)
+        for start, stop in self.step_runs(mine, None):
+            batches = mine.batches(start, stop, None)
+            if not all(map(np.array_equal, batches, theirs.batches(start, stop, None))):
+                return False
+            with_fillers = start + union(
+                np.flatnonzero(batches.counts == 0) // self.options.step_batches
+            )
+            for step in with_fillers.tolist():
+                if not np.array_equal(self.filler(epoch, step), other.filler(epoch, step)):
+                    return False
+        return True
+
+    def _number(self, epoch: int) -> int:
+        """The epoch whose batches `epoch` has."""
+        number = whole("epoch", epoch, 0)
+        return number if self.options.shuffle else 0

@@ -1,0 +1,167 @@
+"""Keep compiled kernels as object code, which runs without Numba.
+
+Importing Numba and opening its own cache takes most of a second: many times as long as planning
+millions of samples. Kernels call nothing outside themselves, so llvmlite alone can link them.
+"""
+
+import contextlib
+import ctypes
+import functools
+import hashlib
+import importlib.util
+import os
+import platform
+import re
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ...support import stored, writing
+from ._compiler import is_in_a_file
+
+_KNOWN_NUMBA = ((0, 59), (0, 68))  # the oldest and newest whose calling convention is tested
+_SLOW_RUN = "interpreted"  # a file whose presence says that a process has been slow
+
+_ENTRY = "evenbatch_kernel"
+_RETURNED = (0, -2)  # Numba's statuses for "a value" and "None"
+
+
+def is_usable(function: Callable[..., Any]) -> bool:
+    """Whether this kernel may be kept as object code, on this machine and with this Numba."""
+    version = tuple(map(int, re.findall(r"\d+", _numba_version())[:2]))
+    known = _KNOWN_NUMBA[0] <= version <= _KNOWN_NUMBA[1]
+    return (
+        known
+        and sys.platform == "linux"
+        and platform.machine() == "x86_64"
+        and is_in_a_file(function)
+    )
+
+
+def note_slow_run() -> None:
+    _store(_SLOW_RUN, b"")
+
+
+def had_slow_run() -> bool:
+    return any(os.path.isfile(folder / _SLOW_RUN) for folder in _folders())
+
+
+def find(name: str) -> Callable[..., int] | None:
+    """The kernel that `keep` stored under this name on a processor like this one."""
+    for folder in _folders():
+        with contextlib.suppress(OSError):
+            content = (folder / _file_name(name)).read_bytes()
+            if content[:32] == hashlib.sha256(content[32:]).digest():
+                return _Linked(content[32:])
+    return None
+
+
+def keep(name: str, ir: str, symbol: str, args: tuple[Any, ...]) -> Callable[..., int] | None:
+    """Store the function `symbol` of Numba's `ir`, if it stands alone and takes `args` our way."""
+    module = _llvm().parse_assembly(ir)
+    entry = module.get_function(symbol)
+    types = [str(argument.type) for argument in entry.arguments]
+    parts = (*module.functions, *module.global_variables)
+    if (
+        len(types) != 2 + len(_words(args))
+        or not all(kind in ("i64", "ptr") or kind.endswith("*") for kind in types)
+        or any(part.is_declaration and not part.name.startswith("llvm.") for part in parts)
+    ):
+        return None
+    entry.name = _ENTRY
+    code = _target().emit_object(module)
+    _store(_file_name(name), hashlib.sha256(code).digest() + code)
+    return _Linked(code)
+
+
+def _store(name: str, content: bytes) -> None:
+    """In the first folder that can be written, if any can."""
+    for folder in _folders():
+        with contextlib.suppress(OSError):
+            folder.mkdir(parents=True, exist_ok=True)
+            with writing.replacing(folder / name) as file:
+                file.write(content)
+            return
+
+
+class _Linked:
+    """Calls by Numba's convention: places for the result and an exception, then the arguments."""
+
+    def __init__(self, code: bytes) -> None:
+        llvm = _llvm()
+        self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _target())
+        self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+        self._engine.finalize_object()
+        self._address = self._engine.get_function_address(_ENTRY)
+        if not self._address:
+            raise LookupError("the object code has no kernel")
+
+    def __call__(self, *args: Any) -> int:
+        words, places = _words(args), (ctypes.c_int64 * 2)()
+        at = ctypes.addressof(places)
+        status = _prototype(2 + len(words))(self._address)(at, at + 8, *words)
+        if status not in _RETURNED:
+            raise AssertionError(f"a kernel ended with status {status}")
+        return int(places[0])
+
+
+def _words(args: tuple[Any, ...]) -> list[int]:
+    """A flat array is two unused owners, its count, item size, address, shape and stride."""
+    words: list[int] = []
+    for arg in args:
+        if isinstance(arg, np.ndarray):
+            words += (0, 0, len(arg), arg.itemsize, arg.ctypes.data, len(arg), *arg.strides)
+        else:
+            words.append(arg)
+    return words
+
+
+@functools.cache
+def _prototype(words: int) -> Any:
+    return ctypes.CFUNCTYPE(ctypes.c_int32, *[ctypes.c_int64] * words)
+
+
+def _folders() -> list[Path]:
+    if chosen := os.environ.get("NUMBA_CACHE_DIR"):
+        return [Path(chosen, "evenbatch")]
+    return [Path(__file__).with_name("__pycache__"), stored.cache_folder() / "kernels"]
+
+
+def _file_name(name: str) -> str:
+    # The nodes of a cluster share a home folder, and may differ in their instructions.
+    key = name, _processor(), _numba_version(), importlib.import_module("llvmlite").__version__
+    return hashlib.sha256(repr(key).encode()).hexdigest()[:32] + ".kernel"
+
+
+@functools.cache
+def _numba_version() -> str:
+    """Read from its source, since importing Numba or the packages' metadata takes too long."""
+    spec = importlib.util.find_spec("numba")
+    text = Path(spec.origin).with_name("_version.py").read_text() if spec and spec.origin else ""
+    found = re.search(r'"version":\s*"([^"]+)"', text)
+    return found[1] if found else "unknown"
+
+
+@functools.cache
+def _processor() -> dict[str, str]:
+    return {
+        "cpu": _llvm().get_host_cpu_name(),
+        "features": _llvm().get_host_cpu_features().flatten(),
+    }
+
+
+def _target() -> Any:
+    target = _llvm().Target.from_triple(_llvm().get_process_triple())
+    return target.create_target_machine(**_processor(), opt=3, reloc="static", jit=True)
+
+
+@functools.cache
+def _llvm() -> Any:
+    from llvmlite import binding
+
+    binding.initialize_native_target()
+    binding.initialize_native_asmprinter()
+    return binding

@@ -1,0 +1,112 @@
+"""Constants that decide batches. A released value never changes.
+
+With another value, a stored state would go on with other batches. An algorithm that needs another
+value gets a new constant. Constants that only affect speed are in `_tuning`.
+"""
+
+# Shuffles
+
+TRACKED = 48
+"""Up to this many values, following one through a real shuffle is quicker than a Feistel net."""
+
+TILING_KEY, RANKS_KEY = "bulk", "lanes"
+"""Labels from which random keys are derived, as is every other text that `derive` is given."""
+
+# Packing under a cap
+
+NEGLIGIBLE_BATCHES = 3000
+"""Saving one batch in this many is not worth a tighter packing that mixes less."""
+POURED_BATCHES = 200
+"""Up to one batch in this many may be poured into the others, to reach a number of batches."""
+REPAIR_TRIES, REPAIR_TRIES_OF_FEW, REPAIR_TRIES_EXTRA = 16, 200, 20_000
+"""Moves that are tried to mend bounds: for each item, for each of a few more, and in all more."""
+STIRS = 3
+"""Swaps that are tried for each item, to give it other company."""
+SPARE_STEPS, SPARE_GROWTH = 4, 8
+"""Steps' worth of samples that stay outside the tiles, and the factor on that for another try."""
+CAP_BISECTIONS = 9
+"""Halvings in the search for the lowest padded cap that makes no more batches."""
+COST_BANDS = 1024
+"""Costs that agree in this many parts of a power of two count as alike."""
+LADDER = ((False, 2), (False, 12), (True, 4), (True, 0))
+"""Ways to fill batches: whether each opens with the largest item left, and the exchanges tried for
+each member. Later ones pack tighter but mix less, or take longer. The last is first-fit decreasing.
+"""
+LAYOUT_ATTEMPTS = 3
+"""Tries to reach a given number of batches."""
+SEARCHED_ITEMS, SEARCHED_NODES = 20, 20_000
+"""The largest input of the exhaustive search, and the dead ends after which it gives up."""
+EVERY_SUBSET = 12
+"""Up to this many items, every choice of those to drop is tried."""
+TILE_ITEMS, TILE_BATCHES = 1 << 16, 256
+"""The least that a tile holds."""
+MAX_EXTRA_PADDING = 0.015
+"""The share by which a padded batch may widen, to get other members than in the last epoch."""
+
+# Merging nearly equal sizes
+
+MERGED_SAMPLES, MERGED_CLASSES = 1 << 20, 1 << 13
+"""Below either, exact packing is about as quick."""
+MERGED_PER_BATCH = 3
+"""With fewer samples in a batch, only an exact partner fills it."""
+MERGED_SIZE_BITS, MERGED_COST_BITS = 11, 7
+"""The leading binary digits that must agree."""
+FREQUENT_CLASS = 4096
+"""A class with one in this many of the samples stays exact."""
+FEW_IN_A_BATCH = 64
+"""Up to this many samples in a batch, one more or fewer matters."""
+
+# Fixed counts
+
+WINDOW_GROUP_SAMPLES = 1 << 14
+"""Windows of about this many samples in all are arranged together, with one key."""
+WIDE_SAMPLES, WIDE_BATCHES, WIDE_STEPS = 1 << 19, 4096, 128
+"""The least that the default window with `padded` holds, to pad almost as little as a full sort."""
+
+# Chunks
+
+SORTED_POOL_SAMPLES = 1 << 16
+"""Pools of about this many samples in all are sorted by length together, with one key."""
+CHUNK_ORDERS = 6
+"""Orders of the chunks that an epoch tries, before it falls back on the first epoch's."""
+PROBED_CHUNK_SAMPLES = 20_000
+"""Smaller inputs vary more between orders of the chunks, so several orders are tried."""
+SPARE_CHUNK_BATCHES, STEP_COUNTS = 300, 64
+"""The search starts one batch in this many above the bound, and tries this many step counts."""
+PADDED_LEAD = 1.02
+"""How far ahead of the pace a padded reader keeps, since the next cannot make up for bad luck."""
+TOP_UP_ROUNDS = 4
+"""How often samples that do not fit a carried batch are passed over for smaller ones."""
+
+# Draws
+
+PACKED_EPOCHS, WEIGHED_EPOCHS, SPARE_DRAW_BATCHES = 16, 64, 2000
+"""The most trial epochs that are packed and added up, and the batches to one that is added."""
+SHARE_BITS = 40
+"""Binary digits of the fraction in a source's share of an epoch."""
+PACKED_DRAWS, WEIGHED_DRAWS = 20_000, 2_000_000
+"""The draws of trial epochs that are packed, and that are only added up, to find the step count."""
+
+# Algorithm 2
+
+FEW_POOLS, LARGE_POOL = 64, 2048
+"""With more pools than the first, of fewer samples than the second, one sweep packs them."""
+FEW_DRAWN_POOLS = 4
+"""`FEW_POOLS` for draws, whose trial epochs each pack them all."""
+FLOOR_LAYOUTS = 36
+"""Layouts that are tried pool by pool under a floor, before the sweep takes over."""
+POOL_NODES = 200
+"""`SEARCHED_NODES` for one pool of chunks, of which a plan packs thousands."""
+SWEEP_LOOKAHEAD, SWEEP_SWAPPED = 64, 16
+"""The free samples, and the members of a batch, that the sweep considers for a swap."""
+SWEEP_EXTRA_POOLS = 4
+"""Pools that the sweep may open early, to bring one batch up to a floor."""
+TRIAL_EPOCHS, TRIAL_DRAWS, HARDEST_EPOCHS = 2048, 1 << 18, 2
+"""The most epochs and draws that are rated for a step count, and the hardest that are packed."""
+
+# The witness of a stored state
+
+WITNESS_RUNS, WITNESS_RUN_SAMPLES = 8, 1 << 13
+"""A witness covers this many runs of steps, spread over the epoch, of about this many samples."""
+WITNESS_STEP_BATCHES = 64
+"""With more batches than this in a step, it covers only those of rank 0."""

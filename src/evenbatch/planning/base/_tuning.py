@@ -1,0 +1,10 @@
+"""Constants that affect only speed and memory. Any positive value gives the same batches."""
+
+BLOCK = 1 << 16
+"""Elements that stay in the processor's cache between two passes."""
+RUN_SAMPLES = 1 << 14
+"""About as many samples are put into batches in one go."""
+MAPPED = 1 << 24
+"""Fewer sizes than this are copied, so that rewriting their file can do no harm."""
+THREADED_SAMPLES, MAX_THREADS = 1 << 22, 4
+"""From this many samples on, the counting sort runs on up to this many threads."""

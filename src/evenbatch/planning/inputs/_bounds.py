@@ -1,0 +1,150 @@
+"""Caps and floors as a table, and what they prove about the number of batches."""
+
+import numpy as np
+
+from ...support import PlanError
+from ..base import Batches, Ints, ceil_div, pinned
+from ._options import MAX_DRAWS, bound_words
+from ._problem import Problem
+from ._totals import Total
+
+WHOLE_CAP = 1 << 16  # shares of a cap are counted in this many parts
+HIGHEST_BOUND = 1 << 50  # kernels can multiply this safely, so a higher cap counts as this
+
+
+class Bounds:
+    """All that a packer needs to know, with a row for each class and a column for each dimension.
+
+    There is one dimension for each bounded size, and one for the count if that is bounded.
+
+    Attributes:
+        load: `load[c, d]` is what a sample of class `c` takes up in dimension `d`. An oversize
+            sample takes up exactly the whole of every cap, which keeps it alone.
+        share: each class's largest share of a cap, in parts of `WHOLE_CAP`.
+        cost: each class's.
+        length_rank: orders the classes from short to long. Only padded totals need it.
+        one_length: the samples have a single size, so sorting them leaves no doubt.
+        step_batches: the batches in a step.
+        nodes: the dead ends after which an exhaustive search gives up.
+    """
+
+    def __init__(
+        self,
+        load: Ints,
+        caps: Ints,
+        floors: Ints,
+        total: Total,
+        cost: Ints,
+        length_rank: Ints,
+        one_length: bool = True,
+        step_batches: int = 1,
+        nodes: int | None = None,
+    ) -> None:
+        self.load, self.caps, self.floors, self.total = load, caps, floors, total
+        self.cost, self.length_rank, self.one_length = cost, length_rank, one_length
+        self.step_batches, self.nodes = step_batches, nodes or pinned.SEARCHED_NODES
+        self.share: Ints = np.ceil((load / caps).max(axis=1) * WHOLE_CAP).astype(np.int64)
+
+    def fewest(self, load: Ints, counts: Ints | None = None) -> int:
+        """No packing of these rows, each `counts` times, has fewer batches."""
+        counts = np.ones(len(load), np.int64) if counts is None else counts
+        least = int(counts.any())
+        for column, cap in zip(load.T, self.caps.tolist(), strict=True):
+            least = max(least, ceil_div(int(counts @ column), cap))
+            for together in (1, 2, 3):  # no more samples than this exceed cap / (together + 1)
+                large = int(counts @ (column > cap // (together + 1)))
+                least = max(least, ceil_div(large, together))
+        return least
+
+    def most(self, load: Ints, counts: Ints | None = None) -> int:
+        """No packing of these rows, or of some of them, has more batches that meet the floors."""
+        counts = np.ones(len(load), np.int64) if counts is None else counts
+        most = samples = int(counts.sum())
+        for column, floor in zip(load.T, self.floors.tolist(), strict=True):
+            if floor:
+                largest = int(column[counts > 0].max(initial=0))
+                most = min(most, samples // ceil_div(floor, largest) if largest else 0)
+                if not self.total.pads:
+                    most = min(most, int(counts @ np.minimum(column, floor)) // floor)
+        return most
+
+    def totals(self, batches: Batches) -> Ints:
+        """A row for each batch of classes, a column for each dimension."""
+        return self.total.of(batches, self.load.take(batches.members, axis=0).T).T
+
+    def hold(self, batches: Batches) -> Ints:
+        """Which batches of classes are within every bound."""
+        totals = self.totals(batches)
+        within = ((self.floors <= totals) & (totals <= self.caps)).all(axis=1)
+        result: Ints = within & (batches.counts > 0)
+        return result
+
+
+class ProblemBounds(Bounds):
+    """The bounds that a problem's options set. The dimension that binds most comes first."""
+
+    def __init__(self, problem: Problem, nodes: int | None = None) -> None:
+        options, names = problem.options, problem.samples.names
+        caps, floors = options.max_total or {}, options.min_total or {}
+        bounded = [name for name in names if name in caps or name in floors]
+        rows = [problem.lengths[names.index(name)] for name in bounded]
+        count = len(problem.samples)
+        tops = [
+            caps.get(name, max(count * int(row.max()), floors.get(name, 1)))
+            for name, row in zip(bounded, rows, strict=True)
+        ]
+        bottoms = [floors.get(name, 0) for name in bounded]
+        # Samples of size 0 would fit beside an oversize one, unless the count keeps them out.
+        if options.max_samples or (problem.over.any() and min(row.min() for row in rows) == 0):
+            rows.append(np.ones_like(rows[0]))
+            tops.append(min(options.max_samples or count, count))
+            bottoms.append(0)
+        limits = np.array(
+            [[min(n, HIGHEST_BOUND) for n in row] for row in (tops, bottoms)], np.int64
+        )
+        load = np.stack(rows, axis=1)
+        load[problem.over] = limits[0]
+        order = np.argsort(-(problem.counts @ load / limits[0]), kind="stable")
+        super().__init__(
+            np.ascontiguousarray(load[:, order]),
+            limits[0, order],
+            limits[1, order],
+            options.total,
+            problem.cost,
+            problem.length_rank if options.total.pads else problem.lengths[0],
+            one_length=len(names) == 1,
+            step_batches=options.step_batches,
+            nodes=nodes,
+        )
+        self.problem = problem
+
+    def most_batches(self) -> int:
+        """`most` for all of the problem's samples."""
+        return self.most(self.load, self.problem.counts)
+
+    def words(self) -> str:
+        options = self.problem.options
+        words = [
+            bound_words(option, name, bound)
+            for option in ("min_total", "max_total")
+            for name, bound in (getattr(options, option) or {}).items()
+        ]
+        return ", ".join(words + [f"max_samples={options.max_samples}"] * bool(options.max_samples))
+
+
+def check_range(problem: Problem) -> None:
+    """Refuse a bound above `HIGHEST_BOUND` that a batch could reach."""
+    options = problem.options
+    caps, floors = options.max_total or {}, options.min_total or {}
+    count = min(options.max_samples or MAX_DRAWS, options.num_samples or len(problem.samples))
+    for name, lengths in zip(problem.samples.names, problem.lengths, strict=True):
+        reach = count * int(lengths.max())
+        if not (options.total.pads or problem.draws):
+            reach = min(reach, int(lengths @ problem.counts))
+        # Algorithm 1 packs under the highest bound instead, which makes more batches.
+        too_high = min(reach, caps.get(name, 0)) > HIGHEST_BOUND and options.algorithm > 1
+        if too_high or floors.get(name, 0) > HIGHEST_BOUND:
+            raise PlanError(
+                f"Batches could total more than 2**50 in {name!r}, which is the limit. "
+                "Divide the sizes and their bounds by a common factor."
+            )

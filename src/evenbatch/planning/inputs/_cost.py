@@ -1,0 +1,112 @@
+"""Costs as integers whose sums cannot overflow."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ...support import PlanError
+from ..base import Ints
+from ._columns import as_numbers
+from ._options import PLAIN, Options
+
+_CUBE_OVERFLOWS = 1 << 21  # from this size on, algorithm 1 notices an overflow too
+_EXACT_ENOUGH = 1e-6  # integers that differ from floats by more than this share have overflowed
+
+
+class Cost(NamedTuple):
+    """What ranks are balanced on, for each class.
+
+    Attributes:
+        default: the user named no cost, so other caps give other values.
+        wrapped: where a cost function overflowed int64, the values that algorithm 1 goes by.
+        digest: of the values, if a saved plan has it.
+    """
+
+    values: Ints
+    default: bool = False
+    wrapped: Ints | None = None
+    digest: str | None = None
+
+
+def check_cost(cost: Any, names: tuple[str, ...], options: Options) -> None:
+    if isinstance(cost, str) and cost not in names:
+        raise PlanError(f"cost={cost!r} is not among the sizes {list(names)}. Name one.")
+    if cost is None and len(names) > 1 and options.max_total is None:
+        raise PlanError(
+            f"With several sizes ({', '.join(names)}) and no max_total, say what to balance: "
+            f"pass cost={names[0]!r}, an array or a function."
+        )
+
+
+def class_costs(
+    cost: Any, names: tuple[str, ...], lengths: Ints, options: Options, samples: int
+) -> Cost:
+    """The cost of each column of `lengths`, where `cost` is None, a name or a function."""
+    if callable(cost):
+        return _of_function(cost, names, lengths, samples)
+    if cost is not None or len(names) == 1:
+        values = lengths[names.index(cost or names[0])]
+    else:
+        check_cost(cost, names, options)
+        caps = options.max_total or {}
+        values = sum(lengths[names.index(name)] / cap for name, cap in caps.items())
+    return Cost(quantised(values, "cost", len(values), samples), default=cost is None)
+
+
+def quantised(values: Any, label: str, expected: int, samples: int) -> Ints:
+    """Integers in proportion to `values`, small enough that `samples` of them can be summed."""
+    array = as_numbers(values, label)
+    if len(array) != expected:
+        raise PlanError(
+            f"{label} has {len(array):,} entries where {expected:,} are needed. A cost array has "
+            "one entry a sample; a cost function returns one for each size that it is given."
+        )
+    top = float(array.max())
+    if not (array.min() >= 0 and math.isfinite(top)):
+        index = np.flatnonzero(~(np.isfinite(array) & (array >= 0)))[0]
+        raise PlanError(
+            f"{label}[{index}] is {array[index]}, but each must be finite and not negative."
+        )
+    bits = min(36, 60 - samples.bit_length())
+    if top < 1 << bits and (array.dtype.kind != "f" or (array == np.floor(array)).all()):
+        return array.astype(np.int64)
+    # Scaling by a power of two is exact, so every machine rounds alike.
+    scaled: Ints = np.ldexp(array.astype(np.float64), min(bits, 30) - math.frexp(top)[1])
+    return np.rint(scaled).astype(np.int64)
+
+
+def _of_function(
+    cost: Callable[[Any], Any], names: tuple[str, ...], lengths: Ints, samples: int
+) -> Cost:
+    def table_of(result: Any) -> Ints:
+        return quantised(result, "cost(sizes)", lengths.shape[1], samples)
+
+    def call(dtype: type) -> Any:
+        table: Ints = lengths.astype(dtype)
+        return cost(table[0] if names == (PLAIN,) else dict(zip(names, table, strict=True)))
+
+    try:
+        result = call(np.int64)
+    except Exception as error:
+        given = "an int64 array" if names == (PLAIN,) else f"a dict of int64 arrays {list(names)}"
+        raise PlanError(
+            f"The cost function failed with {type(error).__name__}: {error}. It is given {given} "
+            "of the distinct sizes, and must work element by element."
+        ) from error
+    # NumPy's integers wrap around in silence. Floats show whether that happened.
+    try:
+        with np.errstate(all="ignore"):
+            unwrapped = as_numbers(call(np.float64), "cost(sizes)")
+            gap = abs(unwrapped - as_numbers(result, "cost(sizes)"))
+            overflowed = (gap > 1 + _EXACT_ENOUGH * abs(unwrapped)) | np.isinf(unwrapped)
+    except Exception:  # not pinned: the function needs integers, or its result is refused
+        return Cost(table_of(result))
+    if not overflowed.any():
+        return Cost(table_of(result))
+    values = table_of(unwrapped)
+    noticed = lengths.max() >= _CUBE_OVERFLOWS and np.asarray(result).dtype.kind == "i"
+    if (noticed and unwrapped.max() >= 2.0**62) or not np.min(result) >= 0:
+        return Cost(values)
+    return Cost(values, wrapped=table_of(result))

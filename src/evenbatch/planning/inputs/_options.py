@@ -1,0 +1,260 @@
+"""A plan's options. Each is declared once, and its check, stored form and flag follow from that."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from ...support import PlanError
+from ._checks import choice, positive, positive_or_none, truth, whole
+from ._totals import PADDED, SUMMED, Total
+
+MODES = ("max_total", "batch_size", "global_batch_size")
+ALGORITHM = 2  # the newest. A change to any batch needs the next number.
+# Far beyond any job; more would only exhaust the memory.
+MAX_STEP_BATCHES, MAX_DRAWS = 1 << 24, 1 << 33
+MAX_SIZE = 1 << 40
+PLAIN = "size"  # the name of sizes that came as one array
+
+
+class Declared(NamedTuple):
+    """How an option is checked, and how the command takes it.
+
+    Attributes:
+        help: for its flag.
+        check: from its name and the given value to the value that is kept. None where
+            `check_options` must look at other options too.
+        takes: on the command line: `int`, `bool`, `dict` for `[NAME=]N`, or the choices.
+        flags: if they are not simply its name.
+    """
+
+    help: str
+    check: Callable[[str, Any], Any] | None
+    takes: Any = int
+    flags: tuple[str, ...] = ()
+
+
+def _option(*declared: Any, absent: Any = None) -> Any:
+    """`absent` is what stored data means by leaving the option out."""
+    return dataclasses.field(default=absent, metadata={"declared": Declared(*declared)})
+
+
+def _one_of(text: str, *choices: str) -> tuple[Any, ...]:
+    return text, functools.partial(choice, choices=choices), choices
+
+
+def _multiple(option: str, value: Any) -> int:
+    return 1 if value is None else whole(option, value, 1, MAX_SIZE)
+
+
+def _true_or_none(option: str, value: Any) -> bool | None:
+    return truth(option, value) or None
+
+
+def _algorithm(option: str, value: Any) -> int:
+    return ALGORITHM if value is None else known_algorithm(value)
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """Everything but the sizes and the cost that a plan depends on, as plain data."""
+
+    max_total: Mapping[str, int] | None = _option(
+        "cap on a batch's total size; repeat for several sizes", None, dict
+    )
+    batch_size: int | None = _option("samples in each batch", positive_or_none)
+    global_batch_size: int | None = _option("samples in each step, split by cost", positive_or_none)
+    num_replicas: int = _option(
+        "data-parallel ranks (default 1)", positive, int, ("--ranks", "--num-replicas")
+    )
+    min_total: Mapping[str, int] | None = _option("floor on a batch's total size", None, dict)
+    max_samples: int | None = _option(
+        "cap on a batch's count, beside --max-total", positive_or_none
+    )
+    padded: bool = _option("a batch's total is count x longest", truth, bool)
+    pad_to_multiple_of: int = _option("round lengths up to this, with --padded", _multiple)
+    window: int | None = _option(
+        "steps whose samples may be regrouped, under a fixed count", positive_or_none
+    )
+    accumulation_steps: int = _option("batches for each rank in a step", positive)
+    in_memory: int | None = _option("chunks that a loader worker holds", None)
+    loader_workers: int | None = _option("the DataLoader's workers, with chunks", None)
+    num_samples: int | None = _option("draws in an epoch", positive_or_none)
+    one_source_per_batch: bool | None = _option("never mix sources in a step", _true_or_none, bool)
+    oversize: str = _option(*_one_of("what to do above a cap", "error", "alone", "skip"))
+    remainder: str = _option(
+        *_one_of("what to do if ranks cannot get equal shares", "fill", "drop", "uneven", "error")
+    )
+    seed: int = _option("the same on every rank", whole)
+    shuffle: bool = _option("the same batches each epoch", truth, bool, ("--no-shuffle",))
+    algorithm: int = _option(
+        "the version of the planner (default: the newest)", _algorithm, absent=1
+    )
+
+    @classmethod
+    def declared(cls) -> dict[str, Declared]:
+        return {field.name: field.metadata["declared"] for field in dataclasses.fields(cls)}
+
+    def as_data(self) -> dict[str, Any]:
+        """Without what is absent, so that a new option changes no older fingerprint."""
+        return {
+            field.name: dict(value) if isinstance(value, dict) else value
+            for field in dataclasses.fields(self)
+            if (value := getattr(self, field.name)) != field.default
+        }
+
+    @classmethod
+    def from_data(cls, data: Mapping[str, Any]) -> "Options":
+        values: Any = {
+            name: dict(sorted(value.items())) if isinstance(value, dict) else value
+            for name, value in data.items()
+            if name in cls.declared()
+        }
+        return cls(**values)
+
+    @property
+    def total(self) -> Total:
+        """How a batch's total is counted."""
+        return PADDED if self.padded else SUMMED
+
+    @property
+    def step_batches(self) -> int:
+        """Batches in a step. They are in step order: each rank's first, each rank's second, ..."""
+        return self.num_replicas * self.accumulation_steps
+
+    @property
+    def step_samples(self) -> int:
+        """Samples in a whole step, under a fixed count."""
+        return self.global_batch_size or (self.batch_size or 0) * self.step_batches
+
+    def with_ranks(self, num_replicas: int) -> "Options":
+        options = dataclasses.replace(self, num_replicas=num_replicas)
+        _refuse_senseless(options)
+        return options
+
+    def with_algorithm(self, algorithm: int) -> "Options":
+        return dataclasses.replace(self, algorithm=algorithm)
+
+    def is_traded_for(self, other: "Options") -> bool:
+        """Whether `other` at most trades ranks for accumulation, or the reverse."""
+        split = {"num_replicas": other.num_replicas, "accumulation_steps": other.accumulation_steps}
+        return self.step_batches == other.step_batches and vars(self) | split == vars(other)
+
+    def rank_words(self) -> str:
+        words = f"num_replicas={self.num_replicas}"
+        if self.accumulation_steps > 1:
+            words += f" × accumulation_steps={self.accumulation_steps}"
+        return words
+
+
+def bound_words(option: str, name: str, value: int) -> str:
+    return f"{option}={value}" if name == PLAIN else f"{option}[{name!r}]={value}"
+
+
+def check_options(names: tuple[str, ...], given: Mapping[str, Any]) -> Options:
+    """Turn `Plan`'s keyword arguments into `Options`, or raise `PlanError`."""
+    modes = [mode for mode in MODES if given[mode] is not None]
+    if len(modes) != 1:
+        hint = " To cap the count beside a total, use max_samples." if "max_total" in modes else ""
+        raise PlanError(
+            "Give exactly one of max_total, batch_size and global_batch_size; "
+            f"got {' and '.join(modes) or 'none'}.{hint}"
+        )
+
+    if truth("drop_last", given["drop_last"]) and given["remainder"] not in (None, "drop"):
+        raise PlanError(
+            f"drop_last=True means remainder='drop', but remainder={given['remainder']!r}. "
+            "Give one of them."
+        )
+    if given["remainder"] is None:
+        given = {**given, "remainder": "drop" if given["drop_last"] else "fill"}
+    declared, chunks = Options.declared().items(), given["chunks"]
+    caps = _bounds("max_total", given["max_total"], names, names, least=1)
+    options = Options(
+        max_total=caps,
+        min_total=_bounds("min_total", given["min_total"], names, tuple(caps or names), least=0),
+        in_memory=chunks and int(chunks.in_memory),
+        loader_workers=chunks and int(chunks.loader_workers),
+        **{name: option.check(name, given[name]) for name, option in declared if option.check},
+    )
+    _refuse_senseless(options)
+    return options
+
+
+def known_algorithm(value: Any) -> int:
+    if (algorithm := whole("algorithm", value, 1)) > ALGORITHM:
+        raise PlanError(
+            f"algorithm={algorithm} is unknown: this release has 1 to {ALGORITHM}. "
+            "Name one of those, or upgrade evenbatch."
+        )
+    return algorithm
+
+
+def _bounds(
+    option: str, value: Any, names: tuple[str, ...], implied: tuple[str, ...], least: int
+) -> dict[str, int] | None:
+    if value is None:
+        return None
+    if not isinstance(value, Mapping):
+        if len(implied) > 1:
+            raise PlanError(
+                f"{option}={value!r} does not say which of the sizes {list(implied)} it bounds. "
+                f"Give a mapping, such as {option}={{{implied[0]!r}: {value!r}}}."
+            )
+        value = {implied[0]: whole(option, value, least)}
+    if not value and least:
+        raise PlanError(f"{option} is an empty mapping. Cap at least one of {list(names)}.")
+    for name in value:
+        if name not in names:
+            have = "one plain array" if names == (PLAIN,) else str(list(names))
+            raise PlanError(
+                f"{option} names {name!r}, but the sizes are {have}. "
+                "Give the sizes as a mapping with that key, or bound a size that exists."
+            )
+    bounds = {name: whole(f"{option}[{name!r}]", value[name], least) for name in sorted(value)}
+    return {name: bound for name, bound in bounds.items() if bound} or None
+
+
+def _refuse_senseless(options: Options) -> None:
+    if options.step_batches > MAX_STEP_BATCHES:
+        raise PlanError(
+            f"{options.rank_words()} makes {options.step_batches:,} batches a step, and the limit "
+            f"is {MAX_STEP_BATCHES:,}. Pass the number of data-parallel processes as num_replicas."
+        )
+    if (options.num_samples or 0) > MAX_DRAWS:
+        raise PlanError(
+            f"num_samples={options.num_samples} is above the limit of {MAX_DRAWS:,}, since an "
+            "epoch's draws are held in memory. Lower it and train for more epochs."
+        )
+    if options.max_total is None:
+        mode = "batch_size" if options.batch_size else "global_batch_size"
+        for option, used in (
+            ("min_total", options.min_total),
+            ("max_samples", options.max_samples),
+            ("oversize", options.oversize != "error"),
+        ):
+            if used:
+                raise PlanError(
+                    f"{option} applies only beside max_total, not with {mode}. "
+                    f"Remove {option}, or use max_total with max_samples."
+                )
+        if options.step_samples < options.step_batches:
+            raise PlanError(
+                f"global_batch_size={options.global_batch_size} cannot give a sample to each of "
+                f"a step's {options.step_batches} batches ({options.rank_words()}). "
+                f"Raise it to {options.step_batches} or more."
+            )
+    elif options.window is not None:
+        raise PlanError(
+            "window applies only to batch_size and global_batch_size: max_total always packs "
+            "over the whole epoch. Remove window."
+        )
+    if options.pad_to_multiple_of > 1 and not options.padded:
+        raise PlanError("pad_to_multiple_of needs padded=True. Set that, or remove it.")
+    for name, floor in (options.min_total or {}).items():
+        cap = (options.max_total or {}).get(name, floor)
+        if floor > cap:
+            raise PlanError(
+                f"{bound_words('min_total', name, floor)} is above "
+                f"{bound_words('max_total', name, cap)}. Lower the floor or raise the cap."
+            )

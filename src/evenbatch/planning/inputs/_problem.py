@@ -1,0 +1,190 @@
+"""Samples, cost and options together: what every way of planning starts from."""
+
+import functools
+import hashlib
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ...support import PlanError
+from ..base import Batches, Ints, arange, derive, owners_of, ranges
+from ._cost import Cost, class_costs
+from ._grouping import Grouping
+from ._options import Options, bound_words
+from ._samples import Samples
+
+
+class BatchTotals(NamedTuple):
+    """What some batches hold, batch by batch along the last axis."""
+
+    counts: Ints
+    totals: Ints  # a row for each size
+    padded: Ints  # count × longest, a row for each size
+    cost: Ints
+
+    def take(self, which: Ints) -> "BatchTotals":
+        return BatchTotals(*(field[..., which] for field in self))
+
+
+class Problem:
+    """Tables with one column for each class of `samples`.
+
+    Attributes:
+        lengths: the sizes as bounds count them, that is rounded up to `pad_to_multiple_of`.
+        cost: what ranks are balanced on.
+        over: whether a class is above a cap.
+        counts: the samples to schedule, which leaves out those that `oversize` skips.
+    """
+
+    def __init__(
+        self,
+        samples: Samples,
+        options: Options,
+        cost: Any,
+        grouping: Grouping,
+        salt: tuple[int, ...] = (),
+        means: Ints | None = None,
+    ) -> None:
+        """Check the samples against the caps.
+
+        Args:
+            cost: None, the name of a size, a function, or a `Cost`.
+            salt: makes the random choices differ from those of other problems with this seed.
+            means: the mean of each size, if `length_rank` is not to go by that of `samples`.
+        """
+        self.samples, self.options, self.grouping = samples, options, grouping
+        self._salt, self._given_means = salt, means
+        multiple = options.pad_to_multiple_of
+        self.lengths = -(-samples.sizes // multiple) * multiple if multiple > 1 else samples.sizes
+        if not isinstance(cost, Cost):
+            cost = class_costs(cost, samples.names, self.lengths, options, len(samples))
+        self.given_cost: Cost = cost
+        self.default_cost, self.cost_overflowed = cost.default, cost.wrapped is not None
+        self.cost: Ints = cost.values
+        if options.algorithm == 1 and cost.wrapped is not None:
+            self.cost = cost.wrapped
+        self.over = np.zeros(len(samples.counts), np.bool_)
+        for name, cap in (options.max_total or {}).items():
+            self.over |= self.lengths[samples.names.index(name)] > min(cap, 1 << 62)
+        self.counts = samples.counts
+        if options.oversize == "skip":
+            self.counts = np.where(self.over, 0, samples.counts)
+        if (options.oversize == "error" and self.over.any()) or not self.counts.any():
+            raise PlanError(self._oversize_words())
+
+    @property
+    def draws(self) -> bool:
+        """Whether epochs draw from the samples, rather than take each once."""
+        drawing = self.options.num_samples or self.options.one_source_per_batch
+        return bool(drawing) or self.grouping.weights is not None
+
+    def key(self, epoch: int) -> int:
+        return derive(self.options.seed, epoch, *self._salt)
+
+    def with_options(self, options: Options) -> "Problem":
+        if options == self.options:
+            return self
+        cost = None if self.default_cost else self.given_cost
+        return Problem(self.samples, options, cost, self.grouping)
+
+    def subset(self, ascending: Ints, salt: int, own_means: bool = False) -> "Problem":
+        """The problem of these samples, which may repeat, with random choices of its own.
+
+        With `own_means`, several padded sizes are compared by their means among these samples.
+        """
+        samples, grouping = self.samples.subset(ascending), self.grouping.subset(ascending)
+        means = None if own_means else self._means
+        return Problem(samples, self.options, Cost(self.cost), grouping, (salt,), means)
+
+    def merged(self, firsts: Ints) -> "Problem":
+        """The classes from each of `firsts` on as one class, of their largest sizes and cost."""
+        cost = Cost(np.maximum.reduceat(self.cost, firsts))
+        return Problem(self.samples.merged(firsts), self.options, cost, self.grouping, self._salt)
+
+    def skipped(self) -> Ints:
+        """The samples that `oversize` leaves out."""
+        counts = self.samples.counts - self.counts
+        return (
+            self.samples.deal(owners_of(counts), ranges(0 * counts, counts), 0)
+            if counts.any()
+            else counts[:0]
+        )
+
+    def all_but(self, left_out: Ints) -> Ints:
+        """The samples in each class, less these."""
+        missing = np.bincount(self.samples.classes_of(left_out), minlength=len(self.counts))
+        counts: Ints = self.samples.counts - missing
+        return counts
+
+    def totals_of(self, batches: Batches) -> BatchTotals:
+        """Of batches whose members are classes."""
+        classes, counts = batches.members, batches.counts
+        cost = self.options.total.of(batches, self.cost[classes])
+        sizes = self.samples.sizes.take(classes, axis=1)
+        multiple = self.options.pad_to_multiple_of
+        longest = -(-batches.reduce(np.maximum, sizes) // multiple) * multiple
+        return BatchTotals(counts, batches.reduce(np.add, sizes), counts * longest, cost)
+
+    def totals_of_samples(self, batches: Batches) -> BatchTotals:
+        return self.totals_of(Batches(self.samples.classes_of(batches.members), batches.offsets))
+
+    @functools.cached_property
+    def grouping_digest(self) -> str:
+        return self.grouping.digest()
+
+    @functools.cached_property
+    def cost_digest(self) -> str:
+        if self.given_cost.digest:
+            return self.given_cost.digest
+        # The cost is a function of the sizes unless it came as an array, so the table says all.
+        if self.samples.cost is None:
+            return hashlib.sha256(self.cost.astype("<i8").tobytes()).hexdigest()[:32]
+        return self.samples.digest_of(self.cost[None], "cost")
+
+    @functools.cached_property
+    def length_rank(self) -> Ints:
+        """A number for each class that orders them from short to long, for padding."""
+        if len(self.lengths) == 1:
+            row: Ints = self.lengths[0]
+            return row
+        # A sample is as long as its largest share, of a cap or else of that size's mean.
+        names, caps = self.samples.names, self.options.max_total
+        scales = caps or dict(zip(names, self._means.tolist(), strict=True))
+        shares = [self.lengths[names.index(name)] / scale for name, scale in scales.items()]
+        ranks = np.empty(len(self.cost), np.int64)
+        ranks[np.argsort(np.max(shares, axis=0), kind="stable")] = arange(len(ranks))
+        return ranks
+
+    @functools.cached_property
+    def _means(self) -> Ints:
+        if self._given_means is not None:
+            return self._given_means
+        means: Ints = self.lengths @ self.samples.counts // len(self.samples) + 1
+        return means
+
+    def smallest_sample(self, allowed: Ints | bool = True) -> Ints:
+        """A batch of the cheapest sample of the `allowed` classes, not empty if that can be had."""
+        allowed = (self.counts > 0) & allowed
+        for preferred in (~self.over, (self.samples.sizes > 0).all(axis=0)):
+            if (allowed & preferred).any():
+                allowed = allowed & preferred
+        cheapest = allowed & (self.cost == self.cost[allowed].min())
+        return np.array([self.samples.first_of(cheapest)], np.int64)
+
+    def _oversize_words(self) -> str:
+        samples = self.samples
+        rows = {name: self.lengths[samples.names.index(name)] for name in self.samples.names}
+        name, cap = next(
+            (name, cap)
+            for name, cap in (self.options.max_total or {}).items()
+            if int(rows[name].max()) > cap
+        )
+        largest = int(rows[name].max())
+        rounded = " once padded" if self.options.pad_to_multiple_of > 1 else ""
+        skip = " or oversize='skip' (left out)" if not self.over.all() else ""
+        return (
+            f"{samples.counts[rows[name] > cap].sum():,} of {len(samples):,} samples exceed "
+            f"{bound_words('max_total', name, cap)}; the largest is sample "
+            f"{samples.first_of(rows[name] == largest)}, of size {largest}{rounded}. "
+            f"Raise the cap to {largest}, or pass oversize='alone' (one batch each){skip}."
+        )

@@ -1,0 +1,192 @@
+"""Samples sorted into classes: those that share every size and the cost are interchangeable."""
+
+import functools
+import hashlib
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ...support import PlanError, verify
+from ..base import BLOCK, Ints, arange, expect_work, hashed, in_blocks, narrow, offsets_of, permuted
+from ._columns import as_columns
+from ._cost import quantised
+from ._sorting import counted, encoded, sorted_indices
+
+
+class Coding(NamedTuple):
+    """Which sample is in which class.
+
+    Attributes:
+        codes: a small number for each sample.
+        present: the codes that have a class, ascending.
+        tally, order: the table of `counted`, or else what `sorted_indices` makes of it.
+        firsts: where each class starts in `present`. If None, each code is a class.
+    """
+
+    codes: Ints
+    present: Ints
+    tally: Ints | None = None
+    order: Ints | None = None
+    firsts: Ints | None = None
+
+
+class Samples:
+    """The sizes of a dataset as a table with one column a class.
+
+    Each sample has a code, and each code that is `present` belongs to a class.
+
+    Attributes:
+        names: the names of the sizes, sorted.
+        sizes: `sizes[d, c]` is size `names[d]` of class `c`. Classes ascend by their sizes.
+        counts: samples in each class.
+        cost: each class's entry of the user's cost array, if there is one.
+    """
+
+    def __init__(
+        self,
+        names: tuple[str, ...],
+        sizes: Ints,
+        counts: Ints,
+        cost: Ints | None,
+        coding: Coding,
+        digest: str | None = None,
+    ) -> None:
+        self.names, self.sizes, self.counts, self.cost = names, sizes, counts, cost
+        self._coding, self._known_digest = coding, digest
+
+    @classmethod
+    def of(cls, sizes: Any, cost: Any = None) -> "Samples":
+        """From what the user gave."""
+        named = as_columns(sizes)
+        columns = list(named.values())
+        count = len(columns[0])
+        if not count:
+            raise PlanError("There are no samples: sizes is empty. Give one size a sample.")
+        if cost is not None:
+            columns.append(quantised(cost, "cost", count, count))
+        expect_work(count)
+        codes, present, tally, table = _classify(columns)
+        by_class = np.ascontiguousarray(table[: len(named)])
+        if count * int(by_class.max()) >> 61:
+            raise PlanError(
+                f"{count:,} samples of sizes up to {by_class.max():,} could exceed 2**61 in "
+                "total. Use a coarser unit."
+            )
+        counts, costs = tally.sum(axis=0)[present], None if cost is None else table[-1]
+        return cls(tuple(named), by_class, counts, costs, Coding(codes, present, tally=tally))
+
+    @classmethod
+    def from_arrays(
+        cls, names: tuple[str, ...], arrays: dict[str, Ints], cost: Ints | None, digest: str | None
+    ) -> "Samples":
+        """From what `as_arrays` gave."""
+        coding = Coding(arrays["codes"], arrays["present"], order=arrays["order"])
+        expect_work(len(arrays["codes"]))
+        sizes = arrays["sizes"].reshape(len(names), -1)
+        return cls(names, sizes, arrays["counts"], cost, coding, digest)
+
+    def __len__(self) -> int:
+        return len(self._coding.codes)
+
+    def as_arrays(self) -> dict[str, Ints]:
+        codes, present = self._coding.codes, self._coding.present
+        verify(codes)
+        verify(self._order)
+        tables = {"present": present, "counts": self.counts, "sizes": self.sizes.ravel()}
+        codes = codes.astype(narrow(int(present[-1])), copy=False)
+        return {"codes": codes, "order": self._order, **tables}
+
+    def subset(self, indices: Ints) -> "Samples":
+        """These samples, numbered from 0, with the same classes. Some may then be empty."""
+        codes, present = self._codes_of(indices), self._coding.present
+        tally = counted(codes, int(present[-1]) + 1)
+        counts = tally.sum(axis=0)[present]
+        return Samples(self.names, self.sizes, counts, self.cost, Coding(codes, present, tally))
+
+    def merged(self, firsts: Ints) -> "Samples":
+        """The classes from each of `firsts` on as one class, of their largest sizes."""
+        sizes = np.maximum.reduceat(self.sizes, firsts, axis=1)
+        coding = Coding(self._coding.codes, self._coding.present, None, self._order, firsts)
+        return Samples(self.names, sizes, np.add.reduceat(self.counts, firsts), None, coding)
+
+    def classes_of(self, indices: Ints | slice) -> Ints:
+        result: Ints = self._class_of_code.take(self._codes_of(indices))
+        return result
+
+    def first_of(self, wanted: Ints) -> int:
+        """The lowest index whose class is among the `wanted`, a mask with a true entry."""
+        for start in range(0, len(self), BLOCK):
+            hits = wanted[self.classes_of(slice(start, start + BLOCK))]
+            if hits.any():
+                return start + int(hits.argmax())
+        raise AssertionError("every class has a member")
+
+    def deal(self, classes: Ints, ordinals: Ints, key: int) -> Ints:
+        """The indices of members `ordinals` of `classes`, each class shuffled by `key`."""
+        places = permuted(ordinals, self.counts[classes], hashed(key, classes))
+        places += self._starts[classes]
+        verify(self._order, places)
+        indices: Ints = self._order[places].astype(np.int64)
+        return indices
+
+    @functools.cached_property
+    def digest(self) -> str:
+        """Of every sample's sizes, whatever type they came in."""
+        return self._known_digest or self.digest_of(self.sizes, repr(self.names))
+
+    def digest_of(self, table: Ints, label: str) -> str:
+        """Of the values that each sample has in `table`, which has a column for each class."""
+        digest = hashlib.sha256(f"{label}/{len(self)}".encode())
+        for row in table:
+            by_code = row.astype("<u2" if row.max() < 1 << 16 else "<i8")[self._class_of_code]
+            for start in range(0, len(self), BLOCK):
+                digest.update(by_code.take(self._codes_of(slice(start, start + BLOCK))).data)
+        return digest.hexdigest()[:32]
+
+    def _codes_of(self, indices: Ints | slice) -> Ints:
+        verify(self._coding.codes, indices)
+        return self._coding.codes[indices]
+
+    @functools.cached_property
+    def _class_of_code(self) -> Ints:
+        ranks, firsts = _ranks_of(self._coding.present), self._coding.firsts
+        return ranks if firsts is None else np.searchsorted(firsts, ranks, side="right") - 1
+
+    @functools.cached_property
+    def _starts(self) -> Ints:
+        return offsets_of(self.counts)[:-1]
+
+    @functools.cached_property
+    def _order(self) -> Ints:
+        """All indices, class by class."""
+        codes, _, tally, order, _ = self._coding
+        if order is not None:
+            return order
+        assert tally is not None
+        return sorted_indices(codes, tally)
+
+
+def _classify(columns: list[Ints]) -> tuple[Ints, Ints, Ints, Ints]:
+    """Like `encoded`, with a row of values for each column."""
+    codes, present, tally, values = encoded(columns[0])
+    table = values[None]
+    for column in columns[1:]:
+        other_codes, other_present, _, other_values = encoded(column)
+        pairs = _paired(codes, present, other_codes, other_present)
+        codes, present, tally, values = encoded(pairs)
+        first, second = np.divmod(values, len(other_values))
+        table = np.vstack([table[:, first], other_values[second]])
+    return codes, present, tally, table
+
+
+def _paired(first: Ints, first_present: Ints, second: Ints, second_present: Ints) -> Ints:
+    """One number for each sample's two codes, in their order."""
+    high, low = _ranks_of(first_present) * len(second_present), _ranks_of(second_present)
+    top = len(first_present) * len(second_present)
+    return in_blocks(len(first), top, lambda at: high.take(first[at]) + low.take(second[at]))
+
+
+def _ranks_of(present: Ints) -> Ints:
+    ranks = np.zeros(present[-1] + 1, np.int64)
+    ranks[present] = arange(len(present))
+    return ranks

@@ -1,0 +1,69 @@
+"""Counting sort of small codes: the one pass over all samples that a plan cannot do without."""
+
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+
+from ..base import MAX_THREADS, THREADED_SAMPLES, Ints, arange, narrow, offsets_of, stable_order
+from . import _sorting_kernels as kernels
+from ._columns import is_mapped
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def encoded(column: Ints) -> tuple[Ints, Ints, Ints, Ints]:
+    """Each entry's code, the codes that occur, the table of `counted`, and the codes' values.
+
+    Codes ascend with the values. Small values serve as their own codes.
+    """
+    top = int(column.max())
+    if top < max(1 << 16, len(column)):
+        codes = column if is_mapped(column) else column.astype(narrow(top), copy=False)
+        tally = counted(codes, top + 1)
+        present = np.flatnonzero(tally.any(axis=0))
+        return codes, present, tally, present
+    order = stable_order(column)
+    ascending = column[order]
+    firsts = np.flatnonzero(np.concatenate([[True], ascending[1:] != ascending[:-1]]))
+    counts = np.diff(firsts, append=len(column))
+    present = arange(len(firsts))
+    codes = np.empty(len(column), narrow(len(firsts)))
+    codes[order] = np.repeat(present.astype(codes.dtype), counts)
+    return codes, present, counts[None], ascending[firsts].astype(np.int64)
+
+
+def counted(codes: Ints, width: int) -> Ints:
+    """How often each code below `width` occurs, with a row for each stretch of the samples."""
+    parts = min(cores(), MAX_THREADS) if len(codes) >= max(THREADED_SAMPLES, 64 * width) else 1
+    table = np.zeros((parts, width), np.int64)
+    _each_stretch(codes, parts, lambda part, some, _: kernels.count_codes(some, table[part]))
+    return table
+
+
+def sorted_indices(codes: Ints, table: Ints) -> Ints:
+    """A stable argsort, from the `table` of `counted`. Any number of stretches gives the same."""
+    # Code by code, each stretch's members follow those of the stretch before.
+    cursors = np.ascontiguousarray(offsets_of(table.T.ravel())[:-1].reshape(-1, len(table)).T)
+    order = np.empty(len(codes), np.int64 if len(codes) >> 32 else np.uint32)
+
+    def scatter(part: int, some: Ints, first: int) -> None:
+        kernels.scatter_codes(some, first, cursors[part], order)
+
+    _each_stretch(codes, len(table), scatter)
+    return order
+
+
+def _each_stretch(codes: Ints, parts: int, work: Callable[[int, Ints, int], None]) -> None:
+    def run(part: int) -> None:
+        first = len(codes) * part // parts
+        work(part, codes[first : len(codes) * (part + 1) // parts], first)
+
+    if parts == 1:
+        return run(0)
+    # The threads end with the call, so a later fork cannot inherit one's lock.
+    with ThreadPoolExecutor(parts) as pool:
+        list(pool.map(run, range(parts)))

@@ -1,0 +1,26 @@
+"""Ways to put some items into batches within `Bounds`, or to split them evenly.
+
+They know nothing of epochs. The compiled loops of each are in the `_kernels` file beside it.
+"""
+
+from . import _splitting as splitting
+from ._packer import Packer, Packing
+from ._padded import blended
+from ._summed import scales_of
+from ._tiling import Tiling, tiling_of
+from ._whole_steps import Fitting, dropped, fitted, packer_for, stirred
+
+__all__ = [
+    "Fitting",
+    "Packer",
+    "Packing",
+    "Tiling",
+    "blended",
+    "dropped",
+    "fitted",
+    "packer_for",
+    "scales_of",
+    "splitting",
+    "stirred",
+    "tiling_of",
+]

@@ -1,0 +1,109 @@
+"""Packing where a batch's total is `count × longest`."""
+
+import numpy as np
+
+from ..base import Batches, Ints, arange, derive, group, owners_of, pinned, stable_order
+from ..inputs import Bounds
+from . import _padded_kernels as kernels
+from ._packer import Packer, Packing
+
+
+class PaddedPacker(Packer):
+    """Cuts the items, longest first, into runs. With one length, nothing makes fewer batches."""
+
+    def __init__(self, bounds: Bounds, items: Ints, key: int) -> None:
+        ranks = bounds.length_rank[items]
+        super().__init__(bounds, items, ranks.max(initial=0) - ranks, key)
+
+    def tight(self, enough: int) -> Packing:
+        packing = self._cut(self.bounds.caps)
+        if self.bounds.one_length:
+            self.fewest = packing.batches
+        return packing
+
+    def stir(self, packing: Packing) -> Packing:
+        batches = group(arange(len(self.items)), *packing)
+        members = blended(batches, self.load, derive(self.key, "blend"), self.bounds)
+        owner = np.empty_like(packing.owner)
+        owner[members] = owners_of(batches.counts)
+        return Packing(owner, packing.batches)
+
+    def _cut(self, caps: Ints) -> Packing:
+        owner = np.empty(len(self.items), np.int64)
+        return Packing(owner, kernels.cut(owner, self.load.ravel(), caps, caps.copy()))
+
+    def _adjust(self, tight: Packing, batches: int) -> Packing | None:
+        if batches < tight.batches:
+            return None
+        packing = self._spread(tight, batches)
+        if not (self.bounds.hold(self.classes(packing)).all() or self._cut_between(packing)):
+            return None
+        return self.stir(packing)
+
+    def _cut_between(self, packing: Packing) -> bool:
+        """Cut `packing` anew, in place, between the floors and the caps, if that can be done."""
+        count = len(self.items)
+        first_stops, last_stops = arange(1, count + 1), np.full(count, count, np.int64)
+        stops, queue = np.empty(count, np.int64), np.empty(count + 1, np.int64)
+        for column, cap, floor in zip(
+            self.load.T, self.bounds.caps, self.bounds.floors, strict=True
+        ):
+            lengths = np.ascontiguousarray(column)
+            kernels.longest_runs(lengths, cap, stops, queue)
+            last_stops = np.minimum(last_stops, stops)
+            kernels.longest_runs(lengths, floor - 1, stops, queue)
+            first_stops = np.maximum(first_stops, stops + 1)
+        fewest, most = np.zeros((2, count + 1), np.int64)
+        kernels.count_cuts(first_stops, last_stops, 1, fewest, queue)
+        kernels.count_cuts(first_stops, last_stops, -1, most, queue)
+        return bool(
+            kernels.cut_between(
+                packing.owner, first_stops, last_stops, fewest, most, packing.batches
+            )
+        )
+
+    def _spread(self, best: Packing, batches: int) -> Packing:
+        """Lower the caps as far as `batches` batches allow, then halve the most numerous ones."""
+        low, high = 0.0, 1.0
+        for _ in range(pinned.CAP_BISECTIONS):
+            middle = (low + high) / 2
+            packing = self._cut(np.ceil(self.bounds.caps * middle).astype(np.int64))
+            if packing.batches <= batches:
+                best, high = packing, middle
+            else:
+                low = middle
+        counts = np.bincount(best.owner)
+        while len(counts) < batches:
+            halved = stable_order(counts)[::-1][: min(batches - len(counts), (counts > 1).sum())]
+            halves = counts[halved] // 2
+            counts[halved] -= halves
+            counts = np.insert(counts, halved, halves)
+        return Packing(owners_of(counts), batches)
+
+
+def blended(
+    batches: Batches, load: Ints, key: int, bounds: Bounds | None = None, stops: Ints | None = None
+) -> Ints:
+    """The members of length-sorted `batches`, rows of `load`, exchanged between neighbours.
+
+    Sorting alone would make the same batches in every epoch where lengths seldom tie. Each batch
+    may widen by the share that is padding already, and by 1.5% at most. No member moves
+    from before its position's entry of `stops` to behind it.
+    """
+    counts, owner = batches.counts, owners_of(batches.counts)
+    lengths = load.take(batches.members, axis=0)
+    longest = batches.reduce(np.maximum, lengths.T).T
+    padding = 1 - np.maximum(lengths.sum(axis=0), 1) / np.maximum(counts @ longest, 1)
+    widths = longest + (longest * np.minimum(padding, pinned.MAX_EXTRA_PADDING)).astype(np.int64)
+    if bounds is not None:
+        widths = np.minimum(widths, bounds.caps // counts[:, None])
+    reach = 2 * counts[owner]
+    if stops is not None:
+        reach = np.minimum(reach, stops - 1 - arange(len(owner)))
+    for d in np.flatnonzero(bounds.floors) if bounds else ():
+        # A batch keeps one of its longest members, so that its total cannot fall.
+        tops = np.flatnonzero(lengths[:, d] == longest[owner, d])
+        reach[tops[np.diff(owner[tops], prepend=-1) > 0]] = -1
+    members = batches.members.copy()
+    kernels.blend(members, owner, reach, load.ravel(), widths.ravel(), load.shape[1], key)
+    return members

@@ -1,0 +1,123 @@
+"""Cutting items, longest first, into batches whose total is `count × longest`.
+
+`load` holds the items' lengths row by row, a column for each entry of `caps`.
+"""
+
+from ..base import Ints, below, draw, helper, kernel
+
+
+@helper
+def grow(load: Ints, caps: Ints, longest: Ints, start: int, item: int) -> bool:
+    """Extend the batch from `start` by `item`, and say whether it stays under the caps."""
+    dims = len(caps)
+    fits = True
+    for d in range(dims):
+        length = load[item * dims + d]
+        longest[d] = length if item == start else max(longest[d], length)
+        fits &= longest[d] * (item - start + 1) <= caps[d]
+    return fits
+
+
+@kernel
+def cut(owner: Ints, load: Ints, caps: Ints, longest: Ints) -> int:
+    """Make each batch as long as the caps allow, and return how many there are."""
+    batches = start = 0
+    for item in range(len(owner)):
+        if not grow(load, caps, longest, start, item) and item > start:
+            start = item
+            batches += 1
+            grow(load, caps, longest, start, item)
+        owner[item] = batches
+    return batches + 1
+
+
+@kernel
+def longest_runs(lengths: Ints, bound: int, stops: Ints, queue: Ints) -> None:
+    """For each start, the last stop up to which `count × longest` stays within `bound`.
+
+    The stops ascend, so one sweep finds them all. `queue[head:tail]` holds the run's items that
+    no later one exceeds, so its head is the longest.
+    """
+    stop = head = tail = 0
+    for start in range(len(lengths)):
+        stop = max(stop, start)
+        if head < tail and queue[head] < start:
+            head += 1
+        while stop < len(lengths):
+            longest = max(lengths[stop], lengths[queue[head]] if head < tail else 0)
+            if longest * (stop - start + 1) > bound:
+                break
+            while head < tail and lengths[queue[tail - 1]] <= lengths[stop]:
+                tail -= 1
+            queue[tail] = stop
+            tail += 1
+            stop += 1
+        stops[start] = stop
+
+
+@kernel
+def count_cuts(first_stops: Ints, last_stops: Ints, sign: int, counts: Ints, queue: Ints) -> None:
+    """The fewest batches that the items from each one on can make; with `sign` -1, the most.
+
+    A batch from `start` may stop from `first_stops[start]` to `last_stops[start]`. Where no cut
+    exists, the count is out of range. `queue[head:tail]` holds the best stops, the best first.
+    """
+    items = len(first_stops)
+    offered = items
+    head = tail = 0
+    for start in range(items - 1, -1, -1):
+        while offered >= first_stops[start]:
+            while head < tail and sign * counts[queue[tail - 1]] >= sign * counts[offered]:
+                tail -= 1
+            queue[tail] = offered
+            tail += 1
+            offered -= 1
+        while head < tail and queue[head] > last_stops[start]:
+            head += 1
+        best = items + 1
+        if head < tail:
+            best = min(best, sign * (counts[queue[head]] + 1))
+        counts[start] = sign * best
+
+
+@kernel
+def cut_between(
+    owner: Ints, first_stops: Ints, last_stops: Ints, fewest: Ints, most: Ints, batches: int
+) -> bool:
+    """Cut into exactly `batches` batches, each as long as can be, and say whether that worked.
+
+    `fewest` and `most` come from `count_cuts`. Numbers in between are nearly always possible too.
+    """
+    start = 0
+    for batch in range(batches):
+        left, stop = batches - batch - 1, last_stops[start]
+        while stop >= first_stops[start] and not fewest[stop] <= left <= most[stop]:
+            stop -= 1
+        if stop < first_stops[start]:
+            return False
+        for item in range(start, stop):
+            owner[item] = batch
+        start = stop
+    return start == len(owner)
+
+
+@kernel
+def blend(
+    members: Ints, owner: Ints, reach: Ints, load: Ints, widths: Ints, dims: int, key: int
+) -> None:
+    """Swap near members of different batches, where each fits the widths of the other's batch.
+
+    A position whose `reach` is -1 keeps its member.
+    """
+    count = len(members)
+    for tick in range(2 * count):
+        here = tick if tick < count else 2 * count - 1 - tick
+        there = here + below(draw(key, tick), reach[here] + 1)
+        if there < count and reach[there] >= 0 and owner[there] != owner[here]:
+            mine, theirs = members[here], members[there]
+            fits = True
+            for d in range(dims):
+                fits &= load[mine * dims + d] <= widths[owner[there] * dims + d]
+                fits &= load[theirs * dims + d] <= widths[owner[here] * dims + d]
+            if fits:
+                members[here], members[there] = theirs, mine

@@ -1,0 +1,70 @@
+"""From steps of samples to batches of like cost, under a fixed count."""
+
+import numpy as np
+
+from ..base import (
+    Batches,
+    Ints,
+    arange,
+    descending_within,
+    hashed,
+    offsets_of,
+    owners_of,
+    stable_order,
+)
+from ..inputs import Options
+from . import _splitting_kernels as kernels
+
+
+def even_cut(counts: Ints, parts: int) -> Ints:
+    """Offsets that cut steps of `counts` samples each into `parts` runs of like count."""
+    column = counts[:, None]
+    return offsets_of((column // parts + (arange(parts) < column % parts)).ravel())
+
+
+def regrouped(cost: Ints, counts: Ints, window: Ints, step_batches: int) -> Ints:
+    """An order of the samples that gives each step random batches of like cost from its window.
+
+    The few large samples of a window then meet in the same steps, where they balance each other.
+    """
+    batches = Batches(arange(len(cost)), even_cut(counts, step_batches))
+    # Only batches of one count change places, so that every step keeps its own count.
+    kind = np.repeat(window, step_batches) * (batches.counts.max() + 1) + batches.counts
+    source = np.empty(len(kind), np.int64)
+    source[stable_order(kind)] = descending_within(kind, batches.reduce(np.add, cost))
+    return batches.take(source).members
+
+
+def split_sums(cost: Ints, counts: Ints, parts: int, equal: bool) -> Batches:
+    """Each step's positions in `parts` batches of like cost; if `equal`, of like count too."""
+    if parts == 1:
+        return Batches(arange(len(cost)), offsets_of(counts))
+    order = descending_within(owners_of(counts), cost)
+    members = np.empty(len(cost), np.int64)
+    offsets = np.zeros(len(counts) * parts + 1, np.int64)
+    scratch = np.empty(3 * parts + len(cost), np.int64)
+    kernels.split_sums(cost[order], offsets_of(counts), parts, equal, members, offsets, scratch)
+    return Batches(order[members], offsets)
+
+
+def split_padded(cost: Ints, counts: Ints, parts: int, equal: bool) -> Batches:
+    """The same for steps that are sorted by length, and whose batches are padded."""
+    offsets = even_cut(counts, parts)
+    if not equal and parts > 1:
+        kernels.split_padded(cost, offsets_of(counts), parts, offsets)
+    return Batches(arange(len(cost)), offsets)
+
+
+def into_places(cost: Ints, options: Options, steps: Ints, key: int) -> Ints:
+    """Which batch goes into each place of the whole `steps`, so that the ranks' sums are alike."""
+    ranks, micro = options.num_replicas, options.accumulation_steps
+    by_rank = arange(len(cost))
+    if micro > 1:
+        by_rank = split_sums(
+            cost, np.full(len(steps), options.step_batches), ranks, equal=True
+        ).members
+    # Splitting gives the costliest item to the first part: turn the ranks, step by step.
+    turned = (arange(ranks) + hashed(key, steps)[:, None] % ranks) % ranks
+    table = by_rank.reshape(len(steps), ranks, micro)[arange(len(steps))[:, None], turned]
+    result: Ints = table.transpose(0, 2, 1).ravel()
+    return result

@@ -1,0 +1,163 @@
+"""Packing where a batch's total is the sum of its sizes."""
+
+import numpy as np
+
+from ..base import Ints, arange, derive, pinned, shuffled, stable_order, union
+from ..inputs import Bounds
+from . import _summed_kernels as kernels
+from ._packer import Packer, Packing
+
+_SCALED_CAP = 1 << 40
+
+
+def scales_of(caps: Ints) -> Ints:
+    """What a unit of each size counts for, so that every cap counts the same."""
+    scales: Ints = np.maximum(_SCALED_CAP // caps, 1)
+    return scales
+
+
+class SumPacker(Packer):
+    """Adds items in random order, and closes each batch with those that fit its gap."""
+
+    def __init__(self, bounds: Bounds, items: Ints, key: int, rung: int | None = None) -> None:
+        """With `rung`, only that one is tried. `tight` sets it to the one that won."""
+        super().__init__(bounds, items, bounds.load[items, 0], key)
+        self.rung = rung
+        self.scales = scales_of(bounds.caps)
+
+    def tight(self, enough: int) -> Packing:
+        first, *later = range(len(pinned.LADDER)) if self.rung is None else [self.rung]
+        best, self.rung = self._fill(*pinned.LADDER[first]), first
+        for rung in later:
+            if best.batches <= max(enough, self.fewest):
+                break
+            packing = self._fill(*pinned.LADDER[rung])
+            # Mixing is given up only for a gain that shows.
+            if (
+                packing.batches <= enough
+                or packing.batches < best.batches - best.batches // pinned.NEGLIGIBLE_BATCHES
+            ):
+                best, self.rung = packing, rung
+        return best if pinned.LADDER[self.rung][1] else self.stir(best, floors=False)
+
+    def stir(self, packing: Packing, floors: bool = True) -> Packing:
+        search = _LocalSearch(self, packing, floors)
+        search.run(kernels.STIR, arange(packing.batches), pinned.STIRS * len(self.items))
+        return search.packing
+
+    def mend(self, tight: Packing) -> Packing:
+        if not self.bounds.floors.any():
+            return tight
+        search = _LocalSearch(self, tight)
+        search.repair()
+        return search.packing if (search.totals[:, :-2] <= self.bounds.caps).all() else tight
+
+    def _fill(self, largest_first: bool, effort: int) -> Packing:
+        count, dims = self.load.shape
+        caps = self.bounds.caps
+        openers = np.empty(0, np.int64)
+        if largest_first:
+            openers = stable_order(self.bounds.share[self.items])[::-1].copy()
+        owner = np.empty(count, np.int64)
+        batches = kernels.fill(
+            arange(count),
+            arange(count),
+            arange(-1, count - 1),
+            np.append(self.load, np.zeros(dims, np.int64)),
+            np.concatenate([caps, self.scales, self.load.sum(axis=0), caps, caps]),
+            self.load[self.ends - 1, 0],
+            self.ends,
+            openers,
+            effort * (1 if dims == 1 else 3),
+            derive(self.key, "fill", effort),
+            owner,
+        )
+        return Packing(owner, batches)
+
+    def _adjust(self, tight: Packing, batches: int) -> Packing | None:
+        owner = tight.owner.copy()
+        if batches < tight.batches:
+            if tight.batches - batches > 1 + batches // pinned.POURED_BATCHES:
+                return None
+            # Pour the emptiest batches into the next emptiest, then repair the overflow.
+            fullness = np.bincount(owner, self.bounds.share[self.items]).astype(np.int64)
+            renamed = np.empty(tight.batches, np.int64)
+            renamed[stable_order(fullness)] = arange(tight.batches) + batches - tight.batches
+            owner = renamed[owner]
+            poured = np.flatnonzero(owner < 0)
+            owner[poured] = arange(len(poured)) % batches
+        elif batches > tight.batches:
+            # Each new batch starts with one item that leaves company behind.
+            grouped = stable_order(owner)
+            spare = grouped[1:][np.diff(owner[grouped]) == 0]
+            chosen = shuffled(len(spare), derive(self.key, "seed"))[: batches - tight.batches]
+            owner[spare[chosen]] = arange(tight.batches, batches)
+        search = _LocalSearch(self, Packing(owner, batches))
+        if not search.repair():
+            return None
+        search.level(max(self.bounds.step_batches, batches - tight.batches))
+        return search.packing
+
+
+class _LocalSearch:
+    """A packing that is improved by random moves and swaps. Its batches are never empty."""
+
+    def __init__(self, packer: SumPacker, packing: Packing, floors: bool = True) -> None:
+        bounds, count = packer.bounds, len(packer.items)
+        self.packing = Packing(packing.owner.copy(), packing.batches)
+        self._key = packer.key
+        self._load = np.zeros((count + 1, len(bounds.caps) + 2), np.int64)
+        self._load[:count, :-2] = packer.load
+        self._load[:count, -2] = 1
+        self._load[:count, -1] = bounds.cost[packer.items]
+        self._limits = np.zeros((3, self._load.shape[1]), np.int64)
+        self._limits[:, :-2] = bounds.caps, bounds.floors * floors, packer.scales
+        self.totals = np.zeros((packing.batches, self._load.shape[1]), np.int64)
+        kernels.add_up(packing.owner, self._load.ravel(), self.totals.ravel(), len(self._load[0]))
+
+    def repair(self) -> bool:
+        """Bring batches within the bounds, and say whether all are."""
+        count = len(self.packing.owner)
+        if len(self._in_breach()):
+            self.run(kernels.REPAIR, self._in_breach(), _repair_tries(count))
+        return not len(self._in_breach())
+
+    def level(self, extremes: int) -> None:
+        """Even out the cheapest and the costliest batches, which decide how long ranks wait."""
+        members = len(self.packing.owner) // self.packing.batches
+        for _ in range(3):
+            order = stable_order(self.totals[:, -1])
+            focus = union(order[: extremes + 1], order[-extremes:])
+            if len(focus) > 1 and np.ptp(self.totals[focus, -1]) > 1:
+                self.run(kernels.LEVEL, focus, len(focus) * (6 * members + 24))
+
+    def run(self, mode: int, focus: Ints, tries: int) -> None:
+        owner, batches = self.packing
+        listed = np.zeros(batches, np.int64)
+        listed[focus] = 1
+        self._key = derive(self._key, mode, batches)
+        kernels.exchange(
+            owner,
+            arange(2 * (len(owner) + batches)) >> 1,
+            self._load.ravel(),
+            self._limits.ravel(),
+            self.totals.ravel(),
+            np.concatenate([focus, np.zeros(batches - len(focus), np.int64)]),
+            listed,
+            len(focus),
+            mode,
+            tries,
+            self._key,
+        )
+
+    def _in_breach(self) -> Ints:
+        totals, (caps, floors, _) = self.totals[:, :-2], self._limits[:, :-2]
+        return np.flatnonzero(((totals > caps) | (totals < floors)).any(axis=1))
+
+
+def _repair_tries(items: int) -> int:
+    """Many for each item of a small input, and a few for each of a large one."""
+    return (
+        min(pinned.REPAIR_TRIES_OF_FEW * items, pinned.REPAIR_TRIES_EXTRA)
+        + pinned.REPAIR_TRIES * items
+    )

@@ -1,0 +1,95 @@
+"""Patterns that are laid out once and used many times, so that millions of samples cost little.
+
+A pattern is a batch of classes. What the patterns leave over is packed item by item.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from ..base import Batches, Ints, ceil_div, derive, join, offsets_of, owners_of, pinned, shuffled
+from ..inputs import ProblemBounds
+from ._summed import SumPacker
+
+
+class Tiling(NamedTuple):
+    """`patterns[i]`, used `repeats[i]` times, and the classes of the samples that are left."""
+
+    patterns: Batches
+    repeats: Ints
+    rest: Ints
+
+    @property
+    def batches(self) -> int:
+        return int(self.repeats.sum())
+
+
+def tiling_of(bounds: ProblemBounds, spare: int, key: int) -> Tiling:
+    """Patterns for most samples, leaving about `spare` batches' worth to take up the slack."""
+    counts = bounds.problem.counts
+    found = None
+    if counts.sum() >= 4 * pinned.TILE_ITEMS:
+        found = _pure(bounds, spare) if bounds.total.pads else _tiled(bounds, spare, key)
+    nothing = np.empty(0, np.int64)
+    patterns, repeats = found or (Batches(nothing, offsets_of(nothing)), nothing)
+    left = counts.copy()
+    np.subtract.at(left, patterns.members, np.repeat(repeats, patterns.counts))
+    if bounds.total.pads or left.sum() < 4 * pinned.TILE_ITEMS:
+        return Tiling(patterns, repeats, owners_of(left))
+    pieces, rest = _piecemeal(bounds, left, spare, key)
+    once = np.ones(sum(len(piece.counts) for piece in pieces), np.int64)
+    return Tiling(join([patterns, *pieces]), np.concatenate([repeats, once]), rest)
+
+
+def _piecemeal(
+    bounds: ProblemBounds, counts: Ints, spare: int, key: int
+) -> tuple[list[Batches], Ints]:
+    """Where classes are too small to tile, pack random pieces that fit the processor's cache."""
+    items = owners_of(counts)[shuffled(int(counts.sum()), derive(key, "blocks"))]
+    per_batch = len(items) // bounds.fewest(bounds.load, counts) + 1
+    size = max(pinned.TILE_ITEMS, pinned.TILE_BATCHES * per_batch)
+    end = max(len(items) - max(size, spare * per_batch), 0) // size * size
+    pieces, rest, rung = [], [items[end:]], None
+    for start in range(0, end, size):
+        packer = SumPacker(bounds, items[start : start + size], derive(key, start), rung)
+        batches, sound = _packed(packer)
+        pieces.append(batches.take(np.flatnonzero(sound)))
+        rest.append(batches.take(np.flatnonzero(~sound)).members)
+        rung = packer.rung  # what served the first piece will serve the others
+    return pieces, np.concatenate(rest)
+
+
+def _packed(packer: SumPacker) -> tuple[Batches, Ints]:
+    """A tight packing, and which batches to keep: not the last, which is partly empty."""
+    batches = packer.classes(packer.mend(packer.tight(packer.fewest + 1)))
+    sound = packer.bounds.hold(batches)
+    sound[-1] = False
+    return batches, sound
+
+
+def _tiled(bounds: ProblemBounds, spare: int, key: int) -> tuple[Batches, Ints] | None:
+    """Pack one tile, which holds the same fraction of every class, and repeat its batches."""
+    counts = bounds.problem.counts
+    batches, volume = bounds.fewest(bounds.load, counts), int(counts @ bounds.share)
+    tiles = min(int(counts.sum()) // pinned.TILE_ITEMS, batches // pinned.TILE_BATCHES)
+    # Rare classes stay behind. They must not outweigh the small samples left to fill their gaps.
+    while tiles > 3 and int(counts % tiles @ bounds.share) * tiles > volume:
+        tiles = tiles * 3 // 4
+    repeats = tiles - ceil_div(spare * tiles, batches)
+    if repeats < 3 or counts.max() < tiles:
+        return None
+    batches_of_tile, sound = _packed(SumPacker(bounds, owners_of(counts // tiles), key))
+    patterns = batches_of_tile.take(np.flatnonzero(sound))
+    return patterns, np.full(len(patterns.counts), repeats)
+
+
+def _pure(bounds: ProblemBounds, spare: int) -> tuple[Batches, Ints]:
+    """Full batches of a single class, which have no padding at all."""
+    counts = bounds.problem.counts
+    members = np.minimum((bounds.caps // np.maximum(bounds.load, 1)).min(axis=1), counts + 1)
+    full = counts // members
+    repeats = full - 1 - np.ceil(full * (spare / max(int(full.sum()), 1))).astype(np.int64)
+    sound = (bounds.load * members[:, None] >= bounds.floors).all(axis=1) & bounds.load.any(axis=1)
+    classes = np.flatnonzero((repeats > 0) & sound)
+    patterns = Batches(np.repeat(classes, members[classes]), offsets_of(members[classes]))
+    return patterns, repeats[classes]

@@ -1,0 +1,128 @@
+"""The schedule under `max_total`: lay out classes into batches, anew in each epoch."""
+
+import functools
+import warnings
+
+import numpy as np
+
+from ...support import PlanError
+from ..base import Batches, Ints, ceil_div, derive, join, pinned
+from ..inputs import Problem, ProblemBounds
+from ..packing import Fitting, Tiling, dropped, fitted, stirred, tiling_of
+from ._dealing import DealtEpoch
+from ._schedule import Schedule
+
+
+class CappedSchedule:
+    """The first layout fixes the number of batches, and stands by for epochs that miss it."""
+
+    def __init__(self, problem: Problem, steps: int | None = None) -> None:
+        self._problem = problem
+        self._bounds = ProblemBounds(problem)
+        step_batches = problem.options.step_batches
+        self._spare = pinned.SPARE_STEPS * step_batches
+        tiling, self._rest = self._layout_of(steps) if steps else self._first_layout()
+        self._drops = len(tiling.rest) - len(self._rest.members)
+        self._tiling = tiling._replace(rest=np.empty(0, np.int64))
+        self._batches = tiling.batches + len(self._rest.counts)
+        self.steps = ceil_div(self._batches, step_batches)
+        self.missing = self.steps * step_batches - self._batches
+
+    def epoch(self, number: int) -> DealtEpoch:
+        key = self._problem.key(number)
+        tiling, rest = self._layout(key) if number else (self._tiling, self._rest)
+        repeats = np.concatenate([tiling.repeats, np.ones(len(rest.counts), np.int64)])
+        return DealtEpoch(self._problem, join([tiling.patterns, rest]), repeats, key)
+
+    def filler(self, epoch: int, step: int) -> Ints:
+        return self._filler
+
+    @functools.cached_property
+    def _filler(self) -> Ints:
+        return filler_for(self._bounds, self)
+
+    def _layout_of(self, steps: int) -> tuple[Tiling, Batches]:
+        """Exactly this many steps. Algorithm 1 leaves out what does not fit, even unasked."""
+        problem, options = self._problem, self._problem.options
+        batches = min(steps * options.step_batches, int(problem.counts.sum()))
+        if options.remainder == "drop":
+            batches -= batches % options.step_batches
+        may_drop = options.remainder == "drop" or options.algorithm == 1
+        for drops in (0, len(problem.samples)) if may_drop else (0,):
+            if found := self._attempts(problem.key(0), batches, drops, pinned.LAYOUT_ATTEMPTS):
+                if drops and options.remainder != "drop":
+                    warnings.warn(
+                        f"This epoch's draws do not all fit its {steps:,} steps: left_out lists "
+                        "the rest. Pass algorithm=2, which leaves no draw out.",
+                        stacklevel=2,
+                    )
+                return found
+        raise PlanError(f"No {steps:,} steps are found under {self._bounds.words()}.")
+
+    def _first_layout(self) -> tuple[Tiling, Batches]:
+        problem, bounds, options = self._problem, self._bounds, self._problem.options
+        key = problem.key(0)
+        fewest = bounds.fewest(bounds.load, problem.counts)
+        most = bounds.most_batches()
+        while True:
+            tiling = tiling_of(bounds, self._spare, derive(key, pinned.TILING_KEY))
+            fitting = Fitting(bounds, tiling.rest, tiling.batches, key)
+            if found := fitting.even():
+                return tiling, found
+            # More samples outside the tiles leave more freedom, unless counting rules it out.
+            if not tiling.batches or most - most % options.step_batches < fewest:
+                break
+            self._spare *= pinned.SPARE_GROWTH
+        if options.remainder == "drop":
+            if found := fitting.dropping():
+                return tiling, found
+            raise PlanError(
+                f"remainder='drop' would leave out all {problem.counts.sum():,} samples: no step "
+                f"could be made for {options.rank_words()} under {bounds.words()}. "
+                "Pass remainder='fill', or lower num_replicas or min_total."
+            )
+        found = fitting.uneven()
+        if found is None or options.remainder == "error":
+            raise fitting.refusal(even=found is not None)
+        return tiling, found
+
+    def _layout(self, key: int) -> tuple[Tiling, Batches]:
+        # Where patterns repeat, classes are large, so that dealing alone would be fresh.
+        found = self._attempts(
+            key,
+            self._batches,
+            self._drops,
+            1 if self._tiling.repeats.max(initial=1) > 1 else pinned.LAYOUT_ATTEMPTS,
+        )
+        return found or (self._tiling, stirred(self._bounds, self._rest, key))
+
+    def _attempts(
+        self, epoch_key: int, total: int, drops: int, attempts: int
+    ) -> tuple[Tiling, Batches] | None:
+        for attempt in range(attempts):
+            key = derive(epoch_key, attempt)
+            tiling = tiling_of(
+                self._bounds,
+                self._spare * pinned.SPARE_GROWTH**attempt,
+                derive(key, pinned.TILING_KEY),
+            )
+            if (batches := total - tiling.batches) <= 0:
+                continue  # not pinned: no input is known whose tiles alone exceed the count
+            if drops:
+                found = dropped(self._bounds, tiling.rest, batches, drops, key)
+            else:
+                found = fitted(self._bounds, tiling.rest, batches, key)
+            if found:
+                return tiling, found
+        return None
+
+
+def filler_for(bounds: ProblemBounds, schedule: Schedule) -> Ints:
+    problem = bounds.problem
+    alone = (bounds.load >= bounds.floors).all(axis=1) & (problem.counts > 0)
+    if (alone & ~problem.over).any() or problem.over[problem.counts > 0].all():
+        return problem.smallest_sample(alone)
+    # No sample meets the floor by itself, so borrow the shortest real batch.
+    batches = schedule.epoch(0).batches(0, schedule.steps, None)
+    shortest = np.where(batches.counts, batches.counts, len(problem.samples) + 1).argmin()
+    return batches.take(np.array([shortest])).members

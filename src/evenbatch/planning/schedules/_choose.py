@@ -1,0 +1,112 @@
+"""The whole decision from options to schedule.
+
+The first row of `_TABLE` that matches a problem gives the schedules to try, in order. A schedule
+that finds nothing raises `NotFound`, and the next is tried.
+"""
+
+import contextlib
+import warnings
+from collections.abc import Callable
+from typing import NamedTuple
+
+from ..inputs import Problem, check_range
+from ._capped import CappedSchedule
+from ._counted import CountedSchedule
+from ._merged import merged_schedule
+from ._mixtures import DrawnSchedule
+from ._schedule import NotFound, Schedule
+from .chunked._capped import ChunkCappedSchedule
+from .chunked._counted import ChunkCountedSchedule
+from .chunked._sweep import ChunkSweepSchedule, has_small_pools
+
+Maker = Callable[[Problem, int | None], Schedule]
+"""Makes the schedule of a problem: of the fewest steps, or under a cap of this many."""
+
+
+class _Facts(NamedTuple):
+    """What the choice depends on. In a row of the table, None matches anything."""
+
+    draws: bool | None = None  # epochs draw their samples, and those are still to be planned
+    cap: bool | None = None
+    chunks: bool | None = None
+    algorithm: int | None = None
+    small_pools: bool | None = None
+    whole_epoch: bool | None = None  # and not one epoch's draws, or what a restart left
+
+
+def _drawn(problem: Problem, steps: int | None) -> Schedule:
+    return DrawnSchedule(problem, part_schedule)
+
+
+def _chunks_ignored(problem: Problem, steps: int | None) -> Schedule:
+    schedule = CappedSchedule(problem, steps)
+    advice = "Lower min_total" if problem.options.min_total else "Raise max_total"
+    warnings.warn(
+        "No batches within the bounds were found that keep to the chunks, so the chunks are "
+        f"ignored and files will be read many times. {advice}, or raise in_memory.",
+        stacklevel=2,
+    )
+    return schedule
+
+
+# fmt: off
+_TABLE: list[tuple[_Facts, list[Maker]]] = [
+    (_Facts(draws=True),                     [_drawn]),
+    (_Facts(cap=False, chunks=False),        [CountedSchedule]),
+    (_Facts(cap=False, chunks=True),         [ChunkCountedSchedule]),
+    (_Facts(chunks=False, whole_epoch=True), [merged_schedule, CappedSchedule]),
+    (_Facts(chunks=False),                   [CappedSchedule]),
+    (_Facts(algorithm=1),                    [ChunkCappedSchedule, _chunks_ignored]),
+    (_Facts(small_pools=True),               [ChunkSweepSchedule, _chunks_ignored]),
+    (_Facts(),                               [ChunkCappedSchedule, ChunkSweepSchedule, _chunks_ignored]),  # noqa: E501
+]
+# fmt: on
+
+
+def schedule_for(problem: Problem) -> Schedule:
+    """All epochs of a plan."""
+    check_range(problem)
+    return _chosen(problem, None, whole_epoch=True)
+
+
+def part_schedule(problem: Problem, steps: int | None = None) -> Schedule:
+    """Each of the problem's samples once. Under a cap, `steps` asks for that many."""
+    return _chosen(problem, steps, whole_epoch=False)
+
+
+def _chosen(problem: Problem, steps: int | None, whole_epoch: bool) -> Schedule:
+    options, chunks = problem.options, problem.grouping.chunks is not None
+    facts = _Facts(
+        draws=whole_epoch and problem.draws,
+        cap=bool(options.max_total),
+        chunks=chunks,
+        algorithm=options.algorithm,
+        small_pools=chunks and has_small_pools(problem),
+        whole_epoch=whole_epoch,
+    )
+    *first, last = next(
+        makers
+        for row, makers in _TABLE
+        if all(wanted in (None, fact) for wanted, fact in zip(row, facts, strict=True))
+    )
+    for make in first:
+        with contextlib.suppress(NotFound):
+            schedule = make(problem, steps)
+            if steps in (None, schedule.steps):
+                return schedule
+    return last(problem, steps)
+
+
+def algorithms_may_differ(problem: Problem) -> bool:
+    """If False, all algorithms give the same ordinary epochs."""
+    options = problem.options
+    capped = bool(options.max_total) and (problem.draws or problem.grouping.chunks is not None)
+    return capped or bool(options.one_source_per_batch) or problem.cost_overflowed
+
+
+def is_slow_in_algorithm_1(problem: Problem, schedule: Schedule) -> bool:
+    """Whether algorithm 1 may take a minute here, which is why algorithm 2 does otherwise."""
+    chunked = bool(problem.options.max_total) and problem.grouping.chunks is not None
+    # Under a floor, algorithm 2 gives up sooner on the way of packing that both try first.
+    gave_up = bool(problem.options.min_total) and not isinstance(schedule, ChunkCappedSchedule)
+    return chunked and (gave_up or has_small_pools(problem))

@@ -1,0 +1,177 @@
+"""The schedule under a fixed count: draw windows of steps at random, and regroup inside each."""
+
+import functools
+
+import numpy as np
+
+from ...support import PlanError
+from ..base import (
+    Batches,
+    Ints,
+    arange,
+    ceil_div,
+    derive,
+    descending_within,
+    even_parts,
+    hashed,
+    join,
+    offsets_of,
+    permuted,
+    pinned,
+)
+from ..inputs import BatchTotals, Options, Problem
+from ..packing import blended
+from ..packing import splitting as balancing
+from ._schedule import places_in
+
+
+class CountedSchedule:
+    """Steps take consecutive stretches of one shuffle, so any window can be made on its own."""
+
+    def __init__(self, problem: Problem, steps: int | None = None) -> None:
+        """The counts fix the steps, so `steps` is not heeded."""
+        options = problem.options
+        self.problem = problem
+        self.starts = offsets_of(step_counts(len(problem.samples), options))
+        self.steps = len(self.starts) - 1
+        self.missing = max(options.step_batches - int(self.starts[-1] - self.starts[-2]), 0)
+        window = options.window or 1
+        if options.total.pads and options.window is None:
+            window = max(
+                pinned.WIDE_SAMPLES // options.step_samples,
+                pinned.WIDE_BATCHES // options.step_batches,
+                pinned.WIDE_STEPS,
+            )
+        # Windows differ by one step at most, so that none is too short to regroup.
+        self.windows = offsets_of(even_parts(self.steps, ceil_div(self.steps, window)))
+        self.windows_per_group = max(
+            pinned.WINDOW_GROUP_SAMPLES // (window * options.step_samples), 1
+        )
+
+    def epoch(self, number: int) -> "CountedEpoch":
+        return CountedEpoch(self, self.problem.key(number))
+
+    def filler(self, epoch: int, step: int) -> Ints:
+        return self._filler
+
+    @functools.cached_property
+    def _filler(self) -> Ints:
+        return self.problem.smallest_sample()
+
+
+class CountedEpoch:
+    """Makes a block of whole windows at a time, and keeps the latest."""
+
+    def __init__(self, schedule: CountedSchedule, key: int) -> None:
+        self._schedule, self._problem, self._key = schedule, schedule.problem, key
+        self._latest: tuple[int, Batches] | None = None
+
+    def run_end(self, start: int, rank: int | None) -> int:
+        return int(self._group_of(start)[-1])
+
+    def batches(self, start: int, stop: int, rank: int | None) -> Batches:
+        options, parts = self._problem.options, []
+        while start < stop:
+            windows = self._group_of(start)
+            first, latest = int(windows[0]), self._latest
+            if latest is None or latest[0] != first:
+                self._latest = latest = first, self._make(windows)
+            steps = arange(start, min(stop, windows[-1])) - first
+            parts.append(latest[1].take(places_in(steps, options, rank)))
+            start += len(steps)
+        return join(parts)
+
+    def totals_of(self, start: int, stop: int, rank: int | None) -> BatchTotals:
+        return self._problem.totals_of_samples(self.batches(start, stop, rank))
+
+    def left_out(self) -> Ints:
+        return self._draw(int(self._schedule.starts[-1]), len(self._problem.samples))
+
+    def scheduled(self) -> Ints:
+        return self._problem.all_but(self.left_out())
+
+    def _draw(self, start: int, stop: int) -> Ints:
+        count = len(self._problem.samples)
+        return permuted(arange(start, stop), count, derive(self._key, "draw"))
+
+    def _group_of(self, step: int) -> Ints:
+        """The steps at which the windows of this step's block start and stop."""
+        windows, span = self._schedule.windows, self._schedule.windows_per_group
+        first = (int(np.searchsorted(windows, step, side="right")) - 1) // span * span
+        return windows[first : first + span + 1]
+
+    def _make(self, windows: Ints) -> Batches:
+        starts = self._schedule.starts[windows[0] : windows[-1] + 1]
+        samples = self._draw(starts[0], starts[-1])
+        alone = len(self._schedule.windows) == 2
+        steps = arange(windows[0], windows[-1])
+        window = np.repeat(arange(len(windows) - 1), np.diff(windows))
+        return arranged(self._problem, samples, steps, np.diff(starts), window, alone, self._key)
+
+
+def arranged(
+    problem: Problem, samples: Ints, steps: Ints, counts: Ints, window: Ints, blend: bool, key: int
+) -> Batches:
+    """Randomly drawn `samples` as the batches of `steps`, in step order.
+
+    Step `steps[i]` takes `counts[i]` samples, and may trade with those of the same `window[i]`.
+    With `blend`, sorted batches are loosened: the draw alone would not make them fresh.
+    """
+    options = problem.options
+    step_batches, equal = options.step_batches, options.batch_size is not None
+    classes = problem.samples.classes_of(samples)
+    if options.total.pads:
+        order = descending_within(np.repeat(window, counts), problem.length_rank[classes])
+        # A short step takes the longest samples, where like lengths are hardest to find.
+        counts = counts[descending_within(window, counts.max() - counts)]
+        split = balancing.split_padded(problem.cost[classes[order]], counts, step_batches, equal)
+        if blend:
+            load = np.ascontiguousarray(problem.lengths.T[classes[order]])
+            split = split._replace(members=blended(split, load, derive(key, "blend", steps[0])))
+    else:
+        order = arange(len(samples))
+        if window[-1] + 1 < len(window) and step_batches > 1:
+            order = balancing.regrouped(problem.cost[classes], counts, window, step_batches)
+        split = balancing.split_sums(problem.cost[classes[order]], counts, step_batches, equal)
+    batches = Batches(samples[order[split.members]], split.offsets)
+
+    if options.accumulation_steps > 1:
+        cost = problem.totals_of_samples(batches).cost
+    else:
+        cost = np.zeros(len(batches.counts), np.int64)
+    source = balancing.into_places(cost, options, steps, derive(key, pinned.RANKS_KEY)).reshape(
+        -1, step_batches
+    )
+    # Regrouping has sorted the steps by cost. One that lacks batches stays last.
+    whole = counts >= step_batches
+    source[~whole] = np.sort(source[~whole])
+    # Shuffle the steps of each window. The shift leaves room for the window in the sort key.
+    luck = ((hashed(derive(key, "steps"), steps) >> 33) + 1) * whole
+    return batches.take(source[descending_within(window, luck)].ravel())
+
+
+def step_counts(samples: int, options: Options) -> Ints:
+    """How many samples each step takes. Only the last can have fewer than it has batches."""
+    full, step_batches = options.step_samples, options.step_batches
+    if options.remainder == "drop":
+        if samples < full:
+            raise PlanError(
+                f"remainder='drop' would leave out all {samples:,} samples, since a step takes "
+                f"{full:,}. Lower the batch size or num_replicas, or pass remainder='fill'."
+            )
+        return np.full(samples // full, full, np.int64)
+    steps = ceil_div(samples, full)
+    if samples < steps * step_batches:
+        if options.remainder == "error":
+            raise PlanError(
+                f"An equal share of the {samples:,} samples for {options.rank_words()} is "
+                f"impossible: they need {steps:,} steps, which have "
+                f"{steps * step_batches:,} batches. "
+                "Pass remainder='fill' (filler batches of weight 0) or 'uneven'."
+            )
+        return np.append(np.full(steps - 1, step_batches), samples - (steps - 1) * step_batches)
+    # A tail with fewer samples than batches borrows from as few steps as it can.
+    tail = samples - (steps - 1) * full
+    short = 1 + (ceil_div(step_batches - tail, full - step_batches) if tail < step_batches else 0)
+    whole = np.full(steps - short, min(full, samples), np.int64)
+    return np.append(whole, even_parts(tail + (short - 1) * full, short))

@@ -1,0 +1,200 @@
+"""Which samples an epoch draws, under `weights` and `num_samples`."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from ...support import PlanError
+from ..base import (
+    BLOCK,
+    Ints,
+    arange,
+    derive,
+    hashed,
+    in_blocks,
+    narrow,
+    offsets_of,
+    owners_of,
+    permuted,
+    pinned,
+    ranges,
+    stable_order,
+)
+from ..inputs import Problem, encoded, sorted_indices
+
+_ONE = 1 << pinned.SHARE_BITS
+_ROUNDING_ERROR = 1e-6
+_GOLDEN_RATIO = 0.6180339887498949
+_NEAR_STRIDES = 40  # on either side of the golden one, among which the most even is chosen
+_LAP_BITS = 31
+
+
+class Draws:
+    """Each source has an endless queue of its samples, and each epoch takes the next few of each.
+
+    Samples of equal weight form a source, unless sources are given. A queue walks through its
+    samples, sorted by size, in strides of the golden ratio. So any stretch of it has the source's
+    own mix of sizes, which keeps the epochs' totals alike. Equal samples are reshuffled each lap.
+    """
+
+    def __init__(self, problem: Problem) -> None:
+        options, (_, sources, weights) = problem.options, problem.grouping
+        self._key, self._apart = derive(options.seed, "queues"), options.one_source_per_batch
+        per_sample = weights is not None and sources is None
+        if per_sample and weights is not None:
+            weights, source, counts = np.unique(weights, return_inverse=True, return_counts=True)
+        else:
+            counts = np.array([len(problem.samples)]) if sources is None else sources
+            source = np.repeat(np.arange(len(counts), dtype=narrow(len(counts))), counts)
+        self._members, self._runs, self._classes, run_source = _queued(problem, source)
+        sizes = np.diff(self._runs[np.searchsorted(run_source, arange(len(counts) + 1))])
+        shares = sizes if weights is None else weights * sizes if per_sample else weights
+        if len(empty := np.flatnonzero((shares > 0) & (sizes == 0))) or not shares.any():
+            which = f"Source {empty[0]} has a weight" if len(empty) else "The weights leave"
+            raise PlanError(
+                f"{which} but no sample to draw. Correct the weights, or raise the cap."
+            )
+
+        # Sources of like size stand together, so that their roundings cancel in the total.
+        drawn = np.flatnonzero(shares)
+        starts = offsets_of(sizes)[drawn]
+        typical = problem.length_rank[self._classes[self._run_at(starts + sizes[drawn] // 2)]]
+        self.sources = drawn[stable_order(typical)]
+        self._starts, self._sizes = offsets_of(sizes)[self.sources], sizes[self.sources]
+        self._strides = _golden_strides(self._sizes)
+        self._turns = hashed(self._key, self.sources) % self._sizes
+
+        self.count = options.num_samples or int(self._sizes.sum())
+        # An epoch's draws stand in a line, and `edges` cut it into the sources' shares.
+        edges = np.cumsum(shares[self.sources].astype(np.float64))
+        edges = np.concatenate([[0], edges / edges[-1] * self.count])
+        if options.one_source_per_batch:  # each source's steps must be the same in every epoch
+            edges = np.rint(edges)
+        edges = np.where(abs(edges - np.rint(edges)) < _ROUNDING_ERROR, np.rint(edges), edges)
+        self._whole = edges.astype(np.int64)
+        self._fraction = (edges % 1 * _ONE).astype(np.int64)
+        self.varies = bool(self._fraction.any() or (np.diff(self._whole) % self._sizes).any())
+
+    def of(self, epoch: int) -> list[Ints]:
+        """The epoch's samples, ascending: in one part, or in one for each source that has any."""
+        counts, blocks = self._walk(epoch)
+        samples = np.empty(self.count, self._members.dtype)
+        for start, (_, lap, place) in zip(range(0, self.count, BLOCK), blocks, strict=True):
+            run = self._run_at(place)
+            first, keys = self._runs[run], hashed(self._key, run << _LAP_BITS ^ lap)
+            first += permuted(place - first, self._runs[run + 1] - first, keys)
+            samples[start : start + BLOCK] = self._members.take(first)
+        parts = np.split(samples, np.cumsum(counts)[:-1]) if self._apart else [samples]
+        return [np.sort(part).astype(np.int64) for part in parts if len(part)]
+
+    def totals(self, epoch: int, values: Ints) -> Ints:
+        """The sum of `values`, which has an entry a class, over each part of `of(epoch)`."""
+        counts, blocks = self._walk(epoch)
+        totals, by_run = np.zeros(len(counts), np.int64), values[self._classes]
+        for source, _, place in blocks:
+            firsts = np.flatnonzero(np.diff(source, prepend=-1))
+            totals[source[firsts]] += np.add.reduceat(by_run[self._run_at(place)], firsts)
+        result: Ints = totals[counts > 0] if self._apart else totals.sum(keepdims=True)
+        return result
+
+    def classes(self, epochs: int) -> list[Ints]:
+        """For each part of `of`, the classes that the first epochs draw: a row an epoch."""
+        digits = arange(epochs.bit_length())
+        mirrored = (arange(epochs)[:, None] >> digits & 1) @ (_ONE >> (digits + 1))
+        counts = np.diff(self._whole + (self._fraction + mirrored[:, None]) // _ONE)
+        source = owners_of(counts.ravel()) % len(self.sources)
+        nth = ranges((np.cumsum(counts, axis=0) - counts).ravel(), counts.ravel())
+        places = self._place(source, nth % self._sizes[source])
+        table = self._classes[self._run_at(places)].reshape(epochs, self.count)
+        parts = np.split(table, np.cumsum(counts[0])[:-1], axis=1) if self._apart else [table]
+        return [part for part in parts if part.size]
+
+    def _walk(self, epoch: int) -> tuple[Ints, Iterator[tuple[Ints, Ints, Ints]]]:
+        """Each source's number of draws, and block by block each draw's source, lap and place."""
+        before = self._drawn_before(epoch)
+        counts = (self._drawn_before(epoch + 1) - before).astype(np.int64)
+        laps = (before // self._sizes % (1 << _LAP_BITS)).astype(np.int64)
+        offsets, places = offsets_of(counts), (before % self._sizes).astype(np.int64)
+
+        def block(start: int) -> tuple[Ints, Ints, Ints]:
+            low, high = np.searchsorted(offsets, [start, start + BLOCK], side="right") - 1
+            edges = offsets[low : high + 2].clip(start, start + BLOCK)
+            some = slice(low, low + len(edges) - 1)
+            source = low + owners_of(np.diff(edges))
+            nth = ranges(places[some] + edges[:-1] - offsets[some], np.diff(edges))
+            lap, nth_of_lap = np.divmod(nth, self._sizes[source])
+            return source, lap + laps[source], self._place(source, nth_of_lap)
+
+        return counts, map(block, range(0, self.count, BLOCK))
+
+    def _place(self, source: Ints, nth: Ints) -> Ints:
+        """Where the `nth` draw of a lap through `source` stands among the sorted samples."""
+        place: Ints = (nth * self._strides[source] + self._turns[source]) % self._sizes[source]
+        return place + self._starts[source]
+
+    def _run_at(self, places: Ints) -> Ints:
+        return np.searchsorted(self._runs, places, side="right") - 1
+
+    def _drawn_before(self, epoch: int) -> Ints:
+        """Each source's draws in the earlier epochs, without going through those.
+
+        A share of 2.3 draws must be 2 in most epochs and 3 in some. Each epoch adds an offset from
+        0 to 1 to every edge between shares, and rounds down. The offsets are the epoch's binary
+        digits mirrored behind the point (van der Corput's sequence). Any 2**k of them in a row are
+        evenly spaced, so their roundings can be added up in one go, for each digit of `epoch`.
+        """
+        wide = object if epoch * self.count >> 60 else np.int64
+        total, mirrored = self._whole.astype(wide) * epoch, 0
+        for bit in reversed(range(epoch.bit_length())):
+            if epoch >> bit & 1:
+                # The next 2**bit epochs' offsets are evenly spaced from `mirrored`.
+                total += (self._fraction + mirrored).astype(wide) * (
+                    1 << max(bit - pinned.SHARE_BITS, 0)
+                ) >> max(pinned.SHARE_BITS - bit, 0)
+                mirrored += _ONE >> (bit + 1)
+        drawn: Ints = np.diff(total)
+        return drawn
+
+
+def _queued(problem: Problem, source: Ints) -> tuple[Ints, Ints, Ints, Ints]:
+    """The samples by source, then from short to long, in runs of one class and source.
+
+    Also the runs' offsets, classes and sources. Skipped samples stand behind the last run.
+    """
+    by_length = stable_order(problem.length_rank)
+    width = len(by_length)
+    skipped = (int(source.max()) + 1) * width
+    rank = np.empty(width, np.int64)
+    rank[by_length] = arange(width)
+    rank[problem.counts == 0] = skipped
+
+    def keys(at: slice) -> Ints:
+        key = source[at].astype(np.int64) * width + rank.take(problem.samples.classes_of(at))
+        result: Ints = np.minimum(key, skipped)
+        return result
+
+    codes, present, tally, values = encoded(in_blocks(len(source), skipped, keys))
+    kept = values < skipped
+    runs = offsets_of(tally.sum(axis=0)[present[kept]])
+    sources, ranks = np.divmod(values[kept], width)
+    return sorted_indices(codes, tally), runs, by_length[ranks], sources
+
+
+def _golden_strides(sizes: Ints) -> Ints:
+    """For each size, a coprime stride whose multiples spread most evenly around it."""
+    distinct, which = np.unique(sizes, return_inverse=True)
+    strides = []
+    for size in distinct.tolist():
+        near = int(size * _GOLDEN_RATIO)
+        candidates = range(max(near - _NEAR_STRIDES, 1), max(min(near + _NEAR_STRIDES, size), 2))
+        strides.append(min(candidates, key=lambda stride, n=size: _unevenness(stride, n)))  # type: ignore[misc]
+    result: Ints = np.array(strides, np.int64)[which]
+    return result
+
+
+def _unevenness(stride: int, size: int) -> float:
+    """The sum of the continued fraction of `stride / size`, which bounds the discrepancy."""
+    total = 0
+    while stride:
+        total, stride, size = total + size // stride, size % stride, stride
+    return total if size == 1 else float("inf")

@@ -1,0 +1,101 @@
+"""The schedule under `weights` and `num_samples`, where each epoch plans its own draws.
+
+Under a cap, all epochs must take the same number of steps, though their draws differ. The number
+comes from trial epochs (see `_step_count`). An epoch that it does not suit gets fillers, or as a
+last resort other draws: it never fails.
+"""
+
+import contextlib
+import warnings
+
+import numpy as np
+
+from ...support import PlanError
+from ..base import Ints, derive, stable_order
+from ..inputs import Problem, ProblemBounds
+from ._drawing import Draws
+from ._parts import Part, PartsSchedule, interleaved
+from ._schedule import PartPlanner
+from ._step_count import checked_steps, estimated_steps, in_steps
+
+
+class DrawnSchedule:
+    """`missing` is that of epoch 0. Under a floor, other epochs may have more fillers."""
+
+    def __init__(self, problem: Problem, plan: PartPlanner) -> None:
+        self._problem, self._draws, self._plan = problem, Draws(problem), plan
+        options, drawn = problem.options, self._draws.of(0)
+        parts = [self._part(0, number, samples, None) for number, samples in enumerate(drawn)]
+        steps = [part.schedule.steps for part in parts]
+        if options.max_total and (self._draws.varies or options.in_memory):
+            fewest, steps = steps, estimated_steps(plan, problem, self._draws, drawn, steps)
+            if options.algorithm > 1 and self._draws.varies:
+                steps = checked_steps(plan, problem, self._draws, steps, fewest)
+            if steps != fewest:
+                parts = [self._part(0, n, samples, steps[n]) for n, samples in enumerate(drawn)]
+        self._first = PartsSchedule(problem, parts, 0)
+        self.steps, self.missing = self._first.steps, self._first.missing
+
+    def epoch(self, number: int) -> PartsSchedule:
+        if number == 0:
+            return self._first
+        parts = [self._later_part(number, *drawn) for drawn in enumerate(self._draws.of(number))]
+        epoch = PartsSchedule(self._problem, parts, number)
+        if epoch.missing and not self.missing:
+            warnings.warn(
+                f"The draws of epoch {number} make fewer batches than the plan has, so "
+                f"{epoch.missing:,} are fillers, which repeat real data. Multiply the loss by "
+                "loss_weights(), where they weigh 0, or lower min_total.",
+                stacklevel=2,
+            )
+        return epoch
+
+    def filler(self, epoch: int, step: int) -> Ints:
+        counts = np.array([part.schedule.steps for part in self._first.parts], np.int64)
+        return self._first.filler_beside(
+            int(interleaved(counts, self._problem.key(epoch))[0][step])
+        )
+
+    def _part(self, epoch: int, number: int, samples: Ints, steps: int | None) -> Part:
+        """Part `number` of an epoch, in `steps` steps if that is given."""
+        problem = self._problem.subset(samples, derive(epoch, number))
+        return Part(
+            samples, in_steps(self._plan, problem, steps) if steps else self._plan(problem, None)
+        )
+
+    def _later_part(self, epoch: int, number: int, samples: Ints) -> Part:
+        return self._fitted(epoch, number, samples) or self._exchanged(epoch, number, samples)
+
+    def _fitted(self, epoch: int, number: int, samples: Ints) -> Part | None:
+        """The part, if it can give every rank as many batches as in epoch 0."""
+        first = self._first.parts[number].schedule
+        part = None
+        with contextlib.suppress(PlanError):
+            part = self._part(epoch, number, samples, first.steps)
+        uneven = self._problem.options.remainder == "uneven"
+        return None if part and uneven and part.schedule.missing != first.missing else part
+
+    def _exchanged(self, epoch: int, number: int, samples: Ints) -> Part:
+        """Exchange ever more draws for those of epoch 0, which are known to fit."""
+        first, drawn, part, count = self._first.parts[number], samples, None, 1
+        while part is None and not np.array_equal(drawn, first.samples):
+            drawn, count = _towards(self._problem, samples, first.samples, count), 2 * count
+            part = self._fitted(epoch, number, drawn)
+        if drawn is not samples:
+            advice = "Lower min_total, or raise" if self._problem.options.min_total else "Raise"
+            warnings.warn(
+                f"The draws of epoch {epoch} do not fit the plan's steps and bounds, so up to "
+                f"{min(count // 2, len(samples)):,} of them are exchanged for draws of epoch 0. "
+                f"{advice} num_samples, which makes the epochs more alike.",
+                stacklevel=2,
+            )
+        return part or first._replace(epoch=epoch)
+
+
+def _towards(problem: Problem, drawn: Ints, target: Ints, count: int) -> Ints:
+    """`drawn`, with the `count` that differ most in size from those of `target` exchanged."""
+    classes_of, share = problem.samples.classes_of, ProblemBounds(problem).share
+    drawn, target = (some[stable_order(share[classes_of(some)])] for some in (drawn, target))
+    furthest = stable_order(abs(share[classes_of(drawn)] - share[classes_of(target)]))[-count:]
+    drawn[furthest] = target[furthest]
+    return np.sort(drawn)

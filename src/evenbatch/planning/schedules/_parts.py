@@ -1,0 +1,92 @@
+"""An epoch made of parts that are planned apart: a mixture's sources, or what a restart left."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from ...support import PlanError
+from ..base import Batches, Ints, arange, derive, hashed, join, offsets_of, owners_of, ranges, union
+from ..inputs import BatchTotals, Problem
+from ._schedule import Schedule, places_of
+
+_PHASE_BITS = 20  # of the random offset at which a part's steps begin
+
+
+class Part(NamedTuple):
+    """Ascending indices of samples, a schedule that numbers them from 0, and the epoch to use."""
+
+    samples: Ints
+    schedule: Schedule
+    epoch: int = 0
+
+
+class PartsSchedule:
+    """The steps of `parts`, interleaved evenly. It is its own only epoch."""
+
+    def __init__(self, problem: Problem, parts: list[Part], salt: int) -> None:
+        self._problem, self.parts = problem, parts
+        self._epochs = [part.schedule.epoch(part.epoch) for part in parts]
+        counts = np.array([part.schedule.steps for part in parts], np.int64)
+        self.steps = int(counts.sum())
+        self.missing = sum(part.schedule.missing for part in parts)
+        if self.missing and len(parts) > 1 and problem.options.remainder == "uneven":
+            raise PlanError(
+                "With one_source_per_batch, remainder='uneven' would put the ranks out of step in "
+                "mid-epoch. Pass remainder='fill' or 'drop'."
+            )
+        self._part, self._step = interleaved(counts, problem.key(salt))
+
+    def epoch(self, number: int) -> "PartsSchedule":
+        return self
+
+    def filler(self, epoch: int, step: int) -> Ints:
+        return self.filler_beside(int(self._part[step]))
+
+    def filler_beside(self, number: int) -> Ints:
+        """A filler for a step of part `number`. Algorithm 1 has one filler for all parts."""
+        part = self.parts[number]
+        if self._problem.options.algorithm == 1:
+            part = next((other for other in self.parts if other.schedule.missing), part)
+        filler: Ints = part.samples[part.schedule.filler(0, 0)]
+        return filler
+
+    def run_end(self, start: int, rank: int | None) -> int:
+        step = int(self._step[start])
+        return start + self._epochs[int(self._part[start])].run_end(step, rank) - step
+
+    def batches(self, start: int, stop: int, rank: int | None) -> Batches:
+        part, step, found = self._part[start:stop], self._step[start:stop], []
+        for number in union(part).tolist():
+            mine = step[part == number]
+            members, offsets = self._epochs[number].batches(int(mine[0]), int(mine[-1]) + 1, rank)
+            found.append(Batches(self.parts[number].samples[members], offsets))
+        place = np.empty(len(part), np.int64)
+        place[np.argsort(part, kind="stable")] = arange(len(part))
+        width = len(places_of(self._problem.options, rank))
+        return join(found).take((place[:, None] * width + arange(width)).ravel())
+
+    def totals_of(self, start: int, stop: int, rank: int | None) -> BatchTotals:
+        return self._problem.totals_of_samples(self.batches(start, stop, rank))
+
+    def left_out(self) -> Ints:
+        pairs = zip(self.parts, self._epochs, strict=True)
+        dropped = [part.samples[epoch.left_out()] for part, epoch in pairs]
+        return np.concatenate([self._problem.skipped(), *dropped])
+
+    def scheduled(self) -> Ints:
+        total: Ints = np.sum([epoch.scheduled() for epoch in self._epochs], axis=0)
+        return total
+
+
+def interleaved(counts: Ints, key: int) -> tuple[Ints, Ints]:
+    """For each step, its part and its number there, where the parts have `counts` steps.
+
+    Each part's steps are spread evenly from time 0 to 1, and all are then sorted by time.
+    """
+    phase = (
+        hashed(derive(key, "parts"), arange(len(counts))) >> (63 - _PHASE_BITS)
+    ) / 2**_PHASE_BITS
+    part = owners_of(counts)
+    times = (ranges(np.zeros_like(counts), counts) + phase[part]) / counts[part]
+    order = np.argsort(times, kind="stable")
+    return part[order], order - offsets_of(counts)[part[order]]

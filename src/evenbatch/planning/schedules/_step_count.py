@@ -1,0 +1,149 @@
+"""One number of steps for all epochs under a cap, though each epoch draws other samples."""
+
+import contextlib
+import dataclasses
+import itertools
+import warnings
+from collections.abc import Iterator
+
+import numpy as np
+
+from ...support import PlanError
+from ..base import Ints, ceil_div, derive, pinned, stable_order
+from ..inputs import WHOLE_CAP, Cost, Grouping, Problem, ProblemBounds
+from ._drawing import Draws
+from ._listed import ListedSchedule
+from ._schedule import PartPlanner, Schedule
+
+_FURTHER_COUNTS = 4  # step counts that are tried beside the first
+
+
+def in_steps(plan: PartPlanner, problem: Problem, steps: int) -> Schedule:
+    """A schedule of exactly `steps` steps, with fillers if the bounds allow too few batches."""
+    with contextlib.suppress(PlanError):
+        if (schedule := plan(problem, steps)).steps == steps:
+            return schedule
+    return _with_fillers(plan, problem, steps)  # not pinned: c00ea34 raised instead
+
+
+def _with_fillers(plan: PartPlanner, problem: Problem, steps: int) -> Schedule:
+    fewest = plan(problem, None)
+    if fewest.steps == steps:
+        return fewest
+    if fewest.steps > steps or problem.options.remainder != "fill":
+        raise PlanError(
+            f"An epoch's draws do not make {steps:,} steps under {ProblemBounds(problem).words()}. "
+            + (
+                "Lower min_total, or raise num_samples."
+                if problem.options.min_total
+                else "Raise num_samples."
+            )
+        )
+    return ListedSchedule(problem, fewest.epoch(0).batches(0, fewest.steps, None), steps)
+
+
+def estimated_steps(
+    plan: PartPlanner, problem: Problem, draws: Draws, first: list[Ints], least: list[int]
+) -> list[int]:
+    """Choose one step count for all epochs of each part, though each draws other samples.
+
+    Pack a few trial epochs, and add room for a draw that is heavier than the heaviest of many by
+    half of their spread. This is an estimate.
+    """
+    options, names, step_batches = (
+        problem.options,
+        problem.samples.names,
+        problem.options.step_batches,
+    )
+    caps = options.max_total or {}
+    share = np.max([problem.lengths[names.index(n)] / cap for n, cap in caps.items()], axis=0)
+    share = np.ceil(np.minimum(share, 1) * WHOLE_CAP).astype(np.int64)
+    weighed = min(max(pinned.WEIGHED_DRAWS // draws.count, 3), pinned.WEIGHED_EPOCHS)
+    totals = [draws.totals(epoch, share) for epoch in range(weighed)]
+    # On one rank the steps are the batches, with no rounding to hide how many are needed.
+    single = problem.with_options(
+        dataclasses.replace(options, num_replicas=1, accumulation_steps=1)
+    )
+    packed = min(max(pinned.PACKED_DRAWS // draws.count, 1), pinned.PACKED_EPOCHS)
+    trials = [draws.of(epoch) if epoch else first for epoch in range(packed)]
+    steps = []
+    for part, seen in enumerate(np.array(totals).T):
+        problems = [single.subset(trial[part], derive(n, part)) for n, trial in enumerate(trials)]
+        room = (seen.max() + np.ptp(seen) // 2 - seen[:packed]) // WHOLE_CAP + 1
+        with _quiet():
+            needed = int(np.max([plan(each, None).steps for each in problems] + room))
+        needed += needed // pinned.SPARE_DRAW_BATCHES + 1
+        most = min(ProblemBounds(each).most_batches() for each in problems)
+        enough = ceil_div(min(needed, most), step_batches)
+        if enough * step_batches > most and (
+            options.min_total or options.remainder in ("drop", "error")
+        ):
+            enough = most // step_batches
+        steps.append(max(enough, least[part]))
+    return steps
+
+
+def checked_steps(
+    plan: PartPlanner, problem: Problem, draws: Draws, estimate: list[int], fewest: list[int]
+) -> list[int]:
+    """The estimate if the hardest of many epochs fit it, or else the nearest count that they do."""
+    epochs = min(
+        pinned.TRIAL_DRAWS // max(draws.count, len(draws.sources) // 16), pinned.TRIAL_EPOCHS
+    )
+    if epochs < 2 * pinned.HARDEST_EPOCHS:  # so many draws vary too little to need this
+        return estimate
+    # ProblemBounds come before chunks, so an epoch fits if it does without them.
+    problem = Problem(problem.samples, problem.options, Cost(problem.cost), Grouping())
+    bounds, steps = ProblemBounds(problem), []
+    for part, classes in enumerate(draws.classes(epochs)):
+        hardest = {0, *_hardest(bounds, classes)}
+        trials = [problem.subset(draws.of(e)[part], derive(e, part)) for e in sorted(hardest)]
+        with _quiet():
+            steps.append(_nearest_count(plan, trials, estimate[part], fewest[part]))
+    return steps
+
+
+def _hardest(bounds: ProblemBounds, classes: Ints) -> Iterator[int]:
+    """The epochs, rows of `classes`, with the most volume and the most large samples.
+
+    Under a floor, the lightest are hard too.
+    """
+    load = bounds.load
+    together = np.maximum((bounds.caps // np.maximum(load, 1)).min(axis=1), 1)
+    for rating in (*load.T, WHOLE_CAP // together):
+        order = stable_order(rating[classes].sum(axis=1))
+        yield from order[-pinned.HARDEST_EPOCHS :].tolist()
+        if bounds.floors.any():
+            yield from order[: pinned.HARDEST_EPOCHS].tolist()
+
+
+def _nearest_count(plan: PartPlanner, trials: list[Problem], estimate: int, fewest: int) -> int:
+    options = trials[0].options
+    if options.remainder == "drop":  # what does not fit is left out, but no step may lack a batch
+        counts = [estimate + 1 - (1 << n) for n in range(estimate.bit_length())] + [1]
+    else:
+        counts = list(range(estimate, estimate + _FURTHER_COUNTS + 1))
+    reason = "they would give the ranks other numbers of batches"
+    lower = range(estimate - 1, fewest - 1, -1)[:_FURTHER_COUNTS]
+    for steps in itertools.chain(counts, lower):
+        try:
+            missing = {in_steps(plan, trial, steps).missing for trial in trials}
+        except PlanError as error:
+            reason = str(error).partition(". ")[0]
+        else:
+            if len(missing) == 1 or options.remainder != "uneven":
+                return steps
+    advice = "Lower min_total" if options.min_total else "Pass remainder='fill'"
+    raise PlanError(
+        f"Epochs draw different samples, and no number of steps was found that suits them all "
+        f"({reason}). {advice}, or raise num_samples. To go on with a run that an earlier release "
+        "began, pass algorithm=1."
+    )
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    """Trial epochs are not served, so what they would warn of is no news to the user."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        yield

@@ -1,0 +1,88 @@
+"""The schedule under `max_total`, with chunks."""
+
+import functools
+
+from ....support import PlanError
+from ...base import Ints, ceil_div, derive, in_blocks, pinned
+from ...inputs import Problem, ProblemBounds
+from .._capped import filler_for
+from .._listed import ListedEpoch
+from .._schedule import NotFound
+from ._packing import ChunkPacking, Missed
+from ._readers import Readers, chunk_order, in_steps
+
+
+class ChunkCappedSchedule:
+    """Finds a number of batches that random orders of the chunks fit, then keeps to it."""
+
+    def __init__(self, problem: Problem, steps: int | None = None) -> None:
+        nodes = pinned.POOL_NODES if problem.options.algorithm > 1 else None
+        self._problem, self._bounds = problem, ProblemBounds(problem, nodes)
+        bounds, options, samples = self._bounds, problem.options, int(problem.counts.sum())
+        step_batches, most = options.step_batches, bounds.most_batches()
+        fewest = bounds.fewest(bounds.load, problem.counts)
+        self.steps = steps or ceil_div(fewest + fewest // pinned.SPARE_CHUNK_BATCHES, step_batches)
+        tries = pinned.STEP_COUNTS
+        if options.algorithm > 1 and options.min_total:  # each try lays out that many orders
+            tries = pinned.FLOOR_LAYOUTS // (2 * pinned.CHUNK_ORDERS)
+        for _ in range(tries):
+            self._batches, self._drops = min(self.steps * step_batches, samples), 0
+            if self._batches % step_batches and options.remainder == "drop":
+                self._drops = samples % step_batches
+                self._batches -= self._drops
+            if not 0 < self._batches <= most:
+                break
+            try:
+                self._first = self._probed(min(pinned.PROBED_CHUNK_SAMPLES // samples + 1, 4))
+            except Missed as missed:
+                self.steps += ceil_div(missed.batches, step_batches)
+                continue
+            self.steps = ceil_div(self._batches, step_batches)
+            self.missing = self.steps * step_batches - self._batches
+            if self.missing and options.remainder == "error":
+                raise PlanError(
+                    f"An equal share of the {samples:,} samples for {options.rank_words()} that "
+                    "keeps to the chunks is not found. Pass remainder='fill' or 'uneven'."
+                )
+            return
+        raise NotFound
+
+    def filler(self, epoch: int, step: int) -> Ints:
+        return self._filler
+
+    @functools.cached_property
+    def _filler(self) -> Ints:
+        return filler_for(self._bounds, self)
+
+    def epoch(self, number: int) -> ListedEpoch:
+        for attempt in range(2 * pinned.CHUNK_ORDERS * (number > 0)):
+            try:
+                return self._laid_out(derive(self._problem.key(number), attempt // 2), attempt % 2)
+            except Missed:
+                continue
+        return self._first
+
+    def _probed(self, orders: int) -> ListedEpoch:
+        """Epoch 0, if this many orders work. Under a floor, where some fail, if one does."""
+        keys = [derive(self._problem.key(0), order) for order in range(pinned.CHUNK_ORDERS * 2)]
+        if not self._bounds.floors.any():
+            return [self._laid_out(key, False) for key in keys[:orders]][0]  # noqa: RUF015
+        for key in keys[:-1]:
+            try:
+                return self._laid_out(key, False)
+            except Missed:
+                continue
+        return self._laid_out(keys[-1], False)
+
+    def _laid_out(self, key: int, greedy: int) -> ListedEpoch:
+        problem = self._problem
+        order, ends = chunk_order(problem, self._drops, key)
+        readers = Readers.of(problem.options, self._batches)
+        classes_of = problem.samples.classes_of
+        classes = in_blocks(len(order), len(problem.counts), lambda at: classes_of(order[at]))
+        packing = ChunkPacking(self._bounds, classes, ends, self._batches, bool(greedy), key)
+        made, groups = packing.run(readers.counts)
+        del packing, classes
+        period = self._batches * (problem.options.in_memory or 1) // len(ends)
+        priorities = readers.priorities(problem.options, period, True, key)
+        return ListedEpoch(problem, in_steps(problem, order, made, groups, readers, priorities))

@@ -1,0 +1,124 @@
+"""From what a sampler is given to the arguments of its `Plan`."""
+
+import contextlib
+import dataclasses
+import glob
+import numbers
+import os
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..calibration import Calibration, calibrated_arguments
+from ..planning import Chunks
+from ..sizes import (
+    NoSizes,
+    chunk_sizes,
+    described_sizes,
+    described_sizes_of,
+    is_concatenation,
+    is_sizes,
+    measure_for,
+    random_state_kept,
+)
+from ..support import PlanError
+
+_FOR_FILES = (
+    "column",
+    "cutoff",
+    "max_neighbors",
+    "table",
+    "truth_table",
+    "format",
+    "order",
+    "index",
+    "workers",
+    "ray",
+)
+_FOR_DATASETS = ("column", "cache", "workers")
+
+
+class Arguments(NamedTuple):
+    """A plan's sizes and options, and a line that says where the sizes come from."""
+
+    sizes: Any
+    options: dict[str, Any]
+    source: str | None
+
+
+def plan_arguments(
+    given: Any, measure: Any, options: dict[str, Any], calibration: Calibration | None, ranks: int
+) -> Arguments:
+    """From a sampler's arguments, for a job of this many `ranks`."""
+    if not (calibration is None or isinstance(calibration, Calibration)):
+        raise PlanError("calibration must be what calibrate() or Calibration.load(path) returns.")
+    sizes, options, source = _with_sizes(given, measure, options)
+    if calibration is not None:
+        sizes, options = calibrated_arguments(calibration, sizes, options, ranks)
+    elif source and isinstance(sizes, dict) and set(sizes) == {"nodes", "edges"}:
+        options |= _on_nodes(options)
+    return Arguments(sizes, options, source)
+
+
+def _with_sizes(given: Any, measure: Any, options: dict[str, Any]) -> Arguments:
+    """The options lose those that say how to read, and gain what they leave to the dataset."""
+    reading = {name: value for name, value in options.items() if name in _FOR_FILES + _FOR_DATASETS}
+    options = {name: value for name, value in options.items() if name not in reading}
+    reading = {name: value for name, value in reading.items() if value is not None}
+    if _is_path(given) or (_is_list_of_paths(given) and not callable(measure)):
+        _refuse_others(reading, _FOR_FILES, "files")
+        sizes, source = described_sizes(given, measure=measure, **reading)
+        return Arguments(sizes, options, source)
+    if measure is None and is_sizes(given) and "column" not in reading:
+        _refuse_others(reading, (), "sizes that are given")
+        return Arguments(given, options, None)
+    _refuse_others(reading, _FOR_DATASETS, "a dataset")
+    try:
+        sizes, source = described_sizes_of(given, measure, **reading)
+    except NoSizes as error:
+        if error.reason:
+            raise
+        raise NoSizes(given, measure=_suitable_measure(given)) from None
+    return Arguments(sizes, options | _grouping(given, options), source)
+
+
+def _is_path(value: Any) -> bool:
+    return isinstance(value, (str, os.PathLike))
+
+
+def _is_list_of_paths(value: Any) -> bool:
+    """A list of texts is a dataset, unless its first names a file."""
+    if not isinstance(value, (list, tuple)) or not value or not _is_path(value[0]):
+        return False
+    return os.path.exists(value[0]) or any(glob.iglob(os.fspath(value[0])))
+
+
+def _refuse_others(reading: dict[str, Any], allowed: tuple[str, ...], what: str) -> None:
+    for name in reading.keys() - set(allowed):
+        raise PlanError(f"{name} does not apply to {what}. Remove it.")
+
+
+def _suitable_measure(dataset: Any) -> str | None:
+    with contextlib.suppress(Exception), random_state_kept(dataset):
+        return measure_for(dataset[0])
+    return None
+
+
+def _grouping(dataset: Any, options: dict[str, Any]) -> dict[str, Any]:
+    found, chunks = {}, options.get("chunks", Chunks())
+    unsized = isinstance(chunks, Chunks) and chunks.samples_per_chunk is None
+    if unsized and (counts := chunk_sizes(dataset)) is not None:
+        found["chunks"] = dataclasses.replace(chunks, samples_per_chunk=counts)
+    if is_concatenation(dataset) and options.get("sources") is None:
+        sources, weights = np.diff(dataset.cumulative_sizes, prepend=0), options.get("weights")
+        if options.get("one_source_per_batch") or np.asarray(weights).shape == sources.shape:
+            found["sources"] = sources
+    return found
+
+
+def _on_nodes(options: dict[str, Any]) -> dict[str, Any]:
+    """A graph's size is its nodes, unless the options name something else."""
+    cap = options.get("max_total")
+    if isinstance(cap, numbers.Real):
+        return {"max_total": {"nodes": cap}}
+    return {"cost": "nodes"} if cap is None and options.get("cost") is None else {}

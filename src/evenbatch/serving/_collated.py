@@ -1,0 +1,95 @@
+"""Compare the first collated batches with what the plan assumed of them."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from ..planning import Problem
+
+_BATCHES = 16  # that are looked at
+_MULTIPLES = (8, 16, 32, 64, 128, 256, 512)
+
+
+class PaddingWatch:
+    """Warns once if a collate function makes larger tensors than the cap allows for."""
+
+    def __init__(self) -> None:
+        self._left = _BATCHES
+
+    def check(self, problem: Problem, indices: Sequence[int], batch: Any) -> None:
+        caps, names = problem.options.max_total or {}, problem.samples.names
+        name = "input_ids" if "input_ids" in caps else next(iter(caps), None)
+        if not self._left or name is None or (len(caps) > 1 and name != "input_ids"):
+            return
+        self._left -= 1
+        classes = problem.samples.classes_of(np.asarray(indices))
+        lengths = problem.lengths[names.index(name), classes]
+        longest, padded = (
+            int(problem.samples.sizes[names.index(name), classes].max()),
+            problem.options.padded,
+        )
+        if not (shape := _padded_shape(batch, len(indices), longest, padded)):
+            return
+        rows, width = shape
+        assumed = int(problem.options.total.running(lengths[:, None])[-1, 0])
+        # Short of the cap, a few special tokens do no harm.
+        if rows * width > assumed and (rows * width > caps[name] or width in _rounded(longest)):
+            self._left = 0
+            warnings.warn(
+                f"A collated batch holds {rows:,} × {width:,} = {rows * width:,} values, but the "
+                f"plan assumed {assumed:,}, under a cap of {caps[name]:,}. "
+                f"{_advice(len(indices), longest, rows, width, padded)} If that much fits in "
+                "memory, pass spot_check=False.",
+                stacklevel=3,
+            )
+
+
+def _padded_shape(batch: Any, count: int, longest: int, padded: bool) -> tuple[int, int] | None:
+    """The rows and width of the tensor that holds the samples side by side, if there is one."""
+    if isinstance(batch, Mapping) and "input_ids" in batch:
+        shape = tuple(getattr(batch["input_ids"], "shape", ()))
+        is_rows = len(shape) == 2 and shape[0] >= count and shape[1] >= longest
+        return (shape[0], shape[1]) if is_rows else None
+    parts = (
+        batch.values()
+        if isinstance(batch, Mapping)
+        else batch
+        if isinstance(batch, (list, tuple))
+        else [batch]
+    )
+    for shape in (tuple(getattr(part, "shape", ())) for part in parts):
+        # Another axis, such as one of features, could have any length by chance.
+        widths = (
+            [longest, *_rounded(longest)]
+            if padded
+            else [longest]
+            if len(shape) > 2 or count > 2
+            else []
+        )
+        if len(shape) >= 2 and shape[0] == count and shape[1] in widths:
+            return shape[0], shape[1]
+    return None
+
+
+def _rounded(length: int) -> list[int]:
+    return [-(-length // multiple) * multiple for multiple in _MULTIPLES]
+
+
+def _advice(count: int, longest: int, rows: int, width: int, padded: bool) -> str:
+    if rows > count:
+        return f"Each sample makes {rows / count:g} rows, so multiply its size by that."
+    options = [] if padded else ["padded=True"]
+    if width in _rounded(longest) and width > longest:
+        # The largest that explains the width is safe for every smaller one.
+        multiple = max(
+            m for m, up in zip(_MULTIPLES, _rounded(longest), strict=True) if up == width
+        )
+        options.append(f"pad_to_multiple_of={multiple}")
+    elif width > longest:
+        return (
+            f"The longest size is {longest:,}: count in the sizes what the collator adds, and "
+            "plan with padded=True."
+        )
+    return f"Plan with {' and '.join(options)}."

@@ -1,0 +1,281 @@
+"""A plan, the ranks that it is served to, and the position in it: all that a sampler remembers.
+
+The sampler, the loader and the integrations all work through this one object.
+"""
+
+import dataclasses
+import itertools
+import logging
+import warnings
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..calibration import MEMORY, Calibration
+from ..planning import EpochPlan, PlanView, dump_state, load_state, loss_weights, position_in, whole
+from ..support import count_of
+from ._callers import lightning_trainer
+from ._position import EpochUse, Phase, Position
+from ._ranks import Ranks
+
+_log = logging.getLogger("evenbatch")
+
+
+@dataclasses.dataclass
+class Provenance:
+    """Where a plan's sizes and cap come from.
+
+    Attributes:
+        source: in words, for the log.
+        measured: the sizes were measured on the dataset, and have been spot-checked.
+    """
+
+    source: str | None = None
+    measured: bool = False
+    calibration: Calibration | None = None
+
+
+class Cursor:
+    """Follows the ranks as they become known, and the passes as a loader draws them.
+
+    Attributes:
+        position: the pass under way, or the next.
+        restart_at: the batch at which every later pass of this epoch begins. fairchem sets it.
+    """
+
+    def __init__(self, plan: PlanView, ranks: Ranks, provenance: Provenance) -> None:
+        self.ranks, self.provenance = ranks, provenance
+        self.position = Position.at(EpochPlan.ordinary(plan, 0))
+        self.epoch_use = EpochUse.NEVER_SET
+        self.restart_at = 0
+        self._plan = plan
+        self._announced: PlanView | None = None
+        self._length_given_for: int | None = None  # the ranks assumed, before they were known
+        self._warned: set[str] = set()
+
+    @property
+    def plan(self) -> PlanView:
+        """The ordinary plan, for as many ranks as are known of."""
+        self._adapt(self.ranks.likely_size)
+        return self._plan
+
+    @property
+    def plan_so_far(self) -> PlanView:
+        """The same without looking the ranks up."""
+        return self._plan
+
+    @property
+    def epoch(self) -> int:
+        return self.position.epoch_plan.epoch
+
+    def rank(self) -> int:
+        """This process's. From here on the plan is for the true number of ranks."""
+        size, rank = self.ranks.resolve()
+        self._adapt(size)
+        if self._announced is not self._plan:
+            self._announced = self._plan
+            if rank == 0:
+                _announce(self._plan, self.provenance.source)
+        return rank
+
+    def length(self) -> int:
+        plan = self.plan
+        if not self.ranks.settled:
+            self._length_given_for = self.ranks.likely_size
+        # Only under remainder="uneven" does the length depend on the rank.
+        return plan.length(self.rank() if plan.options.remainder == "uneven" else 0)
+
+    def set_epoch(self, epoch: int, start_step: int | None) -> None:
+        epoch = whole("epoch", epoch, 0)
+        if start_step is not None:
+            plan, epoch_plan = self.plan, self.position.epoch_plan
+            step = whole("start_step", start_step, 0)
+            if epoch != self.epoch or not epoch_plan.earlier or step < epoch_plan.first_step:
+                epoch_plan = self._ordinary(epoch)
+            position = Position.at(epoch_plan, epoch_plan.batches_in("start_step", step))
+            if step and not epoch_plan.earlier:
+                plan.warn_if_algorithm_matters(epoch)
+            self.position = position
+        elif epoch != self.epoch:
+            self.position = Position.at(EpochPlan.ordinary(self._plan, epoch))
+        self.epoch_use = EpochUse.JUST_SET
+
+    def next_pass(self) -> Position:
+        """Where an iterator would begin, were it first advanced now."""
+        if self.position.phase is Phase.WAITING:
+            return self.position
+        return Position.at(self._ordinary(self.epoch), self.restart_at)
+
+    def in_force(self) -> Position:
+        """The pass under way. One that has run out gives way once a new iterator exists."""
+        is_over = self.position.renewed and self.position.phase is Phase.EXHAUSTED
+        return self.next_pass() if is_over else self.position
+
+    def batches(self, position: Position) -> Iterator[NDArray[np.int64]]:
+        """This rank's batches of a pass. Looking at them moves nothing."""
+        epoch_plan, (step, skip) = (
+            position.epoch_plan,
+            divmod(position.start, position.accumulation_steps),
+        )
+        batches = epoch_plan.plan.batches(
+            epoch_plan.epoch, self.rank(), step - epoch_plan.first_step
+        )
+        return itertools.islice(batches, skip, None)
+
+    def loss_weights(
+        self, position: Position, unit: str, over: str, across_ranks: bool
+    ) -> NDArray[np.float64]:
+        epoch_plan = position.epoch_plan
+        weights = loss_weights(
+            epoch_plan.plan, epoch_plan.epoch, self.rank(), unit, over, across_ranks
+        )
+        return weights[position.start - epoch_plan.first_step * position.accumulation_steps :]
+
+    def serve(self) -> Iterator[list[int]]:
+        """The next pass, which moves the position as it goes."""
+        rank = self.rank()
+        self._warn_of_doubtful_pass()
+        self.position = position = self.next_pass()
+        end = position.end(rank)
+        for drawn, batch in enumerate(self.batches(position), position.start + 1):
+            position.drawn, position.phase, position.renewed = drawn, Phase.SERVING, False
+            if self.epoch_use is EpochUse.JUST_SET and position is self.position:
+                self.epoch_use = EpochUse.USED
+            elif self.epoch_use is EpochUse.NEVER_SET and drawn == end:
+                self.epoch_use = EpochUse.NEVER_SET_AND_SERVED
+            yield batch.tolist()
+        if position.phase is Phase.SERVING:
+            position.phase, position.renewed = Phase.EXHAUSTED, False
+
+    def state_at(self, position: Position, batches: int, finished: bool = False) -> dict[str, Any]:
+        # Under remainder="uneven" ranks end at different batches, but must save the same.
+        if finished or batches >= position.end(0):
+            batches = position.finish
+        return dump_state(self._plan, position.epoch_plan, batches)
+
+    def loaded(self, state: Mapping[str, Any]) -> tuple[PlanView, Position]:
+        """What `go_to` needs to go on from a state. It changes nothing itself."""
+        plan, epoch_plan, start = load_state(self.plan, state)
+        return plan, Position.at(epoch_plan, start)
+
+    def go_to(self, plan: PlanView, position: Position) -> None:
+        epoch_plan = position.epoch_plan
+        if self._announced is self._plan and plan.num_steps == self._plan.num_steps:
+            self._announced = plan
+        if epoch_plan.plan is not plan or plan.fillers != self._plan.fillers:
+            epoch_plan.plan.warn_of_fillers()
+        self._plan, self.position = plan, position
+        if (
+            epoch_plan.unplanned is not None
+            and len(left_out := epoch_plan.left_out())
+            and not self.rank()
+        ):
+            _log.warning(
+                f"evenbatch: after this restart, epoch {epoch_plan.epoch} leaves out "
+                f"{len(left_out):,} of {len(plan.samples):,} samples; sampler.left_out() lists them"
+            )
+
+    def as_data(self) -> dict[str, Any]:
+        """For `pickle`, beside the plan: the stored state of where the next pass begins."""
+        position = self.next_pass()
+        return {
+            "ranks": self.ranks.as_data(),
+            "state": dump_state(self._plan, position.epoch_plan, position.start),
+            "epoch_use": self.epoch_use.name,
+            "restart_at": self.restart_at,
+            "provenance": vars(self.provenance),
+        }
+
+    @classmethod
+    def from_data(cls, plan: PlanView, data: Mapping[str, Any]) -> "Cursor":
+        cursor = cls(plan, Ranks.from_data(data["ranks"]), Provenance(**data.get("provenance", {})))
+        cursor.position = Position.at(*position_in(plan, data["state"]))
+        cursor.epoch_use = EpochUse[data.get("epoch_use", "USED")]
+        cursor.restart_at = data.get("restart_at", 0)
+        return cursor
+
+    def _ordinary(self, epoch: int) -> EpochPlan:
+        """The epoch from its start. The current one serves if it is that, with what it knows."""
+        epoch_plan = self.position.epoch_plan
+        same = (
+            epoch_plan.epoch == epoch
+            and epoch_plan.plan is self._plan
+            and epoch_plan.unplanned is None
+        )
+        return epoch_plan if same else EpochPlan.ordinary(self._plan, epoch)
+
+    def _adapt(self, size: int) -> None:
+        """Plan anew if the number of ranks has turned out to be another."""
+        before, old = self._plan, self.position
+        assumed = before.options.num_replicas
+        if size == assumed:
+            return
+        options, calibration = before.options.with_ranks(size), self.provenance.calibration
+        if calibration is not None:
+            then, now = (
+                calibration.max_total_for(n, options.accumulation_steps) for n in (assumed, size)
+            )
+            if (caps := options.max_total or {}).get(MEMORY) == then[MEMORY]:
+                options = dataclasses.replace(options, max_total={**caps, **now})
+        plan = before.with_options(options)
+        plan.warn_of_fillers()
+        if self._length_given_for == assumed and plan.num_steps != before.num_steps:
+            self._warn_once(
+                f"len() was {before.length(0):,} when this process did not know of the other "
+                f"ranks yet, and is {plan.length(0):,} on {size} ranks. A schedule that was sized "
+                f"from it is wrong. Pass num_replicas={size}, or ask once training has begun."
+            )
+        position = Position.at(EpochPlan.ordinary(plan, self.epoch))
+        if old.start and old.phase is Phase.WAITING:  # it was loaded before the ranks were known
+            plan, epoch_plan, start = load_state(
+                plan, dump_state(before, old.epoch_plan, old.start)
+            )
+            position = Position.at(epoch_plan, start)
+        self._plan, self.position = plan, position
+
+    def _warn_of_doubtful_pass(self) -> None:
+        shuffles, trainer = self._plan.options.shuffle, lightning_trainer()
+        if self.epoch_use is EpochUse.NEVER_SET_AND_SERVED and shuffles:
+            self.epoch_use = EpochUse.USED
+            self._warn_once(
+                "This pass repeats the previous one's batches. Call set_epoch(epoch) on the "
+                "sampler before each epoch, or pass shuffle=False if that is meant."
+            )
+        if self.ranks.rests_on_launcher:
+            self._warn_once(
+                "This pass holds only this rank's share of the data, one of "
+                f"{self.ranks.likely_size}, going by the launcher's variables: there is no process "
+                "group yet. Statistics from it would differ between ranks. For all of the data, "
+                "pass num_replicas=1; for the share, pass num_replicas and rank, or call "
+                "init_process_group first."
+            )
+        if trainer and trainer.overfit_batches and trainer.training and shuffles:
+            self._warn_once(
+                "overfit_batches needs the same batches in every epoch. Pass shuffle=False to the "
+                "sampler."
+            )
+
+    def _warn_once(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            warnings.warn(message, stacklevel=4)
+
+
+def _announce(plan: PlanView, source: str | None) -> None:
+    left_out, samples = len(plan.left_out(0)), len(plan.samples)
+    level = logging.WARNING if left_out else logging.INFO
+    if not _log.isEnabledFor(level):
+        return
+    stats = plan.glance()
+    about = "" if stats.steps == plan.num_steps else "about "
+    fill = "" if stats.fill is None else f"fill {about}{stats.fill:.3f}, "
+    _log.log(
+        level,
+        f"evenbatch: {count_of(plan.num_steps, 'step')} an epoch for {plan.options.rank_words()}, "
+        f"{fill}balance {about}{stats.balance:.3f}, {left_out:,} of {samples:,} samples left out "
+        f"({100 * left_out / samples:.3g}%)"
+        + (f", {count_of(plan.fillers, 'filler')}" if plan.fillers else "")
+        + (f"; sizes from {source}" if source else ""),
+    )

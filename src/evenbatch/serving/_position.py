@@ -1,0 +1,57 @@
+"""Where a sampler is in its epoch."""
+
+import dataclasses
+import enum
+
+from ..planning import EpochPlan
+
+
+class Phase(enum.Enum):
+    WAITING = "no batch has been drawn, so the next pass begins at `start`"
+    SERVING = "a pass is under way, and the next one would begin the epoch anew"
+    EXHAUSTED = "the pass has run out"
+
+
+class EpochUse(enum.Enum):
+    """What has happened since the user last called `set_epoch`."""
+
+    NEVER_SET = "it has never been called"
+    NEVER_SET_AND_SERVED = "it has never been called, and the next pass would be a repeat"
+    JUST_SET = "no batch has been drawn since"
+    USED = "batches have been drawn since, or the user has been told to call it"
+
+
+@dataclasses.dataclass(eq=False)
+class Position:
+    """One pass over an epoch. Numbers count one rank's batches from the start of the epoch.
+
+    Attributes:
+        start: where the pass begins.
+        drawn: how far the loader has drawn, which may be ahead of training.
+        renewed: an iterator was made since the last batch. It may never be advanced.
+    """
+
+    epoch_plan: EpochPlan
+    start: int = 0
+    drawn: int = 0
+    phase: Phase = Phase.WAITING
+    renewed: bool = False
+
+    @classmethod
+    def at(cls, epoch_plan: EpochPlan, start: int = 0) -> "Position":
+        return cls(epoch_plan, start, start)
+
+    @property
+    def accumulation_steps(self) -> int:
+        return self.epoch_plan.plan.options.accumulation_steps
+
+    @property
+    def finish(self) -> int:
+        """The number that stands for a finished epoch on every rank."""
+        return self.epoch_plan.last_step * self.accumulation_steps
+
+    def end(self, rank: int) -> int:
+        """Where `rank` runs out. Under `remainder="uneven"`, rank 0 is among the last to."""
+        return self.epoch_plan.first_step * self.accumulation_steps + self.epoch_plan.plan.length(
+            rank
+        )

@@ -1,0 +1,132 @@
+"""Find this process's rank, and never guess it."""
+
+import os
+from typing import Any
+
+import torch.distributed as dist
+
+from ..planning import whole
+from ..support import PlanError, is_started
+from . import _lightning
+from ._callers import lightning_trainer
+
+# The variables in which torchrun and its kin, Open MPI, MPICH and srun give size and rank.
+_LAUNCHERS = (
+    ("WORLD_SIZE", "RANK"),
+    ("OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_RANK"),
+    ("PMI_SIZE", "PMI_RANK"),
+    ("SLURM_STEP_NUM_TASKS", "SLURM_PROCID"),
+)
+_SHELLS = ("bash", "interactive")  # the names of Slurm jobs that are one person's terminal
+
+
+class Ranks:
+    """From the arguments, else `process_group`, the framework, the default group or the launcher.
+
+    Samplers are often made before the default group, so the last three are looked up at each use.
+    """
+
+    def __init__(self, num_replicas: int | None, rank: int | None, process_group: Any) -> None:
+        self._size = None if num_replicas is None else whole("num_replicas", num_replicas, 1)
+        self._rank = None if rank is None else whole("rank", rank, 0)
+        self._from_group = process_group is not None
+        self._job: tuple[int, int | None] | None = None
+        self._replicas: tuple[int, int] | None = None  # as a framework's device mesh has them
+        if self._from_group:
+            if not isinstance(process_group, dist.ProcessGroup):
+                raise PlanError(
+                    "process_group must be a torch.distributed group that holds this process, "
+                    f"not {process_group!r}. Pass the data-parallel group of this rank."
+                )
+            self._job = process_group.size(), process_group.rank()
+        if self._size is not None and self._rank is not None:
+            self.resolve()
+
+    def as_data(self) -> dict[str, Any]:
+        return {name.lstrip("_"): value for name, value in vars(self).items()}
+
+    @classmethod
+    def from_data(cls, data: dict[str, Any]) -> "Ranks":
+        ranks = cls(None, None, None)
+        vars(ranks).update({f"_{name}": value for name, value in data.items()})
+        return ranks
+
+    @property
+    def likely_size(self) -> int:
+        """The number of ranks as far as it is known yet."""
+        return self._size or self._look()[0]
+
+    @property
+    def settled(self) -> bool:
+        """Whether nothing that happens later should change the answer."""
+        given = self._size == 1 or None not in (self._size, self._rank)
+        return given or self._from_group or _default_group() is not None
+
+    @property
+    def rests_on_launcher(self) -> bool:
+        """Whether nothing but a launcher's variables says that there are other ranks."""
+        stated = self._from_group or self._replicas or None not in (self._size, self._rank)
+        return (
+            not stated
+            and _default_group() is None
+            and launched() is not None
+            and self.likely_size > 1
+        )
+
+    def follow(self, size: int, rank: int) -> None:
+        """Take a framework's data-parallel ranks in place of the job's."""
+        self._replicas = size, rank
+
+    def resolve(self) -> tuple[int, int]:
+        """The number of ranks, and this one."""
+        size, rank = self._size, 0 if self._size == 1 and self._rank is None else self._rank
+        if size is None or rank is None:
+            job_size, job_rank = self._look()
+            if size not in (None, job_size):
+                raise PlanError(
+                    f"num_replicas={size}, but this job has {job_size} process(es), so the rank "
+                    "is unknown. Pass rank too, or the data-parallel process_group."
+                )
+            size, rank = job_size, job_rank if rank is None else rank
+        if rank is None:
+            raise PlanError(
+                f"This job has {size} processes, but this one's rank is not set yet. Call "
+                "torch.distributed.init_process_group first, or pass rank and num_replicas."
+            )
+        if rank >= size:
+            raise PlanError(f"rank={rank} needs num_replicas above it, but that is {size}.")
+        return size, rank
+
+    def _look(self) -> tuple[int, int | None]:
+        if not self._from_group:
+            if is_started() and (trainer := lightning_trainer()) is not None:
+                self._replicas = _lightning.data_parallel_ranks(trainer) or self._replicas
+            self._job = self._replicas or _default_group() or launched() or self._job
+        return self._job or (1, 0)
+
+
+def _default_group() -> tuple[int, int] | None:
+    if is_started():
+        return dist.get_world_size(), dist.get_rank()
+    return None
+
+
+def launched() -> tuple[int, int | None] | None:
+    """The size and rank that a launcher of several processes has set, if any has."""
+    in_shell = os.environ.get("SLURM_JOB_NAME") in _SHELLS
+    for size_name, rank_name in _LAUNCHERS:
+        # `srun -n 8 --pty bash` sets these for the shell, whatever is then run in it.
+        of_slurm = os.environ.get(size_name) == os.environ.get("SLURM_STEP_NUM_TASKS")
+        if in_shell and of_slurm and size_name.startswith(("SLURM", "PMI")):
+            continue
+        size, rank = _variable(size_name), _variable(rank_name)
+        if size is not None:
+            return (size, rank) if size > 1 else None
+    return None
+
+
+def _variable(name: str) -> int | None:
+    text = os.environ.get(name, "").strip()
+    if text and not text.isdecimal():
+        raise PlanError(f"The environment has {name}={text!r}, which is no number. Correct it.")
+    return int(text) if text else None

@@ -1,0 +1,26 @@
+"""The oldest frameworks that work. `scripts/test-oldest` tests with exactly these."""
+
+import re
+from types import ModuleType
+
+OLDEST = {
+    "torch": "2.2.0",
+    "transformers": "4.49.0",
+    "lightning": "2.2.0",
+    "pytorch-lightning": "2.2.0",
+    "accelerate": "1.0.0",
+}
+
+
+def check_version(name: str, module: ModuleType) -> None:
+    """Raise `ImportError` if the imported `module` is older than `OLDEST` says for `name`."""
+    found, oldest = getattr(module, "__version__", ""), OLDEST[name]
+    if _numbers(found) and _numbers(found) < _numbers(oldest):
+        raise ImportError(
+            f"evenbatch needs {name} {oldest} or later, and {found} is installed. "
+            f"Upgrade it with: pip install '{name}>={oldest}'"
+        )
+
+
+def _numbers(version: str) -> list[int]:
+    return [int(number) for number in re.findall(r"\d+", version)[:2]]
