@@ -28,8 +28,11 @@ def python(*arguments, env=None, timeout=300, check=True, cwd=None):
     return done
 
 
-STRICT = {"PYTHONWARNINGS": "error::UserWarning"}
-"""An environment in which a warning, ours or not, stops the program."""
+NOT_OURS = ("'set_vital' is deprecated", "Checkpoint directory")
+"""How the warnings begin that torchdata and Lightning give in any run that resumes."""
+
+STRICT = {"PYTHONWARNINGS": ",".join(["error::UserWarning", *(f"ignore:{w}" for w in NOT_OURS)])}
+"""An environment in which any other warning stops the program."""
 
 
 def torchrun(script, *arguments, ranks=2, **options):

@@ -142,7 +142,7 @@ def test_a_step_number_warns_only_where_the_algorithms_differ(options, warns):
             {"batch_size": 32, "padded": True, "chunks": Chunks(5000)},
             "SORTED_POOL_SAMPLES",
         ),
-        (600_000, {"max_total": 9000}, "TILE_ITEMS"),
+        (600_000, {"max_total": 90_000}, "TILE_BATCHES"),
         (3000, {"max_total": 20_000, "padded": True}, "MAX_EXTRA_PADDING"),
     ],
 )

@@ -30,11 +30,13 @@ trainer = EvenBatchTrainer(
     train_dataset=toy.Sequences(),
     batching={"max_total": toy.CAP},
 )
-model.register_forward_pre_hook(
-    lambda _, __, batch: run.note(
-        trainer.state.global_step, trainer.batch_sampler.epoch, batch["index"]
-    ),
-    with_kwargs=True,
-)
+
+
+def note(model, _, batch):
+    if model.training:  # the trainer also tries the loss out before the first step
+        run.note(trainer.state.global_step, trainer.batch_sampler.epoch, batch["index"])
+
+
+model.register_forward_pre_hook(note, with_kwargs=True)
 trainer.train(resume_from_checkpoint=any(run.folder.glob("checkpoint-*")))
 run.finish(model.state_dict())
