@@ -12,6 +12,9 @@ from pathlib import Path
 
 import numpy as np
 
+# Times are those of compiled code, whatever has run before. `first_use.py` measures the rest.
+os.environ.setdefault("EVENBATCH_COMPILE", "always")
+
 Ranks = list[list[Sequence[int]]]  # each rank's batches
 
 

@@ -8,25 +8,28 @@ import time
 
 from common import print_table
 
+RUNS = ("empty cache", "second run", "third run")
 SMALL = """
 import evenbatch, numpy
-sizes = numpy.random.RandomState(0).lognormal(3, 0.9, 5000).clip(1, 400).round()
+sizes = numpy.random.RandomState(0).lognormal(3, 0.9, {}).clip(1, 400).round()
 list(evenbatch.Plan(sizes, max_total=1024, num_replicas=8).batches())
 """
 
 
 def first_use() -> None:
     rows = []
-    with tempfile.TemporaryDirectory() as cache:
-        for label, arguments in [
-            ("5,000 samples, empty cache", ["-c", SMALL]),
-            ("`evenbatch plan`, empty cache", ["-m", "evenbatch", "plan"]),
-            ("`evenbatch plan`, again", ["-m", "evenbatch", "plan"]),
-        ]:
-            start = time.perf_counter()
-            environment = {**os.environ, "NUMBA_CACHE_DIR": cache}
-            subprocess.run(
-                [sys.executable, *arguments], env=environment, check=True, capture_output=True
-            )
-            rows.append([label, f"{time.perf_counter() - start:.1f}"])
-    print_table("First use", ["whole process", "seconds"], rows)
+    for label, arguments in [
+        ("5,000 samples", ["-c", SMALL.format(5000)]),
+        ("100,000 samples", ["-c", SMALL.format(100_000)]),
+        ("`evenbatch plan`", ["-m", "evenbatch", "plan"]),
+    ]:
+        rows.append([label])
+        with tempfile.TemporaryDirectory() as cache:
+            environment = {**os.environ, "NUMBA_CACHE_DIR": cache, "EVENBATCH_COMPILE": "auto"}
+            for _ in RUNS:
+                start = time.perf_counter()
+                subprocess.run(
+                    [sys.executable, *arguments], env=environment, check=True, capture_output=True
+                )
+                rows[-1].append(f"{time.perf_counter() - start:.1f}")
+    print_table("First use", ["seconds for the whole process", *RUNS], rows)

@@ -6,6 +6,7 @@
 import collections
 import itertools
 import logging
+import os
 import sys
 import time
 import warnings
@@ -177,6 +178,7 @@ def check_restarts(case):
 
 
 if __name__ == "__main__":
+    os.environ.setdefault("EVENBATCH_COMPILE", "always")
     logging.getLogger("evenbatch").addHandler(logging.NullHandler())
     failures = 0
     for seed in range(int(sys.argv[1]), int(sys.argv[2])):

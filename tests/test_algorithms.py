@@ -242,8 +242,9 @@ def test_an_unused_iterator_leaves_the_state_alone(resumed):
     assert list(job(SIZES, {"max_total": 100}, before)[0]) == [info.indices for _, info in batches]
 
 
-def test_pickles_of_the_first_release_open():
-    stored = pickle.loads((launch.ROOT / "tests/golden/pickles_c00ea34.pkl").read_bytes())
+@pytest.mark.parametrize("file", ["pickles_c00ea34.pkl", "pickles_v1.pkl"])
+def test_pickles_of_the_first_release_open(file):
+    stored = pickle.loads((launch.ROOT / "tests/golden" / file).read_bytes())
     for name, (thing, batches, fingerprint) in stored.items():
         plan = getattr(thing, "plan", thing)
         served = [batch.tolist() for batch in plan.batches(2)] if thing is plan else list(thing)

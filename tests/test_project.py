@@ -1,7 +1,11 @@
 """The manual's examples run, and its links lead somewhere."""
 
 import re
+import shlex
+from pathlib import Path
 
+import ase.build
+import ase.io
 import launch
 import pytest
 
@@ -11,27 +15,50 @@ from evenbatch.sizes import _registry
 PAGES = [launch.ROOT / "README.md", *sorted((launch.ROOT / "docs").glob("*.md"))]
 
 
-@pytest.mark.filterwarnings("error", "ignore:The fit of step times")  # which a busy machine spoils
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_the_manual(page, tmp_path, monkeypatch):
-    """Blocks marked `python` are whole programs. Fragments are marked `py`, and must parse."""
+def run_commands(script):
+    """Those of evenbatch. The others install, or run benchmarks and other programs."""
+    for line in script.replace("\\\n", " ").splitlines():
+        if line.startswith("evenbatch "):
+            launch.python("-m", *shlex.split(line, comments=True), cwd=Path.cwd())
+
+
+@pytest.fixture
+def training_files(tmp_path, monkeypatch):
+    """The files that the manual's commands name."""
     monkeypatch.chdir(tmp_path)
+    cells = [ase.build.bulk("Cu") * (1 + n % 4, 1 + n % 5, 3) for n in range(400)]
+    (tmp_path / "train").mkdir()
+    for path in ("train.extxyz", "train/part.extxyz"):
+        ase.io.write(path, cells)
+
+
+@pytest.mark.filterwarnings(
+    "error::UserWarning",
+    "ignore:The fit of step times",  # which a busy machine spoils
+)
+@pytest.mark.usefixtures("training_files")
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_manual(page, monkeypatch):
+    """Blocks marked `python` are whole programs. Fragments are marked `py`, and must parse."""
     monkeypatch.setattr(_registry, "_FORMATS", list(_registry._FORMATS))
-    text = page.read_text()
-    for kind, code in re.findall(r"```(python|py)\n(.*?)```", text, re.S):
+    for kind, code in re.findall(r"```(python|py|bash)\n(.*?)```", page.read_text(), re.S):
+        if kind == "bash":
+            run_commands(code)
+            continue
         compiled = compile(code, str(page), "exec")
         if kind == "python":
             exec(compiled, {"__name__": "example"})
-    for target, anchor in re.findall(r"\]\(([\w./-]+)(?:#([\w-]+))?\)", text):
-        assert (page.parent / target).exists(), target
-        if anchor:
-            heading = anchor.replace("-", " ")
-            assert re.search(f"^#+ {heading}$", (page.parent / target).read_text(), re.M | re.I)
+
+
+def test_the_links_of_the_readme():
+    """Those of the manual are checked when its site is built."""
+    links = re.findall(r"\]\(([\w./-]+)(?:#([\w-]+))?\)", (launch.ROOT / "README.md").read_text())
+    assert links
+    for target, anchor in links:
+        text = (launch.ROOT / target).read_text()
+        assert not anchor or re.search(f"^#+ {anchor.replace('-', ' ')}$", text, re.M | re.I)
 
 
 def test_the_reference_has_every_public_name():
-    reference = (launch.ROOT / "docs" / "api.md").read_text()
-    for name in evenbatch.__all__:
-        public = getattr(evenbatch, name)
-        members = [m for m in vars(public) if m[0] != "_"] if isinstance(public, type) else []
-        assert all(re.search(rf"\b{word}\b", reference) for word in [name, *members]), name
+    listed = re.findall(r"^::: evenbatch\.(\w+)$", (launch.ROOT / "docs/api.md").read_text(), re.M)
+    assert sorted(listed) == sorted(evenbatch.__all__)

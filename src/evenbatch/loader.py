@@ -41,7 +41,8 @@ class WeightedLoader:
 
     Args:
         loader: torch's DataLoader or one of its kin, with `in_order=True`.
-        over, across_ranks: as for `Plan.loss_weights`.
+        over: as for `Plan.loss_weights`.
+        across_ranks: likewise.
         spot_check: load 8 samples before the first batch to compare them with their sizes, and
             compare the first batches with the cap.
     """

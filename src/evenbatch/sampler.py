@@ -62,8 +62,10 @@ class DistributedBatchSampler(Sampler[list[int]]):
         measure: for any other dataset, a function that gives a sample's size; see `sizes_of`.
             For a path, the `measure` of `read_sizes`.
         calibration: the result of `calibrate`, which gives the cap, the cost and `padded`.
-        num_replicas, rank: by default those of `process_group`, else of the default group,
-            else from the launcher's environment, looked up when the sampler is used.
+        num_replicas: the number of ranks. By default that of `process_group`, else of a
+            framework's device mesh, of the default group or of the launcher's environment,
+            looked up when the sampler is used.
+        rank: this process's, by default found in the same way.
         process_group: the data-parallel group. It is only asked for its size and rank.
         **options: any other of `Plan`'s, and those of `read_sizes` or `sizes_of`, such as
             `column`. Beside a `Plan`, only `algorithm`.
