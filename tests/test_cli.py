@@ -29,7 +29,7 @@ def test_the_built_in_example(capsys):
 def test_the_table(capsys):
     assert main(["plan", "a.npy", "--max-total", "200", "--oversize", "skip"]) == 0
     out = capsys.readouterr().out
-    for word in ("steps", "fill", "balance", "padding", "heaviest batch", "random fixed-size"):
+    for word in ("steps", "fill", "balance", "is predicted", "heaviest batch", "random fixed-size"):
         assert word in out
     assert f"Left out: samples {np.flatnonzero(SIZES > 200)[0]}" in out
 
@@ -89,3 +89,10 @@ def test_errors_come_without_a_traceback(flags, message):
     done = launch.python("-m", "evenbatch", "plan", *flags.split(), check=False)
     assert done.returncode == 1
     assert message in done.stderr and "Traceback" not in done.stderr
+
+
+@pytest.mark.parametrize("padded", [[], ["--padded"]])
+def test_padding_is_shown_only_where_it_applies(padded, tmp_path, capsys):
+    np.save(tmp_path / "a.npy", np.arange(1, 200))
+    main(["plan", str(tmp_path / "a.npy"), "--max-total", "400", *padded])
+    assert ("\npadding " in capsys.readouterr().out) == bool(padded)

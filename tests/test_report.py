@@ -44,7 +44,7 @@ def test_the_page_in_light_and_dark(browser, tmp_path):
         page.goto((tmp_path / "r.html").as_uri())
         assert len(requests) == 1 and not page.locator("img, script").count()
         assert page.inner_text("h1") == str(source)
-        assert page.locator("svg").count() == 6
+        assert page.locator("svg").count() == 5  # none of padding, for summed sizes
         assert page.evaluate("document.documentElement.scrollWidth") <= width
         text = page.inner_text("body")
         for words in ("exceed a cap", "predicted from the cost", "512 ranks", "true shuffle"):

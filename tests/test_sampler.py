@@ -120,7 +120,7 @@ def test_rank_0_logs_one_line(caplog):
     (record,) = caplog.records
     assert record.levelname == "WARNING"
     assert record.message == (
-        "evenbatch: 1 steps an epoch for num_replicas=2, fill 1.000, balance 1.000, "
+        "evenbatch: 1 step an epoch for num_replicas=2, fill 1.000, balance 1.000, "
         "1 of 4 samples left out (25%)"
     )
 

@@ -130,11 +130,8 @@ def continued(plan: PlanView, epoch: int, segments: list[Segment]) -> tuple[Epoc
         if number:
             unseen = epoch_plan.unseen(segments[number - 1].steps, segment.options.algorithm)
             epoch_plan = _rest(plan, epoch, segments[:number], segment, unseen)
-            if not epoch_plan.earlier:
-                return (
-                    epoch_plan,
-                    epoch_plan.last_step,
-                )  # not pinned: no release stores such a segment
+            if not epoch_plan.earlier:  # not pinned: no release stores such a segment
+                return epoch_plan, epoch_plan.last_step
         _check_witness(epoch_plan, segment)
 
     # Our options may be the last segment's, a trade of ranks for accumulation, or different.

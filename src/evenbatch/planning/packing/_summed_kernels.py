@@ -96,7 +96,7 @@ def fill(
     tick = 1
     while cursor < none:
         start = cursor
-        most = 1e-30
+        most = 1e-30  # the batches that the tightest dimension still needs; never 0
         for d in range(dims):
             most = max(most, float(limits[rest + d]) / float(limits[d]))
         for d in range(dims):
@@ -126,6 +126,7 @@ def fill(
             cursor += 1
         waiting = item
 
+        # Close the gap. The score is how far the batch is from its aims.
         score = 0
         for d in range(dims):
             score += shortfall(limits[aim + d], limits[used + d], limits[unit + d])
@@ -164,7 +165,8 @@ def fill(
             if not fits or (trial >= score and effort > 0):
                 continue
             score = trial
-            tries += effort == 0
+            if effort == 0:  # go on until nothing fits
+                tries += 1
             for turn in range(4):
                 item = (out1, out2, in1, in2)[turn]
                 if item != none:

@@ -30,11 +30,18 @@ _LAP_BITS = 31
 
 
 class Draws:
-    """Each source has an endless queue of its samples, and each epoch takes the next few of each.
+    """The samples that each epoch of a mixture gets.
 
-    Samples of equal weight form a source, unless sources are given. A queue walks through its
-    samples, sorted by size, in strides of the golden ratio. So any stretch of it has the source's
-    own mix of sizes, which keeps the epochs' totals alike. Equal samples are reshuffled each lap.
+    Each source has an endless queue of its samples, and an epoch takes the next ones from each
+    queue. Unless sources are given, samples of equal weight form a source.
+
+    1. Sort each source's samples by size. Equal samples then stand together, in a run.
+    2. The queue goes round and round through them, in strides of 0.618 of their number. One
+       round is a lap, and meets each sample once. Any stretch of a lap has about the source's own
+       mix of sizes, which keeps the epochs' totals alike.
+    3. Each lap shuffles the samples within each run anew.
+
+    The drawback is that sizes come in the same order in every lap.
     """
 
     def __init__(self, problem: Problem) -> None:
@@ -55,17 +62,18 @@ class Draws:
                 f"{which} but no sample to draw. Correct the weights, or raise the cap."
             )
 
-        # Sources of like size stand together, so that their roundings cancel in the total.
+        # Order the sources by their typical size. A draw that rounding takes from one source goes
+        # to its neighbour, and so hardly changes the epoch's total.
         drawn = np.flatnonzero(shares)
         starts = offsets_of(sizes)[drawn]
         typical = problem.length_rank[self._classes[self._run_at(starts + sizes[drawn] // 2)]]
         self.sources = drawn[stable_order(typical)]
         self._starts, self._sizes = offsets_of(sizes)[self.sources], sizes[self.sources]
         self._strides = _golden_strides(self._sizes)
-        self._turns = hashed(self._key, self.sources) % self._sizes
+        self._first_draws = hashed(self._key, self.sources) % self._sizes
 
         self.count = options.num_samples or int(self._sizes.sum())
-        # An epoch's draws stand in a line, and `edges` cut it into the sources' shares.
+        # Source i gets the draws from edges[i] to edges[i + 1]. An edge may be a fraction.
         edges = np.cumsum(shares[self.sources].astype(np.float64))
         edges = np.concatenate([[0], edges / edges[-1] * self.count])
         if options.one_source_per_batch:  # each source's steps must be the same in every epoch
@@ -129,7 +137,9 @@ class Draws:
 
     def _place(self, source: Ints, nth: Ints) -> Ints:
         """Where the `nth` draw of a lap through `source` stands among the sorted samples."""
-        place: Ints = (nth * self._strides[source] + self._turns[source]) % self._sizes[source]
+        place: Ints = (nth * self._strides[source] + self._first_draws[source]) % self._sizes[
+            source
+        ]
         return place + self._starts[source]
 
     def _run_at(self, places: Ints) -> Ints:
@@ -148,9 +158,9 @@ class Draws:
         for bit in reversed(range(epoch.bit_length())):
             if epoch >> bit & 1:
                 # The next 2**bit epochs' offsets are evenly spaced from `mirrored`.
-                total += (self._fraction + mirrored).astype(wide) * (
-                    1 << max(bit - pinned.SHARE_BITS, 0)
-                ) >> max(pinned.SHARE_BITS - bit, 0)
+                scaled = (self._fraction + mirrored).astype(wide)
+                excess = bit - pinned.SHARE_BITS
+                total += scaled * (1 << excess) if excess > 0 else scaled >> -excess
                 mirrored += _ONE >> (bit + 1)
         drawn: Ints = np.diff(total)
         return drawn

@@ -92,7 +92,7 @@ def checked_steps(
     )
     if epochs < 2 * pinned.HARDEST_EPOCHS:  # so many draws vary too little to need this
         return estimate
-    # ProblemBounds come before chunks, so an epoch fits if it does without them.
+    # Bounds come before chunks, so an epoch fits if it does without them.
     problem = Problem(problem.samples, problem.options, Cost(problem.cost), Grouping())
     bounds, steps = ProblemBounds(problem), []
     for part, classes in enumerate(draws.classes(epochs)):

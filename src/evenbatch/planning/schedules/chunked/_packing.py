@@ -132,7 +132,7 @@ class ChunkPacking:
         size = len(pool)  # how many of the pool's samples this reader takes
         if left < self._batches:  # leave the later readers their share
             needs = (self._load_of(pool).cumsum(0) / self._bounds.caps).max(1)
-            # Padding varies by pool, and a reader cannot make up for the next one's bad luck.
+            # Take a little more than the share: later pools may pad more than this one.
             lead = (
                 pinned.PADDED_LEAD
                 if self._bounds.total.pads and not self._bounds.floors.any()

@@ -64,7 +64,7 @@ class Readers(NamedTuple):
         )
         peak = (phase == 0) | (nth == np.repeat(self.counts - 1, self.counts)) & last_peak
         # With one rank there is nobody to keep in step with.
-        coarse = np.where(peak, _LEVELS, pattern >> _TO_LEVEL) * (options.num_replicas > 1)
+        coarse = np.where(peak, _LEVELS, pattern >> _TO_LEVEL) if options.num_replicas > 1 else 0
         priorities: Ints = coarse * _LEVELS + (hashed(derive(key, "ties"), turn) >> _TO_LEVEL)
         return priorities
 
