@@ -8,7 +8,7 @@ import time
 
 from common import print_table
 
-RUNS = ("empty cache", "second run", "third run")
+RUNS = [f"run {number}" for number in range(1, 8)]
 SMALL = """
 import evenbatch, numpy
 sizes = numpy.random.RandomState(0).lognormal(3, 0.9, {}).clip(1, 400).round()

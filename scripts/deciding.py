@@ -30,6 +30,8 @@ REFUSALS = ("raise PlanError", "raise AssertionError", "raise fitting.refusal", 
 # Functions that no plan or state of algorithm 1 that c00ea34 served goes through, and why.
 NOT_PINNED = {
     "it only stores or loads": ["from_arrays", "as_arrays", "cost_digest", "segment"],
+    "it only checks an argument": ["batches_in"],
+    "it only compares algorithms": ["algorithms_may_differ", "is_slow_in_algorithm_1"],
     "only algorithm 2 calls it": ["checked_steps", "_hardest", "_nearest_count"],
     "c00ea34 raised instead": [
         "ListedSchedule",

@@ -12,7 +12,7 @@ ALWAYS = {"EVENBATCH_COMPILE": "always"}
 KEEPS_OBJECT_CODE = _machine_code.is_usable(launch.python)
 
 
-def with_empty_cache(program, folder):
+def with_own_cache(program, folder):
     settings = {"NUMBA_CACHE_DIR": str(folder), "EVENBATCH_COMPILE": "auto"}
     start = "import logging, sys, evenbatch, numpy as np; logging.basicConfig(level='INFO')\n"
     return launch.python("-c", start + program, env=settings)
@@ -73,12 +73,24 @@ def test_a_loop_of_small_plans_never_compiles(tmp_path):
         "    list(evenbatch.Plan(sizes, max_total=2048, num_replicas=8).batches())\n"
         "assert 'numba' not in sys.modules"
     )
-    assert "compiling" not in with_empty_cache(program, tmp_path).stderr
+    assert "compiling" not in with_own_cache(program, tmp_path).stderr
 
 
 def test_a_huge_plan_compiles_and_says_so(tmp_path):
     program = "next(evenbatch.Plan(np.ones(5_000_000, np.int8), batch_size=8).batches())"
-    assert "evenbatch: compiling" in with_empty_cache(program, tmp_path).stderr
+    assert "evenbatch: compiling" in with_own_cache(program, tmp_path).stderr
+
+
+def test_time_spent_interpreting_adds_up_over_processes(tmp_path):
+    def compiles_after(seconds):
+        program = (
+            "from evenbatch.planning.base import _jit; _jit.expect_work(100_000)\n"
+            f"_jit._budget.spend({seconds} * _jit._PATIENCE)\n"
+            "print(_jit._budget.allows_compiling(100))"
+        )
+        return with_own_cache(program, tmp_path).stdout.strip()
+
+    assert [compiles_after(0.4) for _ in range(3)] == ["False", "False", "True"]
 
 
 def test_kernels_compile_in_a_zip_archive(tmp_path):

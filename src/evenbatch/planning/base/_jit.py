@@ -23,13 +23,15 @@ from . import _compiler, _machine_code
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
 
-_LARGE_INPUT = 4096  # samples. Smaller plans' seconds do not add up, so a loop of them never waits.
-_HUGE_INPUT = 4_000_000  # samples. This many repay it at once,
+# Compile after interpreting for as many seconds as compiling takes. That is never more than twice
+# as slow as the best choice.
+_PATIENCE = 5.0
+# The seconds of plans with this many samples add up, over processes too. Those of smaller plans do
+# not, so that a loop of them never waits.
+_LARGE_INPUT = 4096
+_NOTED_EVERY = 0.25  # seconds of interpreting, for later processes to see
+_HUGE_INPUT = 4_000_000  # samples. This many repay the compiler at once,
 _HUGE_CALL = 250_000  # as do this many elements for a kernel that NumPy cannot stand in for.
-_PATIENCE = (
-    3.0  # seconds of interpreting one plan or all large ones, after which this process compiles
-)
-_REMEMBERED = 0.5  # seconds of that, after which the next process does
 _NUMPY_ELEMENTS = 64  # for fewer, a loop is quicker than NumPy
 _LINKING_INPUT, _LINKING_PATIENCE = 1_000, 0.02  # the same for linking, which takes milliseconds
 
@@ -53,7 +55,7 @@ class _Budget:
         if self._samples < _LARGE_INPUT and elements < _HUGE_CALL:
             return self._seconds_on_plan > _PATIENCE
         huge = self._samples >= _HUGE_INPUT or elements >= _HUGE_CALL
-        self._compiles_large |= huge or self._seconds_on_large > _PATIENCE or self._was_slow
+        self._compiles_large |= huge or self._seconds_on_large + self._earlier > _PATIENCE
         return self._compiles_large
 
     def spend(self, seconds: float) -> None:
@@ -62,13 +64,13 @@ class _Budget:
         if self._samples >= _LARGE_INPUT:
             before = self._seconds_on_large
             self._seconds_on_large += seconds
-            if before < _REMEMBERED <= self._seconds_on_large and not self._was_slow:
-                _machine_code.note_slow_run()
+            if self._seconds_on_large // _NOTED_EVERY > before // _NOTED_EVERY:
+                _machine_code.note_interpreted(self._earlier + self._seconds_on_large)
 
     @functools.cached_property
-    def _was_slow(self) -> bool:
-        """Whether an earlier process spent long interpreting, so that this is no single use."""
-        return _machine_code.had_slow_run()
+    def _earlier(self) -> float:
+        """The seconds that earlier processes spent on large plans."""
+        return _machine_code.interpreted_seconds()
 
 
 _budget = _Budget()
