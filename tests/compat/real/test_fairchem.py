@@ -45,7 +45,8 @@ def test_signatures(ours, theirs):
             (p.name, p.kind, p.default) for p in inspect.signature(function).parameters.values()
         ]
 
-    assert described(ours) == described(theirs)
+    algorithm = ("algorithm", inspect.Parameter.KEYWORD_ONLY, 1)
+    assert described(ours) == [*described(theirs), algorithm]
     restart = "set_epoch_and_start_iteration"
     assert described(getattr(ours, restart)) == described(getattr(theirs, restart))
 

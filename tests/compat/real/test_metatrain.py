@@ -21,7 +21,8 @@ MOLECULES = [atoms for atoms in g2 if set(atoms.symbols) <= set("HCNO") and len(
 def test_signatures(name):
     ours, theirs = (inspect.signature(getattr(m, name)).parameters for m in (metatrain, samplers))
     assert [(p.name, p.default) for p in ours.values()] == [
-        (p.name, p.default) for p in theirs.values()
+        *((p.name, p.default) for p in theirs.values()),
+        ("algorithm", 1),
     ]
 
 
