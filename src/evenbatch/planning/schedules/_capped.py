@@ -5,7 +5,7 @@ import warnings
 
 import numpy as np
 
-from ...support import PlanError
+from ...support import PlanError, count_of
 from ..base import Batches, Ints, ceil_div, derive, join, pinned
 from ..inputs import Problem, ProblemBounds
 from ..packing import Fitting, Tiling, dropped, fitted, stirred, tiling_of
@@ -52,12 +52,14 @@ class CappedSchedule:
             if found := self._attempts(problem.key(0), batches, drops, pinned.LAYOUT_ATTEMPTS):
                 if drops and options.remainder != "drop":
                     warnings.warn(
-                        f"This epoch's draws do not all fit its {steps:,} steps: left_out lists "
-                        "the rest. Pass algorithm=2, which leaves no draw out.",
+                        f"This epoch's draws do not fit its {count_of(steps, 'step')}: left_out "
+                        "lists the rest. Pass algorithm=2, which leaves no draw out.",
                         stacklevel=2,
                     )
                 return found
-        raise PlanError(f"No {steps:,} steps are found under {self._bounds.words()}.")
+        raise PlanError(
+            f"No plan of {count_of(steps, 'step')} is found under {self._bounds.words()}."
+        )
 
     def _first_layout(self) -> tuple[Tiling, Batches]:
         problem, bounds, options = self._problem, self._bounds, self._problem.options

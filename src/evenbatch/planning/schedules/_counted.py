@@ -4,7 +4,7 @@ import functools
 
 import numpy as np
 
-from ...support import PlanError
+from ...support import PlanError, count_of
 from ..base import (
     Batches,
     Ints,
@@ -165,7 +165,7 @@ def step_counts(samples: int, options: Options) -> Ints:
         if options.remainder == "error":
             raise PlanError(
                 f"An equal share of the {samples:,} samples for {options.rank_words()} is "
-                f"impossible: they need {steps:,} steps, which have "
+                f"impossible: they need {count_of(steps, 'step')}, with "
                 f"{steps * step_batches:,} batches. "
                 "Pass remainder='fill' (filler batches of weight 0) or 'uneven'."
             )

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ...support import PlanError
+from ...support import PlanError, count_of
 from ..base import Ints, ceil_div, derive, pinned, stable_order
 from ..inputs import WHOLE_CAP, Cost, Grouping, Problem, ProblemBounds
 from ._drawing import Draws
@@ -32,7 +32,8 @@ def _with_fillers(plan: PartPlanner, problem: Problem, steps: int) -> Schedule:
         return fewest
     if fewest.steps > steps or problem.options.remainder != "fill":
         raise PlanError(
-            f"An epoch's draws do not make {steps:,} steps under {ProblemBounds(problem).words()}. "
+            f"An epoch's draws do not make {count_of(steps, 'step')} under "
+            f"{ProblemBounds(problem).words()}. "
             + (
                 "Lower min_total, or raise num_samples."
                 if problem.options.min_total
