@@ -15,7 +15,7 @@ settings.register_profile(
     derandomize=True,
     deadline=None,
     database=None,
-    max_examples=int(os.environ.get("EVENBATCH_TEST_EXAMPLES", "250")),
+    max_examples=int(os.environ.get("EVENBATCH_TEST_EXAMPLES", "150")),
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")

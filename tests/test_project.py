@@ -2,6 +2,7 @@
 
 import re
 import shlex
+import shutil
 from pathlib import Path
 
 import ase.build
@@ -22,14 +23,20 @@ def run_commands(script):
             launch.python("-m", *shlex.split(line, comments=True), cwd=Path.cwd())
 
 
+@pytest.fixture(scope="module")
+def training_file(tmp_path_factory):
+    path = tmp_path_factory.mktemp("manual") / "train.extxyz"
+    ase.io.write(path, [ase.build.bulk("Cu") * (1 + n % 4, 1 + n % 5, 3) for n in range(400)])
+    return path
+
+
 @pytest.fixture
-def training_files(tmp_path, monkeypatch):
+def training_files(training_file, tmp_path, monkeypatch):
     """The files that the manual's commands name."""
     monkeypatch.chdir(tmp_path)
-    cells = [ase.build.bulk("Cu") * (1 + n % 4, 1 + n % 5, 3) for n in range(400)]
     (tmp_path / "train").mkdir()
-    for path in ("train.extxyz", "train/part.extxyz"):
-        ase.io.write(path, cells)
+    for folder in (".", "train"):
+        shutil.copy(training_file, folder)
 
 
 @pytest.mark.filterwarnings(

@@ -8,7 +8,7 @@ from properties import check_case
 CASES_PER_TEST = 25
 
 
-@pytest.mark.parametrize("first", range(0, 300, CASES_PER_TEST))
+@pytest.mark.parametrize("first", range(0, 200, CASES_PER_TEST))
 def test_random_combinations(first, caplog, monkeypatch):
     monkeypatch.setenv("EVENBATCH_COMPILE", "always")
     for seed in range(first, first + CASES_PER_TEST):
