@@ -57,6 +57,8 @@ def arguments(case, changes=None):
     for name in ("cost", "weights"):
         if isinstance(options.get(name), dict):
             options[name] = column(options[name]) / options[name].get("per", 1)
+    if "groups" in options:
+        options["groups"] = column(options["groups"])
     if isinstance(options.get("cost"), str):
         options["cost"] = COSTS.get(options["cost"], options["cost"])
     return sizes.get("size", sizes), options

@@ -20,13 +20,26 @@ def random_case(seed, counts=COUNTS):
         options["padded"] = True
         if pick.random() < 0.3:
             options["pad_to_multiple_of"] = pick.choice([2, 8])
-    options |= _cap(pick, sizes) if pick.random() < 0.6 else _count(pick, options)
+        if pick.random() < 0.25:
+            options["extra_padding"] = pick.choice([0, 0.02, 0.2])
+    mode = pick.random()
+    options |= _cap(pick, sizes) if mode < 0.65 else _count(pick, options)
+    cuts_steps = mode < 0.2
+    if cuts_steps:
+        options |= _steps_under_the_cap(pick, options)
+        options.pop("min_total", None)
+    if pick.random() < 0.12:
+        options["min_samples"] = pick.choice([2, 2, 3])
     if pick.random() < 0.3 or (len(names) > 1 and "max_total" not in options):
         functions = ["square", "root"] if len(names) == 1 else ["a", "b", "a squared"]
         options["cost"] = pick.choice([*functions, {**_spec(pick, count), "per": 3}])
-    if pick.random() < 0.25:
+    if pick.random() < 0.15:
+        options["groups"] = {**_spec(pick, count), "top": pick.choice([2, 3, 5]), "least": 0}
+    elif pick.random() < 0.3 and not cuts_steps:
         each = pick.choice([1, 3, 10, 40, 200, _parts(pick, count, 6)])
         options["chunks"] = [each, pick.choice([1, 1, 2, 3]), pick.choice([0, 0, 1, 2, 3])]
+        if options.get("padded") and not options.keys() & {"max_total", "window"}:
+            options["chunks"].append(pick.random() < 0.7)
     if pick.random() < 0.2:
         options |= _draws(pick, count)
     if pick.random() < 0.05:
@@ -74,6 +87,14 @@ def _count(pick, options):
     return count | ({"window": pick.choice([1, 2, 5, 64])} if pick.random() < 0.4 else {})
 
 
+def _steps_under_the_cap(pick, options):
+    single = {**options, "accumulation_steps": 1}
+    count = _count(pick, single)
+    each = count.pop("batch_size", 0) * options["num_replicas"]
+    remainder = options["remainder"].replace("uneven", "fill")
+    return {"global_batch_size": each, **count, "accumulation_steps": 1, "remainder": remainder}
+
+
 def _parts(pick, count, most):
     cuts = sorted(pick.randint(0, count) for _ in range(pick.randrange(most)))
     return [stop - start for start, stop in zip([0, *cuts], [*cuts, count], strict=True)]
@@ -108,6 +129,8 @@ def _restart(pick, options):
             },
         ]
     )
+    if "max_total" in options and "global_batch_size" in options:
+        changes["accumulation_steps"] = 1
     if pick.random() < 0.25:
         if "max_total" in options:
             factor = pick.choice([0.6, 1.5])
@@ -119,5 +142,5 @@ def _restart(pick, options):
     if pick.random() < 0.1:
         changes["remainder"] = pick.choice(["fill", "drop"])
     if "chunks" in options and pick.random() < 0.2:
-        changes["chunks"] = [*options["chunks"][:2], pick.randrange(4)]
+        changes["chunks"] = [*options["chunks"][:2], pick.randrange(4), *options["chunks"][3:]]
     return {"after": pick.choice([0, 0.2, 0.3, 0.5, 0.5, 0.8, 1]), "changes": changes}

@@ -32,7 +32,11 @@ def under_caps(sizes, batch, options):
 
 
 def in_bounds(sizes, batch, options):
-    if not len(batch) or len(batch) > (options.get("max_samples") or len(batch)):
+    if (
+        not options.get("min_samples", 1)
+        <= len(batch)
+        <= (options.get("max_samples") or len(batch))
+    ):
         return False
     if not under_caps(sizes, batch, options):
         return len(batch) == 1 and options.get("oversize") == "alone"

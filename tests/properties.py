@@ -17,6 +17,8 @@ from combinations import random_case
 from oracle import count_of, in_bounds, reads, under_caps
 
 from evenbatch import Plan, PlanError
+from evenbatch.sampler import cursor_of
+from evenbatch.serving import infos_of_pass
 
 EPOCHS = 5
 QUESTIONS = [
@@ -58,31 +60,69 @@ def may_be_refused(sizes, options):
     elif not (wanted * weights).any():
         return True
     lanes = options["num_replicas"] * options["accumulation_steps"]
-    apart = options.get("one_source_per_batch") and options["remainder"] == "uneven"
-    floor = any(options.get("min_total", {}).values())
+    apart = options.get("one_source_per_batch") or "groups" in options
+    apart = apart and options["remainder"] == "uneven"
+    floor = any(options.get("min_total", {}).values()) or "min_samples" in options
     too_few = options.get("global_batch_size", lanes) < lanes
     return floor or apart or too_few or options["remainder"] in ("drop", "error")
+
+
+def has_floor(options):
+    return "min_total" in options or "min_samples" in options
 
 
 def draws(options):
     return any(options.get(name) is not None for name in ("num_samples", "weights", "sources"))
 
 
-def check_steps(passes, sizes, options):
+def cuts_steps(options):
+    return "max_total" in options and "global_batch_size" in options
+
+
+def check_steps(passes, turns, sizes, options):
     """Hold each rank's pairs of weight and batch to the bounds, and return the real samples."""
-    lengths, micro = [len(mine) for mine in passes], options["accumulation_steps"]
+    lengths = [len(mine) for mine in passes]
     assert max(lengths) - min(lengths) <= (options["remainder"] == "uneven")
-    assert options["remainder"] == "uneven" or lengths[0] % micro == 0
+    assert options["remainder"] == "uneven" or lengths[0] == sum(turns)
     for weight, batch in itertools.chain(*passes):
         assert in_bounds(sizes, batch, options), batch
         assert len(batch) <= options.get("batch_size", len(batch))
-        assert weight > 0 or options["remainder"] == "fill"
+        assert weight > 0 or options["remainder"] == "fill" or cuts_steps(options)
+    labels = [options["groups"]] if "groups" in options else []
     if options.get("one_source_per_batch"):
-        source = np.repeat(np.arange(len(options["sources"])), options["sources"])
-        for first in range(0, max(lengths), micro):
-            step = [i for mine in passes for _, batch in mine[first : first + micro] for i in batch]
-            assert len(set(source[step])) == 1
+        labels.append(np.repeat(np.arange(len(options["sources"])), options["sources"]))
+    for step in in_steps(passes, turns):
+        assert 0 < len(real_samples(step)) <= options.get("global_batch_size", np.inf)
+        held = [i for mine in step for _, batch in mine for i in batch]
+        assert all(len(set(label[held])) == 1 for label in labels)
     return real_samples(passes)
+
+
+def in_steps(passes, turns):
+    edges = itertools.pairwise(np.cumsum([0, *turns]))
+    return [[mine[start:stop] for mine in passes] for start, stop in edges]
+
+
+def passes_of(plan, options, epoch):
+    return [
+        list(zip(plan.loss_weights(epoch, rank), plan.batches(epoch, rank), strict=True))
+        for rank in range(options["num_replicas"])
+    ]
+
+
+def check_steps_are_those_without_the_cap(plan, sizes, options, epoch):
+    caps = ("max_total", "max_samples", "oversize")
+    uncapped = {name: value for name, value in options.items() if name not in caps}
+    if options.get("oversize") == "skip" or (isinstance(sizes, dict) and "cost" not in options):
+        return
+    ours, theirs = (
+        [
+            sorted(real_samples(s))
+            for s in in_steps(passes_of(p, options, epoch), p.batches_per_step(epoch))
+        ]
+        for p in (plan, Plan(sizes, **uncapped))
+    )
+    assert ours == theirs
 
 
 def real_samples(passes):
@@ -98,29 +138,31 @@ def check_epochs(plan, sizes, options, heard):
     ]
     seen = np.zeros(count, int)
     for epoch in [*range(EPOCHS), 10**9 + 7]:
-        passes = [
-            list(zip(plan.loss_weights(epoch, rank), plan.batches(epoch, rank), strict=True))
-            for rank in range(options["num_replicas"])
-        ]
-        real, left_out = check_steps(passes, sizes, options), plan.left_out(epoch).tolist()
-        lengths.add(tuple(map(len, passes)))
-        assert -(-len(passes[0]) // options["accumulation_steps"]) == plan.num_steps
+        passes, turns = passes_of(plan, options, epoch), plan.batches_per_step(epoch)
+        real, left_out = check_steps(passes, turns, sizes, options), plan.left_out(epoch).tolist()
+        lengths.add(len(turns) if cuts_steps(options) else tuple(map(len, passes)))
+        assert len(turns) == plan.num_steps
         assert options["remainder"] == "drop" or left_out == skipped
         stats = plan.stats(epoch)
         assert stats.fillers == sum(not weight for weight, _ in itertools.chain(*passes))
         assert stats.lower_bound <= stats.steps == plan.num_steps
         said = " ".join(str(warning.message) for warning in heard)
+        if "repeats epoch 0" in said:
+            assert "min_samples" in options and cuts_steps(options)
+            continue
+        if cuts_steps(options) and epoch < 2:
+            check_steps_are_those_without_the_cap(plan, sizes, options, epoch)
         if draws(options):
             drawn = real + [i for i in left_out if i not in skipped]
             assert len(drawn) == options.get("num_samples", len(drawn))
             seen += np.bincount(drawn, minlength=count)
             if "exchanged" in said:
-                assert "min_total" in options or options["remainder"] == "uneven", said
+                assert has_floor(options) or options["remainder"] == "uneven", said
             elif epoch < EPOCHS and options.get("shuffle", True):
                 check_laps(seen, skipped, options)
         else:
             assert sorted(real + left_out) == list(range(count))
-            if "chunks" in options and "min_total" not in options:
+            if "chunks" in options and not has_floor(options):
                 assert "chunks are ignored" not in said or options["remainder"] == "error"
                 if "chunks are ignored" not in said:
                     check_reads(passes, count, options["chunks"])
@@ -135,6 +177,7 @@ def check_laps(seen, skipped, options):
     elif "weights" in options:
         source = options["weights"]
         assert not seen[source == 0].any()
+    source = source * 1000 + options.get("groups", 0)
     seen, source = np.delete(seen, skipped), np.delete(source, skipped)
     assert all(np.ptp(seen[source == one]) <= 1 for one in set(source))
 
@@ -145,6 +188,11 @@ def check_reads(passes, count, chunks):
         counts = np.diff(np.arange(0, count, counts), append=count)
     real = [[batch for weight, batch in mine if weight] for mine in passes]
     assert reads(real, counts, chunks) < len(counts) + len(real) * max(chunks.loader_workers, 1)
+
+
+def infos_of(sampler):
+    """Of the pass that the sampler has just served."""
+    return [info for _, info in infos_of_pass(cursor_of(sampler), "step", False)]
 
 
 def check_restarts(case):
@@ -162,19 +210,20 @@ def check_restarts(case):
             assert "This release plans" not in str(refusal)
             return
         passes = [list(zip(s.loss_weights(), s, strict=True)) for s in samplers]
-        real, left_out = check_steps(passes, sizes, options), samplers[0].left_out().tolist()
+        ends = np.flatnonzero([info.ends_step for info in infos_of(samplers[0])])
+        turns, left_out = np.diff(ends, prepend=-1), samplers[0].left_out().tolist()
+        real = check_steps(passes, turns, sizes, options)
         everything = collections.Counter(trained + real + left_out)
         if trained and not finished:
             assert everything == owed
         owed = everything
         if number < len(case["restarts"]):
-            micro = options["accumulation_steps"]
-            total = -(-len(passes[0]) // micro)
+            total = len(turns)
             steps = int(case["restarts"][number]["after"] * total)
             states = [sampler.state_dict(sampler.start_step + steps) for sampler in samplers]
             assert all(other == states[0] for other in states)
             state, finished = states[0], total == 0
-            trained += real_samples([mine[: steps * micro] for mine in passes])
+            trained += real_samples([mine[: sum(turns[:steps])] for mine in passes])
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ from .serving import (
     Phase,
     Position,
     Predictions,
+    infos_of_pass,
     lightning,
     lightning_trainer,
 )
@@ -96,9 +97,22 @@ class WeightedLoader:
         self.batch_sampler.set_epoch(epoch, start_step)
 
     def __len__(self) -> int:
-        return len(self.batch_sampler)
+        sampler = self.batch_sampler
+        return sampler.plan.num_steps if self._trainer_of_whole_steps() else len(sampler)
 
     def __iter__(self) -> Iterator[tuple[Any, BatchInfo]]:
+        if trainer := self._trainer_of_whole_steps():
+            return lightning.in_whole_steps(trainer, self._pairs())  # type: ignore[return-value]
+        return self._pairs()
+
+    def _trainer_of_whole_steps(self) -> Any:
+        """Lightning's trainer, if it trains on this loader and steps differ in their batches."""
+        if not cursor_of(self.batch_sampler).plan_so_far.options.cuts_steps:
+            return None
+        trainer = lightning_trainer()
+        return trainer if lightning.trains_on(trainer, self) else None
+
+    def _pairs(self) -> Iterator[tuple[Any, BatchInfo]]:
         # Being a generator, this starts the workers only once frameworks have set the epoch.
         sampler, infos, self._handed_out = self.batch_sampler, None, None
         cursor = cursor_of(sampler)
@@ -119,8 +133,7 @@ class WeightedLoader:
 
     def state_dict(self) -> dict[str, Any]:
         """The sampler's state after the batches handed out so far. Save it after a whole step."""
-        cursor, handed_out = cursor_of(self.batch_sampler), self._handed_out
-        cursor.rank()
+        cursor, handed_out = cursor_of(self.batch_sampler).settled(), self._handed_out
         position = cursor.position
         if handed_out and handed_out.position is position:
             return cursor.state_at(*handed_out)
@@ -133,12 +146,15 @@ class WeightedLoader:
         cursor = cursor_of(self.batch_sampler)
         plan, position = cursor.loaded(state)
         trainer = lightning_trainer()
-        fit = lightning.is_loading_fit_state(trainer, self)
+        fit = lightning.trains_on(trainer, self)
         # Lightning's count of batches holds where the steps and the accumulation are the same.
         epoch_plan, stored = position.epoch_plan, state["legs"]
         changed = state["fingerprint"] != plan.fingerprint
         if changed and not epoch_plan.earlier and epoch_plan.unplanned is None and len(stored) == 1:
-            changed = stored[0]["options"]["accumulation_steps"] != position.accumulation_steps
+            changed = stored[0]["options"]["accumulation_steps"] != plan.options.accumulation_steps
+        elif changed and plan.options.cuts_steps:  # Lightning counts steps then
+            accumulated = stored[-1]["options"]["accumulation_steps"] > 1
+            changed = accumulated or epoch_plan.last_step != plan.num_steps
         if fit and changed and not lightning.moves_batch_count(trainer):
             raise PlanError(
                 "The checkpoint is from other ranks or options, so Lightning would end the epoch "
@@ -152,25 +168,10 @@ class WeightedLoader:
 
     def _infos(self) -> Iterator[BatchInfo]:
         cursor = cursor_of(self.batch_sampler)
-        position, problem = cursor.position, cursor.plan.problem
-        epoch_plan, start = position.epoch_plan, position.start
-        micro = problem.options.accumulation_steps
-        units = ("samples", *problem.samples.names)
-        weights = {
-            unit: cursor.loss_weights(position, unit, self._over, self._across_ranks)
-            for unit in units
-        }
-        for number, indices in enumerate(cursor.batches(position)):
-            own = {unit: float(values[number]) for unit, values in weights.items()}
-            step, into_step = divmod(start + number, micro)
-            last = into_step == micro - 1 or number == len(weights["samples"]) - 1
-            finished = last and step == epoch_plan.last_step - 1
-            self._handed_out = _HandedOut(position, start + number + 1, finished)
-            info = BatchInfo(
-                indices.tolist(), own, not own["samples"], epoch_plan.epoch, step, last
-            )
-            sizes = problem.samples.sizes[:, problem.samples.classes_of(indices)]
-            info.sizes = dict(zip(problem.samples.names, sizes.tolist(), strict=True))
+        position = cursor.position
+        for after, info in infos_of_pass(cursor, self._over, self._across_ranks):
+            finished = info.ends_step and info.step == position.epoch_plan.last_step - 1
+            self._handed_out = _HandedOut(position, after, finished)
             yield info
 
 

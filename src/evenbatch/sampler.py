@@ -102,7 +102,7 @@ class DistributedBatchSampler(Sampler[list[int]]):
             self._plan = dataset_or_sizes
         self._cursor = Cursor(view_of(self._plan), ranks, provenance)
         if ranks.settled:
-            self._cursor.rank()
+            self._cursor.settled()
 
     @property
     def plan(self) -> Plan:
@@ -129,8 +129,7 @@ class DistributedBatchSampler(Sampler[list[int]]):
     @property
     def start_step(self) -> int:
         """The optimiser step at which the pass under way began, or else the next will."""
-        position = self._cursor.in_force()
-        return position.start // position.accumulation_steps
+        return self._cursor.in_force().start_step
 
     @property
     def sampler(self) -> "DistributedBatchSampler":
@@ -138,7 +137,7 @@ class DistributedBatchSampler(Sampler[list[int]]):
         return self
 
     def __len__(self) -> int:
-        """This rank's batches in a whole epoch, also after a resume."""
+        """This rank's batches in the whole of the current epoch, also after a resume."""
         self._refuse_second_sharding()
         return self._cursor.length()
 
@@ -163,13 +162,13 @@ class DistributedBatchSampler(Sampler[list[int]]):
         across_ranks: bool = False,
     ) -> NDArray[np.float64]:
         """`Plan.loss_weights` for the batches of this pass: after a resume, for those left."""
-        cursor = self._settled()
+        cursor = self._cursor.settled()
         position = cursor.next_pass() if cursor.position.renewed else cursor.position
         return cursor.loss_weights(position, unit, over, across_ranks)
 
     def left_out(self) -> NDArray[np.int64]:
         """`Plan.left_out` for this epoch. After a resume, it has what the new options leave out."""
-        return self._settled().position.epoch_plan.left_out()
+        return self._cursor.settled().position.epoch_plan.left_out()
 
     def state_dict(self, steps_done: int | None = None) -> dict[str, Any]:
         """The position as plain JSON data, which any rank can load.
@@ -178,7 +177,7 @@ class DistributedBatchSampler(Sampler[list[int]]):
         optimiser steps finished in this epoch, those before a resume included. torchdata's
         `StatefulDataLoader` does not need it.
         """
-        cursor = self._settled()
+        cursor = self._cursor.settled()
         position = cursor.in_force()
         if steps_done is None:
             return cursor.state_at(position, position.drawn, position.phase is Phase.EXHAUSTED)
@@ -207,7 +206,7 @@ class DistributedBatchSampler(Sampler[list[int]]):
         This is the only method that communicates: call it on all processes of `process_group`,
         by default all of the job's.
         """
-        cursor = self._settled()
+        cursor = self._cursor.settled()
         facts = {**described_problem(cursor.plan.problem), **cursor.plan.options.as_data()}
         facts |= {"epoch": self.epoch, "position": cursor.position.start}
         check_agreement(facts, self.rank, process_group)
@@ -222,11 +221,6 @@ class DistributedBatchSampler(Sampler[list[int]]):
         data = state.get("_cursor") or position_data(state, plan.options.accumulation_steps)
         vars(self).update({name: state[name] for name in state if name not in _OLD_ATTRIBUTES})
         self._cursor = Cursor.from_data(plan, data)
-
-    def _settled(self) -> Cursor:
-        """The cursor, once it is on the plan for the true number of ranks."""
-        self._cursor.rank()
-        return self._cursor
 
     def _refuse_second_sharding(self) -> None:
         if (shards := sharding_caller()) and self.num_replicas > 1:

@@ -11,10 +11,19 @@ import numpy as np
 
 from ..planning import MODES, Chunks, Options, Plan, view_of
 from ..report import Survey, html, text
-from ..sizes import columns_in, describe, described_sizes, export_fairchem, joined, scanned, shown
+from ..sizes import (
+    columns_in,
+    describe,
+    described_sizes,
+    export_fairchem,
+    joined,
+    scanned,
+    shown,
+    text_lines,
+)
 from ..support import PlanError, writing
 
-_OF_CHUNKS = ("in_memory", "loader_workers")
+_OF_CHUNKS = ("in_memory", "loader_workers", "short_batches")
 _READING = (
     "measure",
     "cutoff",
@@ -54,6 +63,7 @@ def plan(arguments: argparse.Namespace) -> None:
     planned = Plan(
         sizes,
         cost=_cost(arguments.cost, arguments.cost_power, sizes),
+        groups=arguments.groups and _labels(Path(arguments.groups)),
         weights=arguments.weights,
         sources=counts if mixes else None,
         drop_last=arguments.drop_last,
@@ -157,6 +167,15 @@ def _bound(flag: str, values: list[str]) -> Any:
     if len(bounds) < len(values) or ("" in bounds and len(bounds) > 1):
         raise PlanError(f"Give {flag} once, or once for each size as NAME=NUMBER.")
     return bounds.get("", bounds)
+
+
+def _labels(path: Path) -> Any:
+    if path.suffix.lower() != ".npy":
+        return [label for line in text_lines(path) if (label := line.strip())]
+    try:
+        return np.load(path)
+    except (ValueError, EOFError) as error:
+        raise PlanError(f"{path} is no whole array of numbers or texts: {error}") from error
 
 
 def _cost(cost: str | None, power: float | None, sizes: Any) -> Any:

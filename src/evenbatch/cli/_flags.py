@@ -94,7 +94,7 @@ def _add_reading_options(parser: argparse.ArgumentParser) -> None:
 
 
 def _add_plan_options(parser: argparse.ArgumentParser) -> None:
-    modes = parser.add_argument_group("mode (give one)")
+    modes = parser.add_argument_group("mode (give one, or --global-batch-size and --max-total)")
     others = parser.add_argument_group("plan options")
     for name, option in Options.declared().items():
         flags = option.flags or ("--" + name.replace("_", "-"),)
@@ -105,6 +105,7 @@ def _add_plan_options(parser: argparse.ArgumentParser) -> None:
     add("--cost", metavar="NAME|FILE", help="balance on this size, or on the costs in a .npy file")
     add("--cost-power", type=float, metavar="P", help="balance on the size to this power")
     add("--samples-per-chunk", type=int, metavar="N", help="samples lie in files of this many")
+    add("--groups", metavar="FILE", help="a label for each sample: a .npy file, or one a line")
     add("--weights", type=float, nargs="+", metavar="W", help="mix the sources: a weight for each")
 
 
@@ -117,4 +118,6 @@ def _parsing(option: Declared) -> dict[str, Any]:
         }
     if option.takes is dict:
         return {"action": "append", "metavar": "[NAME=]N"}
+    if option.takes is float:
+        return {"type": float, "metavar": "SHARE"}
     return {"type": int, "metavar": "N"} if option.takes is int else {"choices": option.takes}

@@ -81,7 +81,8 @@ class LenMatchBatchSampler(Sampler[list[int]]):
     `sampler` gives the dataset, the seed, `num_samples` and the epoch; its order is not used.
     Events are sorted exactly and with no process pool, so `num_workers`, `bucket_width`,
     `chunks_per_segment` and `multiprocessing_context` have no effect. Set `loader_workers` to the
-    DataLoader's `num_workers`, so that each worker gets its own files.
+    DataLoader's `num_workers`, so that each worker gets its own files. With `algorithm=2` and no
+    `drop_last`, the longest events in memory may form a short batch, which pads much less.
     """
 
     sampler: Any
@@ -125,8 +126,9 @@ class LenMatchBatchSampler(Sampler[list[int]]):
             sizes = sizes_of(dataset, atoms_in, workers=1)
         counts = chunk_sizes(dataset)
         held = getattr(dataset, "_cache_size", 1)
+        short = known_algorithm(algorithm) > 1 and not drop_last
         options = _shared_options(
-            sampler, dataset, Chunks(counts, held, loader_workers) if counts else None
+            sampler, dataset, Chunks(counts, held, loader_workers, short) if counts else None
         )
         self._batches = Lenient(
             single_size(sizes),

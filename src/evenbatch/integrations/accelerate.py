@@ -1,14 +1,15 @@
 """Hugging Face Accelerate."""
 
+from collections.abc import Iterator
 from typing import Any, Literal, cast
 
 import accelerate
 from accelerate.data_loader import prepare_data_loader
 from torch.utils.data import DataLoader
 
-from ..loader import WeightedLoader
+from ..loader import BatchInfo, WeightedLoader
 from ..sampler import cursor_of
-from ..support import check_version
+from ..support import PlanError, check_version
 
 check_version("accelerate", accelerate)
 
@@ -23,12 +24,42 @@ def prepare(
     The result yields `(batch, BatchInfo)` on the right device, and `accelerator.save_state` and
     `load_state` include its position. Under a device mesh, the processes of one model replica get
     the same batches. `options` are `WeightedLoader`'s.
+
+    With `global_batch_size` and `max_total` together, it also tells `accelerator.accumulate`, the
+    prepared optimiser and the prepared scheduler where each step ends.
     """
     weighted = WeightedLoader(unshared(accelerator, loader), over, **options)
+    if cursor_of(weighted.batch_sampler).plan_so_far.options.cuts_steps:
+        weighted = _SteppingLoader(accelerator, weighted.loader, over, **options)
     if _mesh_of(accelerator) is not None:
         cursor_of(weighted.batch_sampler).ranks.follow(*data_parallel_ranks(accelerator))
     accelerator.register_for_checkpointing(weighted)
     return weighted
+
+
+class _SteppingLoader(WeightedLoader):
+    """Accelerate would end a step after a fixed number of batches."""
+
+    def __init__(self, accelerator: Any, *arguments: Any, **options: Any) -> None:
+        if accelerator.gradient_accumulation_steps != 1:
+            raise PlanError(
+                "With global_batch_size and max_total together, the cap decides how many batches "
+                "a step takes. Leave the Accelerator's gradient_accumulation_steps at 1."
+            )
+        super().__init__(*arguments, **options)
+        self._accelerator = accelerator
+
+    def __iter__(self) -> Iterator[tuple[Any, BatchInfo]]:
+        accelerator = self._accelerator
+        # `accumulate` calls this method to set sync_gradients from its own count.
+        vars(accelerator)["_do_sync"] = lambda *_: None
+        try:
+            for batch, info in super().__iter__():
+                accelerator.sync_gradients = info.ends_step
+                yield batch, info
+        finally:
+            vars(accelerator).pop("_do_sync", None)
+            accelerator.sync_gradients = True
 
 
 def unshared(accelerator: Any, loader: Any) -> Any:

@@ -48,8 +48,10 @@ class ElasticResume(Callback):
         if not isinstance(loader, WeightedLoader):
             raise PlanError("ElasticResume needs the training loader to be a WeightedLoader.")
         sampler, progress = loader.batch_sampler, trainer.fit_loop.epoch_loop.batch_progress
-        left = len(sampler.loss_weights())
         position = cursor_of(sampler).position
+        left = position.epoch_plan.last_step - position.start_step
+        if not position.epoch_plan.plan.options.cuts_steps:  # or Lightning counts whole steps
+            left = len(sampler.loss_weights())
         if not position.start and not position.epoch_plan.earlier:
             return
         if left > len(loader):

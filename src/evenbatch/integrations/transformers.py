@@ -6,24 +6,27 @@ import copy
 import functools
 import itertools
 import json
-from collections.abc import Iterator, Mapping
+import math
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import transformers
 from torch.utils.data import DataLoader
 from transformers import Trainer, TrainerCallback
+from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_utils import get_last_checkpoint
 
-from ..planning import PLAIN, EpochPlan, Options
+from ..planning import PLAIN, EpochPlan
 from ..sampler import DistributedBatchSampler, cursor_of
-from ..serving import PaddingWatch, Position
+from ..serving import BatchInfo, PaddingWatch, Position, infos_of_pass
 from ..serving import spot_check as _spot_check
 from ..sizes import random_state_kept
 from ..support import PlanError, check_version
 from . import _reduction
 from ._reduction import COUNTED, LABELS, SAMPLES, SHIFTED_LABELS, SUM
+from ._trainer_steps import Restart, TrainerBatches, WholeStep
 from .accelerate import data_parallel_ranks, unshared
 
 check_version("transformers", transformers)
@@ -40,14 +43,6 @@ _KEPT = (
     "worker_init_fn",
     "multiprocessing_context",
 )
-
-
-class _Planned(NamedTuple):
-    """One of this rank's batches of an epoch. `weight` is for a unit that the plan knows."""
-
-    indices: Any
-    real: bool
-    weight: float
 
 
 class EvenBatchTrainer(Trainer):
@@ -80,12 +75,15 @@ class EvenBatchTrainer(Trainer):
         self._sampler: DistributedBatchSampler | None = None
         self._loader: Any = None
         self._unit: str | None = None  # that losses are weighted by, once it is known
-        self._epoch_batches: tuple[int, list[_Planned]] = (-1, [])
+        self._restart: Restart | None = None
+        self._pass: tuple[Any, Iterator[tuple[int, BatchInfo]]] | None = None
+        self._steps_done = 0  # in the epoch under way
         self._step_weights: collections.deque[float] = collections.deque()
-        self.add_callback(_SavePosition(self))  # type: ignore[no-untyped-call,unused-ignore]
+        self.add_callback(_SavePosition(self._stored_position))  # type: ignore[no-untyped-call,unused-ignore]
 
     @property
     def batch_sampler(self) -> DistributedBatchSampler:
+        """The sampler of the training batches."""
         if self._sampler is None:
             seed = self.args.seed if self.args.data_seed is None else self.args.data_seed
             options = {"seed": seed, **self._batching}
@@ -94,6 +92,12 @@ class EvenBatchTrainer(Trainer):
                     "Set gradient_accumulation_steps, not batching's accumulation_steps."
                 )
             options["accumulation_steps"] = self.args.gradient_accumulation_steps
+            both = options.get("global_batch_size") and options.get("max_total")
+            if both and options["accumulation_steps"] > 1:
+                raise PlanError(
+                    "With global_batch_size and max_total together, the cap decides how many "
+                    "batches a step takes. Leave gradient_accumulation_steps at 1."
+                )
             if not options.keys() & {"num_replicas", "rank", "process_group"}:
                 options["num_replicas"], options["rank"] = data_parallel_ranks(self.accelerator)
             stored = getattr(self.train_dataset, "column_names", None) or ()
@@ -114,9 +118,8 @@ class EvenBatchTrainer(Trainer):
         folder = resume_from_checkpoint
         if folder is True:
             folder = get_last_checkpoint(self.args.output_dir)  # type: ignore[no-untyped-call,unused-ignore]
-        if folder:
-            self._check_resumable(Path(folder) / _STATE_FILE)
-        self._unit, self._epoch_batches = None, (-1, [])
+        self._restart = self._restart_from(Path(folder)) if folder else None
+        self._unit = self._pass = None
         return super().train(resume_from_checkpoint, *args, **kwargs)
 
     def get_train_dataloader(self) -> Any:
@@ -124,7 +127,9 @@ class EvenBatchTrainer(Trainer):
         usual, sampler = super().get_train_dataloader(), self.batch_sampler
         _spot_check.check_length(cursor_of(sampler).plan.problem.samples, usual.dataset)
         kept = {name: getattr(usual, name) for name in _KEPT}
-        self._loader = DataLoader(usual.dataset, batch_sampler=sampler, **kept)
+        self._loader = DataLoader(
+            usual.dataset, batch_sampler=TrainerBatches(sampler, self._restart), **kept
+        )
         return unshared(self.accelerator, self._loader)
 
     def get_batch_samples(
@@ -140,31 +145,67 @@ class EvenBatchTrainer(Trainer):
 
         unit = self._unit = self._unit or self._tried_unit(counted)
         sampler = self.batch_sampler
-        with _set(self.args, average_tokens_across_devices=False):
-            batches, _ = super().get_batch_samples(epoch_iterator, num_batches, *args, **kwargs)
-        planned = self._planned(unit)[: len(batches)]
-        for mine, batch in zip(planned, batches, strict=True):
-            if self._spot_check:
-                self._padding_watch.check(cursor_of(sampler).plan.problem, mine.indices, batch)
-        weights = [mine.weight for mine in planned]
+        batches, planned = self._next_step(epoch_iterator)
+        if not batches:
+            return [], None
+        names = cursor_of(sampler).plan.samples.names
+        name = names[0] if unit == PLAIN and PLAIN not in names else unit
+        weights = [0.0 if mine.filler else float(sampler.num_replicas) for mine in planned]
+        if unit not in (COUNTED, SUM, LABELS, SHIFTED_LABELS):
+            weights = [mine.weights[name] for mine in planned]
         count: Any = None
         if unit == COUNTED:
-            real = list(itertools.compress(batches, (mine.real for mine in planned)))
+            real = list(itertools.compress(batches, (not mine.filler for mine in planned)))
             count = torch.tensor(
                 max(self._over_replicas(counted(real) or 0), 1), device=self.args.device
             )
         elif unit in (LABELS, SHIFTED_LABELS):
             labels = [
-                _reduction.count_in(b, unit) * m.real for m, b in zip(planned, batches, strict=True)
+                _reduction.count_in(b, unit) * (not m.filler)
+                for m, b in zip(planned, batches, strict=True)
             ]
             total = max(self._over_replicas(sum(labels)), 1)
             weights = [sampler.num_replicas * mine / total for mine in labels]
         elif self.compute_loss_func is not None:
             count = counted(batches)  # which it is handed, and does not use
         self._step_weights = collections.deque(weights)
+        if cursor_of(sampler).plan.options.cuts_steps:
+            return [WholeStep(batches, getattr(self.model, "main_input_name", "input_ids"))], count
         return batches, count
 
+    def _next_step(self, iterator: Iterator[Any]) -> tuple[list[Any], list[BatchInfo]]:
+        """This rank's batches of the coming step, and what each is."""
+        cursor, batches, infos = cursor_of(self.batch_sampler), [], []
+        for batch in iterator:
+            # Only with its first batch is it certain where a pass has begun.
+            if self._pass is None or self._pass[0] is not iterator:
+                self._pass = iterator, infos_of_pass(cursor, "step", False)
+            info = next(self._pass[1])[1]
+            if self._spot_check:
+                self._padding_watch.check(cursor.plan.problem, info.indices, batch)
+            batches.append(batch)
+            infos.append(info)
+            if info.ends_step:
+                self._steps_done = info.step + 1
+                break
+        return batches, infos
+
     def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> Any:
+        if not isinstance(inputs, WholeStep):
+            return self._backward(model, inputs, num_items_in_batch)
+        accelerator, losses = self.accelerator, []
+        # DeepSpeed goes by sync_gradients alone, and refuses no_sync.
+        deferred = not self.is_deepspeed_enabled and not self._syncs_each_batch()
+        for left, batch in zip(range(len(inputs.batches))[::-1], inputs.batches, strict=True):
+            accelerator.sync_gradients = not left
+            with accelerator.no_sync(model) if left and deferred else contextlib.nullcontext():
+                losses.append(self._backward(model, batch, num_items_in_batch))
+        return sum(losses)
+
+    def _syncs_each_batch(self) -> bool:
+        return bool(self.accelerator.gradient_state.plugin_kwargs.get("sync_each_batch"))
+
+    def _backward(self, model: Any, inputs: Any, num_items_in_batch: Any) -> Any:
         if not self._step_weights:
             return super().training_step(model, inputs, num_items_in_batch)
         weight, compute_loss = self._step_weights.popleft(), self.compute_loss
@@ -185,21 +226,6 @@ class EvenBatchTrainer(Trainer):
         """Without the Trainer's factor for the ranks, which the weights have."""
         with _set(self.args, average_tokens_across_devices=False):
             return self.compute_loss(model, inputs, num_items_in_batch=count)
-
-    def _planned(self, unit: str) -> list[_Planned]:
-        """This rank's batches of the coming step."""
-        sampler = self.batch_sampler
-        plan, rank = sampler.plan, sampler.rank
-        epoch, step = divmod(self.state.global_step, plan.num_steps)
-        if self._epoch_batches[0] != epoch:
-            real = plan.loss_weights(epoch, rank) > 0
-            weights = real * float(sampler.num_replicas)
-            if unit not in (COUNTED, SUM, LABELS, SHIFTED_LABELS):
-                weights = plan.loss_weights(epoch, rank, unit, "step")
-            rows = zip(plan.batches(epoch, rank), real.tolist(), weights.tolist(), strict=True)
-            self._epoch_batches = epoch, [_Planned(*row) for row in rows]
-        each = self.args.gradient_accumulation_steps
-        return self._epoch_batches[1][step * each : (step + 1) * each]
 
     def _over_replicas(self, count: int) -> int:
         """The processes of one replica hold the same batches, so they count once."""
@@ -251,29 +277,59 @@ class EvenBatchTrainer(Trainer):
             )
         return unit
 
-    def _check_resumable(self, path: Path) -> None:
-        """The Trainer finds its place from its step count alone, so the steps must be the same."""
-        fix = (
-            "Resume with the same options and ranks × accumulation, or train anew from the weights."
-        )
+    def _restart_from(self, folder: Path) -> Restart:
+        path = folder / _STATE_FILE
         if self.args.ignore_data_skip or not path.is_file():
             fact = "ignore_data_skip is set" if path.is_file() else f"{path} is missing"
-            raise PlanError(f"The position in the epoch would be lost: {fact}. {fix}")
-        sampler, state = self.batch_sampler, json.loads(path.read_text())
-        plan, position = cursor_of(sampler).loaded(state)
-        then, now = Options.from_data(state["legs"][0]["options"]), plan.options
-        if then.algorithm != now.algorithm and plan.depends_on_algorithm(state["epoch"]):
             raise PlanError(
-                f"{path.parent} is from algorithm {then.algorithm}, which has other steps. Remove "
-                "algorithm from batching: the checkpoint brings its own."
+                f"The position in the epoch would be lost: {fact}. Resume from a checkpoint of "
+                "EvenBatchTrainer without ignore_data_skip, or train anew from the weights."
             )
-        then = then.with_algorithm(now.algorithm)
-        if not then.is_traded_for(now) or (now.in_memory and then != now):
-            raise PlanError(f"{path.parent} has other steps than this run. {fix}")
-        # The Trainer skips to its step by itself.
-        cursor_of(sampler).go_to(
-            plan, Position.at(EpochPlan.ordinary(plan, position.epoch_plan.epoch))
-        )
+        cursor = cursor_of(self.batch_sampler)
+        global_step = json.loads((folder / TRAINER_STATE_NAME).read_text())["global_step"]
+        restart = Restart(*cursor.loaded(json.loads(path.read_text())), global_step)
+        if not restart.is_in_step and not hasattr(Trainer, "_run_epoch"):
+            raise PlanError(
+                f"{folder} has other steps than this run, and transformers "
+                f"{transformers.__version__} finds its place from the step count alone. Resume "
+                "with the same options and ranks × accumulation, or upgrade transformers."
+            )
+        plan = restart.plan
+        cursor.go_to(plan, Position.at(EpochPlan.ordinary(plan, restart.place[0])))
+        return restart
+
+    # After a restart under other options, the epochs so far had other lengths than the Trainer
+    # assumes. These three methods correct its total, its place and the length of that epoch.
+
+    def set_initial_training_values(self, args: Any, *arguments: Any, **kwargs: Any) -> Any:
+        values = super().set_initial_training_values(args, *arguments, **kwargs)
+        if (restart := self._restart) is None or restart.is_in_step:
+            return values
+        epochs, *others, max_steps = values
+        begun, each = restart.position.epoch_plan.epoch + 1, restart.plan.num_steps
+        at_its_end = restart.global_step + restart.steps_left
+        if args.max_steps > 0:
+            epochs = begun + math.ceil((max_steps - at_its_end) / each)
+        else:
+            max_steps = at_its_end + math.ceil((args.num_train_epochs - begun) * each)
+        return max(epochs, begun), *others, max_steps
+
+    def _init_training_state(self, *arguments: Any, **kwargs: Any) -> Any:
+        place = super()._init_training_state(*arguments, **kwargs)
+        if self._restart is None:
+            return place
+        epoch, step = self._restart.place
+        return epoch, step * self.args.gradient_accumulation_steps
+
+    def _run_epoch(self, **arguments: Any) -> Any:  # type: ignore[override]
+        position = self._restart and self._restart.position
+        if position and position.epoch_plan.epoch == arguments["epoch"]:
+            steps = arguments["num_update_steps_per_epoch"] = position.epoch_plan.last_step
+            arguments["steps_in_epoch"] = steps * self.args.gradient_accumulation_steps
+        return super()._run_epoch(**arguments)
+
+    def _stored_position(self) -> str:
+        return json.dumps(self.batch_sampler.state_dict(self._steps_done))
 
 
 def _seen_and_collated(collate: Any, samples: list[Any]) -> Any:
@@ -309,12 +365,10 @@ def _set(owner: Any, **values: Any) -> Iterator[None]:
 
 
 class _SavePosition(TrainerCallback):
-    def __init__(self, trainer: EvenBatchTrainer) -> None:
-        self._trainer = trainer
+    def __init__(self, position: Callable[[], str]) -> None:
+        self._position = position
 
     def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         folder = Path(args.output_dir, f"checkpoint-{state.global_step}")
         if args.should_save and folder.is_dir():
-            sampler = self._trainer.batch_sampler
-            steps = (state.global_step - 1) % sampler.plan.num_steps + 1
-            (folder / _STATE_FILE).write_text(json.dumps(sampler.state_dict(steps)))
+            (folder / _STATE_FILE).write_text(self._position())

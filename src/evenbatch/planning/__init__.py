@@ -10,7 +10,7 @@ from ._old_pickles import position_data
 from ._plan import Plan, plan_of, view_of
 from ._restarts import EpochPlan
 from ._state import described_problem, dump_state, load_state, position_in
-from ._stats import Stats, caps_of, lower_bound, summarise
+from ._stats import Stats, StepTotals, caps_of, lower_bound, summarise
 from ._view import PlanView
 from .base import Batches, Ints, ceil_div, derive, hashed, owners_of, permuted
 from .inputs import (
@@ -53,6 +53,7 @@ __all__ = [
     "Problem",
     "Samples",
     "Stats",
+    "StepTotals",
     "as_column",
     "as_columns",
     "caps_of",

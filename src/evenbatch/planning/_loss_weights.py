@@ -5,7 +5,7 @@ from numpy.typing import NDArray
 
 from ..support import PlanError
 from ._view import PlanView
-from .base import Ints
+from .base import Ints, offsets_of, owners_of
 from .inputs import PLAIN
 
 
@@ -16,9 +16,9 @@ def loss_weights(
     options, samples = plan.options, plan.samples
     rank, row = plan.checked_rank(rank), _row_of(unit, samples.names)
     if over == "step":
-        table = _units(plan, epoch, None, row).reshape(plan.num_steps, -1, options.num_replicas)
-        mine = table[:, :, rank].ravel()
-        whole_step = np.repeat(table.sum(axis=(1, 2)), options.accumulation_steps)
+        table = _units(plan, epoch, None, row).reshape(-1, options.num_replicas)
+        mine, turns = table[:, rank], plan.turns(epoch, 0, plan.num_steps)
+        whole_step = np.repeat(np.add.reduceat(table.sum(axis=1), offsets_of(turns)[:-1]), turns)
     elif over == "epoch":
         mine = _units(plan, epoch, rank, row)
         each = np.ones_like(samples.counts) if row is None else samples.sizes[row]
@@ -28,7 +28,7 @@ def loss_weights(
     if across_ranks:
         mine = _mean_over_ranks(plan, epoch, rank, row)
     weights: NDArray[np.float64] = mine / np.where(whole_step, whole_step, 1)
-    return weights[: plan.length(rank)] * options.num_replicas
+    return weights[: plan.length(rank, epoch)] * options.num_replicas
 
 
 def _row_of(unit: str, names: tuple[str, ...]) -> int | None:
@@ -50,9 +50,10 @@ def _mean_over_ranks(plan: PlanView, epoch: int, rank: int, row: int | None) -> 
     options, samples = plan.options, plan.samples
     units = _units(plan, epoch, None, row).reshape(-1, options.num_replicas)
     real = _units(plan, epoch, None, None).reshape(units.shape) > 0
-    for turn in np.flatnonzero(~real.all(axis=1) & (options.remainder == "fill")).tolist():
+    steps = owners_of(plan.turns(epoch, 0, plan.num_steps))
+    for turn in np.flatnonzero(~real.all(axis=1) & (options.remainder != "uneven")).tolist():
         # Such a loss divides by the fillers' count too.
-        filler = samples.classes_of(plan.filler(epoch, turn // options.accumulation_steps))
+        filler = samples.classes_of(plan.filler(epoch, int(steps[turn])))
         units[turn, ~real[turn]] = len(filler) if row is None else samples.sizes[row, filler].sum()
     means: Ints = units.mean(axis=1) * real[:, rank]
     return means

@@ -38,7 +38,8 @@ class Plan:
     >>> sorted(int(i) for rank in (0, 1) for batch in plan.batches(rank=rank) for i in batch)
     [0, 1, 2, 3, 4, 5]
 
-    Give exactly one of `max_total`, `batch_size` and `global_batch_size`.
+    Give one of `max_total`, `batch_size` and `global_batch_size`. Or give `global_batch_size` and
+    `max_total`: the steps are those of the count alone, each cut into as few batches as fit.
 
     Args:
         sizes: a non-negative whole number for each sample, or a mapping of such arrays by name.
@@ -47,8 +48,11 @@ class Plan:
         global_batch_size: steps have this many samples, split between the batches by cost.
         min_total: a floor on a batch's total, beside `max_total`.
         max_samples: a cap on a batch's count, beside `max_total`.
+        min_samples: a floor on a batch's count, as batch normalisation needs.
         padded: a batch's total is `count × longest`, so samples of like length go together.
         pad_to_multiple_of: with `padded`, lengths count as rounded up to this.
+        extra_padding: with `padded`, the share of padding that may be spent on changing batches
+            between epochs, where lengths tie too seldom. By default 0.03 under a cap, else 0.
         cost: what ranks are balanced on: an array, the name of a size, or an element-wise
             function of int64 sizes (of a dict of them, if `sizes` is a mapping). By default the
             size; with several, the sum of their shares of their caps.
@@ -56,6 +60,7 @@ class Plan:
             default 1, so that each step is a uniformly random draw; with `padded`, very many.
         accumulation_steps: batches for each rank in one optimiser step.
         chunks: samples lie in files, and batches keep to those that a loader worker holds.
+        groups: a label for each sample. A step, fillers included, holds only one label.
         weights: draw samples in proportion to these: one for each sample, or each of `sources`.
         sources: the number of samples in each of the consecutive datasets of a mixture.
         num_samples: draws in an epoch, which walk through the samples from epoch to epoch. By
@@ -85,12 +90,15 @@ class Plan:
         global_batch_size: int | None = None,
         min_total: int | Mapping[str, int] | None = None,
         max_samples: int | None = None,
+        min_samples: int | None = None,
         padded: bool = False,
         pad_to_multiple_of: int | None = None,
+        extra_padding: float | None = None,
         cost: ArrayLike | str | Callable[[Any], ArrayLike] | None = None,
         window: int | None = None,
         accumulation_steps: int = 1,
         chunks: Chunks | None = None,
+        groups: ArrayLike | None = None,
         weights: ArrayLike | None = None,
         sources: ArrayLike | None = None,
         num_samples: int | None = None,
@@ -111,7 +119,7 @@ class Plan:
         check_cost(cost, names, options)
         per_sample = not (cost is None or isinstance(cost, str) or callable(cost))
         samples = Samples.of(sizes, cost if per_sample else None)
-        grouping = check_grouping(len(samples), options, chunks, sources, weights)
+        grouping = check_grouping(len(samples), options, chunks, sources, weights, groups)
         table = cost if samples.cost is None else Cost(samples.cost)
         origin: Origin = "default" if algorithm is None else "named"
         self._view = PlanView(Problem(samples, options, table, grouping), None, origin)
@@ -140,6 +148,16 @@ class Plan:
         if start:
             self._view.warn_if_algorithm_matters(epoch)
         return self._view.batches(epoch, rank, start)
+
+    def batches_per_step(self, epoch: int = 0) -> NDArray[np.int64]:
+        """How many batches every rank has in each step.
+
+        That is `accumulation_steps`, unless `global_batch_size` and `max_total` are both given.
+
+        >>> Plan([6, 6, 6, 6], global_batch_size=4, max_total=12).batches_per_step().tolist()
+        [2]
+        """
+        return self._view.turns(epoch, 0, self.num_steps).copy()
 
     def loss_weights(
         self,
@@ -181,20 +199,17 @@ class Plan:
         """
         problem, laid_out = self._view.problem, self._view.epoch(epoch)
         names = (*problem.samples.names, "samples")
-        best = dict.fromkeys(names, (-1, 0))
+        best = dict.fromkeys(names, (-1, 0, 0, 0))
         for start, stop in self._view.step_runs(laid_out, None):
             found = laid_out.totals_of(start, stop, None)
             totals = problem.options.total.pick(found.totals, found.padded)
             for name, row in zip(names, (*totals, found.counts), strict=True):
                 place = int(np.where(found.counts, row, -1).argmax())
                 if row[place] > best[name][0]:
-                    best[name] = int(row[place]), start * problem.options.step_batches + place
-        places = {
-            name: divmod(place, problem.options.step_batches) for name, (_, place) in best.items()
-        }
+                    best[name] = int(row[place]), start, stop, place
         return {
-            name: laid_out.batches(step, step + 1, None).take(np.array([place])).members
-            for name, (step, place) in places.items()
+            name: laid_out.batches(start, stop, None).take(np.array([place])).members
+            for name, (_, start, stop, place) in best.items()
         }
 
     def save(self, path: str | os.PathLike[str]) -> None:

@@ -6,15 +6,18 @@ import numpy as np
 
 from ..support import PlanError
 from .base import Batches, Ints, arange, derive, stable_order
-from .inputs import BatchTotals, Options, Problem, ProblemBounds, check_range
+from .inputs import BatchTotals, Options, Problem, ProblemBounds, check_company, check_range
 from .schedules import (
     Epoch,
+    KeptSchedule,
     ListedSchedule,
     Part,
     PartsSchedule,
     Schedule,
     part_schedule,
     places_in,
+    planned_as,
+    served_as,
 )
 
 
@@ -25,11 +28,15 @@ class Unseen(NamedTuple):
         batches: those that were still to come.
         others: samples in none of those, which may be planned now.
         barred: samples that stay out of this epoch.
+        steps: the samples of each step that was still to come.
+        options: under which those were planned.
     """
 
     batches: Batches
     others: Ints
     barred: Ints
+    steps: Batches
+    options: Options
 
 
 def schedule_of_rest(
@@ -37,12 +44,40 @@ def schedule_of_rest(
 ) -> tuple[Schedule | None, Ints]:
     """One epoch of the `unseen` samples, if any is scheduled, and those that it is not given."""
     check_range(problem)
-    options, sources = problem.options, problem.grouping.sources
-    samples = np.concatenate([unseen.batches.members, unseen.others])
+    check_company(problem)
+    inner = planned_as(problem)
+    found = _with_the_same_steps(inner, unseen, salt) or _anew(inner, unseen, salt, own_means)
+    return found[0] and served_as(problem, found[0]), found[1]
+
+
+def _with_the_same_steps(
+    problem: Problem, unseen: Unseen, salt: int
+) -> tuple[Schedule, Ints] | None:
+    """Under one `global_batch_size`, other ranks or another cap need not change any step."""
+    now, then, steps = problem.options, unseen.options, unseen.steps
+    recipe = ("global_batch_size", "window", "remainder", "padded", "min_samples")
+    if not now.global_batch_size or any(getattr(now, n) != getattr(then, n) for n in recipe):
+        return None
+    if now.algorithm == 1 or now.in_memory or not len(steps.counts):
+        return None
+    wanted = problem.counts > 0
+    others = int(wanted[problem.samples.classes_of(unseen.others)].sum())
+    if others > (now.global_batch_size - 1) * (now.remainder == "drop"):
+        return None
+    lacking = steps.counts.min() < now.step_batches * now.least_samples
+    if (lacking and now.remainder != "fill") or not wanted[
+        problem.samples.classes_of(steps.members)
+    ].all():
+        return None
+    return KeptSchedule(problem, steps, problem.key(salt)), unseen.others
+
+
+def _anew(
+    problem: Problem, unseen: Unseen, salt: int, own_means: bool
+) -> tuple[Schedule | None, Ints]:
+    options, samples = problem.options, np.concatenate([unseen.batches.members, unseen.others])
     wanted = problem.counts[problem.samples.classes_of(samples)] > 0
-    groups = [np.sort(samples[wanted])]
-    if options.one_source_per_batch and sources is not None:
-        groups = np.split(groups[0], np.searchsorted(groups[0], np.cumsum(sources)))
+    groups = problem.apart(np.sort(samples[wanted]))
     least = max(options.step_samples, options.step_batches) if options.remainder == "drop" else 1
     withheld = [samples[~wanted], *(group for group in groups if len(group) < least)]
     parts = []
@@ -64,7 +99,7 @@ def _as_they_were(problem: Problem, group: Ints, batches: Batches) -> Schedule |
     """Where no new packing of `group` is found, its old batches, if they keep the new bounds."""
     real = np.flatnonzero(batches.counts)
     firsts = batches.members[batches.offsets[real]]
-    old = batches.take(real[(group[0] <= firsts) & (firsts <= group[-1])])
+    old = batches.take(real[np.isin(firsts, group)])
     order, options = stable_order(old.members), problem.options
     if not options.max_total or not np.array_equal(old.members[order], group):
         return None

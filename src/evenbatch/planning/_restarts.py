@@ -15,7 +15,7 @@ from ..support import PlanError
 from ._rest import Redealt, Unseen, schedule_of_rest
 from ._view import PlanView
 from ._witness import epoch_witness, step_witness
-from .base import Batches, Ints, derive, join
+from .base import Batches, Ints, derive, join, offsets_of
 from .inputs import Options, Problem, whole
 
 _NOTHING = np.empty(0, np.int64)
@@ -66,11 +66,8 @@ class EpochPlan:
         return self.first_step + self.plan.num_steps
 
     def batches_in(self, name: str, steps: int) -> int:
-        """One rank's batches in this many of the epoch's steps, which the user gave as `name`."""
-        return (
-            whole(name, steps, self.first_step, self.last_step)
-            * self.plan.options.accumulation_steps
-        )
+        """The position after this many of the epoch's steps, which the user gave as `name`."""
+        return whole(name, steps, self.first_step, self.last_step) * self.plan.options.stride
 
     def left_out(self) -> Ints:
         """The samples that no step of this epoch has held or will hold, ascending."""
@@ -90,15 +87,19 @@ class EpochPlan:
         """What is left after `steps` of its own steps, for a segment under `algorithm`."""
         plan, no_batches = self.planned, Batches(_NOTHING, np.zeros(1, np.int64))
         if steps >= plan.num_steps:
-            return Unseen(no_batches, _NOTHING, self.left_out())
+            return Unseen(no_batches, _NOTHING, self.left_out(), no_batches, plan.options)
         laid_out = plan.epoch(self.epoch)
         blocks = plan.step_runs(laid_out, None, steps)
         batches = join([laid_out.batches(*block, None) for block in blocks])
+        places = (
+            offsets_of(plan.turns(self.epoch, steps, plan.num_steps)) * plan.options.num_replicas
+        )
+        by_step = Batches(batches.members, batches.offsets[places]), plan.options
         # What was to be left out may fit now. What a mixture skipped, though, was never drawn.
         if not plan.problem.draws and (algorithm > 1 or not self.earlier):
-            return Unseen(batches, self.left_out(), _NOTHING)
+            return Unseen(batches, self.left_out(), _NOTHING, *by_step)
         barred = plan.problem.skipped() if self.unplanned is None else self.unplanned
-        return Unseen(batches, self._dropped(), barred)
+        return Unseen(batches, self._dropped(), barred, *by_step)
 
     def _dropped(self) -> Ints:
         """What `planned` leaves out by its remainder, and not by its caps."""

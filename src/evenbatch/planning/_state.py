@@ -41,8 +41,8 @@ def described_problem(problem: Problem) -> dict[str, Any]:
 
 
 def dump_state(plan: PlanView, epoch_plan: EpochPlan, batches: int) -> dict[str, Any]:
-    """`batches` counts those of one rank from the start of the epoch, at `plan`'s accumulation."""
-    steps, into_step = divmod(batches, plan.options.accumulation_steps)
+    """`batches` is a position in the epoch, at `plan`'s `Options.stride`."""
+    steps, into_step = divmod(batches, plan.options.stride)
     segments = [*epoch_plan.earlier, epoch_plan.segment(steps - epoch_plan.first_step)]
     state = {
         "version": VERSION,
@@ -97,7 +97,7 @@ def load_state(plan: PlanView, state: Mapping[str, Any]) -> tuple[PlanView, Epoc
 def position_in(plan: PlanView, state: Mapping[str, Any]) -> tuple[EpochPlan, int]:
     """The same for a state that is known to be of these samples."""
     epoch_plan, steps = continued(plan, state["epoch"], _segments_in(state, plan))
-    return epoch_plan, steps * plan.options.accumulation_steps + state["batches_into_step"]
+    return epoch_plan, steps * plan.options.stride + state["batches_into_step"]
 
 
 def _segment_as_data(segment: Segment) -> dict[str, Any]:

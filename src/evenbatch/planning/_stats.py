@@ -2,10 +2,11 @@
 
 import dataclasses
 from collections.abc import Iterable
+from typing import NamedTuple
 
 import numpy as np
 
-from .base import Ints, ceil_div
+from .base import Ints, ceil_div, offsets_of
 from .inputs import BatchTotals, Problem
 
 
@@ -44,13 +45,26 @@ class Stats:
     most_samples: int
 
 
-def summarise(problem: Problem, blocks: Iterable[BatchTotals], left_out: int = 0) -> Stats:
+class StepTotals(NamedTuple):
+    """What the batches of whole steps hold, in step order, and how many a rank has in each step."""
+
+    batches: BatchTotals
+    turns: Ints
+
+    def cost_by_rank(self) -> Ints:
+        """A row for each step, and a column for each rank."""
+        by_turn = self.batches.cost.reshape(int(self.turns.sum()), -1)
+        return np.add.reduceat(by_turn, offsets_of(self.turns)[:-1])
+
+
+def summarise(problem: Problem, blocks: Iterable[StepTotals], left_out: int = 0) -> Stats:
     """Stats of whole steps, given in step order."""
     options, names = problem.options, problem.samples.names
     caps = caps_of(problem)
     sizes, padded, filled, heaviest = np.zeros((4, len(names)), np.int64)
-    step_batches = real = scheduled = most = cost = waited = 0
-    for block in blocks:
+    steps = step_batches = real = scheduled = most = cost = waited = 0
+    for held in blocks:
+        block, steps = held.batches, steps + len(held.turns)
         step_batches += len(block.counts)
         real += int(np.count_nonzero(block.counts))
         scheduled += int(block.counts.sum())
@@ -60,7 +74,7 @@ def summarise(problem: Problem, blocks: Iterable[BatchTotals], left_out: int = 0
         # An oversize sample fills its batch, and no more.
         filled += np.minimum(block.totals, caps[:, None]).sum(axis=1)
         heaviest = np.maximum(heaviest, options.total.pick(block.totals, block.padded).max(1))
-        by_rank = block.cost.reshape(-1, options.accumulation_steps, options.num_replicas).sum(1)
+        by_rank = held.cost_by_rank()
         cost += int(by_rank.sum())
         waited += int(by_rank.max(axis=1).sum())
 
@@ -70,7 +84,7 @@ def summarise(problem: Problem, blocks: Iterable[BatchTotals], left_out: int = 0
     ]
     return Stats(
         samples=len(problem.samples),
-        steps=step_batches // options.step_batches,
+        steps=steps,
         lower_bound=lower_bound(problem, scheduled, filled),
         batches=batches,
         fillers=batches - real,
@@ -96,4 +110,4 @@ def lower_bound(problem: Problem, samples: int, totals: Ints) -> int:
     per_step = options.step_samples or (options.max_samples or samples) * options.step_batches
     pairs = zip(totals.tolist(), caps_of(problem).tolist(), strict=True)
     needs = [ceil_div(total, cap * options.step_batches) for total, cap in pairs if cap]
-    return max([ceil_div(samples, per_step), *needs])
+    return max([ceil_div(samples, per_step), *([] if options.cuts_steps else needs)])

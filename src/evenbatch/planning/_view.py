@@ -12,10 +12,17 @@ from typing import Literal
 import numpy as np
 
 from ..support import PlanError
-from ._stats import Stats, summarise
-from .base import Ints, union
+from ._stats import Stats, StepTotals, summarise
+from .base import Ints, arange, owners_of, ranges, union
 from .inputs import ALGORITHM, BatchTotals, Options, Problem, Samples, whole
-from .schedules import Epoch, Schedule, algorithms_may_differ, is_slow_in_algorithm_1, schedule_for
+from .schedules import (
+    CutEpoch,
+    Epoch,
+    Schedule,
+    algorithms_may_differ,
+    is_slow_in_algorithm_1,
+    schedule_for,
+)
 
 Origin = Literal["default", "stored", "named"]
 """Who chose a plan's algorithm: nobody, a saved plan or state, or the user."""
@@ -87,8 +94,32 @@ class PlanView:
     def checked_rank(self, rank: int) -> int:
         return whole("rank", rank, 0, self.options.num_replicas - 1)
 
-    def length(self, rank: int) -> int:
+    def turns(self, epoch: int, start: int, stop: int) -> Ints:
+        """How many batches each rank has in each of these steps."""
+        if self.options.cuts_steps and isinstance(laid_out := self.epoch(epoch), CutEpoch):
+            return laid_out.turns(start, stop)
+        return np.broadcast_to(np.int64(self.options.accumulation_steps), stop - start)
+
+    def positions(self, epoch: int, start_step: int) -> Iterator[int]:
+        """The position after each of a rank's batches from this step on; see `Options.stride`."""
+        stride = self.options.stride
+        if not self.options.cuts_steps:
+            return itertools.count(start_step * stride + 1)
+
+        def of_run(start: int, stop: int) -> list[int]:
+            turns, firsts = self.turns(epoch, start, stop), arange(start, stop) * stride
+            after = ranges(firsts + 1, turns)
+            after[np.cumsum(turns) - 1] = firsts + stride
+            listed: list[int] = after.tolist()
+            return listed
+
+        runs = self.step_runs(self.epoch(epoch), None, start_step)
+        return itertools.chain.from_iterable(itertools.starmap(of_run, runs))
+
+    def length(self, rank: int, epoch: int = 0) -> int:
         """The number of batches that `rank` gets in an epoch."""
+        if self.options.cuts_steps:
+            return int(self.turns(epoch, 0, self.num_steps).sum())
         served = self.num_steps * self.options.step_batches - (
             self._schedule.missing - self.fillers
         )
@@ -120,12 +151,15 @@ class PlanView:
                 for number, (first, last) in enumerate(itertools.pairwise(offsets.tolist())):
                     if first < last:
                         yield members[first:last]
-                    elif options.remainder == "fill":
-                        yield self.filler(epoch, start + number // options.accumulation_steps)
+                    elif options.remainder != "uneven":
+                        step = owners_of(self.turns(epoch, start, stop))[number]
+                        yield self.filler(epoch, start + int(step))
 
         return served()
 
     def filler(self, epoch: int, step: int) -> Ints:
+        if self.options.cuts_steps and isinstance(laid_out := self.epoch(epoch), CutEpoch):
+            return laid_out.filler(step)
         return self._schedule.filler(self._number(epoch), step).copy()
 
     def batch_totals(self, epoch: int, rank: int | None = None) -> Iterator[BatchTotals]:
@@ -133,15 +167,21 @@ class PlanView:
         laid_out = self.epoch(epoch)
         return (laid_out.totals_of(*run, rank) for run in self.step_runs(laid_out, rank))
 
+    def step_totals(self, epoch: int) -> Iterator[StepTotals]:
+        """What the batches of all ranks hold, run by run."""
+        laid_out = self.epoch(epoch)
+        for run in self.step_runs(laid_out, None):
+            yield StepTotals(laid_out.totals_of(*run, None), self.turns(epoch, *run))
+
     def left_out(self, epoch: int) -> Ints:
         return np.sort(self.epoch(epoch).left_out())
 
     def stats(self, epoch: int) -> Stats:
-        return summarise(self._problem, self.batch_totals(epoch), len(self.left_out(epoch)))
+        return summarise(self._problem, self.step_totals(epoch), len(self.left_out(epoch)))
 
     def glance(self) -> Stats:
         """The stats of the first steps of epoch 0, which for a small plan are all."""
-        return summarise(self._problem, itertools.islice(self.batch_totals(0), _GLANCED_RUNS))
+        return summarise(self._problem, itertools.islice(self.step_totals(0), _GLANCED_RUNS))
 
     def with_options(self, options: Options, origin: Origin | None = None) -> "PlanView":
         """A plan of the same samples, which are not sorted again."""
@@ -159,7 +199,7 @@ class PlanView:
         if self.fillers:
             warnings.warn(
                 f"The samples cannot be shared equally for {self.options.rank_words()}, so "
-                f"{self.fillers:,} of each epoch's {self.num_steps * self.options.step_batches:,} "
+                f"{self.fillers:,} of each epoch's {self.length(0) * self.options.num_replicas:,} "
                 "batches are fillers, which repeat real data. Multiply the loss by "
                 "loss_weights(), where they weigh 0, or pass remainder='drop' or 'uneven'.",
                 stacklevel=3,
@@ -199,9 +239,8 @@ class PlanView:
             batches = mine.batches(start, stop, None)
             if not all(map(np.array_equal, batches, theirs.batches(start, stop, None))):
                 return False
-            with_fillers = start + union(
-                np.flatnonzero(batches.counts == 0) // self.options.step_batches
-            )
+            steps = owners_of(self.turns(epoch, start, stop) * self.options.num_replicas)
+            with_fillers = start + union(steps[batches.counts == 0])
             for step in with_fillers.tolist():
                 if not np.array_equal(self.filler(epoch, step), other.filler(epoch, step)):
                     return False

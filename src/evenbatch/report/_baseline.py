@@ -6,10 +6,10 @@ import numpy as np
 
 from ..planning import (
     Batches,
-    BatchTotals,
     Ints,
     PartsSchedule,
     PlanView,
+    StepTotals,
     ceil_div,
     derive,
     permuted,
@@ -18,7 +18,7 @@ from ..planning import (
 _BLOCK_SAMPLES = 1 << 16
 
 
-def random_batches(plan: PlanView, epoch: int) -> Iterator[BatchTotals]:
+def random_batches(plan: PlanView, epoch: int) -> Iterator[StepTotals]:
     """All samples in random order, cut into the plan's number of equal batches, step by step."""
     problem, pool = plan.problem, drawn_samples(plan, epoch)
     samples, step_batches = (
@@ -35,7 +35,9 @@ def random_batches(plan: PlanView, epoch: int) -> Iterator[BatchTotals]:
         places = np.arange(offsets[0], offsets[-1])
         members = permuted(places, samples, derive(problem.key(epoch), "baseline"))
         members = members if pool is None else pool[members]
-        yield problem.totals_of_samples(Batches(members, offsets - offsets[0]))
+        totals = problem.totals_of_samples(Batches(members, offsets - offsets[0]))
+        steps = len(totals.counts) // step_batches
+        yield StepTotals(totals, np.full(steps, problem.options.accumulation_steps))
 
 
 def drawn_samples(plan: PlanView, epoch: int) -> Ints | None:

@@ -92,11 +92,11 @@ def drift(survey: Survey) -> str:
     problem = survey.plan.problem
 
     def draw(axes: Any) -> None:
-        steps = len(survey.ours.counts) // problem.options.step_batches
+        ours, turns = survey.ours
+        steps, firsts = len(turns), (turns.cumsum() - turns) * problem.options.num_replicas
         starts = np.unique(np.linspace(0, steps, 120, endpoint=False).astype(np.int64))
         size, count = (
-            np.add.reduceat(values, starts * problem.options.step_batches)
-            for values in (survey.ours.totals[-1], survey.ours.counts)
+            np.add.reduceat(values, firsts[starts]) for values in (ours.totals[-1], ours.counts)
         )
         means = size / np.maximum(count, 1)
         axes.plot(starts, means, ".-", color=_OURS, markersize=3, linewidth=1)
@@ -115,10 +115,9 @@ def timeline(survey: Survey) -> str:
             (f"evenbatch: {1 - survey.stats.balance:.1%} idle", survey.ours, _OURS),
             (f"random batches: {1 - survey.random_stats.balance:.1%} idle", survey.random, _RANDOM),
         ]
-        unit = max(survey.ours.cost.mean() * options.accumulation_steps, 1e-9)
+        unit = max(survey.ours.cost_by_rank().mean(), 1e-9)
         for axes, (title, held, colour) in zip(panels, sides, strict=True):
-            cost = held.cost[: _TIMELINE_STEPS * options.step_batches]
-            table = cost.reshape(-1, options.accumulation_steps, options.num_replicas).sum(1) / unit
+            table = held.cost_by_rank()[:_TIMELINE_STEPS] / unit
             starts = np.concatenate([[0], table.max(axis=1).cumsum()])[:-1]
             for rank, work in enumerate(table.T[:_TIMELINE_RANKS]):
                 bars = list(zip(starts, np.maximum(work - 0.03, 0), strict=True))
@@ -131,7 +130,7 @@ def timeline(survey: Survey) -> str:
 
 
 def _compared(axes: Any, survey: Survey, values_of: Callable[[BatchTotals], Any]) -> None:
-    sides = [(values_of(m)[m.counts > 0]) for m in (survey.random, survey.ours)]
+    sides = [(values_of(m)[m.counts > 0]) for m in (survey.random.batches, survey.ours.batches)]
     bins = _bins(np.array([pick(side) for side in sides for pick in (np.min, np.max)]))
     for values, label, colour in zip(sides, ("random", "evenbatch"), (_RANDOM, _OURS), strict=True):
         shares = 100 * np.histogram(values, bins)[0] / len(values)

@@ -6,7 +6,16 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from ..planning import BatchTotals, DealtEpoch, PlanView, Stats, caps_of, lower_bound, summarise
+from ..planning import (
+    BatchTotals,
+    DealtEpoch,
+    PlanView,
+    Stats,
+    StepTotals,
+    caps_of,
+    lower_bound,
+    summarise,
+)
 from ._baseline import random_batches
 
 _SAMPLES, _BATCHES = 5_000_000, 4_000_000
@@ -17,7 +26,7 @@ class Survey:
 
     Attributes:
         source: where the sizes come from, if that is known.
-        ours, random: the batches that were looked at, in step order.
+        ours, random: the steps that were looked at, in step order.
         stats, random_stats: counts are of the whole epoch; shares and maxima of those batches.
     """
 
@@ -29,12 +38,12 @@ class Survey:
         laid_out = plan.epoch(epoch)
         # A layout can be measured without looking at a single sample.
         budget = samples * 100 if isinstance(laid_out, DealtEpoch) else samples
-        self.ours = _some(plan.batch_totals(epoch), budget)
+        self.ours = _some(plan.step_totals(epoch), budget)
         self.stats = self._whole(self.ours, plan.schedule.missing, len(self.left_out))
         self._samples = samples
 
     @functools.cached_property
-    def random(self) -> BatchTotals:
+    def random(self) -> StepTotals:
         return _some(random_batches(self.plan, self.epoch), self._samples)
 
     @functools.cached_property
@@ -44,21 +53,22 @@ class Survey:
     @property
     def caveat(self) -> str:
         """Which figures are estimates, if any."""
-        step_batches, steps = self.plan.options.step_batches, self.plan.num_steps
+        steps = self.plan.num_steps
         seen = {"evenbatch": self.ours, "random batches": self.random}
         parts = [
-            f"the first {len(held.counts) // step_batches:,} steps for {name}"
+            f"the first {len(held.turns):,} steps for {name}"
             for name, held in seen.items()
-            if len(held.counts) < steps * step_batches
+            if len(held.turns) < steps
         ]
         return f"Shares and maxima are estimated from {' and '.join(parts)}." * bool(parts)
 
-    def _whole(self, held: BatchTotals, missing: int, left_out: int) -> Stats:
+    def _whole(self, held: StepTotals, missing: int, left_out: int) -> Stats:
         plan, problem = self.plan, self.plan.problem
         stats = summarise(problem, [held], left_out)
         if stats.steps == plan.num_steps:
             return stats
-        scheduled, step_batches = plan.epoch(self.epoch).scheduled(), problem.options.step_batches
+        scheduled = plan.epoch(self.epoch).scheduled()
+        places = len(held.batches.counts) * plan.num_steps // stats.steps
         fillers = missing * (problem.options.remainder == "fill")
         return dataclasses.replace(
             stats,
@@ -68,16 +78,19 @@ class Survey:
                 int(scheduled.sum()),
                 np.minimum(problem.samples.sizes, caps_of(problem)[:, None]) @ scheduled,
             ),
-            batches=plan.num_steps * step_batches - missing + fillers,
+            batches=places - missing + fillers,
             fillers=fillers,
         )
 
 
-def _some(blocks: Iterable[BatchTotals], samples: int) -> BatchTotals:
-    taken, batches = [], 0
+def _some(blocks: Iterable[StepTotals], samples: int) -> StepTotals:
+    taken, turns, batches = [], [], 0
     for block in blocks:
-        taken.append(block)
-        samples, batches = samples - int(block.counts.sum()), batches + len(block.counts)
+        taken.append(block.batches)
+        turns.append(block.turns)
+        counts = block.batches.counts
+        samples, batches = samples - int(counts.sum()), batches + len(counts)
         if samples <= 0 or batches >= _BATCHES:
             break
-    return BatchTotals(*(np.concatenate(field, axis=-1) for field in zip(*taken, strict=True)))
+    joined = BatchTotals(*(np.concatenate(field, axis=-1) for field in zip(*taken, strict=True)))
+    return StepTotals(joined, np.concatenate(turns))

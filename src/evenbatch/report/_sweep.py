@@ -27,7 +27,7 @@ def sweep(plan: PlanView, epoch: int) -> Sweep:
     samples = int(plan.epoch(epoch).scheduled().sum())
     # These lay out every sample in each plan, which would take too long twenty times over.
     slow = options.in_memory or problem.draws or len(problem.counts) > _MANY_CLASSES
-    slow = slow or len(options.max_total or ()) > 1
+    slow = slow or len(options.max_total or ()) > 1 or problem.grouping.groups is not None
     small = smaller(plan, epoch, _SUBSET) if slow and samples > _SUBSET else plan
     scale = samples / len(small.samples) if small is not plan else 1
     cells: dict[str, dict[int, Stats | str]] = {}
@@ -37,7 +37,7 @@ def sweep(plan: PlanView, epoch: int) -> Sweep:
         counts = {
             mode: max(int(count * factor), 1)
             for mode in ("batch_size", "global_batch_size", "max_samples")
-            if (count := getattr(options, mode))
+            if (count := getattr(options, mode)) and not (options.cuts_steps and "global" in mode)
         }
         changes: Any = {"max_total": caps or None, "min_total": floors or None, **counts}
         label = ", ".join(
@@ -85,7 +85,9 @@ def smaller(plan: PlanView, epoch: int, count: int) -> PlanView:
     chosen = permuted(np.arange(min(count, total)), total, derive("report"))
     samples = problem.samples.subset(np.sort(chosen if pool is None else pool[chosen]))
     plain: Any = dict.fromkeys(
-        ("num_samples", "one_source_per_batch", "in_memory", "loader_workers")
+        ("num_samples", "one_source_per_batch", "in_memory", "loader_workers", "short_batches")
     )
-    options = dataclasses.replace(problem.options, **plain, remainder="uneven", min_total=None)
+    plain |= {"min_total": None, "min_samples": None}
+    remainder = "fill" if problem.options.cuts_steps else "uneven"
+    options = dataclasses.replace(problem.options, **plain, remainder=remainder)
     return PlanView(Problem(samples, options, Cost(problem.cost), Grouping(), (0,)))

@@ -4,7 +4,7 @@ import dataclasses
 import textwrap
 from typing import Any
 
-from ..planning import PLAIN, BatchTotals, Stats
+from ..planning import PLAIN, Stats, StepTotals
 from ..support import count_of
 from ._survey import Survey
 
@@ -54,7 +54,7 @@ def as_text(survey: Survey, title: str) -> str:
 def headline(survey: Survey) -> str:
     """What the plan gains over random batches, in a sentence or two."""
     options = survey.plan.options
-    ours, random = (_time_per_sample(totals, survey) for totals in (survey.ours, survey.random))
+    ours, random = (_time_per_sample(steps) for steps in (survey.ours, survey.random))
     ratio = random / ours if ours else 1.0
     speed = "about as fast as"
     if abs(ratio - 1) >= _NOTICEABLE:
@@ -74,11 +74,9 @@ def headline(survey: Survey) -> str:
     return " ".join(sentences)
 
 
-def _time_per_sample(totals: BatchTotals, survey: Survey) -> float:
+def _time_per_sample(steps: StepTotals) -> float:
     """The cost of each step's slowest rank, for each sample."""
-    options = survey.plan.options
-    by_rank = totals.cost.reshape(-1, options.accumulation_steps, options.num_replicas).sum(axis=1)
-    return float(by_rank.max(axis=1).sum() / totals.counts.sum())
+    return float(steps.cost_by_rank().max(axis=1).sum() / steps.batches.counts.sum())
 
 
 def figures(stats: Stats, padded: bool) -> list[tuple[str, str]]:

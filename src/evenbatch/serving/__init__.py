@@ -4,7 +4,7 @@ from . import _lightning as lightning
 from . import _spot_check as spot_check
 from ._agreement import check_agreement
 from ._arguments import plan_arguments
-from ._batch_info import BatchInfo
+from ._batch_info import BatchInfo, infos_of_pass
 from ._callers import lightning_trainer, sharding_caller
 from ._collated import PaddingWatch
 from ._cursor import Cursor, Provenance
@@ -23,6 +23,7 @@ __all__ = [
     "Provenance",
     "Ranks",
     "check_agreement",
+    "infos_of_pass",
     "lightning",
     "lightning_trainer",
     "plan_arguments",

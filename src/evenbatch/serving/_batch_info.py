@@ -1,8 +1,10 @@
 """What a `WeightedLoader` hands out with each batch."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from types import MappingProxyType
 from typing import Any, NamedTuple
+
+from ._cursor import Cursor
 
 
 class _Fields(NamedTuple):
@@ -22,7 +24,7 @@ class BatchInfo(_Fields):
         weights: its loss weight for each unit: "samples", and each size by name ("size" if plain).
         filler: it only keeps the ranks in step, and weighs 0.
         epoch, step: where it is. Steps are optimiser steps, from 0 in each epoch.
-        ends_step: it is the last of its step's accumulation.
+        ends_step: it is the last batch of its step, so the optimiser steps after it.
         sizes: those of its samples, by name. Unlike the others, it is no entry of the tuple.
     """
 
@@ -39,3 +41,23 @@ class BatchInfo(_Fields):
 
 
 BatchInfo.__module__ = "evenbatch.loader"  # its public path, which pickles then name
+
+
+def infos_of_pass(cursor: Cursor, over: str, across_ranks: bool) -> Iterator[tuple[int, BatchInfo]]:
+    """For each batch of the pass under way: the position after it, and what it is."""
+    position, samples = cursor.position, cursor.plan.samples
+    weights = {
+        unit: cursor.loss_weights(position, unit, over, across_ranks).tolist()
+        for unit in ("samples", *samples.names)
+    }
+    batches = zip(position.after_each_batch(), cursor.batches(position), strict=False)
+    for number, (after, indices) in enumerate(batches):
+        own = {unit: values[number] for unit, values in weights.items()}
+        last = after % position.stride == 0 or number == len(weights["samples"]) - 1
+        step = (after - 1) // position.stride
+        info = BatchInfo(
+            indices.tolist(), own, not own["samples"], position.epoch_plan.epoch, step, last
+        )
+        sizes = samples.sizes[:, samples.classes_of(indices)]
+        info.sizes = dict(zip(samples.names, sizes.tolist(), strict=True))
+        yield after, info

@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from ..calibration import MEMORY, Calibration
 from ..planning import EpochPlan, PlanView, dump_state, load_state, loss_weights, position_in, whole
 from ..support import count_of
+from . import _lightning as lightning
 from ._callers import lightning_trainer
 from ._position import EpochUse, Phase, Position
 from ._ranks import Ranks
@@ -70,6 +71,11 @@ class Cursor:
     def epoch(self) -> int:
         return self.position.epoch_plan.epoch
 
+    def settled(self) -> "Cursor":
+        """Itself, once it is on the plan for the true number of ranks."""
+        self.rank()
+        return self
+
     def rank(self) -> int:
         """This process's. From here on the plan is for the true number of ranks."""
         size, rank = self.ranks.resolve()
@@ -85,7 +91,7 @@ class Cursor:
         if not self.ranks.settled:
             self._length_given_for = self.ranks.likely_size
         # Only under remainder="uneven" does the length depend on the rank.
-        return plan.length(self.rank() if plan.options.remainder == "uneven" else 0)
+        return plan.length(self.rank() if plan.options.remainder == "uneven" else 0, self.epoch)
 
     def set_epoch(self, epoch: int, start_step: int | None) -> None:
         epoch = whole("epoch", epoch, 0)
@@ -117,7 +123,7 @@ class Cursor:
         """This rank's batches of a pass. Looking at them moves nothing."""
         epoch_plan, (step, skip) = (
             position.epoch_plan,
-            divmod(position.start, position.accumulation_steps),
+            divmod(position.start, position.stride),
         )
         batches = epoch_plan.plan.batches(
             epoch_plan.epoch, self.rank(), step - epoch_plan.first_step
@@ -131,7 +137,9 @@ class Cursor:
         weights = loss_weights(
             epoch_plan.plan, epoch_plan.epoch, self.rank(), unit, over, across_ranks
         )
-        return weights[position.start - epoch_plan.first_step * position.accumulation_steps :]
+        step, skip = divmod(position.start, position.stride)
+        before = epoch_plan.plan.turns(epoch_plan.epoch, 0, step - epoch_plan.first_step)
+        return weights[int(before.sum()) + skip :]
 
     def serve(self) -> Iterator[list[int]]:
         """The next pass, which moves the position as it goes."""
@@ -139,7 +147,7 @@ class Cursor:
         self._warn_of_doubtful_pass()
         self.position = position = self.next_pass()
         end = position.end(rank)
-        for drawn, batch in enumerate(self.batches(position), position.start + 1):
+        for drawn, batch in zip(position.after_each_batch(), self.batches(position), strict=False):
             position.drawn, position.phase, position.renewed = drawn, Phase.SERVING, False
             if self.epoch_use is EpochUse.JUST_SET and position is self.position:
                 self.epoch_use = EpochUse.USED
@@ -251,6 +259,8 @@ class Cursor:
                 "pass num_replicas=1; for the share, pass num_replicas and rank, or call "
                 "init_process_group first."
             )
+        if trainer and trainer.training and self._plan.options.cuts_steps:
+            lightning.check_takes_whole_steps(trainer)
         if trainer and trainer.overfit_batches and trainer.training and shuffles:
             self._warn_once(
                 "overfit_batches needs the same batches in every epoch. Pass shuffle=False to the "

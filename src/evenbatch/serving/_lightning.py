@@ -1,6 +1,15 @@
 """What a sampler or loader must ask of Lightning's `Trainer`, or tell it."""
 
+import contextlib
+import functools
+from collections.abc import Iterable, Iterator
 from typing import Any
+
+from ..support import PlanError
+
+
+class WholeStep(list[Any]):
+    """The pairs of batch and `BatchInfo` of one step, which Lightning takes as one batch."""
 
 
 def data_parallel_ranks(trainer: Any) -> tuple[int, int] | None:
@@ -12,8 +21,8 @@ def data_parallel_ranks(trainer: Any) -> tuple[int, int] | None:
     return (given["num_replicas"], given["rank"]) if given else None
 
 
-def is_loading_fit_state(trainer: Any, loader: Any) -> bool:
-    """Whether `fit` is restoring its training `loader`, just after it has read its length."""
+def trains_on(trainer: Any, loader: Any) -> bool:
+    """Whether `loader` is a training loader of `fit`."""
     combined = trainer and trainer.fit_loop._combined_loader
     return combined is not None and any(other is loader for other in combined.flattened)
 
@@ -29,3 +38,74 @@ def renew_length(trainer: Any, loader: Any) -> None:
     batches = min(limit, len(loader)) if isinstance(limit, int) else int(limit * len(loader))
     pairs = zip(combined.flattened, combined.limits, strict=True)
     combined.limits = [batches if other is loader else old for other, old in pairs]
+
+
+def in_whole_steps(trainer: Any, pairs: Iterable[tuple[Any, Any]]) -> Iterator[WholeStep]:
+    """Hand Lightning each step as one batch, and have it run `training_step` on every part.
+
+    Lightning can only accumulate a fixed number of batches. This way all that it counts, from
+    schedulers to `val_check_interval`, is in steps.
+    """
+    loop = trainer.fit_loop.epoch_loop
+    if trainer.accumulate_grad_batches != 1 or len(trainer.fit_loop._combined_loader.flattened) > 1:
+        raise PlanError(
+            "With global_batch_size and max_total together, the cap decides how many batches a "
+            "step takes. Leave accumulate_grad_batches at 1, and train on this loader alone."
+        )
+    if not _takes_whole_steps(trainer):
+        automatic, manual = loop.automatic_optimization, loop.manual_optimization
+        automatic._make_closure = functools.partial(_closure, trainer, automatic._make_closure)
+        manual.run = functools.partial(_run_each, manual.run)
+
+    def steps() -> Iterator[WholeStep]:
+        step = WholeStep()
+        for batch, info in pairs:
+            step.append((batch, info))
+            if info.ends_step:
+                yield step
+                step = WholeStep()
+
+    return steps()
+
+
+def check_takes_whole_steps(trainer: Any) -> None:
+    if not _takes_whole_steps(trainer):
+        raise PlanError(
+            "With global_batch_size and max_total together, Lightning would step after every "
+            "batch. Return evenbatch.WeightedLoader(loader) from train_dataloader."
+        )
+
+
+def _takes_whole_steps(trainer: Any) -> bool:
+    return "_make_closure" in vars(trainer.fit_loop.epoch_loop.automatic_optimization)
+
+
+def _parts(kwargs: Any) -> list[Any]:
+    """The arguments of `training_step`, for each batch of a step."""
+    step = kwargs["batch"]
+    return [{**kwargs, "batch": pair} for pair in step] if isinstance(step, WholeStep) else [kwargs]
+
+
+def _closure(trainer: Any, make: Any, kwargs: Any, *arguments: Any) -> Any:
+    """One closure that runs forward and backward for all batches, and synchronises in the last."""
+    *earlier, last = parts = [make(part, *arguments) for part in _parts(kwargs)]
+    for later in parts[1:]:
+        later._zero_grad_fn = None
+    run_last = last.closure
+
+    def run_all(*args: Any, **options: Any) -> Any:
+        losses = []
+        for closure in earlier:
+            with getattr(trainer.strategy, "block_backward_sync", contextlib.nullcontext)():
+                losses.append(closure(*args, **options))
+        result = run_last(*args, **options)
+        if result.loss is not None:
+            result.loss = sum((loss for loss in losses if loss is not None), result.loss)
+        return result
+
+    last.closure = run_all
+    return last
+
+
+def _run_each(run: Any, kwargs: Any) -> Any:
+    return [run(part) for part in _parts(kwargs)][-1]

@@ -2,6 +2,8 @@
 
 import dataclasses
 import enum
+import itertools
+from collections.abc import Iterator
 
 from ..planning import EpochPlan
 
@@ -23,7 +25,7 @@ class EpochUse(enum.Enum):
 
 @dataclasses.dataclass(eq=False)
 class Position:
-    """One pass over an epoch. Numbers count one rank's batches from the start of the epoch.
+    """One pass over an epoch. Numbers are positions from its start; see `Options.stride`.
 
     Attributes:
         start: where the pass begins.
@@ -42,16 +44,28 @@ class Position:
         return cls(epoch_plan, start, start)
 
     @property
-    def accumulation_steps(self) -> int:
-        return self.epoch_plan.plan.options.accumulation_steps
+    def stride(self) -> int:
+        return self.epoch_plan.plan.options.stride
+
+    @property
+    def start_step(self) -> int:
+        return self.start // self.stride
 
     @property
     def finish(self) -> int:
         """The number that stands for a finished epoch on every rank."""
-        return self.epoch_plan.last_step * self.accumulation_steps
+        return self.epoch_plan.last_step * self.stride
 
     def end(self, rank: int) -> int:
         """Where `rank` runs out. Under `remainder="uneven"`, rank 0 is among the last to."""
-        return self.epoch_plan.first_step * self.accumulation_steps + self.epoch_plan.plan.length(
-            rank
-        )
+        plan = self.epoch_plan.plan
+        if plan.options.remainder != "uneven":
+            return self.finish
+        return self.epoch_plan.first_step * self.stride + plan.length(rank)
+
+    def after_each_batch(self) -> Iterator[int]:
+        """The position after each batch of the pass."""
+        epoch_plan, (step, skip) = self.epoch_plan, divmod(self.start, self.stride)
+        own = epoch_plan.plan.positions(epoch_plan.epoch, step - epoch_plan.first_step)
+        offset = epoch_plan.first_step * self.stride
+        return itertools.islice(map(offset.__add__, own) if offset else own, skip, None)

@@ -10,6 +10,7 @@ from ._read import columns_in, described_sizes, joined, read_sizes, scanned, sho
 from ._recognising import TEXT, measure_for, seen_sizes, usual_size
 from ._registry import register_format
 from ._sources import ORDERS
+from ._text import lines as text_lines
 from ._workers import counting
 
 __all__ = [
@@ -36,5 +37,6 @@ __all__ = [
     "seen_sizes",
     "shown",
     "sizes_of",
+    "text_lines",
     "usual_size",
 ]

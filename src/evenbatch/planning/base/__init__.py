@@ -19,18 +19,21 @@ from ._arrays import (
     stable_order,
     union,
 )
-from ._compiler import helper
+from ._compiler import helper, large_helper
 from ._jit import expect_work, kernel, kernel_or
-from ._pinned import SWEEP_EXTRA_POOLS, SWEEP_LOOKAHEAD, SWEEP_SWAPPED
+from ._pinned import STEP_MOVES, STEP_SCANNED, SWEEP_EXTRA_POOLS, SWEEP_LOOKAHEAD, SWEEP_SWAPPED
 from ._random import derive, hashed, permuted, shuffle_runs, shuffled, shuffled_runs
 from ._random_kernels import below, draw, mix
-from ._tuning import BLOCK, MAPPED, MAX_THREADS, RUN_SAMPLES, THREADED_SAMPLES
+from ._tuning import BLOCK, KEPT_SAMPLES, MAPPED, MAX_THREADS, RUN_SAMPLES, THREADED_SAMPLES
 
 __all__ = [
     "BLOCK",
+    "KEPT_SAMPLES",
     "MAPPED",
     "MAX_THREADS",
     "RUN_SAMPLES",
+    "STEP_MOVES",
+    "STEP_SCANNED",
     "SWEEP_EXTRA_POOLS",
     "SWEEP_LOOKAHEAD",
     "SWEEP_SWAPPED",
@@ -52,6 +55,7 @@ __all__ = [
     "join",
     "kernel",
     "kernel_or",
+    "large_helper",
     "mix",
     "narrow",
     "offsets_of",

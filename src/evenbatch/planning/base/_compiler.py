@@ -16,12 +16,18 @@ _R = TypeVar("_R")
 _MASK = (1 << 63) - 1
 _FLAGS = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True, "_nrt": False}
 
-_unregistered: list[Callable[..., Any]] = []
+_unregistered: list[tuple[Callable[..., Any], bool]] = []
 
 
 def helper(function: Callable[_P, _R]) -> Callable[_P, _R]:
     """Let kernels call `function`, which stays a plain function for everyone else."""
-    _unregistered.append(function)
+    _unregistered.append((function, True))
+    return function
+
+
+def large_helper(function: Callable[_P, _R]) -> Callable[_P, _R]:
+    """The same without copying its code into each caller, which would slow the compiler."""
+    _unregistered.append((function, False))
     return function
 
 
@@ -89,7 +95,8 @@ def _numba() -> Any:
     """Numba, once it knows every helper."""
     numba = _imported_numba()
     while _unregistered:
-        numba.extending.register_jitable(forceinline=True, **_FLAGS)(_unregistered.pop())
+        function, inline = _unregistered.pop()
+        numba.extending.register_jitable(forceinline=inline, **_FLAGS)(function)
     return numba
 
 

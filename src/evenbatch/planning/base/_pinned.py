@@ -103,6 +103,36 @@ SWEEP_EXTRA_POOLS = 4
 """Pools that the sweep may open early, to bring one batch up to a floor."""
 TRIAL_EPOCHS, TRIAL_DRAWS, HARDEST_EPOCHS = 2048, 1 << 18, 2
 """The most epochs and draws that are rated for a step count, and the hardest that are packed."""
+EXTRA_PADDING = 0.03
+"""The default `extra_padding` under a cap on one length."""
+FEW_SPARE_STEPS = 4
+"""Where `extra_padding` is worth fewer steps than this, the steps that it adds are checked."""
+AIMED_REPEATS = 0.06
+"""No padding is spent to bring the share of pairs that meet again below this."""
+CURVE_BITS = 14
+"""Binary digits of each length that the order of several lengths goes by."""
+SEVERAL_WIDENING = 0.005
+"""`MAX_EXTRA_PADDING` where several lengths are padded."""
+DROP_SWAPS = 8
+"""Rounds in which samples that a padded floor leaves out try to take another's place."""
+FEW_PER_BATCH, LOOSENED_ITEMS = 4, 256
+"""Batches of fewer samples than the first are stirred for long, if they hold the second in all."""
+LONG_STIRS, MOST_STIRS = 48, 1 << 23
+"""The swaps that are then tried for each item, and in all."""
+STEP_MOVES, STEP_SCANNED = 64, 256
+"""Moves that mend or level a step that is cut under a cap, and the partners that each looks at."""
+FRESH_LEVELS = 8
+"""Fractions of a draw are shared out at random inside blocks of 2 ** this many epochs."""
+DRAW_BAND = 8
+"""The fewest samples of like size that a lap through a source shuffles together."""
+ROUNDED_SHARE = 0.01
+"""A part's draws are rounded to a fixed number only if that changes its share by less."""
+FEW_POOL_BATCHES = 64
+"""Up to this many batches in a pool, `short_batches` chooses the step of each by a search."""
+SHORT_BATCH_BALANCE, BALANCE_STEPS, SECOND_BATCH_GROWTH = 0.92, 256, 1.1
+"""Below this balance in this many steps, pools get a second short batch, up to this growth."""
+SHORT_BATCH_GROWTH = 1.5
+"""`short_batches` is not used where it would make this many times the batches."""
 
 # The witness of a stored state
 

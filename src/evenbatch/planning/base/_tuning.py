@@ -4,6 +4,8 @@ BLOCK = 1 << 16
 """Elements that stay in the processor's cache between two passes."""
 RUN_SAMPLES = 1 << 14
 """About as many samples are put into batches in one go."""
+KEPT_SAMPLES = 1 << 22
+"""Up to this many samples, an epoch's steps are cut under a cap only once, and kept."""
 MAPPED = 1 << 24
 """Fewer sizes than this are copied, so that rewriting their file can do no harm."""
 THREADED_SAMPLES, MAX_THREADS = 1 << 22, 4

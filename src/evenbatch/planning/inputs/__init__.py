@@ -1,6 +1,6 @@
 """What the user gave, checked and put into tables: options, samples, cost and bounds."""
 
-from ._bounds import WHOLE_CAP, Bounds, ProblemBounds, check_range
+from ._bounds import WHOLE_CAP, Bounds, ProblemBounds, check_company, check_range
 from ._checks import whole
 from ._columns import as_column, as_columns, names_of
 from ._cost import Cost, check_cost
@@ -42,6 +42,7 @@ __all__ = [
     "Total",
     "as_column",
     "as_columns",
+    "check_company",
     "check_cost",
     "check_grouping",
     "check_options",

@@ -4,7 +4,7 @@ import numpy as np
 
 from ...support import PlanError
 from ..base import Batches, Ints, ceil_div, pinned
-from ._options import MAX_DRAWS, bound_words
+from ._options import ALGORITHM, MAX_DRAWS, bound_words
 from ._problem import Problem
 from ._totals import Total
 
@@ -26,6 +26,8 @@ class Bounds:
         one_length: the samples have a single size, so sorting them leaves no doubt.
         step_batches: the batches in a step.
         nodes: the dead ends after which an exhaustive search gives up.
+        algorithm: the version of the planner.
+        widening: as for `Problem`.
     """
 
     def __init__(
@@ -39,7 +41,9 @@ class Bounds:
         one_length: bool = True,
         step_batches: int = 1,
         nodes: int | None = None,
+        algorithm: int = ALGORITHM,
     ) -> None:
+        self.algorithm, self.widening = algorithm, pinned.MAX_EXTRA_PADDING
         self.load, self.caps, self.floors, self.total = load, caps, floors, total
         self.cost, self.length_rank, self.one_length = cost, length_rank, one_length
         self.step_batches, self.nodes = step_batches, nodes or pinned.SEARCHED_NODES
@@ -95,10 +99,11 @@ class ProblemBounds(Bounds):
         ]
         bottoms = [floors.get(name, 0) for name in bounded]
         # Samples of size 0 would fit beside an oversize one, unless the count keeps them out.
-        if options.max_samples or (problem.over.any() and min(row.min() for row in rows) == 0):
+        counted = options.max_samples or options.min_samples
+        if counted or (problem.over.any() and min(row.min() for row in rows) == 0):
             rows.append(np.ones_like(rows[0]))
             tops.append(min(options.max_samples or count, count))
-            bottoms.append(0)
+            bottoms.append(options.min_samples or 0)
         limits = np.array(
             [[min(n, HIGHEST_BOUND) for n in row] for row in (tops, bottoms)], np.int64
         )
@@ -115,8 +120,9 @@ class ProblemBounds(Bounds):
             one_length=len(names) == 1,
             step_batches=options.step_batches,
             nodes=nodes,
+            algorithm=options.algorithm,
         )
-        self.problem = problem
+        self.problem, self.widening = problem, problem.widening
 
     def most_batches(self) -> int:
         """`most` for all of the problem's samples."""
@@ -129,7 +135,8 @@ class ProblemBounds(Bounds):
             for option in ("min_total", "max_total")
             for name, bound in (getattr(options, option) or {}).items()
         ]
-        return ", ".join(words + [f"max_samples={options.max_samples}"] * bool(options.max_samples))
+        counts = {"min_samples": options.min_samples, "max_samples": options.max_samples}
+        return ", ".join(words + [f"{option}={n}" for option, n in counts.items() if n])
 
 
 def check_range(problem: Problem) -> None:
@@ -147,4 +154,24 @@ def check_range(problem: Problem) -> None:
             raise PlanError(
                 f"Batches could total more than 2**50 in {name!r}, which is the limit. "
                 "Divide the sizes and their bounds by a common factor."
+            )
+
+
+def check_company(problem: Problem) -> None:
+    """Refuse a `min_samples` that the largest sample cannot meet under a cap."""
+    options, samples, least = problem.options, problem.samples, problem.options.least_samples
+    if least == 1:
+        return
+    for name, cap in (options.max_total or {}).items():
+        lengths = problem.lengths[samples.names.index(name)]
+        scheduled = lengths[problem.counts > 0]
+        largest, smallest = int(scheduled.max()), int(scheduled.min())
+        total = largest + (least - 1) * (largest if options.padded else smallest)
+        may_drop = options.remainder == "drop" and not options.cuts_steps
+        if total > cap and (largest > cap or not may_drop):
+            drop = "" if options.cuts_steps or largest > cap else ", or pass remainder='drop'"
+            raise PlanError(
+                f"min_samples={least} is impossible under {bound_words('max_total', name, cap)}: "
+                f"a batch of {least} with sample {samples.first_of(lengths == largest)}, of size "
+                f"{largest}, totals {total} or more. Raise the cap or lower min_samples{drop}."
             )

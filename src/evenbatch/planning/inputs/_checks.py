@@ -41,3 +41,11 @@ def choice(option: str, value: Any, choices: tuple[str, ...]) -> str:
     if not isinstance(value, str) or value not in choices:
         raise PlanError(f"{option} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
     return value
+
+
+def share_or_none(option: str, value: Any) -> float | None:
+    if value is None:
+        return None
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 <= float(value) < 1:
+        raise PlanError(f"{option} must be a share from 0 to below 1, such as 0.03, not {value!r}.")
+    return float(value)

@@ -1,6 +1,7 @@
-"""How samples are grouped beyond their sizes: into chunks on disk, and into weighted sources."""
+"""How samples are grouped beyond their sizes: into chunks, weighted sources and labelled groups."""
 
 import dataclasses
+import enum
 import hashlib
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -8,9 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...support import PlanError
-from ..base import Ints, arange
-from ._checks import whole
+from ..base import Ints, arange, narrow
+from ._checks import truth, whole
 from ._columns import as_column
+from ._conflicts import CHUNKS_OFF
 from ._cost import quantised
 from ._options import Options
 
@@ -26,27 +28,39 @@ class Chunks:
             takes None from its dataset's `chunk_sizes`.
         in_memory: the files that each worker's cache holds.
         loader_workers: the DataLoader's `num_workers`.
+        short_batches: under a padded count, the longest samples in memory may form a short batch.
+            That takes about one more batch for each pool of files, and pads much less.
     """
 
     samples_per_chunk: int | Sequence[int] | Ints | None = None
     in_memory: int = 1
     loader_workers: int = 0
+    short_batches: bool = False
 
     def __post_init__(self) -> None:
         whole("in_memory", self.in_memory, 1)
         whole("loader_workers", self.loader_workers, 0, _MAX_WORKERS)
+        truth("short_batches", self.short_batches)
 
 
 class Grouping(NamedTuple):
-    """The samples in each chunk and each source, and the weight of each source or sample."""
+    """What the user said of the samples beside their sizes.
+
+    Attributes:
+        chunks, sources: the number of samples in each.
+        weights: of each source, or else of each sample.
+        groups: each sample's label, as its number among the sorted labels.
+    """
 
     chunks: Ints | None = None
     sources: Ints | None = None
     weights: Ints | None = None
+    groups: Ints | None = None
 
     def digest(self) -> str:
         digest = hashlib.sha256()
-        for array in self:
+        # Absent groups add nothing, so that digests from before that option still hold.
+        for array in self if self.groups is not None else self[:-1]:
             digest.update(b"/" if array is None else b"%d/" % len(array))
             digest.update(b"" if array is None else np.ascontiguousarray(array, "<i8").data)
         return digest.hexdigest()[:32]
@@ -58,7 +72,7 @@ class Grouping(NamedTuple):
 
 
 def check_grouping(
-    samples: int, options: Options, chunks: Chunks | None, sources: Any, weights: Any
+    samples: int, options: Options, chunks: Chunks | None, sources: Any, weights: Any, groups: Any
 ) -> Grouping:
     counts = None
     if chunks is not None:
@@ -85,7 +99,49 @@ def check_grouping(
         weights = quantised(weights, "weights", expected, expected)
         if not weights.any():
             raise PlanError("Every weight is 0, so nothing can be drawn. Raise one.")
-    return Grouping(counts, sources, weights)
+    if groups is not None:
+        if chunks is not None:
+            raise PlanError(
+                "groups does not go with chunks: each group would read every file again. "
+                f"{CHUNKS_OFF}, or remove groups."
+            )
+        groups = _numbered(groups, samples)
+    return Grouping(counts, sources, weights, groups)
+
+
+def _numbered(labels: Any, samples: int) -> Ints:
+    """Each sample's label as a small number."""
+    labels = labels.detach().cpu() if hasattr(labels, "detach") else labels
+    array = np.fromiter(labels, object) if _is_mixed(labels) else np.asarray(labels)
+    if array.ndim == 0 or len(array) != samples:
+        got = f"{len(array):,} entries" if array.ndim else f"a {type(labels).__name__}"
+        raise PlanError(f"groups needs a label for each of the {samples:,} samples; got {got}.")
+    if array.dtype.kind == "f" and np.isnan(array).any():
+        first = int(np.argwhere(np.isnan(array))[0, 0])
+        raise PlanError(f"groups[{first}] is nan. Give every sample a label.")
+    if array.dtype.kind == "O":
+        array = np.array([_label_text(label, index) for index, label in enumerate(array)])
+    distinct, numbers = np.unique(array, return_inverse=True, axis=0 if array.ndim > 1 else None)
+    result: Ints = numbers.ravel().astype(narrow(len(distinct)))
+    return result
+
+
+def _is_mixed(labels: Any) -> bool:
+    """NumPy would turn 1 and "1" into one text, and fail on tuples that differ in length."""
+    kinds = set(map(type, labels)) if isinstance(labels, (list, tuple)) else set()
+    return len(kinds) > 1 or bool(kinds & {tuple, list})
+
+
+def _label_text(label: Any, index: int) -> str:
+    """The same text on every rank for equal labels."""
+    label = label.item() if isinstance(label, np.generic) else label
+    if isinstance(label, (tuple, list, np.ndarray)):
+        return repr([_label_text(part, index) for part in label])
+    if not isinstance(label, (str, bytes, int, float, enum.Enum)) or label != label:
+        raise PlanError(
+            f"groups[{index}] is {label!r:.60}. A label is a number, a text or a tuple of those."
+        )
+    return repr(int(label) if isinstance(label, float) and label.is_integer() else label)
 
 
 def _counts(name: str, given: Any, samples: int) -> Ints:

@@ -6,7 +6,8 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from ...support import PlanError
-from ._checks import choice, positive, positive_or_none, truth, whole
+from ._checks import choice, positive, positive_or_none, share_or_none, truth, whole
+from ._conflicts import refuse_conflicts
 from ._totals import PADDED, SUMMED, Total
 
 MODES = ("max_total", "batch_size", "global_batch_size")
@@ -24,7 +25,7 @@ class Declared(NamedTuple):
         help: for its flag.
         check: from its name and the given value to the value that is kept. None where
             `check_options` must look at other options too.
-        takes: on the command line: `int`, `bool`, `dict` for `[NAME=]N`, or the choices.
+        takes: on the command line: `int`, `float`, `bool`, `dict` for `[NAME=]N`, or the choices.
         flags: if they are not simply its name.
     """
 
@@ -51,6 +52,12 @@ def _true_or_none(option: str, value: Any) -> bool | None:
     return truth(option, value) or None
 
 
+def _above_one(option: str, value: Any) -> int | None:
+    """1 means the same as leaving the option out, and so gives the same plan."""
+    number = positive_or_none(option, value)
+    return None if number == 1 else number
+
+
 def _algorithm(option: str, value: Any) -> int:
     return ALGORITHM if value is None else known_algorithm(value)
 
@@ -71,14 +78,21 @@ class Options:
     max_samples: int | None = _option(
         "cap on a batch's count, beside --max-total", positive_or_none
     )
+    min_samples: int | None = _option("floor on a batch's count", _above_one)
     padded: bool = _option("a batch's total is count x longest", truth, bool)
     pad_to_multiple_of: int = _option("round lengths up to this, with --padded", _multiple)
+    extra_padding: float | None = _option(
+        "padding that may be spent on changing batches between epochs", share_or_none, float
+    )
     window: int | None = _option(
         "steps whose samples may be regrouped, under a fixed count", positive_or_none
     )
     accumulation_steps: int = _option("batches for each rank in a step", positive)
     in_memory: int | None = _option("chunks that a loader worker holds", None)
     loader_workers: int | None = _option("the DataLoader's workers, with chunks", None)
+    short_batches: bool | None = _option(
+        "the longest samples in memory may form a short batch, with chunks", None, bool
+    )
     num_samples: int | None = _option("draws in an epoch", positive_or_none)
     one_source_per_batch: bool | None = _option("never mix sources in a step", _true_or_none, bool)
     oversize: str = _option(*_one_of("what to do above a cap", "error", "alone", "skip"))
@@ -127,6 +141,33 @@ class Options:
         """Samples in a whole step, under a fixed count."""
         return self.global_batch_size or (self.batch_size or 0) * self.step_batches
 
+    @property
+    def least_samples(self) -> int:
+        """In a batch."""
+        return self.min_samples or 1
+
+    @property
+    def has_floor(self) -> bool:
+        return bool(self.min_total or self.min_samples)
+
+    @property
+    def cuts_steps(self) -> bool:
+        """Whether steps of a fixed count are cut into as many batches as a cap needs."""
+        return bool(self.global_batch_size and self.max_total)
+
+    @property
+    def stride(self) -> int:
+        """A position in an epoch is `steps × stride` plus a rank's batches of the next step."""
+        return self.step_samples if self.cuts_steps else self.accumulation_steps
+
+    def without_cap(self) -> "Options":
+        return dataclasses.replace(self, max_total=None, max_samples=None, oversize="error")
+
+    def floor_words(self) -> str:
+        """The names of the floors, for advice."""
+        given = [name for name in ("min_total", "min_samples") if getattr(self, name)]
+        return " or ".join(given or ["min_total"])
+
     def with_ranks(self, num_replicas: int) -> "Options":
         options = dataclasses.replace(self, num_replicas=num_replicas)
         _refuse_senseless(options)
@@ -154,8 +195,13 @@ def bound_words(option: str, name: str, value: int) -> str:
 def check_options(names: tuple[str, ...], given: Mapping[str, Any]) -> Options:
     """Turn `Plan`'s keyword arguments into `Options`, or raise `PlanError`."""
     modes = [mode for mode in MODES if given[mode] is not None]
-    if len(modes) != 1:
-        hint = " To cap the count beside a total, use max_samples." if "max_total" in modes else ""
+    if len(modes) != 1 and modes != ["max_total", "global_batch_size"]:
+        hint = ""
+        if "max_total" in modes:
+            hint = (
+                " To keep a step's count under a cap, give global_batch_size (batch_size × ranks) "
+                "beside max_total. To cap a batch's count, use max_samples."
+            )
         raise PlanError(
             "Give exactly one of max_total, batch_size and global_batch_size; "
             f"got {' and '.join(modes) or 'none'}.{hint}"
@@ -175,6 +221,7 @@ def check_options(names: tuple[str, ...], given: Mapping[str, Any]) -> Options:
         min_total=_bounds("min_total", given["min_total"], names, tuple(caps or names), least=0),
         in_memory=chunks and int(chunks.in_memory),
         loader_workers=chunks and int(chunks.loader_workers),
+        short_batches=chunks and (bool(chunks.short_batches) or None),
         **{name: option.check(name, given[name]) for name, option in declared if option.check},
     )
     _refuse_senseless(options)
@@ -226,31 +273,7 @@ def _refuse_senseless(options: Options) -> None:
             f"num_samples={options.num_samples} is above the limit of {MAX_DRAWS:,}, since an "
             "epoch's draws are held in memory. Lower it and train for more epochs."
         )
-    if options.max_total is None:
-        mode = "batch_size" if options.batch_size else "global_batch_size"
-        for option, used in (
-            ("min_total", options.min_total),
-            ("max_samples", options.max_samples),
-            ("oversize", options.oversize != "error"),
-        ):
-            if used:
-                raise PlanError(
-                    f"{option} applies only beside max_total, not with {mode}. "
-                    f"Remove {option}, or use max_total with max_samples."
-                )
-        if options.step_samples < options.step_batches:
-            raise PlanError(
-                f"global_batch_size={options.global_batch_size} cannot give a sample to each of "
-                f"a step's {options.step_batches} batches ({options.rank_words()}). "
-                f"Raise it to {options.step_batches} or more."
-            )
-    elif options.window is not None:
-        raise PlanError(
-            "window applies only to batch_size and global_batch_size: max_total always packs "
-            "over the whole epoch. Remove window."
-        )
-    if options.pad_to_multiple_of > 1 and not options.padded:
-        raise PlanError("pad_to_multiple_of needs padded=True. Set that, or remove it.")
+    refuse_conflicts(options)
     for name, floor in (options.min_total or {}).items():
         cap = (options.max_total or {}).get(name, floor)
         if floor > cap:

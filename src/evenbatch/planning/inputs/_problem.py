@@ -1,5 +1,6 @@
 """Samples, cost and options together: what every way of planning starts from."""
 
+import copy
 import functools
 import hashlib
 from typing import Any, NamedTuple
@@ -7,9 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...support import PlanError
-from ..base import Batches, Ints, arange, derive, owners_of, ranges
+from ..base import Batches, Ints, arange, derive, owners_of, pinned, ranges, stable_order
 from ._cost import Cost, class_costs
 from ._grouping import Grouping
+from ._lengths import LengthOrder
 from ._options import Options, bound_words
 from ._samples import Samples
 
@@ -34,7 +36,11 @@ class Problem:
         cost: what ranks are balanced on.
         over: whether a class is above a cap.
         counts: the samples to schedule, which leaves out those that `oversize` skips.
+        banded: for a problem from `loosened`, whether a class shares its band with another.
     """
+
+    banded: Ints | None = None
+    _of_draws = False
 
     def __init__(
         self,
@@ -78,6 +84,21 @@ class Problem:
         drawing = self.options.num_samples or self.options.one_source_per_batch
         return bool(drawing) or self.grouping.weights is not None
 
+    @property
+    def is_drawn(self) -> bool:
+        """Whether these samples are one epoch's draws, or some of those."""
+        return self.draws or self._of_draws
+
+    @property
+    def has_several_lengths(self) -> bool:
+        """Whether padded batches are grouped on several lengths at once."""
+        return self.options.algorithm > 1 and len(self.options.max_total or self.lengths) > 1
+
+    @property
+    def widening(self) -> float:
+        """The share by which a padded batch may widen, to trade samples with its neighbours."""
+        return pinned.SEVERAL_WIDENING if self.has_several_lengths else pinned.MAX_EXTRA_PADDING
+
     def key(self, epoch: int) -> int:
         return derive(self.options.seed, epoch, *self._salt)
 
@@ -93,8 +114,43 @@ class Problem:
         With `own_means`, several padded sizes are compared by their means among these samples.
         """
         samples, grouping = self.samples.subset(ascending), self.grouping.subset(ascending)
-        means = None if own_means else self._means
-        return Problem(samples, self.options, Cost(self.cost), grouping, (salt,), means)
+        means = None if own_means else self.means
+        problem = Problem(samples, self.options, Cost(self.cost), grouping, (salt,), means)
+        problem._of_draws = self.is_drawn
+        return problem
+
+    def uncapped(self) -> "Problem":
+        """The same samples and cost under the fixed count alone. Skipped samples stay skipped."""
+        options = self.options.without_cap()
+        problem = Problem(self.samples, options, Cost(self.cost), self.grouping, self._salt)
+        problem.counts = self.counts
+        return problem
+
+    def loosened(self) -> "Problem | None":
+        """With nearly equal lengths rounded up to one, if that mixes better within the budget."""
+        if (found := LengthOrder(self).bands) is None:
+            return None
+        ascending, starts, band = found
+        problem = copy.copy(self)
+        problem.lengths = np.maximum.reduceat(self.lengths[:, ascending], starts, axis=1)[:, band]
+        problem.length_rank = band
+        problem.banded = np.diff(starts, append=len(band))[band] > 1
+        return problem
+
+    def apart(self, ascending: Ints) -> list[Ints]:
+        """These samples in the parts that never share a step, of which some may be empty."""
+        sources, groups = self.grouping.sources, self.grouping.groups
+        parts = [ascending]
+        if self.options.one_source_per_batch and sources is not None:
+            parts = np.split(ascending, np.searchsorted(ascending, np.cumsum(sources)))
+        if groups is None:
+            return parts
+        ordered = (part[stable_order(groups[part])] for part in parts)
+        return [
+            piece
+            for part in ordered
+            for piece in np.split(part, np.flatnonzero(np.diff(groups[part])) + 1)
+        ]
 
     def merged(self, firsts: Ints) -> "Problem":
         """The classes from each of `firsts` on as one class, of their largest sizes and cost."""
@@ -143,20 +199,31 @@ class Problem:
 
     @functools.cached_property
     def length_rank(self) -> Ints:
-        """A number for each class that orders them from short to long, for padding."""
+        """A number for each class. Samples are sorted by it, so that like lengths share a batch."""
+        options, lengths = self.options, LengthOrder(self)
+        # A plain cap takes its bands from `loosened`, which gives every epoch the same step count.
+        searched = options.step_samples or options.in_memory or options.min_total
+        if searched and options.extra_padding and lengths.bands:
+            return lengths.bands.band
+        return lengths.rank
+
+    @functools.cached_property
+    def size_rank(self) -> Ints:
+        """A number for each class that orders them from small to large."""
         if len(self.lengths) == 1:
             row: Ints = self.lengths[0]
             return row
         # A sample is as long as its largest share, of a cap or else of that size's mean.
         names, caps = self.samples.names, self.options.max_total
-        scales = caps or dict(zip(names, self._means.tolist(), strict=True))
+        scales = caps or dict(zip(names, self.means.tolist(), strict=True))
         shares = [self.lengths[names.index(name)] / scale for name, scale in scales.items()]
         ranks = np.empty(len(self.cost), np.int64)
         ranks[np.argsort(np.max(shares, axis=0), kind="stable")] = arange(len(ranks))
         return ranks
 
     @functools.cached_property
-    def _means(self) -> Ints:
+    def means(self) -> Ints:
+        """Just above the mean of each size."""
         if self._given_means is not None:
             return self._given_means
         means: Ints = self.lengths @ self.samples.counts // len(self.samples) + 1

@@ -4,13 +4,17 @@ They know nothing of epochs. The compiled loops of each are in the `_kernels` fi
 """
 
 from . import _splitting as splitting
+from ._cutting import Cut, Cutter
 from ._packer import Packer, Packing
 from ._padded import blended
+from ._stirring import stirred_long
 from ._summed import scales_of
 from ._tiling import Tiling, tiling_of
 from ._whole_steps import Fitting, dropped, fitted, packer_for, stirred
 
 __all__ = [
+    "Cut",
+    "Cutter",
     "Fitting",
     "Packer",
     "Packing",
@@ -22,5 +26,6 @@ __all__ = [
     "scales_of",
     "splitting",
     "stirred",
+    "stirred_long",
     "tiling_of",
 ]

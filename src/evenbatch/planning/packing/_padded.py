@@ -23,7 +23,9 @@ class PaddedPacker(Packer):
 
     def stir(self, packing: Packing) -> Packing:
         batches = group(arange(len(self.items)), *packing)
-        members = blended(batches, self.load, derive(self.key, "blend"), self.bounds)
+        members = blended(
+            batches, self.load, derive(self.key, "blend"), self.bounds.widening, self.bounds
+        )
         owner = np.empty_like(packing.owner)
         owner[members] = owners_of(batches.counts)
         return Packing(owner, packing.batches)
@@ -82,19 +84,24 @@ class PaddedPacker(Packer):
 
 
 def blended(
-    batches: Batches, load: Ints, key: int, bounds: Bounds | None = None, stops: Ints | None = None
+    batches: Batches,
+    load: Ints,
+    key: int,
+    widening: float,
+    bounds: Bounds | None = None,
+    stops: Ints | None = None,
 ) -> Ints:
     """The members of length-sorted `batches`, rows of `load`, exchanged between neighbours.
 
     Sorting alone would make the same batches in every epoch where lengths seldom tie. Each batch
-    may widen by the share that is padding already, and by 1.5% at most. No member moves
+    may widen by the share that is padding already, and by `widening` at most. No member moves
     from before its position's entry of `stops` to behind it.
     """
     counts, owner = batches.counts, owners_of(batches.counts)
     lengths = load.take(batches.members, axis=0)
     longest = batches.reduce(np.maximum, lengths.T).T
     padding = 1 - np.maximum(lengths.sum(axis=0), 1) / np.maximum(counts @ longest, 1)
-    widths = longest + (longest * np.minimum(padding, pinned.MAX_EXTRA_PADDING)).astype(np.int64)
+    widths = longest + (longest * np.minimum(padding, widening)).astype(np.int64)
     if bounds is not None:
         widths = np.minimum(widths, bounds.caps // counts[:, None])
     reach = 2 * counts[owner]

@@ -16,26 +16,41 @@ from ..inputs import Options
 from . import _splitting_kernels as kernels
 
 
-def even_cut(counts: Ints, parts: int) -> Ints:
-    """Offsets that cut steps of `counts` samples each into `parts` runs of like count."""
+def even_counts(counts: Ints, parts: int, least: int = 1) -> Ints:
+    """A row for each step of `counts` samples: those in each of its `parts` batches.
+
+    Where there are not `least` for each, the last batches are empty.
+    """
     column = counts[:, None]
-    return offsets_of((column // parts + (arange(parts) < column % parts)).ravel())
+    used = (column // least).clip(1, parts)
+    table: Ints = (column // used + (arange(parts) < column % used)) * (arange(parts) < used)
+    return table
 
 
-def regrouped(cost: Ints, counts: Ints, window: Ints, step_batches: int) -> Ints:
+def even_cut(counts: Ints, parts: int, least: int = 1) -> Ints:
+    """The same as offsets."""
+    return offsets_of(even_counts(counts, parts, least).ravel())
+
+
+def regrouped(cost: Ints, counts: Ints, window: Ints, step_batches: int, least: int) -> Ints:
     """An order of the samples that gives each step random batches of like cost from its window.
 
     The few large samples of a window then meet in the same steps, where they balance each other.
     """
-    batches = Batches(arange(len(cost)), even_cut(counts, step_batches))
+    batches = Batches(arange(len(cost)), even_cut(counts, step_batches, least))
+    return by_cost(batches, batches.reduce(np.add, cost), window, step_batches).members
+
+
+def by_cost(batches: Batches, cost: Ints, window: Ints, step_batches: int) -> Batches:
+    """The batches of each window from costly to cheap."""
     # Only batches of one count change places, so that every step keeps its own count.
     kind = np.repeat(window, step_batches) * (batches.counts.max() + 1) + batches.counts
     source = np.empty(len(kind), np.int64)
-    source[stable_order(kind)] = descending_within(kind, batches.reduce(np.add, cost))
-    return batches.take(source).members
+    source[stable_order(kind)] = descending_within(kind, cost)
+    return batches.take(source)
 
 
-def split_sums(cost: Ints, counts: Ints, parts: int, equal: bool) -> Batches:
+def split_sums(cost: Ints, counts: Ints, parts: int, equal: bool, least: int = 1) -> Batches:
     """Each step's positions in `parts` batches of like cost; if `equal`, of like count too."""
     if parts == 1:
         return Batches(arange(len(cost)), offsets_of(counts))
@@ -43,15 +58,17 @@ def split_sums(cost: Ints, counts: Ints, parts: int, equal: bool) -> Batches:
     members = np.empty(len(cost), np.int64)
     offsets = np.zeros(len(counts) * parts + 1, np.int64)
     scratch = np.empty(3 * parts + len(cost), np.int64)
-    kernels.split_sums(cost[order], offsets_of(counts), parts, equal, members, offsets, scratch)
+    kernels.split_sums(
+        cost[order], offsets_of(counts), parts, equal, least, members, offsets, scratch
+    )
     return Batches(order[members], offsets)
 
 
-def split_padded(cost: Ints, counts: Ints, parts: int, equal: bool) -> Batches:
+def split_padded(cost: Ints, counts: Ints, parts: int, equal: bool, least: int) -> Batches:
     """The same for steps that are sorted by length, and whose batches are padded."""
-    offsets = even_cut(counts, parts)
+    offsets = even_cut(counts, parts, least)
     if not equal and parts > 1:
-        kernels.split_padded(cost, offsets_of(counts), parts, offsets)
+        kernels.split_padded(cost, offsets_of(counts), parts, least, offsets)
     return Batches(arange(len(cost)), offsets)
 
 

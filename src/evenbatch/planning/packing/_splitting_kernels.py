@@ -34,21 +34,30 @@ def settle(members: Ints, at: int, start: int, stop: int) -> None:
 
 @kernel
 def split_sums(
-    cost: Ints, steps: Ints, parts: int, equal: bool, members: Ints, offsets: Ints, scratch: Ints
+    cost: Ints,
+    steps: Ints,
+    places: int,
+    equal: bool,
+    floor: int,
+    members: Ints,
+    offsets: Ints,
+    scratch: Ints,
 ) -> None:
     """Give each item to the lightest part that may take it (Graham 1969), then refine by swaps.
 
-    No part is empty unless items run out, and with `equal` their counts differ by one at most.
+    A step has `places` parts of `floor` items or more, and the last are empty if items run out.
+    With `equal`, their counts differ by one at most.
     `scratch` has room for three numbers a part and one for each item.
     """
-    heap, loads = scratch[:parts], scratch[parts : 2 * parts]
-    counts, owner = scratch[2 * parts : 3 * parts], scratch[3 * parts :]
+    heap, loads = scratch[:places], scratch[places : 2 * places]
+    counts, owner = scratch[2 * places : 3 * places], scratch[3 * places :]
     for step in range(len(steps) - 1):
-        start, stop, base = steps[step], steps[step + 1], step * parts
+        start, stop, base = steps[step], steps[step + 1], step * places
         items = stop - start
-        least = items // parts if equal else 1
+        parts = max(min(places, items // floor), 1)
+        least = items // parts if equal else floor
         most = (items + parts - 1) // parts if equal else items
-        for part in range(parts):
+        for part in range(places):
             heap[part] = part
             loads[part] = counts[part] = 0
         size, owed, total = parts, least * parts, 0
@@ -67,7 +76,7 @@ def split_sums(
             loads[part] += cost[item]
             total += cost[item]
             sift(heap, size, loads, counts)
-        for part in range(parts):
+        for part in range(places):
             offsets[base + part + 1] = offsets[base + part] + counts[part]
             counts[part] = offsets[base + part]
         for item in range(start, stop):
@@ -110,7 +119,7 @@ def split_sums(
 
 
 @kernel
-def split_padded(cost: Ints, steps: Ints, parts: int, offsets: Ints) -> None:
+def split_padded(cost: Ints, steps: Ints, parts: int, least: int, offsets: Ints) -> None:
     """Cut each step into runs so that the largest `count × costliest` is least, by bisection.
 
     `offsets` comes in as an even cut, which stays unless another is better.
@@ -125,16 +134,18 @@ def split_padded(cost: Ints, steps: Ints, parts: int, offsets: Ints) -> None:
                 total += cost[item]
             high = max(high, top * (offsets[part + 1] - offsets[part]))
         low, even = (total - 1) // parts, high
-        searching = stop - start > parts
+        searching = stop - start > parts * least
         while searching:
             searching = high - low > 1 + (high >> 10)
             bound = (low + high) >> 1 if searching else high
             item, fits = start, True
             for part in range(parts):
                 first, top = item, cost[item]
-                fits &= top <= bound
-                item += 1
-                while item < stop - (parts - 1 - part):  # leave one for each later part
+                while item < first + least:
+                    top = max(top, cost[item])
+                    item += 1
+                fits &= top * least <= bound
+                while item < stop - (parts - 1 - part) * least:  # leave enough for later parts
                     top = max(top, cost[item])
                     if top * (item - first + 1) > bound:
                         break

@@ -45,6 +45,19 @@ class SumPacker(Packer):
         search.run(kernels.STIR, arange(packing.batches), pinned.STIRS * len(self.items))
         return search.packing
 
+    def fit(self, tight: Packing, batches: int) -> Packing | None:
+        found = super().fit(tight, batches)
+        floors_missed = (
+            not found and self.fewest <= batches <= self.most and self.bounds.floors.any()
+        )
+        if floors_missed and self.bounds.algorithm > 1 and batches not in self.impossible:
+            # `tight` cares only for the count. Dealing sorted items to and fro evens out totals.
+            lap, place = np.divmod(arange(len(self.items))[::-1], batches)
+            folded = Packing(np.where(lap % 2, batches - 1 - place, place), batches)
+            found = self._adjust(folded, batches)
+            return found and self.stir(found)
+        return found
+
     def mend(self, tight: Packing) -> Packing:
         if not self.bounds.floors.any():
             return tight

@@ -90,6 +90,8 @@ def _pure(bounds: ProblemBounds, spare: int) -> tuple[Batches, Ints]:
     full = counts // members
     repeats = full - 1 - np.ceil(full * (spare / max(int(full.sum()), 1))).astype(np.int64)
     sound = (bounds.load * members[:, None] >= bounds.floors).all(axis=1) & bounds.load.any(axis=1)
+    if bounds.problem.banded is not None:  # those are to mix with the others of their band
+        sound &= ~bounds.problem.banded
     classes = np.flatnonzero((repeats > 0) & sound)
     patterns = Batches(np.repeat(classes, members[classes]), offsets_of(members[classes]))
     return patterns, repeats[classes]

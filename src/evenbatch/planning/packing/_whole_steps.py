@@ -124,7 +124,8 @@ class Fitting:
             )
         return PlanError(
             f"A packing of {samples} under {bounds.words()} is {verdict}. "
-            "Lower min_total, or pass remainder='drop' to leave out what does not fit."
+            f"Lower {problem.options.floor_words()}, or pass remainder='drop' to leave out what "
+            "does not fit."
         )
 
     def _whole(self, batches: int) -> int:
@@ -154,7 +155,29 @@ def dropped(bounds: Bounds, items: Ints, batches: int, limit: int, key: int) -> 
     for kept in _without_large(bounds, items, batches, limit, key):
         if found := fitted(bounds, kept, batches, key):
             return found
+    if best and bounds.algorithm > 1 and bounds.total.pads:
+        return _with_others_dropped(bounds, items, best, key)
     return best
+
+
+def _with_others_dropped(bounds: Bounds, items: Ints, kept: Batches, key: int) -> Batches:
+    """Sorting always leaves out the same items, so let each try to take a random one's place."""
+    classes = len(bounds.load)
+    out = owners_of(
+        np.bincount(items, minlength=classes) - np.bincount(kept.members, minlength=classes)
+    )
+    members, counts = kept.members.copy(), kept.counts
+    for turn in range(pinned.DROP_SWAPS):
+        batches = shuffled(len(counts), derive(key, "hosts", turn))[: len(out)]
+        guests = shuffled(len(out), derive(key, "guests", turn))[: len(batches)]
+        slots = (
+            kept.offsets[batches] + hashed(derive(key, "slots", turn), batches) % counts[batches]
+        )
+        trial = members.copy()
+        trial[slots] = out[guests]
+        sound = bounds.hold(Batches(trial, kept.offsets).take(batches))
+        members[slots[sound]], out[guests[sound]] = out[guests[sound]], members[slots[sound]]
+    return Batches(members, kept.offsets)
 
 
 def _subsets(items: Ints, limit: int, key: int) -> Iterator[Ints]:

@@ -1,14 +1,25 @@
 """Ways to lay out every epoch of a problem as steps. `_choose.py` picks one."""
 
-from ._choose import algorithms_may_differ, is_slow_in_algorithm_1, part_schedule, schedule_for
+from ._choose import (
+    algorithms_may_differ,
+    is_slow_in_algorithm_1,
+    part_schedule,
+    planned_as,
+    schedule_for,
+    served_as,
+)
+from ._cut import CutEpoch
 from ._dealing import DealtEpoch
+from ._kept import KeptSchedule
 from ._listed import ListedSchedule
 from ._parts import Part, PartsSchedule
 from ._schedule import Epoch, Schedule, places_in
 
 __all__ = [
+    "CutEpoch",
     "DealtEpoch",
     "Epoch",
+    "KeptSchedule",
     "ListedSchedule",
     "Part",
     "PartsSchedule",
@@ -17,5 +28,7 @@ __all__ = [
     "is_slow_in_algorithm_1",
     "part_schedule",
     "places_in",
+    "planned_as",
     "schedule_for",
+    "served_as",
 ]

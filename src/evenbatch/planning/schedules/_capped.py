@@ -8,7 +8,7 @@ import numpy as np
 from ...support import PlanError, count_of
 from ..base import Batches, Ints, ceil_div, derive, join, pinned
 from ..inputs import Problem, ProblemBounds
-from ..packing import Fitting, Tiling, dropped, fitted, stirred, tiling_of
+from ..packing import Fitting, Tiling, dropped, fitted, stirred, stirred_long, tiling_of
 from ._dealing import DealtEpoch
 from ._schedule import Schedule
 
@@ -22,7 +22,7 @@ class CappedSchedule:
         step_batches = problem.options.step_batches
         self._spare = pinned.SPARE_STEPS * step_batches
         tiling, self._rest = self._layout_of(steps) if steps else self._first_layout()
-        self._drops = len(tiling.rest) - len(self._rest.members)
+        self.drops = len(tiling.rest) - len(self._rest.members)
         self._tiling = tiling._replace(rest=np.empty(0, np.int64))
         self._batches = tiling.batches + len(self._rest.counts)
         self.steps = ceil_div(self._batches, step_batches)
@@ -31,6 +31,11 @@ class CappedSchedule:
     def epoch(self, number: int) -> DealtEpoch:
         key = self._problem.key(number)
         tiling, rest = self._layout(key) if number else (self._tiling, self._rest)
+        if self._problem.options.algorithm > 1:
+            rest = stirred_long(self._bounds, rest, derive(key, "stir"))
+            if len(tiling.repeats) and np.ptp(tiling.repeats) == 0:  # or items could not trade
+                patterns = stirred_long(self._bounds, tiling.patterns, derive(key, "stir tile"))
+                tiling = tiling._replace(patterns=patterns)
         repeats = np.concatenate([tiling.repeats, np.ones(len(rest.counts), np.int64)])
         return DealtEpoch(self._problem, join([tiling.patterns, rest]), repeats, key)
 
@@ -81,7 +86,7 @@ class CappedSchedule:
             raise PlanError(
                 f"remainder='drop' would leave out all {problem.counts.sum():,} samples: no step "
                 f"could be made for {options.rank_words()} under {bounds.words()}. "
-                "Pass remainder='fill', or lower num_replicas or min_total."
+                f"Pass remainder='fill', or lower num_replicas or {options.floor_words()}."
             )
         found = fitting.uneven()
         if found is None or options.remainder == "error":
@@ -93,7 +98,7 @@ class CappedSchedule:
         found = self._attempts(
             key,
             self._batches,
-            self._drops,
+            self.drops,
             1 if self._tiling.repeats.max(initial=1) > 1 else pinned.LAYOUT_ATTEMPTS,
         )
         return found or (self._tiling, stirred(self._bounds, self._rest, key))

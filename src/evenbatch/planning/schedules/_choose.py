@@ -9,14 +9,20 @@ import warnings
 from collections.abc import Callable
 from typing import NamedTuple
 
-from ..inputs import Problem, check_range
+from ..inputs import Problem, check_company, check_range
 from ._capped import CappedSchedule
 from ._counted import CountedSchedule
+from ._cut import CutSchedule
+from ._fresh_draws import draws_for
+from ._grouped import GroupedSchedule
+from ._loosened import loosened_schedule
 from ._merged import merged_schedule
 from ._mixtures import DrawnSchedule
+from ._rare_parts import RarePartsSchedule
 from ._schedule import NotFound, Schedule
 from .chunked._capped import ChunkCappedSchedule
 from .chunked._counted import ChunkCountedSchedule
+from .chunked._short import ShortBatchSchedule
 from .chunked._sweep import ChunkSweepSchedule, has_small_pools
 
 Maker = Callable[[Problem, int | None], Schedule]
@@ -27,7 +33,10 @@ class _Facts(NamedTuple):
     """What the choice depends on. In a row of the table, None matches anything."""
 
     draws: bool | None = None  # epochs draw their samples, and those are still to be planned
+    groups: bool | None = None  # the same for groups, or for what a fixed count does not skip
     cap: bool | None = None
+    padded: bool | None = None
+    short_batches: bool | None = None
     chunks: bool | None = None
     algorithm: int | None = None
     small_pools: bool | None = None
@@ -35,12 +44,19 @@ class _Facts(NamedTuple):
 
 
 def _drawn(problem: Problem, steps: int | None) -> Schedule:
-    return DrawnSchedule(problem, part_schedule)
+    draws = draws_for(problem)
+    make = DrawnSchedule if draws.parts_are_fixed else RarePartsSchedule
+    return make(problem, part_schedule, draws)
+
+
+def _grouped(problem: Problem, steps: int | None) -> Schedule:
+    return GroupedSchedule(problem, part_schedule)
 
 
 def _chunks_ignored(problem: Problem, steps: int | None) -> Schedule:
     schedule = CappedSchedule(problem, steps)
-    advice = "Lower min_total" if problem.options.min_total else "Raise max_total"
+    options = problem.options
+    advice = f"Lower {options.floor_words()}" if options.has_floor else "Raise max_total"
     warnings.warn(
         "No batches within the bounds were found that keep to the chunks, so the chunks are "
         f"ignored and files will be read many times. {advice}, or raise in_memory.",
@@ -52,8 +68,11 @@ def _chunks_ignored(problem: Problem, steps: int | None) -> Schedule:
 # fmt: off
 _TABLE: list[tuple[_Facts, list[Maker]]] = [
     (_Facts(draws=True),                     [_drawn]),
+    (_Facts(groups=True),                    [_grouped]),
     (_Facts(cap=False, chunks=False),        [CountedSchedule]),
+    (_Facts(cap=False, short_batches=True),  [ShortBatchSchedule, ChunkCountedSchedule]),
     (_Facts(cap=False, chunks=True),         [ChunkCountedSchedule]),
+    (_Facts(chunks=False, padded=True),      [loosened_schedule, CappedSchedule]),
     (_Facts(chunks=False, whole_epoch=True), [merged_schedule, CappedSchedule]),
     (_Facts(chunks=False),                   [CappedSchedule]),
     (_Facts(algorithm=1),                    [ChunkCappedSchedule, _chunks_ignored]),
@@ -66,7 +85,18 @@ _TABLE: list[tuple[_Facts, list[Maker]]] = [
 def schedule_for(problem: Problem) -> Schedule:
     """All epochs of a plan."""
     check_range(problem)
-    return _chosen(problem, None, whole_epoch=True)
+    check_company(problem)
+    return served_as(problem, _chosen(planned_as(problem), None, whole_epoch=True))
+
+
+def planned_as(problem: Problem) -> Problem:
+    """What is planned first, where a later stage changes the batches."""
+    return problem.uncapped() if problem.options.cuts_steps else problem
+
+
+def served_as(problem: Problem, planned: Schedule) -> Schedule:
+    """That later stage, for a schedule of `planned_as(problem)`."""
+    return CutSchedule(problem, planned) if problem.options.cuts_steps else planned
 
 
 def part_schedule(problem: Problem, steps: int | None = None) -> Schedule:
@@ -76,9 +106,13 @@ def part_schedule(problem: Problem, steps: int | None = None) -> Schedule:
 
 def _chosen(problem: Problem, steps: int | None, whole_epoch: bool) -> Schedule:
     options, chunks = problem.options, problem.grouping.chunks is not None
+    skips = not options.max_total and int(problem.counts.sum()) < len(problem.samples)
     facts = _Facts(
         draws=whole_epoch and problem.draws,
+        groups=whole_epoch and (problem.grouping.groups is not None or skips),
         cap=bool(options.max_total),
+        padded=options.padded,
+        short_batches=bool(options.short_batches),
         chunks=chunks,
         algorithm=options.algorithm,
         small_pools=chunks and has_small_pools(problem),
@@ -100,13 +134,13 @@ def _chosen(problem: Problem, steps: int | None, whole_epoch: bool) -> Schedule:
 def algorithms_may_differ(problem: Problem) -> bool:
     """If False, all algorithms give the same ordinary epochs."""
     options = problem.options
-    capped = bool(options.max_total) and (problem.draws or problem.grouping.chunks is not None)
-    return capped or bool(options.one_source_per_batch) or problem.cost_overflowed
+    several = options.padded and len(problem.samples.names) > 1
+    return bool(options.max_total) or problem.draws or several or problem.cost_overflowed
 
 
 def is_slow_in_algorithm_1(problem: Problem, schedule: Schedule) -> bool:
     """Whether algorithm 1 may take a minute here, which is why algorithm 2 does otherwise."""
     chunked = bool(problem.options.max_total) and problem.grouping.chunks is not None
     # Under a floor, algorithm 2 gives up sooner on the way of packing that both try first.
-    gave_up = bool(problem.options.min_total) and not isinstance(schedule, ChunkCappedSchedule)
+    gave_up = problem.options.has_floor and not isinstance(schedule, ChunkCappedSchedule)
     return chunked and (gave_up or has_small_pools(problem))

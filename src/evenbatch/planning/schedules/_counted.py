@@ -4,7 +4,6 @@ import functools
 
 import numpy as np
 
-from ...support import PlanError, count_of
 from ..base import (
     Batches,
     Ints,
@@ -19,9 +18,10 @@ from ..base import (
     permuted,
     pinned,
 )
-from ..inputs import BatchTotals, Options, Problem
+from ..inputs import BatchTotals, Problem
 from ..packing import blended
 from ..packing import splitting as balancing
+from ._counts import counted_filler, missing_in, step_counts
 from ._schedule import places_in
 
 
@@ -29,12 +29,12 @@ class CountedSchedule:
     """Steps take consecutive stretches of one shuffle, so any window can be made on its own."""
 
     def __init__(self, problem: Problem, steps: int | None = None) -> None:
-        """The counts fix the steps, so `steps` is not heeded."""
+        """With more `steps` than the counts need, the last ones are smaller."""
         options = problem.options
         self.problem = problem
-        self.starts = offsets_of(step_counts(len(problem.samples), options))
+        self.starts = offsets_of(step_counts(len(problem.samples), options, steps))
         self.steps = len(self.starts) - 1
-        self.missing = max(options.step_batches - int(self.starts[-1] - self.starts[-2]), 0)
+        self.missing = missing_in(int(self.starts[-1] - self.starts[-2]), options)
         window = options.window or 1
         if options.total.pads and options.window is None:
             window = max(
@@ -56,7 +56,7 @@ class CountedSchedule:
 
     @functools.cached_property
     def _filler(self) -> Ints:
-        return self.problem.smallest_sample()
+        return counted_filler(self.problem)
 
 
 class CountedEpoch:
@@ -80,6 +80,14 @@ class CountedEpoch:
             parts.append(latest[1].take(places_in(steps, options, rank)))
             start += len(steps)
         return join(parts)
+
+    def samples_of(self, start: int, stop: int) -> Batches | None:
+        """The samples of each step, if that is known without arranging them."""
+        schedule = self._schedule
+        if len(schedule.windows) <= schedule.steps:
+            return None
+        starts = schedule.starts[start : stop + 1]
+        return Batches(self._draw(starts[0], starts[-1]), starts - starts[0])
 
     def totals_of(self, start: int, stop: int, rank: int | None) -> BatchTotals:
         return self._problem.totals_of_samples(self.batches(start, stop, rank))
@@ -119,20 +127,32 @@ def arranged(
     """
     options = problem.options
     step_batches, equal = options.step_batches, options.batch_size is not None
-    classes = problem.samples.classes_of(samples)
+    classes, least = problem.samples.classes_of(samples), options.least_samples
     if options.total.pads:
         order = descending_within(np.repeat(window, counts), problem.length_rank[classes])
         # A short step takes the longest samples, where like lengths are hardest to find.
         counts = counts[descending_within(window, counts.max() - counts)]
-        split = balancing.split_padded(problem.cost[classes[order]], counts, step_batches, equal)
+        # Sorted by several lengths, neighbouring batches need not cost the same.
+        regroups = problem.has_several_lengths and window[-1] + 1 < len(window) and step_batches > 1
+        equal |= regroups
+        split = balancing.split_padded(
+            problem.cost[classes[order]], counts, step_batches, equal, least
+        )
         if blend:
             load = np.ascontiguousarray(problem.lengths.T[classes[order]])
-            split = split._replace(members=blended(split, load, derive(key, "blend", steps[0])))
+            split = split._replace(
+                members=blended(split, load, derive(key, "blend", steps[0]), problem.widening)
+            )
+        if regroups:
+            cost = options.total.of(split, problem.cost[classes[order[split.members]]])
+            split = balancing.by_cost(split, cost, window, step_batches)
     else:
         order = arange(len(samples))
         if window[-1] + 1 < len(window) and step_batches > 1:
-            order = balancing.regrouped(problem.cost[classes], counts, window, step_batches)
-        split = balancing.split_sums(problem.cost[classes[order]], counts, step_batches, equal)
+            order = balancing.regrouped(problem.cost[classes], counts, window, step_batches, least)
+        split = balancing.split_sums(
+            problem.cost[classes[order]], counts, step_batches, equal, least
+        )
     batches = Batches(samples[order[split.members]], split.offsets)
 
     if options.accumulation_steps > 1:
@@ -143,35 +163,8 @@ def arranged(
         -1, step_batches
     )
     # Regrouping has sorted the steps by cost. One that lacks batches stays last.
-    whole = counts >= step_batches
+    whole = counts >= step_batches * least
     source[~whole] = np.sort(source[~whole])
     # Shuffle the steps of each window. The shift leaves room for the window in the sort key.
     luck = ((hashed(derive(key, "steps"), steps) >> 33) + 1) * whole
     return batches.take(source[descending_within(window, luck)].ravel())
-
-
-def step_counts(samples: int, options: Options) -> Ints:
-    """How many samples each step takes. Only the last can have fewer than it has batches."""
-    full, step_batches = options.step_samples, options.step_batches
-    if options.remainder == "drop":
-        if samples < full:
-            raise PlanError(
-                f"remainder='drop' would leave out all {samples:,} samples, since a step takes "
-                f"{full:,}. Lower the batch size or num_replicas, or pass remainder='fill'."
-            )
-        return np.full(samples // full, full, np.int64)
-    steps = ceil_div(samples, full)
-    if samples < steps * step_batches:
-        if options.remainder == "error":
-            raise PlanError(
-                f"An equal share of the {samples:,} samples for {options.rank_words()} is "
-                f"impossible: they need {count_of(steps, 'step')}, with "
-                f"{steps * step_batches:,} batches. "
-                "Pass remainder='fill' (filler batches of weight 0) or 'uneven'."
-            )
-        return np.append(np.full(steps - 1, step_batches), samples - (steps - 1) * step_batches)
-    # A tail with fewer samples than batches borrows from as few steps as it can.
-    tail = samples - (steps - 1) * full
-    short = 1 + (ceil_div(step_batches - tail, full - step_batches) if tail < step_batches else 0)
-    whole = np.full(steps - short, min(full, samples), np.int64)
-    return np.append(whole, even_parts(tail + (short - 1) * full, short))

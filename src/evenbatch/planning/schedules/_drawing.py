@@ -26,7 +26,7 @@ _ONE = 1 << pinned.SHARE_BITS
 _ROUNDING_ERROR = 1e-6
 _GOLDEN_RATIO = 0.6180339887498949
 _NEAR_STRIDES = 40  # on either side of the golden one, among which the most even is chosen
-_LAP_BITS = 31
+LAP_BITS = 31
 
 
 class Draws:
@@ -41,87 +41,131 @@ class Draws:
        mix of sizes, which keeps the epochs' totals alike.
     3. Each lap shuffles the samples within each run anew.
 
-    The drawback is that sizes come in the same order in every lap.
+    The drawback is that sizes come in the same order in every lap. `FreshDraws` mends that.
     """
 
+    parts_are_fixed = True
+    """Whether each part of `of` has as many samples in every epoch."""
+
     def __init__(self, problem: Problem) -> None:
-        options, (_, sources, weights) = problem.options, problem.grouping
-        self._key, self._apart = derive(options.seed, "queues"), options.one_source_per_batch
+        options, (_, sources, weights, groups) = problem.options, problem.grouping
+        self._problem, self._key = problem, derive(options.seed, "queues")
         per_sample = weights is not None and sources is None
         if per_sample and weights is not None:
             weights, source, counts = np.unique(weights, return_inverse=True, return_counts=True)
         else:
             counts = np.array([len(problem.samples)]) if sources is None else sources
             source = np.repeat(np.arange(len(counts), dtype=narrow(len(counts))), counts)
-        self._members, self._runs, self._classes, run_source = _queued(problem, source)
-        sizes = np.diff(self._runs[np.searchsorted(run_source, arange(len(counts) + 1))])
-        shares = sizes if weights is None else weights * sizes if per_sample else weights
-        if len(empty := np.flatnonzero((shares > 0) & (sizes == 0))) or not shares.any():
+        # With groups, a source has a queue for each label, and shares its draws between them.
+        queue, owner, part = source, arange(len(counts)), np.zeros(len(counts), np.int64)
+        if groups is not None:
+            labels = int(groups.max()) + 1
+            cells, queue = np.unique(source.astype(np.int64) * labels + groups, return_inverse=True)
+            owner, part = np.divmod(cells, labels)
+        if options.one_source_per_batch:
+            part = arange(len(owner))
+        self._members, self._runs, self._classes, run_queue = _queued(problem, queue)
+        sizes = np.diff(self._runs[np.searchsorted(run_queue, arange(len(owner) + 1))])
+        held = sizes if groups is None else np.bincount(owner, sizes, len(counts))
+        shares = held if weights is None else weights * held if per_sample else weights
+        if len(empty := np.flatnonzero((shares > 0) & (held == 0))) or not shares.any():
             which = f"Source {empty[0]} has a weight" if len(empty) else "The weights leave"
             raise PlanError(
                 f"{which} but no sample to draw. Correct the weights, or raise the cap."
             )
+        if groups is not None:
+            shares = shares[owner] * (sizes / np.maximum(held[owner], 1))
 
         # Order the sources by their typical size. A draw that rounding takes from one source goes
         # to its neighbour, and so hardly changes the epoch's total.
         drawn = np.flatnonzero(shares)
         starts = offsets_of(sizes)[drawn]
-        typical = problem.length_rank[self._classes[self._run_at(starts + sizes[drawn] // 2)]]
+        typical = problem.size_rank[self._classes[self._run_at(starts + sizes[drawn] // 2)]]
         self.sources = drawn[stable_order(typical)]
+        if not options.one_source_per_batch:
+            self.sources = self.sources[stable_order(part[self.sources])]
         self._starts, self._sizes = offsets_of(sizes)[self.sources], sizes[self.sources]
         self._strides = _golden_strides(self._sizes)
         self._first_draws = hashed(self._key, self.sources) % self._sizes
+        # Part i has the sources from _parts[i] to _parts[i + 1].
+        self._parts = np.flatnonzero(np.diff(part[self.sources], prepend=-1, append=-1))
 
         self.count = options.num_samples or int(self._sizes.sum())
         # Source i gets the draws from edges[i] to edges[i + 1]. An edge may be a fraction.
         edges = np.cumsum(shares[self.sources].astype(np.float64))
-        edges = np.concatenate([[0], edges / edges[-1] * self.count])
-        if options.one_source_per_batch:  # each source's steps must be the same in every epoch
-            edges = np.rint(edges)
+        self.set_edges(self._rounded(np.concatenate([[0], edges / edges[-1] * self.count])))
+
+    def _rounded(self, edges: Ints) -> Ints:
+        """Each part's steps must be the same in every epoch, and so its draws are."""
+        return np.rint(edges) if self._problem.options.one_source_per_batch else edges
+
+    def set_edges(self, edges: Ints) -> None:
         edges = np.where(abs(edges - np.rint(edges)) < _ROUNDING_ERROR, np.rint(edges), edges)
         self._whole = edges.astype(np.int64)
         self._fraction = (edges % 1 * _ONE).astype(np.int64)
         self.varies = bool(self._fraction.any() or (np.diff(self._whole) % self._sizes).any())
 
     def of(self, epoch: int) -> list[Ints]:
-        """The epoch's samples, ascending: in one part, or in one for each source that has any."""
+        """The epoch's samples, ascending, in the parts that share no step and have any."""
+        return [part for part in self.by_part(epoch) if len(part)]
+
+    def by_part(self, epoch: int) -> list[Ints]:
+        """The same, with the parts that draw nothing."""
         counts, blocks = self._walk(epoch)
         samples = np.empty(self.count, self._members.dtype)
-        for start, (_, lap, place) in zip(range(0, self.count, BLOCK), blocks, strict=True):
-            run = self._run_at(place)
-            first, keys = self._runs[run], hashed(self._key, run << _LAP_BITS ^ lap)
-            first += permuted(place - first, self._runs[run + 1] - first, keys)
-            samples[start : start + BLOCK] = self._members.take(first)
-        parts = np.split(samples, np.cumsum(counts)[:-1]) if self._apart else [samples]
-        return [np.sort(part).astype(np.int64) for part in parts if len(part)]
+        for start, block in zip(range(0, self.count, BLOCK), blocks, strict=True):
+            samples[start : start + BLOCK] = self._members.take(self._shuffled(*block))
+        parts = np.split(samples, offsets_of(counts)[self._parts[1:-1]])
+        return [np.sort(part).astype(np.int64) for part in parts]
+
+    def _shuffled(self, source: Ints, lap: Ints, place: Ints) -> Ints:
+        """Which of the sorted samples stands at `place` in this lap."""
+        run = self._run_at(place)
+        first, keys = self._runs[run], hashed(self._key, run << LAP_BITS ^ lap)
+        first += permuted(place - first, self._runs[run + 1] - first, keys)
+        return first
+
+    def _classes_at(self, source: Ints, lap: Ints, place: Ints) -> Ints:
+        result: Ints = self._classes[self._run_at(place)]
+        return result
 
     def totals(self, epoch: int, values: Ints) -> Ints:
         """The sum of `values`, which has an entry a class, over each part of `of(epoch)`."""
         counts, blocks = self._walk(epoch)
-        totals, by_run = np.zeros(len(counts), np.int64), values[self._classes]
-        for source, _, place in blocks:
+        totals = np.zeros(len(counts), np.int64)
+        for source, lap, place in blocks:
             firsts = np.flatnonzero(np.diff(source, prepend=-1))
-            totals[source[firsts]] += np.add.reduceat(by_run[self._run_at(place)], firsts)
-        result: Ints = totals[counts > 0] if self._apart else totals.sum(keepdims=True)
+            drawn = values[self._classes_at(source, lap, place)]
+            totals[source[firsts]] += np.add.reduceat(drawn, firsts)
+        by_part = np.add.reduceat([totals, counts], self._parts[:-1], axis=1)
+        result: Ints = by_part[0, by_part[1] > 0]
         return result
 
     def classes(self, epochs: int) -> list[Ints]:
         """For each part of `of`, the classes that the first epochs draw: a row an epoch."""
-        digits = arange(epochs.bit_length())
-        mirrored = (arange(epochs)[:, None] >> digits & 1) @ (_ONE >> (digits + 1))
-        counts = np.diff(self._whole + (self._fraction + mirrored[:, None]) // _ONE)
+        counts = self._first_counts(epochs)
         source = owners_of(counts.ravel()) % len(self.sources)
         nth = ranges((np.cumsum(counts, axis=0) - counts).ravel(), counts.ravel())
-        places = self._place(source, nth % self._sizes[source])
-        table = self._classes[self._run_at(places)].reshape(epochs, self.count)
-        parts = np.split(table, np.cumsum(counts[0])[:-1], axis=1) if self._apart else [table]
+        lap, nth = np.divmod(nth, self._sizes[source])
+        table = self._classes_at(source, lap, self._place(source, nth)).reshape(epochs, self.count)
+        parts = np.split(table, offsets_of(counts[0])[self._parts[1:-1]], axis=1)
         return [part for part in parts if part.size]
+
+    def _first_counts(self, epochs: int) -> Ints:
+        """Each source's draws in the first epochs: a row an epoch."""
+        digits = arange(epochs.bit_length())
+        mirrored = (arange(epochs)[:, None] >> digits & 1) @ (_ONE >> (digits + 1))
+        return np.diff(self._whole + (self._fraction + mirrored[:, None]) // _ONE)
+
+    def _counts(self, epoch: int) -> tuple[Ints, Ints]:
+        """Each source's draws before this epoch, and in it."""
+        before = self._drawn_before(epoch)
+        return before, (self._drawn_before(epoch + 1) - before).astype(np.int64)
 
     def _walk(self, epoch: int) -> tuple[Ints, Iterator[tuple[Ints, Ints, Ints]]]:
         """Each source's number of draws, and block by block each draw's source, lap and place."""
-        before = self._drawn_before(epoch)
-        counts = (self._drawn_before(epoch + 1) - before).astype(np.int64)
-        laps = (before // self._sizes % (1 << _LAP_BITS)).astype(np.int64)
+        before, counts = self._counts(epoch)
+        laps = (before // self._sizes % (1 << LAP_BITS)).astype(np.int64)
         offsets, places = offsets_of(counts), (before % self._sizes).astype(np.int64)
 
         def block(start: int) -> tuple[Ints, Ints, Ints]:
@@ -171,7 +215,7 @@ def _queued(problem: Problem, source: Ints) -> tuple[Ints, Ints, Ints, Ints]:
 
     Also the runs' offsets, classes and sources. Skipped samples stand behind the last run.
     """
-    by_length = stable_order(problem.length_rank)
+    by_length = stable_order(problem.size_rank)
     width = len(by_length)
     skipped = (int(source.max()) + 1) * width
     rank = np.empty(width, np.int64)

@@ -5,6 +5,7 @@ import numpy as np
 from ..base import RUN_SAMPLES, Batches, Ints, arange, ceil_div, even_parts, offsets_of, ranges
 from ..inputs import BatchTotals, Problem, ProblemBounds
 from ._capped import filler_for
+from ._counts import counted_filler
 from ._schedule import places_in, places_of
 
 
@@ -61,4 +62,6 @@ class ListedSchedule:
         return self._epoch
 
     def filler(self, epoch: int, step: int) -> Ints:
+        if not self._problem.options.max_total:
+            return counted_filler(self._problem)
         return filler_for(ProblemBounds(self._problem), self)

@@ -52,7 +52,7 @@ def merged_schedule(problem: Problem, steps: int | None = None) -> MergedSchedul
     """Raises `NotFound` where merging does not apply or does not pay."""
     options, samples = problem.options, problem.samples
     caps, classes = options.max_total or {}, len(samples.counts)
-    if len(caps) != 1 or options.total.pads or options.min_total or options.in_memory:
+    if len(caps) != 1 or options.total.pads or options.has_floor or options.in_memory:
         raise NotFound
     if len(samples) < pinned.MERGED_SAMPLES or classes < pinned.MERGED_CLASSES:
         raise NotFound

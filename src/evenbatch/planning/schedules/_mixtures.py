@@ -14,7 +14,7 @@ from ...support import PlanError
 from ..base import Ints, derive, stable_order
 from ..inputs import Problem, ProblemBounds
 from ._drawing import Draws
-from ._parts import Part, PartsSchedule, interleaved
+from ._parts import Part, PartsSchedule, filler_at
 from ._schedule import PartPlanner
 from ._step_count import checked_steps, estimated_steps, in_steps
 
@@ -22,8 +22,8 @@ from ._step_count import checked_steps, estimated_steps, in_steps
 class DrawnSchedule:
     """`missing` is that of epoch 0. Under a floor, other epochs may have more fillers."""
 
-    def __init__(self, problem: Problem, plan: PartPlanner) -> None:
-        self._problem, self._draws, self._plan = problem, Draws(problem), plan
+    def __init__(self, problem: Problem, plan: PartPlanner, draws: Draws) -> None:
+        self._problem, self._draws, self._plan = problem, draws, plan
         options, drawn = problem.options, self._draws.of(0)
         parts = [self._part(0, number, samples, None) for number, samples in enumerate(drawn)]
         steps = [part.schedule.steps for part in parts]
@@ -45,16 +45,14 @@ class DrawnSchedule:
             warnings.warn(
                 f"The draws of epoch {number} make fewer batches than the plan has, so "
                 f"{epoch.missing:,} are fillers, which repeat real data. Multiply the loss by "
-                "loss_weights(), where they weigh 0, or lower min_total.",
+                "loss_weights(), where they weigh 0, or lower "
+                f"{self._problem.options.floor_words()}.",
                 stacklevel=2,
             )
         return epoch
 
     def filler(self, epoch: int, step: int) -> Ints:
-        counts = np.array([part.schedule.steps for part in self._first.parts], np.int64)
-        return self._first.filler_beside(
-            int(interleaved(counts, self._problem.key(epoch))[0][step])
-        )
+        return filler_at(self._problem, self._first.parts, epoch, step)
 
     def _part(self, epoch: int, number: int, samples: Ints, steps: int | None) -> Part:
         """Part `number` of an epoch, in `steps` steps if that is given."""
@@ -82,7 +80,8 @@ class DrawnSchedule:
             drawn, count = _towards(self._problem, samples, first.samples, count), 2 * count
             part = self._fitted(epoch, number, drawn)
         if drawn is not samples:
-            advice = "Lower min_total, or raise" if self._problem.options.min_total else "Raise"
+            options = self._problem.options
+            advice = f"Lower {options.floor_words()}, or raise" if options.has_floor else "Raise"
             warnings.warn(
                 f"The draws of epoch {epoch} do not fit the plan's steps and bounds, so up to "
                 f"{min(count // 2, len(samples)):,} of them are exchanged for draws of epoch 0. "

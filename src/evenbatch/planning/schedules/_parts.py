@@ -1,5 +1,6 @@
-"""An epoch made of parts that are planned apart: a mixture's sources, or what a restart left."""
+"""An epoch made of parts that are planned apart: groups, sources, or what a restart left."""
 
+import functools
 from typing import NamedTuple
 
 import numpy as np
@@ -7,7 +8,7 @@ import numpy as np
 from ...support import PlanError
 from ..base import Batches, Ints, arange, derive, hashed, join, offsets_of, owners_of, ranges, union
 from ..inputs import BatchTotals, Problem
-from ._schedule import Schedule, places_of
+from ._schedule import Epoch, Schedule, places_of
 
 _PHASE_BITS = 20  # of the random offset at which a part's steps begin
 
@@ -21,18 +22,23 @@ class Part(NamedTuple):
 
 
 class PartsSchedule:
-    """The steps of `parts`, interleaved evenly. It is its own only epoch."""
+    """The steps of `parts`, interleaved evenly. It is its own only epoch.
 
-    def __init__(self, problem: Problem, parts: list[Part], salt: int) -> None:
+    `withheld` are samples that are left out, though no cap skips them and no part has them.
+    """
+
+    def __init__(
+        self, problem: Problem, parts: list[Part], salt: int, withheld: Ints | None = None
+    ) -> None:
         self._problem, self.parts = problem, parts
-        self._epochs = [part.schedule.epoch(part.epoch) for part in parts]
+        self._withheld = [] if withheld is None else [withheld]
         counts = np.array([part.schedule.steps for part in parts], np.int64)
         self.steps = int(counts.sum())
         self.missing = sum(part.schedule.missing for part in parts)
         if self.missing and len(parts) > 1 and problem.options.remainder == "uneven":
             raise PlanError(
-                "With one_source_per_batch, remainder='uneven' would put the ranks out of step in "
-                "mid-epoch. Pass remainder='fill' or 'drop'."
+                "With groups or one_source_per_batch, remainder='uneven' would put the ranks out "
+                "of step in mid-epoch. Pass remainder='fill' or 'drop'."
             )
         self._part, self._step = interleaved(counts, problem.key(salt))
 
@@ -40,15 +46,7 @@ class PartsSchedule:
         return self
 
     def filler(self, epoch: int, step: int) -> Ints:
-        return self.filler_beside(int(self._part[step]))
-
-    def filler_beside(self, number: int) -> Ints:
-        """A filler for a step of part `number`. Algorithm 1 has one filler for all parts."""
-        part = self.parts[number]
-        if self._problem.options.algorithm == 1:
-            part = next((other for other in self.parts if other.schedule.missing), part)
-        filler: Ints = part.samples[part.schedule.filler(0, 0)]
-        return filler
+        return _filler_beside(self._problem, self.parts, int(self._part[step]))
 
     def run_end(self, start: int, rank: int | None) -> int:
         step = int(self._step[start])
@@ -71,11 +69,30 @@ class PartsSchedule:
     def left_out(self) -> Ints:
         pairs = zip(self.parts, self._epochs, strict=True)
         dropped = [part.samples[epoch.left_out()] for part, epoch in pairs]
-        return np.concatenate([self._problem.skipped(), *dropped])
+        return np.concatenate([self._problem.skipped(), *dropped, *self._withheld])
 
     def scheduled(self) -> Ints:
         total: Ints = np.sum([epoch.scheduled() for epoch in self._epochs], axis=0)
         return total
+
+    @functools.cached_property
+    def _epochs(self) -> list[Epoch]:
+        return [part.schedule.epoch(part.epoch) for part in self.parts]
+
+
+def filler_at(problem: Problem, parts: list[Part], epoch: int, step: int) -> Ints:
+    """For an epoch whose parts have as many steps as these, without laying it out."""
+    counts = np.array([part.schedule.steps for part in parts], np.int64)
+    return _filler_beside(problem, parts, int(interleaved(counts, problem.key(epoch))[0][step]))
+
+
+def _filler_beside(problem: Problem, parts: list[Part], number: int) -> Ints:
+    """A filler for a step of part `number`. Algorithm 1 has one filler for all sources."""
+    part, options = parts[number], problem.options
+    if options.algorithm == 1 and problem.grouping.groups is None and not options.min_samples:
+        part = next((other for other in parts if other.schedule.missing), part)
+    filler: Ints = part.samples[part.schedule.filler(0, 0)]
+    return filler
 
 
 def interleaved(counts: Ints, key: int) -> tuple[Ints, Ints]:

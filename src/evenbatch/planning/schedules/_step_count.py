@@ -9,7 +9,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from ...support import PlanError, count_of
-from ..base import Ints, ceil_div, derive, pinned, stable_order
+from ..base import Batches, Ints, arange, ceil_div, derive, pinned, stable_order
 from ..inputs import WHOLE_CAP, Cost, Grouping, Problem, ProblemBounds
 from ._drawing import Draws
 from ._listed import ListedSchedule
@@ -35,12 +35,17 @@ def _with_fillers(plan: PartPlanner, problem: Problem, steps: int) -> Schedule:
             f"An epoch's draws do not make {count_of(steps, 'step')} under "
             f"{ProblemBounds(problem).words()}. "
             + (
-                "Lower min_total, or raise num_samples."
-                if problem.options.min_total
+                f"Lower {problem.options.floor_words()}, or raise num_samples."
+                if problem.options.has_floor
                 else "Raise num_samples."
             )
         )
-    return ListedSchedule(problem, fewest.epoch(0).batches(0, fewest.steps, None), steps)
+    batches = fewest.epoch(0).batches(0, fewest.steps, None)
+    if np.count_nonzero(batches.counts) < steps and not problem.options.has_floor:
+        batches = Batches(
+            batches.members, arange(len(batches.members) + 1)
+        )  # none has fillers alone
+    return ListedSchedule(problem, batches, steps)
 
 
 def estimated_steps(
@@ -77,7 +82,7 @@ def estimated_steps(
         most = min(ProblemBounds(each).most_batches() for each in problems)
         enough = ceil_div(min(needed, most), step_batches)
         if enough * step_batches > most and (
-            options.min_total or options.remainder in ("drop", "error")
+            options.has_floor or options.remainder in ("drop", "error")
         ):
             enough = most // step_batches
         steps.append(max(enough, least[part]))
@@ -134,7 +139,7 @@ def _nearest_count(plan: PartPlanner, trials: list[Problem], estimate: int, fewe
         else:
             if len(missing) == 1 or options.remainder != "uneven":
                 return steps
-    advice = "Lower min_total" if options.min_total else "Pass remainder='fill'"
+    advice = f"Lower {options.floor_words()}" if options.has_floor else "Pass remainder='fill'"
     raise PlanError(
         f"Epochs draw different samples, and no number of steps was found that suits them all "
         f"({reason}). {advice}, or raise num_samples. To go on with a run that an earlier release "

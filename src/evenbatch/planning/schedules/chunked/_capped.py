@@ -23,7 +23,7 @@ class ChunkCappedSchedule:
         fewest = bounds.fewest(bounds.load, problem.counts)
         self.steps = steps or ceil_div(fewest + fewest // pinned.SPARE_CHUNK_BATCHES, step_batches)
         tries = pinned.STEP_COUNTS
-        if options.algorithm > 1 and options.min_total:  # each try lays out that many orders
+        if options.algorithm > 1 and options.has_floor:  # each try lays out that many orders
             tries = pinned.FLOOR_LAYOUTS // (2 * pinned.CHUNK_ORDERS)
         for _ in range(tries):
             self._batches, self._drops = min(self.steps * step_batches, samples), 0

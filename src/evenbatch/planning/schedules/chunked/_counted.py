@@ -19,8 +19,8 @@ from ...base import (
     union,
 )
 from ...inputs import Problem
-from ...packing import blended
-from .._counted import step_counts
+from ...packing import blended, splitting
+from .._counts import counted_filler, missing_in, step_counts
 from .._listed import ListedEpoch
 from ._readers import Readers, chunk_order, in_steps, positions
 
@@ -29,16 +29,16 @@ class ChunkCountedSchedule:
     """Counts are known in advance, so each reader simply takes the next samples that it needs."""
 
     def __init__(self, problem: Problem, steps: int | None = None) -> None:
-        """The counts fix the steps, so `steps` is not heeded."""
         self._problem, step_batches = problem, problem.options.step_batches
-        held = step_counts(len(problem.samples), problem.options)[:, None]
+        held = step_counts(len(problem.samples), problem.options, steps)[:, None]
         self.steps = len(held)
-        self.missing = max(step_batches - int(held[-1, 0]), 0)
+        self.missing = missing_in(int(held[-1, 0]), problem.options)
         # A step's batches take turns at the odd samples, except where some are missing.
-        turned = (
-            arange(step_batches) + arange(self.steps)[:, None] * (held >= step_batches)
-        ) % step_batches
-        counts = (held // step_batches + (turned < held % step_batches)).ravel()
+        turned = (arange(step_batches) + arange(self.steps)[:, None]) % step_batches
+        table = held // step_batches + (turned < held % step_batches)
+        if self.missing:
+            table[-1] = splitting.even_counts(held[-1], step_batches, problem.options.least_samples)
+        counts = table.ravel()
         self._readers = Readers.of(problem.options, len(counts) - self.missing)
         self._offsets = offsets_of(counts[self._readers.places])
 
@@ -47,7 +47,7 @@ class ChunkCountedSchedule:
 
     @functools.cached_property
     def _filler(self) -> Ints:
-        return self._problem.smallest_sample()
+        return counted_filler(self._problem)
 
     def epoch(self, number: int) -> ListedEpoch:
         problem, offsets, key = self._problem, self._offsets, self._problem.key(number)
@@ -121,7 +121,7 @@ class ChunkCountedSchedule:
             )
             load = np.ascontiguousarray(problem.lengths.take(classes, axis=1).T)
             stops = sorted_ends[first + pool] - start
-            mixed = blended(runs, load, derive(key, "blend") ^ first, stops=stops)
+            mixed = blended(runs, load, derive(key, "blend") ^ first, problem.widening, stops=stops)
             made.members[ranges(cuts[pieces], counts)] = members[mixed]
 
 

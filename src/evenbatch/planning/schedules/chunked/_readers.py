@@ -100,7 +100,7 @@ def in_steps(
     Batches of one group may change places, and do so to match the other ranks' costs. `made`
     is overwritten.
     """
-    cost = _name_samples(problem, order, made)
+    cost = name_samples(problem, order, made)
     source = _matched(groups, cost, priorities)
 
     ranks = problem.options.num_replicas
@@ -126,7 +126,7 @@ def in_steps(
     return ordered
 
 
-def _name_samples(problem: Problem, order: Ints, made: Batches) -> Ints:
+def name_samples(problem: Problem, order: Ints, made: Batches) -> Ints:
     """Replace positions by their samples, older chunks first, and return the batches' costs."""
     costs = []
     for first, stop in spans(made.offsets):

@@ -138,7 +138,9 @@ class _Order:
     def _blended(self, made: Batches, groups: Ints) -> Ints:
         group_ends = made.offsets[np.searchsorted(groups, groups, side="right")]
         stops = group_ends[owners_of(made.counts)]
-        return blended(made, self._load, derive(self._key, "blend"), self._bounds, stops)
+        return blended(
+            made, self._load, derive(self._key, "blend"), self._bounds.widening, self._bounds, stops
+        )
 
     def _marks(self, readers: Readers | None) -> Ints:
         """The volume that is left before each batch of a tight sweep, and after the last.

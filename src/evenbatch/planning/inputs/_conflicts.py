@@ -1,0 +1,96 @@
+"""Options that do not go together, each pair with its reason and a fix."""
+
+from typing import TYPE_CHECKING
+
+from ...support import PlanError
+
+if TYPE_CHECKING:
+    from ._options import Options
+
+CHUNKS_OFF = "Pass chunks=None"
+"""A sampler may have taken the chunks from its dataset, so leaving them out is not enough."""
+
+
+def refuse_conflicts(options: "Options") -> None:
+    if options.max_total is None:
+        _without_a_cap(options)
+    elif options.cuts_steps:
+        _steps_under_a_cap(options)
+    elif options.window is not None:
+        raise PlanError(
+            "window applies only to batch_size and global_batch_size: max_total always packs "
+            "over the whole epoch. Remove window."
+        )
+    if options.step_samples:
+        _of_a_count(options)
+    if options.least_samples > (options.max_samples or options.least_samples):
+        raise PlanError(
+            f"min_samples={options.min_samples} is above max_samples={options.max_samples}. "
+            "Lower the floor or raise the cap."
+        )
+    for option, used in (
+        ("pad_to_multiple_of", options.pad_to_multiple_of > 1),
+        ("extra_padding", options.extra_padding is not None),
+        ("short_batches", options.short_batches),
+    ):
+        if used and not options.padded:
+            raise PlanError(f"{option} needs padded=True. Set that, or remove it.")
+    if options.short_batches and (options.max_total or options.window):
+        raise PlanError(
+            "short_batches sorts whole pools of files into batches of a fixed count, so it does "
+            f"not go with {'max_total' if options.max_total else 'window'}. Remove one of them."
+        )
+
+
+def _without_a_cap(options: "Options") -> None:
+    mode = "batch_size" if options.batch_size else "global_batch_size"
+    for option, used in (
+        ("min_total", options.min_total),
+        ("max_samples", options.max_samples),
+        ("oversize", options.oversize != "error"),
+    ):
+        if used:
+            raise PlanError(
+                f"{option} applies only beside max_total, not with {mode}. "
+                f"Remove {option}, or use max_total with max_samples."
+            )
+
+
+def _of_a_count(options: "Options") -> None:
+    least = options.least_samples
+    if options.batch_size and options.batch_size < least:
+        raise PlanError(f"min_samples={least} is above batch_size={options.batch_size}. Lower it.")
+    if options.step_samples < options.step_batches * least:
+        each = f"min_samples={least}" if least > 1 else "a sample"
+        raise PlanError(
+            f"global_batch_size={options.global_batch_size} cannot give {each} to each of "
+            f"a step's {options.step_batches} batches ({options.rank_words()}). "
+            f"Raise it to {options.step_batches * least} or more."
+        )
+
+
+def _steps_under_a_cap(options: "Options") -> None:
+    for used, reason in (
+        (
+            options.accumulation_steps > 1,
+            "the cap decides how many batches each step takes. Leave accumulation_steps at 1, and "
+            "step where info.ends_step or batches_per_step says so",
+        ),
+        (
+            options.min_total,
+            "a step's samples are drawn whatever their sizes, so no floor on a total can be kept. "
+            "Remove min_total",
+        ),
+        (
+            options.in_memory,
+            "steps differ in their number of batches, so a loader worker cannot keep to its own "
+            f"files. {CHUNKS_OFF}, or give only one of the two",
+        ),
+        (
+            options.remainder == "uneven",
+            "remainder='uneven' would put the ranks out of step in mid-epoch. Pass "
+            "remainder='fill'; for evaluation, max_total alone is enough",
+        ),
+    ):
+        if used:
+            raise PlanError(f"With global_batch_size and max_total together, {reason}.")

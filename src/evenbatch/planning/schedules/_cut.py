@@ -1,0 +1,167 @@
+"""The schedule under `global_batch_size` and `max_total`: the count's steps, each cut to fit."""
+
+import functools
+import warnings
+
+import numpy as np
+
+from ...support import PlanError
+from ..base import (
+    KEPT_SAMPLES,
+    RUN_SAMPLES,
+    Batches,
+    Ints,
+    arange,
+    ceil_div,
+    derive,
+    hashed,
+    join,
+    offsets_of,
+)
+from ..inputs import BatchTotals, Problem, ProblemBounds
+from ..packing import Cut, Cutter
+from ._counted import CountedEpoch
+from ._schedule import Epoch, NotFound, Schedule
+
+
+class CutSchedule:
+    """`uncut` plans the steps. `missing` counts only the places that it leaves empty."""
+
+    def __init__(self, problem: Problem, uncut: Schedule) -> None:
+        options, bounds = problem.options, ProblemBounds(problem)
+        self._problem, self._uncut = problem, uncut
+        self._cutter = Cutter(bounds, options.least_samples)
+        self.steps, self.missing = uncut.steps, uncut.missing
+        # Any samples fit this many to a batch, so a step never needs more than `batches`.
+        surely = int((bounds.caps // np.maximum(bounds.load[problem.counts > 0], 1)).min())
+        batches = ceil_div(ceil_div(options.step_samples, surely), options.num_replicas)
+        samples = batches * options.step_batches * options.least_samples
+        if options.remainder == "error" and samples > min(
+            options.step_samples, len(problem.samples)
+        ):
+            raise PlanError(
+                f"A step of large samples could need {batches} batches on each rank, and have too "
+                "few samples for them all. Pass remainder='fill' (filler batches of weight 0), or "
+                "raise max_total."
+            )
+        try:
+            self._first = self._checked(0)
+        except NotFound:
+            raise PlanError(
+                f"A cut of every step under {bounds.words()} is not found: some steps have too few "
+                "small samples to keep the large ones company. Raise the cap or lower min_samples."
+            ) from None
+
+    def epoch(self, number: int) -> "CutEpoch":
+        try:
+            return self._checked(number) if number else self._first
+        except NotFound:
+            warnings.warn(
+                f"A step of epoch {number} cannot be cut into batches of min_samples or more under "
+                "the cap, so the epoch repeats epoch 0. Raise the cap or lower min_samples.",
+                stacklevel=2,
+            )
+            return self._first
+
+    def filler(self, epoch: int, step: int) -> Ints:
+        return self.epoch(epoch).filler(step)
+
+    def _checked(self, number: int) -> "CutEpoch":
+        """Without a floor every step can be cut, so none is until it is needed."""
+        key = derive(self._problem.key(number), "cut")
+        epoch = CutEpoch(self._problem, self._uncut, number, self._cutter, key)
+        if self._problem.options.min_samples:
+            epoch.turns(0, self.steps)
+        return epoch
+
+
+class CutEpoch:
+    """Cuts a block of steps at a time. It keeps the latest, or all of a small epoch."""
+
+    def __init__(
+        self, problem: Problem, uncut: Schedule, number: int, cutter: Cutter, key: int
+    ) -> None:
+        self._problem, self._uncut, self._number = problem, uncut, number
+        self._cutter, self._key = cutter, key
+        self._span = max(RUN_SAMPLES // problem.options.step_samples, 1)
+        self._blocks: dict[int, Cut] = {}
+        self._turns = np.zeros(uncut.steps, np.int64)  # 0 until a step has been cut
+        self._warned = False
+
+    def run_end(self, start: int, rank: int | None) -> int:
+        return start - start % self._span + self._span
+
+    def turns(self, start: int, stop: int) -> Ints:
+        """How many batches each rank has in each of these steps."""
+        for first in range(start - start % self._span, stop, self._span):
+            if not self._turns[first]:
+                self._block(first)
+        return self._turns[start:stop]
+
+    def batches(self, start: int, stop: int, rank: int | None) -> Batches:
+        ranks, parts = self._problem.options.num_replicas, []
+        for first in range(start - start % self._span, stop, self._span):
+            batches, turns = self._block(first)
+            offsets = offsets_of(turns) * ranks
+            low, high = offsets[max(start - first, 0)], offsets[min(stop - first, len(turns))]
+            places = arange(low, high) if rank is None else arange(low + rank, high, ranks)
+            parts.append(batches.take(places))
+        return join(parts)
+
+    def totals_of(self, start: int, stop: int, rank: int | None) -> BatchTotals:
+        return self._problem.totals_of_samples(self.batches(start, stop, rank))
+
+    def filler(self, step: int) -> Ints:
+        return cheapest_batch(self._problem, self.batches(step, step + 1, None))
+
+    def left_out(self) -> Ints:
+        return self._steps.left_out()
+
+    def scheduled(self) -> Ints:
+        return self._steps.scheduled()
+
+    @functools.cached_property
+    def _steps(self) -> Epoch:
+        return self._uncut.epoch(self._number)
+
+    def _block(self, first: int) -> Cut:
+        if found := self._blocks.get(first):
+            return found
+        options, stop = self._problem.options, min(first + self._span, len(self._turns))
+        steps = (
+            self._steps.samples_of(first, stop) if isinstance(self._steps, CountedEpoch) else None
+        )
+        if steps is None:
+            members, offsets = self._steps.batches(first, stop, None)
+            steps = Batches(members, offsets[:: options.step_batches])
+        classes = self._problem.samples.classes_of(steps.members)
+        cut = self._cutter.cut(classes, steps.counts, hashed(self._key, arange(first, stop)))
+        if cut is None:
+            raise NotFound
+        (positions, offsets), self._turns[first:stop] = cut
+        found = Cut(Batches(steps.members[positions], offsets), cut.turns)
+        self._warn_of_fillers(found, steps.counts)
+        if len(self._turns) * options.step_samples > KEPT_SAMPLES:
+            self._blocks = {}
+        self._blocks[first] = found
+        return found
+
+    def _warn_of_fillers(self, cut: Cut, counts: Ints) -> None:
+        """Those of a step that has too few samples even for one batch a rank are known already."""
+        options = self._problem.options
+        lacking = cut.turns * options.num_replicas > counts // options.least_samples
+        if not self._warned and (lacking & (cut.turns > 1)).any():
+            self._warned = True
+            warnings.warn(
+                "Some steps have too few samples to give every rank as many batches as the cap "
+                "needs, so they get fillers, which repeat real data. Multiply the loss by "
+                "loss_weights(), where they weigh 0.",
+                stacklevel=2,
+            )
+
+
+def cheapest_batch(problem: Problem, step: Batches) -> Ints:
+    """A filler that suits the step, whatever its bounds and its group."""
+    totals = problem.totals_of_samples(step)
+    real = np.flatnonzero(totals.counts)
+    return step.take(real[totals.cost[real].argmin(keepdims=True)]).members

@@ -1,0 +1,145 @@
+"""Draws that follow the seed and are fresh in every lap: those of algorithm 2."""
+
+import copy
+import functools
+
+import numpy as np
+
+from ...support import PlanError
+from ..base import Ints, derive, hashed, narrow, offsets_of, permuted, pinned
+from ..inputs import Problem
+from ._drawing import LAP_BITS, Draws
+
+
+def draws_for(problem: Problem) -> Draws:
+    plain = problem.options.algorithm == 1 and problem.grouping.groups is None
+    return Draws(problem) if plain else FreshDraws(problem)
+
+
+class FreshDraws(Draws):
+    """It differs from `Draws` in two ways.
+
+    Each lap shuffles bands of samples of like size, and not only equal ones. A band is twice as
+    long as a lap has epochs, so a sample can come in any epoch, and an epoch still has every size.
+
+    A block of epochs gets its draws by `_drawn_before`. Each source's are then halved again and
+    again, down to single epochs. Sources with an odd number are paired with their neighbours in
+    size, and a coin decides which of a pair gives its odd draw to the earlier half. So every epoch
+    has the exact total, and another seed or epoch has independent luck.
+    """
+
+    def at_most(self) -> "FreshDraws":
+        """The draws that give each part, in every epoch, as many as it can get in any."""
+        draws = copy.copy(self)
+        exact = self._edges[self._parts]
+        draws.set_edges(self._with_parts(self._edges, offsets_of(self.part_counts[1]), exact))
+        draws.count, draws.parts_are_fixed = int(self.part_counts[1].sum()), True
+        return draws
+
+    @property
+    def part_counts(self) -> tuple[Ints, Ints]:
+        """The fewest and the most draws that each part gets in an epoch."""
+        whole, fraction = np.diff(self._whole[self._parts]), np.diff(self._fraction[self._parts])
+        return whole - (fraction < 0), whole + (fraction > 0)
+
+    def _rounded(self, edges: Ints) -> Ints:
+        options, exact = self._problem.options, edges[self._parts]
+        shares, rounded = np.diff(exact), np.diff(np.rint(exact))
+        self._edges = edges
+        if (abs(rounded - shares) > pinned.ROUNDED_SHARE * shares).any():
+            if options.remainder == "fill" and not options.has_floor:
+                self.parts_are_fixed = False
+                return edges
+            if not rounded.all():
+                raise PlanError(
+                    f"A source or group has only {shares.min():.2g} of each epoch's {self.count:,} "
+                    "draws, which is no step of its own, so it would never be drawn. Raise its "
+                    "weight or num_samples, or pass remainder='fill' and no floor."
+                )
+        return self._with_parts(edges, np.rint(exact), exact)
+
+    def _with_parts(self, edges: Ints, wanted: Ints, exact: Ints) -> Ints:
+        """`edges`, stretched so that the `exact` edges of the parts become the `wanted`."""
+        lengths = np.diff(self._parts)
+        scale = np.diff(wanted) / np.where(np.diff(exact), np.diff(exact), 1)
+        inner = (edges[:-1] - np.repeat(exact[:-1], lengths)) * np.repeat(scale, lengths)
+        return np.append(inner + np.repeat(wanted[:-1], lengths), wanted[-1])
+
+    def _shuffled(self, source: Ints, lap: Ints, place: Ints) -> Ints:
+        start, size, band = self._starts[source], self._sizes[source], self._bands[source]
+        first = place - (place - start) % band
+        keys = hashed(self._key, first << LAP_BITS ^ lap)
+        return first + permuted(place - first, np.minimum(band, start + size - first), keys)
+
+    def _classes_at(self, source: Ints, lap: Ints, place: Ints) -> Ints:
+        result: Ints = self._class_by_place.take(self._shuffled(source, lap, place))
+        return result
+
+    def _counts(self, epoch: int) -> tuple[Ints, Ints]:
+        if not self._fraction.any():
+            return super()._counts(epoch)
+        block = epoch >> pinned.FRESH_LEVELS
+        before, counts = self._of_block(block)
+        for level in reversed(range(pinned.FRESH_LEVELS)):
+            early = self._halved(counts, level, [epoch >> level + 1])
+            if epoch >> level & 1:
+                before, counts = before + early[0], counts - early
+            else:
+                counts = early
+        return before, counts[0]
+
+    def _first_counts(self, epochs: int) -> Ints:
+        blocks = range(-(-epochs >> pinned.FRESH_LEVELS))
+        counts = np.concatenate([self._of_block(block)[1] for block in blocks])
+        for level in reversed(range(pinned.FRESH_LEVELS)):
+            early = self._halved(counts, level, [*range(len(counts))])
+            halves = np.stack([early, counts - early], axis=1).reshape(-1, counts.shape[1])
+            counts = halves[: -(-epochs >> level)]
+        return counts
+
+    def _of_block(self, block: int) -> tuple[Ints, Ints]:
+        """Each source's draws before a block of epochs, and as a table of one row those in it."""
+        # Each seed begins elsewhere in the sequence that rounds the blocks.
+        first = self._key % (1 << pinned.FRESH_LEVELS)
+        zero, before, after = (
+            self._drawn_before(first + n << pinned.FRESH_LEVELS) for n in (0, block, block + 1)
+        )
+        return before - zero, (after - before).astype(np.int64)[None]
+
+    def _halved(self, counts: Ints, level: int, spans: list[int]) -> Ints:
+        """The earlier half of each row's draws. Row `i` is for the stretch of epochs `spans[i]`."""
+        keys = np.array([derive(self._key, level, span) for span in spans], np.int64)[:, None]
+        totals = np.add.reduceat(counts, self._parts[:-1], axis=1)
+        odd = totals & 1
+        gets_extra = odd * _coins(odd.cumsum(axis=1) - 1, keys ^ 1)
+        # Inside a part the odd sources pair up. One is left if the part's total is odd.
+        odd, lengths = counts & 1, np.diff(self._parts)
+        nth = odd.cumsum(axis=1) - 1
+        in_part = np.add.reduceat(odd, self._parts[:-1], axis=1)
+        nth -= np.repeat(in_part.cumsum(axis=1) - in_part, lengths, axis=1)
+        is_left = nth == np.repeat(in_part & ~1, lengths, axis=1)
+        coins = _coins(nth + np.repeat(2 * self._parts[:-1], lengths), keys)
+        early: Ints = (counts >> 1) + odd * np.where(
+            is_left, np.repeat(gets_extra, lengths, axis=1), coins
+        )
+        return early
+
+    @functools.cached_property
+    def _bands(self) -> Ints:
+        """Each source's band. The last of a source is about as long as its others."""
+        draws = np.maximum(np.diff(self._edges).astype(np.int64), 1)
+        bands = np.maximum(self._sizes // np.maximum(2 * self._sizes // draws, pinned.DRAW_BAND), 1)
+        result: Ints = -(-self._sizes // bands)
+        return result
+
+    @functools.cached_property
+    def _class_by_place(self) -> Ints:
+        classes = self._classes.astype(narrow(len(self._problem.counts)))
+        return np.repeat(classes, np.diff(self._runs))
+
+
+def _coins(nth: Ints, keys: Ints) -> Ints:
+    """1 for one of the numbers 0 and 1, for one of 2 and 3, and so on, by a key for each row."""
+    pairs = nth.clip(0) >> 1 ^ keys
+    coins: Ints = (hashed(0, pairs.ravel()).reshape(nth.shape) >> 32 ^ nth) & 1
+    return coins
