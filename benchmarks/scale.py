@@ -105,6 +105,8 @@ def modes(atoms: np.ndarray) -> dict[str, tuple[Any, dict[str, Any]]]:
         "cap, padded": (atoms, {"max_total": 1024, "padded": True}),
         "cap, chunks": (atoms, {"max_total": 1024, "chunks": Chunks(50_000)}),
         "cap, half drawn": (atoms, {"max_total": 1024, "num_samples": len(atoms) // 2}),
+        "cap, four groups": (atoms, {"max_total": 1024, "groups": (noise % 4).astype(np.uint8)}),
+        "`global_batch_size` under a cap": (atoms, {"global_batch_size": 256, "max_total": 512}),
         "`batch_size`": (atoms, {"batch_size": 32}),
         "`batch_size`, padded": (atoms, {"batch_size": 32, "padded": True}),
         "`batch_size`, padded, chunks": (

@@ -170,9 +170,7 @@ class LenMatchBatchSampler(Sampler[list[int]]):
             cursor = cursor_of(self._batches)
             position, workers = cursor.next_pass(), cursor.plan.options.loader_workers or 1
             first = position.epoch_plan.first_step
-            planned = [
-                batch.tolist() for batch in cursor.batches(Position.at(position.epoch_plan, first))
-            ]
+            planned = list(cursor.batches(Position.at(position.epoch_plan, first)))
             traded = with_an_event_in_each(planned, self._kept, workers)[position.start - first :]
             for _, batch in zip(batches, traded, strict=True):
                 yield batch

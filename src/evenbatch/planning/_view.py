@@ -7,13 +7,13 @@ import json
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
 from ..support import PlanError
 from ._stats import Stats, StepTotals, summarise
-from .base import Ints, arange, owners_of, ranges, union
+from .base import Batches, Ints, arange, offsets_of, owners_of, ranges, union
 from .inputs import ALGORITHM, BatchTotals, Options, Problem, Samples, whole
 from .schedules import (
     CutEpoch,
@@ -143,19 +143,27 @@ class PlanView:
 
     def batches(self, epoch: int, rank: int, start_step: int = 0) -> Iterator[Ints]:
         """One rank's batches, fillers included."""
-        laid_out, rank, options = self.epoch(epoch), self.checked_rank(rank), self.options
+        runs = self._served(epoch, self.epoch(epoch), self.checked_rank(rank), start_step)
+        return itertools.chain.from_iterable(itertools.starmap(_cut_up, runs))
 
-        def served() -> Iterator[Ints]:
-            for start, stop in self.step_runs(laid_out, rank, start_step):
-                members, offsets = laid_out.batches(start, stop, rank)
-                for number, (first, last) in enumerate(itertools.pairwise(offsets.tolist())):
-                    if first < last:
-                        yield members[first:last]
-                    elif options.remainder != "uneven":
-                        step = owners_of(self.turns(epoch, start, stop))[number]
-                        yield self.filler(epoch, start + int(step))
+    def lists(self, epoch: int, rank: int, start_step: int = 0) -> Iterator[list[int]]:
+        """The same as lists, which are quicker to make a run at a time."""
+        runs = self._served(epoch, self.epoch(epoch), self.checked_rank(rank), start_step)
+        cut = (_cut_up(members.tolist(), offsets) for members, offsets in runs)
+        return itertools.chain.from_iterable(cut)
 
-        return served()
+    def _served(self, epoch: int, laid_out: Epoch, rank: int, first: int) -> Iterator[Batches]:
+        for start, stop in self.step_runs(laid_out, rank, first):
+            batches = laid_out.batches(start, stop, rank)
+            if (counts := batches.counts).all():
+                yield batches
+                continue
+            steps, served = start + owners_of(self.turns(epoch, start, stop)), []
+            for step, batch in zip(steps.tolist(), _cut_up(*batches), strict=True):
+                if len(batch) or self.options.remainder != "uneven":
+                    served.append(batch if len(batch) else self.filler(epoch, step))
+            counts = np.array([*map(len, served)], np.int64)
+            yield Batches(np.concatenate([batches.members[:0], *served]), offsets_of(counts))
 
     def filler(self, epoch: int, step: int) -> Ints:
         if self.options.cuts_steps and isinstance(laid_out := self.epoch(epoch), CutEpoch):
@@ -250,3 +258,8 @@ class PlanView:
         """The epoch whose batches `epoch` has."""
         number = whole("epoch", epoch, 0)
         return number if self.options.shuffle else 0
+
+
+def _cut_up(members: Any, offsets: Ints) -> Iterator[Any]:
+    edges = offsets.tolist()
+    return map(members.__getitem__, map(slice, edges, edges[1:]))

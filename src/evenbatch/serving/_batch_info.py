@@ -4,6 +4,8 @@ from collections.abc import Iterator, Mapping
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from ._cursor import Cursor
 
 
@@ -55,9 +57,7 @@ def infos_of_pass(cursor: Cursor, over: str, across_ranks: bool) -> Iterator[tup
         own = {unit: values[number] for unit, values in weights.items()}
         last = after % position.stride == 0 or number == len(weights["samples"]) - 1
         step = (after - 1) // position.stride
-        info = BatchInfo(
-            indices.tolist(), own, not own["samples"], position.epoch_plan.epoch, step, last
-        )
-        sizes = samples.sizes[:, samples.classes_of(indices)]
+        info = BatchInfo(indices, own, not own["samples"], position.epoch_plan.epoch, step, last)
+        sizes = samples.sizes[:, samples.classes_of(np.array(indices))]
         info.sizes = dict(zip(samples.names, sizes.tolist(), strict=True))
         yield after, info

@@ -119,16 +119,11 @@ class Cursor:
         is_over = self.position.renewed and self.position.phase is Phase.EXHAUSTED
         return self.next_pass() if is_over else self.position
 
-    def batches(self, position: Position) -> Iterator[NDArray[np.int64]]:
+    def batches(self, position: Position) -> Iterator[list[int]]:
         """This rank's batches of a pass. Looking at them moves nothing."""
-        epoch_plan, (step, skip) = (
-            position.epoch_plan,
-            divmod(position.start, position.stride),
-        )
-        batches = epoch_plan.plan.batches(
-            epoch_plan.epoch, self.rank(), step - epoch_plan.first_step
-        )
-        return itertools.islice(batches, skip, None)
+        epoch_plan, (step, skip) = position.epoch_plan, divmod(position.start, position.stride)
+        lists = epoch_plan.plan.lists(epoch_plan.epoch, self.rank(), step - epoch_plan.first_step)
+        return itertools.islice(lists, skip, None)
 
     def loss_weights(
         self, position: Position, unit: str, over: str, across_ranks: bool
@@ -146,14 +141,14 @@ class Cursor:
         rank = self.rank()
         self._warn_of_doubtful_pass()
         self.position = position = self.next_pass()
-        end = position.end(rank)
+        end, serving, just_set = position.end(rank), Phase.SERVING, EpochUse.JUST_SET
         for drawn, batch in zip(position.after_each_batch(), self.batches(position), strict=False):
-            position.drawn, position.phase, position.renewed = drawn, Phase.SERVING, False
-            if self.epoch_use is EpochUse.JUST_SET and position is self.position:
+            position.drawn, position.phase, position.renewed = drawn, serving, False
+            if self.epoch_use is just_set and position is self.position:
                 self.epoch_use = EpochUse.USED
-            elif self.epoch_use is EpochUse.NEVER_SET and drawn == end:
+            elif drawn == end and self.epoch_use is EpochUse.NEVER_SET:
                 self.epoch_use = EpochUse.NEVER_SET_AND_SERVED
-            yield batch.tolist()
+            yield batch
         if position.phase is Phase.SERVING:
             position.phase, position.renewed = Phase.EXHAUSTED, False
 

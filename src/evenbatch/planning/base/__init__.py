@@ -21,7 +21,15 @@ from ._arrays import (
 )
 from ._compiler import helper, large_helper
 from ._jit import expect_work, kernel, kernel_or
-from ._pinned import STEP_MOVES, STEP_SCANNED, SWEEP_EXTRA_POOLS, SWEEP_LOOKAHEAD, SWEEP_SWAPPED
+from ._pinned import (
+    RUN_LOOKAHEAD,
+    RUN_SWAPPED,
+    STEP_MOVES,
+    STEP_SCANNED,
+    SWEEP_EXTRA_POOLS,
+    SWEEP_LOOKAHEAD,
+    SWEEP_SWAPPED,
+)
 from ._random import derive, hashed, permuted, shuffle_runs, shuffled, shuffled_runs
 from ._random_kernels import below, draw, mix
 from ._tuning import BLOCK, KEPT_SAMPLES, MAPPED, MAX_THREADS, RUN_SAMPLES, THREADED_SAMPLES
@@ -31,7 +39,9 @@ __all__ = [
     "KEPT_SAMPLES",
     "MAPPED",
     "MAX_THREADS",
+    "RUN_LOOKAHEAD",
     "RUN_SAMPLES",
+    "RUN_SWAPPED",
     "STEP_MOVES",
     "STEP_SCANNED",
     "SWEEP_EXTRA_POOLS",

@@ -121,6 +121,21 @@ LONG_STIRS, MOST_STIRS = 48, 1 << 23
 """The swaps that are then tried for each item, and in all."""
 STEP_MOVES, STEP_SCANNED = 64, 256
 """Moves that mend or level a step that is cut under a cap, and the partners that each looks at."""
+SCANNED_RANKS = 16
+"""With more ranks, a step that is cut under a cap is first split between them by a heap."""
+LARGE_PLAN = 1 << 19
+"""From this many samples on, the quicker ways below are taken, and sizes are merged."""
+PART_TILE_ITEMS = 1 << 14
+"""`TILE_ITEMS` for a group of a large plan, or for one epoch's draws from it."""
+QUICK_LADDER = ((False, 2), (False, 5), (False, 12), (True, 4), (True, 0))
+QUICK_NEGLIGIBLE = 1000
+"""`LADDER` and `NEGLIGIBLE_BATCHES` for a large plan under several caps."""
+MANY_STEP_BATCHES = 256
+"""With more batches in a step, fewer samples stay outside the tiles, and are levelled at once."""
+RUN_PER_BATCH, RUN_LOOKAHEAD, RUN_SWAPPED = 8, 48, 8
+"""For packing chunks in one run: the fewest samples in a batch, and what a swap chooses from."""
+MANY_DRAWS = 1 << 17
+"""From this many draws on, the room for a heavier epoch is calculated, and not tried out."""
 FRESH_LEVELS = 8
 """Fractions of a draw are shared out at random inside blocks of 2 ** this many epochs."""
 DRAW_BAND = 8

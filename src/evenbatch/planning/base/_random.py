@@ -1,5 +1,6 @@
 """Keys, hashes and permutations. Nothing here reads or changes a global random state."""
 
+import functools
 import hashlib
 from typing import Any
 
@@ -7,6 +8,7 @@ import numpy as np
 
 from . import _random_kernels as kernels
 from ._arrays import Ints, arange
+from ._pinned import TRACKED
 
 
 def derive(*parts: int | str) -> int:
@@ -34,8 +36,24 @@ def permuted(values: Ints, sizes: Ints | int, keys: Ints | int) -> Ints:
         return np.full(len(values), given, np.int64)
 
     out = np.empty(len(values), np.int64)
-    kernels.permute(column(values), column(sizes), column(keys), out)
+    alike = not isinstance(sizes, np.ndarray) and not isinstance(keys, np.ndarray)
+    if alike and TRACKED < sizes < len(values) ** 2:
+        kernels.look_up(column(values), _tables(int(sizes), int(keys)), sizes, out)
+    else:
+        grids = np.empty(2 * len(values), np.int64)
+        kernels.permute(column(values), column(sizes), column(keys), out, grids)
     return out
+
+
+@functools.lru_cache(4)
+def _tables(size: int, key: int) -> Ints:
+    """Every value that the rounds of one permutation can add, which are about 8 × √size."""
+    half, rows = kernels.grid_of(size)
+    parts = []
+    for turn in range(kernels.TURNS):
+        parts.append(kernels.row_shift(arange(1 << half), rows, key, turn))
+        parts.append(kernels.column_mask(arange(rows), half, key, turn))
+    return np.concatenate(parts).astype(np.int32)
 
 
 def shuffled(count: int, key: int) -> Ints:

@@ -9,6 +9,8 @@ from ._compiler import helper, wrapping_product
 from ._jit import kernel, kernel_or
 from ._pinned import TRACKED
 
+TURNS = 4  # of two rounds each
+
 
 @helper
 def mix(x: Any) -> Any:
@@ -31,11 +33,8 @@ def below(random: Any, bound: Any) -> Any:
 
 
 @helper
-def feistel(value: Any, size: Any, key: Any) -> Any:
-    """Eight rounds on a grid of `rows × 2**half` values: at least 256, and just over `size`.
-
-    It has no branches, so it works on arrays too, and compiles to vector instructions.
-    """
+def grid_of(size: Any) -> Any:
+    """The binary digits of a column, and the rows: together at least 256, and just over `size`."""
     last = size + (256 - size) * (size < 256) - 1
     # About half of the binary digits of `last`, found by bisection.
     half = 4
@@ -44,18 +43,37 @@ def feistel(value: Any, size: Any, key: Any) -> Any:
     half += 4 * ((last >> (2 * half + 7)) > 0)
     half += 2 * ((last >> (2 * half + 3)) > 0)
     half += 1 * ((last >> (2 * half + 1)) > 0)
-    rows = (last >> half) + 1
-    mask = (1 << half) - 1
-    row = value >> half
-    column = value & mask
-    for turn in range(4):
-        row += below(mix(key ^ (turn << 41) ^ column), rows)
-        row -= rows * (row >= rows)
-        column ^= mix(key ^ (turn << 41) ^ (1 << 40) ^ row) & mask
-    return (row << half) | column
+    return half, (last >> half) + 1
 
 
-def _permute_in_numpy(values: Ints, sizes: Ints, keys: Ints, out: Ints) -> None:
+@helper
+def row_shift(column: Any, rows: Any, key: Any, turn: int) -> Any:
+    return below(mix(key ^ (turn << 41) ^ column), rows)
+
+
+@helper
+def column_mask(row: Any, half: Any, key: Any, turn: int) -> Any:
+    return mix(key ^ (turn << 41) ^ (1 << 40) ^ row) & ((1 << half) - 1)
+
+
+@helper
+def two_rounds(value: Any, half: Any, rows: Any, key: Any, turn: int) -> Any:
+    row, column = value >> half, value & ((1 << half) - 1)
+    row += row_shift(column, rows, key, turn)
+    row -= rows * (row >= rows)
+    return (row << half) | column ^ column_mask(row, half, key, turn)
+
+
+@helper
+def feistel(value: Any, size: Any, key: Any) -> Any:
+    """Eight rounds on the grid of `size`. It has no branches, so it works on arrays too."""
+    half, rows = grid_of(size)
+    for turn in range(TURNS):
+        value = two_rounds(value, half, rows, key, turn)
+    return value
+
+
+def _permute_in_numpy(values: Ints, sizes: Ints, keys: Ints, out: Ints, grids: Ints) -> None:
     small = np.flatnonzero(sizes <= TRACKED)
     value, size, key = values[small], sizes[small], keys[small]
     place = below(draw(key, value), value + 1)
@@ -71,10 +89,15 @@ def _permute_in_numpy(values: Ints, sizes: Ints, keys: Ints, out: Ints) -> None:
 
 
 @kernel_or(_permute_in_numpy)
-def permute(values: Ints, sizes: Ints, keys: Ints, out: Ints) -> None:
+def permute(values: Ints, sizes: Ints, keys: Ints, out: Ints, grids: Ints) -> None:
     """Send each value through the permutation of `range(sizes[i])` that `keys[i]` selects."""
+    # Round by round over all values, the processor works on many at once.
     for i in range(len(values)):
-        out[i] = feistel(values[i], sizes[i], keys[i])
+        out[i] = values[i]
+        grids[2 * i], grids[2 * i + 1] = grid_of(sizes[i])
+    for turn in range(TURNS):
+        for i in range(len(values)):
+            out[i] = two_rounds(out[i], grids[2 * i], grids[2 * i + 1], keys[i], turn)
     for i in range(len(values)):
         size = sizes[i]
         if size <= TRACKED:
@@ -87,6 +110,37 @@ def permute(values: Ints, sizes: Ints, keys: Ints, out: Ints) -> None:
         else:
             while out[i] >= size:
                 out[i] = feistel(out[i], size, keys[i])
+
+
+def _look_up_in_numpy(values: Ints, tables: Ints, size: int, out: Ints) -> None:
+    out[:] = values
+    walking = np.arange(len(values))
+    while len(walking):
+        out[walking] = from_tables(out[walking], tables, size)
+        walking = walking[out[walking] >= size]
+
+
+@helper
+def from_tables(value: Any, tables: Ints, size: int) -> Any:
+    """`feistel`, where `tables` has for each turn every `row_shift`, then every `column_mask`."""
+    half, rows = grid_of(size)
+    row, column = value >> half, value & ((1 << half) - 1)
+    for turn in range(TURNS):
+        first = turn * ((1 << half) + rows)
+        row = row + tables[first + column]
+        row -= rows * (row >= rows)
+        column = column ^ tables[first + (1 << half) + row]
+    return (row << half) | column
+
+
+@kernel_or(_look_up_in_numpy)
+def look_up(values: Ints, tables: Ints, size: int, out: Ints) -> None:
+    """`permute` for one size and one key."""
+    for i in range(len(values)):
+        out[i] = from_tables(values[i], tables, size)
+    for i in range(len(values)):
+        while out[i] >= size:
+            out[i] = from_tables(out[i], tables, size)
 
 
 @kernel

@@ -28,6 +28,7 @@ class Bounds:
         nodes: the dead ends after which an exhaustive search gives up.
         algorithm: the version of the planner.
         widening: as for `Problem`.
+        is_quick: a large plan under several caps, where the last few batches are not worth saving.
     """
 
     def __init__(
@@ -44,10 +45,19 @@ class Bounds:
         algorithm: int = ALGORITHM,
     ) -> None:
         self.algorithm, self.widening = algorithm, pinned.MAX_EXTRA_PADDING
+        self.is_quick = False
         self.load, self.caps, self.floors, self.total = load, caps, floors, total
         self.cost, self.length_rank, self.one_length = cost, length_rank, one_length
         self.step_batches, self.nodes = step_batches, nodes or pinned.SEARCHED_NODES
         self.share: Ints = np.ceil((load / caps).max(axis=1) * WHOLE_CAP).astype(np.int64)
+
+    @property
+    def ladder(self) -> tuple[tuple[bool, int], ...]:
+        return pinned.QUICK_LADDER if self.is_quick else pinned.LADDER
+
+    @property
+    def negligible(self) -> int:
+        return pinned.QUICK_NEGLIGIBLE if self.is_quick else pinned.NEGLIGIBLE_BATCHES
 
     def fewest(self, load: Ints, counts: Ints | None = None) -> int:
         """No packing of these rows, each `counts` times, has fewer batches."""
@@ -123,6 +133,7 @@ class ProblemBounds(Bounds):
             algorithm=options.algorithm,
         )
         self.problem, self.widening = problem, problem.widening
+        self.is_quick = problem.is_large and len(caps) > 1
 
     def most_batches(self) -> int:
         """`most` for all of the problem's samples."""

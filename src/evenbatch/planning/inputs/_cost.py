@@ -48,6 +48,8 @@ def class_costs(
         return _of_function(cost, names, lengths, samples)
     if cost is not None or len(names) == 1:
         values = lengths[names.index(cost or names[0])]
+        if values.max() < 1 << _cost_bits(samples):  # no copy, since classes may be millions
+            return Cost(values, default=cost is None)
     else:
         check_cost(cost, names, options)
         caps = options.max_total or {}
@@ -69,12 +71,16 @@ def quantised(values: Any, label: str, expected: int, samples: int) -> Ints:
         raise PlanError(
             f"{label}[{index}] is {array[index]}, but each must be finite and not negative."
         )
-    bits = min(36, 60 - samples.bit_length())
+    bits = _cost_bits(samples)
     if top < 1 << bits and (array.dtype.kind != "f" or (array == np.floor(array)).all()):
         return array.astype(np.int64)
     # Scaling by a power of two is exact, so every machine rounds alike.
     scaled: Ints = np.ldexp(array.astype(np.float64), min(bits, 30) - math.frexp(top)[1])
     return np.rint(scaled).astype(np.int64)
+
+
+def _cost_bits(samples: int) -> int:
+    return min(36, 60 - samples.bit_length())
 
 
 def _of_function(

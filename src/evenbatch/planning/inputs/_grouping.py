@@ -121,6 +121,9 @@ def _numbered(labels: Any, samples: int) -> Ints:
         raise PlanError(f"groups[{first}] is nan. Give every sample a label.")
     if array.dtype.kind == "O":
         array = np.array([_label_text(label, index) for index, label in enumerate(array)])
+    if array.ndim == 1 and array.dtype.kind in "iub" and 0 <= array.min() <= array.max() < 1 << 16:
+        seen = np.bincount(array := array.astype(np.uint16)) > 0  # quicker than sorting
+        return (np.cumsum(seen) - 1).astype(np.uint16).take(array)
     distinct, numbers = np.unique(array, return_inverse=True, axis=0 if array.ndim > 1 else None)
     result: Ints = numbers.ravel().astype(narrow(len(distinct)))
     return result

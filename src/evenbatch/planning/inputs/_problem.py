@@ -41,6 +41,7 @@ class Problem:
 
     banded: Ints | None = None
     _of_draws = False
+    _whole_size = 0  # of the problem that this is a part of
 
     def __init__(
         self,
@@ -99,6 +100,16 @@ class Problem:
         """The share by which a padded batch may widen, to trade samples with its neighbours."""
         return pinned.SEVERAL_WIDENING if self.has_several_lengths else pinned.MAX_EXTRA_PADDING
 
+    @property
+    def is_large(self) -> bool:
+        """Whether it is, or is part of, a plan that takes the quicker ways of algorithm 2."""
+        samples = max(self._whole_size, len(self.samples))
+        return self.options.algorithm > 1 and samples >= pinned.LARGE_PLAN
+
+    @property
+    def tile_items(self) -> int:
+        return pinned.PART_TILE_ITEMS if self.is_large and self._whole_size else pinned.TILE_ITEMS
+
     def key(self, epoch: int) -> int:
         return derive(self.options.seed, epoch, *self._salt)
 
@@ -116,7 +127,10 @@ class Problem:
         samples, grouping = self.samples.subset(ascending), self.grouping.subset(ascending)
         means = None if own_means else self.means
         problem = Problem(samples, self.options, Cost(self.cost), grouping, (salt,), means)
-        problem._of_draws = self.is_drawn
+        problem._of_draws, problem._whole_size = (
+            self.is_drawn,
+            self._whole_size or len(self.samples),
+        )
         return problem
 
     def uncapped(self) -> "Problem":

@@ -10,24 +10,22 @@ from ...support import PlanError, verify
 from ..base import BLOCK, Ints, arange, expect_work, hashed, in_blocks, narrow, offsets_of, permuted
 from ._columns import as_columns
 from ._cost import quantised
-from ._sorting import counted, encoded, sorted_indices
+from ._sorting import counted, encoded, sorted_indices, sorted_sparse
 
 
 class Coding(NamedTuple):
     """Which sample is in which class.
 
     Attributes:
-        codes: a small number for each sample.
-        present: the codes that have a class, ascending.
+        codes: a small number for each sample. If None, it is made from `order` when needed.
+        present: the codes that have a class, ascending. If None, a code is its class.
         tally, order: the table of `counted`, or else what `sorted_indices` makes of it.
-        firsts: where each class starts in `present`. If None, each code is a class.
     """
 
-    codes: Ints
-    present: Ints
+    codes: Ints | None
+    present: Ints | None
     tally: Ints | None = None
     order: Ints | None = None
-    firsts: Ints | None = None
 
 
 class Samples:
@@ -52,7 +50,7 @@ class Samples:
         digest: str | None = None,
     ) -> None:
         self.names, self.sizes, self.counts, self.cost = names, sizes, counts, cost
-        self._coding, self._known_digest = coding, digest
+        self._coding, self._known_digest, self._count = coding, digest, int(counts.sum())
 
     @classmethod
     def of(cls, sizes: Any, cost: Any = None) -> "Samples":
@@ -65,15 +63,18 @@ class Samples:
         if cost is not None:
             columns.append(quantised(cost, "cost", count, count))
         expect_work(count)
-        codes, present, tally, table = _classify(columns)
+        if len(columns) == 1 and (sparse := sorted_sparse(columns[0])):
+            coding, table, counts = Coding(None, None, order=sparse[0]), sparse[1][None], sparse[2]
+        else:
+            codes, present, tally, table = _classify(columns)
+            coding, counts = Coding(codes, present, tally), tally.sum(axis=0)[present]
         by_class = np.ascontiguousarray(table[: len(named)])
         if count * int(by_class.max()) >> 61:
             raise PlanError(
                 f"{count:,} samples of sizes up to {by_class.max():,} could exceed 2**61 in "
                 "total. Use a coarser unit."
             )
-        counts, costs = tally.sum(axis=0)[present], None if cost is None else table[-1]
-        return cls(tuple(named), by_class, counts, costs, Coding(codes, present, tally=tally))
+        return cls(tuple(named), by_class, counts, None if cost is None else table[-1], coding)
 
     @classmethod
     def from_arrays(
@@ -86,10 +87,10 @@ class Samples:
         return cls(names, sizes, arrays["counts"], cost, coding, digest)
 
     def __len__(self) -> int:
-        return len(self._coding.codes)
+        return self._count
 
     def as_arrays(self) -> dict[str, Ints]:
-        codes, present = self._coding.codes, self._coding.present
+        codes, present = self._codes, self._present
         verify(codes)
         verify(self._order)
         tables = {"present": present, "counts": self.counts, "sizes": self.sizes.ravel()}
@@ -98,7 +99,7 @@ class Samples:
 
     def subset(self, indices: Ints) -> "Samples":
         """These samples, numbered from 0, with the same classes. Some may then be empty."""
-        codes, present = self._codes_of(indices), self._coding.present
+        codes, present = self._codes_of(indices), self._present
         tally = counted(codes, int(present[-1]) + 1)
         counts = tally.sum(axis=0)[present]
         return Samples(self.names, self.sizes, counts, self.cost, Coding(codes, present, tally))
@@ -106,10 +107,12 @@ class Samples:
     def merged(self, firsts: Ints) -> "Samples":
         """The classes from each of `firsts` on as one class, of their largest sizes."""
         sizes = np.maximum.reduceat(self.sizes, firsts, axis=1)
-        coding = Coding(self._coding.codes, self._coding.present, None, self._order, firsts)
+        coding = Coding(None, None, None, self._order)
         return Samples(self.names, sizes, np.add.reduceat(self.counts, firsts), None, coding)
 
     def classes_of(self, indices: Ints | slice) -> Ints:
+        if self._coding.present is None:
+            return self._codes_of(indices).astype(np.int64)
         result: Ints = self._class_of_code.take(self._codes_of(indices))
         return result
 
@@ -123,10 +126,12 @@ class Samples:
 
     def deal(self, classes: Ints, ordinals: Ints, key: int) -> Ints:
         """The indices of members `ordinals` of `classes`, each class shuffled by `key`."""
-        places = permuted(ordinals, self.counts[classes], hashed(key, classes))
-        places += self._starts[classes]
+        few = len(self.counts) < len(classes)
+        keys = hashed(key, arange(len(self.counts))).take(classes) if few else hashed(key, classes)
+        places = permuted(ordinals, self.counts.take(classes), keys)
+        places += self._starts.take(classes)
         verify(self._order, places)
-        indices: Ints = self._order[places].astype(np.int64)
+        indices: Ints = self._order.take(places).astype(np.int64)
         return indices
 
     @functools.cached_property
@@ -144,13 +149,25 @@ class Samples:
         return digest.hexdigest()[:32]
 
     def _codes_of(self, indices: Ints | slice) -> Ints:
-        verify(self._coding.codes, indices)
-        return self._coding.codes[indices]
+        verify(self._codes, indices)
+        return self._codes[indices] if isinstance(indices, slice) else self._codes.take(indices)
+
+    @functools.cached_property
+    def _codes(self) -> Ints:
+        if self._coding.codes is not None:
+            return self._coding.codes
+        verify(self._order)
+        codes = np.empty(len(self), narrow(len(self.counts)))
+        codes[self._order] = np.repeat(np.arange(len(self.counts), dtype=codes.dtype), self.counts)
+        return codes
+
+    @property
+    def _present(self) -> Ints:
+        return arange(len(self.counts)) if self._coding.present is None else self._coding.present
 
     @functools.cached_property
     def _class_of_code(self) -> Ints:
-        ranks, firsts = _ranks_of(self._coding.present), self._coding.firsts
-        return ranks if firsts is None else np.searchsorted(firsts, ranks, side="right") - 1
+        return _ranks_of(self._present)
 
     @functools.cached_property
     def _starts(self) -> Ints:
@@ -159,10 +176,10 @@ class Samples:
     @functools.cached_property
     def _order(self) -> Ints:
         """All indices, class by class."""
-        codes, _, tally, order, _ = self._coding
+        codes, _, tally, order = self._coding
         if order is not None:
             return order
-        assert tally is not None
+        assert codes is not None and tally is not None
         return sorted_indices(codes, tally)
 
 

@@ -6,7 +6,16 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from ..base import MAX_THREADS, THREADED_SAMPLES, Ints, arange, narrow, offsets_of, stable_order
+from ..base import (
+    BLOCK,
+    MAX_THREADS,
+    THREADED_SAMPLES,
+    Ints,
+    arange,
+    narrow,
+    offsets_of,
+    stable_order,
+)
 from . import _sorting_kernels as kernels
 from ._columns import is_mapped
 
@@ -34,6 +43,26 @@ def encoded(column: Ints) -> tuple[Ints, Ints, Ints, Ints]:
     codes = np.empty(len(column), narrow(len(firsts)))
     codes[order] = np.repeat(present.astype(codes.dtype), counts)
     return codes, present, counts[None], ascending[firsts].astype(np.int64)
+
+
+def sorted_sparse(column: Ints) -> tuple[Ints, Ints, Ints] | None:
+    """Where values are too large to count: a stable argsort, the distinct values and their counts.
+
+    It needs far less memory than `encoded`.
+    """
+    top, shift = int(column.max()), len(column).bit_length()
+    if top < max(1 << 16, len(column)) or top.bit_length() + shift > 63 or shift > 32:
+        return None
+    tagged = np.empty(len(column), np.int64)
+    for start in range(0, len(column), BLOCK):
+        block = column[start : start + BLOCK].astype(np.int64)
+        tagged[start : start + BLOCK] = block << shift | arange(start, start + len(block))
+    tagged.sort()
+    order, counts = np.empty(len(column), np.uint32), np.zeros(len(column), np.int64)
+    distinct = kernels.untag(tagged, shift, order, counts)
+    if 2 * distinct < len(column):  # copies, so that the long arrays are freed
+        return order, tagged[:distinct].copy(), counts[:distinct].copy()
+    return order, tagged[:distinct], counts[:distinct]
 
 
 def counted(codes: Ints, width: int) -> Ints:

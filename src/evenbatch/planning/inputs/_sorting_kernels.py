@@ -1,4 +1,4 @@
-"""The two passes of a counting sort."""
+"""The two passes of a counting sort, and one that reads a sorted array."""
 
 import numpy as np
 
@@ -27,3 +27,25 @@ def scatter_codes(codes: Ints, first: int, cursors: Ints, order: Ints) -> None:
         code = codes[i]
         order[cursors[code]] = first + i
         cursors[code] += 1
+
+
+def _untag_in_numpy(tagged: Ints, shift: int, order: Ints, counts: Ints) -> int:
+    order[:], values = tagged & ((1 << shift) - 1), tagged >> shift
+    firsts = np.flatnonzero(np.diff(values, prepend=-1))
+    tagged[: len(firsts)], counts[: len(firsts)] = (
+        values[firsts],
+        np.diff(firsts, append=len(order)),
+    )
+    return len(firsts)
+
+
+@kernel_or(_untag_in_numpy)
+def untag(tagged: Ints, shift: int, order: Ints, counts: Ints) -> int:
+    """Split sorted `value << shift | index`. The distinct values overwrite it; say how many."""
+    distinct, last = 0, -1
+    for i in range(len(tagged)):
+        order[i], value = tagged[i] & ((1 << shift) - 1), tagged[i] >> shift
+        distinct += value != last
+        counts[distinct - 1] += 1
+        tagged[distinct - 1] = last = value
+    return distinct

@@ -9,10 +9,10 @@ from ..base import (
     Ints,
     arange,
     descending_within,
-    group,
     hashed,
     offsets_of,
     owners_of,
+    pinned,
     ranges,
     stable_order,
 )
@@ -52,16 +52,36 @@ class Cutter:
 
     def _summed(self, classes: Ints, counts: Ints, keys: Ints) -> Cut | None:
         ranks, dims = self._ranks, self._load.shape[1]
-        order, shares = split_sums(self._bounds.cost[classes], counts, ranks, False, self._least)
-        places, turns = np.empty(len(classes), np.int64), np.empty(len(counts), np.int64)
-        room = int(counts.max()) + ranks
-        totals, by_rank, queue = (np.empty(n, np.int64) for n in (room * dims, ranks, room))
-        load = self._load.take(classes[order], axis=0).ravel()
+        cost, given = self._bounds.cost[classes], np.full(len(classes), -1, np.int64)
+        order = descending_within(owners_of(counts), cost)
+        if ranks > pinned.SCANNED_RANKS:
+            shares = split_sums(cost[order], counts, ranks, False, self._least)
+            given[shares.members] = owners_of(shares.counts) % ranks
+        members, turns = np.empty(len(classes), np.int64), np.empty(len(counts), np.int64)
+        offsets, room = (
+            np.zeros(len(classes) + ranks * len(counts) + 1, np.int64),
+            counts.max() + ranks,
+        )
+        owner, totals, by_rank, queue = (
+            np.empty(n, np.int64) for n in (room, room * dims, ranks, room)
+        )
+        load, steps = self._load.take(classes[order], axis=0).ravel(), offsets_of(counts)
         if not kernels.cut_sums(
-            places, load, self._limits, shares, totals, by_rank, queue, turns, keys
+            members,
+            offsets,
+            load,
+            self._limits,
+            steps,
+            given,
+            owner,
+            totals,
+            by_rank,
+            queue,
+            turns,
+            keys,
         ):
             return None
-        return Cut(group(order, places, int(turns.sum()) * ranks), turns)
+        return Cut(Batches(order[members], offsets[: int(turns.sum()) * ranks + 1]), turns)
 
     def _padded(self, classes: Ints, counts: Ints, keys: Ints) -> Cut | None:
         ranks = self._ranks

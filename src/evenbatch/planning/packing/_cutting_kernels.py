@@ -69,6 +69,8 @@ def improve(
         if here != bad if bad >= 0 else here % ranks != heavy:
             continue
         before = breach(load, limits, totals, here, -1, -1)
+        if 0 < before <= best:  # nothing could mend it better
+            break
         for scanned in range(min(items, STEP_SCANNED)):
             other = first + scanned - (items if first + scanned >= items else 0)
             there = owner[other]
@@ -112,11 +114,11 @@ def first_in_breach(load: Ints, limits: Ints, totals: Ints, batches: int) -> int
 
 
 @helper
-def is_even(by_rank: Ints) -> bool:
+def is_even(by_rank: Ints, costliest: int) -> bool:
     total = top = 0
     for cost in by_rank:
         total, top = total + cost, max(top, cost)
-    return top <= total // len(by_rank) + (top >> EVEN_ENOUGH) + 1
+    return top <= max(total // len(by_rank) + (top >> EVEN_ENOUGH) + 1, costliest)
 
 
 @large_helper
@@ -126,7 +128,7 @@ def mend(owner: Ints, load: Ints, limits: Ints, totals: Ints, by_rank: Ints, bat
     windows = min((len(owner) + STEP_SCANNED - 1) // STEP_SCANNED, WINDOWS)
     for _ in range(STEP_MOVES + 2 * batches):
         bad = first_in_breach(load, limits, totals, batches)
-        if misses == windows or (bad < 0 and is_even(by_rank)):
+        if misses == windows or (bad < 0 and is_even(by_rank, load[len(limits) // 3 - 1])):
             break
         misses = 0 if improve(load, limits, totals, owner, by_rank, bad, first) else misses + 1
         first = (first + STEP_SCANNED) % len(owner)
@@ -135,24 +137,29 @@ def mend(owner: Ints, load: Ints, limits: Ints, totals: Ints, by_rank: Ints, bat
 
 @large_helper
 def spread(
-    load: Ints, limits: Ints, totals: Ints, owner: Ints, by_rank: Ints, shares: Ints, turns: int
+    load: Ints, limits: Ints, totals: Ints, owner: Ints, by_rank: Ints, given: Ints, turns: int
 ) -> None:
-    """Rank `r` keeps the items between `shares[r]` and the next, each in its emptiest batch."""
+    """Put each item into the emptiest batch of its `given` rank, or else of the cheapest rank."""
     dims, ranks = len(limits) // 3, len(by_rank)
     clear(totals, owner, by_rank, turns * ranks * dims)
-    for rank in range(ranks):
-        for item in range(shares[rank] - shares[0], shares[rank + 1] - shares[0]):
-            emptiest, least = rank, -1
-            for turn in range(turns if turns > 1 else 0):
-                batch = turn * ranks + rank
-                fullness = totals[batch * dims + dims - 2]
-                for d in range(dims - 2):
-                    total = totals[batch * dims + d] + load[item * dims + d]
-                    fullness = max(fullness, total * limits[2 * dims + d])
-                fullness = 2 * fullness + (totals[batch * dims + dims - 2] > 0)
-                if least < 0 or fullness < least:
-                    emptiest, least = batch, fullness
-            move(load, totals, owner, by_rank, dims, item, emptiest)
+    for item in range(len(owner)):
+        rank, least = given[item], by_rank[0]
+        if rank < 0:
+            rank = 0
+            for other in range(1, ranks):
+                rank, least = (other, by_rank[other]) if by_rank[other] < least else (rank, least)
+        emptiest, least = rank, -1
+        for turn in range(turns if turns > 1 else 0):
+            batch, fullness = turn * ranks + rank, 0
+            for d in range(dims - 2):
+                total = totals[batch * dims + d] + load[item * dims + d]
+                fullness = max(fullness, total * limits[2 * dims + d])
+            fullness += totals[batch * dims + dims - 2]
+            emptiest, least = (batch, fullness) if not 0 <= least <= fullness else (emptiest, least)
+        for d in range(dims):
+            totals[emptiest * dims + d] += load[item * dims + d]
+        by_rank[rank] += load[item * dims + dims - 1]
+        owner[item] = emptiest
 
 
 @large_helper
@@ -205,34 +212,35 @@ def fewest_turns(load: Ints, limits: Ints, items: int, ranks: int) -> int:
 
 @kernel
 def cut_sums(
-    places: Ints,
+    members: Ints,
+    offsets: Ints,
     loads: Ints,
     limits: Ints,
-    shares: Ints,
+    steps: Ints,
+    given: Ints,
+    owners: Ints,
     totals: Ints,
     by_rank: Ints,
     queue: Ints,
     turns: Ints,
     keys: Ints,
 ) -> bool:
-    """Give each item its place among the batches of all steps; False if a floor cannot be met.
+    """Put the items, costliest first in each step, into batches. False if a floor cannot be met.
 
-    `shares` holds offsets: the items of each step come split evenly between the ranks. Each rank
-    first cuts its own share into the fewest batches that could hold the step. If that fails,
-    items move between batches, and as a last resort first-fit decreasing sets the number.
+    They are spread evenly over the fewest batches that could hold the step. If that breaks a
+    bound, items move between batches, and as a last resort first-fit decreasing sets the number.
     """
     dims, ranks, done = len(limits) // 3, len(by_rank), 0
     for step in range(len(turns)):
-        mine = shares[step * ranks : (step + 1) * ranks + 1]
-        owner, load = places[mine[0] : mine[ranks]], loads[mine[0] * dims : mine[ranks] * dims]
+        start, stop = steps[step], steps[step + 1]
+        owner, load = owners[: stop - start], loads[start * dims : stop * dims]
         most = len(owner) // limits[dims + dims - 2]  # batches that can meet the floor on the count
         count, enough, sound = fewest_turns(load, limits, len(owner), ranks), 0, False
         while not sound:
             batches = min(count * ranks, most)
             if batches == count * ranks:
-                spread(load, limits, totals, owner, by_rank, mine, count)
-                sound = first_in_breach(load, limits, totals, batches) < 0
-                sound = sound or mend(owner, load, limits, totals, by_rank, batches)
+                spread(load, limits, totals, owner, by_rank, given[start:stop], count)
+                sound = mend(owner, load, limits, totals, by_rank, batches)
             if not sound:
                 enough = first_fit(load, limits, totals, owner, by_rank, queue)
                 if enough <= batches:
@@ -250,10 +258,14 @@ def cut_sums(
                 count = max(count + 1, (min(enough, most) + ranks - 1) // ranks - 1)
         # The costliest item is on the first rank, so turn the ranks. Empty places stay last.
         shift = below(draw(keys[step], 0), ranks) if batches == count * ranks else 0
-        for batch in range(batches):
-            queue[batch] = done + batch - batch % ranks + (batch + shift) % ranks
+        for place in range(count * ranks):
+            batch = place - place % ranks + (place + shift) % ranks
+            queue[batch] = offsets[done + place]
+            held = totals[batch * dims + dims - 2] if batch < batches else 0
+            offsets[done + place + 1] = offsets[done + place] + held
         for item in range(len(owner)):
-            owner[item] = queue[owner[item]]
+            members[queue[owner[item]]] = start + item
+            queue[owner[item]] += 1
         turns[step] = count
         done += count * ranks
     return True

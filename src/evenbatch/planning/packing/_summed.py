@@ -2,10 +2,11 @@
 
 import numpy as np
 
-from ..base import Ints, arange, derive, pinned, shuffled, stable_order, union
+from ..base import Ints, arange, derive, owners_of, pinned, shuffled, stable_order, union
 from ..inputs import Bounds
 from . import _summed_kernels as kernels
 from ._packer import Packer, Packing
+from ._splitting import split_sums
 
 _SCALED_CAP = 1 << 40
 
@@ -26,19 +27,19 @@ class SumPacker(Packer):
         self.scales = scales_of(bounds.caps)
 
     def tight(self, enough: int) -> Packing:
-        first, *later = range(len(pinned.LADDER)) if self.rung is None else [self.rung]
-        best, self.rung = self._fill(*pinned.LADDER[first]), first
+        first, *later = range(len(self.bounds.ladder)) if self.rung is None else [self.rung]
+        best, self.rung = self._fill(*self.bounds.ladder[first]), first
         for rung in later:
             if best.batches <= max(enough, self.fewest):
                 break
-            packing = self._fill(*pinned.LADDER[rung])
+            packing = self._fill(*self.bounds.ladder[rung])
             # Mixing is given up only for a gain that shows.
             if (
                 packing.batches <= enough
-                or packing.batches < best.batches - best.batches // pinned.NEGLIGIBLE_BATCHES
+                or packing.batches < best.batches - best.batches // self.bounds.negligible
             ):
                 best, self.rung = packing, rung
-        return best if pinned.LADDER[self.rung][1] else self.stir(best, floors=False)
+        return best if self.bounds.ladder[self.rung][1] else self.stir(best, floors=False)
 
     def stir(self, packing: Packing, floors: bool = True) -> Packing:
         search = _LocalSearch(self, packing, floors)
@@ -87,7 +88,18 @@ class SumPacker(Packer):
         )
         return Packing(owner, batches)
 
+    def _split_evenly(self, batches: int) -> Packing | None:
+        """By the first size alone, if that happens to keep all bounds."""
+        split = split_sums(self.load[:, 0], np.array([len(self.items)]), batches, equal=False)
+        owner = np.empty(len(self.items), np.int64)
+        owner[split.members] = owners_of(split.counts)
+        sound = self.bounds.hold(split._replace(members=self.items[split.members])).all()
+        return Packing(owner, batches) if sound else None
+
     def _adjust(self, tight: Packing, batches: int) -> Packing | None:
+        many = self.bounds.algorithm > 1 and self.bounds.step_batches > pinned.MANY_STEP_BATCHES
+        if many and batches > tight.batches and (level := self._split_evenly(batches)):
+            return level
         owner = tight.owner.copy()
         if batches < tight.batches:
             if tight.batches - batches > 1 + batches // pinned.POURED_BATCHES:

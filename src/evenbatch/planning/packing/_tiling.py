@@ -28,13 +28,13 @@ def tiling_of(bounds: ProblemBounds, spare: int, key: int) -> Tiling:
     """Patterns for most samples, leaving about `spare` batches' worth to take up the slack."""
     counts = bounds.problem.counts
     found = None
-    if counts.sum() >= 4 * pinned.TILE_ITEMS:
+    if counts.sum() >= 4 * bounds.problem.tile_items:
         found = _pure(bounds, spare) if bounds.total.pads else _tiled(bounds, spare, key)
     nothing = np.empty(0, np.int64)
     patterns, repeats = found or (Batches(nothing, offsets_of(nothing)), nothing)
     left = counts.copy()
     np.subtract.at(left, patterns.members, np.repeat(repeats, patterns.counts))
-    if bounds.total.pads or left.sum() < 4 * pinned.TILE_ITEMS:
+    if bounds.total.pads or left.sum() < 4 * bounds.problem.tile_items:
         return Tiling(patterns, repeats, owners_of(left))
     pieces, rest = _piecemeal(bounds, left, spare, key)
     once = np.ones(sum(len(piece.counts) for piece in pieces), np.int64)
@@ -47,7 +47,7 @@ def _piecemeal(
     """Where classes are too small to tile, pack random pieces that fit the processor's cache."""
     items = owners_of(counts)[shuffled(int(counts.sum()), derive(key, "blocks"))]
     per_batch = len(items) // bounds.fewest(bounds.load, counts) + 1
-    size = max(pinned.TILE_ITEMS, pinned.TILE_BATCHES * per_batch)
+    size = max(bounds.problem.tile_items, pinned.TILE_BATCHES * per_batch)
     end = max(len(items) - max(size, spare * per_batch), 0) // size * size
     pieces, rest, rung = [], [items[end:]], None
     for start in range(0, end, size):
@@ -61,7 +61,8 @@ def _piecemeal(
 
 def _packed(packer: SumPacker) -> tuple[Batches, Ints]:
     """A tight packing, and which batches to keep: not the last, which is partly empty."""
-    batches = packer.classes(packer.mend(packer.tight(packer.fewest + 1)))
+    spare = packer.fewest // packer.bounds.negligible if packer.bounds.is_quick else 0
+    batches = packer.classes(packer.mend(packer.tight(packer.fewest + 1 + spare)))
     sound = packer.bounds.hold(batches)
     sound[-1] = False
     return batches, sound
@@ -71,7 +72,7 @@ def _tiled(bounds: ProblemBounds, spare: int, key: int) -> tuple[Batches, Ints] 
     """Pack one tile, which holds the same fraction of every class, and repeat its batches."""
     counts = bounds.problem.counts
     batches, volume = bounds.fewest(bounds.load, counts), int(counts @ bounds.share)
-    tiles = min(int(counts.sum()) // pinned.TILE_ITEMS, batches // pinned.TILE_BATCHES)
+    tiles = min(int(counts.sum()) // bounds.problem.tile_items, batches // pinned.TILE_BATCHES)
     # Rare classes stay behind. They must not outweigh the small samples left to fill their gaps.
     while tiles > 3 and int(counts % tiles @ bounds.share) * tiles > volume:
         tiles = tiles * 3 // 4

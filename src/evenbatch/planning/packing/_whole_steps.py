@@ -57,7 +57,7 @@ class Fitting:
         self._packer = packer = packer_for(bounds, items, key)
         self._few = len(items) <= pinned.SEARCHED_ITEMS
         self._tight = packer.tight(
-            self._whole(packer.fewest + (packer.fewest + beside) // pinned.NEGLIGIBLE_BATCHES)
+            self._whole(packer.fewest + (packer.fewest + beside) // bounds.negligible)
         )
 
     def even(self) -> Batches | None:
@@ -66,6 +66,8 @@ class Fitting:
         first = self._whole(
             self._packer.fewest if self._few else max(count - self._step_batches, 1)
         )
+        if self._bounds.is_quick:  # saving a batch or two is seldom possible, and slow to find
+            first = self._whole(count)
         last = self._packer.most if self._few else count + 2 * self._step_batches
         return self._first_of(range(first, last + 1, self._step_batches))
 

@@ -21,6 +21,8 @@ class CappedSchedule:
         self._bounds = ProblemBounds(problem)
         step_batches = problem.options.step_batches
         self._spare = pinned.SPARE_STEPS * step_batches
+        if problem.options.algorithm > 1 and step_batches > pinned.MANY_STEP_BATCHES:
+            self._spare = step_batches + (pinned.SPARE_STEPS - 1) * pinned.MANY_STEP_BATCHES
         tiling, self._rest = self._layout_of(steps) if steps else self._first_layout()
         self.drops = len(tiling.rest) - len(self._rest.members)
         self._tiling = tiling._replace(rest=np.empty(0, np.int64))

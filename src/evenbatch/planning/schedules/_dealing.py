@@ -47,14 +47,15 @@ class DealtEpoch:
     def run_end(self, start: int, rank: int | None) -> int:
         samples = len(places_of(self._problem.options, rank)) * len(self._problem.samples)
         # The first blocks are short: in a saved plan, each sample may cost a read from the disk.
-        return start + max(min(RUN_SAMPLES * self._batches // samples, 8 * start), 1)
+        return start + max(min(2 * RUN_SAMPLES * self._batches // samples, 8 * start), 1)
 
     def batches(self, start: int, stop: int, rank: int | None) -> Batches:
         pattern, copy, real = self._locate(start, stop, rank)
         counts = self._totals.counts[pattern] * real
-        slots = ranges(self._patterns.offsets[pattern], counts)
-        ordinals = self._first[slots] + np.repeat(copy, counts)
-        return Batches(self._deal(self._patterns.members[slots], ordinals), offsets_of(counts))
+        offsets, (slots, firsts) = offsets_of(counts), self._patterns
+        classes, ordinals = np.empty((2, offsets[-1]), np.int64)
+        kernels.list_slots(counts, firsts[pattern], copy, slots, self._first, classes, ordinals)
+        return Batches(self._deal(classes, ordinals), offsets)
 
     def totals_of(self, start: int, stop: int, rank: int | None) -> BatchTotals:
         pattern, _, real = self._locate(start, stop, rank)

@@ -10,6 +10,8 @@ from ..base import Ints, derive, hashed, narrow, offsets_of, permuted, pinned
 from ..inputs import Problem
 from ._drawing import LAP_BITS, Draws
 
+_DEVIATIONS = 4
+
 
 def draws_for(problem: Problem) -> Draws:
     plain = problem.options.algorithm == 1 and problem.grouping.groups is None
@@ -41,6 +43,20 @@ class FreshDraws(Draws):
         """The fewest and the most draws that each part gets in an epoch."""
         whole, fraction = np.diff(self._whole[self._parts]), np.diff(self._fraction[self._parts])
         return whole - (fraction < 0), whole + (fraction > 0)
+
+    def spread(self, values: Ints) -> Ints:
+        """For each part of `of`, about the most by which two epochs' sums of `values` differ.
+
+        A source's bands are sorted, so together they add about one draw's worth of chance.
+        """
+        ends = [
+            values[self._classes[self._run_at(at)]]
+            for at in (self._starts, self._starts + self._sizes - 1)
+        ]
+        squares = np.add.reduceat((ends[1] - ends[0]) ** 2, self._parts[:-1])
+        highest = np.maximum.reduceat(ends[1], self._parts[:-1]) * bool(self._fraction.any())
+        spread: Ints = (_DEVIATIONS * np.sqrt(squares + highest**2)).astype(np.int64)
+        return spread[self.part_counts[1] > 0]
 
     def _rounded(self, edges: Ints) -> Ints:
         options, exact = self._problem.options, edges[self._parts]

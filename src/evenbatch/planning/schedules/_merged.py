@@ -7,7 +7,7 @@ largest member, so the cap holds, at the price of about 0.04% more steps.
 import numpy as np
 
 from ...support import PlanError
-from ..base import Batches, Ints, in_blocks, pinned
+from ..base import BLOCK, Batches, Ints, ceil_div, helper, kernel, pinned
 from ..inputs import BatchTotals, Problem, ProblemBounds
 from ._capped import CappedSchedule, filler_for
 from ._schedule import Epoch, NotFound
@@ -54,15 +54,22 @@ def merged_schedule(problem: Problem, steps: int | None = None) -> MergedSchedul
     caps, classes = options.max_total or {}, len(samples.counts)
     if len(caps) != 1 or options.total.pads or options.has_floor or options.in_memory:
         raise NotFound
-    if len(samples) < pinned.MERGED_SAMPLES or classes < pinned.MERGED_CLASSES:
+    if (
+        len(samples) < pinned.MERGED_SAMPLES and not problem.is_large
+    ) or classes < pinned.MERGED_CLASSES:
         raise NotFound
     ((name, cap),) = caps.items()
     sizes, cap = samples.sizes[samples.names.index(name)], min(cap, 1 << 62)
-    if pinned.MERGED_PER_BATCH * int(problem.counts @ np.minimum(sizes, cap)) > cap * int(
-        problem.counts.sum()
-    ):
+    blocks = (slice(start, start + BLOCK) for start in range(0, classes, BLOCK))
+    volume = sum(int(problem.counts[at] @ np.minimum(sizes[at], cap)) for at in blocks)
+    if pinned.MERGED_PER_BATCH * volume > cap * int(problem.counts.sum()):
         raise NotFound
-    firsts = np.flatnonzero(in_blocks(classes, 1, lambda at: _opens(problem, sizes, cap, at)))
+    opens = np.ones(classes, np.uint8)
+    frequent = ceil_div(len(samples), pinned.FREQUENT_CLASS)
+    bits = pinned.MERGED_SIZE_BITS - (len(samples) < pinned.MERGED_SAMPLES)
+    limits = np.array([bits, pinned.MERGED_COST_BITS, pinned.FEW_IN_A_BATCH])
+    _mark_merged(opens, sizes, problem.cost, samples.counts, limits.astype(np.int64), frequent, cap)
+    firsts = np.flatnonzero(opens)
     if 3 * len(firsts) > 2 * classes:
         raise NotFound
     try:
@@ -71,23 +78,21 @@ def merged_schedule(problem: Problem, steps: int | None = None) -> MergedSchedul
         raise NotFound from None
 
 
-def _opens(problem: Problem, sizes: Ints, cap: int, at: slice) -> Ints:
-    """Which of these classes cannot be merged with the one before."""
-    some = slice(max(at.start - 1, 0), at.stop)
-    keys = (
-        _leading(problem.cost[some], pinned.MERGED_COST_BITS),
-        _leading(sizes[some], pinned.MERGED_SIZE_BITS),
-        np.minimum(cap // np.maximum(sizes[some], 1), pinned.FEW_IN_A_BATCH),
-    )
-    frequent = problem.samples.counts[some] * pinned.FREQUENT_CLASS >= len(problem.samples)
-    opens: Ints = frequent[1:] | frequent[:-1]
-    for key in keys:
-        opens |= key[1:] != key[:-1]
-    return opens if at.start else np.concatenate([[True], opens])
+@helper
+def _agree(first: int, second: int, bits: int) -> bool:
+    """Whether two numbers have the same `bits` leading binary digits, in the same places."""
+    gap = (first ^ second) << bits  # which must have no more digits than `first`
+    return gap <= first or gap ^ first < first
 
 
-def _leading(values: Ints, bits: int) -> Ints:
-    """`values` with all but their leading binary digits cleared."""
-    shift = np.maximum(np.frexp(values)[1] - bits, 0)
-    result: Ints = values >> shift << shift
-    return result
+@kernel
+def _mark_merged(
+    opens: Ints, sizes: Ints, cost: Ints, counts: Ints, limits: Ints, frequent: int, cap: int
+) -> None:
+    """Clear `opens` at the classes that can be merged with the one before."""
+    size_bits, cost_bits, few, held = limits[0], limits[1], limits[2], -1
+    for c in range(len(opens)):
+        before, held = held, few if max(sizes[c], 1) * few <= cap else cap // max(sizes[c], 1)
+        if before == held and max(counts[c - 1], counts[c]) < frequent:
+            alike = _agree(sizes[c - 1], sizes[c], size_bits)
+            opens[c] = 0 if alike and _agree(cost[c - 1], cost[c], cost_bits) else 1

@@ -6,7 +6,19 @@ from typing import NamedTuple
 import numpy as np
 
 from ...support import PlanError
-from ..base import Batches, Ints, arange, derive, hashed, join, offsets_of, owners_of, ranges, union
+from ..base import (
+    Batches,
+    Ints,
+    arange,
+    derive,
+    hashed,
+    join,
+    offsets_of,
+    owners_of,
+    ranges,
+    stable_order,
+    union,
+)
 from ..inputs import BatchTotals, Problem
 from ._schedule import Epoch, Schedule, places_of
 
@@ -59,7 +71,7 @@ class PartsSchedule:
             members, offsets = self._epochs[number].batches(int(mine[0]), int(mine[-1]) + 1, rank)
             found.append(Batches(self.parts[number].samples[members], offsets))
         place = np.empty(len(part), np.int64)
-        place[np.argsort(part, kind="stable")] = arange(len(part))
+        place[stable_order(part)] = arange(len(part))
         width = len(places_of(self._problem.options, rank))
         return join(found).take((place[:, None] * width + arange(width)).ravel())
 

@@ -10,8 +10,9 @@ import numpy as np
 
 from ...support import PlanError, count_of
 from ..base import Batches, Ints, arange, ceil_div, derive, pinned, stable_order
-from ..inputs import WHOLE_CAP, Cost, Grouping, Problem, ProblemBounds
+from ..inputs import WHOLE_CAP, Cost, Grouping, Options, Problem, ProblemBounds
 from ._drawing import Draws
+from ._fresh_draws import FreshDraws
 from ._listed import ListedSchedule
 from ._schedule import PartPlanner, Schedule
 
@@ -56,37 +57,59 @@ def estimated_steps(
     Pack a few trial epochs, and add room for a draw that is heavier than the heaviest of many by
     half of their spread. This is an estimate.
     """
-    options, names, step_batches = (
-        problem.options,
-        problem.samples.names,
-        problem.options.step_batches,
-    )
+    options, names = problem.options, problem.samples.names
     caps = options.max_total or {}
     share = np.max([problem.lengths[names.index(n)] / cap for n, cap in caps.items()], axis=0)
     share = np.ceil(np.minimum(share, 1) * WHOLE_CAP).astype(np.int64)
+    if isinstance(draws, FreshDraws) and draws.count >= pinned.MANY_DRAWS:
+        return _calculated_steps(plan, problem, first, draws.spread(share), least)
     weighed = min(max(pinned.WEIGHED_DRAWS // draws.count, 3), pinned.WEIGHED_EPOCHS)
     totals = [draws.totals(epoch, share) for epoch in range(weighed)]
-    # On one rank the steps are the batches, with no rounding to hide how many are needed.
-    single = problem.with_options(
-        dataclasses.replace(options, num_replicas=1, accumulation_steps=1)
-    )
     packed = min(max(pinned.PACKED_DRAWS // draws.count, 1), pinned.PACKED_EPOCHS)
     trials = [draws.of(epoch) if epoch else first for epoch in range(packed)]
     steps = []
     for part, seen in enumerate(np.array(totals).T):
-        problems = [single.subset(trial[part], derive(n, part)) for n, trial in enumerate(trials)]
+        problems = [
+            _on_one_rank(problem, trial[part], derive(n, part)) for n, trial in enumerate(trials)
+        ]
         room = (seen.max() + np.ptp(seen) // 2 - seen[:packed]) // WHOLE_CAP + 1
         with _quiet():
             needed = int(np.max([plan(each, None).steps for each in problems] + room))
         needed += needed // pinned.SPARE_DRAW_BATCHES + 1
-        most = min(ProblemBounds(each).most_batches() for each in problems)
-        enough = ceil_div(min(needed, most), step_batches)
-        if enough * step_batches > most and (
-            options.has_floor or options.remainder in ("drop", "error")
-        ):
-            enough = most // step_batches
-        steps.append(max(enough, least[part]))
+        steps.append(max(_steps_for(needed, options, problems), least[part]))
     return steps
+
+
+def _calculated_steps(
+    plan: PartPlanner, problem: Problem, first: list[Ints], spread: Ints, least: list[int]
+) -> list[int]:
+    """The same from epoch 0 alone, given how far each part's total can stray."""
+    steps = []
+    for part, samples in enumerate(first):
+        trial = _on_one_rank(problem, samples, derive(0, part))
+        with _quiet():
+            needed = plan(trial, None).steps + int(spread[part]) // WHOLE_CAP + 1
+        needed += needed // (2 * pinned.SPARE_DRAW_BATCHES) + 1
+        steps.append(max(_steps_for(needed, problem.options, [trial]), least[part]))
+    return steps
+
+
+def _on_one_rank(problem: Problem, samples: Ints, salt: int) -> Problem:
+    """There the steps are the batches, with no rounding to hide how many are needed."""
+    options = dataclasses.replace(problem.options, num_replicas=1, accumulation_steps=1)
+    return problem.with_options(options).subset(samples, salt)
+
+
+def _steps_for(batches: int, options: Options, trials: list[Problem]) -> int:
+    """Enough steps for this many batches, unless the trials cannot make so many."""
+    most = min(ProblemBounds(trial).most_batches() for trial in trials)
+    enough = ceil_div(min(batches, most), options.step_batches)
+    must_be_full = options.has_floor or options.remainder in ("drop", "error")
+    return (
+        most // options.step_batches
+        if must_be_full and enough * options.step_batches > most
+        else enough
+    )
 
 
 def checked_steps(

@@ -9,7 +9,8 @@ from .._capped import filler_for
 from .._listed import ListedEpoch
 from .._schedule import NotFound
 from ._packing import ChunkPacking, Missed
-from ._readers import Readers, chunk_order, in_steps
+from ._readers import Readers, chunk_order, in_places, in_steps, matched
+from ._run import packed_in_a_run, suits_a_run
 
 
 class ChunkCappedSchedule:
@@ -78,11 +79,16 @@ class ChunkCappedSchedule:
         problem = self._problem
         order, ends = chunk_order(problem, self._drops, key)
         readers = Readers.of(problem.options, self._batches)
+        period = self._batches * (problem.options.in_memory or 1) // len(ends)
+        priorities = readers.priorities(problem.options, period, True, key)
+        if suits_a_run(self._bounds, self._batches) and (
+            found := packed_in_a_run(self._bounds, order, ends, readers, key)
+        ):
+            source = matched(found[2], found[1], priorities)
+            return ListedEpoch(problem, in_places(problem, *found, readers, source))
         classes_of = problem.samples.classes_of
         classes = in_blocks(len(order), len(problem.counts), lambda at: classes_of(order[at]))
         packing = ChunkPacking(self._bounds, classes, ends, self._batches, bool(greedy), key)
         made, groups = packing.run(readers.counts)
         del packing, classes
-        period = self._batches * (problem.options.in_memory or 1) // len(ends)
-        priorities = readers.priorities(problem.options, period, True, key)
         return ListedEpoch(problem, in_steps(problem, order, made, groups, readers, priorities))

@@ -22,7 +22,7 @@ from ...inputs import Problem
 from ...packing import blended, splitting
 from .._counts import counted_filler, missing_in, step_counts
 from .._listed import ListedEpoch
-from ._readers import Readers, chunk_order, in_steps, positions
+from ._readers import Readers, chunk_order, in_steps, pool_ends, positions
 
 
 class ChunkCountedSchedule:
@@ -52,7 +52,8 @@ class ChunkCountedSchedule:
     def epoch(self, number: int) -> ListedEpoch:
         problem, offsets, key = self._problem, self._offsets, self._problem.key(number)
         order, chunk_ends = chunk_order(problem, len(problem.samples) - int(offsets[-1]), key)
-        ends = self._pool_ends(chunk_ends)
+        reader_ends = offsets[np.cumsum(self._readers.counts)]
+        ends = pool_ends(chunk_ends, reader_ends, problem.options.in_memory or 1)
         made = Batches(shuffle_runs(positions(len(order)), ends, derive(key, "pools")), offsets)
         ends = union(ends, self._window_ends())
 
@@ -78,16 +79,6 @@ class ChunkCountedSchedule:
         groups = np.where(first == last, groups, groups.max() + 1 + arange(len(first)))
         return ListedEpoch(
             problem, in_steps(problem, order, made, groups, self._readers, priorities)
-        )
-
-    def _pool_ends(self, chunk_ends: Ints) -> Ints:
-        reader_ends = self._offsets[np.cumsum(self._readers.counts)]
-        pieces = union(chunk_ends, reader_ends)
-        counts = np.diff(np.searchsorted(pieces, reader_ends, side="right"), prepend=0)
-        nth = ranges(np.ones_like(counts), counts)
-        return union(
-            pieces[nth % min(self._problem.options.in_memory or 1, len(pieces) + 1) == 0],
-            reader_ends,
         )
 
     def _window_ends(self) -> Ints:

@@ -92,6 +92,14 @@ def chunk_order(problem: Problem, drops: int, key: int) -> tuple[Ints, Ints]:
     return order, union(ends[ends > 0])
 
 
+def pool_ends(chunk_ends: Ints, reader_ends: Ints, in_memory: int) -> Ints:
+    """Where pools end, if each reader takes `in_memory` of its own pieces of chunks at a time."""
+    pieces = union(chunk_ends, reader_ends)
+    counts = np.diff(np.searchsorted(pieces, reader_ends, side="right"), prepend=0)
+    nth = ranges(np.ones_like(counts), counts)
+    return union(pieces[nth % min(in_memory, len(pieces) + 1) == 0], reader_ends)
+
+
 def in_steps(
     problem: Problem, order: Ints, made: Batches, groups: Ints, readers: Readers, priorities: Ints
 ) -> Batches:
@@ -101,8 +109,13 @@ def in_steps(
     is overwritten.
     """
     cost = name_samples(problem, order, made)
-    source = _matched(groups, cost, priorities)
+    return in_places(problem, made, cost, groups, readers, matched(groups, cost, priorities))
 
+
+def in_places(
+    problem: Problem, made: Batches, cost: Ints, groups: Ints, readers: Readers, source: Ints
+) -> Batches:
+    """The same from a first choice: entry `i` of the readers' places has batch `source[i]`."""
     ranks = problem.options.num_replicas
     turn, rank = np.divmod(readers.places, ranks)
     edges = np.searchsorted(rank, arange(ranks + 1))
@@ -114,7 +127,7 @@ def in_steps(
         for this in range(ranks):
             mine = slice(edges[this], edges[this + 1])
             others = np.maximum(earlier, later[this + 1])[turn[mine]]
-            source[mine] = source[mine][_matched(groups[mine], cost[source[mine]], others)]
+            source[mine] = source[mine][matched(groups[mine], cost[source[mine]], others)]
             table[this, turn[mine]] = cost[source[mine]]
             earlier = np.maximum(earlier, table[this])
     by_place = np.empty_like(source)
@@ -138,7 +151,7 @@ def name_samples(problem: Problem, order: Ints, made: Batches) -> Ints:
     return np.concatenate(costs)
 
 
-def _matched(groups: Ints, cost: Ints, priorities: Ints) -> Ints:
+def matched(groups: Ints, cost: Ints, priorities: Ints) -> Ints:
     """For each place, the batch of its group whose cost ranks as the place's priority does."""
     source = np.empty(len(groups), np.int64)
     source[descending_within(groups, priorities)] = descending_within(groups, cost)

@@ -28,7 +28,7 @@ from .._counts import counted_filler
 from .._listed import ListedEpoch
 from .._schedule import NotFound
 from . import _short_kernels as kernels
-from ._readers import Readers, chunk_order, in_steps, name_samples, positions
+from ._readers import Readers, chunk_order, in_places, in_steps, name_samples, positions
 
 
 class ShortBatchSchedule:
@@ -127,7 +127,8 @@ class ShortBatchSchedule:
             offsets[:-1].copy(),
             self._problem.options.num_replicas,
         )
-        return made.take(by_cost[source])
+        source = by_cost[source[self._readers.places]]
+        return in_places(self._problem, made, cost, pool, self._readers, source)
 
     def _pools(self, chunks: Ints) -> tuple[Ints, Ints]:
         """The samples and the batches of each pool, where each chunk is one."""
