@@ -1,69 +1,189 @@
-"""Whether batches by size change what a model learns."""
+"""Whether batches by size change what a model learns.
 
-import multiprocessing
-import tempfile
-from concurrent.futures import ProcessPoolExecutor
+Every method trains from the same initial weights for each seed. All runs train side by side as one
+stacked network, which suits a GPU; on the CPU this takes hours.
+"""
+
+from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import torch
 from common import print_table
-from graph_network import Graph, GraphNetwork, collate, errors
+from graph_network import CUTOFF, Graph, GraphNetwork, collate, errors
+from torch import Tensor
+from torch.nn.functional import silu
 
 from evenbatch import Plan
 
-CAP, SEEDS = 256, 5
-METHODS = ("random batches", "evenbatch, plain mean", "evenbatch, loss weights")
-BANDS = {"all": (0, 10**9), "up to 15 atoms": (0, 15), "16 to 50": (16, 50), "over 50": (51, 10**9)}
+CAP, SEEDS, WIDTH, DEPTH, RATE, CHECKS = 256, 10, 64, 2, 3e-3, 5
+T_975 = 2.262  # of Student's distribution, for ten pairs
+RANDOM, STEPS_UNDER_CAP = "random batches", "`global_batch_size` under the cap"
+CAPPED = {
+    "cap, loss weights": "epoch",
+    "cap, weights over the step": "step",
+    "cap, plain mean": None,
+}
+METHODS = (RANDOM, *CAPPED, STEPS_UNDER_CAP)
+
+Step = tuple[np.ndarray, np.ndarray, np.ndarray]
+"""A step's structures, and in its loss the weight of each one's energy and of each of its atoms."""
 
 
-def train(path: str, method: str, seed: int, epochs: int, device: str) -> np.ndarray:
-    """Validation errors: a row for energies and one for forces, a column for each band."""
-    torch.set_num_threads(1)
-    graphs = [Graph(*(part.to(device) for part in parts)) for parts in torch.load(path)]
-    validation, training = graphs[::5], [g for i, g in enumerate(graphs) if i % 5]
-    plan = Plan([len(g.numbers) for g in training], max_total=CAP, seed=seed, oversize="alone")
+def steps_of(method: str, sizes: dict[str, np.ndarray], ranks: int, seed: int) -> Any:
+    """A function from an epoch to its steps. All methods take about equally many."""
+    options = {"num_replicas": ranks, "seed": seed, "max_total": {"atoms": CAP}, "cost": "edges"}
+    plan, atoms = Plan(sizes, **options), sizes["atoms"]
+    count = -(-len(atoms) // plan.num_steps)
+    if method == STEPS_UNDER_CAP:
+        plan = Plan(sizes, global_batch_size=count, **options)
+
+    def random(epoch: int) -> Iterator[Step]:
+        order = np.random.RandomState([seed, epoch]).permutation(len(atoms))
+        for step in np.split(order, range(count, len(order), count)):
+            yield step, np.full(len(step), 1 / len(step)), np.full(len(step), 1 / atoms[step].sum())
+
+    def planned(epoch: int) -> Iterator[Step]:
+        over, turns = CAPPED.get(method, "step"), plan.batches_per_step(epoch)
+        steps: list[list[Step]] = [[] for _ in turns]
+        for rank in range(ranks):
+            weights = [
+                plan.loss_weights(epoch, rank, u, over or "step") for u in ("samples", "atoms")
+            ]
+            by_structure, by_atom = (w if over else w > 0 for w in weights)
+            numbers = np.repeat(range(len(turns)), turns)
+            for step, batch, a, b in zip(
+                numbers, plan.batches(epoch, rank), by_structure, by_atom, strict=True
+            ):
+                each = np.ones(len(batch)) / ranks
+                steps[step].append((batch, each * a / len(batch), each * b / atoms[batch].sum()))
+        return (tuple(map(np.concatenate, zip(*step, strict=True))) for step in steps)
+
+    return random if method == RANDOM else planned
+
+
+class Stack:
+    """`GraphNetwork`s whose weights are stacked, and the data that they train on."""
+
+    def __init__(self, models: list[GraphNetwork], graphs: list[Graph], device: str) -> None:
+        self.weights = torch.func.stack_module_state([model.to(device) for model in models])[0]
+        self.centres, self.device = models[0].centres, device
+        self.data = Graph(*(part.to(device) for part in collate(graphs)))
+        self.atoms = torch.tensor([len(g.numbers) for g in graphs], device=device)
+        self.edges = torch.tensor([len(g.senders) for g in graphs], device=device)
+
+    def loss(self, steps: list[Step]) -> Tensor:
+        """The sum of all networks' losses, each on its own step."""
+        data, runs, longest = self.data, len(steps), max(len(step[0]) for step in steps)
+        table = np.zeros((4, runs, longest))
+        for run, step in enumerate(steps):
+            table[:3, run, : len(step[0])], table[3, run, : len(step[0])] = step, 1
+        structures, by_structure, by_atom, real = torch.tensor(table, device=self.device)
+        structures = structures.long()
+        atom, slot, has_atom, firsts = self._members(structures, real, self.atoms)
+        edge, edge_slot, has_edge, _ = self._members(structures, real, self.edges)
+        starts = (self.atoms.cumsum(0) - self.atoms)[structures]
+        shift = (firsts - starts).gather(1, edge_slot)
+        rows = torch.arange(runs, device=self.device)[:, None]
+        senders, receivers = (
+            (ends[edge] + shift) * has_edge + rows * atom.shape[1]
+            for ends in (data.senders, data.receivers)
+        )
+        features = self.weights["embed.weight"][rows, data.numbers[atom]]
+        per_atom, forces = self._forward(features, senders, receivers, data.vectors[edge], has_edge)
+        energies = per_atom.new_zeros(runs, longest).scatter_add(1, slot, per_atom * has_atom)
+        energy = (energies - data.energies[structures]).abs() / self.atoms[structures]
+        force = (forces - data.forces[atom]).nan_to_num().abs().mean(dim=2) * has_atom
+        return (by_structure * energy).sum() + (by_atom.gather(1, slot) * force).sum()
+
+    def _members(self, structures: Tensor, real: Tensor, counts: Tensor) -> tuple[Tensor, ...]:
+        """Each run's atoms or edges, padded; their structures' slots; a mask; the slots' starts."""
+        held = counts[structures] * real.long()
+        ends = held.cumsum(1)
+        nth = torch.arange(int(ends.max()), device=self.device).repeat(len(held), 1)
+        slot = torch.searchsorted(ends, nth, right=True).clamp(max=held.shape[1] - 1)
+        starts, mask = (counts.cumsum(0) - counts)[structures], nth < ends[:, -1:]
+        return (nth + (starts - ends + held).gather(1, slot)) * mask, slot, mask, ends - held
+
+    def _forward(
+        self, features: Tensor, senders: Tensor, receivers: Tensor, vectors: Tensor, mask: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        def linear(name: str, x: Tensor) -> Tensor:
+            weight, bias = self.weights[f"{name}.weight"], self.weights[f"{name}.bias"]
+            return torch.baddbmm(bias[:, None], x, weight.mT)
+
+        def at(ends: Tensor) -> Tensor:
+            return features.flatten(0, 1).index_select(0, ends.flatten()).unflatten(0, ends.shape)
+
+        def received(values: Tensor) -> Tensor:
+            zeros = values.new_zeros(features.shape[0] * features.shape[1], values.shape[2])
+            total = zeros.index_add(0, receivers.flatten(), values.flatten(0, 1))
+            return total.unflatten(0, features.shape[:2])
+
+        distances = vectors.norm(dim=2, keepdim=True).clamp(min=1e-6)
+        basis = torch.exp(-4 * (distances - self.centres) ** 2)
+        envelope = torch.cos(distances * (torch.pi / 2 / CUTOFF)) ** 2 / 4 * mask[..., None]
+        for n in range(DEPTH):
+            messages = received(at(senders) * linear(f"filters.{n}", basis) * envelope)
+            features = features + linear(f"updates.{n}.2", silu(linear(f"updates.{n}.0", messages)))
+        pairs = (at(senders) + at(receivers)) * linear(f"filters.{DEPTH}", basis)
+        pull = pairs.sum(dim=2, keepdim=True) * envelope
+        return linear("energy", features).squeeze(2), received(pull * vectors / distances)
+
+    @torch.no_grad()
+    def validate(self, graph: Graph) -> np.ndarray:
+        """Each network's mean errors of energy and force, in meV, by `GraphNetwork` itself."""
+        model, found = GraphNetwork(WIDTH, DEPTH).to(self.device), []
+        for run in range(len(self.weights["embed.weight"])):
+            model.load_state_dict({name: stacked[run] for name, stacked in self.weights.items()})
+            found.append([1000 * error.mean().item() for error in errors(model, graph)])
+        return np.array(found)
+
+
+def new_model(seed: int) -> GraphNetwork:
     torch.manual_seed(seed)
-    model, steps = GraphNetwork().to(device), plan.num_steps
-    optimiser = torch.optim.Adam(model.parameters(), lr=5e-3)
-    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, max(epochs * steps, 1))
-    for epoch in range(epochs):
-        batches, weights = list(plan.batches(epoch)), np.ones((2, steps))
-        if method == METHODS[0]:  # the same samples, in as many steps
-            order = np.random.RandomState([seed, epoch]).permutation(len(training))
-            batches = np.array_split(order, steps)
-        elif method == METHODS[2]:
-            weights = np.array([plan.loss_weights(epoch, unit=u) for u in ("samples", "size")])
-        for batch, (by_structure, by_atom) in zip(batches, weights.T, strict=True):
-            energy, force = errors(model, collate([training[i] for i in batch]))
-            optimiser.zero_grad()
-            (by_structure * energy.mean() + by_atom * force.mean()).backward()
-            optimiser.step()
-            schedule.step()
-    result = []
-    with torch.no_grad():
-        for low, high in BANDS.values():
-            band = [g for g in validation if low <= len(g.numbers) <= high]
-            result.append(
-                [e.mean().item() for e in errors(model, collate(band))] if band else [np.nan] * 2
-            )
-    return np.array(result).T
+    return GraphNetwork(WIDTH, DEPTH)
+
+
+def train(graphs: list[Graph], ranks: int, epochs: int, device: str) -> np.ndarray:
+    """Validation errors by check, method, seed and kind."""
+    validation = Graph(*(part.to(device) for part in collate(graphs[::5])))
+    training = [graph for number, graph in enumerate(graphs) if number % 5]
+    sizes = {
+        "atoms": np.array([len(graph.numbers) for graph in training]),
+        "edges": np.array([len(graph.senders) for graph in training]),
+    }
+    runs = [(method, seed) for method in METHODS for seed in range(SEEDS)]
+    stack = Stack([new_model(seed) for _, seed in runs], training, device)
+    sources = [steps_of(method, sizes, ranks, seed) for method, seed in runs]
+
+    def endless(source: Any) -> Iterator[Step]:
+        for epoch in range(2 * epochs):
+            yield from source(epoch)
+
+    total = epochs * len(list(sources[0](0))) // CHECKS * CHECKS
+    optimiser = torch.optim.Adam(stack.weights.values(), RATE)
+    schedule, checks = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, total), []
+    for done, *steps in zip(range(1, total + 1), *map(endless, sources), strict=False):
+        optimiser.zero_grad()
+        stack.loss(steps).backward()
+        optimiser.step()
+        schedule.step()
+        if done % (total // CHECKS) == 0:
+            checks.append(stack.validate(validation).reshape(len(METHODS), SEEDS, 2))
+    return np.array(checks)
 
 
 def compare(graphs: list[Graph], epochs: int, device: str) -> None:
-    context = multiprocessing.get_context("spawn")
-    with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(2, context) as pool:
-        torch.save([tuple(graph) for graph in graphs], path := f"{folder}/graphs.pt")
-        runs = {
-            method: [
-                pool.submit(train, path, method, seed, epochs * (method in METHODS), device)
-                for seed in range(SEEDS)
-            ]
-            for method in ("untrained", *METHODS)
-        }
-        results = {name: 1000 * np.array([run.result() for run in runs[name]]) for name in runs}
-    for row, what in enumerate(["energy error in meV an atom", "force error in meV/Å"]):
-        rows = [
-            [name, *(f"{band.mean():.0f} ± {band.std(ddof=1):.0f}" for band in found[:, row].T)]
-            for name, found in results.items()
-        ]
-        print_table(f"Validation {what} after {epochs} epochs", ["training", *BANDS], rows)
+    for ranks in (1, 4):
+        checks, rows = train(graphs, ranks, epochs, device), []
+        for method, final in zip(METHODS, checks[-1], strict=True):
+            gaps = 100 * (final - checks[-1, 0]) / checks[-1, 0].mean(axis=0)
+            rows.append([method])
+            for errors_of_kind, gap in zip(final.T, gaps.T, strict=True):
+                interval = f"{gap.mean():+.1f}% ± {T_975 * gap.std(ddof=1) / SEEDS**0.5:.1f}"
+                rows[-1] += [f"{errors_of_kind.mean():.0f}", interval * (method != RANDOM)]
+        header = ["training", "energy, meV an atom", "difference", "force, meV/Å", "difference"]
+        print_table(f"Validation error after {epochs} epochs on {ranks} rank(s)", header, rows)
+        for kind, curve in zip(("Energy", "Force"), checks[:, 0].mean(axis=1).T, strict=True):
+            print(f"\n{kind} with random batches, after each fifth:", *(f"{e:.0f}" for e in curve))

@@ -18,7 +18,7 @@ from graph_network import as_graphs, load_structures
 def main() -> None:
     parser = parser_for(__doc__)
     parser.add_argument("--only", choices=["transformer", "graphs", "learning", "calibration"])
-    parser.add_argument("--epochs", type=int, default=12, help="of each learning run")
+    parser.add_argument("--epochs", type=int, default=100, help="of each learning run")
     arguments = parser.parse_args()
     print_machine()
     devices = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]

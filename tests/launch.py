@@ -12,7 +12,9 @@ ROOT = Path(__file__).parent.parent
 def python(*arguments, env=None, timeout=300, check=True, cwd=None):
     environment = {
         **os.environ,
-        "PYTHONPATH": str(ROOT / "tests"),
+        "PYTHONPATH": os.pathsep.join(
+            str(ROOT / part) for part in ("tests", "examples/frameworks")
+        ),
         "OMP_NUM_THREADS": "1",
         **(env or {}),
     }

@@ -127,7 +127,7 @@ LARGE_PLAN = 1 << 19
 """From this many samples on, the quicker ways below are taken, and sizes are merged."""
 PART_TILE_ITEMS = 1 << 14
 """`TILE_ITEMS` for a group of a large plan, or for one epoch's draws from it."""
-QUICK_LADDER = ((False, 2), (False, 5), (False, 12), (True, 4), (True, 0))
+QUICK_LADDER = ((False, 12), (True, 4), (True, 0))
 QUICK_NEGLIGIBLE = 1000
 """`LADDER` and `NEGLIGIBLE_BATCHES` for a large plan under several caps."""
 MANY_STEP_BATCHES = 256

@@ -1,0 +1,92 @@
+"""`global_batch_size` under a cap trains as one process does with that batch size."""
+
+import launch
+import pytest
+import toy
+from ranks import recipe
+
+from evenbatch import PlanError
+
+pytestmark = [pytest.mark.frameworks, pytest.mark.xdist_group("recipe")]
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    launch.torchrun("tests/ranks/recipe.py", folder := tmp_path_factory.mktemp("recipe"))
+    return folder
+
+
+@pytest.fixture(scope="module")
+def expected():
+    assert (
+        len({*recipe.new_loader(num_replicas=2, rank=0).batch_sampler.plan.batches_per_step()}) > 1
+    )
+    return pytest.approx(recipe.one_process(), rel=1e-9)
+
+
+@pytest.mark.parametrize("framework", ["ddp", "accelerate", "trainer", "lightning"])
+def test_the_weights_after_twenty_steps_on_two_ranks(folder, expected, framework):
+    assert [record[framework] for record in launch.by_rank(folder)] == [expected] * 2
+
+
+def test_lightning_goes_on_with_the_same_steps_on_one_rank_under_a_lower_cap(
+    folder, expected, tmp_path
+):
+    checkpoint = folder / "lightning" / "step=7.ckpt"
+    assert recipe.with_lightning(tmp_path, checkpoint, max_total=37) == expected
+
+
+def test_lightning_with_manual_optimisation(expected, tmp_path):
+    assert recipe.with_lightning(tmp_path, manual=True) == expected
+
+
+def test_the_trainer_goes_on_with_the_same_steps_on_one_rank_under_a_lower_cap(
+    folder, expected, tmp_path
+):
+    trainer = recipe.new_trainer(tmp_path, recipe.BATCHING | {"max_total": 37})
+    trainer.train(str(folder / "trainer" / "checkpoint-7"))
+    assert recipe.weights_of(trainer.model) == expected
+
+
+@pytest.mark.parametrize("lengths", [{}, {"max_steps": 30}])
+def test_the_trainer_goes_on_under_a_lower_cap_and_then_again(tmp_path, lengths):
+    """Each epoch then has more steps than the Trainer's count would suggest."""
+    seen = {}
+
+    def train(cap, checkpoint=None):
+        trainer = recipe.new_trainer(tmp_path, {"max_total": cap}, num_train_epochs=3, **lengths)
+
+        def note(model, _, batch):
+            if model.training:
+                seen[trainer.state.global_step] = (
+                    trainer.batch_sampler.epoch,
+                    batch["index"].tolist(),
+                )
+
+        trainer.model.register_forward_pre_hook(note, with_kwargs=True)
+        trainer.train(checkpoint and str(tmp_path / f"checkpoint-{checkpoint}"))
+        assert trainer.state.global_step == trainer.state.max_steps == len(seen)
+
+    train(200)
+    train(120, 7)
+    train(120, 14)
+    epochs = [[i for e, batch in seen.values() if e == epoch for i in batch] for epoch in range(3)]
+    assert [sorted(epoch) for epoch in epochs] == [list(range(48))] * 3
+
+
+def test_a_fixed_accumulation_or_a_plain_loader_is_refused(tmp_path):
+    import lightning
+
+    with pytest.raises(PlanError, match="Leave gradient_accumulation_steps at 1"):
+        recipe.new_trainer(tmp_path, gradient_accumulation_steps=2).train()
+
+    class Module(lightning.LightningModule, toy.Model):
+        def training_step(self, batch):
+            raise AssertionError
+
+        def configure_optimizers(self):
+            return recipe.optimised(self)[0]
+
+    quiet = {"accelerator": "cpu", "logger": False, "enable_checkpointing": False}
+    with pytest.raises(PlanError, match="WeightedLoader"):
+        lightning.Trainer(**quiet).fit(Module(), recipe.new_loader())
