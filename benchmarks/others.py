@@ -16,6 +16,7 @@ from common import (
     parser_for,
     print_machine,
     print_table,
+    repeats,
     reset_peak_memory,
     sizes_named,
 )
@@ -25,7 +26,9 @@ from evenbatch import Chunks, DistributedBatchSampler, Plan
 Maker = Callable[[int], Any]  # from a rank to its batches
 
 
-def lhotse_job(frames: np.ndarray) -> tuple[Maker, dict[str, Any]]:
+def lhotse_job(
+    frames: np.ndarray, cap: int = 30_000, seed: int = 0
+) -> tuple[Maker, dict[str, Any]]:
     lhotse = peers.imported("lhotse")
     sampling = peers.imported("lhotse.dataset.sampling")
     cuts = lhotse.CutSet.from_cuts(
@@ -34,7 +37,8 @@ def lhotse_job(frames: np.ndarray) -> tuple[Maker, dict[str, Any]]:
 
     def make(rank: int) -> Any:
         options = {
-            "max_duration": 300,
+            "max_duration": cap / 100,
+            "seed": seed,
             "num_buckets": 30,
             "shuffle": True,
             "world_size": 1,
@@ -44,7 +48,7 @@ def lhotse_job(frames: np.ndarray) -> tuple[Maker, dict[str, Any]]:
             [int(cut.id) for cut in b] for b in sampling.DynamicBucketingSampler(cuts, **options)
         )
 
-    return make, {"max_total": 30_000, "padded": True}
+    return make, {"max_total": cap, "padded": True}
 
 
 def length_grouped_job(tokens: np.ndarray) -> tuple[Maker, dict[str, Any]]:
@@ -133,6 +137,19 @@ def beside_peers(data: Path | None) -> None:
     print_table("One rank's epoch", ["job", "sampler", "quality", "seconds", "extra MB"], rows)
 
 
+def mixing_under_a_padded_cap(data: Path | None, cap: int = 20_000) -> None:
+    if (frames := sizes_named("librispeech", data)) is None:
+        return
+    epochs = {"lhotse, 30 buckets": [list(lhotse_job(frames, cap, seed)[0](0)) for seed in (0, 1)]}
+    for name, extra in (("evenbatch", None), ("evenbatch, `extra_padding=0`", 0)):
+        plan = Plan(frames, max_total=cap, padded=True, extra_padding=extra)
+        epochs[name] = [[batch.tolist() for batch in plan.batches(epoch)] for epoch in (0, 1)]
+    rows = [[name, len(a), padding(a, frames), repeats(a, b)] for name, (a, b) in epochs.items()]
+    print_table(
+        f"librispeech, padded, cap {cap:,}", ["sampler", "batches", "padding", "repeats"], rows
+    )
+
+
 def with_chunks(data: Path | None, each: int = 5000) -> None:
     rows = []
     for name, count in [
@@ -150,14 +167,18 @@ def with_chunks(data: Path | None, each: int = 5000) -> None:
             sizes, max_total=max(int(count * sizes.mean()), sizes.max()), **options
         ).stats(1)
         padded = Plan(sizes, batch_size=count, padded=True, **options).stats(1)
+        options["chunks"] = Chunks(each, 1, 2, short_batches=True)
+        short = Plan(sizes, batch_size=count, padded=True, **options).stats(1)
         ascending = np.argsort(sizes.reshape(-1, each)) + np.arange(0, len(sizes), each)[:, None]
         sorts = [
             padding((batch for pool in pools for batch in peers.cut(pool, count)), sizes)
             for pools in (ascending[:, ::-1], ascending)
         ]
         rows.append([f"{name}, {count}", capped.fill, padded.balance, padded.padding, *sorts])
+        rows[-1] += [short.padding, short.balance, f"{short.steps / padded.steps - 1:.1%}"]
     header = ["data, batch", "fill under a cap", "padded: balance", "padding"]
     header += ["each pool sorted, short batch shortest", "short batch longest"]
+    header += ["`short_batches`: padding", "balance", "more steps"]
     print_table(f"Chunks of {each:,}, one in memory, 8 ranks of 2 workers", header, rows)
 
 
@@ -185,5 +206,6 @@ if __name__ == "__main__":
     folder = parser_for(__doc__).parse_args().data
     print_machine()
     beside_peers(folder)
+    mixing_under_a_padded_cap(folder)
     with_chunks(folder)
     mixture(folder)

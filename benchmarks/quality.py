@@ -15,6 +15,9 @@ from evenbatch import Plan
 CAPS = [("mptrj", 512), ("mptrj", 1024), ("qm9", 256), ("coremof", 12_000), ("librispeech", 8000)]
 CAPS += [("km3net_orca", 4096), ("mad", 256), ("squad", 384), ("qm9", 64)]
 COUNTS = [("mptrj", 4, 8), ("mptrj", 32, 8), ("mptrj", 4, 64), ("coremof", 4, 8)]
+RECIPES = [("mptrj", 256, 8, 512), ("mptrj", 64, 8, 444), ("qm9", 64, 8, 64), ("mad", 32, 2, 200)]
+RECIPES += [("coremof", 64, 8, 12_000), ("km3net_orca", 128, 4, 2500), ("librispeech", 64, 4, 8000)]
+RECIPES += [("squad", 128, 8, 1024), ("squad", 64, 4, 384)]
 PADDED = [("km3net_orca", 128), ("km3net_orca", 32), ("squad", 256), ("librispeech", 32)]
 PADDED += [("mptrj", 256)]
 
@@ -123,6 +126,39 @@ def when_padded(data: Path | None) -> None:
         rows.append([f"{name}, {count}", *figures, f"{repeats(first, second):.2f}"])
     header = ["data, batch", "random", "Hugging Face", "buckets 16 wide", "fully sorted"]
     print_table("Padding with a fixed count", [*header, "evenbatch", "our repeats"], rows)
+
+
+def with_a_count_under_a_cap(data: Path | None) -> None:
+    rows = []
+    for name, sizes, count, ranks, cap in available(RECIPES, data):
+        plan = Plan(sizes, global_batch_size=count, num_replicas=ranks, max_total=cap)
+        steps = list(Plan(sizes, global_batch_size=count).batches())
+        totals = np.array([sizes[step].sum() for step in steps])
+        largest = np.array([sizes[step].max() for step in steps])
+        excess = plan.batches_per_step().sum() / (-(-totals // (ranks * cap))).sum() - 1
+        allowed = totals.sum() / np.maximum(totals, ranks * largest).sum()
+        setting = f"{name}, {count} on {ranks} ranks, {cap:,}"
+        rows.append([setting, f"{excess:.2%}", plan.stats().balance, float(allowed)])
+    header = ["data, count, cap", "batches over the bound", "balance", "the largest samples allow"]
+    print_table("A fixed count under a cap", header, rows)
+
+
+def on_two_lengths(data: Path | None, samples: int = 50_000) -> None:
+    rows, random = [], np.random.RandomState(0)
+    for name, sizes, count in available(
+        [("squad", 32), ("librispeech", 32), ("librispeech", 64)], data
+    ):
+        pair = {side: random.choice(sizes, samples) for side in ("source", "target")}
+        modes = [
+            {"batch_size": count},
+            {"max_total": dict.fromkeys(pair, int(count * sizes.mean()))},
+        ]
+        plans = [
+            Plan(pair, padded=True, cost="source", algorithm=a, **m) for m in modes for a in (1, 2)
+        ]
+        rows.append([f"{name}, {count}", *(plan.stats().padding for plan in plans)])
+    header = ["data, batch", "count: algorithm 1", "algorithm 2", "cap: algorithm 1", "algorithm 2"]
+    print_table(f"Padding on two independent lengths, {samples:,} samples", header, rows)
 
 
 def on_equal_sizes(count: int = 256, epochs: int = 500) -> None:

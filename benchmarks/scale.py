@@ -6,6 +6,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -120,8 +121,13 @@ def modes(atoms: np.ndarray) -> dict[str, tuple[Any, dict[str, Any]]]:
 def by_mode(path: Path, small: int = 10**6) -> None:
     rows: dict[str, list[Any]] = {}
     for samples in (30_000, small, 10 * small):  # the first loads the kernels
-        for name, (sizes, options) in modes(np.array(mapped(path, samples))).items():
-            first, epoch, size = timed(lambda s=sizes, o=options: sampler(s, **o), samples)
+        atoms = np.array(mapped(path, samples))
+        makers = {name: partial(sampler, s, **o) for name, (s, o) in modes(atoms).items()}
+        makers["metatrain, cap"] = partial(peers.metatrain, atoms, 1024, 8, 0)
+        for name, make in makers.items():
+            first, epoch, size = np.median(
+                [timed(make, samples) for _ in range(3)], axis=0
+            ).tolist()
             if samples >= small:
                 rows.setdefault(name, [name]).extend([first, epoch, f"{size:.0f}"])
     header = ["mode", f"{small:,}: first batch (s)", "whole epoch (s)", "extra B"]

@@ -111,7 +111,7 @@ def test_a_saved_plan_brings_its_algorithm_unless_one_is_named(tmp_path):
         ({**DIFFERING, "algorithm": 2}, False),
         ({**DIFFERING, "chunks": Chunks(200)}, False),
         ({"max_total": 100}, False),
-        ({"max_total": 100, "num_samples": 300}, False),
+        ({"max_total": 100, "num_samples": 300}, True),
         (
             {
                 "batch_size": 1,
@@ -144,7 +144,7 @@ def test_a_step_number_warns_only_where_the_algorithms_differ(options, warns):
             "SORTED_POOL_SAMPLES",
         ),
         (600_000, {"max_total": 90_000}, "TILE_BATCHES"),
-        (3000, {"max_total": 20_000, "padded": True}, "MAX_EXTRA_PADDING"),
+        (3000, {"max_total": 20_000, "padded": True}, "EXTRA_PADDING"),
     ],
 )
 def test_a_release_that_plans_otherwise_refuses_the_state(

@@ -116,6 +116,8 @@ class WeightedLoader:
         # Being a generator, this starts the workers only once frameworks have set the epoch.
         sampler, infos, self._handed_out = self.batch_sampler, None, None
         cursor = cursor_of(sampler)
+        if trainer := lightning_trainer():
+            lightning.load_forgotten_state(trainer, self)
         if not self._samples_checked:
             _spot_check.spot_check(cursor.plan.samples, _unwrapped(self.loader))
             self._samples_checked = True

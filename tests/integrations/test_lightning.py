@@ -46,6 +46,7 @@ def parts(name="lightning.pytorch"):
             return batch
 
         def configure_optimizers(self):
+            assert self.trainer.estimated_stepping_batches  # this sets the loader up early
             return torch.optim.SGD(self.parameters(), 0.01)
 
     return package, Module()

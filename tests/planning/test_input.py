@@ -145,6 +145,10 @@ def test_a_plan_keeps_its_own_copy_of_the_sizes():
 
 def test_every_argument_of_a_plan_is_a_declared_option():
     arguments = set(inspect.signature(Plan).parameters)
-    not_plain_data = {"sizes", "cost", "chunks", "sources", "weights"}
-    options = set(Options.declared()) - {"in_memory", "loader_workers"}  # those of Chunks
+    not_plain_data = {"sizes", "cost", "chunks", "groups", "sources", "weights"}
+    options = set(Options.declared()) - {
+        "in_memory",
+        "loader_workers",
+        "short_batches",
+    }  # those of Chunks
     assert arguments - not_plain_data - {"drop_last"} == options

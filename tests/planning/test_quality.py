@@ -59,7 +59,9 @@ def test_a_window_balances_what_one_step_cannot():
     assert balance(Plan(SIZES, window=64, **options), SIZES, 16) > 0.95
 
 
-@pytest.mark.parametrize("options", [{"batch_size": 32}, {"max_total": 1_000_000}])
+@pytest.mark.parametrize(
+    "options", [{"batch_size": 32}, {"max_total": 1_000_000, "extra_padding": 0}]
+)
 def test_padding_is_near_sorted_yet_batches_change(options):
     sizes = np.random.RandomState(0).lognormal(10, 0.5, 5000).astype(int)
     plan = Plan(sizes, padded=True, **options)

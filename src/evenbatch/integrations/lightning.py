@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from ..loader import WeightedLoader
 from ..sampler import cursor_of
+from ..serving import lightning as _hooks
 from ..support import PlanError, check_version
 
 
@@ -47,6 +48,7 @@ class ElasticResume(Callback):
         loader = trainer.train_dataloader
         if not isinstance(loader, WeightedLoader):
             raise PlanError("ElasticResume needs the training loader to be a WeightedLoader.")
+        _hooks.load_forgotten_state(trainer, loader)
         sampler, progress = loader.batch_sampler, trainer.fit_loop.epoch_loop.batch_progress
         position = cursor_of(sampler).position
         left = position.epoch_plan.last_step - position.start_step

@@ -27,6 +27,17 @@ def trains_on(trainer: Any, loader: Any) -> bool:
     return combined is not None and any(other is loader for other in combined.flattened)
 
 
+def load_forgotten_state(trainer: Any, loader: Any) -> None:
+    """Lightning never hands a loader its state if it set the loader up before the restore.
+
+    That happens where `configure_optimizers` asks for `estimated_stepping_batches`.
+    """
+    loop = trainer.fit_loop
+    if trains_on(trainer, loader) and getattr(loop, "_combined_loader_states_to_load", None):
+        loop._load_combined_loader_states()
+        loader.set_epoch(loop.epoch_progress.current.processed)
+
+
 def moves_batch_count(trainer: Any) -> bool:
     """Whether an `ElasticResume`, or a subclass of it, is among the callbacks."""
     return any(getattr(callback, "_moves_batch_count", False) for callback in trainer.callbacks)
