@@ -15,6 +15,7 @@ import numpy as np
 
 FOLDER = Path(os.environ.get("EVENBATCH_PEERS", Path(__file__).parent.parent / ".peers"))
 PINNED = ["fairchem-core==2.24.0", "metatrain==2026.4.1", "lhotse==1.33.0", "trl==1.20.0"]
+PINNED += ["jraph==0.0.6.dev0"]
 PINNED += ["audioread", "cytoolz", "intervaltree", "soundfile", "tabulate", "toolz"]  # for lhotse
 
 

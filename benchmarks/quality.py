@@ -132,7 +132,8 @@ def with_a_count_under_a_cap(data: Path | None) -> None:
     rows = []
     for name, sizes, count, ranks, cap in available(RECIPES, data):
         plan = Plan(sizes, global_batch_size=count, num_replicas=ranks, max_total=cap)
-        steps = list(Plan(sizes, global_batch_size=count).batches())
+        uncapped = by_rank(Plan(sizes, global_batch_size=count, num_replicas=ranks), ranks)
+        steps = [np.concatenate(step) for step in zip(*uncapped, strict=True)]
         totals = np.array([sizes[step].sum() for step in steps])
         largest = np.array([sizes[step].max() for step in steps])
         excess = plan.batches_per_step().sum() / (-(-totals // (ranks * cap))).sum() - 1

@@ -44,6 +44,8 @@ def random_case(seed, counts=COUNTS):
         options |= _draws(pick, count)
     if pick.random() < 0.05:
         options["shuffle"] = False
+    if pick.random() < 0.3:
+        options |= _shapes_or_rows(pick, options, names)
     restarts = [_restart(pick, options) for _ in range(pick.randrange(1, 4))]
     return {"sizes": sizes, "options": options, "epoch": pick.randrange(9), "restarts": restarts}
 
@@ -85,6 +87,29 @@ def _count(pick, options):
     if pick.random() < 0.5:
         count = {"global_batch_size": each * lanes + pick.randrange(3)}
     return count | ({"window": pick.choice([1, 2, 5, 64])} if pick.random() < 0.4 else {})
+
+
+def _shapes_or_rows(pick, options, names):
+    """Nothing, where those would be refused."""
+    if options.get("oversize") == "alone":
+        return {}
+    if not options.get("padded"):
+        counted = "batch_size" in options or "global_batch_size" in options
+        rows = (
+            not counted and not options.keys() & {"chunks", "max_samples"} and pick.random() < 0.6
+        )
+        shapes = "max_total" in options and pick.random() < 0.5
+        return ({"rows": pick.choice([2, 5])} if rows else {}) | ({"shapes": 1} if shapes else {})
+    conflicts = {"chunks", "window", "min_total", "extra_padding"} & options.keys()
+    both = "max_total" in options and "global_batch_size" in options
+    if (
+        conflicts
+        or both
+        or options["remainder"] == "uneven"
+        or len(options.get("max_total", names)) > 1
+    ):
+        return {}
+    return {"shapes": pick.choice([1, 2, 3, 8])}
 
 
 def _steps_under_the_cap(pick, options):

@@ -31,7 +31,20 @@ def under_caps(sizes, batch, options):
     return all(total(named(sizes)[name], batch, options) <= cap for name, cap in caps.items())
 
 
+def rows_of(sizes, batch, options):
+    """Each row takes the next samples for as long as they fit."""
+    rows = [[]]
+    for index in batch:
+        if not under_caps(sizes, [*rows[-1], index], options):
+            rows.append([])
+        rows[-1].append(index)
+    return rows
+
+
 def in_bounds(sizes, batch, options):
+    if options.get("rows"):
+        enough = len(batch) >= options.get("min_samples", 1)
+        return enough and len(rows_of(sizes, batch, options)) <= options["rows"]
     if (
         not options.get("min_samples", 1)
         <= len(batch)

@@ -14,7 +14,7 @@ import warnings
 import numpy as np
 from cases import arguments, job
 from combinations import random_case
-from oracle import count_of, in_bounds, reads, under_caps
+from oracle import count_of, in_bounds, named, reads, under_caps
 
 from evenbatch import Plan, PlanError
 from evenbatch.sampler import cursor_of
@@ -98,6 +98,15 @@ def check_steps(passes, turns, sizes, options):
     return real_samples(passes)
 
 
+def check_shapes(plan, passes, turns, sizes, options):
+    """Every batch fits its shape, which is the same for a whole step."""
+    assert len(plan.shapes) <= options.get("shapes", 0)
+    for step in in_steps(passes, turns) if plan.shapes else ():
+        batches = [batch for mine in step for _, batch in mine]
+        shapes = [plan.shape_of({n: own[b] for n, own in named(sizes).items()}) for b in batches]
+        assert all(shape == shapes[0] in plan.shapes for shape in shapes)
+
+
 def in_steps(passes, turns):
     edges = itertools.pairwise(np.cumsum([0, *turns]))
     return [[mine[start:stop] for mine in passes] for start, stop in edges]
@@ -111,7 +120,7 @@ def passes_of(plan, options, epoch):
 
 
 def check_steps_are_those_without_the_cap(plan, sizes, options, epoch):
-    caps = ("max_total", "max_samples", "oversize")
+    caps = ("max_total", "max_samples", "oversize", "shapes")
     uncapped = {name: value for name, value in options.items() if name not in caps}
     if options.get("oversize") == "skip" or (isinstance(sizes, dict) and "cost" not in options):
         return
@@ -142,6 +151,7 @@ def check_epochs(plan, sizes, options, heard):
         real, left_out = check_steps(passes, turns, sizes, options), plan.left_out(epoch).tolist()
         lengths.add(len(turns) if cuts_steps(options) else tuple(map(len, passes)))
         assert len(turns) == plan.num_steps
+        check_shapes(plan, passes, turns, sizes, options)
         assert options["remainder"] == "drop" or left_out == skipped
         stats = plan.stats(epoch)
         assert stats.fillers == sum(not weight for weight, _ in itertools.chain(*passes))
@@ -158,7 +168,7 @@ def check_epochs(plan, sizes, options, heard):
             seen += np.bincount(drawn, minlength=count)
             if "exchanged" in said:
                 assert has_floor(options) or options["remainder"] == "uneven", said
-            elif epoch < EPOCHS and options.get("shuffle", True):
+            elif epoch < EPOCHS and options.get("shuffle", True) and len(plan.shapes) < 2:
                 check_laps(seen, skipped, options)
         else:
             assert sorted(real + left_out) == list(range(count))
@@ -213,6 +223,7 @@ def check_restarts(case):
         ends = np.flatnonzero([info.ends_step for info in infos_of(samplers[0])])
         turns, left_out = np.diff(ends, prepend=-1), samplers[0].left_out().tolist()
         real = check_steps(passes, turns, sizes, options)
+        check_shapes(samplers[0].plan, passes, turns, sizes, options)
         everything = collections.Counter(trained + real + left_out)
         if trained and not finished:
             assert everything == owed

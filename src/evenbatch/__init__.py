@@ -44,7 +44,7 @@ del notebook_view
 for _public in (Calibration, Chunks, Plan, PlanError, Stats):
     _public.__module__ = __name__
 
-_NEED_TORCH = {
+_IMPORTED_LATE = {
     "calibrate": "calibration",
     "DistributedBatchSampler": "sampler",
     "BatchInfo": "loader",
@@ -54,10 +54,10 @@ _NEED_TORCH = {
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("compat", "integrations"):
+    if name in ("compat", "integrations", "padding"):
         return importlib.import_module(f".{name}", __name__)
-    if name not in _NEED_TORCH:
+    if name not in _IMPORTED_LATE:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    if importlib.util.find_spec("torch") is None:
-        raise ImportError(f"{name} needs PyTorch: pip install torch. Plan works without it.")
-    return getattr(importlib.import_module(f".{_NEED_TORCH[name]}", __name__), name)
+    if name in ("calibrate", "WeightedLoader") and importlib.util.find_spec("torch") is None:
+        raise ImportError(f"{name} needs PyTorch: pip install torch. The sampler works without it.")
+    return getattr(importlib.import_module(f".{_IMPORTED_LATE[name]}", __name__), name)

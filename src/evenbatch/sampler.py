@@ -1,12 +1,11 @@
 """The batch sampler: a plan, an epoch and a position in it."""
 
+import importlib.util
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
-from torch.utils.data import Sampler
 
 from .calibration import Calibration
 from .planning import (
@@ -32,7 +31,13 @@ from .serving import (
 )
 from .support import PlanError, check_version
 
-check_version("torch", torch)
+if TYPE_CHECKING or importlib.util.find_spec("torch"):
+    import torch
+    from torch.utils.data import Sampler
+
+    check_version("torch", torch)
+else:  # as for JAX: a sampler is then a plain iterable
+    from collections.abc import Iterable as Sampler
 
 __all__ = ["DistributedBatchSampler"]
 
@@ -50,6 +55,8 @@ _OLD_ATTRIBUTES = (
 
 class DistributedBatchSampler(Sampler[list[int]]):
     """This rank's batches of a `Plan`, for `DataLoader(dataset, batch_sampler=...)`.
+
+    It also works where torch is not installed, as an iterable of lists of indices.
 
     >>> sampler = DistributedBatchSampler([6, 4, 6, 4], max_total=10)
     >>> sampler.set_epoch(3)

@@ -4,12 +4,14 @@ import json
 
 import launch
 import pytest
+import tiny_models
 import torch
 import transformer
 from oracle import all_batches, heavy_tailed
 from torch.utils.data import DataLoader
 
 from evenbatch import DistributedBatchSampler, Predictions, WeightedLoader, calibrate
+from evenbatch.integrations.transformers import PackedCollator, check_packing
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 
@@ -79,3 +81,28 @@ def test_collectives_over_nccl(tmp_path):
     assert len(records) == ranks and all(record == records[0] for record in records)
     assert records[0]["predictions"] == list(range(61))
     assert records[0]["gradient"] == pytest.approx(records[0]["gradient of one process"])
+
+
+@pytest.mark.parametrize("attention", ["sdpa", "eager", "flex_attention"])
+@torch.no_grad()
+def test_packed_rows_keep_their_samples_apart(attention):
+    lengths, model = [90, 40, 120, 2, 70], tiny_models.causal("llama", attention).cuda()
+    some = tiny_models.samples(lengths)
+    packed = tiny_models.logits_by_sample(model, PackedCollator(128, rows=4)(some), lengths)
+    alone = tiny_models.logits_alone(tiny_models.causal("llama", "eager").cuda(), some)
+    torch.testing.assert_close(packed, alone, atol=1e-4, rtol=0)
+    check_packing(model.bfloat16(), PackedCollator())
+
+
+@pytest.mark.parametrize("collator", [PackedCollator(), PackedCollator(128, rows=4, max_samples=9)])
+def test_the_offsets_suit_a_variable_length_kernel(collator):
+    from torch.nn.attention.varlen import varlen_attn
+
+    batch = collator(tiny_models.samples([90, 40, 120, 2, 70]))
+    own = batch["seq_idx"].flatten().cuda()
+    q, k, v = torch.randn(3, len(own), 2, 64, device="cuda", dtype=torch.float16)
+    offsets = [batch[f"cu_seq_lens_{side}"].cuda() for side in "qk"]
+    found = varlen_attn(q, k, v, *offsets, batch["max_length_q"], batch["max_length_k"])
+    heads = (part.transpose(0, 1) for part in (q, k, v))
+    expected = torch.nn.functional.scaled_dot_product_attention(*heads, own[:, None] == own)
+    torch.testing.assert_close(found, expected.transpose(0, 1), atol=1e-2, rtol=0)

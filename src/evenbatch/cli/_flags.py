@@ -118,6 +118,16 @@ def _parsing(option: Declared) -> dict[str, Any]:
         }
     if option.takes is dict:
         return {"action": "append", "metavar": "[NAME=]N"}
+    if option.takes is list:
+        return {"type": _count_or_list, "metavar": "N[,N...]"}
     if option.takes is float:
         return {"type": float, "metavar": "SHARE"}
     return {"type": int, "metavar": "N"} if option.takes is int else {"choices": option.takes}
+
+
+def _count_or_list(text: str) -> int | list[int]:
+    """A single entry of a list is written with a comma behind it."""
+    try:
+        return [int(part) for part in text.split(",") if part] if "," in text else int(text)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is no whole number or list of them") from None

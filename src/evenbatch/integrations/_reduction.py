@@ -5,7 +5,8 @@ where w is A's share of that unit. The three batches have one shape, so that eac
 is the same in all of them, even in low precision.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -31,6 +32,19 @@ class Trial(NamedTuple):
     first_twice: Batch
     second_twice: Batch
     both: Batch
+
+
+@contextlib.contextmanager
+def trying(model: Any) -> Iterator[None]:
+    """Run the model without dropout or gradients, and leave no trace in it."""
+    modes = [(module, module.training) for module in model.modules()]
+    model.eval()
+    try:
+        with torch.no_grad(), random_state_kept():
+            yield
+    finally:
+        for module, training in modes:
+            module.training = training
 
 
 def trials_of(samples: Sequence[Any], collate: Callable[[list[Any]], Batch]) -> list[Trial]:

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import copy
+import dataclasses
 import functools
 import itertools
 import json
@@ -18,20 +19,21 @@ from transformers import Trainer, TrainerCallback
 from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_utils import get_last_checkpoint
 
+from ..padding import pad_sequences
 from ..planning import PLAIN, EpochPlan
 from ..sampler import DistributedBatchSampler, cursor_of
 from ..serving import BatchInfo, PaddingWatch, Position, infos_of_pass
 from ..serving import spot_check as _spot_check
-from ..sizes import random_state_kept
 from ..support import PlanError, check_version
 from . import _reduction
+from ._packed_rows import PackedCollator, check_packing, unpadded
 from ._reduction import COUNTED, LABELS, SAMPLES, SHIFTED_LABELS, SUM
 from ._trainer_steps import Restart, TrainerBatches, WholeStep
 from .accelerate import data_parallel_ranks, unshared
 
 check_version("transformers", transformers)
 
-__all__ = ["EvenBatchTrainer"]
+__all__ = ["EvenBatchTrainer", "PackedCollator", "check_packing"]
 
 _STATE_FILE = "evenbatch.json"
 _KEPT = (
@@ -127,6 +129,9 @@ class EvenBatchTrainer(Trainer):
         usual, sampler = super().get_train_dataloader(), self.batch_sampler
         _spot_check.check_length(cursor_of(sampler).plan.problem.samples, usual.dataset)
         kept = {name: getattr(usual, name) for name in _KEPT}
+        rows = cursor_of(sampler).plan.options.rows
+        if isinstance(self.data_collator, PackedCollator) and rows and not self.data_collator.rows:
+            kept["collate_fn"] = dataclasses.replace(self.data_collator, rows=rows)
         self._loader = DataLoader(
             usual.dataset, batch_sampler=TrainerBatches(sampler, self._restart), **kept
         )
@@ -183,12 +188,28 @@ class EvenBatchTrainer(Trainer):
             info = next(self._pass[1])[1]
             if self._spot_check:
                 self._padding_watch.check(cursor.plan.problem, info.indices, batch)
-            batches.append(batch)
+            batches.append(
+                self._in_shape(batch, info.shape) if isinstance(info.shape, tuple) else batch
+            )
             infos.append(info)
             if info.ends_step:
                 self._steps_done = info.step + 1
                 break
         return batches, infos
+
+    def _in_shape(self, batch: Any, shape: tuple[int, int]) -> Any:
+        """Padding is safe only where the loss is known to skip the label -100."""
+        if tuple(getattr(batch.get("input_ids"), "shape", shape)) == shape:
+            return batch
+        by_token = getattr(batch.get("labels"), "ndim", 0) == 2
+        if not by_token or self._unit not in (COUNTED, LABELS, SHIFTED_LABELS):
+            raise PlanError(
+                "With shapes, batches are padded with empty rows, and this loss is not known to "
+                "skip those. Pad and mask in the collator, with evenbatch.padding.pad_sequences "
+                "and trainer.batch_sampler.plan.shape_of, or remove shapes."
+            )
+        token = getattr(getattr(self.model, "config", None), "pad_token_id", None)
+        return pad_sequences(batch, shape, token or 0)[0]
 
     def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> Any:
         if not isinstance(inputs, WholeStep):
@@ -246,7 +267,10 @@ class EvenBatchTrainer(Trainer):
         if self._loss_unit not in (None, *units):
             raise PlanError(f"loss_unit must be one of {units}, not {self._loss_unit!r}.")
         spots = _spot_check.spots_of(samples)
-        use = functools.partial(_seen_and_collated, self._loader.collate_fn)
+        collate = self._loader.collate_fn
+        if isinstance(self.data_collator, PackedCollator):
+            collate = unpadded(self.data_collator)
+        use = functools.partial(_seen_and_collated, collate)
         seen, trials = _spot_check.loaded(self._loader, spots, use)
         if self._spot_check and not cursor_of(self.batch_sampler).provenance.measured:
             _spot_check.compare(samples, spots, seen)
@@ -262,7 +286,11 @@ class EvenBatchTrainer(Trainer):
             with self.compute_loss_context_manager():  # type: ignore[no-untyped-call,unused-ignore]
                 return self._loss(model, self._prepare_inputs(dict(batch)), given).mean()
 
-        with _trying(self, model):
+        metrics = {"_metrics": copy.deepcopy(self._metrics)} if hasattr(self, "_metrics") else {}
+        with _reduction.trying(model), _set(self, **metrics):
+            if "position_ids" in trials[0].both and len(trials[0].both["position_ids"]) == 1:
+                with self.compute_loss_context_manager():  # type: ignore[no-untyped-call,unused-ignore]
+                    check_packing(model, collate)
             if is_counted and any(_reduction.divides_by_count(trial, loss) for trial in trials):
                 return COUNTED
             sizes = samples.sizes[:, samples.classes_of(torch.tensor(spots).numpy())].tolist()
@@ -334,20 +362,6 @@ class EvenBatchTrainer(Trainer):
 
 def _seen_and_collated(collate: Any, samples: list[Any]) -> Any:
     return _spot_check.sizes_seen_in(samples), _reduction.trials_of(samples, collate)
-
-
-@contextlib.contextmanager
-def _trying(trainer: Any, model: Any) -> Iterator[None]:
-    """Run the model without dropout, and leave no trace in it or in the trainer's metrics."""
-    modes = [(module, module.training) for module in model.modules()]
-    metrics = {"_metrics": copy.deepcopy(trainer._metrics)} if hasattr(trainer, "_metrics") else {}
-    model.eval()
-    try:
-        with torch.no_grad(), random_state_kept(), _set(trainer, **metrics):
-            yield
-    finally:
-        for module, training in modes:
-            module.training = training
 
 
 @contextlib.contextmanager

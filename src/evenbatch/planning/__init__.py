@@ -10,12 +10,13 @@ from ._old_pickles import position_data
 from ._plan import Plan, plan_of, view_of
 from ._restarts import EpochPlan
 from ._state import described_problem, dump_state, load_state, position_in
-from ._stats import Stats, StepTotals, caps_of, lower_bound, summarise
+from ._stats import Stats, StepTotals, caps_of, lower_bound, summarise, waste_by_shapes, waste_of
 from ._view import PlanView
 from .base import Batches, Ints, ceil_div, derive, hashed, owners_of, permuted
 from .inputs import (
     MAX_SIZE,
     MODES,
+    NODES,
     PLAIN,
     BatchTotals,
     Chunks,
@@ -25,6 +26,7 @@ from .inputs import (
     Options,
     Problem,
     Samples,
+    Shape,
     as_column,
     as_columns,
     cores,
@@ -36,6 +38,7 @@ from .schedules import DealtEpoch, PartsSchedule
 __all__ = [
     "MAX_SIZE",
     "MODES",
+    "NODES",
     "PLAIN",
     "BatchTotals",
     "Batches",
@@ -52,6 +55,7 @@ __all__ = [
     "PlanView",
     "Problem",
     "Samples",
+    "Shape",
     "Stats",
     "StepTotals",
     "as_column",
@@ -74,5 +78,7 @@ __all__ = [
     "position_in",
     "summarise",
     "view_of",
+    "waste_by_shapes",
+    "waste_of",
     "whole",
 ]

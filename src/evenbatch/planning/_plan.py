@@ -1,7 +1,7 @@
 """`Plan`: the public face of planning."""
 
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
@@ -18,6 +18,7 @@ from .inputs import (
     Cost,
     Problem,
     Samples,
+    Shape,
     check_cost,
     check_grouping,
     check_options,
@@ -53,6 +54,9 @@ class Plan:
         pad_to_multiple_of: with `padded`, lengths count as rounded up to this.
         extra_padding: with `padded`, the share of padding that may be spent on changing batches
             between epochs, where lengths tie too seldom. By default 0.03 under a cap, else 0.
+        shapes: for compiled models. With `padded`: how many shapes to choose, or their widths.
+            Without: 1, for one budget of each size and of samples, with room for padding graphs.
+        rows: a batch is this many rows, each under `max_total`, listed row by row.
         cost: what ranks are balanced on: an array, the name of a size, or an element-wise
             function of int64 sizes (of a dict of them, if `sizes` is a mapping). By default the
             size; with several, the sum of their shares of their caps.
@@ -94,6 +98,8 @@ class Plan:
         padded: bool = False,
         pad_to_multiple_of: int | None = None,
         extra_padding: float | None = None,
+        shapes: int | Sequence[int] | None = None,
+        rows: int | None = None,
         cost: ArrayLike | str | Callable[[Any], ArrayLike] | None = None,
         window: int | None = None,
         accumulation_steps: int = 1,
@@ -139,6 +145,29 @@ class Plan:
     def fingerprint(self) -> str:
         """A digest of the sizes, cost, options and algorithm. Equal digests mean equal plans."""
         return self._view.fingerprint
+
+    @property
+    def shapes(self) -> list[Shape]:
+        """Every shape that a batch can have, to compile for before step 1. Empty without `shapes`.
+
+        Padded, a shape is `(rows, width)`. Otherwise it is a dict of each size's padded total, and
+        of the padded count as "samples".
+        """
+        shapes = self._view.problem.shapes
+        return shapes.listed() if shapes else []
+
+    def shape_of(self, sizes: ArrayLike | Mapping[str, ArrayLike]) -> Shape:
+        """The shape of the batch whose samples have these sizes, for a collate function.
+
+        >>> plan = Plan([3, 4, 9, 10], max_total=20, padded=True, shapes=[4, 10])
+        >>> plan.shapes, plan.shape_of([3])
+        ([(5, 4), (2, 10)], (5, 4))
+        """
+        if (shapes := self._view.problem.shapes) is None:
+            raise PlanError(
+                "This plan has no fixed shapes. Make it with shapes=, such as shapes=1."
+            )
+        return shapes.of(sizes)
 
     def batches(
         self, epoch: int = 0, rank: int = 0, start_step: int = 0

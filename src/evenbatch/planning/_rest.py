@@ -58,7 +58,7 @@ def _with_the_same_steps(
     recipe = ("global_batch_size", "window", "remainder", "padded", "min_samples")
     if not now.global_batch_size or any(getattr(now, n) != getattr(then, n) for n in recipe):
         return None
-    if now.algorithm == 1 or now.in_memory or not len(steps.counts):
+    if now.algorithm == 1 or now.in_memory or now.has_widths or not len(steps.counts):
         return None
     wanted = problem.counts > 0
     others = int(wanted[problem.samples.classes_of(unseen.others)].sum())
@@ -101,7 +101,7 @@ def _as_they_were(problem: Problem, group: Ints, batches: Batches) -> Schedule |
     firsts = batches.members[batches.offsets[real]]
     old = batches.take(real[np.isin(firsts, group)])
     order, options = stable_order(old.members), problem.options
-    if not options.max_total or not np.array_equal(old.members[order], group):
+    if not options.max_total or options.has_widths or not np.array_equal(old.members[order], group):
         return None
     renumbered = Batches(stable_order(order), old.offsets)
     classes = Batches(problem.samples.classes_of(renumbered.members), old.offsets)

@@ -2,12 +2,12 @@
 
 import dataclasses
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from .base import Ints, ceil_div, offsets_of
-from .inputs import BatchTotals, Problem
+from .base import Ints, ceil_div, hashed, offsets_of, union
+from .inputs import BatchTotals, Problem, best_widths, expected_counts, length_row, lengths_of
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,6 +29,8 @@ class Stats:
             Sizes that came as one array are named "size".
         mean_samples: samples in the mean batch.
         most_samples: samples in the most numerous batch.
+        fills: `fill` for each size that has a cap, by name.
+        shapes: how many different shapes a compiled model would meet.
     """
 
     samples: int
@@ -43,6 +45,11 @@ class Stats:
     heaviest: dict[str, int] = dataclasses.field(hash=False)
     mean_samples: float
     most_samples: int
+    fills: dict[str, float] = dataclasses.field(default_factory=dict, hash=False, compare=False)
+    shapes: int = dataclasses.field(default=0, compare=False)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"fills": {}} | state)  # a pickle of evenbatch 0.1 lacks it
 
 
 class StepTotals(NamedTuple):
@@ -63,8 +70,10 @@ def summarise(problem: Problem, blocks: Iterable[StepTotals], left_out: int = 0)
     caps = caps_of(problem)
     sizes, padded, filled, heaviest = np.zeros((4, len(names)), np.int64)
     steps = step_batches = real = scheduled = most = cost = waited = 0
+    shapes = [np.empty(0, np.int64)]
     for held in blocks:
         block, steps = held.batches, steps + len(held.turns)
+        shapes.append(union(_shape_keys(problem, block)))
         step_batches += len(block.counts)
         real += int(np.count_nonzero(block.counts))
         scheduled += int(block.counts.sum())
@@ -79,9 +88,8 @@ def summarise(problem: Problem, blocks: Iterable[StepTotals], left_out: int = 0)
         waited += int(by_rank.max(axis=1).sum())
 
     batches = real if options.remainder == "uneven" else step_batches
-    capped = [
-        (total, cap) for total, cap in zip(filled.tolist(), caps.tolist(), strict=True) if cap
-    ]
+    capped = zip(names, filled.tolist(), caps.tolist(), strict=True)
+    fills = {name: total / (cap * batches) for name, total, cap in capped if cap}
     return Stats(
         samples=len(problem.samples),
         steps=steps,
@@ -89,19 +97,56 @@ def summarise(problem: Problem, blocks: Iterable[StepTotals], left_out: int = 0)
         batches=batches,
         fillers=batches - real,
         left_out=left_out,
-        fill=max((total / (cap * batches) for total, cap in capped), default=None),
+        fill=max(fills.values(), default=None),
         balance=cost / (waited * options.num_replicas) if waited else 1.0,
         padding=float(((padded - sizes) / np.maximum(padded, 1)).max()),
         heaviest=dict(zip(names, heaviest.tolist(), strict=True)),
         mean_samples=scheduled / real,
         most_samples=most,
+        fills=fills,
+        shapes=len(union(*shapes)),
     )
 
 
+def _shape_keys(problem: Problem, block: BatchTotals) -> Ints:
+    """A number for each real batch, which is the same for batches of one shape."""
+    real = block.take(np.flatnonzero(block.counts))
+    if shapes := problem.shapes:
+        return shapes.number_of(real.padded[shapes.row] // real.counts).clip(0)
+    keys = real.counts
+    for totals in problem.options.total.pick(real.totals, real.padded):
+        keys = hashed(0, keys) ^ totals
+    return keys
+
+
+def waste_of(problem: Problem, steps: StepTotals) -> dict[str, float]:
+    """For each size that the plan's shapes bound, the share of those shapes that is padding."""
+    shapes, names, block = problem.shapes, problem.samples.names, steps.batches
+    if shapes is None:
+        return {}
+    room, places = shapes.listed()[0], len(block.counts)
+    if isinstance(room, dict):
+        room = {name: total * places for name, total in room.items()}
+    else:  # a filler has the shape of its step's first batch
+        firsts = block.take(offsets_of(steps.turns)[:-1] * problem.options.num_replicas)
+        each = (shapes.rows * shapes.widths.astype(np.float64))[_shape_keys(problem, firsts)]
+        room = {names[shapes.row]: int(each.sum()) * problem.options.step_batches}
+    real = dict(zip(names, block.totals.sum(axis=1).tolist(), strict=True))
+    return {name: 1 - real[name] / room[name] for name in names if name in room}
+
+
+def waste_by_shapes(problem: Problem, most: int) -> list[float]:
+    """The least waste of a padded plan with 1, 2, ... shapes, up to `most` or to the last gain."""
+    lengths = lengths_of(problem)
+    real = float(expected_counts(problem) @ problem.samples.sizes[length_row(problem)])
+    return [min(1 - real / padded, 1) for _, padded in best_widths(lengths, problem.options, most)]
+
+
 def caps_of(problem: Problem) -> Ints:
-    """The cap on each size, or 0."""
-    caps = problem.options.max_total or {}
-    return np.array([min(caps.get(name, 0), 1 << 62) for name in problem.samples.names])
+    """The cap on each size of a whole batch, or 0."""
+    budget, rows = problem.shapes and problem.shapes.budget, problem.options.rows or 1
+    caps = budget.totals if budget else problem.options.max_total or {}
+    return np.array([min(caps.get(name, 0) * rows, 1 << 62) for name in problem.samples.names])
 
 
 def lower_bound(problem: Problem, samples: int, totals: Ints) -> int:

@@ -56,7 +56,8 @@ def totals(survey: Survey, row: int) -> str:
     options, name = survey.plan.options, survey.plan.samples.names[row]
 
     def draw(axes: Any) -> None:
-        bounds = {"cap": options.max_total or {}, "floor": options.min_total or {}}
+        caps = {name: cap * (options.rows or 1) for name, cap in (options.max_total or {}).items()}
+        bounds = {"cap": caps, "floor": options.min_total or {}}
         _compared(axes, survey, lambda m: options.total.pick(m.totals, m.padded)[row])
         for (label, values), style in zip(bounds.items(), ("--", ":"), strict=True):
             if name in values and values[name] < 4 * axes.get_xlim()[1]:

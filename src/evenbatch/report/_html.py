@@ -6,6 +6,7 @@ from html import escape
 from ..planning import Stats
 from ..support import count_of
 from . import _charts as charts
+from . import _shapes as shapes
 from ._survey import Survey
 from ._sweep import mixing, sweep
 from ._text import figures, headline, printable
@@ -60,6 +61,7 @@ def as_fragment(survey: Survey, title: str) -> str:
             ["", "evenbatch", "random fixed-size"],
             ([_text(label), _text(ours), _text(theirs)] for (label, ours), (_, theirs) in pairs),
         ),
+        *map(_say, shapes.as_lines(survey)),
         "<h2>Ranks over time (predicted)</h2>",
         _say("The first steps. Bars are work; gaps are spent waiting for the slowest rank."),
         charts.timeline(survey),

@@ -48,7 +48,12 @@ class Survey:
 
     @functools.cached_property
     def random_stats(self) -> Stats:
-        return self._whole(self.random, 0, 0)
+        stats, padded = self._whole(self.random, 0, 0), self.random.batches.padded
+        if not self.plan.options.shapes:
+            return stats
+        # Random batches are not padded to the plan's shapes.
+        shapes = np.unique(np.vstack([padded, self.random.batches.counts]), axis=1).shape[1]
+        return dataclasses.replace(stats, shapes=shapes)
 
     @property
     def caveat(self) -> str:

@@ -88,6 +88,6 @@ def smaller(plan: PlanView, epoch: int, count: int) -> PlanView:
         ("num_samples", "one_source_per_batch", "in_memory", "loader_workers", "short_batches")
     )
     plain |= {"min_total": None, "min_samples": None}
-    remainder = "fill" if problem.options.cuts_steps else "uneven"
+    remainder = "fill" if problem.options.cuts_steps or problem.options.has_widths else "uneven"
     options = dataclasses.replace(problem.options, **plain, remainder=remainder)
     return PlanView(Problem(samples, options, Cost(problem.cost), Grouping(), (0,)))

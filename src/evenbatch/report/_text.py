@@ -6,6 +6,7 @@ from typing import Any
 
 from ..planning import PLAIN, Stats, StepTotals
 from ..support import count_of
+from . import _shapes as shapes
 from ._survey import Survey
 
 _LISTED = 8
@@ -20,6 +21,7 @@ def as_data(survey: Survey) -> dict[str, Any]:
         "fingerprint": survey.plan.fingerprint,
         "sizes": survey.source,
         "random": dataclasses.asdict(survey.random_stats),
+        **shapes.as_data(survey),
     }
 
 
@@ -45,6 +47,8 @@ def as_text(survey: Survey, title: str) -> str:
         "",
         *(f"{a:<{widths[0]}}  {b:>{widths[1]}}  {c:>{widths[2]}}" for a, b, c in rows),
     ]
+    if described := shapes.as_lines(survey):
+        lines += ["", *map(printable, described)]
     if ours.left_out:
         listed = ", ".join(map(str, survey.left_out[:_LISTED]))
         lines.append(f"\nLeft out: samples {listed}{', ...' * (ours.left_out > _LISTED)}")
@@ -67,7 +71,7 @@ def headline(survey: Survey) -> str:
         f"from {basis}{', with padding' if options.padded else ''}, and not measured."
     ]
     for name, cap in (options.max_total or {}).items():
-        if (heaviest := survey.random_stats.heaviest[name]) > cap:
+        if (heaviest := survey.random_stats.heaviest[name]) > (cap := cap * (options.rows or 1)):
             sentences.append(
                 f"Random batches exceed the cap{_of(name)} of {cap:,}, and reach {heaviest:,}."
             )
@@ -87,6 +91,7 @@ def figures(stats: Stats, padded: bool) -> list[tuple[str, str]]:
         ("fill", "no cap" if stats.fill is None else f"{stats.fill:.4f}"),
         ("balance", f"{stats.balance:.4f}"),
         *([("padding", f"{stats.padding:.4f}")] if padded else []),
+        *([("shapes", f"{stats.shapes:,}")] if padded else []),
         *((f"heaviest batch{_of(name)}", f"{top:,}") for name, top in stats.heaviest.items()),
         ("filler batches", f"{stats.fillers:,}"),
         ("left out", f"{stats.left_out:,} ({100 * stats.left_out / stats.samples:.3g}%)"),

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..planning import Shape
 from ._cursor import Cursor
 
 
@@ -27,10 +28,12 @@ class BatchInfo(_Fields):
         filler: it only keeps the ranks in step, and weighs 0.
         epoch, step: where it is. Steps are optimiser steps, from 0 in each epoch.
         ends_step: it is the last batch of its step, so the optimiser steps after it.
-        sizes: those of its samples, by name. Unlike the others, it is no entry of the tuple.
+        sizes: those of its samples, by name. Unlike those above, it is no entry of the tuple.
+        shape: what to pad it to, if the plan has `shapes`. It is no entry either.
     """
 
     sizes: Mapping[str, list[int]] = MappingProxyType({})
+    shape: Shape | None = None
 
     @property
     def weight(self) -> float:
@@ -48,6 +51,7 @@ BatchInfo.__module__ = "evenbatch.loader"  # its public path, which pickles then
 def infos_of_pass(cursor: Cursor, over: str, across_ranks: bool) -> Iterator[tuple[int, BatchInfo]]:
     """For each batch of the pass under way: the position after it, and what it is."""
     position, samples = cursor.position, cursor.plan.samples
+    shapes = cursor.plan.problem.shapes
     weights = {
         unit: cursor.loss_weights(position, unit, over, across_ranks).tolist()
         for unit in ("samples", *samples.names)
@@ -60,4 +64,5 @@ def infos_of_pass(cursor: Cursor, over: str, across_ranks: bool) -> Iterator[tup
         info = BatchInfo(indices, own, not own["samples"], position.epoch_plan.epoch, step, last)
         sizes = samples.sizes[:, samples.classes_of(np.array(indices))]
         info.sizes = dict(zip(samples.names, sizes.tolist(), strict=True))
+        info.shape = shapes.of(dict(zip(samples.names, sizes, strict=True))) if shapes else None
         yield after, info

@@ -23,6 +23,8 @@ class PaddingWatch:
         name = "input_ids" if "input_ids" in caps else next(iter(caps), None)
         if not self._left or name is None or (len(caps) > 1 and name != "input_ids"):
             return
+        if problem.options.shapes or problem.options.rows or _is_packed(batch):
+            return  # its shape is meant to be larger than its samples
         self._left -= 1
         classes = problem.samples.classes_of(np.asarray(indices))
         lengths = problem.lengths[names.index(name), classes]
@@ -44,6 +46,10 @@ class PaddingWatch:
                 "memory, pass spot_check=False.",
                 stacklevel=3,
             )
+
+
+def _is_packed(batch: Any) -> bool:
+    return isinstance(batch, Mapping) and "cu_seq_lens_q" in batch
 
 
 def _padded_shape(batch: Any, count: int, longest: int, padded: bool) -> tuple[int, int] | None:

@@ -4,9 +4,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 
-from ..support import PlanError, gathered
+from ..support import PlanError, gathered, is_tensor
 from ._batch_info import BatchInfo
 
 # An output is cut in one of these ways, or by the sizes of some name.
@@ -145,7 +144,7 @@ def _cut(batch: _Batch, value: Any, place: Place, agreed: dict[Place, list[str]]
 
 
 def _copied(value: Any) -> Any:
-    if isinstance(value, torch.Tensor):
+    if is_tensor(value):
         return value.detach().to("cpu", copy=True)
     if isinstance(value, np.ndarray):
         return value.copy()

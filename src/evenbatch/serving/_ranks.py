@@ -3,10 +3,8 @@
 import os
 from typing import Any
 
-import torch.distributed as dist
-
 from ..planning import whole
-from ..support import PlanError, is_started
+from ..support import PlanError, is_started, own_rank, world_size
 from . import _lightning
 from ._callers import lightning_trainer
 
@@ -33,6 +31,8 @@ class Ranks:
         self._job: tuple[int, int | None] | None = None
         self._replicas: tuple[int, int] | None = None  # as a framework's device mesh has them
         if self._from_group:
+            import torch.distributed as dist  # a sampler works without torch, but no group does
+
             if not isinstance(process_group, dist.ProcessGroup):
                 raise PlanError(
                     "process_group must be a torch.distributed group that holds this process, "
@@ -107,7 +107,7 @@ class Ranks:
 
 def _default_group() -> tuple[int, int] | None:
     if is_started():
-        return dist.get_world_size(), dist.get_rank()
+        return world_size(None), own_rank(None)
     return None
 
 

@@ -7,8 +7,6 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
-from torch.utils.data import DataLoader
 
 from ..planning import Ints, Samples, derive, permuted
 from ..sizes import SPOTS, TEXT, random_state_kept, seen_sizes
@@ -56,6 +54,9 @@ def loaded(loader: Any, indices: list[int], use: Callable[[list[Any]], Any]) -> 
     If the loader has workers, a worker loads them: a dataset may open a file at its first load,
     and one that the main process had opened would be shared by all later workers.
     """
+    import torch  # only loaders need it, and a sampler works without
+    from torch.utils.data import DataLoader
+
     options: dict[str, Any] = {"generator": torch.Generator()}
     if getattr(loader, "num_workers", 0):
         kept = ("worker_init_fn", "multiprocessing_context", "timeout")

@@ -5,7 +5,7 @@ from . import _writing as writing
 from ._checksums import mapping_of, verify
 from ._distributed import gathered, is_started, own_rank, world_size
 from ._errors import PlanError
-from ._extras import need
+from ._extras import is_tensor, need
 from ._versions import check_version
 from ._words import count_of
 
@@ -15,6 +15,7 @@ __all__ = [
     "count_of",
     "gathered",
     "is_started",
+    "is_tensor",
     "mapping_of",
     "need",
     "own_rank",

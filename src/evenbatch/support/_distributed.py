@@ -4,6 +4,7 @@ It is imported at first use, since planning works without torch.
 """
 
 import importlib
+import sys
 from typing import Any, TypeVar
 
 _T = TypeVar("_T")
@@ -14,7 +15,9 @@ def _dist() -> Any:
 
 
 def is_started() -> bool:
-    return bool(_dist().is_available() and _dist().is_initialized())
+    return sys.modules.get("torch") is not None and bool(
+        _dist().is_available() and _dist().is_initialized()
+    )
 
 
 def world_size(group: Any) -> int:

@@ -1,6 +1,7 @@
 """Optional libraries."""
 
 import importlib
+import sys
 from typing import Any
 
 from ._errors import PlanError
@@ -17,3 +18,8 @@ def need(module: str, purpose: str, extra: str | None = None) -> Any:
             f"{purpose} needs {library}{named}, which could not be imported: {error}. "
             f"Install it with: pip install {library}"
         ) from error
+
+
+def is_tensor(value: object) -> bool:
+    """Without importing torch."""
+    return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))

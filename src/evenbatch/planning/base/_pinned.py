@@ -149,6 +149,13 @@ SHORT_BATCH_BALANCE, BALANCE_STEPS, SECOND_BATCH_GROWTH = 0.92, 256, 1.1
 SHORT_BATCH_GROWTH = 1.5
 """`short_batches` is not used where it would make this many times the batches."""
 
+# Fixed shapes
+
+WIDTH_CANDIDATES = 2560
+"""The most lengths among which widths are chosen."""
+SLOT_GROWTH = 1.03
+"""A budget has this many times the samples of its mean batch, and one more."""
+
 # The witness of a stored state
 
 WITNESS_RUNS, WITNESS_RUN_SAMPLES = 8, 1 << 13

@@ -9,6 +9,7 @@ from ._compiler import helper, wrapping_product
 from ._jit import kernel, kernel_or
 from ._pinned import TRACKED
 
+NOT_NEGATIVE = (1 << 63) - 1  # a mask that spares the compiler a check of an index's sign
 TURNS = 4  # of two rounds each
 
 
@@ -136,8 +137,17 @@ def from_tables(value: Any, tables: Ints, size: int) -> Any:
 @kernel_or(_look_up_in_numpy)
 def look_up(values: Ints, tables: Ints, size: int, out: Ints) -> None:
     """`permute` for one size and one key."""
+    half, rows = grid_of(size)
     for i in range(len(values)):
-        out[i] = from_tables(values[i], tables, size)
+        out[i] = values[i]
+    for turn in range(TURNS):
+        shifts = tables[turn * ((1 << half) + rows) :]
+        masks = shifts[1 << half :]
+        for i in range(len(values)):
+            column = out[i] & ((1 << half) - 1) & NOT_NEGATIVE
+            row = (out[i] >> half) + shifts[column]
+            row = (row - rows * (row >= rows)) & NOT_NEGATIVE
+            out[i] = (row << half) | column ^ masks[row]
     for i in range(len(values)):
         while out[i] >= size:
             out[i] = from_tables(out[i], tables, size)

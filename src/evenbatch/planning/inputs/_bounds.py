@@ -100,6 +100,9 @@ class ProblemBounds(Bounds):
     def __init__(self, problem: Problem, nodes: int | None = None) -> None:
         options, names = problem.options, problem.samples.names
         caps, floors = options.max_total or {}, options.min_total or {}
+        budget, most = problem.shapes and problem.shapes.budget, options.max_samples
+        if budget:
+            caps, most = budget.totals, budget.most_samples
         bounded = [name for name in names if name in caps or name in floors]
         rows = [problem.lengths[names.index(name)] for name in bounded]
         count = len(problem.samples)
@@ -108,11 +111,14 @@ class ProblemBounds(Bounds):
             for name, row in zip(bounded, rows, strict=True)
         ]
         bottoms = [floors.get(name, 0) for name in bounded]
+        if budget and budget.nodes:  # every slot holds one node anyway, whether real or padding
+            at = bounded.index(budget.nodes)
+            rows[at], tops[at] = np.maximum(rows[at] - 1, 0), tops[at] - budget.slots
         # Samples of size 0 would fit beside an oversize one, unless the count keeps them out.
-        counted = options.max_samples or options.min_samples
+        counted = most or options.min_samples
         if counted or (problem.over.any() and min(row.min() for row in rows) == 0):
             rows.append(np.ones_like(rows[0]))
-            tops.append(min(options.max_samples or count, count))
+            tops.append(min(most or count, count))
             bottoms.append(options.min_samples or 0)
         limits = np.array(
             [[min(n, HIGHEST_BOUND) for n in row] for row in (tops, bottoms)], np.int64

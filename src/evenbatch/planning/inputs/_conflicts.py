@@ -21,6 +21,10 @@ def refuse_conflicts(options: "Options") -> None:
             "window applies only to batch_size and global_batch_size: max_total always packs "
             "over the whole epoch. Remove window."
         )
+    if options.shapes:
+        _with_shapes(options)
+    if options.rows:
+        _with_rows(options)
     if options.step_samples:
         _of_a_count(options)
     if options.least_samples > (options.max_samples or options.least_samples):
@@ -70,7 +74,8 @@ def _of_a_count(options: "Options") -> None:
 
 
 def _steps_under_a_cap(options: "Options") -> None:
-    for used, reason in (
+    _refuse_first(
+        "global_batch_size and max_total together",
         (
             options.accumulation_steps > 1,
             "the cap decides how many batches each step takes. Leave accumulation_steps at 1, and "
@@ -91,6 +96,70 @@ def _steps_under_a_cap(options: "Options") -> None:
             "remainder='uneven' would put the ranks out of step in mid-epoch. Pass "
             "remainder='fill'; for evaluation, max_total alone is enough",
         ),
-    ):
-        if used:
-            raise PlanError(f"With global_batch_size and max_total together, {reason}.")
+    )
+
+
+def _with_shapes(options: "Options") -> None:
+    _refuse_first(
+        "shapes",
+        (
+            options.oversize == "alone",
+            "a sample above the cap fits no shape. Raise max_total, or pass oversize='skip'",
+        ),
+    )
+    if not options.padded:
+        _refuse_first(
+            "shapes and no padded=True",
+            (options.shapes != 1, "all batches share one budget. Pass shapes=1, or padded=True"),
+            (
+                not options.max_total,
+                "a fixed count has no bound on its total. Give max_total: about the batch size × "
+                "the mean size",
+            ),
+        )
+        return
+    _refuse_first(
+        "shapes and padded",
+        (
+            options.cuts_steps,
+            "a step holds one width, which the steps of global_batch_size under a cap do not. "
+            "Remove max_total or global_batch_size",
+        ),
+        (options.in_memory, f"a width takes its samples from all files. {CHUNKS_OFF}"),
+        (options.window, "a width takes its samples from the whole epoch. Remove window"),
+        (options.min_total, "a batch's total is that of its shape. Remove min_total"),
+        (options.extra_padding, "the samples of a width mix freely. Remove extra_padding"),
+        (
+            options.remainder == "uneven",
+            "remainder='uneven' would put the ranks out of step in mid-epoch. Pass "
+            "remainder='fill' or 'drop'",
+        ),
+    )
+
+
+def _with_rows(options: "Options") -> None:
+    rows = options.rows or 1
+    _refuse_first(
+        "rows",
+        (
+            options.step_samples or options.padded,
+            "samples lie end to end in rows of a capped length. Give max_total alone, with no "
+            "fixed count and no padded",
+        ),
+        (options.in_memory, f"a loader worker cannot keep to its own files. {CHUNKS_OFF}"),
+        (
+            options.oversize == "alone",
+            "a sample above the cap fits no row. Raise max_total, or pass oversize='skip'",
+        ),
+        (
+            options.max_samples and options.max_samples < rows * options.least_samples,
+            f"each of the {rows} rows needs its samples. Raise max_samples to "
+            f"{rows * options.least_samples} or more",
+        ),
+    )
+
+
+def _refuse_first(setting: str, *cases: tuple[object, str]) -> None:
+    for applies, reason in cases:
+        if applies:
+            raise PlanError(f"With {setting}, {reason}.")

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from ...support import PlanError
@@ -25,7 +25,8 @@ class Declared(NamedTuple):
         help: for its flag.
         check: from its name and the given value to the value that is kept. None where
             `check_options` must look at other options too.
-        takes: on the command line: `int`, `float`, `bool`, `dict` for `[NAME=]N`, or the choices.
+        takes: on the command line: `int`, `float`, `bool`, `dict` for `[NAME=]N`, `list` for
+            `N[,N...]`, or the choices.
         flags: if they are not simply its name.
     """
 
@@ -58,6 +59,14 @@ def _above_one(option: str, value: Any) -> int | None:
     return None if number == 1 else number
 
 
+def _count_or_widths(option: str, value: Any) -> int | tuple[int, ...] | None:
+    if isinstance(value, str) or not isinstance(value, Iterable) or getattr(value, "ndim", 1) == 0:
+        return positive_or_none(option, value)
+    if not (widths := {whole(f"A width in {option}", width, 1, MAX_SIZE) for width in value}):
+        raise PlanError(f"{option} is an empty list. Give some widths, or how many to choose.")
+    return tuple(sorted(widths))
+
+
 def _algorithm(option: str, value: Any) -> int:
     return ALGORITHM if value is None else known_algorithm(value)
 
@@ -84,6 +93,10 @@ class Options:
     extra_padding: float | None = _option(
         "padding that may be spent on changing batches between epochs", share_or_none, float
     )
+    shapes: int | tuple[int, ...] | None = _option(
+        "how many fixed shapes, or their widths as 64,128,512", _count_or_widths, list
+    )
+    rows: int | None = _option("a batch is this many rows, each under --max-total", _above_one)
     window: int | None = _option(
         "steps whose samples may be regrouped, under a fixed count", positive_or_none
     )
@@ -112,7 +125,7 @@ class Options:
     def as_data(self) -> dict[str, Any]:
         """Without what is absent, so that a new option changes no older fingerprint."""
         return {
-            field.name: dict(value) if isinstance(value, dict) else value
+            field.name: _as_json(value)
             for field in dataclasses.fields(self)
             if (value := getattr(self, field.name)) != field.default
         }
@@ -120,9 +133,7 @@ class Options:
     @classmethod
     def from_data(cls, data: Mapping[str, Any]) -> "Options":
         values: Any = {
-            name: dict(sorted(value.items())) if isinstance(value, dict) else value
-            for name, value in data.items()
-            if name in cls.declared()
+            name: _from_json(value) for name, value in data.items() if name in cls.declared()
         }
         return cls(**values)
 
@@ -156,12 +167,30 @@ class Options:
         return bool(self.global_batch_size and self.max_total)
 
     @property
+    def has_widths(self) -> bool:
+        """Whether each batch is padded to one of a few widths."""
+        return bool(self.shapes and self.padded)
+
+    @property
     def stride(self) -> int:
         """A position in an epoch is `steps × stride` plus a rank's batches of the next step."""
         return self.step_samples if self.cuts_steps else self.accumulation_steps
 
+    def row_by_row(self) -> "Options":
+        """With each of a batch's `rows` as a batch of its own."""
+        rows = self.rows or 1
+        return dataclasses.replace(
+            self,
+            rows=None,
+            accumulation_steps=self.accumulation_steps * rows,
+            max_samples=self.max_samples and self.max_samples // rows,
+            remainder="drop" if self.remainder == "drop" else "fill",
+        )
+
     def without_cap(self) -> "Options":
-        return dataclasses.replace(self, max_total=None, max_samples=None, oversize="error")
+        return dataclasses.replace(
+            self, max_total=None, max_samples=None, oversize="error", shapes=None
+        )
 
     def floor_words(self) -> str:
         """The names of the floors, for advice."""
@@ -186,6 +215,18 @@ class Options:
         if self.accumulation_steps > 1:
             words += f" × accumulation_steps={self.accumulation_steps}"
         return words
+
+
+def _as_json(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return list(value)
+    return dict(value) if isinstance(value, dict) else value
+
+
+def _from_json(value: Any) -> Any:
+    if isinstance(value, list):
+        return tuple(value)
+    return dict(sorted(value.items())) if isinstance(value, dict) else value
 
 
 def bound_words(option: str, name: str, value: int) -> str:
@@ -263,6 +304,8 @@ def _bounds(
 
 
 def _refuse_senseless(options: Options) -> None:
+    if options.step_batches <= MAX_STEP_BATCHES < options.step_batches * (options.rows or 1):
+        raise PlanError(f"A step can have at most {MAX_STEP_BATCHES:,} rows in all. Lower rows.")
     if options.step_batches > MAX_STEP_BATCHES:
         raise PlanError(
             f"{options.rank_words()} makes {options.step_batches:,} batches a step, and the limit "

@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...support import PlanError
-from ..base import Batches, Ints, arange, derive, owners_of, pinned, ranges, stable_order
+from ..base import Batches, Ints, arange, derive, in_blocks, owners_of, pinned, ranges, stable_order
 from ._cost import Cost, class_costs
 from ._grouping import Grouping
 from ._lengths import LengthOrder
 from ._options import Options, bound_words
 from ._samples import Samples
+from ._shapes import Shapes
 
 
 class BatchTotals(NamedTuple):
@@ -127,6 +128,7 @@ class Problem:
         samples, grouping = self.samples.subset(ascending), self.grouping.subset(ascending)
         means = None if own_means else self.means
         problem = Problem(samples, self.options, Cost(self.cost), grouping, (salt,), means)
+        problem.shapes = self.shapes
         problem._of_draws, problem._whole_size = (
             self.is_drawn,
             self._whole_size or len(self.samples),
@@ -138,6 +140,13 @@ class Problem:
         options = self.options.without_cap()
         problem = Problem(self.samples, options, Cost(self.cost), self.grouping, self._salt)
         problem.counts = self.counts
+        return problem
+
+    def row_by_row(self) -> "Problem":
+        """The same samples and cost, with each row as a batch."""
+        options = self.options.row_by_row()
+        problem = Problem(self.samples, options, Cost(self.cost), self.grouping, self._salt)
+        problem.shapes = self.shapes
         return problem
 
     def loosened(self) -> "Problem | None":
@@ -153,7 +162,7 @@ class Problem:
 
     def apart(self, ascending: Ints) -> list[Ints]:
         """These samples in the parts that never share a step, of which some may be empty."""
-        sources, groups = self.grouping.sources, self.grouping.groups
+        sources, groups = self.grouping.sources, self.labels
         parts = [ascending]
         if self.options.one_source_per_batch and sources is not None:
             parts = np.split(ascending, np.searchsorted(ascending, np.cumsum(sources)))
@@ -197,6 +206,26 @@ class Problem:
 
     def totals_of_samples(self, batches: Batches) -> BatchTotals:
         return self.totals_of(Batches(self.samples.classes_of(batches.members), batches.offsets))
+
+    @functools.cached_property
+    def shapes(self) -> Shapes | None:
+        return Shapes(self) if self.options.shapes else None
+
+    @functools.cached_property
+    def labels(self) -> Ints | None:
+        """A number for each sample, if only equal ones may share a step: by group and by width."""
+        groups, shapes = self.grouping.groups, self.shapes
+        if shapes is None or shapes.budget:
+            return groups
+        by_class, kinds = shapes.number_of(self.lengths[shapes.row]), len(shapes.widths)
+
+        def label(at: slice) -> Ints:
+            group = 0 if groups is None else groups[at].astype(np.int64)
+            result: Ints = by_class[self.samples.classes_of(at)] + kinds * group
+            return result
+
+        top = kinds * (1 if groups is None else int(groups.max()) + 1)
+        return in_blocks(len(self.samples), top, label)
 
     @functools.cached_property
     def grouping_digest(self) -> str:

@@ -7,7 +7,19 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...support import PlanError, verify
-from ..base import BLOCK, Ints, arange, expect_work, hashed, in_blocks, narrow, offsets_of, permuted
+from ..base import (
+    BLOCK,
+    Ints,
+    arange,
+    expect_work,
+    hashed,
+    in_blocks,
+    narrow,
+    offsets_of,
+    permuted,
+    ranges,
+    stable_order,
+)
 from ._columns import as_columns
 from ._cost import quantised
 from ._sorting import counted, encoded, sorted_indices, sorted_sparse
@@ -109,6 +121,19 @@ class Samples:
         sizes = np.maximum.reduceat(self.sizes, firsts, axis=1)
         coding = Coding(None, None, None, self._order)
         return Samples(self.names, sizes, np.add.reduceat(self.counts, firsts), None, coding)
+
+    def relabelled(self, labels: Ints, count: int) -> "Samples":
+        """For dealing only: class `c` becomes part of class `labels[c]`, which is below `count`."""
+        counts, held = np.zeros(count, np.int64), self.counts > 0
+        np.add.at(counts, labels[held], self.counts[held])
+        order = self._order
+        if (np.diff(labels[held]) < 0).any():
+            by_label = stable_order(labels)
+            verify(order)
+            order = order[ranges(self._starts[by_label], self.counts[by_label])]
+        return Samples(
+            (), np.empty((0, count), np.int64), counts, None, Coding(None, None, None, order)
+        )
 
     def classes_of(self, indices: Ints | slice) -> Ints:
         if self._coding.present is None:

@@ -19,7 +19,9 @@ from ._loosened import loosened_schedule
 from ._merged import merged_schedule
 from ._mixtures import DrawnSchedule
 from ._rare_parts import RarePartsSchedule
+from ._rows import RowsSchedule
 from ._schedule import NotFound, Schedule
+from ._shaped import ShapedSchedule
 from .chunked._capped import ChunkCappedSchedule
 from .chunked._counted import ChunkCountedSchedule
 from .chunked._short import ShortBatchSchedule
@@ -34,6 +36,7 @@ class _Facts(NamedTuple):
 
     draws: bool | None = None  # epochs draw their samples, and those are still to be planned
     groups: bool | None = None  # the same for groups, or for what a fixed count does not skip
+    widths: bool | None = None
     cap: bool | None = None
     padded: bool | None = None
     short_batches: bool | None = None
@@ -69,6 +72,7 @@ def _chunks_ignored(problem: Problem, steps: int | None) -> Schedule:
 _TABLE: list[tuple[_Facts, list[Maker]]] = [
     (_Facts(draws=True),                     [_drawn]),
     (_Facts(groups=True),                    [_grouped]),
+    (_Facts(widths=True),                    [ShapedSchedule]),
     (_Facts(cap=False, chunks=False),        [CountedSchedule]),
     (_Facts(cap=False, short_batches=True),  [ShortBatchSchedule, ChunkCountedSchedule]),
     (_Facts(cap=False, chunks=True),         [ChunkCountedSchedule]),
@@ -91,11 +95,15 @@ def schedule_for(problem: Problem) -> Schedule:
 
 def planned_as(problem: Problem) -> Problem:
     """What is planned first, where a later stage changes the batches."""
+    if problem.options.rows:
+        return problem.row_by_row()
     return problem.uncapped() if problem.options.cuts_steps else problem
 
 
 def served_as(problem: Problem, planned: Schedule) -> Schedule:
     """That later stage, for a schedule of `planned_as(problem)`."""
+    if problem.options.rows:
+        return RowsSchedule(problem, planned)
     return CutSchedule(problem, planned) if problem.options.cuts_steps else planned
 
 
@@ -110,6 +118,7 @@ def _chosen(problem: Problem, steps: int | None, whole_epoch: bool) -> Schedule:
     facts = _Facts(
         draws=whole_epoch and problem.draws,
         groups=whole_epoch and (problem.grouping.groups is not None or skips),
+        widths=options.has_widths,
         cap=bool(options.max_total),
         padded=options.padded,
         short_batches=bool(options.short_batches),

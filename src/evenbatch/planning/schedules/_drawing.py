@@ -48,7 +48,8 @@ class Draws:
     """Whether each part of `of` has as many samples in every epoch."""
 
     def __init__(self, problem: Problem) -> None:
-        options, (_, sources, weights, groups) = problem.options, problem.grouping
+        options, (_, sources, weights, _) = problem.options, problem.grouping
+        groups = problem.labels
         self._problem, self._key = problem, derive(options.seed, "queues")
         per_sample = weights is not None and sources is None
         if per_sample and weights is not None:

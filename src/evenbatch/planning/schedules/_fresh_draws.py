@@ -14,7 +14,7 @@ _DEVIATIONS = 4
 
 
 def draws_for(problem: Problem) -> Draws:
-    plain = problem.options.algorithm == 1 and problem.grouping.groups is None
+    plain = problem.options.algorithm == 1 and problem.labels is None
     return Draws(problem) if plain else FreshDraws(problem)
 
 

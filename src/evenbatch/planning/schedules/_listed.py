@@ -62,6 +62,6 @@ class ListedSchedule:
         return self._epoch
 
     def filler(self, epoch: int, step: int) -> Ints:
-        if not self._problem.options.max_total:
+        if not self._problem.options.max_total or self._problem.options.has_widths:
             return counted_filler(self._problem)
         return filler_for(ProblemBounds(self._problem), self)

@@ -52,7 +52,13 @@ def merged_schedule(problem: Problem, steps: int | None = None) -> MergedSchedul
     """Raises `NotFound` where merging does not apply or does not pay."""
     options, samples = problem.options, problem.samples
     caps, classes = options.max_total or {}, len(samples.counts)
-    if len(caps) != 1 or options.total.pads or options.has_floor or options.in_memory:
+    if (
+        len(caps) != 1
+        or options.total.pads
+        or options.has_floor
+        or options.in_memory
+        or options.shapes
+    ):
         raise NotFound
     if (
         len(samples) < pinned.MERGED_SAMPLES and not problem.is_large

@@ -27,7 +27,11 @@ class DrawnSchedule:
         options, drawn = problem.options, self._draws.of(0)
         parts = [self._part(0, number, samples, None) for number, samples in enumerate(drawn)]
         steps = [part.schedule.steps for part in parts]
-        if options.max_total and (self._draws.varies or options.in_memory):
+        if (
+            options.max_total
+            and not options.has_widths
+            and (self._draws.varies or options.in_memory)
+        ):
             fewest, steps = steps, estimated_steps(plan, problem, self._draws, drawn, steps)
             if options.algorithm > 1 and self._draws.varies:
                 steps = checked_steps(plan, problem, self._draws, steps, fewest)

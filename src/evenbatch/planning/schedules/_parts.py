@@ -101,7 +101,7 @@ def filler_at(problem: Problem, parts: list[Part], epoch: int, step: int) -> Int
 def _filler_beside(problem: Problem, parts: list[Part], number: int) -> Ints:
     """A filler for a step of part `number`. Algorithm 1 has one filler for all sources."""
     part, options = parts[number], problem.options
-    if options.algorithm == 1 and problem.grouping.groups is None and not options.min_samples:
+    if options.algorithm == 1 and problem.labels is None and not options.min_samples:
         part = next((other for other in parts if other.schedule.missing), part)
     filler: Ints = part.samples[part.schedule.filler(0, 0)]
     return filler

@@ -1,0 +1,210 @@
+"""Fixed shapes under real compilers: waste, compilations, and samples a second with compiling."""
+
+import os
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import peers
+from common import keep_freed_memory, parser_for, print_machine, print_table, sizes_named
+from speed import in_new_process
+
+from evenbatch import Plan
+from evenbatch.padding import pad_arrays, pad_sequences
+
+WASTE_ROWS = [("squad", 1, 8192), ("librispeech", 1, 20_000), ("km3net_orca", 20, 16_384)]
+TOKENS, SHAPES, VOCABULARY, EPOCHS, GRAPHS = 8192, 4, 256, 2, 32
+EXAMPLES = str(Path(__file__).parent.parent / "examples")
+
+
+def lhotse_widths(lengths: np.ndarray, count: int) -> list[int]:
+    """Its bucket edges, which give each bucket an equal total, and the longest length."""
+    if count == 1:
+        return [int(lengths.max())]
+    lhotse, sampling = map(peers.imported, ("lhotse", "lhotse.dataset.sampling.dynamic_bucketing"))
+    cuts = [lhotse.MonoCut(str(i), 0, n, 0) for i, n in enumerate(lengths.tolist())]
+    return [*map(int, sampling.estimate_duration_buckets(cuts, count)), int(lengths.max())]
+
+
+def waste(plan: Plan, lengths: np.ndarray, ranks: int) -> float:
+    padded = sum(np.prod(plan.shape_of(lengths[batch])) for batch in plan.batches())
+    return float(1 - lengths.sum() / (padded * ranks))
+
+
+def waste_of_sequences(data: Path | None) -> None:
+    rows, counts = [], (1, 2, 4, 8, 16)
+    for name, copies, cap in WASTE_ROWS:
+        if (lengths := sizes_named(name, data)) is not None:
+            lengths, options = np.tile(lengths, copies), {"max_total": cap, "num_replicas": 8}
+            for method, choose in (
+                ("lhotse's edges", lhotse_widths),
+                ("evenbatch", lambda _, k: k),
+            ):
+                plans = (
+                    Plan(lengths, padded=True, shapes=choose(lengths, k), **options) for k in counts
+                )
+                rows.append(
+                    [f"{name}, {cap:,}", method, *(f"{waste(p, lengths, 8):.1%}" for p in plans)]
+                )
+    print_table("Waste by number of shapes, 8 ranks", ["data, cap", "widths", *counts], rows)
+
+
+def choosing(samples: int = 10**8) -> None:
+    lengths = np.resize(
+        np.random.RandomState(0).lognormal(6, 1, 10**6).clip(1, 8192).astype(np.uint16), samples
+    )
+    seconds = []
+    for shapes in ([8192], [8192], 16):  # the first loads the kernels
+        start = time.perf_counter()
+        Plan(lengths, max_total=65_536, padded=True, shapes=shapes, num_replicas=8)
+        seconds.append(time.perf_counter() - start)
+    print(
+        f"\nA whole plan of {samples:,} lengths: {seconds[1]:.2f} s with a given width, "
+        f"{seconds[2]:.2f} s choosing 16."
+    )
+
+
+def train_transformer(lengths: np.ndarray, shapes: Any) -> list[Any]:
+    """In a process of its own, with an empty cache of compiled code."""
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = tempfile.mkdtemp()
+    import torch
+
+    keep_freed_memory()
+    torch.set_num_threads(1)
+    torch._dynamo.config.recompile_limit = 64
+    layer = torch.nn.TransformerEncoderLayer(32, 2, 64, dropout=0, batch_first=True)
+    embed, head = torch.nn.Embedding(VOCABULARY, 32), torch.nn.Linear(32, 1)
+    optimiser = torch.optim.SGD(torch.nn.ModuleList([layer, embed, head]).parameters(), 0.01)
+
+    @torch.compile(dynamic=False)
+    def mean_loss(tokens: Any, mask: Any) -> Any:
+        ignored = ~mask & (torch.arange(mask.shape[1]) > 0)  # an empty row keeps its first position
+        outputs = head(layer(embed(tokens), src_key_padding_mask=ignored)).squeeze(2)
+        return (outputs.square() * mask).sum() / mask.sum()
+
+    text = torch.randint(VOCABULARY, (int(lengths.max()),))
+    start = time.perf_counter()
+    plan = Plan(lengths, max_total=TOKENS, padded=True, shapes=shapes)
+    for epoch in range(EPOCHS):
+        for batch in plan.batches(epoch):
+            own = lengths[batch]
+            mean_loss(*pad_sequences([text[:n] for n in own], plan.shape_of(own))).backward()
+            optimiser.step()
+            optimiser.zero_grad()
+    rate = EPOCHS * len(lengths) / (time.perf_counter() - start)
+    compilations = torch._dynamo.utils.counters["stats"]["unique_graphs"]
+    return [compilations, f"{waste(plan, lengths, 1):.1%}", round(rate)]
+
+
+def transformer(data: Path | None) -> None:
+    if (frames := sizes_named("librispeech", data)) is None:
+        return
+    lengths = -(-frames // 4)  # as after a speech model's usual subsampling
+    methods = {
+        "the longest possible": [int(lengths.max())],
+        "multiples of 128": list(range(128, lengths.max() + 128, 128)),
+        f"lhotse's edges, {SHAPES} buckets": lhotse_widths(lengths, SHAPES),
+        f"evenbatch, `shapes={SHAPES}`": SHAPES,
+    }
+    rows = [
+        [name, *in_new_process(train_transformer, lengths, how)] for name, how in methods.items()
+    ]
+    title = f"A transformer under torch.compile, {EPOCHS} epochs of librispeech"
+    print_table(title, ["padded to", "compilations", "waste", "samples a second"], rows)
+
+
+def train_graphs(sizes: dict[str, np.ndarray], method: str) -> list[Any]:
+    os.environ["JAX_PLATFORMS"] = "cpu"
+    import sys
+
+    sys.path.append(EXAMPLES)
+    import with_jax
+
+    keep_freed_memory()
+    graphs, weights = with_jax.random_graphs(**sizes), with_jax.new_weights()
+    start, room = time.perf_counter(), np.zeros(2)
+    for indices, shape in graph_batches(sizes, method):
+        arrays = with_jax.collate([graphs[i] for i in indices])
+        batch, masks = pad_arrays(arrays, shape, points_to=with_jax.POINTS_TO)
+        weights, _ = with_jax.step(weights, batch, masks["samples"], 1.0)
+        room += shape["atoms"], shape["edges"]
+    weights.block_until_ready()
+    rate = len(graphs) / (time.perf_counter() - start)
+    wastes = (f"{1 - own.sum() / n:.1%}" for own, n in zip(sizes.values(), room, strict=True))
+    return [with_jax.step._cache_size(), *wastes, round(rate)]
+
+
+def graph_batches(
+    sizes: dict[str, np.ndarray], method: str
+) -> Iterator[tuple[Any, dict[str, int]]]:
+    plan = Plan(sizes, max_total={"atoms": int(GRAPHS * sizes["atoms"].mean())}, shapes=1)
+    (shape,), order = plan.shapes, np.random.RandomState(0).permutation(len(sizes["atoms"]))
+    if method == "evenbatch, `shapes=1`":
+        yield from ((batch, shape) for batch in plan.batches())
+    elif method.startswith("jraph"):
+        yield from jraph_batches(sizes, order, {**shape, "samples": 2 * GRAPHS})
+    else:
+        batches = peers.cut(order, GRAPHS)
+        totals = {
+            name: np.array([own[b].sum() + 1 for b in batches]) for name, own in sizes.items()
+        }
+        for own in totals.values():
+            multiple = 2 ** int(np.log2(own.mean() / 2))
+            own[:] = own.max() if method == "the heaviest batch" else -(-own // multiple) * multiple
+        for batch, atoms, edges in zip(batches, totals["atoms"], totals["edges"], strict=True):
+            yield batch, {"atoms": atoms, "edges": edges, "samples": GRAPHS + 1}
+
+
+def jraph_batches(sizes: dict[str, np.ndarray], order: np.ndarray, shape: dict[str, int]) -> Any:
+    """jraph chooses the graphs. They carry no data, so that all methods collate alike."""
+    jraph, none = peers.imported("jraph"), np.zeros(0, np.int32)
+    graphs = (
+        jraph.GraphsTuple(
+            None, None, none, none, np.array([i]), *(own[[i]] for own in sizes.values())
+        )
+        for i in order
+    )
+    for batch in jraph.dynamically_batch(graphs, shape["atoms"], shape["edges"], shape["samples"]):
+        real = len(batch.n_node) - int(np.argmax(batch.n_node[::-1] > 0)) - 1
+        yield batch.globals[:real], shape
+
+
+def graph_network(data: Path | None, count: int = 16_000) -> None:
+    methods = [
+        "the heaviest batch",
+        "multiples",
+        "jraph's `dynamically_batch`",
+        "evenbatch, `shapes=1`",
+    ]
+    rows = []
+    for name in ("qm9", "mad"):
+        atoms, edges = (sizes_named(part, data) for part in (name, f"{name}.edges"))
+        if atoms is not None and edges is not None:
+            kept = np.random.RandomState(0).permutation(
+                np.resize(np.arange(len(atoms)), max(count, len(atoms)))
+            )[:count]
+            sizes = {"atoms": atoms[kept], "edges": edges[kept]}
+            runs = [[in_new_process(train_graphs, sizes, m) for m in methods] for _ in range(3)]
+            for method, *results in zip(methods, *runs, strict=True):
+                rows.append(
+                    [name, method, *results[0][:-1], int(np.median([r[-1] for r in results]))]
+                )
+    header = ["data", "padded to", "compilations", "waste of atoms", "of edges", "samples a second"]
+    print_table(f"A graph network under jax.jit, {count:,} graphs", header, rows)
+
+
+if __name__ == "__main__":
+    parser = parser_for(__doc__)
+    parser.add_argument("--only", choices=["waste", "transformer", "graphs"])
+    arguments = parser.parse_args()
+    print_machine()
+    if arguments.only in (None, "waste"):
+        waste_of_sequences(arguments.data)
+        choosing()
+    if arguments.only in (None, "graphs"):
+        graph_network(arguments.data)
+    if arguments.only in (None, "transformer"):
+        transformer(arguments.data)

@@ -1,0 +1,196 @@
+"""Pad a batch to one of a plan's `shapes`, and say which entries are real."""
+
+import copy
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from .planning import NODES
+from .support import PlanError, is_tensor
+
+__all__ = ["pad_arrays", "pad_graphs", "pad_sequences"]
+
+_IGNORED = -100  # the label that losses skip
+_SAMPLES = "samples"
+
+
+def pad_sequences(batch: Any, shape: Any, value: float = 0) -> tuple[Any, Any]:
+    """The batch in `shape`, which is `(rows, width)`, and a mask that is true at its real entries.
+
+    >>> padded, mask = pad_sequences([[5, 6], [7]], (3, 2))
+    >>> padded.tolist(), mask.sum().item()
+    ([[5, 6], [7, 0], [0, 0]], 3)
+
+    Args:
+        batch: sequences, as tensors, arrays or lists whose first axis is the length. Or a collated
+            dict with `input_ids`, as for transformers: its `labels` are padded with -100, and an
+            empty row attends to its first position, so that no softmax is over nothing.
+        shape: from `info.shape` or `plan.shape_of`.
+        value: what sequences, or `input_ids`, are padded with.
+    """
+    if not isinstance(shape, (tuple, list)) or len(shape) != 2:
+        raise PlanError(f"shape must be (rows, width), not {shape!r}. Plan with padded and shapes.")
+    if isinstance(batch, Mapping):
+        return _pad_collated(batch, tuple(shape), value)
+    rows = [row if is_tensor(row) else np.asarray(row) for row in batch]
+    _check_fits((len(rows), max(map(len, rows))), shape, "The sequences")
+    longest = max(rows, key=len)  # an empty list would have the type float
+    padded, mask = _full(longest, (*shape, *longest.shape[1:]), value), _falses(longest, shape)
+    for number, row in enumerate(rows):
+        padded[number, : len(row)], mask[number, : len(row)] = row, True
+    return padded, mask
+
+
+def pad_arrays(
+    arrays: Mapping[str, Mapping[str, Any]],
+    shape: Any,
+    *,
+    points_to: Mapping[str, str] | None = None,
+    values: Mapping[str, float] | None = None,
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The arrays by name, each as long as its size in `shape`, and a mask for each size.
+
+    >>> arrays = {"atoms": {"graph": np.array([0, 0, 1])}, "samples": {"energy": np.ones(2)}}
+    >>> shape = {"atoms": 5, "samples": 3}
+    >>> padded, masks = pad_arrays(arrays, shape, points_to={"graph": "samples"})
+    >>> padded["graph"].tolist(), masks["samples"].tolist()
+    ([0, 0, 1, 2, 2], [True, True, False])
+
+    Args:
+        arrays: for each size of the shape, the collated arrays that have an entry for each unit.
+        shape: from `info.shape` or `plan.shape_of`.
+        points_to: for each array of indices, the size that it indexes. Its padding points to that
+            size's last entry, which is padding too.
+        values: what other arrays are padded with, if not 0. An edge of length 0 has no gradient.
+    """
+    points_to, padded, masks = points_to or {}, {}, {}
+    held = {size: {len(array) for array in own.values()} for size, own in arrays.items()}
+    _check_names([*arrays, *points_to.values()], shape, "The shape has no size")
+    names = {name for own in arrays.values() for name in own}
+    _check_names([*points_to, *(values or ())], names, "There is no array")
+    for size, own in arrays.items():
+        if len(held[size]) != 1:
+            raise PlanError(f"The arrays of {size!r} must have one length, not {held[size]}.")
+        (count,) = held[size]
+        _check_fits((count,), (shape[size],), f"The {size}")
+        for name, given in own.items():
+            array, value = (
+                given if is_tensor(given) else np.asarray(given),
+                (values or {}).get(name, 0),
+            )
+            if target := points_to.get(name):
+                value = shape[target] - 1
+                if count < shape[size] and shape[target] in held.get(target, ()):
+                    raise PlanError(
+                        f"{name!r} has no padding entry of {target!r} to point to. Name the nodes' "
+                        "size 'atoms' or 'nodes', so that the plan leaves room."
+                    )
+            padded[name] = _extended(array, (shape[size],), value)
+        masks[size] = _falses(array, (shape[size],))
+        masks[size][:count] = True
+    return padded, masks
+
+
+def pad_graphs(
+    batch: Any, shape: Any, *, values: Mapping[str, float] | None = None
+) -> tuple[Any, dict[str, Any]]:
+    """A PyG `Batch` filled up with padding graphs, and a mask for each size of `shape`.
+
+    Every padding graph has a node. The first has the remaining nodes, and the padding edges as
+    loops. Leave the padding out of the loss, and out of any statistic over the batch.
+
+    Args:
+        batch: a `Batch`, or the list of `Data` that would make one, which is quicker.
+        shape: from `info.shape` or `plan.shape_of`, with the sizes "atoms" or "nodes", and "edges".
+        values: what attributes are padded with, if not 0. An edge of length 0 has no gradient.
+    """
+    from torch_geometric.data import Batch
+
+    graphs = batch.to_data_list() if isinstance(batch, Batch) else list(batch)
+    nodes = next((name for name in NODES if isinstance(shape, Mapping) and name in shape), None)
+    if nodes is None:
+        raise PlanError(
+            f"shape needs the size 'atoms' or 'nodes', and is {shape!r}. Plan with one."
+        )
+    _check_names(list(values or ()), graphs[0].keys(), "The graphs have no attribute")
+    real = {nodes: sum(g.num_nodes for g in graphs), _SAMPLES: len(graphs)}
+    real |= {"edges": sum(g.num_edges for g in graphs)} if "edges" in shape else {}
+    spare = {size: shape[size] - count for size, count in real.items()}
+    if not 0 < spare[_SAMPLES] <= spare[nodes] or spare.get("edges", 0) < 0:
+        raise PlanError(f"Graphs of {real} leave no room in {shape}. Plan with their true sizes.")
+    first = _padding_graph(
+        graphs, spare[nodes] - spare[_SAMPLES] + 1, spare.get("edges", 0), values
+    )
+    others = [_padding_graph(graphs, 1, 0, values)] * (spare[_SAMPLES] - 1)
+    padded = Batch.from_data_list([*graphs, first, *others])
+    masks = {size: _falses(padded.batch, (shape[size],)) for size in real}
+    for size, count in real.items():
+        masks[size][:count] = True
+    return padded, masks
+
+
+def _padding_graph(
+    graphs: Sequence[Any], nodes: int, edges: int, values: Mapping[str, float] | None
+) -> Any:
+    graph = copy.copy(graphs[0])
+    for name, like in graphs[0].items():
+        if name == "num_nodes":
+            graph.num_nodes = nodes
+        elif is_tensor(like):
+            shape, axis = list(like.shape), graph.__cat_dim__(name, like)
+            lengths = [g[name].shape[axis] for g in graphs] if shape and axis is not None else None
+            by_edge = lengths == [g.num_edges for g in graphs]
+            by_node = lengths == [g.num_nodes for g in graphs]
+            if by_edge and ("edge" in name or not by_node):
+                shape[axis] = edges
+            elif by_node and not (name in ("y", "cell") and len(set(lengths or ())) == 1):
+                shape[axis] = nodes
+            graph[name] = _full(like, tuple(shape), (values or {}).get(name, 0))
+    return graph
+
+
+def _pad_collated(
+    batch: Mapping[str, Any], shape: tuple[int, ...], value: float
+) -> tuple[Any, Any]:
+    if "input_ids" not in batch:
+        raise PlanError(f"A collated batch needs input_ids, and this has {list(batch)}.")
+    ids = batch["input_ids"]
+    _check_fits(tuple(ids.shape), shape, "The input_ids")
+    padded = {"attention_mask": _full(ids, tuple(ids.shape), 1), **batch}
+    for name, part in padded.items():
+        if getattr(part, "ndim", 0) and len(part) == len(ids):
+            by_token = tuple(part.shape[:2]) == tuple(ids.shape)
+            fill = _IGNORED if name.endswith("labels") else value if name == "input_ids" else 0
+            padded[name] = _extended(part, shape if by_token else shape[:1], fill)
+    mask = padded["attention_mask"] != 0
+    padded["attention_mask"][len(ids) :, 0] = 1
+    return padded, mask
+
+
+def _extended(array: Any, leading: tuple[int, ...], value: float) -> Any:
+    result = _full(array, (*leading, *array.shape[len(leading) :]), value)
+    result[tuple(map(slice, array.shape))] = array
+    return result
+
+
+def _full(like: Any, shape: tuple[int, ...], value: float) -> Any:
+    return like.new_full(shape, value) if is_tensor(like) else np.full(shape, value, like.dtype)
+
+
+def _falses(like: Any, shape: Any) -> Any:
+    return like.new_zeros(tuple(shape)).bool() if is_tensor(like) else np.zeros(shape, np.bool_)
+
+
+def _check_fits(held: tuple[int, ...], shape: Any, what: str) -> None:
+    if any(length > room for length, room in zip(held, shape, strict=False)):
+        raise PlanError(
+            f"{what} take {held}, more than the shape's {tuple(shape)}. Plan with their true "
+            "sizes, and let the collate function pad to the longest at most."
+        )
+
+
+def _check_names(names: Sequence[str], known: Any, fact: str) -> None:
+    for name in names:
+        if name not in known:
+            raise PlanError(f"{fact} {name!r}. Name one of {sorted(known)}.")

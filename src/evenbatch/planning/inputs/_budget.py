@@ -1,0 +1,67 @@
+"""The one shape of batches whose sizes add up: a total of each size, and a number of samples.
+
+A batch of graphs is padded with more graphs. jraph needs at least one, and MACE a node for each. So
+a batch must leave one slot free, and one node for every free slot.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from ...support import PlanError
+from ..base import Ints, pinned
+from ._options import Options, bound_words
+
+NODES = ("atoms", "nodes")
+_WITHIN_ANOTHER = "labels"  # counts some of the tokens, and takes no room of its own
+
+
+class Budget(NamedTuple):
+    """What every batch is padded to.
+
+    Attributes:
+        totals: of each size.
+        slots: the number of samples.
+        nodes: the name of the size that needs spare entries, if there is one.
+    """
+
+    totals: dict[str, int]
+    slots: int
+    nodes: str | None
+
+    @property
+    def most_samples(self) -> int:
+        return self.slots - (self.nodes is not None)
+
+
+def budget_for(names: tuple[str, ...], sizes: Ints, counts: Ints, options: Options) -> Budget:
+    """The user's caps, and for the rest the data's own ratios. `counts` are those of an epoch."""
+    caps, held = dict(options.max_total or {}), counts > 0
+    # Unlike a sum, a running sum adds floats in the same order on every machine.
+    totals = np.cumsum(sizes * counts.astype(np.float64), axis=1)[:, -1]
+    means = dict(zip(names, (totals / np.cumsum(counts)[-1]).tolist(), strict=True))
+    largest = dict(zip(names, sizes[:, held].max(axis=1).tolist(), strict=True))
+    nodes = next((name for name in NODES if name in names), None)
+    limit = options.max_samples and options.max_samples // (options.rows or 1)
+    typical = min(cap / means[name] if means[name] else math.inf for name, cap in caps.items())
+    typical = min(typical, limit or math.inf, int(np.ceil(counts).sum()))
+    most = limit or max(math.ceil(typical * pinned.SLOT_GROWTH) + 1, options.least_samples)
+    slots = most + (nodes is not None)
+    spare = slots - typical
+    if nodes in caps and means[nodes]:
+        typical = min(typical, (caps[nodes] - spare) / means[nodes])
+    for name in names:
+        if name not in caps and name != _WITHIN_ANOTHER:
+            derived, least = typical * means[name], max(largest[name], 1)
+            if name == nodes:
+                derived, least = derived + spare, least + slots - 1
+            caps[name] = max(math.ceil(derived), least)
+    if nodes and (needed := max(largest[nodes], 2) + slots - 1) > caps[nodes]:
+        fix = f"Raise it to {needed}" + ("" if limit else f" and pass max_samples={most}")
+        raise PlanError(
+            f"{bound_words('max_total', nodes, caps[nodes])} leaves no room for padding: beside "
+            f"the largest sample, of {largest[nodes]}, each of the shape's {slots - 1} other "
+            f"graphs needs one. {fix}, or give a lower max_samples."
+        )
+    return Budget(dict(sorted(caps.items())), slots, nodes)

@@ -1,0 +1,115 @@
+"""The shapes that a plan's batches are padded to."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ...support import PlanError
+from ..base import BLOCK, Ints, offsets_of
+from ._budget import Budget, budget_for
+from ._columns import as_columns
+from ._options import PLAIN
+from ._widths import Lengths, rows_of, widths_for
+
+if TYPE_CHECKING:
+    from ._problem import Problem
+
+Shape = tuple[int, int] | dict[str, int]
+
+
+class Shapes:
+    """Chosen once for a whole plan. Its draws, groups and restarts keep to them.
+
+    Attributes:
+        widths, rows: of each shape, where batches are padded.
+        row: which of the sizes the widths are for.
+        budget: where sizes add up, that of one row.
+    """
+
+    def __init__(self, problem: "Problem") -> None:
+        options, self._names = problem.options, problem.samples.names
+        self.budget: Budget | None = None
+        self.widths = self.rows = np.empty(0, np.int64)
+        self.row, self._times = 0, options.rows or 1
+        if options.padded:
+            self.row = length_row(problem)
+            self.widths = widths_for(lengths_of(problem), options)
+            self.rows = rows_of(self.widths, options)
+        else:
+            counts = expected_counts(problem)
+            self.budget = budget_for(self._names, problem.lengths, counts, options)
+
+    def listed(self) -> list[Shape]:
+        if self.budget is None:
+            return list(zip(self.rows.tolist(), self.widths.tolist(), strict=True))
+        totals = {**self.budget.totals, "samples": self.budget.slots}
+        return [{name: total * self._times for name, total in totals.items()}]
+
+    def number_of(self, lengths: Ints) -> Ints:
+        """Which shape each of these lengths belongs to."""
+        result: Ints = np.searchsorted(self.widths, lengths).clip(max=len(self.widths) - 1)
+        return result
+
+    def of(self, sizes: Any) -> Shape:
+        """See `Plan.shape_of`."""
+        given = as_columns(sizes)
+        shapes = self.listed()
+        name = self._names[self.row]
+        if not isinstance(sizes, Mapping) and (self.budget is None or len(self._names) == 1):
+            given = {name: given[PLAIN]}
+        count = len(next(iter(given.values())))
+        if isinstance(shape := shapes[0], dict):
+            totals = {name: int(column.sum(dtype=np.int64)) for name, column in given.items()}
+            fits = all(n <= shape.get(name, n) for name, n in {**totals, "samples": count}.items())
+        elif name not in given:
+            raise PlanError(f"shape_of needs the lengths {name!r}, and got {list(given)}.")
+        else:
+            longest = given[name].max(initial=0, keepdims=True)
+            shape = shapes[int(self.number_of(longest)[0])]
+            assert isinstance(shape, tuple)
+            fits = count <= shape[0] and longest[0] <= shape[1]
+        if not fits:
+            raise PlanError(
+                f"These {count:,} samples do not fit the shape {shape}. Pass the sizes that the "
+                "plan was made from, and ask sampler.plan, which is the plan for this job's ranks."
+            )
+        return shape
+
+
+def length_row(problem: "Problem") -> int:
+    names = problem.samples.names
+    lengths = list(problem.options.max_total or names)
+    if len(lengths) > 1:
+        raise PlanError(
+            f"A padded shape has one width, but there are the lengths {lengths}. Plan on one of "
+            "them, or on the longest of each sample's."
+        )
+    return names.index(lengths[0])
+
+
+def lengths_of(problem: "Problem") -> Lengths:
+    return Lengths.of(problem.lengths[length_row(problem)], expected_counts(problem))
+
+
+def expected_counts(problem: "Problem") -> Ints:
+    """The samples of each class in the mean epoch."""
+    samples, (_, sources, weights, _) = problem.samples, problem.grouping
+    if weights is None:
+        return problem.counts * ((problem.options.num_samples or 0) / problem.counts.sum() or 1)
+    scheduled = problem.counts > 0
+    edges = np.array([0, len(samples)]) if sources is None else offsets_of(sources)
+    shares, drawable = np.zeros(len(scheduled)), 0
+    for source in np.flatnonzero([1] if sources is None else weights).tolist():
+        own = np.zeros(len(scheduled))
+        for start in range(edges[source], edges[source + 1], BLOCK):
+            at = slice(start, min(start + BLOCK, edges[source + 1]))
+            classes = samples.classes_of(at)
+            each = scheduled[classes] * (weights[at] if sources is None else 1)
+            own += np.bincount(classes, each, len(own))
+            drawable += int(np.count_nonzero(each))
+        shares += own / max(np.cumsum(own)[-1], 1) * (1 if sources is None else weights[source])
+    if not drawable:
+        return problem.counts  # the draws are refused later, with the reason
+    counts: Ints = shares / np.cumsum(shares)[-1] * (problem.options.num_samples or drawable)
+    return counts
