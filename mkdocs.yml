@@ -35,6 +35,7 @@ nav:
   - Concepts:
       - concepts.md
       - modes.md
+      - shapes.md
       - sources.md
       - resuming.md
       - calibration.md

@@ -125,8 +125,11 @@ def train_graphs(sizes: dict[str, np.ndarray], method: str) -> list[Any]:
 
     keep_freed_memory()
     graphs, weights = with_jax.random_graphs(**sizes), with_jax.new_weights()
+    batches = graph_batches(sizes, method)
+    if not method.startswith("evenbatch"):  # only ours is charged for choosing its batches
+        batches = list(batches)
     start, room = time.perf_counter(), np.zeros(2)
-    for indices, shape in graph_batches(sizes, method):
+    for indices, shape in batches:
         arrays = with_jax.collate([graphs[i] for i in indices])
         batch, masks = pad_arrays(arrays, shape, points_to=with_jax.POINTS_TO)
         weights, _ = with_jax.step(weights, batch, masks["samples"], 1.0)
@@ -160,12 +163,11 @@ def graph_batches(
 
 def jraph_batches(sizes: dict[str, np.ndarray], order: np.ndarray, shape: dict[str, int]) -> Any:
     """jraph chooses the graphs. They carry no data, so that all methods collate alike."""
-    jraph, none = peers.imported("jraph"), np.zeros(0, np.int32)
+    jraph, ends = peers.imported("jraph"), np.zeros(sizes["edges"].max(), np.int32)
+    pairs = zip(order, sizes["atoms"][order], sizes["edges"][order], strict=True)
     graphs = (
-        jraph.GraphsTuple(
-            None, None, none, none, np.array([i]), *(own[[i]] for own in sizes.values())
-        )
-        for i in order
+        jraph.GraphsTuple(None, None, ends[:e], ends[:e], *np.array([[i], [n], [e]]))
+        for i, n, e in pairs
     )
     for batch in jraph.dynamically_batch(graphs, shape["atoms"], shape["edges"], shape["samples"]):
         real = len(batch.n_node) - int(np.argmax(batch.n_node[::-1] > 0)) - 1

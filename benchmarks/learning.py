@@ -1,7 +1,7 @@
 """Whether batches by size change what a model learns.
 
-Every method trains from the same initial weights for each seed. All runs train side by side as one
-stacked network, which suits a GPU; on the CPU this takes hours.
+Every method trains from the same initial weights for each seed. A method's runs train side by
+side as one stacked network.
 """
 
 from collections.abc import Iterator
@@ -9,22 +9,19 @@ from typing import Any
 
 import numpy as np
 import torch
-from common import print_table
+from common import keep_freed_memory, print_table
 from graph_network import CUTOFF, Graph, GraphNetwork, collate, errors
 from torch import Tensor
 from torch.nn.functional import silu
 
 from evenbatch import Plan
 
-CAP, SEEDS, WIDTH, DEPTH, RATE, CHECKS = 256, 10, 64, 2, 3e-3, 5
+CAP, SEEDS, WIDTH, DEPTH, RATE, CHECKS = 256, 10, 24, 2, 1e-2, 5
+REACH = 3.2  # in Å. Longer edges are left out, which makes thirty runs affordable.
 T_975 = 2.262  # of Student's distribution, for ten pairs
 RANDOM, STEPS_UNDER_CAP = "random batches", "`global_batch_size` under the cap"
-CAPPED = {
-    "cap, loss weights": "epoch",
-    "cap, weights over the step": "step",
-    "cap, plain mean": None,
-}
-METHODS = (RANDOM, *CAPPED, STEPS_UNDER_CAP)
+CAPPED = "cap, loss weights"
+METHODS = (RANDOM, CAPPED, STEPS_UNDER_CAP)
 
 Step = tuple[np.ndarray, np.ndarray, np.ndarray]
 """A step's structures, and in its loss the weight of each one's energy and of each of its atoms."""
@@ -44,13 +41,11 @@ def steps_of(method: str, sizes: dict[str, np.ndarray], ranks: int, seed: int) -
             yield step, np.full(len(step), 1 / len(step)), np.full(len(step), 1 / atoms[step].sum())
 
     def planned(epoch: int) -> Iterator[Step]:
-        over, turns = CAPPED.get(method, "step"), plan.batches_per_step(epoch)
+        over, turns = "epoch" if method == CAPPED else "step", plan.batches_per_step(epoch)
         steps: list[list[Step]] = [[] for _ in turns]
         for rank in range(ranks):
-            weights = [
-                plan.loss_weights(epoch, rank, u, over or "step") for u in ("samples", "atoms")
-            ]
-            by_structure, by_atom = (w if over else w > 0 for w in weights)
+            weights = [plan.loss_weights(epoch, rank, u, over) for u in ("samples", "atoms")]
+            by_structure, by_atom = weights
             numbers = np.repeat(range(len(turns)), turns)
             for step, batch, a, b in zip(
                 numbers, plan.batches(epoch, rank), by_structure, by_atom, strict=True
@@ -145,15 +140,16 @@ def new_model(seed: int) -> GraphNetwork:
     return GraphNetwork(WIDTH, DEPTH)
 
 
-def train(graphs: list[Graph], ranks: int, epochs: int, device: str) -> np.ndarray:
-    """Validation errors by check, method, seed and kind."""
+def train(
+    graphs: list[Graph], runs: list[tuple[str, int]], ranks: int, epochs: int, device: str
+) -> np.ndarray:
+    """Validation errors by check, run and kind."""
     validation = Graph(*(part.to(device) for part in collate(graphs[::5])))
     training = [graph for number, graph in enumerate(graphs) if number % 5]
     sizes = {
         "atoms": np.array([len(graph.numbers) for graph in training]),
         "edges": np.array([len(graph.senders) for graph in training]),
     }
-    runs = [(method, seed) for method in METHODS for seed in range(SEEDS)]
     stack = Stack([new_model(seed) for _, seed in runs], training, device)
     sources = [steps_of(method, sizes, ranks, seed) for method, seed in runs]
 
@@ -161,7 +157,7 @@ def train(graphs: list[Graph], ranks: int, epochs: int, device: str) -> np.ndarr
         for epoch in range(2 * epochs):
             yield from source(epoch)
 
-    total = epochs * len(list(sources[0](0))) // CHECKS * CHECKS
+    total = epochs * len(list(steps_of(RANDOM, sizes, ranks, 0)(0))) // CHECKS * CHECKS
     optimiser = torch.optim.Adam(stack.weights.values(), RATE)
     schedule, checks = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, total), []
     for done, *steps in zip(range(1, total + 1), *map(endless, sources), strict=False):
@@ -170,20 +166,32 @@ def train(graphs: list[Graph], ranks: int, epochs: int, device: str) -> np.ndarr
         optimiser.step()
         schedule.step()
         if done % (total // CHECKS) == 0:
-            checks.append(stack.validate(validation).reshape(len(METHODS), SEEDS, 2))
+            checks.append(stack.validate(validation))
     return np.array(checks)
 
 
-def compare(graphs: list[Graph], epochs: int, device: str) -> None:
-    for ranks in (1, 4):
-        checks, rows = train(graphs, ranks, epochs, device), []
-        for method, final in zip(METHODS, checks[-1], strict=True):
-            gaps = 100 * (final - checks[-1, 0]) / checks[-1, 0].mean(axis=0)
-            rows.append([method])
-            for errors_of_kind, gap in zip(final.T, gaps.T, strict=True):
-                interval = f"{gap.mean():+.1f}% ± {T_975 * gap.std(ddof=1) / SEEDS**0.5:.1f}"
-                rows[-1] += [f"{errors_of_kind.mean():.0f}", interval * (method != RANDOM)]
-        header = ["training", "energy, meV an atom", "difference", "force, meV/Å", "difference"]
-        print_table(f"Validation error after {epochs} epochs on {ranks} rank(s)", header, rows)
-        for kind, curve in zip(("Energy", "Force"), checks[:, 0].mean(axis=1).T, strict=True):
-            print(f"\n{kind} with random batches, after each fifth:", *(f"{e:.0f}" for e in curve))
+def within_reach(graph: Graph) -> Graph:
+    near = graph.vectors.norm(dim=1) < REACH
+    edges = {name: getattr(graph, name)[near] for name in ("senders", "receivers", "vectors")}
+    return graph._replace(**edges)
+
+
+def compare(graphs: list[Graph], ranks: int, epochs: int, device: str) -> None:
+    torch.set_num_threads(1)
+    keep_freed_memory()
+    graphs = [within_reach(graph) for graph in graphs]
+    stacks = [[(method, seed) for seed in range(SEEDS)] for method in METHODS]
+    found = np.concatenate(
+        [train(graphs, stack, ranks, epochs, device) for stack in stacks], axis=1
+    )
+    checks, rows = found.reshape(CHECKS, len(METHODS), SEEDS, 2), []
+    for method, final in zip(METHODS, checks[-1], strict=True):
+        gaps = 100 * (final - checks[-1, 0]) / checks[-1, 0].mean(axis=0)
+        rows.append([method])
+        for errors_of_kind, gap in zip(final.T, gaps.T, strict=True):
+            interval = f"{gap.mean():+.1f}% ± {T_975 * gap.std(ddof=1) / SEEDS**0.5:.1f}"
+            rows[-1] += [f"{errors_of_kind.mean():.0f}", interval * (method != RANDOM)]
+    header = ["training", "energy, meV an atom", "difference", "force, meV/Å", "difference"]
+    print_table(f"Validation error after {epochs} epochs on {ranks} rank(s)", header, rows)
+    for kind, curve in zip(("Energy", "Force"), checks[:, 0].mean(axis=1).T, strict=True):
+        print(f"\n{kind} with random batches, after each fifth:", *(f"{e:.0f}" for e in curve))

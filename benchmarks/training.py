@@ -18,7 +18,8 @@ from graph_network import as_graphs, load_structures
 def main() -> None:
     parser = parser_for(__doc__)
     parser.add_argument("--only", choices=["transformer", "graphs", "learning", "calibration"])
-    parser.add_argument("--epochs", type=int, default=100, help="of each learning run")
+    parser.add_argument("--epochs", type=int, default=40, help="of each learning run")
+    parser.add_argument("--ranks", type=int, default=1, help="that each learning run plans for")
     arguments = parser.parse_args()
     print_machine()
     devices = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
@@ -40,7 +41,7 @@ def main() -> None:
         for device in devices:
             calibrated.compare(graphs, sizes_named("km3net_orca", arguments.data), device)
     if arguments.only in (None, "learning"):
-        learning.compare(graphs, arguments.epochs, devices[-1])
+        learning.compare(graphs, arguments.ranks, arguments.epochs, devices[-1])
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ from evenbatch.planning.base import _jit
 os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
 os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # on any system, this binds to 127.0.0.1
 os.environ["HF_HUB_OFFLINE"] = "1"
+os.environ["JAX_PLATFORMS"] = "cpu"
 
 settings.register_profile(
     "seeded",

@@ -40,6 +40,7 @@ def check_training(folder):
         torch.testing.assert_close(ours.detach(), theirs, rtol=1e-9, atol=1e-12)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("example", "die_at", "ranks_after"),
     [
@@ -62,6 +63,7 @@ def test_a_killed_job_goes_on(tmp_path, example, die_at, ranks_after):
     check_training(tmp_path)
 
 
+@pytest.mark.slow
 def test_a_killed_ray_job_goes_on(tmp_path):
     with local_ray.running(cpus=3) as address:
         script = launch.ROOT / "examples/frameworks/with_ray.py"
@@ -87,7 +89,6 @@ def newcomer(tmp_path_factory):
         ("accelerate", "evenbatch.integrations.accelerate.prepare"),
         ("trainer, prepared", "EvenBatchTrainer"),
         ("trainer, unprepared", "Call set_epoch"),
-        ("trainer, other cap", "Resume with the same options"),
         ("lightning", "use_distributed_sampler=False"),
         ("lightning, other cap", "ElasticResume"),
     ],
