@@ -23,16 +23,16 @@ sys.path.insert(0, str(ROOT / "tests"))
 DECIDE_NOTHING = {
     *("__init__", "_tuning", "_jit", "_compiler", "_machine_code", "_sorting", "_sorting_kernels"),
     *("_plan", "_view", "_options", "_checks", "_columns", "_grouping", "_loss_weights", "_stats"),
-    *("_saving", "_state", "_witness", "_pickling", "_old_pickles"),
+    *("_saving", "_state", "_witness", "_pickling", "_old_pickles", "_conflicts"),
 }
-ALGORITHM_2_ONLY = {"_sweep", "_sweep_kernels"}
+# Cases reach these only compiled, where no line can be traced.
+ALWAYS_COMPILED = {"_sweep_kernels", "_run_kernels"}
 REFUSALS = ("raise PlanError", "raise AssertionError", "raise fitting.refusal", "warnings.warn")
-# Functions that no plan or state of algorithm 1 that c00ea34 served goes through, and why.
+# Functions that no recorded plan or state goes through, and why.
 NOT_PINNED = {
     "it only stores or loads": ["from_arrays", "as_arrays", "cost_digest", "segment"],
-    "it only checks an argument": ["batches_in"],
+    "it only checks an argument": ["batches_in", "check_company"],
     "it only compares algorithms": ["algorithms_may_differ", "is_slow_in_algorithm_1"],
-    "only algorithm 2 calls it": ["checked_steps", "_hardest", "_nearest_count"],
     "c00ea34 raised instead": [
         "ListedSchedule",
         "_as_they_were",
@@ -46,7 +46,7 @@ MARK = "# not pinned"  # on a statement, with the reason
 
 def files() -> list[Path]:
     planner = sorted((PACKAGE / "planning").rglob("*.py"))
-    skipped = DECIDE_NOTHING | ALGORITHM_2_ONLY
+    skipped = DECIDE_NOTHING | ALWAYS_COMPILED
     return [path for path in planner if path.stem not in skipped]
 
 
@@ -76,7 +76,8 @@ def is_quick(entry: dict) -> bool:
     """Whether a case can do without the compiler."""
     import corpus
 
-    return not corpus.is_large(entry) and not {"chunks", "num_samples"} & entry["options"].keys()
+    slow = {"chunks", "num_samples"} & entry["options"].keys() and not entry.get("interpreted")
+    return not corpus.is_large(entry) and not slow
 
 
 def measure() -> tuple[coverage.Coverage, dict[tuple[Path, int], list[str]]]:

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 from cases import arguments, digest, job
+from torch.utils.data import DataLoader
 
 import evenbatch
 
@@ -19,9 +20,13 @@ EPOCHS = (0, 1, 6)
 INTERPRETED_SAMPLES = 5000  # larger cases take too long without the compiler
 
 
-def entries(algorithm=1):
+def entries(algorithm="*"):
     files = sorted(GOLDEN.glob(f"algorithm_{algorithm}/*.jsonl"))
-    return [json.loads(line) for file in files for line in file.read_text().splitlines()]
+    return [
+        {**json.loads(line), "algorithm": int(file.parent.name.split("_")[1])}
+        for file in files
+        for line in file.read_text().splitlines()
+    ]
 
 
 def is_large(entry):
@@ -30,13 +35,13 @@ def is_large(entry):
     return max(count, entry["options"].get("num_samples", 0)) > INTERPRETED_SAMPLES
 
 
-def check(entry, algorithm=1):
+def check(entry):
     """Assert that today's code serves what was recorded."""
     recorded = entry["recorded"]
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         sizes, options = arguments(entry)
-        plan = evenbatch.Plan(sizes, algorithm=algorithm, **options)
+        plan = evenbatch.Plan(sizes, algorithm=entry["algorithm"], **options)
         assert [plan.num_steps, plan.fingerprint] == recorded["plan"]
         for epoch, expected in recorded["epochs"].items():
             assert _epoch(plan, int(epoch), options) == expected, f"epoch {epoch}"
@@ -105,6 +110,15 @@ def _epochs(case):
     return case.get("epochs", EPOCHS)
 
 
+def _step_ends(sizes, options, state, epoch):
+    """How many of rank 0's batches that are left make one step, two steps, and so on."""
+    sampler = job(sizes, options, state)[0]
+    sampler.set_epoch(epoch)
+    data = range(sampler.state_dict()["samples"])
+    loader = evenbatch.WeightedLoader(DataLoader(data, batch_sampler=sampler))
+    return [number for number, (_, info) in enumerate(loader, 1) if info.ends_step]
+
+
 def _restarts(case):
     if not case.get("restarts"):
         return
@@ -112,12 +126,12 @@ def _restarts(case):
     samplers = job(sizes, options)
     for sampler in samplers:
         sampler.set_epoch(case["epoch"])
-    left, keeps_all = _passes(samplers), True
+    left, keeps_all, state = _passes(samplers), True, None
     for restart in case["restarts"]:
-        micro = options.get("accumulation_steps", 1)
-        steps = int(restart["after"] * -(-len(left[0]) // micro))
+        ends = _step_ends(sizes, options, state, case["epoch"])
+        steps = int(restart["after"] * len(ends))
         state = samplers[0].state_dict(samplers[0].start_step + steps)
-        unseen = [mine[steps * micro :] for mine in left]
+        unseen = [mine[[0, *ends][steps] :] for mine in left]
         before, options = options, arguments(case, restart["changes"])[1]
         samplers = job(sizes, options, state)
         left = _passes(samplers)
@@ -141,7 +155,7 @@ def _restarts(case):
 
 def append(file, commit, lines):
     """Record the cases that `file` lacks."""
-    known = {entry["name"] for entry in entries(int(file.parent.name.split("_")[1]))}
+    known = {entry["name"] for entry in entries()}
     warnings.simplefilter("ignore")
     for case in map(json.loads, lines):
         if case["name"] in known:

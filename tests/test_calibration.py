@@ -217,3 +217,13 @@ def test_it_shows_progress_and_not_the_profiler():
     path = os.pathsep.join(str(launch.ROOT / name) for name in ("tests", "examples", "benchmarks"))
     lines = launch.python("-W", "ignore", "-c", code, env={"PYTHONPATH": path}).stderr.splitlines()
     assert lines and all("evenbatch: calibrating" in line for line in filter(None, lines))
+
+
+def test_a_fixed_count_under_a_calibration_leaves_room_for_waiting_gradients():
+    found = Calibration.load(launch.ROOT / "tests/golden/calibration_v2.json")
+    sizes = {name: np.ones(40, int) for name in found.names}
+    sampler = DistributedBatchSampler(sizes, calibration=found, global_batch_size=8)
+    caps = sampler.state_dict()["legs"][0]["options"]["max_total"]
+    assert caps == found.max_total_for(1, 2) != found.max_total_for(1)
+    with pytest.raises(PlanError, match="Remove calibration"):
+        DistributedBatchSampler(sizes, calibration=found, shapes=1)

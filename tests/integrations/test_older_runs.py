@@ -9,9 +9,9 @@ from accelerate import Accelerator
 from lightning.pytorch.callbacks import LambdaCallback
 from oracle import heavy_tailed
 from torch.utils.data import DataLoader
-from transformers import TrainingArguments
+from transformers import Trainer, TrainingArguments
 
-from evenbatch import Chunks, DistributedBatchSampler, Plan, PlanError, WeightedLoader
+from evenbatch import Chunks, DistributedBatchSampler, Plan, WeightedLoader
 from evenbatch.integrations.accelerate import prepare
 from evenbatch.integrations.lightning import ElasticResume
 from evenbatch.integrations.transformers import EvenBatchTrainer
@@ -116,5 +116,6 @@ def test_the_trainer(options, tmp_path):
     whole, checkpoint = two_epochs(options), str(tmp_path / f"checkpoint-{STOP}")
     assert train(algorithm=1) == whole
     assert train(checkpoint) == whole[STOP:]
-    with pytest.raises(PlanError, match="Remove algorithm from batching"):
-        train(checkpoint, algorithm=2)
+    if hasattr(Trainer, "_run_epoch"):
+        newer = whole[:STOP] + train(checkpoint, algorithm=2)
+        assert sorted(itertools.chain(*newer)) == sorted(2 * [*range(300)])

@@ -100,10 +100,10 @@ def test_rows_of_one_shape_with_weights_by_labels_give_the_gradient_of_the_step(
     torch.testing.assert_close(gradient_of(model, loss), gradient_of(model, expected))
 
 
-def new_trainer(model, folder, collator, batching):
+def new_trainer(model, folder, collator, batching, **more):
     options = {"optim": "sgd", "learning_rate": 1.0, "max_grad_norm": 0, "max_steps": 1}
     quiet = {"use_cpu": True, "disable_tqdm": True, "report_to": [], "save_strategy": "no"}
-    arguments = transformers.TrainingArguments(str(folder), **options, **quiet)
+    arguments = transformers.TrainingArguments(str(folder), **options, **quiet, **more)
     return EvenBatchTrainer(
         model,
         arguments,
@@ -137,6 +137,11 @@ def test_the_trainer_takes_the_right_step_in_the_plans_shape(tmp_path, collator,
     ]
     torch.testing.assert_close([*trainer.model.parameters()], expected)
     assert shapes[-1] == ((3, 32) if "rows" in batching else (100, 40))
+
+
+def test_mixed_precision_is_not_taken_for_a_leak(tmp_path):
+    trainer = new_trainer(causal("gpt2"), tmp_path, PackedCollator(), {"max_total": 64}, bf16=True)
+    assert trainer.train().global_step == 1
 
 
 def test_the_trainer_checks_packing_by_itself(tmp_path):

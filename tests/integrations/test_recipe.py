@@ -3,6 +3,7 @@
 import launch
 import pytest
 import toy
+import transformers
 from ranks import recipe
 
 from evenbatch import PlanError
@@ -48,6 +49,7 @@ def test_the_trainer_goes_on_with_the_same_steps_on_one_rank_under_a_lower_cap(
     assert recipe.weights_of(trainer.model) == expected
 
 
+@pytest.mark.skipif(not hasattr(transformers.Trainer, "_run_epoch"), reason="it would be refused")
 @pytest.mark.parametrize("lengths", [{}, {"max_steps": 30}])
 def test_the_trainer_goes_on_under_a_lower_cap_and_then_again(tmp_path, lengths):
     """Each epoch then has more steps than the Trainer's count would suggest."""

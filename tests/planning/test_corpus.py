@@ -1,4 +1,4 @@
-"""Algorithm 1 serves what its release served."""
+"""Each algorithm serves what was recorded of it."""
 
 import sys
 

@@ -52,12 +52,6 @@ def own_trainer(prepared):
     return Own(toy.Model(), arguments("own", save_strategy="no"), train_dataset=toy.Sequences())
 
 
-def our_trainer(cap):
-    data = {"train_dataset": toy.Sequences(), "data_collator": toy.collate}
-    given = arguments("ours", max_steps=2, save_steps=2)
-    return EvenBatchTrainer(toy.Model(), given, batching={"max_total": cap}, **data)
-
-
 def language_model():
     """One step on a single text, which leaves the second rank a filler."""
     torch.manual_seed(0)
@@ -102,9 +96,6 @@ def fit(loader, resume=None, **options):
 record["accelerate"] = complaint(lambda: list(Accelerator(cpu=True).prepare(new_loader())))
 record["trainer, prepared"] = complaint(own_trainer(True).train)
 record["trainer, unprepared"] = complaint(own_trainer(False).train)
-our_trainer(40).train()
-dist.barrier()
-record["trainer, other cap"] = complaint(lambda: our_trainer(50).train(True))
 record["language model"] = language_model()
 record["lightning"] = complaint(lambda: fit(new_loader()))
 record["lightning epochs"] = fit(

@@ -184,9 +184,14 @@ def calibrated_arguments(
         )
     if options.get("cost") is None:
         warn_of_bad_time_fit(found)
-    memory = found.max_total_for(
-        ranks, whole("accumulation_steps", options.get("accumulation_steps", 1), 1)
-    )
+    if options.get("shapes") is not None or options.get("rows") not in (None, 1):
+        raise PlanError(
+            "A calibration caps predicted bytes, but shapes and rows need a cap on the size. "
+            "Remove calibration, and give max_total."
+        )
+    accumulation = whole("accumulation_steps", options.get("accumulation_steps", 1), 1)
+    # A step of a fixed count may be cut into several batches.
+    memory = found.max_total_for(ranks, 2 if options.get("global_batch_size") else accumulation)
     own = {"max_total": {**memory, **caps}, "padded": found.padded}
     return found.sizes(sizes), {"cost": found.cost, **options, **own}
 

@@ -2,6 +2,7 @@
 
 import bisect
 import dataclasses
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,9 +12,11 @@ from ..planning import whole
 from ..support import PlanError
 from ._reduction import IGNORED, trying
 
+_USE_PADDING = "Plan with padded=True, and use a collator that pads."
 _TRIAL_LENGTHS = (5, 7, 4)
-_ROUNDINGS = 30  # in units of the last digit, that an output may differ by
-_LEAST_TOLERANCE = 1e-4
+# How far outputs may differ, as a share of the largest. Rows of one shape round alike, so even a
+# small difference between two such is a leak. A row of another shape rounds otherwise.
+_LEAK, _OTHER_SHAPE, _OTHER_SHAPE_ROUNDINGS = 1e-5, 1e-2, 30
 
 
 @dataclasses.dataclass(frozen=True)
@@ -125,54 +128,53 @@ def check_packing(model: Any, collator: Any) -> None:
     """
     if isinstance(collator, PackedCollator):
         collator = unpadded(collator)
-    inner = getattr(model, "module", model)
-    embedding = inner.get_input_embeddings().weight
-    tokens = getattr(inner.config, "vocab_size", None) or len(embedding)
+    name, fix = type(getattr(model, "module", model)).__name__, _USE_PADDING
+    table = next((part for part in model.modules() if isinstance(part, torch.nn.Embedding)), None)
+    if table is None:
+        raise PlanError(f"{name} has no embedding of tokens, so it takes no packed rows. {fix}")
+    tokens, device = table.num_embeddings, table.weight.device
     # Special tokens, which some models treat apart, lie at the ends of a vocabulary.
-    ids = torch.arange(2 * sum(_TRIAL_LENGTHS)) * 7 % max(tokens // 2, 1) + tokens // 4
-    first, middle, last, other_first, _, other_last = ids.split(2 * _TRIAL_LENGTHS)
-
-    def outputs(batch: Mapping[str, Any]) -> torch.Tensor:
-        moved = {k: v.to(embedding.device) if torch.is_tensor(v) else v for k, v in batch.items()}
-        result: torch.Tensor = model(**{k: v for k, v in moved.items() if k != "labels"})[0]
-        return result
-
-    def packed(*samples: torch.Tensor) -> torch.Tensor:
-        found = outputs(collator([{"input_ids": sample.tolist()} for sample in samples]))
-        return found[0, len(first) : len(first) + len(middle)]
-
-    name = type(inner).__name__
-    fix = "Plan with padded=True, and use a collator that pads."
+    ids = (number * 7 % max(tokens // 2, 1) + tokens // 4 for number in itertools.count())
+    first, middle, last, other_first, _, other_last = (
+        list(itertools.islice(ids, length)) for length in 2 * _TRIAL_LENGTHS
+    )
+    batches = [
+        collator([{"input_ids": sample, "labels": sample} for sample in row])
+        for row in ((first, middle, last), (other_first, middle, other_last))
+    ]
     with trying(model):
-        alone = outputs({"input_ids": middle[None]})[0]
         try:
-            between, elsewhere = (
-                packed(first, middle, last),
-                packed(other_first, middle, other_last),
-            )
+            own = slice(len(first), len(first) + len(middle))
+            between, elsewhere = (_outputs(model, batch, device)[own] for batch in batches)
+            alone = _outputs(model, {"input_ids": torch.tensor([middle])}, device)
         except (TypeError, ValueError, IndexError, RuntimeError) as error:
             raise PlanError(f"{name} cannot take packed rows ({error!r:.200}). {fix}") from error
-    precision = embedding.dtype
-    if torch.is_autocast_enabled() or torch.is_autocast_cpu_enabled() or alone.dtype != precision:
-        precision = torch.bfloat16
-    digit = torch.finfo(precision).eps * float(alone.abs().max())
-    # Rows of one shape round alike, so even a small difference between them is a leak.
-    if (
-        not (between - elsewhere).abs().max()
-        <= (_ROUNDINGS if digit < _LEAST_TOLERANCE else 1) * digit
-    ):
+    # Under autocast, a product has a lower precision than the weights.
+    one = torch.ones(1, 1, device=device, dtype=table.weight.dtype)
+    digit, largest = torch.finfo((one @ one).dtype).eps, float(alone.abs().max())
+    if not (gap := float((between - elsewhere).abs().max())) <= max(digit, _LEAK) * largest:
         raise PlanError(
             f"In a packed row, {name} lets samples see each other: a sample's output changes by "
-            f"{float((between - elsewhere).abs().max()):.2g} with its neighbours. {fix}"
+            f"{gap:.2g} with its neighbours. {fix}"
         )
-    if not (between - alone).abs().max() <= max(
-        _ROUNDINGS * digit, _LEAST_TOLERANCE * float(alone.abs().max())
-    ):
+    tolerance = max(_OTHER_SHAPE_ROUNDINGS * digit, _OTHER_SHAPE) * largest
+    if not (gap := float((between - alone).abs().max())) <= tolerance:
         raise PlanError(
-            f"In a packed row, {name} gives a sample other outputs than alone, by "
-            f"{float((between - alone).abs().max()):.2g}. If its positions do not start at 0, pass "
-            f"PackedCollator(first_position=...). Otherwise: {fix}"
+            f"In a packed row, {name} gives a sample other outputs than alone, by {gap:.2g}. If "
+            f"its positions do not start at 0, pass PackedCollator(first_position=...). {fix}"
         )
+
+
+def _outputs(model: Any, batch: Mapping[str, Any], device: torch.device) -> torch.Tensor:
+    """The model's first output for the first row: its logits, since it is given no labels."""
+    moved = {
+        k: v.to(device) if torch.is_tensor(v) else v for k, v in batch.items() if k != "labels"
+    }
+    found = model(**moved)
+    if isinstance(found, Mapping):
+        found = next(value for value in found.values() if value is not None)
+    result: torch.Tensor = (found if torch.is_tensor(found) else found[0])[0].float()
+    return result
 
 
 def unpadded(collator: PackedCollator) -> PackedCollator:

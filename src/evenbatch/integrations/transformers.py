@@ -60,7 +60,8 @@ class EvenBatchTrainer(Trainer):
             "shifted_labels" (the same without each row's first), "size" or the name of a size; or
             "sum" if it is no mean. By default it is found by trying the loss on a few samples. It
             is not used where the loss divides by `num_items_in_batch`.
-        spot_check: compare a few samples with their sizes, and the first batches with the cap.
+        spot_check: compare a few samples with their sizes, and the first batches with the cap. With
+            a `PackedCollator`, also run `check_packing`.
     """
 
     def __init__(
@@ -288,8 +289,8 @@ class EvenBatchTrainer(Trainer):
 
         metrics = {"_metrics": copy.deepcopy(self._metrics)} if hasattr(self, "_metrics") else {}
         with _reduction.trying(model), _set(self, **metrics):
-            if "position_ids" in trials[0].both and len(trials[0].both["position_ids"]) == 1:
-                with self.compute_loss_context_manager():  # type: ignore[no-untyped-call,unused-ignore]
+            if self._spot_check and isinstance(self.data_collator, PackedCollator):
+                with self.accelerator.autocast():
                     check_packing(model, collate)
             if is_counted and any(_reduction.divides_by_count(trial, loss) for trial in trials):
                 return COUNTED
@@ -354,7 +355,7 @@ class EvenBatchTrainer(Trainer):
         if position and position.epoch_plan.epoch == arguments["epoch"]:
             steps = arguments["num_update_steps_per_epoch"] = position.epoch_plan.last_step
             arguments["steps_in_epoch"] = steps * self.args.gradient_accumulation_steps
-        return super()._run_epoch(**arguments)
+        return super()._run_epoch(**arguments)  # type: ignore[no-untyped-call,unused-ignore]
 
     def _stored_position(self) -> str:
         return json.dumps(self.batch_sampler.state_dict(self._steps_done))

@@ -27,6 +27,7 @@ from .schedules import (
 Origin = Literal["default", "stored", "named"]
 """Who chose a plan's algorithm: nobody, a saved plan or state, or the user."""
 
+_COMPARED_RUNS = 32  # of steps, for a warning. Seeking must not cost a whole large epoch.
 _GLANCED_RUNS = 16  # runs of steps that a log line is estimated from
 
 
@@ -215,7 +216,11 @@ class PlanView:
 
     def warn_if_algorithm_matters(self, epoch: int) -> None:
         """A step number, unlike a state, does not say which algorithm planned the earlier steps."""
-        if self._origin == "default" and self.depends_on_algorithm(epoch):
+        options, groups = self.options, self._problem.grouping.groups
+        newer = (options.min_samples, options.shapes, options.rows, options.short_batches)
+        if any(newer) or options.cuts_steps or options.extra_padding or groups is not None:
+            return  # no release that began with algorithm 1 had these
+        if self._origin == "default" and self.depends_on_algorithm(epoch, _COMPARED_RUNS):
             newest = self.options.algorithm
             warnings.warn(
                 f"start_step goes on in the batches of algorithm {newest}, and with these "
@@ -225,8 +230,8 @@ class PlanView:
                 stacklevel=3,
             )
 
-    def depends_on_algorithm(self, epoch: int) -> bool:
-        """Whether this epoch has other batches under another algorithm."""
+    def depends_on_algorithm(self, epoch: int, runs: int | None = None) -> bool:
+        """Whether this epoch, or its first `runs`, has other batches under another algorithm."""
         if not algorithms_may_differ(self._problem):
             return False
         if is_slow_in_algorithm_1(self._problem, self._schedule):
@@ -235,15 +240,17 @@ class PlanView:
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
-                return not all(self._equals(self.with_algorithm(n, "named"), epoch) for n in others)
+                return not all(
+                    self._equals(self.with_algorithm(n, "named"), epoch, runs) for n in others
+                )
         except PlanError:
             return True
 
-    def _equals(self, other: "PlanView", epoch: int) -> bool:
+    def _equals(self, other: "PlanView", epoch: int, runs: int | None) -> bool:
         if other.num_steps != self.num_steps:
             return False
         mine, theirs = self.epoch(epoch), other.epoch(epoch)
-        for start, stop in self.step_runs(mine, None):
+        for start, stop in itertools.islice(self.step_runs(mine, None), runs):
             batches = mine.batches(start, stop, None)
             if not all(map(np.array_equal, batches, theirs.batches(start, stop, None))):
                 return False

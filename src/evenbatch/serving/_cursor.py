@@ -217,9 +217,7 @@ class Cursor:
             return
         options, calibration = before.options.with_ranks(size), self.provenance.calibration
         if calibration is not None:
-            then, now = (
-                calibration.max_total_for(n, options.accumulation_steps) for n in (assumed, size)
-            )
+            then, now = (calibration.max_total_for(n, options.stride) for n in (assumed, size))
             if (caps := options.max_total or {}).get(MEMORY) == then[MEMORY]:
                 options = dataclasses.replace(options, max_total={**caps, **now})
         plan = before.with_options(options)

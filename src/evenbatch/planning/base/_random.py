@@ -38,7 +38,7 @@ def permuted(values: Ints, sizes: Ints | int, keys: Ints | int) -> Ints:
     out = np.empty(len(values), np.int64)
     alike = not isinstance(sizes, np.ndarray) and not isinstance(keys, np.ndarray)
     if alike and TRACKED < sizes < len(values) ** 2:
-        kernels.look_up(column(values), _tables(int(sizes), int(keys)), sizes, out)
+        kernels.look_up(column(values), _tables(int(sizes), int(keys)), int(sizes), out)
     else:
         grids = np.empty(2 * len(values), np.int64)
         kernels.permute(column(values), column(sizes), column(keys), out, grids)

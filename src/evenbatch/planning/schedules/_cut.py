@@ -164,4 +164,4 @@ def cheapest_batch(problem: Problem, step: Batches) -> Ints:
     """A filler that suits the step, whatever its bounds and its group."""
     totals = problem.totals_of_samples(step)
     real = np.flatnonzero(totals.counts)
-    return step.take(real[totals.cost[real].argmin(keepdims=True)]).members
+    return step.take(real[[totals.cost[real].argmin()]]).members

@@ -156,7 +156,8 @@ class Draws:
         """Each source's draws in the first epochs: a row an epoch."""
         digits = arange(epochs.bit_length())
         mirrored = (arange(epochs)[:, None] >> digits & 1) @ (_ONE >> (digits + 1))
-        return np.diff(self._whole + (self._fraction + mirrored[:, None]) // _ONE)
+        counts: Ints = np.diff(self._whole + (self._fraction + mirrored[:, None]) // _ONE)
+        return counts
 
     def _counts(self, epoch: int) -> tuple[Ints, Ints]:
         """Each source's draws before this epoch, and in it."""

@@ -83,9 +83,10 @@ class FreshDraws(Draws):
 
     def _shuffled(self, source: Ints, lap: Ints, place: Ints) -> Ints:
         start, size, band = self._starts[source], self._sizes[source], self._bands[source]
-        first = place - (place - start) % band
+        first: Ints = place - (place - start) % band
         keys = hashed(self._key, first << LAP_BITS ^ lap)
-        return first + permuted(place - first, np.minimum(band, start + size - first), keys)
+        first += permuted(place - first, np.minimum(band, start + size - first), keys)
+        return first
 
     def _classes_at(self, source: Ints, lap: Ints, place: Ints) -> Ints:
         result: Ints = self._class_by_place.take(self._shuffled(source, lap, place))
@@ -124,20 +125,18 @@ class FreshDraws(Draws):
 
     def _halved(self, counts: Ints, level: int, spans: list[int]) -> Ints:
         """The earlier half of each row's draws. Row `i` is for the stretch of epochs `spans[i]`."""
-        keys = np.array([derive(self._key, level, span) for span in spans], np.int64)[:, None]
-        totals = np.add.reduceat(counts, self._parts[:-1], axis=1)
-        odd = totals & 1
-        gets_extra = odd * _coins(odd.cumsum(axis=1) - 1, keys ^ 1)
-        # Inside a part the odd sources pair up. One is left if the part's total is odd.
-        odd, lengths = counts & 1, np.diff(self._parts)
-        nth = odd.cumsum(axis=1) - 1
-        in_part = np.add.reduceat(odd, self._parts[:-1], axis=1)
-        nth -= np.repeat(in_part.cumsum(axis=1) - in_part, lengths, axis=1)
-        is_left = nth == np.repeat(in_part & ~1, lengths, axis=1)
-        coins = _coins(nth + np.repeat(2 * self._parts[:-1], lengths), keys)
-        early: Ints = (counts >> 1) + odd * np.where(
-            is_left, np.repeat(gets_extra, lengths, axis=1), coins
-        )
+        keys = np.array([derive(self._key, level, span) for span in spans], np.int64)
+        early, odd = counts >> 1, np.flatnonzero(counts & 1)
+        if len(self._parts) > 2:
+            # Sources pair up inside their part. Where one is left over, it pairs with another such.
+            row, source = np.divmod(odd, counts.shape[1])
+            part = row * len(self._parts) + np.searchsorted(self._parts, source, side="right")
+            lasts = np.flatnonzero(np.diff(part, append=-1))
+            left_over = lasts[np.diff(lasts, prepend=-1) % 2 == 1]
+            odd = np.concatenate([np.delete(odd, left_over), odd[left_over]])
+        row, source = np.divmod(odd[::2], counts.shape[1])
+        coins = hashed(0, keys[row] ^ source) >> 32 & 1
+        early.ravel()[np.where(coins, odd[::2], odd[1::2])] += 1
         return early
 
     @functools.cached_property
@@ -152,10 +151,3 @@ class FreshDraws(Draws):
     def _class_by_place(self) -> Ints:
         classes = self._classes.astype(narrow(len(self._problem.counts)))
         return np.repeat(classes, np.diff(self._runs))
-
-
-def _coins(nth: Ints, keys: Ints) -> Ints:
-    """1 for one of the numbers 0 and 1, for one of 2 and 3, and so on, by a key for each row."""
-    pairs = nth.clip(0) >> 1 ^ keys
-    coins: Ints = (hashed(0, pairs.ravel()).reshape(nth.shape) >> 32 ^ nth) & 1
-    return coins

@@ -122,7 +122,9 @@ def checked_steps(
     if epochs < 2 * pinned.HARDEST_EPOCHS:  # so many draws vary too little to need this
         return estimate
     # Bounds come before chunks, so an epoch fits if it does without them.
+    shapes = problem.shapes
     problem = Problem(problem.samples, problem.options, Cost(problem.cost), Grouping())
+    problem.shapes = shapes
     bounds, steps = ProblemBounds(problem), []
     for part, classes in enumerate(draws.classes(epochs)):
         hardest = {0, *_hardest(bounds, classes)}

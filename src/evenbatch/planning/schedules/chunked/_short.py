@@ -44,7 +44,7 @@ class ShortBatchSchedule:
         )
         needed = int((-(-chunks // self._size)).sum())
         if (options.in_memory or 1) > 1:
-            room = self._room_for(np.count_nonzero(chunks)) + readers * (self._size // 2)
+            room = self._room_for(int(np.count_nonzero(chunks))) + readers * (self._size // 2)
             needed = ceil_div(samples + room, self._size)
         self.steps, self.missing = ceil_div(needed, options.step_batches), 0
         usual = ceil_div(samples, options.step_samples)
@@ -88,7 +88,7 @@ class ShortBatchSchedule:
 
     def _room_for(self, chunks: int) -> int:
         """The most places that the pools of this many chunks can leave empty."""
-        return (int(chunks) // (self._problem.options.in_memory or 1) + 1) * (self._size - 1)
+        return (chunks // (self._problem.options.in_memory or 1) + 1) * (self._size - 1)
 
     def _laid_out(self, number: int) -> ListedEpoch | None:
         problem, options, readers = self._problem, self._problem.options, self._readers
