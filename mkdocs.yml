@@ -45,6 +45,7 @@ nav:
       - checks.md
   - Trainers:
       - frameworks.md
+      - mace.md
       - fairchem.md
       - metatrain.md
       - graphnet.md

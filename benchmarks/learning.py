@@ -21,7 +21,9 @@ REACH = 3.2  # in Å. Longer edges are left out, which makes thirty runs afforda
 T_975 = 2.262  # of Student's distribution, for ten pairs
 RANDOM, STEPS_UNDER_CAP = "random batches", "`global_batch_size` under the cap"
 CAPPED = "cap, loss weights"
-METHODS = (RANDOM, CAPPED, STEPS_UNDER_CAP)
+# These two tell the effect of the weights from that of the batches.
+PLAIN, RANDOM_WEIGHTED = "cap, plain mean", "random batches, weighted as under the cap"
+METHODS = (RANDOM, STEPS_UNDER_CAP, CAPPED, PLAIN, RANDOM_WEIGHTED)
 
 Step = tuple[np.ndarray, np.ndarray, np.ndarray]
 """A step's structures, and in its loss the weight of each one's energy and of each of its atoms."""
@@ -38,7 +40,10 @@ def steps_of(method: str, sizes: dict[str, np.ndarray], ranks: int, seed: int) -
     def random(epoch: int) -> Iterator[Step]:
         order = np.random.RandomState([seed, epoch]).permutation(len(atoms))
         for step in np.split(order, range(count, len(order), count)):
-            yield step, np.full(len(step), 1 / len(step)), np.full(len(step), 1 / atoms[step].sum())
+            held = (count, count * atoms.mean())
+            if method == RANDOM:
+                held = (len(step), atoms[step].sum())
+            yield step, np.full(len(step), 1 / held[0]), np.full(len(step), 1 / held[1])
 
     def planned(epoch: int) -> Iterator[Step]:
         over, turns = "epoch" if method == CAPPED else "step", plan.batches_per_step(epoch)
@@ -54,7 +59,7 @@ def steps_of(method: str, sizes: dict[str, np.ndarray], ranks: int, seed: int) -
                 steps[step].append((batch, each * a / len(batch), each * b / atoms[batch].sum()))
         return (tuple(map(np.concatenate, zip(*step, strict=True))) for step in steps)
 
-    return random if method == RANDOM else planned
+    return random if method in (RANDOM, RANDOM_WEIGHTED) else planned
 
 
 class Stack:

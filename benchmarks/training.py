@@ -18,7 +18,7 @@ from graph_network import as_graphs, load_structures
 def main() -> None:
     parser = parser_for(__doc__)
     parser.add_argument("--only", choices=["transformer", "graphs", "learning", "calibration"])
-    parser.add_argument("--epochs", type=int, default=40, help="of each learning run")
+    parser.add_argument("--epochs", type=int, default=50, help="of each learning run")
     parser.add_argument("--ranks", type=int, default=1, help="that each learning run plans for")
     arguments = parser.parse_args()
     print_machine()

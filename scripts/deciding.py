@@ -26,12 +26,18 @@ DECIDE_NOTHING = {
     *("_saving", "_state", "_witness", "_pickling", "_old_pickles", "_conflicts"),
 }
 # Cases reach these only compiled, where no line can be traced.
-ALWAYS_COMPILED = {"_sweep_kernels", "_run_kernels"}
-REFUSALS = ("raise PlanError", "raise AssertionError", "raise fitting.refusal", "warnings.warn")
+ALWAYS_COMPILED = {"_sweep_kernels", "_run_kernels", "_merged_kernels"}
+REFUSALS = (
+    "raise PlanError",
+    "raise AssertionError",
+    "raise fitting.refusal",
+    "raise refusal",
+    "warnings.warn",
+)
 # Functions that no recorded plan or state goes through, and why.
 NOT_PINNED = {
     "it only stores or loads": ["from_arrays", "as_arrays", "cost_digest", "segment"],
-    "it only checks an argument": ["batches_in", "check_company"],
+    "it only checks an argument": ["batches_in", "check_company", "_refuse_possible_fillers"],
     "it only compares algorithms": ["algorithms_may_differ", "is_slow_in_algorithm_1"],
     "c00ea34 raised instead": [
         "ListedSchedule",

@@ -76,6 +76,14 @@ def test_the_trainer_goes_on_under_a_lower_cap_and_then_again(tmp_path, lengths)
     assert [sorted(epoch) for epoch in epochs] == [list(range(48))] * 3
 
 
+def test_the_trainer_reports_true_samples_a_second_and_what_it_overrides(tmp_path, caplog):
+    metrics = (
+        recipe.new_trainer(tmp_path, max_steps=7, per_device_train_batch_size=99).train().metrics
+    )
+    assert metrics["train_samples_per_second"] * metrics["train_runtime"] == pytest.approx(68, 1e-3)
+    assert "per_device_train_batch_size has no effect" in caplog.text
+
+
 def test_a_fixed_accumulation_or_a_plain_loader_is_refused(tmp_path):
     import lightning
 

@@ -151,6 +151,12 @@ def test_refusals(sizes, options, fix):
         Plan(sizes, **{"max_total": 900} | options)
 
 
+def test_graphs_of_one_node_get_as_many_slots_as_leave_room():
+    assert Plan({"nodes": [1] * 500}, max_total=64, shapes=1).shapes == [
+        {"nodes": 64, "samples": 63}
+    ]
+
+
 def test_the_advice_for_a_budget_without_room_works():
     assert Plan(GRAPHS, shapes=1, max_total={"atoms": 157}, max_samples=7).shapes[0]["samples"] == 8
 

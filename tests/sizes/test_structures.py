@@ -1,11 +1,13 @@
 """Formats of atoms, each written with its own library, and edges counted against ASE."""
 
 import io
+import json
 import os
 import pickle
 import sys
 import zipfile
 
+import ase.build
 import ase.db
 import ase.io
 import h5py
@@ -17,7 +19,8 @@ from ase.build import bulk, fcc111, molecule
 from ase.neighborlist import neighbor_list
 from torch_geometric.data import Data
 
-from evenbatch import PlanError, read_sizes
+from evenbatch import DistributedBatchSampler, Plan, PlanError, read_sizes, sizes_of
+from evenbatch.cli import main
 from evenbatch.sizes import _format
 
 CUTOFF = 4.1
@@ -194,3 +197,50 @@ def test_a_missing_library_comes_with_its_command(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "h5py", None)
     with pytest.raises(PlanError, match="pip install h5py"):
         read_sizes(tmp_path / "a.h5")
+
+
+def test_atoms_and_edges_come_from_one_pass_and_one_index(tmp_path, capsys):
+    cells = [ase.build.bulk("Cu", a=3.3 + n / 10) * (1 + n % 3, 2, 1) for n in range(9)]
+    ase.io.write(path := tmp_path / "cells.extxyz", cells)
+    atoms, edges = read_sizes(path).tolist(), read_sizes(path, "edges", 4.0).tolist()
+    main(["index", str(path), "--measure", "atoms,edges", "--cutoff", "4"])
+    assert "9 sizes from 2 to 6" in capsys.readouterr().out
+    (index,) = tmp_path.glob(".evenbatch/*.sizes")
+    for found in (read_sizes(path, ["edges", "atoms"], 4.0), read_sizes(index)):
+        assert {name: own.tolist() for name, own in found.items()} == {
+            "atoms": atoms,
+            "edges": edges,
+        }
+    assert sizes_of(cells).tolist() == atoms
+
+    caps = {"atoms": 12, "edges": 400}
+    plan = Plan({"atoms": atoms, "edges": edges}, max_total=caps, cost="edges")
+    assert (
+        DistributedBatchSampler(path, cutoff=4.0, max_total=caps).plan.fingerprint
+        == plan.fingerprint
+    )
+    flags = "--cutoff 4 --max-total atoms=12 --max-total edges=400 --json"
+    main(["plan", str(path), *flags.split()])
+    printed = json.loads(capsys.readouterr().out)
+    assert (printed["fingerprint"], printed["fills"]) == (plan.fingerprint, plan.stats().fills)
+
+
+def test_nequips_lmdb(tmp_path):
+    structures = [bulk("Cu") * (2, 1, 1), molecule("H2O")]
+    with (
+        lmdb.open(str(path := tmp_path / "a.lmdb"), subdir=False) as file,
+        file.begin(write=True) as t,
+    ):
+        for number, atoms in enumerate(structures):
+            fields = {"pos": torch.tensor(atoms.positions)}
+            if atoms.pbc.any():
+                fields |= {
+                    "cell": torch.tensor(atoms.cell.array[None]),
+                    "pbc": torch.tensor(atoms.pbc[None]),
+                }
+            t.put(b"%d" % number, pickle.dumps(fields, -1))
+        metadata = {"num_atoms_per_entry": np.array([2, 3]), "num_frames": 2}
+        t.put(b"__metadata__", pickle.dumps(metadata, -1))
+    assert read_sizes(path).tolist() == [2, 3]
+    edges = [len(neighbor_list("i", atoms, 3.0)) for atoms in structures]
+    assert read_sizes(path, "edges", 3.0).tolist() == edges

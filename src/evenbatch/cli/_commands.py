@@ -17,9 +17,11 @@ from ..sizes import (
     described_sizes,
     export_fairchem,
     joined,
+    measure_for_caps,
     scanned,
     shown,
     text_lines,
+    unpaired,
 )
 from ..support import PlanError, writing
 
@@ -42,7 +44,13 @@ def plan(arguments: argparse.Namespace) -> None:
     mixes = bool(arguments.weights or arguments.one_source_per_batch)
     if arguments.sources:
         title = " ".join(arguments.sources)
-        sizes, counts, source = _sizes(arguments.sources, _reading(arguments), apart=mixes)
+        reading = _reading(arguments)
+        if arguments.max_total and not any(map(_name_of, arguments.sources)):
+            caps = _bound("--max-total", arguments.max_total)
+            reading["measure"] = measure_for_caps(reading["measure"], arguments.cutoff, caps)
+        sizes, counts, source = _sizes(arguments.sources, reading, apart=mixes)
+        if isinstance(reading["measure"], (list, tuple)):
+            arguments.cost = arguments.cost or "edges"
     else:
         example = json.loads(
             resources.files("evenbatch").joinpath("mptrj_histogram.json").read_text()
@@ -95,7 +103,8 @@ def index(arguments: argparse.Namespace) -> None:
     for name in names:
         reading["column"] = name
         found = scanned(arguments.sources, **reading, index=arguments.output or True, renew=True)
-        sizes = joined(found.pieces)
+        both = unpaired(joined(found.pieces)) if found.paired else None
+        sizes = both["atoms"] if both else joined(found.pieces)
         print(
             f"{len(sizes):,} sizes from {sizes.min():,} to {sizes.max():,}; "
             f"{found.read:,} file(s) read"
@@ -104,7 +113,9 @@ def index(arguments: argparse.Namespace) -> None:
         print(text.printable(f"Index: {found.stored}"))
     if export:
         columns = {"natoms": sizes}
-        if arguments.measure == "edges":
+        if both:
+            columns["neighbors"] = both["edges"]
+        elif arguments.measure == "edges":
             atoms = scanned(arguments.sources, **_without_edges(reading), index=True)
             columns = {"natoms": joined(atoms.pieces), "neighbors": sizes}
         export = export / "metadata.npz" if export.is_dir() else export
@@ -116,6 +127,8 @@ def _reading(arguments: argparse.Namespace) -> dict[str, Any]:
     reading = {option: getattr(arguments, option) for option in _READING}
     if len(arguments.column or ()) == 1:
         reading["column"] = arguments.column[0]
+    if "," in (arguments.measure or ""):
+        reading["measure"] = arguments.measure.split(",")
     return reading
 
 
@@ -130,13 +143,11 @@ def _sizes(sources: list[str], reading: dict[str, Any], apart: bool) -> tuple[An
     """
     named: dict[str, list[str]] = {}
     for source in sources:
-        name, equals, path = source.partition("=")
-        if not equals or not name.isidentifier() or os.path.exists(source):
-            name, path = "", source
-        named.setdefault(name, []).append(path)
+        name = _name_of(source)
+        named.setdefault(name, []).append(source.removeprefix(f"{name}=") if name else source)
     if "" in named and len(named) > 1:
         raise PlanError(f"Name every source or none: {named[''][0]} needs a NAME= before it.")
-    several = isinstance(reading["column"], list)
+    several = any(isinstance(reading[option], (list, tuple)) for option in ("column", "measure"))
     if several and "" not in named:
         raise PlanError("Several columns name their sizes themselves. Remove each NAME=.")
     sizes: dict[str, Any] = {}
@@ -146,7 +157,7 @@ def _sizes(sources: list[str], reading: dict[str, Any], apart: bool) -> tuple[An
         own_unit = "edges" in named and name != "edges"
         options = _without_edges(reading) if own_unit else reading
         found = [described_sizes(part, **options) for part in (paths if apart else [paths])]
-        parts = [part if several else {name: part} for part, _ in found]
+        parts = [part if isinstance(part, dict) else {name: part} for part, _ in found]
         sizes |= {key: joined([part[key] for part in parts]) for key in parts[0]}
         words += [text for _, text in found]
     return (
@@ -154,6 +165,12 @@ def _sizes(sources: list[str], reading: dict[str, Any], apart: bool) -> tuple[An
         [len(next(iter(part.values()))) for part in parts],
         "; ".join(words),
     )
+
+
+def _name_of(source: str) -> str:
+    """The NAME of a source that is written NAME=FILE, or else nothing."""
+    name, equals, _ = source.partition("=")
+    return name if equals and name.isidentifier() and not os.path.exists(source) else ""
 
 
 def _bound(flag: str, values: list[str]) -> Any:

@@ -81,7 +81,11 @@ def _parser() -> argparse.ArgumentParser:
 
 def _add_reading_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("reading sources").add_argument
-    add("--measure", metavar="UNIT", help="'edges' for neighbour pairs, with --cutoff")
+    add(
+        "--measure",
+        metavar="UNIT",
+        help="'edges' for neighbour pairs or 'atoms,edges' for both, with --cutoff",
+    )
     add("--cutoff", type=float, metavar="DISTANCE", help="below which atoms are neighbours")
     add("--max-neighbors", type=int, metavar="N", help="the most edges that count for one atom")
     add("--column", action="append", metavar="NAME", help="of a table; repeat for several sizes")

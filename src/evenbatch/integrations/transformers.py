@@ -7,6 +7,7 @@ import dataclasses
 import functools
 import itertools
 import json
+import logging
 import math
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -36,6 +37,12 @@ check_version("transformers", transformers)
 __all__ = ["EvenBatchTrainer", "PackedCollator", "check_packing"]
 
 _STATE_FILE = "evenbatch.json"
+_OVERRIDDEN = (
+    "per_device_train_batch_size",
+    "group_by_length",
+    "train_sampling_strategy",
+    "dataloader_drop_last",
+)
 _KEPT = (
     "collate_fn",
     "num_workers",
@@ -81,6 +88,7 @@ class EvenBatchTrainer(Trainer):
         self._restart: Restart | None = None
         self._pass: tuple[Any, Iterator[tuple[int, BatchInfo]]] | None = None
         self._steps_done = 0  # in the epoch under way
+        self._samples_done = 0  # by this rank, in this call of train
         self._step_weights: collections.deque[float] = collections.deque()
         self.add_callback(_SavePosition(self._stored_position))  # type: ignore[no-untyped-call,unused-ignore]
 
@@ -123,7 +131,25 @@ class EvenBatchTrainer(Trainer):
             folder = get_last_checkpoint(self.args.output_dir)  # type: ignore[no-untyped-call,unused-ignore]
         self._restart = self._restart_from(Path(folder)) if folder else None
         self._unit = self._pass = None
+        self._samples_done = 0
+        self._report_overridden()
         return super().train(resume_from_checkpoint, *args, **kwargs)
+
+    def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
+        # The Trainer would estimate this from per_device_train_batch_size.
+        if "train_samples_per_second" in logs and logs.get("train_runtime"):
+            samples = self._over_replicas(self._samples_done)
+            logs["train_samples_per_second"] = round(samples / logs["train_runtime"], 3)
+        super().log(logs, *args, **kwargs)
+
+    def _report_overridden(self) -> None:
+        fields = [field for field in dataclasses.fields(self.args) if field.name in _OVERRIDDEN]
+        given = [f.name for f in fields if getattr(self.args, f.name) != f.default]
+        if given and self.is_world_process_zero():
+            logging.getLogger("evenbatch").warning(
+                f"evenbatch: batching makes the training batches, so {' and '.join(given)} "
+                "has no effect on them"
+            )
 
     def get_train_dataloader(self) -> Any:
         # The Trainer's own loader has the dataset and collator with unused columns removed.
@@ -193,6 +219,7 @@ class EvenBatchTrainer(Trainer):
                 self._in_shape(batch, info.shape) if isinstance(info.shape, tuple) else batch
             )
             infos.append(info)
+            self._samples_done += 0 if info.filler else len(info.indices)
             if info.ends_step:
                 self._steps_done = info.step + 1
                 break

@@ -186,7 +186,7 @@ class Plan:
         >>> Plan([6, 6, 6, 6], global_batch_size=4, max_total=12).batches_per_step().tolist()
         [2]
         """
-        return self._view.turns(epoch, 0, self.num_steps).copy()
+        return self._view.turns(whole("epoch", epoch, 0), 0, self.num_steps).copy()
 
     def loss_weights(
         self,

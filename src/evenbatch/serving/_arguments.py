@@ -12,6 +12,7 @@ import numpy as np
 from ..calibration import Calibration, calibrated_arguments
 from ..planning import Chunks
 from ..sizes import (
+    COUNTED_EDGES,
     NoSizes,
     chunk_sizes,
     described_sizes,
@@ -19,6 +20,7 @@ from ..sizes import (
     is_concatenation,
     is_sizes,
     measure_for,
+    measure_for_caps,
     random_state_kept,
 )
 from ..support import PlanError
@@ -57,6 +59,8 @@ def plan_arguments(
         sizes, options = calibrated_arguments(calibration, sizes, options, ranks)
     elif source and isinstance(sizes, dict) and set(sizes) == {"nodes", "edges"}:
         options |= _on_nodes(options)
+    elif source and isinstance(sizes, dict) and set(sizes) == {"atoms", "edges"}:
+        options |= _on_atoms(options) if COUNTED_EDGES in source else {}
     return Arguments(sizes, options, source)
 
 
@@ -67,6 +71,7 @@ def _with_sizes(given: Any, measure: Any, options: dict[str, Any]) -> Arguments:
     reading = {name: value for name, value in reading.items() if value is not None}
     if _is_path(given) or (_is_list_of_paths(given) and not callable(measure)):
         _refuse_others(reading, _FOR_FILES, "files")
+        measure = measure_for_caps(measure, reading.get("cutoff"), options.get("max_total"))
         sizes, source = described_sizes(given, measure=measure, **reading)
         return Arguments(sizes, options, source)
     if measure is None and is_sizes(given) and "column" not in reading:
@@ -122,3 +127,10 @@ def _on_nodes(options: dict[str, Any]) -> dict[str, Any]:
     if isinstance(cap, numbers.Real):
         return {"max_total": {"nodes": cap}}
     return {"cost": "nodes"} if cap is None and options.get("cost") is None else {}
+
+
+def _on_atoms(options: dict[str, Any]) -> dict[str, Any]:
+    """Where evenbatch counted both, a plain cap is on atoms, and the work is in the edges."""
+    cap, cost = options.get("max_total"), options.get("cost")
+    caps = {"max_total": {"atoms": cap}} if isinstance(cap, numbers.Real) else {}
+    return caps | {"cost": "edges" if cost is None else cost}

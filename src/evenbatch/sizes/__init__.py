@@ -2,11 +2,12 @@
 
 from ._dataset import check_sizes, described_sizes_of, sizes_of
 from ._export import export_fairchem
+from ._format import COUNTED_EDGES, measure_for_caps
 from ._measure import SPOTS
 from ._notes import describe
 from ._protocols import NoSizes, chunk_sizes, is_concatenation, is_sizes
 from ._random_state import random_state_kept
-from ._read import columns_in, described_sizes, joined, read_sizes, scanned, shown
+from ._read import columns_in, described_sizes, joined, read_sizes, scanned, shown, unpaired
 from ._recognising import TEXT, measure_for, seen_sizes, usual_size
 from ._registry import register_format
 from ._sources import ORDERS
@@ -14,6 +15,7 @@ from ._text import lines as text_lines
 from ._workers import counting
 
 __all__ = [
+    "COUNTED_EDGES",
     "ORDERS",
     "SPOTS",
     "TEXT",
@@ -30,6 +32,7 @@ __all__ = [
     "is_sizes",
     "joined",
     "measure_for",
+    "measure_for_caps",
     "random_state_kept",
     "read_sizes",
     "register_format",
@@ -38,5 +41,6 @@ __all__ = [
     "shown",
     "sizes_of",
     "text_lines",
+    "unpaired",
     "usual_size",
 ]

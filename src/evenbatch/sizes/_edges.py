@@ -9,7 +9,10 @@ from ._format import Query, Structure
 
 
 def count_edges(structures: Iterable[Structure], query: Query) -> Iterator[int]:
-    """Directed pairs closer than the cutoff in each structure, periodic images included."""
+    """Directed pairs closer than the cutoff in each structure, periodic images included.
+
+    With `query.with_atoms`, the structure's atoms come before each count.
+    """
     vesin = need("vesin", "measure='edges'", "edges")
     # The scan's processes fill the cores already. Half a list is half the work.
     finder = vesin.NeighborList(cutoff=query.cutoff, full_list=False, n_threads=1)
@@ -19,6 +22,8 @@ def count_edges(structures: Iterable[Structure], query: Query) -> Iterator[int]:
         periodic = np.broadcast_to(np.asarray(structure.pbc, bool).ravel(), 3)
         if not (np.isfinite(positions).all() and np.isfinite(cell).all()):
             raise ValueError("a position or the cell is not finite")
+        if query.with_atoms:
+            yield len(positions)
         if not len(positions):
             yield 0
             continue

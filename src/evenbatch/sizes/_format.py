@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import numbers
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -16,6 +16,8 @@ Span = tuple[int, int] | None
 """A part of a file, in records or bytes as its format likes. None is the whole."""
 
 MAX_SPANS = 256
+ATOMS_AND_EDGES = ("atoms", "edges")
+COUNTED_EDGES = "atoms, and edges"  # how a note's unit begins where both were counted
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,11 +30,21 @@ class Query:
     column: str | None = None
     table: tuple[str, ...] | None = None
     truth_table: str | None = None
+    with_atoms: bool = False  # each structure gives two entries: its atoms, then its edges
+
+    def as_data(self) -> dict[str, Any]:
+        """Without an unused `with_atoms`, so that indexes from before it are still found."""
+        data = dataclasses.asdict(self)
+        return data if self.with_atoms else {k: v for k, v in data.items() if k != "with_atoms"}
 
     @classmethod
     def checked(
         cls, measure: Any, cutoff: Any, max_neighbors: Any, column: Any, table: Any, truth: Any
     ) -> "Query":
+        both = isinstance(measure, (list, tuple))
+        if both and sorted(map(str, measure)) != list(ATOMS_AND_EDGES):
+            raise PlanError(f"A list for measure must be ['atoms', 'edges'], not {measure!r:.60}.")
+        measure = "edges" if both else measure
         if measure == "edges":
             if isinstance(cutoff, bool) or not isinstance(cutoff, numbers.Real):
                 raise PlanError("measure='edges' needs a cutoff, such as cutoff=5.0.")
@@ -44,7 +56,13 @@ class Query:
         if max_neighbors is not None:
             max_neighbors = whole("max_neighbors", max_neighbors, 1)
         tables = (table,) if isinstance(table, str) else tuple(table or ()) or None
-        return cls(measure == "edges", cutoff, max_neighbors, column, tables, truth)
+        return cls(measure == "edges", cutoff, max_neighbors, column, tables, truth, both)
+
+
+def measure_for_caps(measure: Any, cutoff: Any, caps: Any) -> Any:
+    """A cutoff beside named caps asks for atoms and edges, unless the user named a measure."""
+    named = isinstance(caps, Mapping) and bool(caps) and set(caps) <= set(ATOMS_AND_EDGES)
+    return ATOMS_AND_EDGES if measure is None and cutoff is not None and named else measure
 
 
 class Note(NamedTuple):

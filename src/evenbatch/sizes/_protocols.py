@@ -16,7 +16,8 @@ import numpy as np
 from ..planning import PLAIN, Ints, as_column, as_columns
 from ..support import PlanError
 from ._columns import NoColumn
-from ._format import Note
+from ._format import ATOMS_AND_EDGES, COUNTED_EDGES, Note
+from ._read import read_sizes
 from ._recognising import edges_of, is_sparse
 from .formats._arrow import column_sizes
 from .formats._graphnet import pulses_in_chunks, pulses_in_database
@@ -88,6 +89,9 @@ def stored_sizes(
     ):
         notes.append(Note(unit="pulses"))
         return _at(_answer(dataset, "(pulses)", _pulses(dataset), len(dataset)), indices)
+    if (found := _of_atomistic_libraries(dataset, wanted)) is not None:
+        notes.append(Note(unit=COUNTED_EDGES if len(found) > 1 else "atoms"))
+        return found
     notes.append(Note(unit="atoms"))
     if has(dataset, "get_metadata"):
         return fairchem_atoms(dataset, wanted)
@@ -105,6 +109,26 @@ def stored_sizes(
     forwarded = any(hasattr(dataset, name) for name in _METHODS)
     reason = ", but for those of a dataset that it wraps, which may be in another order"
     raise NoSizes(dataset, reason * forwarded)
+
+
+def _of_atomistic_libraries(dataset: Any, wanted: Ints) -> Columns | None:
+    """ASE's structures, and MACE's and NequIP's datasets."""
+    first = dataset[0] if isinstance(dataset, (list, tuple)) and dataset else None
+    if is_a(first, "ase", "Atoms"):
+        return as_columns([len(dataset[index]) for index in wanted.tolist()])
+    if is_a(first, "mace.data", "AtomicData"):
+        graphs = [dataset[index] for index in wanted.tolist()]
+        atoms, edges = [len(g.positions) for g in graphs], [g.edge_index.shape[1] for g in graphs]
+        return as_columns({"atoms": atoms, "edges": edges})
+    if is_a(dataset, "mace.data", "HDF5Dataset"):
+        sizes = read_sizes(dataset.file_path, ATOMS_AND_EDGES, dataset.r_max, index=True)
+        return _at(_answer(dataset, "(its file)", sizes, len(dataset)), wanted)
+    if is_a(dataset, "nequip.data.dataset", "AtomicDataset"):
+        stored = has(dataset, "get_metadata") and dataset.get_metadata("num_atoms_per_entry")
+        if stored is False or stored is None:
+            return _answer(dataset, "num_atoms", dataset.num_atoms(wanted.tolist()), len(wanted))
+        return _at(_answer(dataset, "get_metadata", stored, len(dataset)), wanted)
+    return None
 
 
 def is_concatenation(dataset: Any) -> bool:

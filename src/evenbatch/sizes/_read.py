@@ -15,7 +15,7 @@ from ..support import PlanError, verify, writing
 from ..support import stored as _stored
 from . import _index, _registry, _workers
 from ._digest import identity
-from ._format import Format, Query
+from ._format import ATOMS_AND_EDGES, Format, Query
 from ._notes import describe, warn_of_doubts
 from ._scan import Scan, Scanned, notes_in
 from ._sources import items_in, names_in
@@ -26,7 +26,7 @@ Source = str | os.PathLike[str]
 
 def read_sizes(
     source: Source | Sequence[Source],
-    measure: str | None = None,
+    measure: str | Sequence[str] | None = None,
     cutoff: float | None = None,
     *,
     max_neighbors: int | None = None,
@@ -41,13 +41,14 @@ def read_sizes(
 ) -> Any:
     """One size a sample, in the order in which the format's own dataset class indexes them.
 
-    The result is an int64 array, or for several columns a dict of them by name.
+    The result is an int64 array, or for several columns or measures a dict of them by name.
     Files are only read. Whatever an index holds for files that have not changed is taken from
     there, and if it holds everything, the result is a read-only map of it.
 
     Args:
         source: a file, a folder, a glob, a list of those, or an index.
-        measure: "edges" counts directed neighbour pairs. By default, the format's own unit.
+        measure: "edges" counts directed neighbour pairs in the stored geometry, and `["atoms",
+            "edges"]` gives both in one pass. By default, the format's own unit.
         cutoff: with "edges", the distance below which atoms are neighbours.
         max_neighbors: with "edges", the most that count for one atom.
         column: of a table, or a list of several. By default, one with a known name.
@@ -78,8 +79,15 @@ def described_sizes(source: Any, dtype: Any = None, **options: Any) -> tuple[Any
     words = describe(
         shown(source), [note for found in scans.values() for note in found.notes.values()]
     )
+    if (found := next(iter(scans.values()))).paired:
+        return unpaired(joined(found.pieces, dtype)), words
     several = not (options.get("column") is None or isinstance(options["column"], str))
     return sizes if several else next(iter(sizes.values())), words
+
+
+def unpaired(sizes: Ints) -> dict[str, Ints]:
+    verify(sizes)
+    return {name: sizes[first::2].copy() for first, name in enumerate(ATOMS_AND_EDGES)}
 
 
 def columns_in(column: Any, index: Any = None) -> list[Any]:
@@ -150,20 +158,24 @@ def _scanned(source: Any, options: dict[str, Any]) -> Scanned:
             notes = {
                 name: note for index in opened for name, note in notes_in(index.content).items()
             }
-            return Scanned([index.arrays[PLAIN] for index in opened], paths[0], 0, notes)
+            paired = {bool(index.content["query"].get("with_atoms")) for index in opened}
+            if len(paired) > 1:
+                raise PlanError("Only some of the indexes hold atoms and edges. Make them alike.")
+            pieces = [index.arrays[PLAIN] for index in opened]
+            return Scanned(pieces, paths[0], 0, notes, paired.pop())
     items = items_in(names, get("format"), get("order"))
     for form, path in {item.format: item.path for item in items}.items():
-        _check_fits(path, form, query, get("measure"))
+        _check_fits(path, form, query, "edges" if query.edges else get("measure"))
     scan, target = Scan(paths, items, query, get("format")), get("index") or None
     in_full, newest = not get("lazily"), bool(get("renew"))
     if target in (None, True) and (found := scan.current_index(in_full, newest)):
-        return found
+        return found._replace(paired=query.with_atoms)
     if target is True:
         target = scan.default_index()
     elif target is not None:
         target = Path(target)
         writing.check_replaceable(target, "index", _index.is_index)
-    return scan.run(target, workers, get("ray"))
+    return scan.run(target, workers, get("ray"))._replace(paired=query.with_atoms)
 
 
 def _is_index(path: Path) -> bool:
@@ -175,7 +187,7 @@ def _open_index(path: Path, query: Query, in_full: bool) -> _stored.Stored:
     index = _index.read(path, in_full)
     content = index.content
     stored = content["query"]
-    if query != Query() and _index.name_of(stored) != _index.name_of(vars(query)):
+    if query != Query() and _index.name_of(stored) != _index.name_of(query.as_data()):
         raise PlanError(f"{path} was made for {stored}. Read the data itself for anything else.")
     for name, form, then, _ in content["files"]:
         file = Path(name)

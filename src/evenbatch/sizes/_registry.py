@@ -22,6 +22,7 @@ from .formats._json import Json
 from .formats._lmdb import AlreadyOpen
 from .formats._mace import MaceHdf5
 from .formats._metatrain import MetatrainMemmap, MetatrainZip
+from .formats._nequip import NequipLmdb
 from .formats._numpy import FairchemMetadata, Npy, Npz
 from .formats._ocp import OcpLmdb
 from .formats._qm9 import Qm9Xyz
@@ -30,7 +31,8 @@ from .formats._xyz import Xyz
 _COMPRESSED = (".gz", ".bz2", ".xz")
 # Where a suffix is shared, the first format that claims the content has it.
 _FORMATS: list[Format] = [
-    *(Qm9Xyz(), Xyz(), AseDatabase(), AseTrajectory(), AseLmdb(), OcpLmdb(), MaceHdf5()),
+    *(Qm9Xyz(), Xyz(), AseDatabase(), AseTrajectory(), AseLmdb(), NequipLmdb()),
+    *(OcpLmdb(), MaceHdf5()),
     *(MetatrainZip(), MetatrainMemmap(), GraphnetSqlite(), GraphnetParquet(), Fasta()),
     *(Npy(), FairchemMetadata(), Npz(), Parquet(), Arrow(), Json(), Csv()),
 ]

@@ -1,6 +1,5 @@
 """Read the sizes of files, taking from indexes whatever has not changed."""
 
-import dataclasses
 import functools
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,7 +12,7 @@ from ..support import PlanError
 from . import _index, _workers
 from ._digest import identity, let_settle
 from ._edges import count_edges
-from ._format import Note, Query, Reading, Span
+from ._format import COUNTED_EDGES, Note, Query, Reading, Span
 from ._registry import explained
 from ._sources import Item
 
@@ -23,13 +22,14 @@ _WORTH_WORKERS = 8 << 20  # bytes
 class Scanned(NamedTuple):
     """The sizes in pieces, the index that holds them if any does, and how many files were read.
 
-    `notes` say how each file was read.
+    `notes` say how each file was read. If `paired`, atoms and edges take turns in the pieces.
     """
 
     pieces: list[Ints]
     stored: Path | None
     read: int
     notes: dict[str, Note]
+    paired: bool = False
 
 
 class Scan:
@@ -42,7 +42,7 @@ class Scan:
         self._query = query
         self._source = {"paths": [str(path.absolute()) for path in paths], "format": format_name}
         self._folders = _index.folders_for(self._items[0].path)
-        self._prefix = _index.name_of(dataclasses.asdict(query))
+        self._prefix = _index.name_of(query.as_data())
         self._name = f"{self._prefix}-{_index.name_of([str(p.resolve()) for p in paths])}"
 
     def default_index(self) -> Path:
@@ -86,7 +86,7 @@ class Scan:
             if target:
                 files = [[*key, sum(len(piece) for piece, _ in known[tuple(key)])] for key in keys]
                 content: dict[str, Any] = {
-                    "query": dataclasses.asdict(self._query),
+                    "query": self._query.as_data(),
                     "files": files,
                     **self._source,
                 }
@@ -192,12 +192,12 @@ def _read_part(item: Item, query: Query, span: Span) -> Reading:
         except PlanError:
             raise
         except (ValueError, RuntimeError, OSError, KeyError) as error:
+            record = first + len(counts) // (1 + query.with_atoms)
             raise PlanError(
-                f"{path}, record {first + len(counts):,}: its edges cannot be counted: {error}. "
+                f"{path}, record {record:,}: its edges cannot be counted: {error}. "
                 "Correct or remove that structure."
             ) from error
         # Whatever makes the count of structures doubtful holds for their edges too.
         doubts = form.doubts(path, span)
-        return Reading(
-            as_column(counts, f"{path}"), Note(None, f"edges under {query.cutoff:g}", doubts)
-        )
+        unit = f"{COUNTED_EDGES if query.with_atoms else 'edges'} under {query.cutoff:g}"
+        return Reading(as_column(counts, f"{path}"), Note(None, unit, doubts))

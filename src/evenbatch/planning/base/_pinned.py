@@ -155,6 +155,8 @@ WIDTH_CANDIDATES = 2560
 """The most lengths among which widths are chosen."""
 SLOT_GROWTH = 1.03
 """A budget has this many times the samples of its mean batch, and one more."""
+FEWEST_SLOTS = 0.75
+"""The share of those that it may be cut to, to leave room beside the largest graph."""
 
 # The witness of a stored state
 

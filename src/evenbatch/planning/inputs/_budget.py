@@ -14,7 +14,7 @@ from ..base import Ints, pinned
 from ._options import Options, bound_words
 
 NODES = ("atoms", "nodes")
-_WITHIN_ANOTHER = "labels"  # counts some of the tokens, and takes no room of its own
+WITHIN_ANOTHER = "labels"  # counts some of the tokens, and takes no room of its own
 
 
 class Budget(NamedTuple):
@@ -47,12 +47,15 @@ def budget_for(names: tuple[str, ...], sizes: Ints, counts: Ints, options: Optio
     typical = min(cap / means[name] if means[name] else math.inf for name, cap in caps.items())
     typical = min(typical, limit or math.inf, int(np.ceil(counts).sum()))
     most = limit or max(math.ceil(typical * pinned.SLOT_GROWTH) + 1, options.least_samples)
+    if nodes in caps and not limit:  # a few slots fewer are better than a refusal
+        room = caps[nodes] - max(largest[nodes], 2)
+        most = room if pinned.FEWEST_SLOTS * most <= room < most else most
     slots = most + (nodes is not None)
-    spare = slots - typical
+    spare = max(slots - typical, 1)
     if nodes in caps and means[nodes]:
         typical = min(typical, (caps[nodes] - spare) / means[nodes])
     for name in names:
-        if name not in caps and name != _WITHIN_ANOTHER:
+        if name not in caps and name != WITHIN_ANOTHER:
             derived, least = typical * means[name], max(largest[name], 1)
             if name == nodes:
                 derived, least = derived + spare, least + slots - 1

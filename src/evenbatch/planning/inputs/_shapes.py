@@ -7,7 +7,7 @@ import numpy as np
 
 from ...support import PlanError
 from ..base import BLOCK, Ints, offsets_of
-from ._budget import Budget, budget_for
+from ._budget import WITHIN_ANOTHER, Budget, budget_for
 from ._columns import as_columns
 from ._options import PLAIN
 from ._widths import Lengths, rows_of, widths_for
@@ -40,6 +40,7 @@ class Shapes:
             counts = expected_counts(problem)
             self.budget = budget_for(self._names, problem.lengths, counts, options)
 
+    # not pinned: it only reports the shapes
     def listed(self) -> list[Shape]:
         if self.budget is None:
             return list(zip(self.rows.tolist(), self.widths.tolist(), strict=True))
@@ -51,6 +52,7 @@ class Shapes:
         result: Ints = np.searchsorted(self.widths, lengths).clip(max=len(self.widths) - 1)
         return result
 
+    # not pinned: it only reports a shape
     def of(self, sizes: Any) -> Shape:
         """See `Plan.shape_of`."""
         given = as_columns(sizes)
@@ -79,7 +81,7 @@ class Shapes:
 
 def length_row(problem: "Problem") -> int:
     names = problem.samples.names
-    lengths = list(problem.options.max_total or names)
+    lengths = list(problem.options.max_total or [n for n in names if n != WITHIN_ANOTHER] or names)
     if len(lengths) > 1:
         raise PlanError(
             f"A padded shape has one width, but there are the lengths {lengths}. Plan on one of "
@@ -110,6 +112,7 @@ def expected_counts(problem: "Problem") -> Ints:
             drawable += int(np.count_nonzero(each))
         shares += own / max(np.cumsum(own)[-1], 1) * (1 if sources is None else weights[source])
     if not drawable:
-        return problem.counts  # the draws are refused later, with the reason
+        # not pinned: the draws are refused later, with the reason
+        return problem.counts
     counts: Ints = shares / np.cumsum(shares)[-1] * (problem.options.num_samples or drawable)
     return counts

@@ -92,7 +92,7 @@ class Cutter:
         if not kernels.cut_padded(
             held, load.ravel(), self._limits, offsets_of(counts), tops, ranks, turns
         ):
-            return None
+            return None  # not pinned: no recorded epoch misses the floor
         runs = Batches(order, offsets_of(held[: int(turns.sum()) * ranks]))
         # Give the runs to the ranks by cost, and turn the ranks. Empty places stay last.
         cost = self._bounds.total.of(runs, load[:, -1])

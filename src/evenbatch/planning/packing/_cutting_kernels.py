@@ -246,6 +246,7 @@ def cut_sums(
                 if enough <= batches:
                     # New batches start with the last items, which are the smallest.
                     spare = len(owner)
+                    # not pinned: no case is known where an even spread fails with batches to spare
                     for batch in range(enough, batches):
                         spare -= 1
                         while totals[owner[queue[spare]] * dims + dims - 2] == 1:
@@ -316,6 +317,7 @@ def cut_padded(
             high = max(high, load[item * dims + dims - 1] * items)
         count = (cut_runs(load, limits, tops, mine, 0, high, 1) + ranks - 1) // ranks
         batches = min(count * ranks, items // least)
+        # not pinned: no recorded epoch misses the floor
         if cut_runs(load, limits, tops, mine, batches, high, least) < 0:
             return False
         low = (total - 1) // batches

@@ -17,10 +17,12 @@ from ..base import (
     hashed,
     join,
     offsets_of,
+    union,
 )
 from ..inputs import BatchTotals, Problem, ProblemBounds
 from ..packing import Cut, Cutter
 from ._counted import CountedEpoch
+from ._counts import step_counts
 from ._schedule import Epoch, NotFound, Schedule
 
 
@@ -32,18 +34,8 @@ class CutSchedule:
         self._problem, self._uncut = problem, uncut
         self._cutter = Cutter(bounds, options.least_samples)
         self.steps, self.missing = uncut.steps, uncut.missing
-        # Any samples fit this many to a batch, so a step never needs more than `batches`.
-        surely = int((bounds.caps // np.maximum(bounds.load[problem.counts > 0], 1)).min())
-        batches = ceil_div(ceil_div(options.step_samples, surely), options.num_replicas)
-        samples = batches * options.step_batches * options.least_samples
-        if options.remainder == "error" and samples > min(
-            options.step_samples, len(problem.samples)
-        ):
-            raise PlanError(
-                f"A step of large samples could need {batches} batches on each rank, and have too "
-                "few samples for them all. Pass remainder='fill' (filler batches of weight 0), or "
-                "raise max_total."
-            )
+        if options.remainder == "error":
+            _refuse_possible_fillers(bounds)  # not pinned: it only refuses
         try:
             self._first = self._checked(0)
         except NotFound:
@@ -63,6 +55,7 @@ class CutSchedule:
             )
             return self._first
 
+    # not pinned: a view asks its epoch, which has the step at hand
     def filler(self, epoch: int, step: int) -> Ints:
         return self.epoch(epoch).filler(step)
 
@@ -142,6 +135,7 @@ class CutEpoch:
         found = Cut(Batches(steps.members[positions], offsets), cut.turns)
         self._warn_of_fillers(found, steps.counts)
         if len(self._turns) * options.step_samples > KEPT_SAMPLES:
+            # not pinned: it only frees memory
             self._blocks = {}
         self._blocks[first] = found
         return found
@@ -157,6 +151,22 @@ class CutEpoch:
                 "needs, so they get fillers, which repeat real data. Multiply the loss by "
                 "loss_weights(), where they weigh 0.",
                 stacklevel=2,
+            )
+
+
+def _refuse_possible_fillers(bounds: ProblemBounds) -> None:
+    problem, options = bounds.problem, bounds.problem.options
+    # Any samples fit this many to a batch.
+    surely = int((bounds.caps // np.maximum(bounds.load[problem.counts > 0], 1)).min())
+    for samples in union(
+        step_counts(options.num_samples or int(problem.counts.sum()), options)
+    ).tolist():
+        turns = ceil_div(ceil_div(samples, surely), options.num_replicas)
+        if turns * options.num_replicas * options.least_samples > samples:
+            raise PlanError(
+                f"A step of {samples} large samples could need {turns} batches on each rank, and "
+                "have too few samples for them all. Pass remainder='fill' (filler batches of "
+                "weight 0), or raise max_total."
             )
 
 

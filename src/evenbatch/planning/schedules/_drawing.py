@@ -142,23 +142,6 @@ class Draws:
         result: Ints = by_part[0, by_part[1] > 0]
         return result
 
-    def classes(self, epochs: int) -> list[Ints]:
-        """For each part of `of`, the classes that the first epochs draw: a row an epoch."""
-        counts = self._first_counts(epochs)
-        source = owners_of(counts.ravel()) % len(self.sources)
-        nth = ranges((np.cumsum(counts, axis=0) - counts).ravel(), counts.ravel())
-        lap, nth = np.divmod(nth, self._sizes[source])
-        table = self._classes_at(source, lap, self._place(source, nth)).reshape(epochs, self.count)
-        parts = np.split(table, offsets_of(counts[0])[self._parts[1:-1]], axis=1)
-        return [part for part in parts if part.size]
-
-    def _first_counts(self, epochs: int) -> Ints:
-        """Each source's draws in the first epochs: a row an epoch."""
-        digits = arange(epochs.bit_length())
-        mirrored = (arange(epochs)[:, None] >> digits & 1) @ (_ONE >> (digits + 1))
-        counts: Ints = np.diff(self._whole + (self._fraction + mirrored[:, None]) // _ONE)
-        return counts
-
     def _counts(self, epoch: int) -> tuple[Ints, Ints]:
         """Each source's draws before this epoch, and in it."""
         before = self._drawn_before(epoch)

@@ -6,7 +6,7 @@ import functools
 import numpy as np
 
 from ...support import PlanError
-from ..base import Ints, derive, hashed, narrow, offsets_of, permuted, pinned
+from ..base import Ints, derive, hashed, narrow, offsets_of, owners_of, permuted, pinned, ranges
 from ..inputs import Problem
 from ._drawing import LAP_BITS, Draws
 
@@ -43,6 +43,16 @@ class FreshDraws(Draws):
         """The fewest and the most draws that each part gets in an epoch."""
         whole, fraction = np.diff(self._whole[self._parts]), np.diff(self._fraction[self._parts])
         return whole - (fraction < 0), whole + (fraction > 0)
+
+    def classes(self, epochs: int) -> list[Ints]:
+        """For each part of `of`, the classes that the first epochs draw: a row an epoch."""
+        counts = self._first_counts(epochs)
+        source = owners_of(counts.ravel()) % len(self.sources)
+        nth = ranges((np.cumsum(counts, axis=0) - counts).ravel(), counts.ravel())
+        lap, nth = np.divmod(nth, self._sizes[source])
+        table = self._classes_at(source, lap, self._place(source, nth)).reshape(epochs, self.count)
+        parts = np.split(table, offsets_of(counts[0])[self._parts[1:-1]], axis=1)
+        return [part for part in parts if part.size]
 
     def spread(self, values: Ints) -> Ints:
         """For each part of `of`, about the most by which two epochs' sums of `values` differ.
@@ -106,6 +116,7 @@ class FreshDraws(Draws):
         return before, counts[0]
 
     def _first_counts(self, epochs: int) -> Ints:
+        """Each source's draws in the first epochs: a row an epoch."""
         blocks = range(-(-epochs >> pinned.FRESH_LEVELS))
         counts = np.concatenate([self._of_block(block)[1] for block in blocks])
         for level in reversed(range(pinned.FRESH_LEVELS)):

@@ -15,7 +15,8 @@ def loosened_schedule(problem: Problem, steps: int | None) -> Schedule:
         raise NotFound
     try:
         schedule = CappedSchedule(loose, steps)
-    except PlanError:  # only the true lengths can prove a refusal
+    # not pinned: only the true lengths can prove a refusal
+    except PlanError:
         raise NotFound from None
     if schedule.missing or schedule.drops:
         raise NotFound

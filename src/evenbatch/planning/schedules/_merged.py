@@ -7,8 +7,9 @@ largest member, so the cap holds, at the price of about 0.04% more steps.
 import numpy as np
 
 from ...support import PlanError
-from ..base import BLOCK, Batches, Ints, ceil_div, helper, kernel, pinned
+from ..base import BLOCK, Batches, Ints, ceil_div, pinned
 from ..inputs import BatchTotals, Problem, ProblemBounds
+from . import _merged_kernels as kernels
 from ._capped import CappedSchedule, filler_for
 from ._schedule import Epoch, NotFound
 
@@ -74,7 +75,9 @@ def merged_schedule(problem: Problem, steps: int | None = None) -> MergedSchedul
     frequent = ceil_div(len(samples), pinned.FREQUENT_CLASS)
     bits = pinned.MERGED_SIZE_BITS - (len(samples) < pinned.MERGED_SAMPLES)
     limits = np.array([bits, pinned.MERGED_COST_BITS, pinned.FEW_IN_A_BATCH])
-    _mark_merged(opens, sizes, problem.cost, samples.counts, limits.astype(np.int64), frequent, cap)
+    kernels.mark_merged(
+        opens, sizes, problem.cost, samples.counts, limits.astype(np.int64), frequent, cap
+    )
     firsts = np.flatnonzero(opens)
     if 3 * len(firsts) > 2 * classes:
         raise NotFound
@@ -82,23 +85,3 @@ def merged_schedule(problem: Problem, steps: int | None = None) -> MergedSchedul
         return MergedSchedule(problem, problem.merged(firsts))
     except PlanError:  # not pinned: only the true sizes can prove a refusal
         raise NotFound from None
-
-
-@helper
-def _agree(first: int, second: int, bits: int) -> bool:
-    """Whether two numbers have the same `bits` leading binary digits, in the same places."""
-    gap = (first ^ second) << bits  # which must have no more digits than `first`
-    return gap <= first or gap ^ first < first
-
-
-@kernel
-def _mark_merged(
-    opens: Ints, sizes: Ints, cost: Ints, counts: Ints, limits: Ints, frequent: int, cap: int
-) -> None:
-    """Clear `opens` at the classes that can be merged with the one before."""
-    size_bits, cost_bits, few, held = limits[0], limits[1], limits[2], -1
-    for c in range(len(opens)):
-        before, held = held, few if max(sizes[c], 1) * few <= cap else cap // max(sizes[c], 1)
-        if before == held and max(counts[c - 1], counts[c]) < frequent:
-            alike = _agree(sizes[c - 1], sizes[c], size_bits)
-            opens[c] = 0 if alike and _agree(cost[c - 1], cost[c], cost_bits) else 1

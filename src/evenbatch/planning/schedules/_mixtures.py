@@ -14,6 +14,7 @@ from ...support import PlanError
 from ..base import Ints, derive, stable_order
 from ..inputs import Problem, ProblemBounds
 from ._drawing import Draws
+from ._fresh_draws import FreshDraws
 from ._parts import Part, PartsSchedule, filler_at
 from ._schedule import PartPlanner
 from ._step_count import checked_steps, estimated_steps, in_steps
@@ -33,8 +34,8 @@ class DrawnSchedule:
             and (self._draws.varies or options.in_memory)
         ):
             fewest, steps = steps, estimated_steps(plan, problem, self._draws, drawn, steps)
-            if options.algorithm > 1 and self._draws.varies:
-                steps = checked_steps(plan, problem, self._draws, steps, fewest)
+            if isinstance(draws, FreshDraws) and draws.varies:
+                steps = checked_steps(plan, problem, draws, steps, fewest)
             if steps != fewest:
                 parts = [self._part(0, n, samples, steps[n]) for n, samples in enumerate(drawn)]
         self._first = PartsSchedule(problem, parts, 0)

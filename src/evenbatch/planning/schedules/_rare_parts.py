@@ -47,6 +47,7 @@ class RarePartsSchedule:
     def _later(self, number: int) -> PartsSchedule:
         try:
             epoch = self._laid_out(number)
+        # not pinned: no input is known whose draws do not fit
         except PlanError:
             warnings.warn(
                 f"The draws of epoch {number} do not fit the plan's steps, so they are exchanged "

@@ -113,7 +113,7 @@ def _steps_for(batches: int, options: Options, trials: list[Problem]) -> int:
 
 
 def checked_steps(
-    plan: PartPlanner, problem: Problem, draws: Draws, estimate: list[int], fewest: list[int]
+    plan: PartPlanner, problem: Problem, draws: FreshDraws, estimate: list[int], fewest: list[int]
 ) -> list[int]:
     """The estimate if the hardest of many epochs fit it, or else the nearest count that they do."""
     epochs = min(
@@ -159,11 +159,13 @@ def _nearest_count(plan: PartPlanner, trials: list[Problem], estimate: int, fewe
     for steps in itertools.chain(counts, lower):
         try:
             missing = {in_steps(plan, trial, steps).missing for trial in trials}
+        # not pinned: no small case is known to need another count
         except PlanError as error:
             reason = str(error).partition(". ")[0]
         else:
             if len(missing) == 1 or options.remainder != "uneven":
                 return steps
+    # not pinned: it is part of the refusal
     advice = f"Lower {options.floor_words()}" if options.has_floor else "Pass remainder='fill'"
     raise PlanError(
         f"Epochs draw different samples, and no number of steps was found that suits them all "

@@ -49,6 +49,7 @@ def packed_in_a_run(
     if not kernels.run(
         samples, classes, tables, ends, reader_ends, lengths, bounds.caps[0], offsets, cost, groups
     ):
+        # not pinned: the slower packing takes over, which is pinned
         return None
     return Batches(samples, offsets), cost[:-1], groups[:-1]
 

@@ -5,8 +5,6 @@ leave goes to the longest samples, which would pad the most. Readers take the po
 after another. With one chunk in memory, two readers that meet in it share its batches.
 """
 
-import functools
-
 import numpy as np
 
 from ...base import (
@@ -79,11 +77,8 @@ class ShortBatchSchedule:
     def epoch(self, number: int) -> ListedEpoch:
         return (self._laid_out(number) if number else None) or self._first
 
+    # not pinned: every place has a batch
     def filler(self, epoch: int, step: int) -> Ints:
-        return self._filler
-
-    @functools.cached_property
-    def _filler(self) -> Ints:
         return counted_filler(self._problem)
 
     def _room_for(self, chunks: int) -> int:
@@ -158,6 +153,7 @@ class ShortBatchSchedule:
                 if held:
                     left[-1] -= held
         if samples:  # an empty pool makes the caller try another order
+            # not pinned: the spare room is calculated to rule this out
             pools.append((0, 1))
         table = np.array(pools, np.int64)
         return table[:, 0].copy(), table[:, 1].copy()

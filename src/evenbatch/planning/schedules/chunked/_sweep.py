@@ -128,6 +128,7 @@ class _Order:
             if (kept := max(wanted - count, 0)) > len(made.counts):
                 continue
             rest = made.members[made.offsets[kept] :]
+            # not pinned: no case is known to leave nothing
             if not len(rest):
                 continue
             packer = packer_for(self._bounds, self._classes[rest], self._key)
