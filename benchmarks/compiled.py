@@ -16,7 +16,7 @@ from evenbatch import Plan
 from evenbatch.padding import pad_arrays, pad_sequences
 
 WASTE_ROWS = [("squad", 1, 8192), ("librispeech", 1, 20_000), ("km3net_orca", 20, 16_384)]
-TOKENS, SHAPES, VOCABULARY, EPOCHS, GRAPHS = 8192, 4, 256, 2, 32
+TOKENS, SHAPES, VOCABULARY, EPOCHS, GRAPHS = 8192, 7, 256, 1, 32
 EXAMPLES = str(Path(__file__).parent.parent / "examples")
 
 
@@ -112,7 +112,7 @@ def transformer(data: Path | None) -> None:
     rows = [
         [name, *in_new_process(train_transformer, lengths, how)] for name, how in methods.items()
     ]
-    title = f"A transformer under torch.compile, {EPOCHS} epochs of librispeech"
+    title = f"A transformer under torch.compile, {EPOCHS} epoch(s) of librispeech"
     print_table(title, ["padded to", "compilations", "waste", "samples a second"], rows)
 
 

@@ -132,3 +132,12 @@ def test_integrations_are_there_after_a_plain_import():
         "-c",
         "import evenbatch; evenbatch.integrations.accelerate.prepare; evenbatch.compat.metatrain",
     )
+
+
+def test_graphnet_gives_the_longest_events_short_batches_under_algorithm_2():
+    def padded(**options):
+        batches = list(LenMatchBatchSampler(RandomChunkSampler(Events()), 8, **options))
+        assert sorted(index for batch in batches for index in batch) == list(range(100))
+        return sum(len(batch) * SIZES[batch].max() for batch in batches)
+
+    assert padded(algorithm=2) < 0.9 * padded()

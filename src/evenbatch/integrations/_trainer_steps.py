@@ -1,10 +1,12 @@
 """How the Hugging Face Trainer's loop gets a plan's batches, and finds its place among them."""
 
 import itertools
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
+from transformers import Trainer
 
 from ..planning import PlanView
 from ..sampler import DistributedBatchSampler, cursor_of
@@ -34,6 +36,42 @@ class Restart(NamedTuple):
         """Whether the Trainer finds the place by itself, by dividing its count of steps."""
         usual = not self.steps_left or self.position.epoch_plan.last_step == self.plan.num_steps
         return usual and divmod(self.global_step, self.plan.num_steps) == self.place
+
+
+class ElasticTrainer(Trainer):
+    """After a restart under other options, earlier epochs had other lengths than a Trainer assumes.
+
+    This corrects its total of steps, its place, and the length of the epoch that is under way.
+    """
+
+    _restart: Restart | None = None
+
+    def set_initial_training_values(self, args: Any, *arguments: Any, **kwargs: Any) -> Any:
+        values = super().set_initial_training_values(args, *arguments, **kwargs)
+        if (restart := self._restart) is None or restart.is_in_step:
+            return values
+        epochs, *others, max_steps = values
+        begun, each = restart.position.epoch_plan.epoch + 1, restart.plan.num_steps
+        at_its_end = restart.global_step + restart.steps_left
+        if args.max_steps > 0:
+            epochs = begun + math.ceil((max_steps - at_its_end) / each)
+        else:
+            max_steps = at_its_end + math.ceil((args.num_train_epochs - begun) * each)
+        return max(epochs, begun), *others, max_steps
+
+    def _init_training_state(self, *arguments: Any, **kwargs: Any) -> Any:
+        place = super()._init_training_state(*arguments, **kwargs)
+        if self._restart is None:
+            return place
+        epoch, step = self._restart.place
+        return epoch, step * self.args.gradient_accumulation_steps
+
+    def _run_epoch(self, **arguments: Any) -> Any:  # type: ignore[override]
+        position = self._restart and self._restart.position
+        if position and position.epoch_plan.epoch == arguments["epoch"]:
+            steps = arguments["num_update_steps_per_epoch"] = position.epoch_plan.last_step
+            arguments["steps_in_epoch"] = steps * self.args.gradient_accumulation_steps
+        return super()._run_epoch(**arguments)  # type: ignore[no-untyped-call,unused-ignore]
 
 
 class TrainerBatches:

@@ -8,7 +8,6 @@ import functools
 import itertools
 import json
 import logging
-import math
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -29,7 +28,7 @@ from ..support import PlanError, check_version
 from . import _reduction
 from ._packed_rows import PackedCollator, check_packing, unpadded
 from ._reduction import COUNTED, LABELS, SAMPLES, SHIFTED_LABELS, SUM
-from ._trainer_steps import Restart, TrainerBatches, WholeStep
+from ._trainer_steps import ElasticTrainer, Restart, TrainerBatches, WholeStep
 from .accelerate import data_parallel_ranks, unshared
 
 check_version("transformers", transformers)
@@ -54,7 +53,7 @@ _KEPT = (
 )
 
 
-class EvenBatchTrainer(Trainer):
+class EvenBatchTrainer(ElasticTrainer):
     """A `Trainer` whose training batches are planned, and whose losses are weighted to match.
 
     Each step has the gradient of one process on all of the step's samples.
@@ -85,7 +84,6 @@ class EvenBatchTrainer(Trainer):
         self._sampler: DistributedBatchSampler | None = None
         self._loader: Any = None
         self._unit: str | None = None  # that losses are weighted by, once it is known
-        self._restart: Restart | None = None
         self._pass: tuple[Any, Iterator[tuple[int, BatchInfo]]] | None = None
         self._steps_done = 0  # in the epoch under way
         self._samples_done = 0  # by this rank, in this call of train
@@ -180,6 +178,8 @@ class EvenBatchTrainer(Trainer):
         batches, planned = self._next_step(epoch_iterator)
         if not batches:
             return [], None
+        with _set(self.args, average_tokens_across_devices=False):  # another parent may edit them
+            batches, _ = super().get_batch_samples(iter(batches), len(batches), *args, **kwargs)
         names = cursor_of(sampler).plan.samples.names
         name = names[0] if unit == PLAIN and PLAIN not in names else unit
         weights = [0.0 if mine.filler else float(sampler.num_replicas) for mine in planned]
@@ -353,36 +353,6 @@ class EvenBatchTrainer(Trainer):
         plan = restart.plan
         cursor.go_to(plan, Position.at(EpochPlan.ordinary(plan, restart.place[0])))
         return restart
-
-    # After a restart under other options, the epochs so far had other lengths than the Trainer
-    # assumes. These three methods correct its total, its place and the length of that epoch.
-
-    def set_initial_training_values(self, args: Any, *arguments: Any, **kwargs: Any) -> Any:
-        values = super().set_initial_training_values(args, *arguments, **kwargs)
-        if (restart := self._restart) is None or restart.is_in_step:
-            return values
-        epochs, *others, max_steps = values
-        begun, each = restart.position.epoch_plan.epoch + 1, restart.plan.num_steps
-        at_its_end = restart.global_step + restart.steps_left
-        if args.max_steps > 0:
-            epochs = begun + math.ceil((max_steps - at_its_end) / each)
-        else:
-            max_steps = at_its_end + math.ceil((args.num_train_epochs - begun) * each)
-        return max(epochs, begun), *others, max_steps
-
-    def _init_training_state(self, *arguments: Any, **kwargs: Any) -> Any:
-        place = super()._init_training_state(*arguments, **kwargs)
-        if self._restart is None:
-            return place
-        epoch, step = self._restart.place
-        return epoch, step * self.args.gradient_accumulation_steps
-
-    def _run_epoch(self, **arguments: Any) -> Any:  # type: ignore[override]
-        position = self._restart and self._restart.position
-        if position and position.epoch_plan.epoch == arguments["epoch"]:
-            steps = arguments["num_update_steps_per_epoch"] = position.epoch_plan.last_step
-            arguments["steps_in_epoch"] = steps * self.args.gradient_accumulation_steps
-        return super()._run_epoch(**arguments)  # type: ignore[no-untyped-call,unused-ignore]
 
     def _stored_position(self) -> str:
         return json.dumps(self.batch_sampler.state_dict(self._steps_done))
