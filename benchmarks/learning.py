@@ -4,6 +4,7 @@ Every method trains from the same initial weights for each seed. A method's runs
 side as one stacked network.
 """
 
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -16,7 +17,7 @@ from torch.nn.functional import silu
 
 from evenbatch import Plan
 
-CAP, SEEDS, WIDTH, DEPTH, RATE, CHECKS = 256, 10, 24, 2, 1e-2, 5
+COUNT, SEEDS, WIDTH, DEPTH, RATE, CHECKS = 9, 10, 24, 2, 1e-2, 5
 REACH = 3.2  # in Å. Longer edges are left out, which makes thirty runs affordable.
 T_975 = 2.262  # of Student's distribution, for ten pairs
 RANDOM, STEPS_UNDER_CAP = "random batches", "`global_batch_size` under the cap"
@@ -30,10 +31,14 @@ Step = tuple[np.ndarray, np.ndarray, np.ndarray]
 
 
 def steps_of(method: str, sizes: dict[str, np.ndarray], ranks: int, seed: int) -> Any:
-    """A function from an epoch to its steps. All methods take about equally many."""
-    options = {"num_replicas": ranks, "seed": seed, "max_total": {"atoms": CAP}, "cost": "edges"}
-    plan, atoms = Plan(sizes, **options), sizes["atoms"]
-    count = -(-len(atoms) // plan.num_steps)
+    """A function from an epoch to its steps. The cap is the lowest that takes no more of them."""
+    atoms, count = sizes["atoms"], COUNT * ranks
+    options = {"num_replicas": ranks, "seed": seed, "cost": "edges", "oversize": "alone"}
+    wanted = -(-len(atoms) // count)
+    for cap in itertools.count(int(atoms.sum()) // (wanted * ranks)):
+        options["max_total"] = {"atoms": cap}
+        if (plan := Plan(sizes, **options)).num_steps <= wanted:
+            break
     if method == STEPS_UNDER_CAP:
         plan = Plan(sizes, global_batch_size=count, **options)
 
