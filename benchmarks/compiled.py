@@ -16,7 +16,7 @@ from evenbatch import Plan
 from evenbatch.padding import pad_arrays, pad_sequences
 
 WASTE_ROWS = [("squad", 1, 8192), ("librispeech", 1, 20_000), ("km3net_orca", 20, 16_384)]
-TOKENS, SHAPES, VOCABULARY, EPOCHS, GRAPHS = 8192, 7, 256, 1, 32
+TOKENS, SHAPES, VOCABULARY, EPOCHS, GRAPHS = 8192, 4, 256, 1, 32
 EXAMPLES = str(Path(__file__).parent.parent / "examples")
 
 
@@ -67,7 +67,7 @@ def choosing(samples: int = 10**8) -> None:
     )
 
 
-def train_transformer(lengths: np.ndarray, shapes: Any) -> list[Any]:
+def train_transformer(lengths: np.ndarray, options: dict[str, Any]) -> list[Any]:
     """In a process of its own, with an empty cache of compiled code."""
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = tempfile.mkdtemp()
     import torch
@@ -87,7 +87,7 @@ def train_transformer(lengths: np.ndarray, shapes: Any) -> list[Any]:
 
     text = torch.randint(VOCABULARY, (int(lengths.max()),))
     start = time.perf_counter()
-    plan = Plan(lengths, max_total=TOKENS, padded=True, shapes=shapes)
+    plan = Plan(lengths, max_total=TOKENS, padded=True, **options)
     for epoch in range(EPOCHS):
         for batch in plan.batches(epoch):
             own = lengths[batch]
@@ -104,10 +104,11 @@ def transformer(data: Path | None) -> None:
         return
     lengths = -(-frames // 4)  # as after a speech model's usual subsampling
     methods = {
-        "the longest possible": [int(lengths.max())],
-        "multiples of 128": list(range(128, lengths.max() + 128, 128)),
-        f"lhotse's edges, {SHAPES} buckets": lhotse_widths(lengths, SHAPES),
-        f"evenbatch, `shapes={SHAPES}`": SHAPES,
+        "the longest possible": {"shapes": [int(lengths.max())]},
+        "multiples of 128": {"shapes": list(range(128, lengths.max() + 128, 128))},
+        f"lhotse's edges, {SHAPES} buckets": {"shapes": lhotse_widths(lengths, SHAPES)},
+        f"evenbatch, `shapes={SHAPES}`": {"shapes": SHAPES},
+        "the same, `pad_to_multiple_of=16`": {"shapes": SHAPES, "pad_to_multiple_of": 16},
     }
     rows = [
         [name, *in_new_process(train_transformer, lengths, how)] for name, how in methods.items()

@@ -17,16 +17,19 @@ import evenbatch
 
 GOLDEN = Path(__file__).parent / "golden"
 EPOCHS = (0, 1, 6)
+# Their last step can need a filler, which remainder="error" forbids. What was recorded is wrong.
+REFUSED = {"2: random 40", "2: random 147"}
 INTERPRETED_SAMPLES = 5000  # larger cases take too long without the compiler
 
 
-def entries(algorithm="*"):
+def entries(algorithm="*", refused=False):
     files = sorted(GOLDEN.glob(f"algorithm_{algorithm}/*.jsonl"))
-    return [
+    every = [
         {**json.loads(line), "algorithm": int(file.parent.name.split("_")[1])}
         for file in files
         for line in file.read_text().splitlines()
     ]
+    return [entry for entry in every if (entry["name"] in REFUSED) == refused]
 
 
 def is_large(entry):
@@ -155,7 +158,7 @@ def _restarts(case):
 
 def append(file, commit, lines):
     """Record the cases that `file` lacks."""
-    known = {entry["name"] for entry in entries()}
+    known = {entry["name"] for entry in entries()} | REFUSED
     warnings.simplefilter("ignore")
     for case in map(json.loads, lines):
         if case["name"] in known:

@@ -6,6 +6,7 @@ import corpus
 import numpy as np
 import pytest
 
+from evenbatch import PlanError
 from evenbatch.planning.base import _tuning
 
 ENTRIES = corpus.entries()
@@ -27,6 +28,12 @@ def _compiled(monkeypatch):
 @pytest.mark.parametrize("entry", ENTRIES, ids=lambda entry: entry["name"])
 def test_recorded_case(entry):
     corpus.check(entry)
+
+
+@pytest.mark.parametrize("entry", corpus.entries(refused=True), ids=lambda entry: entry["name"])
+def test_a_last_step_that_can_need_a_filler_is_refused_under_error(entry):
+    with pytest.raises(PlanError, match="too few samples"):
+        corpus.check(entry)
 
 
 def test_tuning_constants_decide_nothing(monkeypatch):

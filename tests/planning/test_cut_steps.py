@@ -113,7 +113,7 @@ def test_skipped_samples_leave_the_steps_full():
     [
         ({"accumulation_steps": 2}, "Leave accumulation_steps at 1"),
         ({"min_total": 5}, "Remove min_total"),
-        ({"remainder": "error", "global_batch_size": 63}, "could need 16 batches"),
+        ({"remainder": "error", "global_batch_size": 63}, "too few samples"),
         ({"chunks": Chunks(100)}, "chunks=None"),
         ({"remainder": "uneven"}, "remainder='fill'"),
         ({"global_batch_size": None, "batch_size": 4}, "give global_batch_size"),
