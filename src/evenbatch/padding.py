@@ -75,10 +75,8 @@ def pad_arrays(
         (count,) = held[size]
         _check_fits((count,), (shape[size],), f"The {size}")
         for name, given in own.items():
-            array, value = (
-                given if is_tensor(given) else np.asarray(given),
-                (values or {}).get(name, 0),
-            )
+            array = given if is_tensor(given) else np.asarray(given)
+            value = (values or {}).get(name, 0)
             if target := points_to.get(name):
                 value = shape[target] - 1
                 if count < shape[size] and shape[target] in held.get(target, ()):

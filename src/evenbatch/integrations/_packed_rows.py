@@ -78,10 +78,8 @@ class PackedCollator:
             stop = start + len(own_ids)
             ids[start:stop], labels[start + 1 : stop] = own_ids, own_labels[1:]
             positions[start:stop] = torch.arange(len(own_ids))
-            opens[start], opens[stop : stop + 1] = (
-                True,
-                True,
-            )  # a row's padding is one more sequence
+            opens[start] = True
+            opens[stop : stop + 1] = True  # a row's padding is one more sequence
         offsets = self._offsets(opens, rows, len(lengths))
         longest = width if self.pad_to else int(offsets.diff().max())
         return {

@@ -72,15 +72,10 @@ class LengthOrder:
     @property
     def _pool(self) -> int:
         """About how many samples are sorted by length together."""
-        options, chunks, pool = (
-            self._problem.options,
-            self._problem.grouping.chunks,
-            int(self._problem.counts.sum()),
-        )
+        options, chunks = self._problem.options, self._problem.grouping.chunks
+        pool = int(self._problem.counts.sum())
         if chunks is not None:
             pool = min(pool, int(chunks.max()) * (options.in_memory or 1))
-        if options.window or options.cuts_steps:
-            return min(
-                pool, (1 if options.cuts_steps else options.window or 1) * options.step_samples
-            )
+        if window := 1 if options.cuts_steps else options.window:
+            return min(pool, window * options.step_samples)
         return min(pool, pinned.WIDE_SAMPLES) if options.step_samples else pool

@@ -129,10 +129,8 @@ class Problem:
         means = None if own_means else self.means
         problem = Problem(samples, self.options, Cost(self.cost), grouping, (salt,), means)
         problem.shapes = self.shapes
-        problem._of_draws, problem._whole_size = (
-            self.is_drawn,
-            self._whole_size or len(self.samples),
-        )
+        problem._of_draws = self.is_drawn
+        problem._whole_size = self._whole_size or len(self.samples)
         return problem
 
     def uncapped(self) -> "Problem":

@@ -5,7 +5,17 @@ import dataclasses
 import numpy as np
 
 from ...support import PlanError
-from ..base import RUN_SAMPLES, Batches, Ints, arange, derive, offsets_of, owners_of, ranges
+from ..base import (
+    RUN_SAMPLES,
+    Batches,
+    Ints,
+    arange,
+    ceil_div,
+    derive,
+    offsets_of,
+    owners_of,
+    ranges,
+)
 from ..inputs import BatchTotals, Options, Problem
 from ..packing import splitting
 from ._counts import missing_in, step_counts
@@ -94,7 +104,7 @@ def _step_counts(samples: int, rows: int, options: Options, steps: int | None) -
         )
         if options.remainder == "drop":  # under a cap, batches need not be full
             least = options.step_batches * options.least_samples
-            whole = min(-(-samples // options.step_samples), samples // least)
+            whole = min(ceil_div(samples, options.step_samples), samples // least)
             samples = min(samples, whole * options.step_samples)
             options = dataclasses.replace(options, remainder="fill")
     if not samples or (options.remainder == "drop" and samples < options.step_samples):

@@ -36,10 +36,8 @@ class ShortBatchSchedule:
         options, chunks = problem.options, problem.grouping.chunks
         assert chunks is not None
         self._problem, self._size = problem, options.step_samples // options.step_batches
-        samples, readers = (
-            len(problem.samples),
-            options.num_replicas * (options.loader_workers or 1),
-        )
+        samples = len(problem.samples)
+        readers = options.num_replicas * (options.loader_workers or 1)
         needed = int((-(-chunks // self._size)).sum())
         if (options.in_memory or 1) > 1:
             room = self._room_for(int(np.count_nonzero(chunks))) + readers * (self._size // 2)
@@ -164,10 +162,8 @@ class ShortBatchSchedule:
         members, counts = positions(len(order)), np.empty(places[-1], np.int64)
         for first, stop in spans(edges, pinned.SORTED_POOL_SAMPLES):
             start, end, mine = edges[first], edges[stop], counts[places[first] : places[stop]]
-            classes, pool = (
-                problem.samples.classes_of(order[start:end]),
-                owners_of(held[first:stop]),
-            )
+            classes = problem.samples.classes_of(order[start:end])
+            pool = owners_of(held[first:stop])
             by_length = descending_within(pool, problem.length_rank[classes])
             cost, least = problem.cost[classes[by_length]], problem.options.least_samples
             kernels.cut_pools(cost, held[first:stop], batches[first:stop], least, self._size, mine)
