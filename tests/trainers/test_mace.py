@@ -1,39 +1,26 @@
 """`python -m evenbatch.integrations.mace`, as users run it. `scripts/test-trainers` runs these."""
 
 import json
-import subprocess
-import sys
-import time
 
 import ase.build
 import ase.io
+import crystals
 import launch
 import numpy as np
 import pytest
 import torch
+from crystals import COUNT, VALID
 
-COUNT, VALID = 24, 5
 MODEL = ["--hidden_irreps", "4x0e", "--r_max", 3.0, "--max_ell", 1, "--correlation", 1]
 MODEL += ["--E0s", "{29: 0.0}", "--scaling", "no_scaling", "--name", "a", "--plot", "False"]
 MODEL += ["--compute_avg_num_neighbors", "False", "--avg_num_neighbors", 12, "--loss", "weighted"]
 TRAIN = ["-m", "evenbatch.integrations.mace", *MODEL, "--save_all_checkpoints"]
-TWO_RANKS = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--nnodes=1"]
-TWO_RANKS += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
 DISTRIBUTED = ["--distributed", "--launcher", "torchrun"]
 
 
 @pytest.fixture(scope="module")
 def data(tmp_path_factory):
-    folder, random, cells = tmp_path_factory.mktemp("data"), np.random.RandomState(0), []
-    for n in range(COUNT + VALID):
-        cell = ase.build.bulk("Cu", a=3.3 + n % 7 / 10) * (2 + n % 4, 1 + n % 3, 1)
-        cell.rattle(0.05, seed=n)
-        cell.info["REF_energy"] = random.normal() * len(cell)
-        cell.arrays["REF_forces"] = random.normal(size=(len(cell), 3))
-        cells.append(cell)
-    ase.io.write(folder / "train.xyz", cells[:COUNT])
-    ase.io.write(folder / "valid.xyz", cells[COUNT:])
-    return folder
+    return crystals.written(tmp_path_factory.mktemp("data"), "REF_energy", "REF_forces")
 
 
 def files(data):
@@ -62,7 +49,7 @@ def test_two_ranks_under_a_cap_train_as_stock_mace_does_on_one_batch(data, tmp_p
     whole = ["--batch_size", COUNT, "--valid_batch_size", VALID, "--save_all_checkpoints"]
     launch.python("-m", "mace.cli.run_train", *MODEL, *usual, *whole, cwd=stock)
     caps = ["--max-atoms", 30, "--max-edges", 400, "--keep-batch-size", "--batch_size", COUNT // 2]
-    launch.python(*TWO_RANKS, *TRAIN, *DISTRIBUTED, *usual, *caps, cwd=ours)
+    launch.python(*launch.TWO_RANKS, *TRAIN, *DISTRIBUTED, *usual, *caps, cwd=ours)
     torch.testing.assert_close(weights(ours, 2), weights(stock, 2), rtol=1e-6, atol=1e-9)
     # Stock MACE divides a batch's mean loss by its structures once more.
     expected = np.array(figures(stock)) * [VALID, 1, 1]
@@ -88,17 +75,30 @@ def test_a_killed_run_on_shards_and_two_heads_goes_on(data, tmp_path):
     }
     command = [*TRAIN, "--heads", heads, "--atomic_numbers", "[29]", "--max-atoms", 40]
     command += ["--restart_latest", "--max_num_epochs"]
-    with subprocess.Popen([sys.executable, *map(str, [*command, 1000])], cwd=tmp_path) as doomed:
-        while doomed.poll() is None and not any(tmp_path.glob("results/*")):
-            time.sleep(0.05)
-        while doomed.poll() is None and not any(
-            row["epoch"] > 1 for row in results(tmp_path, "opt")
-        ):
-            time.sleep(0.05)
-        doomed.kill()
+    launch.killed_when(
+        lambda: (
+            any(tmp_path.glob("results/*"))
+            and any(row["epoch"] > 1 for row in results(tmp_path, "opt"))
+        ),
+        *command,
+        1000,
+        cwd=tmp_path,
+    )
     before = results(tmp_path, "opt")
     launch.python(*command, last := before[-1]["epoch"] + 2, cwd=tmp_path)
     after = results(tmp_path, "opt")[len(before) :]
     atoms = 2 * sum(map(len, ase.io.read(data / "train.xyz", ":")))
     assert after[0]["epoch"] > 0
     assert sum(row["epoch"] == last - 1 for row in after) == -(-atoms // 40)
+
+
+def test_a_memory_limit_takes_the_place_of_a_cap(data, tmp_path):
+    steps = []
+    for limit in ("12MB", "200MB"):
+        (folder := tmp_path / limit).mkdir()
+        done = launch.python(
+            *TRAIN, *files(data), "--max_num_epochs", 1, "--memory-limit", limit, cwd=folder
+        )
+        assert "A full batch is predicted to leave" in done.stdout
+        steps.append(len(results(folder, "opt")))
+    assert steps[0] > steps[1] == 1

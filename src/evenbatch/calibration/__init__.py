@@ -2,12 +2,19 @@
 
 from typing import TYPE_CHECKING, Any
 
-from ._result import MEMORY, Calibration, calibrated_arguments
+from ._result import MEMORY, Calibration, calibrated_arguments, calibration_data, calibration_from
 
 if TYPE_CHECKING:
     from ._calibrate import calibrate
 
-__all__ = ["MEMORY", "Calibration", "calibrate", "calibrated_arguments"]
+__all__ = [
+    "MEMORY",
+    "Calibration",
+    "calibrate",
+    "calibrated_arguments",
+    "calibration_data",
+    "calibration_from",
+]
 
 
 def __getattr__(name: str) -> Any:

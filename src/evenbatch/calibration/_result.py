@@ -116,28 +116,18 @@ class Calibration:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Store it as JSON, for `Calibration.load`."""
-        data = {"kind": "calibration", "version": VERSION, **dataclasses.asdict(self)}
         writing.check_replaceable(Path(path), "calibration", _is_calibration)
         with writing.replacing(Path(path)) as file:
-            file.write(json.dumps(data, indent=1).encode() + b"\n")
+            file.write(json.dumps(calibration_data(self), indent=1).encode() + b"\n")
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Calibration":
         """Open what `save` stored."""
         try:
             data = json.loads(Path(path).read_bytes())
-            kind, version = data.pop("kind"), data.pop("version")
-            if kind == "calibration" and version > VERSION:
-                raise PlanError(f"{path} has the newer format {version}. Upgrade evenbatch.")
-            found = cls(**{**data, "names": tuple(data["names"])})
-            found.predict({name: [1] for name in found.names})
-        except PlanError:
-            raise
-        except (ValueError, KeyError, TypeError, AttributeError) as error:
-            raise PlanError(
-                f"{path} is no whole calibration ({error!r}). Calibrate again."
-            ) from error
-        return found
+        except ValueError as error:
+            raise _damaged(path, error) from error
+        return calibration_from(data, path, cls)
 
     def __str__(self) -> str:
         def formula(coefficients: dict[str, float]) -> str:
@@ -156,6 +146,31 @@ class Calibration:
     def _per_sample(self, fit: dict[str, float], sizes: Mapping[str, Any]) -> NDArray[np.float64]:
         terms = terms_of({name: sizes[name] for name in self.names})
         return sum((fit[term] * values for term, values in terms.items()), 0 * terms["samples"])
+
+
+def calibration_data(found: Calibration) -> dict[str, Any]:
+    return {"kind": "calibration", "version": VERSION, **dataclasses.asdict(found)}
+
+
+def calibration_from(
+    data: Any, source: object, kind: type[Calibration] = Calibration
+) -> Calibration:
+    try:
+        fields = {**data}
+        name, version = fields.pop("kind"), fields.pop("version")
+        if name == "calibration" and version > VERSION:
+            raise PlanError(f"{source} has the newer format {version}. Upgrade evenbatch.")
+        found = kind(**{**fields, "names": tuple(fields["names"])})
+        found.predict({name: [1] for name in found.names})
+    except PlanError:
+        raise
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise _damaged(source, error) from error
+    return found
+
+
+def _damaged(source: object, error: Exception) -> PlanError:
+    return PlanError(f"{source} is no whole calibration ({error!r}). Calibrate again.")
 
 
 def warn_of_bad_time_fit(found: Calibration) -> None:

@@ -6,8 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from .._atomistic import Limits
+from ..calibration import Calibration
 from ..planning import whole
-from ..sampler import DistributedBatchSampler
+from ..sampler import DistributedBatchSampler, cursor_of
 from ..sizes import usual_size
 from ..support import PlanError
 
@@ -38,25 +40,48 @@ class MaxAtoms(Lenient):
     def __init__(
         self,
         dataset: Any,
-        atoms: Any,
-        max_atoms: int,
+        sizes: Any,
+        max_atoms: int | None,
         min_atoms: int,
         shuffle: bool,
         drop_last: bool,
+        max_edges: int | None = None,
+        calibration: Calibration | str | None = None,
         **options: Any,
     ) -> None:
+        """`sizes` are the atoms, or a dict of atoms and edges."""
         self.dataset, self.shuffle, self.drop_last = dataset, shuffle, drop_last
-        self.max_atoms = whole("max_atoms", max_atoms, 1)
-        self.min_atoms = whole("min_atoms", min_atoms, 0, self.max_atoms)
-        bounds = {"max_total": max_atoms, "min_total": min_atoms, "oversize": "skip"}
-        super().__init__(atoms, remainders_for(drop_last), shuffle=shuffle, **bounds, **options)
-        over = np.flatnonzero(atoms > max_atoms)
-        if len(over):
-            warnings.warn(
-                f"{len(over):,} of {len(atoms):,} structures exceed max_atoms={max_atoms} and are "
-                f"skipped; the largest is {atoms.argmax()}, with {atoms.max()} atoms.",
-                stacklevel=3,
-            )
+        if not (max_edges or calibration):
+            max_atoms = whole("max_atoms", max_atoms, 1)
+        limits = Limits.checked(max_atoms, max_edges, None)
+        self.max_atoms, self.min_atoms = (
+            limits.max_atoms,
+            whole("min_atoms", min_atoms, 0, max_atoms),
+        )
+        columns, caps = sizes if isinstance(sizes, dict) else {"atoms": sizes}, limits.caps
+        if isinstance(sizes, dict):
+            options |= {"max_total": caps, "min_total": {"atoms": min_atoms} if min_atoms else None}
+            options |= balanced_by(calibration)
+        elif max_edges or calibration:
+            raise PlanError("max_edges and calibration need the model's cutoff. Give cutoff too.")
+        else:
+            options |= {"max_total": max_atoms, "min_total": min_atoms}
+        super().__init__(
+            sizes, remainders_for(drop_last), shuffle=shuffle, oversize="skip", **options
+        )
+        atoms, over = columns["atoms"], np.empty(0, np.int64)
+        if found := options.get("calibration"):
+            columns, caps = found.sizes(columns), cursor_of(self).plan.options.max_total or {}
+        for name, cap in caps.items():
+            above = np.flatnonzero(columns[name] > cap)
+            over = np.union1d(over, above)
+            if len(above):
+                warnings.warn(
+                    f"{len(above):,} of {len(atoms):,} structures exceed max_{name}={cap} and are "
+                    f"skipped; the largest is {columns[name].argmax()}, with "
+                    f"{columns[name].max()} {name}.",
+                    stacklevel=3,
+                )
         if min_atoms and (short := len(self.plan.left_out()) - len(over)):
             warnings.warn(
                 f"{short:,} of {len(atoms):,} structures are skipped in each epoch, to give every "
@@ -80,6 +105,14 @@ class MaxAtoms(Lenient):
         real = [self.plan.loss_weights(self.epoch, rank) > 0 for rank in range(self.num_replicas)]
         batches = (batch for step in zip(*ranks, strict=True) for batch in step)
         return [batch.tolist() for batch in itertools.compress(batches, np.ravel(real, "F"))]
+
+
+def balanced_by(calibration: Calibration | str | None) -> dict[str, Any]:
+    """A sampler's options, where its sizes are atoms and edges."""
+    if calibration is None:
+        return {"cost": "edges"}
+    is_loaded = isinstance(calibration, Calibration)
+    return {"calibration": calibration if is_loaded else Calibration.load(str(calibration))}
 
 
 def single_size(sizes: Any) -> Any:

@@ -1,5 +1,6 @@
 """Drop-ins for fairchem's batch samplers: change the `_target_` in the Hydra config."""
 
+import functools
 import sys
 import warnings
 from collections.abc import Iterator
@@ -7,9 +8,10 @@ from typing import Any, Literal
 
 import numpy as np
 
+from ..calibration import Calibration
 from ..planning import whole
 from ..sampler import DistributedBatchSampler, cursor_of
-from ..sizes import NoSizes, sizes_of
+from ..sizes import NoSizes, atoms_and_edges, sizes_of
 from ..support import PlanError
 from ._base import Lenient, MaxAtoms, atoms_in, remainders_for, single_size
 
@@ -20,6 +22,30 @@ _ON_ERROR = ("raise", "warn_and_balance", "warn_and_no_balance")
 
 class _Restartable(DistributedBatchSampler):
     start_iter = 0
+    weighted = False
+    _weighs_over: Literal["epoch", "step"] = "epoch"
+    _weights: tuple[int, dict[str, Any]] | None = None  # and their epoch
+
+    def _weigh_losses(self, weighted: bool) -> None:
+        self.weighted = weighted
+        if weighted and "fairchem.core" in sys.modules:
+            from . import _fairchem_training  # it needs torch
+
+            _fairchem_training.install()
+
+    def _weights_at(self, step: int) -> dict[str, float]:
+        """Of this step's batch, for fairchem's means over all ranks' "samples" or "atoms"."""
+        if self._weights is None or self._weights[0] != self.epoch:
+            names = cursor_of(self).plan.samples.names
+            units = {"samples": "samples", "atoms": "atoms" if "atoms" in names else "size"}
+            weights = functools.partial(
+                self.plan.loss_weights, self.epoch, self.rank, across_ranks=True
+            )
+            table = {
+                name: weights(unit=unit, over=self._weighs_over) for name, unit in units.items()
+            }
+            self._weights = self.epoch, table
+        return {name: float(values[step]) for name, values in self._weights[1].items()}
 
     def set_epoch_and_start_iteration(self, epoch: int, start_iter: int) -> None:
         """Every pass starts at batch `start_iter` of `epoch`, until either is set again."""
@@ -42,7 +68,7 @@ class MaxAtomDistributedBatchSampler(_Restartable, MaxAtoms):
     def __init__(
         self,
         dataset: Any,
-        max_atoms: int,
+        max_atoms: int | None,
         num_replicas: int,
         rank: int,
         seed: int,
@@ -51,6 +77,11 @@ class MaxAtomDistributedBatchSampler(_Restartable, MaxAtoms):
         min_atoms: int = 0,
         *,
         algorithm: int = 1,
+        weighted: bool = True,
+        cutoff: float | None = None,
+        max_neighbors: int | None = None,
+        max_edges: int | None = None,
+        calibration: Calibration | str | None = None,
     ) -> None:
         parallel = sys.modules.get("fairchem.core.common.gp_utils")
         if parallel and parallel.initialized() and min_atoms < parallel.get_gp_world_size():
@@ -58,28 +89,44 @@ class MaxAtomDistributedBatchSampler(_Restartable, MaxAtoms):
                 f"Graph parallelism over {parallel.get_gp_world_size()} ranks needs as many atoms "
                 f"in each batch, but min_atoms={min_atoms}. Raise it."
             )
-        try:
-            atoms = single_size(sizes_of(dataset))
-        except NoSizes as error:
-            # As in the original, a dataset without stored sizes may still look them up.
-            look_up = getattr(dataset, "get_metadata", None)
-            if look_up is None or (found := look_up("natoms", list(range(len(dataset))))) is None:
-                raise error from None
-            atoms = np.ravel(found)
-            if len(atoms) != len(dataset):
-                raise PlanError(
-                    f"get_metadata gave {len(atoms):,} sizes for {len(dataset):,} samples, so "
-                    "they are stale. Make its metadata again."
-                ) from None
+        sizes = _atoms(dataset) if cutoff is None else _sizes_at(dataset, cutoff, max_neighbors)
         self.seed = seed
-        options = {"num_replicas": num_replicas, "rank": rank, "algorithm": algorithm}
-        MaxAtoms.__init__(
-            self, dataset, atoms, max_atoms, min_atoms, shuffle, drop_last, seed=seed, **options
+        options: Any = {"num_replicas": num_replicas, "rank": rank, "algorithm": algorithm}
+        options |= {"seed": seed, "max_edges": max_edges, "calibration": calibration}
+        MaxAtoms.__init__(self, dataset, sizes, max_atoms, min_atoms, shuffle, drop_last, **options)
+        self._weigh_losses(weighted)
+
+
+def _atoms(dataset: Any) -> Any:
+    try:
+        return single_size(sizes_of(dataset))
+    except NoSizes as error:
+        # As in the original, a dataset without stored sizes may still look them up.
+        look_up = getattr(dataset, "get_metadata", None)
+        if look_up is None or (found := look_up("natoms", list(range(len(dataset))))) is None:
+            raise error from None
+    atoms = np.ravel(found)
+    if len(atoms) != len(dataset):
+        raise PlanError(
+            f"get_metadata gave {len(atoms):,} sizes for {len(dataset):,} samples, so they are "
+            "stale. Make its metadata again."
         )
+    return atoms
+
+
+def _sizes_at(dataset: Any, cutoff: float, max_neighbors: int | None) -> Any:
+    return sizes_of(dataset, functools.partial(_atoms_and_edges, cutoff, max_neighbors))
+
+
+def _atoms_and_edges(cutoff: float, max_neighbors: int | None, sample: Any) -> dict[str, int]:
+    positions, cell, pbc = (part.numpy() for part in (sample.pos, sample.cell, sample.pbc))
+    return atoms_and_edges(positions, cell, pbc, cutoff, max_neighbors)
 
 
 class BalancedBatchSampler(_Restartable, Lenient):
     """Steps of `batch_size × num_replicas` samples, split by atoms, with no collective."""
+
+    _weighs_over = "step"
 
     def __init__(
         self,
@@ -95,6 +142,9 @@ class BalancedBatchSampler(_Restartable, Lenient):
         on_error: Literal["warn_and_balance", "warn_and_no_balance", "raise"] = "raise",
         drop_last: bool = False,
         algorithm: int = 1,
+        weighted: bool = True,
+        cutoff: float | None = None,
+        max_neighbors: int | None = None,
     ) -> None:
         if not isinstance(mode, bool) and str(mode).lower() != "atoms":
             raise PlanError(f"mode must be 'atoms', True or False, not {mode!r}.")
@@ -104,14 +154,19 @@ class BalancedBatchSampler(_Restartable, Lenient):
         self.batch_size = whole("batch_size", batch_size, 1)
         self.drop_last, self.on_error = drop_last, on_error
         self.disabled = mode is False or num_replicas == 1
-        atoms = None if mode is False else self._atoms()
-        count = {"global_batch_size": self.batch_size * whole("num_replicas", num_replicas, 1)}
-        if atoms is None:
+        atoms = None
+        if mode is not False:
+            atoms = self._atoms() if cutoff is None else _sizes_at(dataset, cutoff, max_neighbors)
+        count: Any = {"global_batch_size": self.batch_size * whole("num_replicas", num_replicas, 1)}
+        if isinstance(atoms, dict):
+            count["cost"] = "edges"
+        elif atoms is None:
             atoms, count = np.ones(len(dataset), np.uint8), {"batch_size": self.batch_size}
         options = {"num_replicas": num_replicas, "rank": rank, "seed": seed, "shuffle": shuffle}
         Lenient.__init__(
             self, atoms, remainders_for(drop_last), algorithm=algorithm, **count, **options
         )
+        self._weigh_losses(weighted)
 
     def set_epoch_and_start_iteration(self, epoch: int, start_iteration: int) -> None:
         super().set_epoch_and_start_iteration(epoch, start_iteration)

@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader
 
 from ..loader import BatchInfo, WeightedLoader
 from ..sampler import cursor_of
-from ..support import PlanError, check_version
+from ..support import CAP_DECIDES, PlanError, check_version
 
 check_version("accelerate", accelerate)
 
@@ -43,8 +43,7 @@ class _SteppingLoader(WeightedLoader):
     def __init__(self, accelerator: Any, *arguments: Any, **options: Any) -> None:
         if accelerator.gradient_accumulation_steps != 1:
             raise PlanError(
-                "With global_batch_size and max_total together, the cap decides how many batches "
-                "a step takes. Leave the Accelerator's gradient_accumulation_steps at 1."
+                f"{CAP_DECIDES} Leave the Accelerator's gradient_accumulation_steps at 1."
             )
         super().__init__(*arguments, **options)
         self._accelerator = accelerator

@@ -11,28 +11,36 @@ import contextlib
 import importlib
 import inspect
 import sys
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch.utils.data import DataLoader
 
+from .. import _atomistic
+from ..calibration import Calibration
 from ..loader import BatchInfo, WeightedLoader
 from ..sampler import DistributedBatchSampler, cursor_of
-from ..sizes import NoSizes, sizes_of
-from ..support import PlanError, is_started, own_rank, world_size
+from ..sizes import NoSizes, graph_sizes, sizes_of
+from ..support import PlanError, check_trainer, own_rank, world_size
 
 __all__ = ["main"]
 
-_TESTED = "0.3.17"
 _BY_ATOM = ("forces", "magforces")  # every other output in a loss has an entry for each structure
 _LOADER_OPTIONS = ("collate_fn", "num_workers", "pin_memory", "multiprocessing_context")
+_TRAINING = "mace.tools.train"
 _HOOKS = {
-    "train_one_epoch": {"model", "loss_fn", "data_loader", "epoch", "logger", "distributed_model"},
-    "take_step": {"model", "loss_fn", "batch", "optimizer", "ema", "max_grad_norm"},
-    "evaluate": {"loss_fn", "data_loader"},
+    f"{_TRAINING}:train": ("model", "train_loader", "output_args", "device"),
+    f"{_TRAINING}:train_one_epoch": (
+        "model",
+        "loss_fn",
+        "data_loader",
+        "epoch",
+        "logger",
+        "distributed_model",
+    ),
+    f"{_TRAINING}:take_step": ("model", "loss_fn", "batch", "optimizer", "ema", "max_grad_norm"),
+    f"{_TRAINING}:evaluate": ("loss_fn", "data_loader"),
 }
 
 
@@ -43,33 +51,50 @@ def main(argv: Sequence[str] | None = None) -> None:
         description="Train with MACE on full, even batches. Other arguments are mace_run_train's.",
         allow_abbrev=False,
     )
-    add = parser.add_argument
-    add("--max-atoms", type=int, required=True, metavar="N", help="in a batch")
-    add("--max-edges", type=int, metavar="N", help="in a batch")
-    add("--keep-batch-size", action="store_true", help="a step has --batch_size structures a rank")
+    _atomistic.add_limit_flags(parser)
+    parser.add_argument(
+        "--keep-batch-size", action="store_true", help="a step has --batch_size structures a rank"
+    )
     ours, theirs = parser.parse_known_args(argv)
-    caps = {"atoms": ours.max_atoms, "edges": ours.max_edges}
-    if min(cap for cap in caps.values() if cap is not None) < 1:
-        parser.error("--max-atoms and --max-edges must be at least 1")
-    _Batching({name: cap for name, cap in caps.items() if cap}, ours.keep_batch_size).install()
+    if not (limits := _atomistic.limits_from(parser, ours)):
+        parser.error("give --max-atoms, --max-edges or --memory-limit")
+    _Batching(limits, ours.keep_batch_size).install()
     sys.argv[1:] = theirs  # MACE reads them from there more than once
     importlib.import_module("mace.cli.run_train").main()
 
 
 class _Batching:
-    """Stands in for MACE's `train_one_epoch` and `evaluate`."""
+    """Stands in for MACE's `train`, `train_one_epoch` and `evaluate`."""
 
-    def __init__(self, caps: dict[str, int], keeps_batch_size: bool) -> None:
-        self._caps, self._keeps_batch_size = caps, keeps_batch_size
-        self._module = _training_module()
+    def __init__(self, limits: _atomistic.Limits, keeps_batch_size: bool) -> None:
+        check_trainer("mace-torch", _HOOKS)
+        self._limits, self._keeps_batch_size = limits, keeps_batch_size
+        self._module: Any = importlib.import_module(_TRAINING)
         self._stock_evaluate = self._module.evaluate
+        self._calibration: Calibration | None = None
         self._loaders: dict[tuple[Any, bool], WeightedLoader] = {}
 
     def install(self) -> None:
         self._module.train_one_epoch = self.train_one_epoch
+        vars(importlib.import_module("mace.tools"))["train"] = self.train
         # The tables of errors at the end have imported `evaluate` by name.
         for module in (self._module, importlib.import_module("mace.tools.tables_utils")):
             vars(module)["evaluate"] = self.evaluate
+
+    def train(self, **given: Any) -> None:
+        if limit := self._limits.memory_limit:
+            model, stock, wanted = given["model"], given["train_loader"], given["output_args"]
+            options = {"compute_virials": wanted["virials"], "compute_stress": wanted["stress"]}
+
+            def forward(batch: Any) -> list[Any]:
+                inputs = batch.to(given["device"]).to_dict()
+                outputs = model(inputs, training=True, compute_force=wanted["forces"], **options)
+                return [outputs[name] for name in inputs if outputs.get(name) is not None]
+
+            self._calibration = _atomistic.calibrated(
+                model, forward, stock.dataset, stock.collate_fn, _sizes_of(stock.dataset), limit
+            )
+        self._module.train(**given)
 
     def train_one_epoch(self, *, data_loader: Any, epoch: int, logger: Any, **given: Any) -> None:
         if isinstance(given["optimizer"], torch.optim.LBFGS):
@@ -129,29 +154,16 @@ class _Batching:
         return self._loaders[stock, trains]
 
     def _sampler(self, stock: Any, trains: bool) -> DistributedBatchSampler:
-        sizes, ranks = _sizes_of(stock.dataset), world_size(None)
-        over = np.any([sizes[name] > cap for name, cap in self._caps.items()], axis=0)
-        if over.any():
-            warnings.warn(
-                f"{over.sum():,} of {len(over):,} structures exceed a cap, and each gets a batch "
-                f"to itself. The largest have {sizes['atoms'].max():,} atoms and "
-                f"{sizes['edges'].max():,} edges: raise --max-atoms and --max-edges to those.",
-                stacklevel=2,
-            )
-        options: Any = {"max_total": self._caps, "cost": "edges", "oversize": "alone"}
-        options |= {"num_replicas": ranks, "rank": own_rank(None), "shuffle": trains}
+        given, ranks = (self._limits, _sizes_of(stock.dataset), self._calibration), world_size(None)
+        place = {"num_replicas": ranks, "rank": own_rank(None)}
         if trains:
-            options["seed"] = stock.generator.initial_seed() if stock.generator else 0
-            options["global_batch_size"] = (
-                stock.batch_size * ranks if self._keeps_batch_size else None
-            )
-            sampler = DistributedBatchSampler(sizes, **options)
+            seed = stock.generator.initial_seed() if stock.generator else 0
+            count = stock.batch_size * ranks if self._keeps_batch_size else None
+            sampler = _atomistic.sampler_within(*given, seed=seed, global_batch_size=count, **place)
         else:
-            try:
-                sampler = DistributedBatchSampler(sizes, remainder="error", **options)
-            except PlanError:  # a filler would count in MACE's figures, so every rank takes all
-                return DistributedBatchSampler(sizes, **options | {"num_replicas": 1, "rank": 0})
-        if is_started():  # MACE lists shards in the file system's order, which may differ by node
+            sampler = _atomistic.sampler_without_fillers(*given, **place)
+        # MACE lists shards in the file system's order, which may differ by node.
+        if sampler.num_replicas > 1:
             sampler.check_ranks()
         return sampler
 
@@ -181,11 +193,12 @@ def _weighted(loss_fn: Any, info: BatchInfo) -> Any:
     """
 
     def weighted(pred: Mapping[str, Any], ref: Any) -> Any:
-        scaled = dict(pred)
-        for name, output in pred.items():
-            if torch.is_tensor(output) and output.requires_grad:
-                weight = info.weights["atoms" if name in _BY_ATOM else "samples"]
-                scaled[name] = output.detach() + weight * (output - output.detach())
+        scaled = {
+            name: _atomistic.with_gradient_scaled(
+                output, info.weights["atoms" if name in _BY_ATOM else "samples"]
+            )
+            for name, output in pred.items()
+        }
         return loss_fn(pred=scaled, ref=ref, ddp=False)
 
     return weighted
@@ -195,31 +208,7 @@ def _sizes_of(dataset: Any) -> Any:
     with contextlib.suppress(NoSizes):
         if isinstance(sizes := sizes_of(dataset), dict):
             return sizes
-    return sizes_of(dataset, _atoms_and_edges)
-
-
-def _atoms_and_edges(graph: Any) -> dict[str, int]:
-    return {"atoms": len(graph.positions), "edges": graph.edge_index.shape[1]}
-
-
-def _training_module() -> Any:
-    try:
-        version = importlib.import_module("mace").__version__
-    except ModuleNotFoundError as error:
-        raise ImportError(f"This needs MACE: pip install mace-torch=={_TESTED}") from error
-    module = importlib.import_module("mace.tools.train")
-    for name, needed in _HOOKS.items():
-        hook = getattr(module, name, None)
-        if hook is None or not needed <= inspect.signature(hook).parameters.keys():
-            raise PlanError(
-                f"MACE {version} has no mace.tools.train.{name} with the arguments "
-                f"{sorted(needed)}. Install mace-torch=={_TESTED}, or upgrade evenbatch."
-            )
-    if version != _TESTED:
-        warnings.warn(
-            f"evenbatch is tested with MACE {_TESTED}, and not with {version}.", stacklevel=2
-        )
-    return module
+    return sizes_of(dataset, graph_sizes)
 
 
 if __name__ == "__main__":

@@ -29,12 +29,21 @@ def lightning_trainer() -> Any:
     )
 
 
+def locals_of_method(kind: type) -> dict[str, Any]:
+    """The variables of the nearest running method of an object of this kind, if there is one."""
+    return next((dict(own) for own in _methods() if isinstance(own.get("self"), kind)), {})
+
+
 def _callers() -> Iterator[Any]:
     """The objects whose methods are on the stack, the nearest first."""
+    return (own.get("self") for own in _methods())
+
+
+def _methods() -> Iterator[Any]:
     frame: Any = sys._getframe(1)
     while frame is not None:
         if frame.f_code.co_argcount and frame.f_code.co_varnames[0] == "self":
-            yield frame.f_locals.get("self")
+            yield frame.f_locals
         frame = frame.f_back
 
 

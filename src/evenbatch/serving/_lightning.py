@@ -5,7 +5,7 @@ import functools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from ..support import PlanError
+from ..support import CAP_DECIDES, PlanError
 
 
 class WholeStep(list[Any]):
@@ -58,11 +58,9 @@ def in_whole_steps(trainer: Any, pairs: Iterable[tuple[Any, Any]]) -> Iterator[W
     schedulers to `val_check_interval`, is in steps.
     """
     loop = trainer.fit_loop.epoch_loop
-    if trainer.accumulate_grad_batches != 1 or len(trainer.fit_loop._combined_loader.flattened) > 1:
-        raise PlanError(
-            "With global_batch_size and max_total together, the cap decides how many batches a "
-            "step takes. Leave accumulate_grad_batches at 1, and train on this loader alone."
-        )
+    refuse_accumulation(trainer)
+    if len(trainer.fit_loop._combined_loader.flattened) > 1:
+        raise PlanError(f"{CAP_DECIDES} Train on this loader alone.")
     if not _takes_whole_steps(trainer):
         automatic, manual = loop.automatic_optimization, loop.manual_optimization
         automatic._make_closure = functools.partial(_closure, trainer, automatic._make_closure)
@@ -77,6 +75,11 @@ def in_whole_steps(trainer: Any, pairs: Iterable[tuple[Any, Any]]) -> Iterator[W
                 step = WholeStep()
 
     return steps()
+
+
+def refuse_accumulation(trainer: Any) -> None:
+    if trainer.accumulate_grad_batches != 1:
+        raise PlanError(f"{CAP_DECIDES} Leave accumulate_grad_batches at 1.")
 
 
 def check_takes_whole_steps(trainer: Any) -> None:

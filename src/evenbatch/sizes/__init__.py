@@ -1,11 +1,12 @@
 """Sizes from datasets and from files, and the index that keeps them."""
 
 from ._dataset import check_sizes, described_sizes_of, sizes_of
+from ._edges import atoms_and_edges
 from ._export import export_fairchem
 from ._format import COUNTED_EDGES, measure_for_caps
 from ._measure import SPOTS
 from ._notes import describe
-from ._protocols import NoSizes, chunk_sizes, is_concatenation, is_sizes
+from ._protocols import NoSizes, chunk_sizes, graph_sizes, is_concatenation, is_sizes
 from ._random_state import random_state_kept
 from ._read import columns_in, described_sizes, joined, read_sizes, scanned, shown, unpaired
 from ._recognising import TEXT, measure_for, seen_sizes, usual_size
@@ -20,6 +21,7 @@ __all__ = [
     "SPOTS",
     "TEXT",
     "NoSizes",
+    "atoms_and_edges",
     "check_sizes",
     "chunk_sizes",
     "columns_in",
@@ -28,6 +30,7 @@ __all__ = [
     "described_sizes",
     "described_sizes_of",
     "export_fairchem",
+    "graph_sizes",
     "is_concatenation",
     "is_sizes",
     "joined",

@@ -1,11 +1,12 @@
 """Count neighbour pairs."""
 
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 import numpy as np
 
 from ..support import need
-from ._format import Query, Structure
+from ._format import ATOMS_AND_EDGES, Query, Structure
 
 
 def count_edges(structures: Iterable[Structure], query: Query) -> Iterator[int]:
@@ -34,6 +35,15 @@ def count_edges(structures: Iterable[Structure], query: Query) -> Iterator[int]:
         else:
             neighbours = np.bincount(pairs.ravel().astype(np.int64))
             yield int(np.minimum(neighbours, query.max_neighbors).sum())
+
+
+def atoms_and_edges(
+    positions: Any, cell: Any, pbc: Any, cutoff: float, max_neighbors: int | None = None
+) -> dict[str, int]:
+    """The sizes of one structure."""
+    query = Query.checked(ATOMS_AND_EDGES, cutoff, max_neighbors, None, None, None)
+    counts = count_edges([Structure(positions, cell, pbc)], query)
+    return dict(zip(ATOMS_AND_EDGES, counts, strict=True))
 
 
 def _completed(cell: np.ndarray, periodic: np.ndarray) -> np.ndarray:

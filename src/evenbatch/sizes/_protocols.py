@@ -117,9 +117,8 @@ def _of_atomistic_libraries(dataset: Any, wanted: Ints) -> Columns | None:
     if is_a(first, "ase", "Atoms"):
         return as_columns([len(dataset[index]) for index in wanted.tolist()])
     if is_a(first, "mace.data", "AtomicData"):
-        graphs = [dataset[index] for index in wanted.tolist()]
-        atoms, edges = [len(g.positions) for g in graphs], [g.edge_index.shape[1] for g in graphs]
-        return as_columns({"atoms": atoms, "edges": edges})
+        graphs = [graph_sizes(dataset[index]) for index in wanted.tolist()]
+        return as_columns({name: [sizes[name] for sizes in graphs] for name in ATOMS_AND_EDGES})
     if is_a(dataset, "mace.data", "HDF5Dataset"):
         sizes = read_sizes(dataset.file_path, ATOMS_AND_EDGES, dataset.r_max, index=True)
         return _at(_answer(dataset, "(its file)", sizes, len(dataset)), wanted)
@@ -129,6 +128,11 @@ def _of_atomistic_libraries(dataset: Any, wanted: Ints) -> Columns | None:
             return _answer(dataset, "num_atoms", dataset.num_atoms(wanted.tolist()), len(wanted))
         return _at(_answer(dataset, "get_metadata", stored, len(dataset)), wanted)
     return None
+
+
+def graph_sizes(graph: Any) -> dict[str, int]:
+    """Of one of MACE's graphs."""
+    return {"atoms": len(graph.positions), "edges": graph.edge_index.shape[1]}
 
 
 def is_concatenation(dataset: Any) -> bool:

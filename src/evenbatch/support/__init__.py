@@ -6,11 +6,14 @@ from ._checksums import mapping_of, verify
 from ._distributed import gathered, is_started, own_rank, world_size
 from ._errors import PlanError
 from ._extras import is_tensor, need
+from ._hooks import check_trainer, replaced
 from ._versions import check_version
-from ._words import count_of
+from ._words import CAP_DECIDES, count_of
 
 __all__ = [
+    "CAP_DECIDES",
     "PlanError",
+    "check_trainer",
     "check_version",
     "count_of",
     "gathered",
@@ -19,6 +22,7 @@ __all__ = [
     "mapping_of",
     "need",
     "own_rank",
+    "replaced",
     "stored",
     "verify",
     "world_size",

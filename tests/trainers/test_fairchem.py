@@ -45,8 +45,9 @@ def test_signatures(ours, theirs):
             (p.name, p.kind, p.default) for p in inspect.signature(function).parameters.values()
         ]
 
-    algorithm = ("algorithm", inspect.Parameter.KEYWORD_ONLY, 1)
-    assert described(ours) == [*described(theirs), algorithm]
+    shared = len(described(theirs))
+    assert described(ours)[:shared] == described(theirs)
+    assert {kind for _, kind, _ in described(ours)[shared:]} == {inspect.Parameter.KEYWORD_ONLY}
     restart = "set_epoch_and_start_iteration"
     assert described(getattr(ours, restart)) == described(getattr(theirs, restart))
 

@@ -20,10 +20,8 @@ MOLECULES = [atoms for atoms in g2 if set(atoms.symbols) <= set("HCNO") and len(
 @pytest.mark.parametrize("name", ["MaxAtomDistributedBatchSampler", "MaxAtomBatchSampler"])
 def test_signatures(name):
     ours, theirs = (inspect.signature(getattr(m, name)).parameters for m in (metatrain, samplers))
-    assert [(p.name, p.default) for p in ours.values()] == [
-        *((p.name, p.default) for p in theirs.values()),
-        ("algorithm", 1),
-    ]
+    shared = [(p.name, p.default) for p in ours.values() if p.kind is not p.KEYWORD_ONLY]
+    assert shared == [(p.name, p.default) for p in theirs.values()]
 
 
 def test_its_own_loaders():

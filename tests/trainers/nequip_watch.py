@@ -1,0 +1,41 @@
+"""A callback for NequIP's config that writes down what a run did."""
+
+import json
+import time
+from pathlib import Path
+
+import torch
+from lightning import Callback
+
+
+class Watch(Callback):
+    def __init__(self, stall_at=None):
+        self.stall_at = stall_at
+
+    def note(self, trainer, **facts):
+        with Path(f"{trainer.global_rank}.jsonl").open("a") as file:
+            file.write(json.dumps(facts) + "\n")
+
+    def on_train_batch_start(self, trainer, module, batch, number):
+        if trainer.global_step == self.stall_at:
+            Path("stalled").touch()
+            time.sleep(600)
+
+    def on_train_batch_end(self, trainer, module, outputs, batch, number):
+        for part in batch if isinstance(batch, list) else [batch]:
+            weights = part.get("evenbatch_weights", torch.ones(3)).tolist()
+            energies = part["total_energy"].flatten().tolist()
+            sizes = [len(part["pos"]), part["edge_index"].shape[1]]
+            self.note(
+                trainer,
+                epoch=trainer.current_epoch,
+                energies=energies,
+                sizes=sizes,
+                weights=weights,
+            )
+
+    def on_validation_end(self, trainer, module):
+        self.note(trainer, figure=float(trainer.callback_metrics["val0_epoch/weighted_sum"]))
+
+    def on_train_end(self, trainer, module):
+        torch.save(dict(module.model.named_parameters()), f"{trainer.global_rank}.pt")
