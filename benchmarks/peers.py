@@ -89,6 +89,14 @@ def multipack(folder: Path, sizes: np.ndarray, cap: int, ranks: int, rank: int) 
     return module.MultipackDistributedBatchSampler_LinearAttention(cap, sizes, ranks, rank)
 
 
+def graphnet(checkout: Path) -> ModuleType:
+    quiet = ModuleType("graphnet.utilities.logging")
+    vars(quiet)["Logger"] = type("Logger", (), {"info": lambda *_: None})
+    sys.modules[quiet.__name__] = quiet
+    path = checkout / "src/graphnet/data/dataset/samplers.py"
+    return _load(path, "graphnet", "graphnet.data", "graphnet.data.dataset", "graphnet.utilities")
+
+
 def length_grouped(sizes: np.ndarray, batch: int) -> list[np.ndarray] | None:
     """Hugging Face's LengthGroupedSampler, if transformers is installed."""
     if importlib.util.find_spec("transformers") is None:

@@ -41,7 +41,8 @@ class WeightedLoader:
     [(1, 0.5), (3, 1.5)]
 
     Args:
-        loader: torch's DataLoader or one of its kin, with `in_order=True`.
+        loader: torch's DataLoader or one of its kin, with `in_order=True`. With `batch_size=None`,
+            its `sampler` is ours, and the dataset gets each whole batch.
         over: as for `Plan.loss_weights`.
         across_ranks: likewise.
         spot_check: load 8 samples before the first batch to compare them with their sizes, and
@@ -58,6 +59,9 @@ class WeightedLoader:
     ) -> None:
         inner = _unwrapped(loader)
         sampler = getattr(inner, "batch_sampler", None)
+        # With batch_size=None the dataset gets each whole batch, so it has no samples to check.
+        by_sample = sampler is not None
+        sampler = sampler if by_sample else getattr(inner, "sampler", None)
         if not isinstance(sampler, DistributedBatchSampler):
             raise PlanError(
                 f"The loader's batch_sampler is a {type(sampler).__name__}. Pass "
@@ -69,8 +73,10 @@ class WeightedLoader:
         if over not in ("epoch", "step"):
             raise PlanError(f"over must be 'epoch' or 'step', not {over!r}.")
         self.loader, self.dataset, self.batch_sampler = loader, inner.dataset, sampler
-        _spot_check.check_length(cursor_of(sampler).plan_so_far.samples, inner.dataset)
-        self._over, self._across_ranks, self._spot_check = over, across_ranks, spot_check
+        if by_sample:
+            _spot_check.check_length(cursor_of(sampler).plan_so_far.samples, inner.dataset)
+        self._over, self._across_ranks = over, across_ranks
+        self._spot_check = spot_check and by_sample
         self._start_checks()
 
     def _start_checks(self) -> None:

@@ -11,7 +11,7 @@ from .support import PlanError, is_tensor
 
 __all__ = ["pad_arrays", "pad_graphs", "pad_sequences"]
 
-_IGNORED = -100  # the label that losses skip
+IGNORED = -100  # the label that losses skip
 _SAMPLES = "samples"
 
 
@@ -159,7 +159,7 @@ def _pad_collated(
     for name, part in padded.items():
         if getattr(part, "ndim", 0) and len(part) == len(ids):
             by_token = tuple(part.shape[:2]) == tuple(ids.shape)
-            fill = _IGNORED if name.endswith("labels") else value if name == "input_ids" else 0
+            fill = IGNORED if name.endswith("labels") else value if name == "input_ids" else 0
             padded[name] = _extended(part, shape if by_token else shape[:1], fill)
     mask = padded["attention_mask"] != 0
     padded["attention_mask"][len(ids) :, 0] = 1

@@ -1,10 +1,19 @@
 import inspect
+import sqlite3
 
+import pandas
 import pytest
 import real_graphnet  # noqa: F401
 from graphnet.data.constants import FEATURES, TRUTH
 from graphnet.data.datamodule import GraphNeTDataModule
-from graphnet.data.dataset import EnsembleDataset, ParquetDataset, SQLiteDataset, samplers
+from graphnet.data.dataset import (
+    EnsembleDataset,
+    LMDBDataset,
+    ParquetDataset,
+    SQLiteDataset,
+    samplers,
+)
+from graphnet.data.writers import LMDBWriter
 from graphnet.models.data_representation.graphs import GraphDefinition
 from graphnet.models.data_representation.graphs.nodes import PercentileClusters
 from graphnet.models.detector.prometheus import Prometheus
@@ -92,3 +101,23 @@ def test_the_data_module(real_data, kind, name, ranks, monkeypatch):
     expected = sorted(int(loader.dataset[i].event_no) for i in range(len(loader.dataset)))
     assert [sorted(event for batch in seen for event in batch) for seen in epochs] == [expected] * 2
     assert epochs[0] != epochs[1]
+
+
+@pytest.mark.parametrize("method", ["pickle", "json", "dill"])
+def test_its_lmdb(real_data, method, tmp_path):
+    given = arguments(real_data, KINDS[1][1])
+    with sqlite3.connect(given["path"]) as database:
+        tables = {
+            name: pandas.read_sql(f"SELECT * FROM {name}", database)
+            for name in ("total", "mc_truth")
+        }
+    path = str(tmp_path / "events.lmdb")
+    LMDBWriter(serialization=method, map_size_bytes=1 << 26)._save_file(
+        tables, path, len(tables["mc_truth"])
+    )
+    stored = read_sizes(path).tolist()
+    whole = LMDBDataset(**given | {"path": path})
+    assert stored == sizes_of(whole).tolist() == nodes(whole) == sizes_of(whole).tolist()
+    whole.close()
+    some = LMDBDataset(**given | {"path": path}, selection=list(whole._indices[::-3]))
+    assert sizes_of(some).tolist() == nodes(some) == stored[::-3]

@@ -67,6 +67,7 @@ class _Builder:
         self._sampler_class, self._limits, self._edges = sampler_class, limits, edges
         self._sizes_at = sizes_at
         self._calibration: Any = None
+        self._follows_training = False  # the next loaders validate, and fit no statistics
 
     def for_training(
         self,
@@ -84,7 +85,7 @@ class _Builder:
             if self._edges:
                 raise PlanError("Balancing edges needs a cap. Set max_atoms_per_batch.")
             return stock(*given, batch_size, None, min_atoms_per_batch, num_workers)
-        self._calibration = None
+        self._calibration, self._follows_training = None, True
         options = {"min_atoms": min_atoms_per_batch, "drop_last": True}
         loaders = self._loaders(*given, max_atoms_per_batch, num_workers, True, **options)
         return loaders, [loader.batch_sampler for loader in loaders]
@@ -100,7 +101,8 @@ class _Builder:
         num_workers: int,
     ) -> Any:
         given = val_datasets, val_distributed_samplers, collate_fn_val
-        if not (max_atoms_per_batch or self._limits):
+        validates, self._follows_training = self._follows_training, False
+        if not (max_atoms_per_batch or validates):
             return stock(*given, batch_size, None, num_workers)
         return self._loaders(*given, max_atoms_per_batch, num_workers, False)
 

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ..padding import IGNORED
 from ..sizes import random_state_kept
 
-IGNORED = -100
 SUM, SAMPLES, LABELS, SHIFTED_LABELS = "sum", "samples", "labels", "shifted_labels"
 COUNTED = "counted"  # the loss divides by `num_items_in_batch`
 _PAIRS = ((1, 3), (2, 4), (0, 2))  # among samples from small to large
@@ -134,6 +134,11 @@ def _collated(collate: Callable[[list[Any]], Batch], samples: list[Any]) -> Batc
         torch.default_generator.manual_seed(0)  # so that all ranks try the same
         # Some collators edit the samples that they are given.
         return dict(collate([dict(s) if isinstance(s, dict) else s for s in samples]))
+
+
+def makes_rows(collate: Callable[[list[Any]], Batch], two_samples: list[Any]) -> bool:
+    """Whether a collated batch has one row for each sample."""
+    return _is_rows(_collated(collate, two_samples))
 
 
 def _is_rows(batch: Batch) -> bool:

@@ -10,7 +10,7 @@ import json
 import logging
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 import transformers
@@ -24,16 +24,18 @@ from ..planning import PLAIN, EpochPlan
 from ..sampler import DistributedBatchSampler, cursor_of
 from ..serving import BatchInfo, PaddingWatch, Position, infos_of_pass
 from ..serving import spot_check as _spot_check
-from ..support import PlanError, check_version
-from . import _reduction
+from ..support import PlanError, check_version, replaced
+from . import _reduction, _trainer_batching
 from ._packed_rows import PackedCollator, check_packing, unpadded
 from ._reduction import COUNTED, LABELS, SAMPLES, SHIFTED_LABELS, SUM
+from ._trainer_batching import LOADER_OPTIONS, MEASURING
+from ._trainer_evaluation import EvaluatingTrainer
 from ._trainer_steps import ElasticTrainer, Restart, TrainerBatches, WholeStep
-from .accelerate import data_parallel_ranks, unshared
+from .accelerate import unshared
 
 check_version("transformers", transformers)
 
-__all__ = ["EvenBatchTrainer", "PackedCollator", "check_packing"]
+__all__ = ["EvenBatchSeq2SeqTrainer", "EvenBatchTrainer", "PackedCollator", "check_packing"]
 
 _STATE_FILE = "evenbatch.json"
 _OVERRIDDEN = (
@@ -42,19 +44,10 @@ _OVERRIDDEN = (
     "train_sampling_strategy",
     "dataloader_drop_last",
 )
-_KEPT = (
-    "collate_fn",
-    "num_workers",
-    "pin_memory",
-    "persistent_workers",
-    "prefetch_factor",
-    "worker_init_fn",
-    "multiprocessing_context",
-)
 
 
-class EvenBatchTrainer(ElasticTrainer):
-    """A `Trainer` whose training batches are planned, and whose losses are weighted to match.
+class EvenBatchTrainer(EvaluatingTrainer, ElasticTrainer):
+    """A `Trainer` whose batches are planned, and whose losses are weighted to match.
 
     Each step has the gradient of one process on all of the step's samples.
 
@@ -62,6 +55,8 @@ class EvenBatchTrainer(ElasticTrainer):
         batching: `DistributedBatchSampler`'s options, such as `{"max_total": 8192, "padded":
             True}`, and "sizes" if the training set does not know them. The seed and the
             accumulation come from the training arguments.
+        eval_batching: options for evaluation and prediction, over the cap and the measure of
+            `batching`; or False for the Trainer's own batches.
         loss_unit: what the loss is a mean over: "samples", "labels" (those that are not -100),
             "shifted_labels" (the same without each row's first), "size" or the name of a size; or
             "sum" if it is no mean. By default it is found by trying the loss on a few samples. It
@@ -74,12 +69,14 @@ class EvenBatchTrainer(ElasticTrainer):
         self,
         *args: Any,
         batching: Mapping[str, Any],
+        eval_batching: Mapping[str, Any] | Literal[False] | None = None,
         loss_unit: str | None = None,
         spot_check: bool = True,
         **kwargs: Any,
     ) -> None:
         super().__init__(*args, **kwargs)
-        self._batching, self._loss_unit = dict(batching), loss_unit
+        self._batching, self._eval_batching = dict(batching), eval_batching
+        self._loss_unit = loss_unit
         self._spot_check, self._padding_watch = spot_check, PaddingWatch()
         self._sampler: DistributedBatchSampler | None = None
         self._loader: Any = None
@@ -94,33 +91,8 @@ class EvenBatchTrainer(ElasticTrainer):
     def batch_sampler(self) -> DistributedBatchSampler:
         """The sampler of the training batches."""
         if self._sampler is None:
-            seed = self.args.seed if self.args.data_seed is None else self.args.data_seed
-            options = {"seed": seed, **self._batching}
-            if "accumulation_steps" in options:
-                raise PlanError(
-                    "Set gradient_accumulation_steps, not batching's accumulation_steps."
-                )
-            options["accumulation_steps"] = self.args.gradient_accumulation_steps
-            both = options.get("global_batch_size") and options.get("max_total")
-            if both and options["accumulation_steps"] > 1:
-                raise PlanError(
-                    "With global_batch_size and max_total together, the cap decides how many "
-                    "batches a step takes. Leave gradient_accumulation_steps at 1."
-                )
-            if not options.keys() & {"num_replicas", "rank", "process_group"}:
-                options["num_replicas"], options["rank"] = data_parallel_ranks(self.accelerator)
-            stored = getattr(self.train_dataset, "column_names", None) or ()
-            if self.args.length_column_name in stored and not options.keys() & {"sizes", "measure"}:
-                options.setdefault("column", self.args.length_column_name)
-            try:
-                self._sampler = DistributedBatchSampler(
-                    options.pop("sizes", self.train_dataset), **options
-                )
-            except PlanError as error:
-                raise PlanError(
-                    f"{error}\nWith EvenBatchTrainer, the sampler's arguments go into "
-                    "batching={...}, and an array of sizes into its entry 'sizes'."
-                ) from error
+            options = _trainer_batching.for_training(self._own_batching(), self.args)
+            self._sampler = self._sampler_for(self.train_dataset, options, "batching")
         return self._sampler
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
@@ -153,7 +125,7 @@ class EvenBatchTrainer(ElasticTrainer):
         # The Trainer's own loader has the dataset and collator with unused columns removed.
         usual, sampler = super().get_train_dataloader(), self.batch_sampler
         _spot_check.check_length(cursor_of(sampler).plan.problem.samples, usual.dataset)
-        kept = {name: getattr(usual, name) for name in _KEPT}
+        kept = {name: getattr(usual, name) for name in LOADER_OPTIONS}
         rows = cursor_of(sampler).plan.options.rows
         if isinstance(self.data_collator, PackedCollator) and rows and not self.data_collator.rows:
             kept["collate_fn"] = dataclasses.replace(self.data_collator, rows=rows)
@@ -167,7 +139,7 @@ class EvenBatchTrainer(ElasticTrainer):
     ) -> Any:
         def counted(batches: list[Any]) -> int | None:
             """This rank's labels, as the Trainer counts them, if it does."""
-            with _set(self.args, average_tokens_across_devices=False):
+            with replaced(self.args, average_tokens_across_devices=False):
                 count = Trainer.get_batch_samples(
                     self, iter(batches), len(batches), *args, **kwargs
                 )[1]
@@ -178,7 +150,9 @@ class EvenBatchTrainer(ElasticTrainer):
         batches, planned = self._next_step(epoch_iterator)
         if not batches:
             return [], None
-        with _set(self.args, average_tokens_across_devices=False):  # another parent may edit them
+        with replaced(
+            self.args, average_tokens_across_devices=False
+        ):  # another parent may edit them
             batches, _ = super().get_batch_samples(iter(batches), len(batches), *args, **kwargs)
         names = cursor_of(sampler).plan.samples.names
         name = names[0] if unit == PLAIN and PLAIN not in names else unit
@@ -261,19 +235,19 @@ class EvenBatchTrainer(ElasticTrainer):
         accepts = self.model_accepts_loss_kwargs
 
         def weighted(model: Any, inputs: Any, **_: Any) -> Any:
-            with _set(self, model_accepts_loss_kwargs=accepts, compute_loss=compute_loss):
+            with replaced(self, model_accepts_loss_kwargs=accepts, compute_loss=compute_loss):
                 loss = self._loss(model, inputs, num_items_in_batch)
             return loss * weight if weight else loss.nan_to_num() * 0  # a mean of no labels is NaN
 
         # Wrapping here reaches a subclass's own compute_loss too. The flags tell the Trainer that
         # the loss is scaled for the whole step, or it would divide by the accumulation count.
         flags = {"model_accepts_loss_kwargs": True, "loss_is_scaled_for_ga": True}
-        with _set(self, compute_loss=weighted, **flags):
+        with replaced(self, compute_loss=weighted, _is_aside=not weight, **flags):
             return super().training_step(model, inputs, 1)
 
     def _loss(self, model: Any, inputs: Any, count: Any) -> Any:
         """Without the Trainer's factor for the ranks, which the weights have."""
-        with _set(self.args, average_tokens_across_devices=False):
+        with replaced(self.args, average_tokens_across_devices=False):
             return self.compute_loss(model, inputs, num_items_in_batch=count)
 
     def _over_replicas(self, count: int) -> int:
@@ -315,16 +289,14 @@ class EvenBatchTrainer(ElasticTrainer):
                 return self._loss(model, self._prepare_inputs(dict(batch)), given).mean()
 
         metrics = {"_metrics": copy.deepcopy(self._metrics)} if hasattr(self, "_metrics") else {}
-        with _reduction.trying(model), _set(self, **metrics):
+        with _reduction.trying(model), replaced(self, _is_aside=True, **metrics):
             if self._spot_check and isinstance(self.data_collator, PackedCollator):
                 with self.accelerator.autocast():
                     check_packing(model, collate)
             if is_counted and any(_reduction.divides_by_count(trial, loss) for trial in trials):
                 return COUNTED
-            sizes = samples.sizes[:, samples.classes_of(torch.tensor(spots).numpy())].tolist()
-            unit = self._loss_unit or _reduction.unit_of(
-                trials, loss, dict(zip(samples.names, sizes, strict=True))
-            )
+            sizes = _spot_check.sizes_at(samples, spots)
+            unit = self._loss_unit or _reduction.unit_of(trials, loss, sizes)
         if unit is None:
             raise PlanError(
                 "Trying the loss on a few samples did not show what it is a mean over, so batches "
@@ -362,18 +334,24 @@ def _seen_and_collated(collate: Any, samples: list[Any]) -> Any:
     return _spot_check.sizes_seen_in(samples), _reduction.trials_of(samples, collate)
 
 
-@contextlib.contextmanager
-def _set(owner: Any, **values: Any) -> Iterator[None]:
-    """Give `owner` these attributes for a while."""
-    attributes = vars(owner)
-    before = {name: attributes[name] for name in values if name in attributes}
-    attributes.update(values)
-    try:
-        yield
-    finally:
-        for name in values:
-            del attributes[name]
-        attributes.update(before)
+class EvenBatchSeq2SeqTrainer(EvenBatchTrainer, transformers.Seq2SeqTrainer):
+    """`Seq2SeqTrainer`. `batching={"max_total": N}` caps the padded inputs, and the labels too."""
+
+    def _default_batching(self) -> dict[str, Any]:
+        multiple = getattr(self.data_collator, "pad_to_multiple_of", None)
+        defaults: dict[str, Any] = {"padded": True, "pad_to_multiple_of": multiple}
+        cap, both = self._batching.get("max_total"), ["input_ids", "labels"]
+        stored = getattr(self.train_dataset, "column_names", None) or ()
+        if cap and set(both) <= set(stored) and not self._batching.keys() & MEASURING:
+            defaults["column"] = both
+        return defaults
+
+    def _own_batching(self) -> dict[str, Any]:
+        batching = super()._own_batching()
+        cap, columns = batching.get("max_total"), batching.get("column")
+        if isinstance(columns, list) and cap and not isinstance(cap, Mapping):
+            batching["max_total"] = dict.fromkeys(columns, cap)
+        return batching
 
 
 class _SavePosition(TrainerCallback):

@@ -7,7 +7,7 @@ import dataclasses
 import itertools
 import logging
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -44,6 +44,7 @@ class Cursor:
     Attributes:
         position: the pass under way, or the next.
         restart_at: the batch at which every later pass of this epoch begins. fairchem sets it.
+        arrange: puts each batch into the order in which the dataset will have it.
     """
 
     def __init__(self, plan: PlanView, ranks: Ranks, provenance: Provenance) -> None:
@@ -51,6 +52,7 @@ class Cursor:
         self.position = Position.at(EpochPlan.ordinary(plan, 0))
         self.epoch_use = EpochUse.NEVER_SET
         self.restart_at = 0
+        self.arrange: Callable[[list[int]], list[int]] | None = None
         self._plan = plan
         self._announced: PlanView | None = None
         self._length_given_for: int | None = None  # the ranks assumed, before they were known
@@ -123,7 +125,8 @@ class Cursor:
         """This rank's batches of a pass. Looking at them moves nothing."""
         epoch_plan, (step, skip) = position.epoch_plan, divmod(position.start, position.stride)
         lists = epoch_plan.plan.lists(epoch_plan.epoch, self.rank(), step - epoch_plan.first_step)
-        return itertools.islice(lists, skip, None)
+        rest = itertools.islice(lists, skip, None)
+        return map(self.arrange, rest) if self.arrange else rest
 
     def loss_weights(
         self, position: Position, unit: str, over: str, across_ranks: bool

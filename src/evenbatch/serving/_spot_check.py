@@ -48,6 +48,11 @@ def spots_of(samples: Samples) -> list[int]:
     return ascending
 
 
+def sizes_at(samples: Samples, spots: list[int]) -> dict[str, list[int]]:
+    sizes = samples.sizes[:, samples.classes_of(np.array(spots))]
+    return dict(zip(samples.names, sizes.tolist(), strict=True))
+
+
 def loaded(loader: Any, indices: list[int], use: Callable[[list[Any]], Any]) -> Any:
     """`use` of these samples of the loader's dataset.
 

@@ -1,5 +1,6 @@
 """Sizes from datasets and from files, and the index that keeps them."""
 
+from ._columns import frames
 from ._dataset import check_sizes, described_sizes_of, sizes_of
 from ._edges import atoms_and_edges
 from ._export import export_fairchem
@@ -30,6 +31,7 @@ __all__ = [
     "described_sizes",
     "described_sizes_of",
     "export_fairchem",
+    "frames",
     "graph_sizes",
     "is_concatenation",
     "is_sizes",

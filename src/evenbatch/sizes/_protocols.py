@@ -21,9 +21,11 @@ from ._read import read_sizes
 from ._recognising import edges_of, is_sparse
 from .formats._arrow import column_sizes
 from .formats._graphnet import pulses_in_chunks, pulses_in_database
+from .formats._graphnet_lmdb import pulses_in_lmdb
 
 Columns = dict[str, Ints]
 _METHODS = ("data_sizes", "get_metadata", "get_all_atom_counts", "get_num_atoms")
+_GRAPHNET_DATASETS = ("SQLiteDataset", "ParquetDataset", "LMDBDataset")
 
 
 class NoSizes(PlanError):
@@ -84,9 +86,7 @@ def stored_sizes(
     if is_a(dataset, "torch_geometric.data", "InMemoryDataset"):
         notes.append(Note(unit="nodes and edges"))
         return _at(_graphs(dataset), indices)
-    if any(
-        is_a(dataset, "graphnet.data.dataset", kind) for kind in ("SQLiteDataset", "ParquetDataset")
-    ):
+    if any(is_a(dataset, "graphnet.data.dataset", kind) for kind in _GRAPHNET_DATASETS):
         notes.append(Note(unit="pulses"))
         return _at(_answer(dataset, "(pulses)", _pulses(dataset), len(dataset)), indices)
     if (found := _of_atomistic_libraries(dataset, wanted)) is not None:
@@ -266,6 +266,8 @@ def _nodes(dataset: Any, store: Any, slices: Any) -> Any:
 
 def _pulses(dataset: Any) -> Ints:
     """Pulses of a GraphNeT dataset's selection, counted in its files."""
+    if getattr(dataset, "_pre_computed_representation", None) is not None:
+        raise NoSizes(dataset, " (its graphs are stored ready-made)")
     definition = dataset._data_representation
     changed = getattr(definition, "_sensor_mask", None) is not None or dataset._string_selection
     nodes = type(getattr(definition, "_node_definition", None)).__name__
@@ -273,6 +275,9 @@ def _pulses(dataset: Any) -> Ints:
         raise NoSizes(dataset, " (its nodes are not simply its pulses)")
     tables, key = dataset._pulsemaps, dataset._index_column
     selection = np.asarray(dataset._indices, np.int64)
+    if is_a(dataset, "graphnet.data.dataset", "LMDBDataset"):
+        events = selection.reshape(len(selection), -1)[:, 0]
+        return pulses_in_lmdb(Path(dataset._path), tables, events, dataset._env)
     if has(dataset, "chunk_sizes"):
         truth = dataset._truth_table
         return pulses_in_chunks(Path(dataset._path), tables, truth, selection.tolist(), key)

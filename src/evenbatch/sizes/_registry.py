@@ -18,6 +18,7 @@ from .formats._aselmdb import AseLmdb
 from .formats._csv import Csv
 from .formats._fasta import Fasta
 from .formats._graphnet import GraphnetParquet, GraphnetSqlite
+from .formats._graphnet_lmdb import GraphnetLmdb
 from .formats._json import Json
 from .formats._lmdb import AlreadyOpen
 from .formats._mace import MaceHdf5
@@ -32,7 +33,7 @@ _COMPRESSED = (".gz", ".bz2", ".xz")
 # Where a suffix is shared, the first format that claims the content has it.
 _FORMATS: list[Format] = [
     *(Qm9Xyz(), Xyz(), AseDatabase(), AseTrajectory(), AseLmdb(), NequipLmdb()),
-    *(OcpLmdb(), MaceHdf5()),
+    *(OcpLmdb(), MaceHdf5(), GraphnetLmdb()),
     *(MetatrainZip(), MetatrainMemmap(), GraphnetSqlite(), GraphnetParquet(), Fasta()),
     *(Npy(), FairchemMetadata(), Npz(), Parquet(), Arrow(), Json(), Csv()),
 ]

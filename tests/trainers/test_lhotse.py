@@ -1,0 +1,64 @@
+"""lhotse's own dataset, on real audio files. `scripts/test-trainers` runs these."""
+
+import pickle
+
+import numpy as np
+import pytest
+import soundfile
+from lhotse import CutSet, Recording, SupervisionSegment
+from lhotse.dataset import AudioSamples, K2SpeechRecognitionDataset
+from torch.utils.data import DataLoader
+
+from evenbatch import Predictions, WeightedLoader
+from evenbatch.integrations.lhotse import CutSampler
+
+RATE, COUNT = 8000, 30
+
+
+@pytest.fixture(scope="module")
+def cuts(tmp_path_factory):
+    folder, made = tmp_path_factory.mktemp("audio"), []
+    for n in range(COUNT):
+        soundfile.write(folder / f"{n}.wav", np.full(800 + n * 7 % 11 * 900 + n % 3, n / 64), RATE)
+        cut = Recording.from_file(folder / f"{n}.wav").to_cut()
+        cut.supervisions = [
+            SupervisionSegment(str(n), cut.recording_id, 0, cut.duration, text=str(n))
+        ]
+        made.append(cut)
+    CutSet.from_cuts(made).to_file(folder / "cuts.jsonl.gz")
+    return CutSet.from_file(folder / "cuts.jsonl.gz")
+
+
+def loader_of(sampler, workers=0):
+    dataset = K2SpeechRecognitionDataset(input_strategy=AudioSamples())
+    return WeightedLoader(
+        DataLoader(dataset, sampler=sampler, batch_size=None, num_workers=workers)
+    )
+
+
+def test_rows_weights_and_the_cap_on_two_ranks(cuts):
+    shares = {}
+    for rank in (0, 1):
+        for batch, info in loader_of(
+            CutSampler(cuts, max_duration=3, num_replicas=2, rank=rank), 2
+        ):
+            assert batch["inputs"].numel() <= 3 * RATE
+            assert batch["supervisions"]["text"] == [*map(str, info.indices)]
+            shares |= dict.fromkeys(info.indices, info.weight / len(info.indices))
+    assert shares == pytest.approx(dict.fromkeys(range(COUNT), shares[0]))
+
+
+def test_predictions_are_on_the_right_cut(cuts):
+    predictions = Predictions()
+    for batch, info in loader_of(pickle.loads(pickle.dumps(CutSampler(cuts, max_duration=3)))):
+        predictions.add(info, batch["inputs"][:, 0] * 64)
+    assert predictions.gather() == [*range(COUNT)]
+
+
+def test_a_restart(cuts):
+    first, second = (loader_of(CutSampler(cuts, max_duration=3), 2) for _ in range(2))
+    batches = iter(first)
+    next(batches), next(batches)
+    second.load_state_dict(first.state_dict())
+    rest = [[batch["supervisions"]["text"] for batch, _ in own] for own in (batches, second)]
+    assert rest[0] == rest[1] != []
