@@ -1,6 +1,5 @@
 """GraphNeT's own samplers beside the drop-ins, on km3net_orca lengths in chunks."""
 
-import sys
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -36,24 +35,24 @@ def main() -> None:
     if (lengths := sizes_named("km3net_orca", flags.data)) is None:
         return
     events = Events(np.random.RandomState(0).choice(lengths, CHUNKS * EVENTS_IN_CHUNK))
-    modules = {"evenbatch": graphnet}
+    methods = {
+        "evenbatch": (graphnet, {}),
+        "evenbatch, `algorithm=2`": (graphnet, {"algorithm": 2}),
+    }
     if flags.graphnet:
-        modules = {"GraphNeT": peers.graphnet(flags.graphnet)} | modules
+        methods = {"GraphNeT": (peers.graphnet(flags.graphnet), {})} | methods
     else:
-        print("(skipping GraphNeT: no --graphnet)", file=sys.stderr)
+        print("(skipping GraphNeT: no --graphnet)")
     rows = []
-    for name, module in modules.items():
-        for workers in (1, 0) if name == "GraphNeT" else (1,):
-            order = module.RandomChunkSampler(events, generator=torch.Generator().manual_seed(0))
-            given = {"num_workers": workers, "multiprocessing_context": "fork"}
-            for extra in ({}, {"algorithm": 2}) if name == "evenbatch" else ({},):
-                batches = list(module.LenMatchBatchSampler(order, BATCH, **given, **extra))
-                seen = np.concatenate(batches)
-                kept = len(np.unique(seen))
-                label = f"{name}, `num_workers={workers}`" + ", `algorithm=2`" * bool(extra)
-                rows.append(
-                    [label, padding(batches, events.pulses), len(events) - kept, len(seen) - kept]
-                )
+    for name, (module, options) in methods.items():
+        order = module.RandomChunkSampler(events, generator=torch.Generator().manual_seed(0))
+        sampler = module.LenMatchBatchSampler(
+            order, BATCH, multiprocessing_context="fork", **options
+        )
+        batches = list(sampler)
+        seen = np.concatenate(batches)
+        kept = len(np.unique(seen))
+        rows.append([name, padding(batches, events.pulses), len(events) - kept, len(seen) - kept])
     title = f"{len(events):,} events in {CHUNKS} chunks, batch {BATCH}"
     print_table(title, ["sampler", "padding", "events lost", "events repeated"], rows)
 
