@@ -19,7 +19,8 @@ from torch.utils.data import BatchSampler, DistributedSampler
 from evenbatch import Calibration, _atomistic
 
 CUTOFF, CAP, STOCK_COUNT = 5.0, 256, 8
-CALIBRATION_BYTES = 3 << 29  # so much that the cap on atoms decides
+CALIBRATION_BYTES = 450_000_000  # so much that the cap on atoms decides
+CALIBRATED_RANKS = 8
 OURS = "evenbatch"
 CALIBRATED = "evenbatch, calibrated"
 
@@ -141,8 +142,8 @@ def distinct(ranks: Ranks) -> int:
     return len({index for batches in ranks for batch in batches for index in batch})
 
 
-def simulated(potential: Potential, ranks: int, repeats: int, found: Any, device: str) -> None:
-    sizes = {name: np.tile(values, repeats) for name, values in potential.sizes.items()}
+def simulated(potential: Potential, ranks: int, copies: int, found: Any, flags: Any) -> None:
+    sizes = {name: np.tile(values, copies) for name, values in potential.sizes.items()}
     made = samplers(sizes, ranks, found)
     methods = {name: [list(sampler) for sampler in own] for name, own in made.items()}
 
@@ -150,7 +151,11 @@ def simulated(potential: Potential, ranks: int, repeats: int, found: Any, device
         return potential.collate([potential.graphs[i % len(potential.graphs)] for i in batch])
 
     timings = timed(
-        methods, collate, lambda b: backward(potential, potential.model, b), clock_for(device)
+        methods,
+        collate,
+        lambda b: backward(potential, potential.model, b),
+        clock_for(flags.device),
+        flags.repeats,
     )
     speeds = {name: distinct(methods[name]) / timing.total for name, timing in timings.items()}
     rows = [
@@ -165,7 +170,7 @@ def simulated(potential: Potential, ranks: int, repeats: int, found: Any, device
         for name, timing in timings.items()
     ]
     header = ["batches", "structures a second", "times stock", "waiting", "predicted", "trained on"]
-    print_table(f"{ranks} ranks, {len(sizes['atoms']):,} structures, {device}", header, rows)
+    print_table(f"{ranks} ranks, {len(sizes['atoms']):,} structures, {flags.device}", header, rows)
 
 
 def real_rank(rank: int, potential: Potential, store: str) -> None:
@@ -195,6 +200,7 @@ def main() -> None:
     parser.add_argument("model", choices=["mace", "nequip"])
     parser.add_argument("--ranks", type=int, nargs="*", default=[8, 64], help="that are simulated")
     parser.add_argument("--no-real-ranks", action="store_true")
+    parser.add_argument("--repeats", type=int, default=1, help="timings of each batch")
     parser.add_argument("--device", default="cpu")
     flags = parser.parse_args()
     if not flags.data or not (path := flags.data / "files" / "mad_val_1000.extxyz").exists():
@@ -212,13 +218,13 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as folder:
             given = potential, f"{folder}/store"
             torch.multiprocessing.start_processes(real_rank, given, 2, start_method="fork")
-    for number, ranks in enumerate(flags.ranks):
+    for ranks in flags.ranks:
         found = None
-        if number == 0:
+        if ranks <= CALIBRATED_RANKS:
             given = lambda batch: forward(model, batch), graphs, collate, sizes
             found = _atomistic.calibrated(model, *given, CALIBRATION_BYTES)
             print(found)
-        simulated(potential, ranks, max(ranks // 16, 1), found, flags.device)
+        simulated(potential, ranks, max(ranks // 16, 1), found, flags)
 
 
 if __name__ == "__main__":

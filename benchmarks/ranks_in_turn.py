@@ -27,20 +27,26 @@ def timed(
     collate: Callable[[str, Any], Any],
     step: Callable[[Any], Any],
     clock: Callable[[], float] = time.process_time,
+    repeats: int = 1,
 ) -> dict[str, Timing]:
-    """The methods take turns step by step, so that a drift of the machine reaches all alike."""
-    seconds = {name: np.zeros((len(ranks[0]), len(ranks))) for name, ranks in methods.items()}
+    """The methods take turns step by step, so that a drift of the machine reaches all alike.
+
+    With `repeats`, the whole epoch is run so often, and each batch's shortest time counts.
+    """
+    seconds = {
+        name: np.full((len(ranks[0]), len(ranks)), np.inf) for name, ranks in methods.items()
+    }
     turns = [
         (n / len(table), name, n) for name, table in seconds.items() for n in range(len(table))
     ]
     for name, ranks in methods.items():
         step(collate(name, ranks[0][0]))  # the first calls are slower
-    for _, name, number in sorted(turns):
+    for _, name, number in sorted(turns) * repeats:
         for rank, batches in enumerate(methods[name]):
             batch = collate(name, batches[number])
             start = clock()
             step(batch)
-            seconds[name][number, rank] = clock() - start
+            seconds[name][number, rank] = min(seconds[name][number, rank], clock() - start)
     return {name: Timing(table) for name, table in seconds.items()}
 
 

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from .calibration import calibrate
     from .loader import BatchInfo, Predictions, WeightedLoader
     from .sampler import DistributedBatchSampler
+    from .streaming import Stream
 
 __version__ = "0.1.0"
 __all__ = [
@@ -27,6 +28,7 @@ __all__ = [
     "PlanError",
     "Predictions",
     "Stats",
+    "Stream",
     "WeightedLoader",
     "calibrate",
     "check_sizes",
@@ -47,6 +49,7 @@ for _public in (Calibration, Chunks, Plan, PlanError, Stats):
 _IMPORTED_LATE = {
     "calibrate": "calibration",
     "DistributedBatchSampler": "sampler",
+    "Stream": "streaming",
     "BatchInfo": "loader",
     "Predictions": "loader",
     "WeightedLoader": "loader",

@@ -15,6 +15,8 @@ from .serving import (
     lightning_trainer,
 )
 from .serving import spot_check as _spot_check
+from .sizes import refuse_stream
+from .streaming import progress_of, stream_in, weighted_batches, workers_of
 from .support import PlanError
 
 __all__ = ["BatchInfo", "Predictions", "WeightedLoader"]
@@ -29,7 +31,7 @@ class _HandedOut(NamedTuple):
 
 
 class WeightedLoader:
-    """Yields `(batch, BatchInfo)` from a loader whose `batch_sampler` is ours.
+    """Yields `(batch, BatchInfo)` from a loader whose `batch_sampler` is ours, or of a `Stream`.
 
     It works with workers, prefetching and any collate function. Its `state_dict` counts the
     batches that it has handed out, so it is exact with no argument.
@@ -42,22 +44,28 @@ class WeightedLoader:
 
     Args:
         loader: torch's DataLoader or one of its kin, with `in_order=True`. With `batch_size=None`,
-            its `sampler` is ours, and the dataset gets each whole batch.
-        over: as for `Plan.loss_weights`.
+            its `sampler` is ours, and the dataset gets each whole batch; or its dataset is a
+            `Stream`. A `Stream` may also be given as it is.
+        over: as for `Plan.loss_weights`. By default "epoch"; for a `Stream` always "step".
         across_ranks: likewise.
         spot_check: load 8 samples before the first batch to compare them with their sizes, and
             compare the first batches with the cap.
     """
 
+    def __new__(cls, loader: Any = None, *_: Any, **__: Any) -> "WeightedLoader":
+        streams = cls is WeightedLoader and stream_in(_unwrapped(loader)) is not None
+        return super().__new__(StreamLoader if streams else cls)
+
     def __init__(
         self,
         loader: Any,
-        over: Literal["epoch", "step"] = "epoch",
+        over: Literal["epoch", "step"] | None = None,
         *,
         across_ranks: bool = False,
         spot_check: bool = True,
     ) -> None:
         inner = _unwrapped(loader)
+        refuse_stream(getattr(inner, "dataset", None))
         sampler = getattr(inner, "batch_sampler", None)
         # With batch_size=None the dataset gets each whole batch, so it has no samples to check.
         by_sample = sampler is not None
@@ -70,6 +78,7 @@ class WeightedLoader:
             )
         if not getattr(inner, "in_order", True):
             raise PlanError("in_order=False mixes up the ranks' steps. Leave it at True.")
+        over = "epoch" if over is None else over
         if over not in ("epoch", "step"):
             raise PlanError(f"over must be 'epoch' or 'step', not {over!r}.")
         self.loader, self.dataset, self.batch_sampler = loader, inner.dataset, sampler
@@ -181,6 +190,73 @@ class WeightedLoader:
             finished = info.ends_step and info.step == position.epoch_plan.last_step - 1
             self._handed_out = _HandedOut(position, after, finished)
             yield info
+
+
+class StreamLoader(WeightedLoader):
+    """What `WeightedLoader` is for a `Stream`. It is not public.
+
+    Attributes:
+        on_device: moves a batch, for a framework whose own loader would have.
+    """
+
+    def __init__(
+        self,
+        loader: Any,
+        over: str | None = None,
+        *,
+        across_ranks: bool = False,
+        spot_check: bool = True,
+    ) -> None:
+        if over not in (None, "step"):
+            raise PlanError("A stream's epoch is not known beforehand. Pass over='step'.")
+        self.loader, self._across_ranks = _unwrapped(loader), across_ranks
+        self.dataset: Any = stream_in(self.loader)
+        self.on_device: Any = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+
+    @property
+    def epoch(self) -> int:
+        return progress_of(self.dataset).epoch
+
+    @property
+    def sampler(self) -> "StreamLoader":
+        """Itself. Frameworks call `set_epoch` on a loader's `sampler`."""
+        return self
+
+    def set_epoch(self, epoch: int, start_step: int | None = None) -> None:
+        if start_step:
+            raise PlanError("A stream cannot seek. Go on from a state_dict() instead.")
+        self.dataset.set_epoch(epoch)
+
+    def __len__(self) -> int:
+        raise TypeError("A stream has no length.")
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __iter__(self) -> Iterator[tuple[Any, BatchInfo]]:
+        trainer = lightning_trainer()
+        if trains := lightning.trains_on(trainer, self):
+            stored = self.epoch if progress_of(self.dataset).is_loaded else None
+            self.set_epoch(lightning.epoch_to_read(trainer, stored))
+        may_be_early = trains and not lightning.holds_states(trainer)
+        for batch, info in weighted_batches(self.dataset, self.loader, self._across_ranks):
+            yield self.on_device(batch) if self.on_device else batch, info
+            if may_be_early:
+                lightning.refuse_late_state(trainer)
+
+    def state_dict(self) -> dict[str, Any]:
+        trainer = lightning_trainer()
+        ahead = lightning.trains_on(trainer, self) and lightning.is_ahead(trainer)
+        return progress_of(self.dataset).state_dict(ahead)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        progress_of(self.dataset).load_state_dict(state, str(workers_of(self.loader) or 1))
 
 
 def _unwrapped(loader: Any) -> Any:

@@ -4,6 +4,7 @@ import pickle
 
 import numpy as np
 import pytest
+import real_streams
 import soundfile
 from lhotse import CutSet, Recording, SupervisionSegment
 from lhotse.dataset import AudioSamples, K2SpeechRecognitionDataset
@@ -62,3 +63,7 @@ def test_a_restart(cuts):
     second.load_state_dict(first.state_dict())
     rest = [[batch["supervisions"]["text"] for batch, _ in own] for own in (batches, second)]
     assert rest[0] == rest[1] != []
+
+
+def test_a_lazy_cut_set_as_a_stream_on_two_ranks(tmp_path):
+    real_streams.check_kill_and_restart("lhotse", "plain", tmp_path)

@@ -55,3 +55,15 @@ def test_a_stopped_run_goes_on(kind, tmp_path):
 def test_a_loss_over_a_whole_batch_gets_a_warning(tmp_path):
     with pytest.warns(UserWarning, match="no mean over pairs"):
         trl_runs.trainer("dpo", tmp_path, {"max_total": CAP}, loss_type=["aot"])
+
+
+@pytest.mark.parametrize("kind", ["sft", "dpo"])
+def test_a_streamed_dataset(kind, tmp_path, monkeypatch):
+    """With so much accumulation, each step is a whole epoch."""
+    stock, indexed = trl_runs.results(kind, tmp_path), trl_runs.dataset
+    monkeypatch.setattr(trl_runs, "dataset", lambda *given: indexed(*given).to_iterable_dataset())
+    run = trl_runs.trainer(
+        kind, tmp_path, {"max_total": CAP}, max_steps=2, gradient_accumulation_steps=COUNT
+    )
+    run.train()
+    torch.testing.assert_close(run.model.state_dict(), stock["weights"], rtol=1e-4, atol=1e-6)

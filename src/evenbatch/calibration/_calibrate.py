@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from ..planning import Ints, Plan, as_columns, derive, hashed, permuted, whole
-from ..sizes import counting, sizes_of
+from ..sizes import counting, refuse_stream, sizes_of
 from ..support import PlanError, own_rank, world_size
 from ._fit import fit
 from ._meter import Meter, Reading, gradient_bytes, parameters_of, preserved
@@ -55,6 +55,7 @@ def calibrate(
     Raises:
         PlanError: if not even the smallest sample fits.
     """
+    refuse_stream(dataset)
     state = list(state) if isinstance(state, (list, tuple)) else [state]
     if not all(hasattr(item, "state_dict") for item in state) or not parameters_of(state):
         raise PlanError("state must list the model and optimiser: state=[model, optimiser].")

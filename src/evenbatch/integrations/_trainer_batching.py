@@ -1,12 +1,15 @@
 """From a Trainer's `batching` to its samplers."""
 
+import inspect
 from collections.abc import Mapping
 from typing import Any
 
 from transformers import Trainer
 
 from ..sampler import DistributedBatchSampler, cursor_of
+from ..streaming import Stream
 from ..support import CAP_DECIDES, PlanError
+from ._trainer_stream import measure_of
 from .accelerate import data_parallel_ranks
 
 LOADER_OPTIONS = (
@@ -37,6 +40,28 @@ class SamplingTrainer(Trainer):
     def _sizes_in(self, dataset: Any) -> Any:
         """The sizes, where a kind of trainer has its own way to tell them."""
         return None
+
+    def _stream_of(self, source: Any) -> Stream:
+        options = for_training(self._own_batching(), self.args)
+        if isinstance(source, Stream):
+            raise PlanError("Pass the source as train_dataset, and Stream's options as batching.")
+        if options.get("remainder") == "uneven":
+            raise PlanError("The Trainer's ranks need equal steps. Remove remainder='uneven'.")
+        if not options.keys() & _RANKS:
+            options["num_replicas"], options["rank"] = data_parallel_ranks(self.accelerator)
+        column = options.pop("column", None)
+        options.setdefault("measure", measure_of(column) if column else self._measure())
+        try:
+            inspect.signature(Stream).bind(source, **options)
+        except TypeError as error:
+            raise PlanError(
+                f"For a streamed dataset, batching has Stream's options: {error}."
+            ) from None
+        return Stream(source, **options)
+
+    def _measure(self) -> Any:
+        """Of one sample of a stream."""
+        return measure_of("input_ids")
 
     def _own_batching(self) -> dict[str, Any]:
         defaults = self._default_batching()

@@ -6,10 +6,11 @@ import warnings
 from collections.abc import Mapping
 from typing import Any, Literal, cast
 
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader
 
 from ..loader import WeightedLoader
 from ..serving import spot_check as _spot_check
+from ..sizes import is_stream
 from ..support import PlanError, replaced
 from . import _reduction, _trainer_batching
 from ._evaluation import Evaluation
@@ -82,7 +83,7 @@ class EvaluatingTrainer(SamplingTrainer):
         own = self._eval_batching or {}
         if self.args.batch_eval_metrics or not self.args.eval_do_concat_batches:
             raise PlanError("Metrics by batch cannot be in the dataset's order. Turn them off.")
-        if isinstance(dataset, IterableDataset) or not len(dataset):
+        if is_stream(dataset) or not len(dataset):
             raise PlanError("The dataset is a stream, or empty.")
         if "sizes" in self._batching and not own.keys() & MEASURING:
             raise PlanError(

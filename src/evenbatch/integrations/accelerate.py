@@ -1,14 +1,17 @@
 """Hugging Face Accelerate."""
 
+import functools
 from collections.abc import Iterator
 from typing import Any, Literal, cast
 
 import accelerate
 from accelerate.data_loader import prepare_data_loader
+from accelerate.utils import send_to_device
 from torch.utils.data import DataLoader
 
-from ..loader import BatchInfo, WeightedLoader
-from ..sampler import cursor_of
+from ..loader import BatchInfo, StreamLoader, WeightedLoader
+from ..sampler import DistributedBatchSampler, cursor_of
+from ..streaming import progress_of, stream_in
 from ..support import CAP_DECIDES, PlanError, check_version
 
 check_version("accelerate", accelerate)
@@ -17,7 +20,7 @@ __all__ = ["prepare"]
 
 
 def prepare(
-    accelerator: Any, loader: Any, over: Literal["epoch", "step"] = "epoch", **options: Any
+    accelerator: Any, loader: Any, over: Literal["epoch", "step"] | None = None, **options: Any
 ) -> WeightedLoader:
     """In place of `accelerator.prepare(loader)`, which would share the batches out again.
 
@@ -28,11 +31,23 @@ def prepare(
     With `global_batch_size` and `max_total` together, it also tells `accelerator.accumulate`, the
     prepared optimiser and the prepared scheduler where each step ends.
     """
-    weighted = WeightedLoader(unshared(accelerator, loader), over, **options)
-    if cursor_of(weighted.batch_sampler).plan_so_far.options.cuts_steps:
-        weighted = _SteppingLoader(accelerator, weighted.loader, over, **options)
+    weighted: WeightedLoader
+    if (stream := stream_in(loader)) is not None:
+        weighted = StreamLoader(loader, over, **options)
+        if accelerator.device_placement:
+            weighted.on_device = functools.partial(send_to_device, device=accelerator.device)
+        ranks = progress_of(stream).ranks
+    else:
+        sampler = getattr(loader, "batch_sampler", None)
+        cuts = (
+            isinstance(sampler, DistributedBatchSampler)
+            and cursor_of(sampler).plan_so_far.options.cuts_steps
+        )
+        kind = functools.partial(_SteppingLoader, accelerator) if cuts else WeightedLoader
+        weighted = kind(unshared(accelerator, loader), over, **options)
+        ranks = cursor_of(weighted.batch_sampler).ranks
     if _mesh_of(accelerator) is not None:
-        cursor_of(weighted.batch_sampler).ranks.follow(*data_parallel_ranks(accelerator))
+        ranks.follow(*data_parallel_ranks(accelerator))
     accelerator.register_for_checkpointing(weighted)
     return weighted
 

@@ -24,13 +24,16 @@ from ..planning import PLAIN, EpochPlan
 from ..sampler import DistributedBatchSampler, cursor_of
 from ..serving import BatchInfo, PaddingWatch, Position, infos_of_pass
 from ..serving import spot_check as _spot_check
+from ..sizes import is_stream
+from ..streaming import progress_of
 from ..support import PlanError, check_version, replaced
-from . import _reduction, _trainer_batching
+from . import _reduction, _trainer_batching, _trainer_stream
 from ._packed_rows import PackedCollator, check_packing, unpadded
-from ._reduction import COUNTED, LABELS, SAMPLES, SHIFTED_LABELS, SUM
+from ._reduction import COUNTED, LABELS, SAMPLES, SHIFTED_LABELS, SUM, Trial
 from ._trainer_batching import LOADER_OPTIONS, MEASURING
 from ._trainer_evaluation import EvaluatingTrainer
 from ._trainer_steps import ElasticTrainer, Restart, TrainerBatches, WholeStep
+from ._trainer_stream import StreamFeed
 from .accelerate import unshared
 
 check_version("transformers", transformers)
@@ -54,7 +57,8 @@ class EvenBatchTrainer(EvaluatingTrainer, ElasticTrainer):
     Args:
         batching: `DistributedBatchSampler`'s options, such as `{"max_total": 8192, "padded":
             True}`, and "sizes" if the training set does not know them. The seed and the
-            accumulation come from the training arguments.
+            accumulation come from the training arguments. For a streamed training set they are
+            `Stream`'s, and `measure` is by default the length of "input_ids".
         eval_batching: options for evaluation and prediction, over the cap and the measure of
             `batching`; or False for the Trainer's own batches.
         loss_unit: what the loss is a mean over: "samples", "labels" (those that are not -100),
@@ -80,12 +84,13 @@ class EvenBatchTrainer(EvaluatingTrainer, ElasticTrainer):
         self._spot_check, self._padding_watch = spot_check, PaddingWatch()
         self._sampler: DistributedBatchSampler | None = None
         self._loader: Any = None
+        self._feed: StreamFeed | None = None  # if the training set is a stream
         self._unit: str | None = None  # that losses are weighted by, once it is known
         self._pass: tuple[Any, Iterator[tuple[int, BatchInfo]]] | None = None
         self._steps_done = 0  # in the epoch under way
         self._samples_done = 0  # by this rank, in this call of train
         self._step_weights: collections.deque[float] = collections.deque()
-        self.add_callback(_SavePosition(self._stored_position))  # type: ignore[no-untyped-call,unused-ignore]
+        self.add_callback(_SavePosition(self._save_position))  # type: ignore[no-untyped-call,unused-ignore]
 
     @property
     def batch_sampler(self) -> DistributedBatchSampler:
@@ -99,11 +104,17 @@ class EvenBatchTrainer(EvaluatingTrainer, ElasticTrainer):
         folder = resume_from_checkpoint
         if folder is True:
             folder = get_last_checkpoint(self.args.output_dir)  # type: ignore[no-untyped-call,unused-ignore]
-        self._restart = self._restart_from(Path(folder)) if folder else None
-        self._unit = self._pass = None
+        self._unit = self._pass = self._feed = self._restart = None
         self._samples_done = 0
         self._report_overridden()
-        return super().train(resume_from_checkpoint, *args, **kwargs)
+        if not is_stream(self.train_dataset):
+            self._restart = self._restart_from(Path(folder)) if folder else None
+            return super().train(resume_from_checkpoint, *args, **kwargs)
+        if folder:
+            self._check_resumable(Path(folder, _trainer_stream.STATE_FILE))
+            self.get_train_dataloader().load(Path(folder))
+        with replaced(self.args, ignore_data_skip=True):  # the stream finds its place itself
+            return super().train(resume_from_checkpoint, *args, **kwargs)
 
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
         # The Trainer would estimate this from per_device_train_batch_size.
@@ -122,17 +133,32 @@ class EvenBatchTrainer(EvaluatingTrainer, ElasticTrainer):
             )
 
     def get_train_dataloader(self) -> Any:
+        if is_stream(self.train_dataset):
+            if self._feed is None:
+                collate = self._get_collator_with_removed_columns(self.data_collator, "training")
+                collate = self._with_rows(collate, self._batching.get("rows"))
+                self._feed = StreamFeed(self._stream_of(self.train_dataset), collate, self.args)
+            return self._feed
         # The Trainer's own loader has the dataset and collator with unused columns removed.
         usual, sampler = super().get_train_dataloader(), self.batch_sampler
         _spot_check.check_length(cursor_of(sampler).plan.problem.samples, usual.dataset)
         kept = {name: getattr(usual, name) for name in LOADER_OPTIONS}
-        rows = cursor_of(sampler).plan.options.rows
-        if isinstance(self.data_collator, PackedCollator) and rows and not self.data_collator.rows:
-            kept["collate_fn"] = dataclasses.replace(self.data_collator, rows=rows)
+        kept["collate_fn"] = self._with_rows(usual.collate_fn, cursor_of(sampler).plan.options.rows)
         self._loader = DataLoader(
             usual.dataset, batch_sampler=TrainerBatches(sampler, self._restart), **kept
         )
         return unshared(self.accelerator, self._loader)
+
+    def _with_rows(self, collate: Any, rows: int | None) -> Any:
+        own = self.data_collator
+        lacks_rows = isinstance(own, PackedCollator) and rows and not own.rows
+        return dataclasses.replace(own, rows=rows) if lacks_rows else collate
+
+    @property
+    def _replicas(self) -> int:
+        if self._feed:
+            return progress_of(self._feed.dataset).ranks.likely_size
+        return self.batch_sampler.num_replicas
 
     def get_batch_samples(
         self, epoch_iterator: Any, num_batches: int, *args: Any, **kwargs: Any
@@ -146,17 +172,15 @@ class EvenBatchTrainer(EvaluatingTrainer, ElasticTrainer):
             return None if count is None else int(torch.as_tensor(count).flatten()[0])
 
         unit = self._unit = self._unit or self._tried_unit(counted)
-        sampler = self.batch_sampler
         batches, planned = self._next_step(epoch_iterator)
         if not batches:
             return [], None
-        with replaced(
-            self.args, average_tokens_across_devices=False
-        ):  # another parent may edit them
+        # Another parent may edit them.
+        with replaced(self.args, average_tokens_across_devices=False):
             batches, _ = super().get_batch_samples(iter(batches), len(batches), *args, **kwargs)
-        names = cursor_of(sampler).plan.samples.names
+        names = list(planned[0].sizes)
         name = names[0] if unit == PLAIN and PLAIN not in names else unit
-        weights = [0.0 if mine.filler else float(sampler.num_replicas) for mine in planned]
+        weights = [0.0 if mine.filler else float(self._replicas) for mine in planned]
         if unit not in (COUNTED, SUM, LABELS, SHIFTED_LABELS):
             weights = [mine.weights[name] for mine in planned]
         count: Any = None
@@ -171,24 +195,19 @@ class EvenBatchTrainer(EvaluatingTrainer, ElasticTrainer):
                 for m, b in zip(planned, batches, strict=True)
             ]
             total = max(self._over_replicas(sum(labels)), 1)
-            weights = [sampler.num_replicas * mine / total for mine in labels]
+            weights = [self._replicas * mine / total for mine in labels]
         elif self.compute_loss_func is not None:
             count = counted(batches)  # which it is handed, and does not use
         self._step_weights = collections.deque(weights)
-        if cursor_of(sampler).plan.options.cuts_steps:
+        if not self._feed and cursor_of(self.batch_sampler).plan.options.cuts_steps:
             return [WholeStep(batches, getattr(self.model, "main_input_name", "input_ids"))], count
         return batches, count
 
     def _next_step(self, iterator: Iterator[Any]) -> tuple[list[Any], list[BatchInfo]]:
         """This rank's batches of the coming step, and what each is."""
-        cursor, batches, infos = cursor_of(self.batch_sampler), [], []
+        batches, infos = [], []
         for batch in iterator:
-            # Only with its first batch is it certain where a pass has begun.
-            if self._pass is None or self._pass[0] is not iterator:
-                self._pass = iterator, infos_of_pass(cursor, "step", False)
-            info = next(self._pass[1])[1]
-            if self._spot_check:
-                self._padding_watch.check(cursor.plan.problem, info.indices, batch)
+            info = (self._feed and self._feed.in_hand) or self._planned_info(iterator, batch)
             batches.append(
                 self._in_shape(batch, info.shape) if isinstance(info.shape, tuple) else batch
             )
@@ -198,6 +217,16 @@ class EvenBatchTrainer(EvaluatingTrainer, ElasticTrainer):
                 self._steps_done = info.step + 1
                 break
         return batches, infos
+
+    def _planned_info(self, iterator: Iterator[Any], batch: Any) -> BatchInfo:
+        cursor = cursor_of(self.batch_sampler)
+        # Only with its first batch is it certain where a pass has begun.
+        if self._pass is None or self._pass[0] is not iterator:
+            self._pass = iterator, infos_of_pass(cursor, "step", False)
+        info = next(self._pass[1])[1]
+        if self._spot_check:
+            self._padding_watch.check(cursor.plan.problem, info.indices, batch)
+        return info
 
     def _in_shape(self, batch: Any, shape: tuple[int, int]) -> Any:
         """Padding is safe only where the loss is known to skip the label -100."""
@@ -253,29 +282,30 @@ class EvenBatchTrainer(EvaluatingTrainer, ElasticTrainer):
     def _over_replicas(self, count: int) -> int:
         """The processes of one replica hold the same batches, so they count once."""
         total = self.accelerator.gather(torch.tensor([count], device=self.args.device)).sum()
-        return int(total) * self.batch_sampler.num_replicas // int(self.accelerator.num_processes)
+        return int(total) * self._replicas // int(self.accelerator.num_processes)
 
-    def _tried_unit(self, counted: Any) -> str:
-        """Load a few samples, check their sizes, and see how the loss is reduced."""
-        samples = cursor_of(self.batch_sampler).plan.samples
-        units = [
-            SAMPLES,
-            LABELS,
-            SHIFTED_LABELS,
-            SUM,
-            *samples.names,
-            *[PLAIN] * (len(samples.names) == 1),
-        ]
-        if self._loss_unit not in (None, *units):
-            raise PlanError(f"loss_unit must be one of {units}, not {self._loss_unit!r}.")
-        spots = _spot_check.spots_of(samples)
-        collate = self._loader.collate_fn
-        if isinstance(self.data_collator, PackedCollator):
-            collate = unpadded(self.data_collator)
+    def _trials(self, collate: Any) -> tuple[list[Trial], dict[str, list[int]]]:
+        """Batches of a few samples, and those samples' sizes, which are checked on the way."""
+        if self._feed:
+            some, sizes = self._feed.some_samples()
+            return _reduction.trials_of(some, collate), sizes
+        cursor = cursor_of(self.batch_sampler)
+        spots = _spot_check.spots_of(samples := cursor.plan.samples)
         use = functools.partial(_seen_and_collated, collate)
         seen, trials = _spot_check.loaded(self._loader, spots, use)
-        if self._spot_check and not cursor_of(self.batch_sampler).provenance.measured:
+        if self._spot_check and not cursor.provenance.measured:
             _spot_check.compare(samples, spots, seen)
+        return trials, _spot_check.sizes_at(samples, spots)
+
+    def _tried_unit(self, counted: Any) -> str:
+        """See how the loss is reduced."""
+        collate = (self._feed or self._loader).collate_fn
+        if isinstance(self.data_collator, PackedCollator):
+            collate = unpadded(self.data_collator)
+        trials, sizes = self._trials(collate)
+        units = [SAMPLES, LABELS, SHIFTED_LABELS, SUM, *sizes, *[PLAIN] * (len(sizes) == 1)]
+        if self._loss_unit not in (None, *units):
+            raise PlanError(f"loss_unit must be one of {units}, not {self._loss_unit!r}.")
         model: Any = self.model_wrapped
         if isinstance(model, (torch.nn.parallel.DistributedDataParallel, torch.nn.DataParallel)):
             model = self.model
@@ -295,7 +325,6 @@ class EvenBatchTrainer(EvaluatingTrainer, ElasticTrainer):
                     check_packing(model, collate)
             if is_counted and any(_reduction.divides_by_count(trial, loss) for trial in trials):
                 return COUNTED
-            sizes = _spot_check.sizes_at(samples, spots)
             unit = self._loss_unit or _reduction.unit_of(trials, loss, sizes)
         if unit is None:
             raise PlanError(
@@ -305,14 +334,16 @@ class EvenBatchTrainer(EvaluatingTrainer, ElasticTrainer):
             )
         return unit
 
-    def _restart_from(self, folder: Path) -> Restart:
-        path = folder / _STATE_FILE
+    def _check_resumable(self, path: Path) -> None:
         if self.args.ignore_data_skip or not path.is_file():
             fact = "ignore_data_skip is set" if path.is_file() else f"{path} is missing"
             raise PlanError(
                 f"The position in the epoch would be lost: {fact}. Resume from a checkpoint of "
                 "EvenBatchTrainer without ignore_data_skip, or train anew from the weights."
             )
+
+    def _restart_from(self, folder: Path) -> Restart:
+        self._check_resumable(path := folder / _STATE_FILE)
         cursor = cursor_of(self.batch_sampler)
         global_step = json.loads((folder / TRAINER_STATE_NAME).read_text())["global_step"]
         restart = Restart(*cursor.loaded(json.loads(path.read_text())), global_step)
@@ -326,8 +357,12 @@ class EvenBatchTrainer(EvaluatingTrainer, ElasticTrainer):
         cursor.go_to(plan, Position.at(EpochPlan.ordinary(plan, restart.place[0])))
         return restart
 
-    def _stored_position(self) -> str:
-        return json.dumps(self.batch_sampler.state_dict(self._steps_done))
+    def _save_position(self, folder: Path) -> None:
+        if self._feed:
+            self._feed.save(folder)
+        else:
+            state = self.batch_sampler.state_dict(self._steps_done)
+            (folder / _STATE_FILE).write_text(json.dumps(state))
 
 
 def _seen_and_collated(collate: Any, samples: list[Any]) -> Any:
@@ -355,10 +390,10 @@ class EvenBatchSeq2SeqTrainer(EvenBatchTrainer, transformers.Seq2SeqTrainer):
 
 
 class _SavePosition(TrainerCallback):
-    def __init__(self, position: Callable[[], str]) -> None:
-        self._position = position
+    def __init__(self, save: Callable[[Path], None]) -> None:
+        self._save = save
 
     def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         folder = Path(args.output_dir, f"checkpoint-{state.global_step}")
         if args.should_save and folder.is_dir():
-            (folder / _STATE_FILE).write_text(self._position())
+            self._save(folder)

@@ -1,11 +1,13 @@
 """TRL's trainers, with planned batches. Their arguments are TRL's and `EvenBatchTrainer`'s."""
 
 import collections
+import functools
 import warnings
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from ..planning import ceil_div
 from ..sizes import sizes_of
 from ..support import check_trainer, gathered, replaced
 from ._reduction import SAMPLES, SHIFTED_LABELS, count_in
@@ -112,16 +114,27 @@ class EvenBatchDPOTrainer(_WithExactFigures, DPOTrainer):
     def _sizes_in(self, dataset: Any) -> Any:
         if not set(_PAIR) <= set(getattr(dataset, "column_names", None) or ()):
             return None
-        lengths: Any = sizes_of(dataset, column=_PAIR)
-        prompt, chosen, rejected = (lengths[name] for name in _PAIR)
-        width = prompt + np.maximum(chosen, rejected)
-        if longest := getattr(self.data_collator, "max_length", None):
-            width = np.minimum(width, longest)
-        multiple = getattr(self.data_collator, "pad_to_multiple_of", None) or 1
-        return 2 * multiple * -(-width // multiple)
+        return _pair_tokens(self.data_collator, sizes_of(dataset, column=_PAIR))
+
+    def _measure(self) -> Any:
+        return functools.partial(_tokens_in_pair, self.data_collator)
 
     def _units_of(self, figure: str, inputs: Any) -> int:
         chosen, rejected = (int(rows.sum()) for rows in inputs["completion_mask"][:, 1:].chunk(2))
         tokens = {"entropy": chosen + rejected, "mean_token_accuracy": chosen}
         tokens |= {"logits/chosen": chosen, "logits/rejected": rejected}
         return tokens.get(figure, len(inputs["completion_mask"]) // 2)
+
+
+def _pair_tokens(collator: Any, lengths: Any) -> Any:
+    """Two rows, each as wide as the collator makes the longer one."""
+    prompt, chosen, rejected = (lengths[name] for name in _PAIR)
+    width = prompt + np.maximum(chosen, rejected)
+    if longest := getattr(collator, "max_length", None):
+        width = np.minimum(width, longest)
+    multiple = getattr(collator, "pad_to_multiple_of", None) or 1
+    return 2 * multiple * ceil_div(width, multiple)
+
+
+def _tokens_in_pair(collator: Any, sample: Any) -> Any:
+    return _pair_tokens(collator, {name: len(sample[name]) for name in _PAIR})

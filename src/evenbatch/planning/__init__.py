@@ -5,6 +5,7 @@ what. The rest of the package sees a plan through `PlanView`. Each folder import
 before it: `base`, `inputs`, `packing`, `schedules`, and then the files here.
 """
 
+from ._buffers import BufferPlan, BufferPlanner
 from ._loss_weights import loss_weights
 from ._old_pickles import position_data
 from ._plan import Plan, plan_of, view_of
@@ -12,7 +13,7 @@ from ._restarts import EpochPlan
 from ._state import described_problem, dump_state, load_state, position_in
 from ._stats import Stats, StepTotals, caps_of, lower_bound, summarise, waste_by_shapes, waste_of
 from ._view import PlanView
-from .base import Batches, Ints, ceil_div, derive, hashed, owners_of, permuted
+from .base import Batches, Ints, ceil_div, derive, hashed, owners_of, permuted, shuffled
 from .inputs import (
     MAX_SIZE,
     MODES,
@@ -29,8 +30,12 @@ from .inputs import (
     Shape,
     as_column,
     as_columns,
+    check_cost,
+    check_options,
     cores,
     known_algorithm,
+    names_of,
+    rows_of,
     whole,
 )
 from .schedules import DealtEpoch, PartsSchedule
@@ -42,6 +47,8 @@ __all__ = [
     "PLAIN",
     "BatchTotals",
     "Batches",
+    "BufferPlan",
+    "BufferPlanner",
     "Chunks",
     "Cost",
     "DealtEpoch",
@@ -62,6 +69,8 @@ __all__ = [
     "as_columns",
     "caps_of",
     "ceil_div",
+    "check_cost",
+    "check_options",
     "cores",
     "derive",
     "described_problem",
@@ -71,11 +80,14 @@ __all__ = [
     "load_state",
     "loss_weights",
     "lower_bound",
+    "names_of",
     "owners_of",
     "permuted",
     "plan_of",
     "position_data",
     "position_in",
+    "rows_of",
+    "shuffled",
     "summarise",
     "view_of",
     "waste_by_shapes",

@@ -5,7 +5,7 @@ from . import _spot_check as spot_check
 from ._agreement import check_agreement
 from ._arguments import plan_arguments
 from ._batch_info import BatchInfo, infos_of_pass
-from ._callers import lightning_trainer, locals_of_method, sharding_caller
+from ._callers import lightning_trainer, locals_of_method, sharding_caller, stream_sharding_caller
 from ._collated import PaddingWatch
 from ._cursor import Cursor, Provenance
 from ._position import EpochUse, Phase, Position
@@ -30,4 +30,5 @@ __all__ = [
     "plan_arguments",
     "sharding_caller",
     "spot_check",
+    "stream_sharding_caller",
 ]

@@ -19,6 +19,14 @@ def sharding_caller() -> Any:
     return None
 
 
+def stream_sharding_caller() -> bool:
+    """Whether a caller deals out what an iterable gives, as Accelerate's loaders do."""
+    return any(
+        "slice_fn" in held or ("dataset" in held and held.get("num_processes", 1) > 1)
+        for held in map(_attributes, _callers())
+    )
+
+
 def lightning_trainer() -> Any:
     """Lightning's `Trainer`, if one of its methods is running."""
     kinds = tuple(filter(None, (getattr(sys.modules.get(n), "Trainer", None) for n in _LIGHTNINGS)))

@@ -33,9 +33,39 @@ def load_forgotten_state(trainer: Any, loader: Any) -> None:
     That happens where `configure_optimizers` asks for `estimated_stepping_batches`.
     """
     loop = trainer.fit_loop
-    if trains_on(trainer, loader) and getattr(loop, "_combined_loader_states_to_load", None):
+    if trains_on(trainer, loader) and holds_states(trainer):
         loop._load_combined_loader_states()
         loader.set_epoch(loop.epoch_progress.current.processed)
+
+
+def holds_states(trainer: Any) -> bool:
+    """Whether Lightning has a checkpoint's states that it has not handed to its loaders."""
+    return bool(getattr(trainer.fit_loop, "_combined_loader_states_to_load", None))
+
+
+def refuse_late_state(trainer: Any) -> None:
+    """Of a loader without a length, Lightning fetches a batch as soon as it has set it up."""
+    if holds_states(trainer):
+        raise PlanError(
+            "Lightning began to read the stream before it loaded the checkpoint, so the position "
+            "would be lost. In configure_optimizers, use trainer.max_steps in place of "
+            "trainer.estimated_stepping_batches."
+        )
+
+
+def epoch_to_read(trainer: Any, stored_epoch: int | None) -> int:
+    """Lightning fetches a batch before it sets the epoch, and before it has settled a restart.
+
+    From a checkpoint of an epoch's last batch, it uses that pass for the next epoch.
+    """
+    was_last = trainer.fit_loop.epoch_loop.batch_progress.is_last_batch
+    epoch: int = trainer.current_epoch
+    return epoch + 1 if was_last and stored_epoch == epoch else epoch
+
+
+def is_ahead(trainer: Any) -> bool:
+    """Whether Lightning has fetched a batch that it has not yet trained on."""
+    return bool(getattr(trainer.fit_loop._data_fetcher, "batches", None))
 
 
 def moves_batch_count(trainer: Any) -> bool:

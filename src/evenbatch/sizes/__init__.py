@@ -7,7 +7,16 @@ from ._export import export_fairchem
 from ._format import COUNTED_EDGES, measure_for_caps
 from ._measure import SPOTS
 from ._notes import describe
-from ._protocols import NoSizes, chunk_sizes, graph_sizes, is_concatenation, is_sizes
+from ._protocols import (
+    NoSizes,
+    chunk_sizes,
+    graph_sizes,
+    is_a,
+    is_concatenation,
+    is_sizes,
+    is_stream,
+    refuse_stream,
+)
 from ._random_state import random_state_kept
 from ._read import columns_in, described_sizes, joined, read_sizes, scanned, shown, unpaired
 from ._recognising import TEXT, measure_for, seen_sizes, usual_size
@@ -33,13 +42,16 @@ __all__ = [
     "export_fairchem",
     "frames",
     "graph_sizes",
+    "is_a",
     "is_concatenation",
     "is_sizes",
+    "is_stream",
     "joined",
     "measure_for",
     "measure_for_caps",
     "random_state_kept",
     "read_sizes",
+    "refuse_stream",
     "register_format",
     "scanned",
     "seen_sizes",

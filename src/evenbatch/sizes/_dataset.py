@@ -13,7 +13,7 @@ from ..support import PlanError
 from ._format import Note
 from ._measure import SPOTS, first_mismatch, measured
 from ._notes import describe, warn_of_doubts
-from ._protocols import Columns, NoSizes, stored_sizes
+from ._protocols import Columns, NoSizes, refuse_stream, stored_sizes
 from ._random_state import random_state_kept
 from ._read import columns_in, warn_all_zero
 from ._recognising import length_of, usual_size
@@ -63,6 +63,7 @@ def described_sizes_of(
     """`sizes_of`, and a line that says where they come from."""
     if measure is not None and (not callable(measure) or column is not None):
         raise PlanError("measure must be a function of a sample, such as len, without column.")
+    refuse_stream(dataset)
     notes: list[Note] = []
     if measure is None:
         try:
@@ -122,6 +123,7 @@ def check_sizes(
         measure: a sample's true size. By default its nodes and edges, atoms, tokens or length.
         samples: how many to load: the first, the last, the largest and random ones.
     """
+    refuse_stream(dataset)
     columns = stored_sizes(dataset, None, []) if sizes is None else as_columns(sizes, "sizes")
     mismatch = None
     for stored in columns.values():

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import logging
+import math
 import warnings
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -193,7 +194,7 @@ def _measure_one(dataset: Any, measure: Measure, index: int) -> dict[str, int]:
         return {PLAIN: result}
     named = result if isinstance(result, Mapping) else {PLAIN: result}
     plain = {
-        name: [v.item() if np.size(v) == 1 and hasattr(v, "item") else v]
+        name: [v.item() if hasattr(v, "shape") and math.prod(v.shape) == 1 else v]
         for name, v in named.items()
     }
     return {name: int(c[0]) for name, c in as_columns(plain, f"measure(sample {index})").items()}

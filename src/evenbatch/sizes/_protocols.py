@@ -7,7 +7,7 @@ import inspect
 import numbers
 import sys
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -63,6 +63,7 @@ def stored_sizes(
     """The sizes of the samples at `indices`, or of all. `notes` gets how they were found."""
     if is_sizes(dataset):
         return _at(as_columns(dataset), indices)
+    refuse_stream(dataset)
     if not hasattr(type(dataset), "__len__") or is_a(dataset, "datasets", "DatasetDict"):
         raise PlanError(
             f"A {type(dataset).__name__} is no dataset with a length and an index. Pass one split "
@@ -109,6 +110,23 @@ def stored_sizes(
     forwarded = any(hasattr(dataset, name) for name in _METHODS)
     reason = ", but for those of a dataset that it wraps, which may be in another order"
     raise NoSizes(dataset, reason * forwarded)
+
+
+def refuse_stream(dataset: Any) -> None:
+    if is_stream(dataset):
+        raise PlanError(
+            f"A {type(dataset).__name__} is a stream, whose samples have no index. Pack it with "
+            "evenbatch.Stream(source, measure=..., max_total=...)."
+        )
+
+
+def is_stream(dataset: Any) -> bool:
+    """Whether it can only be read from its start."""
+    if is_a(dataset, "torch.utils.data", "IterableDataset") or is_a(
+        dataset, "datasets", "IterableDataset"
+    ):
+        return True
+    return isinstance(dataset, Iterable) and not hasattr(type(dataset), "__getitem__")
 
 
 def _of_atomistic_libraries(dataset: Any, wanted: Ints) -> Columns | None:

@@ -164,3 +164,18 @@ WITNESS_RUNS, WITNESS_RUN_SAMPLES = 8, 1 << 13
 """A witness covers this many runs of steps, spread over the epoch, of about this many samples."""
 WITNESS_STEP_BATCHES = 64
 """With more batches than this in a step, it covers only those of rank 0."""
+
+# Streams
+FULL = 1 << 20
+"""The fullness of a batch that has reached a cap."""
+BUFFER_LADDER = ((False, 2), (True, 4))
+FEW_LADDER, FEW_MEMBERS = ((True, 2), (True, 0)), 3
+"""`LADDER` for one buffer; and for one whose batches hold fewer samples than this."""
+UNSEEN_GAP = FULL >> 12
+"""The room in each batch of a buffer that is not worth a further rung."""
+BATCHES_PER_OPENER = 2
+"""A sample that has waited opens a batch of its own if there are this many batches for each."""
+FULL_ENOUGH = FULL * 31 // 32
+"""A batch of this fullness does not wait for the next buffer, unless it is the emptiest."""
+WAITING_PARTS = 2
+"""At most one in this many samples of a buffer is chosen to wait."""

@@ -1,10 +1,11 @@
 """What the user gave, checked and put into tables: options, samples, cost and bounds."""
 
-from ._bounds import WHOLE_CAP, Bounds, ProblemBounds, check_company, check_range
+from ._bounds import HIGHEST_BOUND, WHOLE_CAP, Bounds, ProblemBounds, check_company, check_range
 from ._budget import NODES
 from ._checks import whole
 from ._columns import as_column, as_columns, names_of
-from ._cost import Cost, check_cost
+from ._cost import Cost, check_cost, class_costs
+from ._curve import curve_rank
 from ._grouping import Chunks, Grouping, check_grouping
 from ._options import (
     ALGORITHM,
@@ -21,10 +22,11 @@ from ._samples import Coding, Samples
 from ._shapes import Shape, expected_counts, length_row, lengths_of
 from ._sorting import cores, encoded, sorted_indices
 from ._totals import PADDED, SUMMED, Total
-from ._widths import best_widths
+from ._widths import best_widths, rows_of
 
 __all__ = [
     "ALGORITHM",
+    "HIGHEST_BOUND",
     "MAX_SIZE",
     "MODES",
     "NODES",
@@ -53,13 +55,16 @@ __all__ = [
     "check_grouping",
     "check_options",
     "check_range",
+    "class_costs",
     "cores",
+    "curve_rank",
     "encoded",
     "expected_counts",
     "known_algorithm",
     "length_row",
     "lengths_of",
     "names_of",
+    "rows_of",
     "sorted_indices",
     "whole",
 ]

@@ -86,7 +86,13 @@ def as_numbers(values: Any, label: str) -> Ints:
         array = np.fromiter(values, object)
     if array.ndim != 1:
         got = f"shape {array.shape}" if array.ndim else f"a {type(values).__name__}"
-        raise PlanError(f"{label} must be a flat array or list, one number a sample; got {got}.")
+        is_stream = (
+            not array.ndim and hasattr(values, "__iter__") and not hasattr(values, "__len__")
+        )
+        raise PlanError(
+            f"{label} must be a flat array or list, one number a sample; got {got}."
+            + " For a stream of samples, use evenbatch.Stream." * is_stream
+        )
     if array.dtype.kind in "iuf":
         return array
     # NumPy turns [1, "a"] into two strings, so look for the culprit in what was given.

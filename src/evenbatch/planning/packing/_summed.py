@@ -67,11 +67,15 @@ class SumPacker(Packer):
         return search.packing if (search.totals[:, :-2] <= self.bounds.caps).all() else tight
 
     def _fill(self, largest_first: bool, effort: int) -> Packing:
-        count, dims = self.load.shape
-        caps = self.bounds.caps
         openers = np.empty(0, np.int64)
         if largest_first:
             openers = stable_order(self.bounds.share[self.items])[::-1].copy()
+        return self.filled(openers, effort)
+
+    def filled(self, openers: Ints, effort: int) -> Packing:
+        """One run of `kernels.fill`. `openers` are positions among the sorted items."""
+        count, dims = self.load.shape
+        caps = self.bounds.caps
         owner = np.empty(count, np.int64)
         batches = kernels.fill(
             arange(count),

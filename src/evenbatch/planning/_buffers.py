@@ -1,0 +1,166 @@
+"""Plan one buffer of a stream: which samples make which batch on which rank, and which wait.
+
+1. Pack the samples that waited together with the new ones.
+2. Let the emptiest batches wait for the next buffer, unless they hold a sample that has waited.
+3. Serve a whole number of turns, a turn being one batch for each rank. Batches of like cost share
+   a turn, and the turns come in random order.
+
+The drawback is that a sample can only meet those that are within two buffers of it.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .base import (
+    Batches,
+    Ints,
+    arange,
+    ceil_div,
+    derive,
+    expect_work,
+    group,
+    owners_of,
+    pinned,
+    shuffled,
+    shuffled_runs,
+    stable_order,
+)
+from .inputs import HIGHEST_BOUND, Bounds, Options, class_costs, curve_rank
+from .packing import fitted, fullness_of, packed_buffer
+
+
+class BufferPlan(NamedTuple):
+    """Samples are named by their column in the table of sizes.
+
+    Attributes:
+        batches: turn by turn, and in each turn rank by rank. One that is empty needs a filler.
+        cost: each batch's.
+        waiting: the samples that are left for the next buffer, ascending.
+    """
+
+    batches: Batches
+    cost: Ints
+    waiting: Ints
+
+
+class BufferPlanner:
+    """For sizes with these `names`, and a `cost` as for `Plan` but for an array."""
+
+    def __init__(self, options: Options, names: tuple[str, ...], cost: Any) -> None:
+        self.options, self.names, self._cost = options, names, cost
+        caps = options.max_total or {}
+        self._capped = [names.index(name) for name in caps]
+        self._caps = np.array([min(cap, HIGHEST_BOUND) for cap in caps.values()], np.int64)
+        self._widths = np.array(options.shapes or (), np.int64)
+        self._planned = 0  # samples so far
+
+    def lengths_of(self, sizes: Ints) -> Ints:
+        """The sizes as the caps count them: rounded up, and padded to their width."""
+        multiple = self.options.pad_to_multiple_of
+        lengths = -(-sizes // multiple) * multiple
+        if len(self._widths):
+            own = lengths[self._capped[0]]
+            fitting = np.append(self._widths, HIGHEST_BOUND + 1)[np.searchsorted(self._widths, own)]
+            lengths[self._capped[0]] = fitting
+        return lengths
+
+    def over(self, sizes: Ints) -> Ints:
+        """Which samples exceed a cap, or the largest width."""
+        above: Ints = (self.lengths_of(sizes)[self._capped] > self._caps[:, None]).any(axis=0)
+        return above
+
+    def plan(self, sizes: Ints, waited: int, key: int, is_last: bool) -> BufferPlan:
+        """`sizes` has a column for each sample. The first `waited` are from the buffer before."""
+        self._planned += sizes.shape[1]
+        expect_work(self._planned)
+        bounds, ranks = self._bounds(sizes), self.options.num_replicas
+        owner = packed_buffer(bounds, waited, key)
+        rows = group(arange(len(owner)), owner, int(owner.max()) + 1)
+        waiting = owner[:0]
+        if not is_last and len(chosen := self._rows_to_wait(bounds, owner, waited)):
+            waits = np.zeros(len(rows.counts), np.bool_)
+            waits[chosen] = True
+            waiting, rows = np.flatnonzero(waits[owner]), rows.take(np.flatnonzero(~waits))
+        turns = ceil_div(len(rows.counts), ranks * (self.options.rows or 1))
+        if not turns:  # all wait
+            return BufferPlan(rows, rows.counts, waiting)
+        if len(rows.counts) < turns * ranks:
+            rows = _spread(bounds, rows, turns * ranks, key)
+        batches = self._dealt(bounds, rows, turns, key)
+        return BufferPlan(batches, bounds.total.of(batches, bounds.cost[batches.members]), waiting)
+
+    def _bounds(self, sizes: Ints) -> Bounds:
+        options, lengths, count = self.options, self.lengths_of(sizes), sizes.shape[1]
+        load, caps, over = lengths[self._capped], self._caps, self.over(sizes)
+        several = options.padded and len(load) > 1
+        length_rank = curve_rank(load, np.maximum(load.mean(axis=1), 1)) if several else load[0]
+        # Samples of size 0 would fit beside an oversize one, unless the count keeps them out.
+        if options.max_samples or (over.any() and not load.all()):
+            most = (options.max_samples or count) // (options.rows or 1)
+            load, caps = np.vstack([load, np.ones(count, np.int64)]), np.append(caps, most)
+        load[:, over] = caps[:, None]
+        binding = np.argsort(-(load.sum(axis=1) / caps), kind="stable")
+        cost = class_costs(self._cost, self.names, lengths, options, count).values
+        return Bounds(
+            np.ascontiguousarray(load[binding].T),
+            caps[binding],
+            0 * caps,
+            options.total,
+            cost,
+            length_rank,
+            one_length=not several,
+            step_batches=options.num_replicas,
+        )
+
+    def _rows_to_wait(self, bounds: Bounds, owner: Ints, waited: int) -> Ints:
+        """The emptiest of those with only new samples, so many that whole turns are left."""
+        fullness, counts = fullness_of(bounds, owner), np.bincount(owner)
+        free = np.ones(len(counts), np.bool_)
+        free[owner[:waited]] = False
+        emptiest = np.flatnonzero(free)[stable_order(fullness[free])]
+        within = np.cumsum(counts[emptiest]) * pinned.WAITING_PARTS <= len(owner)
+        wanted = int((within & (fullness[emptiest] < pinned.FULL_ENOUGH)).sum())
+        if len(emptiest) and fullness[emptiest[0]] < pinned.FULL:
+            wanted = max(wanted, 1)
+        each = self.options.num_replicas * (self.options.rows or 1)
+        count = wanted + (len(counts) - wanted) % each
+        if count > len(emptiest):
+            count -= each
+        # Where whole turns cannot be left, all are served, spread over one turn more.
+        return emptiest[: max(count, 0)]
+
+    def _dealt(self, bounds: Bounds, rows: Batches, turns: int, key: int) -> Batches:
+        """Rows of like cost share a turn, in which they are dealt to and fro among the ranks."""
+        ranks, each = self.options.num_replicas, self.options.rows or 1
+        mixed = shuffled(len(rows.counts), derive(key, "rows"))
+        if ranks > 1:
+            cost = bounds.total.of(rows, bounds.cost[rows.members])
+            mixed = mixed[stable_order(cost[mixed])[::-1]]
+        # Where rows are lacking, every batch gets its first before any gets its second.
+        lap, place = np.divmod(arange(turns * ranks * each), turns * ranks)
+        turn, rank = np.divmod(place, ranks)
+        seats = ((turn * each + lap) * ranks + rank)[: len(mixed)]
+        turn, lap, rank = np.unravel_index(np.sort(seats), (turns, each, ranks))
+        batch_of_row = np.empty(len(mixed), np.int64)
+        batch_of_row[mixed] = turn * ranks + np.where(lap % 2, ranks - 1 - rank, rank)
+        places = shuffled_runs(arange(1, turns + 1) * ranks, derive(key, "ranks")) % ranks
+        places += np.repeat(shuffled(turns, derive(key, "turns")), ranks) * ranks
+        return group(rows.members, places[batch_of_row][owners_of(rows.counts)], turns * ranks)
+
+
+def _spread(bounds: Bounds, rows: Batches, count: int, key: int) -> Batches:
+    """The same samples in `count` rows, or in one each if they are fewer."""
+    count = min(count, len(rows.members))
+    if found := fitted(bounds, rows.members, count, derive(key, "spread")):
+        return found
+    # not pinned: a last resort, for which samples that have company leave it
+    return _with_some_alone(rows, count)
+
+
+# not pinned: see above
+def _with_some_alone(rows: Batches, count: int) -> Batches:
+    owner = owners_of(rows.counts)
+    leaving = (np.flatnonzero(np.diff(owner) == 0) + 1)[: count - len(rows.counts)]
+    owner[leaving] = arange(len(rows.counts), count)
+    return group(rows.members, owner, count)

@@ -1,0 +1,12 @@
+"""Streams of unknown length.
+
+From the source to the training loop: `_source` reads, `_reader` packs a buffer at a time in each
+loader worker, `_merging` takes the workers in turn, and `_steps` or `_windows` makes steps that all
+ranks share. `_progress` runs those and keeps the position, which `_state` stores. `_stream` is the
+public class, and `_workers` serves it through a DataLoader.
+"""
+
+from ._stream import Stream, progress_of
+from ._workers import stream_in, weighted_batches, workers_of
+
+__all__ = ["Stream", "progress_of", "stream_in", "weighted_batches", "workers_of"]

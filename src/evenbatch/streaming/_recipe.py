@@ -1,0 +1,110 @@
+"""What a stream's batches depend on, beside its source."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from ..planning import PLAIN, BufferPlanner, Options, check_cost, check_options, derive, rows_of
+from ..support import PlanError
+from ._source import Source
+
+# `Plan`'s options that a stream does not have.
+_ABSENT = dict.fromkeys([*Options.declared(), "chunks"])
+_ABSENT |= {"drop_last": False, "one_source_per_batch": False}
+
+
+@dataclasses.dataclass(frozen=True)
+class Recipe:
+    """A stream's arguments, checked.
+
+    Attributes:
+        packing: the user's arguments that are also `Plan`'s.
+        ranks, rank: the data-parallel ranks, and this one.
+        epoch: None until the user sets one.
+    """
+
+    source: Source
+    measure: Callable[[Any], Any]
+    cost: Any
+    packing: Mapping[str, Any]
+    buffer: int
+    lookahead: int
+    timeout: float
+    sharded: bool | None
+    ranks: int = 1
+    rank: int = 0
+    epoch: int | None = None
+
+    @property
+    def sharing(self) -> int:
+        """How many ranks share the batches that are planned from one reading of the source."""
+        return 1 if self.sharded else self.ranks
+
+    @property
+    def seat(self) -> int:
+        """Which of those this rank is."""
+        return 0 if self.sharded else self.rank
+
+    @property
+    def communicates(self) -> bool:
+        return bool(self.sharded) and self.ranks > 1 and self.packing["remainder"] != "uneven"
+
+    @property
+    def capped(self) -> tuple[str, ...]:
+        caps = self.packing["max_total"]
+        return tuple(sorted(caps, key=str)) if isinstance(caps, Mapping) else (PLAIN,)
+
+    def options(self, names: tuple[str, ...] = ()) -> Options:
+        """Checked for sizes with these names; until a sample is measured, for the capped ones."""
+        options = check_options(
+            names or self.capped, {**_ABSENT, **self.packing, "num_replicas": self.sharing}
+        )
+        if options.shapes and len(options.max_total or ()) > 1:
+            raise PlanError("A padded shape has one width. Cap one length, or remove shapes.")
+        if options.shapes and not (options.padded and isinstance(options.shapes, tuple)):
+            raise PlanError(
+                "A stream cannot choose shapes for samples that it has not seen. Pass padded=True "
+                "and the widths, such as shapes=[128, 256, 512]."
+            )
+        if options.remainder == "error":
+            raise PlanError("A stream's end is not known beforehand. Pass another remainder.")
+        if self.buffer < (least := options.num_replicas * (options.rows or 1)):
+            raise PlanError(
+                f"buffer={self.buffer} cannot give a sample to each of {least:,} batches or rows. "
+                "Raise it to hold several steps."
+            )
+        return options
+
+    def shapes(self) -> list[tuple[int, int]]:
+        options = self.options()
+        widths = np.array(options.shapes or (), np.int64)
+        rows = rows_of(widths, options)
+        if not rows.all() or (widths % options.pad_to_multiple_of).any():
+            raise PlanError(
+                f"Each of shapes={widths.tolist()} must be within max_total, and a multiple of any "
+                "pad_to_multiple_of. Correct the widths."
+            )
+        return list(zip(rows.tolist(), widths.tolist(), strict=True))
+
+    def planner(self, names: tuple[str, ...]) -> BufferPlanner:
+        check_cost(self.cost, names, options := self.options(names))
+        return BufferPlanner(options, names, self.cost)
+
+    def key(self, *purpose: int | str) -> int:
+        epoch = (self.epoch or 0) if self.packing["shuffle"] else 0
+        return derive(int(self.packing["seed"]), epoch, "stream", *purpose)
+
+    def check_ranks(self) -> None:
+        if self.ranks > 1 and self.sharded is None:
+            raise PlanError(
+                f"With {self.ranks} ranks, say whether the source is split between them. Pass "
+                "sharded=True if each rank's source holds its own part, or sharded=False if every "
+                "rank reads the same stream."
+            )
+        if self.sharing > 1 and self.source.splits_ranks:
+            raise PlanError(
+                "The source gives each rank its own part, of which sharded=False would keep only "
+                f"one in {self.ranks}. Pass sharded=True."
+            )

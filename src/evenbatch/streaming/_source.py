@@ -1,0 +1,162 @@
+"""Read a user's source so that every pass, worker and rank that should agree sees the same."""
+
+import contextlib
+import copy
+import itertools
+import random
+import sys
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from ..sizes import is_a, random_state_kept
+from ..support import PlanError, replaced
+
+_TORCH_WORKER = "torch.utils.data._utils.worker"  # the module that holds a worker's info
+_ITERATORS = ("builtins", "itertools", "_io", "_csv", "csv", "gzip")  # modules
+_SEED_RANGE = 1 << 32
+
+
+class Source:
+    """An iterable, or a function that gives one.
+
+    Attributes:
+        splits_workers: inside a loader worker it gives only that worker's part.
+    """
+
+    def __init__(self, given: Any, splits_workers: bool | None) -> None:
+        self._is_function = callable(given) and not _is_iterable(given)
+        if isinstance(given, (str, bytes, Mapping)) or not (
+            self._is_function or _is_iterable(given)
+        ):
+            raise PlanError(
+                f"A {type(given).__name__} is no stream of samples. Pass an iterable of them, such "
+                "as one split of a dataset, or a function that returns one."
+            )
+        self._given, self._opened = given, False
+        known = _is_hugging_face(given) or "split_by_worker" in _stages(given)
+        self.splits_workers = known if splits_workers is None else splits_workers
+
+    @property
+    def is_read_once(self) -> bool:
+        """As a generator or a file is. A class of the user's may start anew in its `__iter__`."""
+        return isinstance(self._given, Iterator) and type(self._given).__module__ in _ITERATORS
+
+    @property
+    def splits_ranks(self) -> bool:
+        """Whether it is known to give each rank its own part."""
+        if _is_hugging_face(self._given):
+            return getattr(getattr(self._given, "_distributed", None), "world_size", 1) > 1
+        return "split_by_node" in _stages(self._given)
+
+    @property
+    def why_no_state(self) -> str | None:
+        if not _has_state(self._given):
+            return "has no state_dict and load_state_dict"
+        if _is_hugging_face(self._given) and _shuffles(self._given._ex_iterable):
+            return "has a shuffle buffer, whose samples its state_dict leaves out"
+        return None
+
+    def open(self, epoch: int | None, state: Any, key: int) -> "Reading":
+        """From its start, or from a state that it gave."""
+        source = self._given
+        if self._opened and self.is_read_once:
+            raise PlanError(
+                f"The source is a {type(source).__name__}, which can be read only once, and this "
+                "is a second pass. Pass the function that makes it instead."
+            )
+        self._opened = True
+        if _is_hugging_face(source):  # it would start from a loaded state in later passes too
+            source = object.__new__(type(source))  # its copy.copy shares all attributes
+            vars(source).update(vars(self._given))
+        with self.reading(key):
+            if epoch is not None and hasattr(source, "set_epoch"):
+                source.set_epoch(epoch)
+            if state is not None:
+                source.load_state_dict(copy.deepcopy(state))
+            samples = iter(source() if self._is_function else source)
+        return Reading(self, samples, None if self.why_no_state else source)
+
+    @contextlib.contextmanager
+    def reading(self, key: int) -> Iterator[None]:
+        """While the source runs, global random numbers come from `key`, and not from the process.
+
+        Unless it is known to split itself between workers, it is not told that it is in one.
+        """
+        worker = None if self.splits_workers else sys.modules.get(_TORCH_WORKER)
+        with (
+            random_state_kept(),
+            replaced(worker, _worker_info=None) if worker else contextlib.nullcontext(),
+        ):
+            random.seed(key)
+            np.random.seed(key % _SEED_RANGE)  # noqa: NPY002
+            if torch := sys.modules.get("torch"):
+                torch.default_generator.manual_seed(key)
+            yield
+
+
+class Reading:
+    """One pass over a source."""
+
+    def __init__(self, source: Source, samples: Iterator[Any], stateful: Any) -> None:
+        self._source, self._samples, self._stateful = source, samples, stateful
+
+    def state(self) -> Any:
+        return None if self._stateful is None else copy.deepcopy(self._stateful.state_dict())
+
+    def take(self, count: int, key: int, first: int = 0, stride: int = 1) -> list[Any]:
+        """Of the next `count` samples, every `stride`-th from the `first` on."""
+        with self._source.reading(key):
+            return list(itertools.islice(self._samples, first, count, stride))
+
+    def take_noting(self, count: int, key: int, first: int, stride: int, noted: int) -> Any:
+        """`take`, and also all of the first `noted` samples, which is a multiple of `stride`."""
+        with self._source.reading(key):
+            head = list(itertools.islice(self._samples, noted))
+            rest = itertools.islice(self._samples, first, count - noted, stride)
+            return [*head[first::stride], *(rest if len(head) == noted else ())], head
+
+
+class TorchIterable:
+    """Counts as torch's `IterableDataset` without importing torch.
+
+    `isinstance` looks up `__class__`, so that is the moment to tell torch, if it is there by then.
+    """
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        if dataset := sys.modules.get("torch.utils.data.dataset"):
+            dataset.IterableDataset.register(type(self))
+        return type(self)
+
+
+def worker_info() -> Any:
+    """torch's, inside a loader worker."""
+    module = sys.modules.get(_TORCH_WORKER)
+    return module and module.get_worker_info()
+
+
+def _is_iterable(value: Any) -> bool:
+    return isinstance(value, Iterable) or hasattr(type(value), "__getitem__")
+
+
+def _has_state(source: Any) -> bool:
+    return hasattr(source, "state_dict") and hasattr(source, "load_state_dict")
+
+
+def _is_hugging_face(source: Any) -> bool:
+    return is_a(source, "datasets", "IterableDataset")
+
+
+def _shuffles(step: Any) -> bool:
+    """Whether this step of a Hugging Face pipeline, or one before it, keeps a shuffle buffer."""
+    earlier = [*getattr(step, "ex_iterables", ()), *filter(None, [vars(step).get("ex_iterable")])]
+    return "BufferShuffled" in type(step).__name__ or any(map(_shuffles, earlier))
+
+
+def _stages(source: Any) -> list[str]:
+    """The names of the functions in a WebDataset pipeline."""
+    if not is_a(source, "webdataset", "DataPipeline"):
+        return [getattr(source, "__name__", "")]
+    return [name for stage in source.pipeline for name in _stages(stage)]

@@ -1,0 +1,74 @@
+"""Steps where no rank needs to hear from another: each knows all ranks' batches, or has none."""
+
+import functools
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ..planning import Ints
+from ._merging import Merger, filler_from
+from ._reader import Item
+from ._recipe import Recipe
+from ._state import Position
+
+
+class Step(NamedTuple):
+    """This rank's batches of one step.
+
+    Attributes:
+        number: in its epoch.
+        first: how many of its batches were served before a restart.
+        before, after: the positions at its two ends.
+        tables: see `units_and_real`. None if the items know all ranks' batches.
+        seat: this rank's place in those.
+    """
+
+    items: Sequence[Item]
+    number: int
+    first: int
+    before: Position
+    after: Position
+    tables: tuple[Ints, Ints] | None
+    seat: int
+
+    def units_and_real(self) -> tuple[Ints, Ints]:
+        """As in `Turns`, with a row for each of the step's turns."""
+        if self.tables:
+            return self.tables
+        units = np.array([turns.units[number] for _, turns, number in self.items])
+        return units, np.array([turns.real[number] for _, turns, number in self.items])
+
+
+def steps_alone(recipe: Recipe, merger: Merger, position: Position, each: int) -> Iterator[Step]:
+    """`each` is the number of batches for a rank in a step."""
+    remainder, ranks, seat = recipe.packing["remainder"], recipe.sharing, recipe.seat
+    first, position = position.served, position._replace(parts=(merger.marks,), served=0)
+    take = functools.partial(_whole_turn, merger) if remainder == "drop" else merger.take
+    while item := take():
+        items = [item]
+        while len(items) < each and (item := take()):
+            items.append(item)
+        if len(items) < each and remainder == "drop":
+            return
+        if len(items) < each and remainder == "fill":
+            assert merger.spare is not None
+            items += [filler_from(merger.spare) for _ in range(each - len(items))]
+        fillers = 0
+        if ranks * each > 1 and remainder != "uneven":
+            fillers = sum(ranks - int(turns.real[number].sum()) for _, turns, number in items)
+        after = Position(
+            (merger.marks,),
+            0,
+            position.step + 1,
+            position.batches + len(items) * ranks,
+            position.fillers + fillers,
+        )
+        yield Step(items, position.step, first, position, after, None, seat)
+        first, position = 0, after
+
+
+def _whole_turn(merger: Merger) -> Item | None:
+    """The next in which no rank needs a filler."""
+    items = iter(merger.take, None)
+    return next((item for item in items if item[1].real[item[2]].all()), None)

@@ -1,0 +1,161 @@
+"""Steps where each rank reads its own part of the stream.
+
+1. Each rank collects a window of its next batches, and tells the others what those hold.
+2. The window has as many turns as the rank with the most batches has. A rank with fewer adds
+   fillers, and once no rank can fill a window, the epoch ends.
+3. Every turn gets a random priority that all ranks compute alike. Each rank puts its costliest
+   batches at the highest priorities, so heavy batches meet in one step.
+
+While one window is served the next is collected, a batch at a time, so the workers never pause.
+"""
+
+import warnings
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from ..planning import Ints, ceil_div, shuffled
+from ..support import PlanError
+from ._exchange import Exchange
+from ._merging import Marks, Merger, filler_from
+from ._reader import Item
+from ._recipe import Recipe
+from ._state import Position
+from ._steps import Step
+
+
+class _Report(NamedTuple):
+    """One rank's window. `units` has a row for each batch, and `spare` is a filler's row."""
+
+    rank: int
+    marks: Marks
+    units: list[list[int]]
+    cost: list[int]
+    spare: list[int] | None
+    opening: int | None
+    error: str | None
+
+
+class _Window:
+    """A failure is kept until the ranks next meet, so that all stop together."""
+
+    def __init__(self, merger: Merger, size: int) -> None:
+        self._merger, self._size, self.marks = merger, size, merger.marks
+        self.items: list[Item] = []
+        self.error: Exception | None = None
+
+    def collect(self, count: int) -> None:
+        try:
+            while count and not self.error and len(self.items) < self._size:
+                if not (item := self._merger.take()):
+                    return
+                self.items.append(item)
+                count -= 1
+        except Exception as error:
+            self.error = error
+
+    def report(self, rank: int) -> _Report:
+        spare = self._merger.spare if len(self.items) < self._size else None
+        return _Report(
+            rank,
+            self.marks,
+            [turns.units[number, 0].tolist() for _, turns, number in self.items],
+            [int(turns.cost[number]) for _, turns, number in self.items],
+            spare[1].units[0, 0].tolist() if spare else None,
+            self.items[0][1].opening if self.items else None,
+            self.error and f"{type(self.error).__name__}: {self.error}",
+        )
+
+
+def steps_together(
+    recipe: Recipe, merger: Merger, position: Position, each: int, exchange: Exchange
+) -> Iterator[Step]:
+    """`each` is the number of batches for a rank in a step."""
+    size = ceil_div(recipe.lookahead, each) * each
+    coming = _Window(merger, size)
+    while True:
+        coming.collect(size)
+        window, coming = coming, _Window(merger, size)
+        reports = _exchanged(window, recipe, exchange)
+        if not position.step:
+            _warn_of_equal_parts(reports)
+        counts = [len(report.cost) for report in reports]
+        drops = recipe.packing["remainder"] == "drop"
+        turns = min(counts) // each * each if drops else ceil_div(max(counts), each) * each
+        if not turns:
+            return
+        spare = merger.spare
+        if any(len(report.cost) < turns and not report.spare for report in reports):
+            spare, reports = _with_borrowed_spare(window, spare, reports, exchange)
+        order, units = _arranged(reports, turns, recipe.key("window", position.step))
+        real, own = order >= 0, dict(enumerate(window.items))
+        window.items.clear()
+        start = position._replace(parts=tuple(report.marks for report in reports))
+        if not start.served:  # or they were counted before the restart
+            fillers = start.fillers + int((~real).sum())
+            start = start._replace(batches=start.batches + real.size, fillers=fillers)
+        for first in range(position.served // each * each, turns, each):
+            step = slice(first, first + each)
+            items = [own.pop(n) if n >= 0 else _filler(spare) for n in order[step, recipe.rank]]
+            before, after = (start._replace(served=n) for n in (first, first + each))
+            skipped = max(position.served - first, 0)
+            number, tables = start.step + first // each, (units[step], real[step])
+            yield Step(items, number, skipped, before, after, tables, recipe.rank)
+            coming.collect(each)
+        position = start._replace(served=0, step=start.step + turns // each)
+        if (min if drops else max)(counts) < size:
+            return
+
+
+def _filler(spare: Item | None) -> Item:
+    assert spare is not None
+    return filler_from(spare)
+
+
+def _exchanged(window: _Window, recipe: Recipe, exchange: Exchange) -> list[_Report]:
+    """One report for each rank. The processes of one model replica all give the same."""
+    received = exchange.gather(window.report(recipe.rank))
+    if window.error:
+        raise window.error
+    for report in received:
+        if report.error:
+            raise RuntimeError(f"The stream failed on rank {report.rank}: {report.error}")
+    reports = [report for _, report in sorted({r.rank: r for r in received}.items())]
+    if [report.rank for report in reports] != [*range(recipe.ranks)]:
+        raise PlanError(
+            f"The processes have the ranks {[r.rank for r in received]}, which are not all of "
+            f"num_replicas={recipe.ranks}. Pass each its own rank, or none."
+        )
+    return reports
+
+
+def _warn_of_equal_parts(reports: list[_Report]) -> None:
+    openings = [report.opening for report in reports if report.opening is not None]
+    if len(set(openings)) < len(openings):
+        warnings.warn(
+            "Two ranks' parts begin with the very same sizes, so they may be training on the same "
+            "samples. Split the source by rank, or pass sharded=False.",
+            stacklevel=2,
+        )
+
+
+def _with_borrowed_spare(
+    window: _Window, spare: Item | None, reports: list[_Report], exchange: Exchange
+) -> tuple[Item | None, list[_Report]]:
+    """A rank whose part is empty makes its fillers of another rank's batch."""
+    offers = exchange.gather(window.items[0] if window.items else None)
+    lent = next(offer for offer in offers if offer)
+    units = lent[1].units[lent[2], 0].tolist()
+    return spare or lent, [report._replace(spare=report.spare or units) for report in reports]
+
+
+def _arranged(reports: list[_Report], turns: int, key: int) -> tuple[Ints, Ints]:
+    """For each turn and rank: its batch of the window, or -1 for a filler; and its units."""
+    priorities, order = shuffled(turns, key), np.full((turns, len(reports)), -1, np.int64)
+    units = []
+    for rank, report in enumerate(reports):
+        costliest = np.argsort(-np.array(report.cost[:turns], np.int64), kind="stable")
+        order[priorities[: len(costliest)], rank] = costliest
+        units.append([report.units[n] if n >= 0 else report.spare for n in order[:, rank]])
+    return order, np.array(units).swapaxes(0, 1)

@@ -1,0 +1,151 @@
+"""Streams on two real ranks. Arguments: what to run, and a folder for the results."""
+
+import itertools
+import json
+import os
+import sys
+import warnings
+from pathlib import Path
+
+import streams
+import torch
+import torch.distributed as dist
+from streams import numbers, size
+from torch.utils.data import DataLoader
+
+from evenbatch import Stream, WeightedLoader
+
+what, folder = sys.argv[1], Path(sys.argv[2])
+dist.init_process_group("gloo")
+RANK, ITEMS = dist.get_rank(), streams.samples(900)
+OPTIONS = {"measure": size, "max_total": 99, "buffer": 50, "sharded": True, "lookahead": 8}
+
+
+def loader_of(source, workers=0, **options):
+    stream = Stream(source, **OPTIONS | options)
+    return WeightedLoader(
+        DataLoader(stream, batch_size=None, collate_fn=numbers, num_workers=workers)
+    )
+
+
+def record(loader, count=None):
+    return [[batch, info.weight, info.step] for batch, info in itertools.islice(loader, count)]
+
+
+def failure(run):
+    try:
+        run()
+    except Exception as error:
+        return f"{type(error).__name__}: {error}"
+
+
+def warned(run):
+    with warnings.catch_warnings(record=True) as seen:
+        warnings.simplefilter("always")
+        return run(), [str(warning.message) for warning in seen]
+
+
+def gradients():
+    """Of each step under DDP, beside one process's on the same samples."""
+    errors = []
+    for sharded, unit, across in [
+        (True, "samples", False),
+        (True, "size", True),
+        (False, "size", False),
+    ]:
+        torch.manual_seed(0)
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1).double())
+
+        def losses(batch, model, unit=unit):
+            inputs = [
+                [n / 100] for n, length in batch for _ in range(length if unit == "size" else 1)
+            ]
+            return model(torch.tensor(inputs).double()).square()
+
+        source = ITEMS[:200] if not sharded else ITEMS[200:270] if RANK else ITEMS[:200]
+        stream, step = Stream(source, **OPTIONS | {"sharded": sharded}, accumulation_steps=3), []
+        for batch, info in WeightedLoader(stream, across_ranks=across):
+            own = losses(batch, model)
+            count = torch.tensor(float(len(own)))
+            if across:
+                dist.all_reduce(count)
+            (info.weights[unit] * own.sum() * (2 if across else 1) / count).backward()
+            step += [] if info.filler else batch
+            if info.ends_step:
+                dist.all_gather_object(everyone := [None, None], step)
+                weight = model.module.weight
+                (whole,) = torch.autograd.grad(
+                    losses(everyone[0] + everyone[1], model.module).mean(), weight
+                )
+                errors.append(float((weight.grad / whole - 1).abs()))
+                model.zero_grad()
+                step = []
+    return errors
+
+
+def restarts(part):
+    """Whether a restart after each batch, and another two batches later, gives the same rest."""
+
+    def fresh():
+        return loader_of(streams.Stateful(part), accumulation_steps=2)
+
+    whole, states, same = [], [], []
+    for batch, info in (loader := fresh()):
+        (
+            whole.append([batch, info.weight, info.step]),
+            states.append(json.dumps(loader.state_dict())),
+        )
+    for done, state in enumerate(states, 1):
+        (first := fresh()).load_state_dict(json.loads(state))
+        some = record(first, 2)
+        (second := fresh()).load_state_dict(first.state_dict())
+        same.append(some + record(second) == whole[done:])
+        same.append(second.dataset.filler_share == loader.dataset.filler_share)
+    return same, states
+
+
+def raising():
+    yield from ITEMS[RANK * 300 :][:300]
+    if RANK:
+        raise OSError("a shard is missing")
+    yield from ITEMS[600:]
+
+
+def guarantees():
+    uneven, endless = ITEMS[700:] if RANK else ITEMS[:700], lambda: itertools.cycle(ITEMS[RANK::2])
+    found = {"uneven": warned(lambda: record(loader_of(uneven, 2)))}
+    found["even"] = warned(lambda: record(loader_of(ITEMS[RANK::2], 2)))
+    found["same"] = warned(lambda: record(loader_of(ITEMS)))[1]
+    warnings.simplefilter("ignore")
+    found |= {"drop": record(loader_of(uneven, remainder="drop"))}
+    found |= {"empty": record(loader_of([] if RANK else ITEMS[:50], 2))}
+    found |= {"endless": len(record(loader_of(endless), 300)), "gradients": gradients()}
+    found["restarts"], states = restarts(ITEMS[:90] if RANK else ITEMS[90:330])
+    found["states"] = states
+    found["raising"] = failure(lambda: record(loader_of(raising, 2)))
+    found["unanswered"] = failure(lambda: loader_of(ITEMS, sharded=None))
+    found["bare"] = failure(lambda: list(loader_of(ITEMS, 1).loader))
+    found["different"] = failure(lambda: record(loader_of(ITEMS[RANK::2], sharded=False)))
+    dist.barrier()
+    return found
+
+
+def dying():
+    """Rank 1 stalls, and then dies with the status 0, so that the launcher does not step in."""
+    found = {}
+    for name, timeout in (("stalled", 2), ("dead", 300)):
+        batches = iter(loader_of(ITEMS[RANK::2], timeout=timeout))
+        next(batches)
+        if RANK and name == "dead":
+            os._exit(0)
+        if not RANK:
+            found[name] = failure(lambda batches=batches: list(batches))
+        if name == "stalled":
+            dist.barrier()
+    return found
+
+
+if __name__ == "__main__":
+    result = {"guarantees": guarantees, "dying": dying}[what]()
+    (folder / f"{RANK}.json").write_text(json.dumps(result))
+    os._exit(0)

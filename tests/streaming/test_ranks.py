@@ -1,0 +1,72 @@
+"""Streams on two real ranks."""
+
+import json
+
+import launch
+import pytest
+
+COUNT = 900
+
+
+@pytest.fixture(scope="module")
+def ranks(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("streamed")
+    launch.torchrun("tests/ranks/streamed.py", "guarantees", folder)
+    return launch.by_rank(folder)
+
+
+pytestmark = pytest.mark.xdist_group("streamed")
+
+
+def real(records):
+    return sorted(n for own in records for batch, weight, _ in own if weight for n in batch)
+
+
+@pytest.mark.parametrize("parts", ["even", "uneven"])
+def test_equal_steps_and_every_sample_once(ranks, parts):
+    records, warnings = zip(*(rank[parts] for rank in ranks), strict=True)
+    assert real(records) == [*range(COUNT)]
+    assert [step for *_, step in records[0]] == [step for *_, step in records[1]]
+    assert ["fillers" in message for message in warnings[0]] == [True] * (parts == "uneven")
+
+
+def test_a_part_may_be_empty_or_endless(ranks):
+    assert real(rank["empty"] for rank in ranks) == [*range(50)]
+    assert len(ranks[0]["empty"]) == len(ranks[1]["empty"])
+    assert [rank["endless"] for rank in ranks] == [300, 300]
+
+
+def test_drop_ends_with_the_first_dry_rank(ranks):
+    assert real([ranks[1]["drop"]]) == [*range(700, COUNT)]
+    assert len(ranks[0]["drop"]) == len(ranks[1]["drop"])
+    assert all(weight for rank in ranks for _, weight, _ in rank["drop"])
+
+
+def test_the_gradient_is_one_processs(ranks):
+    assert len(ranks[0]["gradients"]) > 15 and max(ranks[0]["gradients"]) < 1e-6
+
+
+def test_restarts_at_any_batch_among_fillers_and_twice_in_a_row(ranks):
+    assert all(len(rank["restarts"]) > 50 and all(rank["restarts"]) for rank in ranks)
+    assert ranks[0]["states"] == ranks[1]["states"]
+    assert json.loads(ranks[0]["states"][-1])["fillers"] > 10
+    assert max(map(len, ranks[0]["states"])) < 2000
+
+
+def test_a_source_that_raises_stops_all_ranks(ranks):
+    assert "failed on rank 1" in ranks[0]["raising"]
+    assert all("a shard is missing" in rank["raising"] for rank in ranks)
+
+
+def test_mistakes_about_sharding_are_noticed(ranks):
+    assert all("sharded=True if" in rank["unanswered"] for rank in ranks)
+    assert all("WeightedLoader" in rank["bare"] for rank in ranks)
+    assert all("the very same sizes" in rank["same"][0] for rank in ranks)
+    assert any("must read the same stream" in (rank["different"] or "") for rank in ranks)
+
+
+def test_nothing_hangs_if_a_rank_stalls_or_dies(tmp_path):
+    launch.torchrun("tests/ranks/streamed.py", "dying", tmp_path, timeout=120)
+    (found,) = launch.by_rank(tmp_path)
+    assert "timeout=2 seconds" in found["stalled"]
+    assert "has died" in found["dead"]

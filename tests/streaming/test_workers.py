@@ -1,0 +1,94 @@
+"""Streams behind real loader workers, in one process."""
+
+import itertools
+
+import pytest
+import streams
+from streams import numbers, size
+from torch.utils.data import DataLoader
+from torchdata.stateful_dataloader import StatefulDataLoader
+
+from evenbatch import PlanError, Predictions, Stream, WeightedLoader
+
+ITEMS = streams.samples(400)
+OPTIONS = {"measure": size, "max_total": 99, "buffer": 40}
+
+
+def loader_of(source, kind=DataLoader, loading=(), **options):
+    given = {"batch_size": None, "collate_fn": numbers, "num_workers": 2, **dict(loading)}
+    return kind(Stream(source, **OPTIONS | options), **given)
+
+
+@pytest.mark.parametrize(
+    ("source", "options"),
+    [
+        (ITEMS, {}),
+        (streams.Shuffled(ITEMS), {}),
+        (streams.SplitsItself(ITEMS), {}),
+        (streams.SplitsItself(ITEMS), {"splits_workers": True}),
+        (ITEMS[:1], {}),
+    ],
+)
+def test_workers_neither_repeat_nor_drop(source, options):
+    plain = list(loader_of(source, **options))
+    assert sorted(itertools.chain(*plain)) == sorted(numbers(source))
+    assert [batch for batch, _ in WeightedLoader(loader_of(source, **options))] == plain
+
+
+def test_workers_that_see_different_orders_are_refused():
+    with pytest.raises(PlanError, match="different samples"):
+        list(WeightedLoader(loader_of(streams.Shuffled(ITEMS, seeded=False))))
+    with pytest.raises(PlanError, match="cannot share one iterator"):
+        list(loader_of(iter(ITEMS)))
+    with pytest.raises(PlanError, match="batch_size=None"):
+        WeightedLoader(loader_of(ITEMS, loading={"batch_size": 2}))
+
+
+def test_a_restart_at_any_step():
+    def fresh(workers=2):
+        source = streams.Stateful(ITEMS[:200])
+        return WeightedLoader(
+            loader_of(source, loading={"num_workers": workers}, accumulation_steps=2)
+        )
+
+    whole, states = [], []
+    for pair in (loader := fresh()):
+        whole.append(pair), states.append(loader.state_dict())
+    for done, state in enumerate([*states, loader.state_dict()], 1):
+        (again := fresh()).load_state_dict(state)
+        assert list(again) == whole[done:]
+    (again := fresh(workers=1)).load_state_dict(states[3])
+    with pytest.raises(PlanError, match="num_workers=2"):
+        list(again)
+
+
+def test_spawned_and_persistent_workers_move_on_to_the_next_epoch():
+    how = {"multiprocessing_context": "spawn", "persistent_workers": True, "num_workers": 1}
+    loader, alone = loader_of(ITEMS, loading=how), Stream(ITEMS, **OPTIONS)
+    for epoch in range(2):
+        alone.set_epoch(epoch)
+        assert list(loader) == [*map(numbers, alone)]
+
+
+def test_torchdatas_loader_stores_the_position_too():
+    first, second = (loader_of(streams.Stateful(ITEMS), StatefulDataLoader) for _ in range(2))
+    batches = iter(first)
+    assert len(list(itertools.islice(batches, 25))) == 25
+    second.load_state_dict(first.state_dict())
+    assert list(second) == list(batches) != []
+
+
+def test_the_state_of_a_stream_that_workers_served_warns():
+    loader = loader_of(ITEMS)
+    next(iter(loader))
+    with pytest.warns(UserWarning, match="WeightedLoader"):
+        loader.dataset.state_dict()
+
+
+def test_outputs_are_matched_to_inputs():
+    predictions = Predictions()
+    for rank in range(3):
+        loader = loader_of(ITEMS, sharded=False, num_replicas=3, rank=rank, buffer=100)
+        for batch, info in WeightedLoader(loader):
+            predictions.add(info, [-number for number in batch])
+    assert predictions.gather() == [-number for number in numbers(ITEMS)]
