@@ -91,6 +91,7 @@ def measure() -> tuple[coverage.Coverage, dict[tuple[Path, int], list[str]]]:
     tracer = coverage.Coverage(data_file=None, include=[str(path) for path in files()])
     tracer.start()
     import corpus
+    import stream_corpus
 
     logging.getLogger("evenbatch").addHandler(logging.NullHandler())
     seconds = {}
@@ -104,6 +105,11 @@ def measure() -> tuple[coverage.Coverage, dict[tuple[Path, int], list[str]]]:
         os.environ["EVENBATCH_COMPILE"] = "always"
         start = time.perf_counter()
         corpus.check(entry)
+        seconds[entry["name"]] = time.perf_counter() - start
+    for entry in stream_corpus.entries():
+        tracer.switch_context(entry["name"])
+        start = time.perf_counter()
+        stream_corpus.check(entry)
         seconds[entry["name"]] = time.perf_counter() - start
     tracer.stop()
     reached = collections.defaultdict(list)

@@ -1,6 +1,7 @@
 import re
 
 import launch
+import numpy as np
 
 
 def test_the_graph_network_learns_on_two_ranks():
@@ -9,3 +10,18 @@ def test_the_graph_network_learns_on_two_ranks():
     assert len(epochs) == 3
     assert all(seen == total for seen, total, _ in epochs)
     assert float(epochs[-1][2]) < float(epochs[0][2])
+
+
+def test_refilled_batches_relax_alike_in_fewer_calls_under_the_caps(monkeypatch):
+    import relax
+
+    def watched(batch, stock=relax.forces_of):
+        assert all(relax.total(batch, name) <= cap for name, cap in relax.CAPS.items())
+        return stock(batch)
+
+    monkeypatch.setattr(relax, "forces_of", watched)
+    fixed, refilled = relax.rattled_crystals(40), relax.rattled_crystals(40)
+    assert relax.relax(refilled) < 0.8 * relax.relax(fixed, refill=False)
+    for ours, theirs in zip(refilled, fixed, strict=True):
+        np.testing.assert_allclose(ours.positions, theirs.positions, atol=1e-9)
+        assert np.linalg.norm(ours.get_forces(), axis=1).max() < relax.CONVERGED

@@ -119,7 +119,8 @@ def calibrated(
         outputs = list(forward(batch))
         if trains:
             model.zero_grad()
-            sum(output.square().sum() for output in outputs if output.requires_grad).backward()
+            loss: Any = sum(output.square().sum() for output in outputs if output.requires_grad)
+            loss.backward()
 
     weights = sum(p.numel() * p.element_size() for p in model.parameters() if p.requires_grad)
     room = max(memory_limit - _OPTIMISER_COPIES * weights, 1)

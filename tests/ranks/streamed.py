@@ -3,6 +3,7 @@
 import itertools
 import json
 import os
+import random
 import sys
 import warnings
 from pathlib import Path
@@ -111,6 +112,14 @@ def raising():
     yield from ITEMS[600:]
 
 
+def dealt_by_the_global_generator():
+    return random.sample(ITEMS, len(ITEMS))[RANK::2]
+
+
+def drawn_by_the_global_generator():
+    return random.sample(ITEMS, 100)
+
+
 def guarantees():
     uneven, endless = ITEMS[700:] if RANK else ITEMS[:700], lambda: itertools.cycle(ITEMS[RANK::2])
     found = {"uneven": warned(lambda: record(loader_of(uneven, 2)))}
@@ -122,6 +131,14 @@ def guarantees():
     found |= {"endless": len(record(loader_of(endless), 300)), "gradients": gradients()}
     found["restarts"], states = restarts(ITEMS[:90] if RANK else ITEMS[90:330])
     found["states"] = states
+    random.seed(0)
+    found["dealt"] = record(loader_of(dealt_by_the_global_generator))
+    random.seed(RANK)
+    found["drawn"] = record(first := loader_of(drawn_by_the_global_generator))
+    record(first, 3)
+    random.seed()
+    (second := loader_of(drawn_by_the_global_generator)).load_state_dict(first.state_dict())
+    found["drawn again"] = record(second)
     found["raising"] = failure(lambda: record(loader_of(raising, 2)))
     found["unanswered"] = failure(lambda: loader_of(ITEMS, sharded=None))
     found["bare"] = failure(lambda: list(loader_of(ITEMS, 1).loader))

@@ -53,6 +53,12 @@ def test_restarts_at_any_batch_among_fillers_and_twice_in_a_row(ranks):
     assert max(map(len, ranks[0]["states"])) < 2000
 
 
+def test_a_source_may_rely_on_equal_or_on_different_global_seeds(ranks):
+    assert real(rank["dealt"] for rank in ranks) == [*range(COUNT)]
+    assert real([ranks[0]["drawn"]]) != real([ranks[1]["drawn"]])
+    assert all(rank["drawn again"] == rank["drawn"][3:] for rank in ranks)
+
+
 def test_a_source_that_raises_stops_all_ranks(ranks):
     assert "failed on rank 1" in ranks[0]["raising"]
     assert all("a shard is missing" in rank["raising"] for rank in ranks)

@@ -71,7 +71,7 @@ class MaxAtoms(Lenient):
         )
         atoms, over = columns["atoms"], np.empty(0, np.int64)
         if found := options.get("calibration"):
-            columns, caps = found.sizes(columns), cursor_of(self).plan.options.max_total or {}
+            columns, caps = found.sizes(columns), dict(cursor_of(self).plan.options.max_total or {})
         for name, cap in caps.items():
             above = np.flatnonzero(columns[name] > cap)
             over = np.union1d(over, above)

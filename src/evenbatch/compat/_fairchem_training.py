@@ -49,7 +49,7 @@ def _around(stock: Any, method: Any) -> Any:
 
 
 def _weights(phase: Any, step: int) -> dict[str, float] | None:
-    sampler = getattr(phase.dataloader, "batch_sampler", None)
+    sampler: Any = getattr(phase.dataloader, "batch_sampler", None)
     return sampler._weights_at(step) if getattr(sampler, "weighted", False) else None
 
 

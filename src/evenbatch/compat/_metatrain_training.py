@@ -8,6 +8,7 @@ loader can leave a note of the batch in hand for the others.
 import functools
 import importlib
 import sys
+import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar
 
@@ -30,9 +31,15 @@ _HOOKS = {
 
 
 def install(sampler_class: Any, sizes_at: Any, limits: _atomistic.Limits, edges: bool) -> None:
-    check_trainer("metatrain", _HOOKS)
     loaders = importlib.import_module(_LOADERS)
     loaders.MaxAtomDistributedBatchSampler = sampler_class  # type: ignore[attr-defined]
+    try:
+        check_trainer("metatrain", _HOOKS)
+    except PlanError as error:
+        if edges or limits:
+            raise
+        warnings.warn(f"{error} Until then, losses are not weighted.", stacklevel=3)
+        return
     edges = edges or bool(limits.max_edges or limits.memory_limit)
     builder = _Builder(sampler_class, sizes_at, limits, edges)
     _wrap(loaders, "build_train_dataloaders", builder.for_training)
@@ -119,7 +126,7 @@ class _Builder:
         options |= {"max_atoms": self._limits.max_atoms or max_atoms, "shuffle": trains}
         if self._edges:
             options |= self._edge_options(datasets) | {"drop_last": False}
-        how = {"num_workers": workers, "multiprocessing_context": "fork" if workers else None}
+        how: Any = {"num_workers": workers, "multiprocessing_context": "fork" if workers else None}
         loaders = []
         for dataset, place in zip(datasets, ranks, strict=True):
             own = {"num_replicas": place.num_replicas, "rank": place.rank} if place else {}

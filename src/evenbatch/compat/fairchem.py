@@ -31,7 +31,10 @@ class _Restartable(DistributedBatchSampler):
         if weighted and "fairchem.core" in sys.modules:
             from . import _fairchem_training  # it needs torch
 
-            _fairchem_training.install()
+            try:
+                _fairchem_training.install()
+            except PlanError as error:
+                warnings.warn(f"{error} Until then, losses are not weighted.", stacklevel=3)
 
     def _weights_at(self, step: int) -> dict[str, float]:
         """Of this step's batch, for fairchem's means over all ranks' "samples" or "atoms"."""

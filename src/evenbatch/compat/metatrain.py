@@ -55,8 +55,10 @@ def _atoms(dataset: Any) -> Any:
 
 def _atoms_and_edges(cutoff: float, sample: Any) -> dict[str, int]:
     system = sample.system
-    geometry = (part.detach().cpu().numpy() for part in (system.positions, system.cell, system.pbc))
-    return atoms_and_edges(*geometry, cutoff=cutoff)
+    positions, cell, pbc = (
+        part.detach().cpu().numpy() for part in (system.positions, system.cell, system.pbc)
+    )
+    return atoms_and_edges(positions, cell, pbc, cutoff)
 
 
 class MaxAtomBatchSampler(MaxAtomDistributedBatchSampler):

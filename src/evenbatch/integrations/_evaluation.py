@@ -101,11 +101,9 @@ class Evaluation:
             loss = float(loss) / (units if self.unit == SUM else 1)
             if self.unit in (LABELS, SHIFTED_LABELS):
                 units = _reduction.count_in(batch, self.unit)
-            elif self.unit in info.sizes:
+            elif self.unit and self.unit in info.sizes:
                 units = sum(info.sizes[self.unit])
-        arrays = (
-            None if part is None else nested_numpify(part) for part in (logits, labels, given)
-        )  # type: ignore[no-untyped-call,unused-ignore]
+        arrays = map(_in_numpy, (logits, labels, given))
         self._results.append(_Result(info.indices, loss, units, *arrays))
         return None, None, None
 
@@ -121,6 +119,10 @@ class Evaluation:
         with _reduction.trying(model):
             trials = spot_check.loaded(inner, spots, use)
             return _reduction.unit_of(trials, loss, spot_check.sizes_at(samples, spots)) or SAMPLES
+
+
+def _in_numpy(tensors: Any) -> Any:
+    return None if tensors is None else nested_numpify(tensors)  # type: ignore[no-untyped-call,unused-ignore]
 
 
 def _in_dataset_order(parts: Sequence[Any], batches: list[list[int]]) -> Any:
@@ -146,5 +148,6 @@ def _in_dataset_order(parts: Sequence[Any], batches: list[list[int]]) -> Any:
     shape = np.max([part.shape for part in parts], axis=0)[1:]
     whole = np.full((len(places), *shape), np.array(IGNORED).astype(first.dtype))
     for part, rows in zip(parts, np.split(places, np.cumsum([*map(len, parts)])), strict=False):
-        whole[(rows, *map(slice, part.shape[1:]))] = part
+        corner: Any = rows, *map(slice, part.shape[1:])
+        whole[corner] = part
     return whole

@@ -8,9 +8,10 @@ from typing import Any
 
 import torch
 
+from ..padding import IGNORED
 from ..planning import whole
 from ..support import PlanError
-from ._reduction import IGNORED, trying
+from ._reduction import trying
 
 _USE_PADDING = "Plan with padded=True, and use a collator that pads."
 _TRIAL_LENGTHS = (5, 7, 4)

@@ -89,9 +89,8 @@ class EvaluatingTrainer(SamplingTrainer):
             raise PlanError(
                 "batching's sizes are the training set's. Give eval_batching a measure."
             )
-        kept = {name: getattr(usual, name) for name in LOADER_OPTIONS} | {
-            "persistent_workers": False
-        }
+        kept = {name: getattr(usual, name) for name in LOADER_OPTIONS}
+        kept["persistent_workers"] = False
         if isinstance(self.data_collator, PackedCollator):
             kept["collate_fn"] = unpadded(self.data_collator)
         # Where a row is not a sample, outputs can be told apart only in batches of one.

@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from ..loader import WeightedLoader
+from ..loader import StreamLoader, WeightedLoader
 from ..sampler import cursor_of
 from ..serving import lightning as _hooks
 from ..support import PlanError, check_version
@@ -46,6 +46,8 @@ class ElasticResume(Callback):
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         loader = trainer.train_dataloader
+        if isinstance(loader, StreamLoader):  # it has no length to count up to
+            return
         if not isinstance(loader, WeightedLoader):
             raise PlanError("ElasticResume needs the training loader to be a WeightedLoader.")
         _hooks.load_forgotten_state(trainer, loader)

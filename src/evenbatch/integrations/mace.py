@@ -154,8 +154,9 @@ class _Batching:
         return self._loaders[stock, trains]
 
     def _sampler(self, stock: Any, trains: bool) -> DistributedBatchSampler:
-        given, ranks = (self._limits, _sizes_of(stock.dataset), self._calibration), world_size(None)
-        place = {"num_replicas": ranks, "rank": own_rank(None)}
+        given: Any = self._limits, _sizes_of(stock.dataset), self._calibration
+        ranks = world_size(None)
+        place: Any = {"num_replicas": ranks, "rank": own_rank(None)}
         if trains:
             seed = stock.generator.initial_seed() if stock.generator else 0
             count = stock.batch_size * ranks if self._keeps_batch_size else None

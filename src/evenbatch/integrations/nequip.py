@@ -109,7 +109,7 @@ class _Batches:
         return len(self._loader)
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self._loader)
+        yield from self._loader
 
 
 class _TrainingBatches(WeightedLoader):

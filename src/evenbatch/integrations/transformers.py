@@ -150,7 +150,7 @@ class EvenBatchTrainer(EvaluatingTrainer, ElasticTrainer):
         return unshared(self.accelerator, self._loader)
 
     def _with_rows(self, collate: Any, rows: int | None) -> Any:
-        own = self.data_collator
+        own: Any = self.data_collator
         lacks_rows = isinstance(own, PackedCollator) and rows and not own.rows
         return dataclasses.replace(own, rows=rows) if lacks_rows else collate
 

@@ -90,7 +90,8 @@ class EvenBatchSFTTrainer(_WithExactFigures, SFTTrainer):
     def _default_batching(self) -> dict[str, Any]:
         if getattr(self.data_collator, "padding_free", True):
             return {}
-        return {"padded": True, "pad_to_multiple_of": self.data_collator.pad_to_multiple_of}
+        multiple = getattr(self.data_collator, "pad_to_multiple_of", None)
+        return {"padded": True, "pad_to_multiple_of": multiple}
 
     def _units_of(self, figure: str, inputs: Any) -> int:
         return count_in(inputs, SHIFTED_LABELS)

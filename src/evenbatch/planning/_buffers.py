@@ -58,7 +58,7 @@ class BufferPlanner:
     def lengths_of(self, sizes: Ints) -> Ints:
         """The sizes as the caps count them: rounded up, and padded to their width."""
         multiple = self.options.pad_to_multiple_of
-        lengths = -(-sizes // multiple) * multiple
+        lengths: Ints = -(-sizes // multiple) * multiple
         if len(self._widths):
             own = lengths[self._capped[0]]
             fitting = np.append(self._widths, HIGHEST_BOUND + 1)[np.searchsorted(self._widths, own)]
@@ -67,8 +67,7 @@ class BufferPlanner:
 
     def over(self, sizes: Ints) -> Ints:
         """Which samples exceed a cap, or the largest width."""
-        above: Ints = (self.lengths_of(sizes)[self._capped] > self._caps[:, None]).any(axis=0)
-        return above
+        return np.asarray((self.lengths_of(sizes)[self._capped] > self._caps[:, None]).any(axis=0))
 
     def plan(self, sizes: Ints, waited: int, key: int, is_last: bool) -> BufferPlan:
         """`sizes` has a column for each sample. The first `waited` are from the buffer before."""

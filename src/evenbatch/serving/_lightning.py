@@ -59,7 +59,7 @@ def epoch_to_read(trainer: Any, stored_epoch: int | None) -> int:
     From a checkpoint of an epoch's last batch, it uses that pass for the next epoch.
     """
     was_last = trainer.fit_loop.epoch_loop.batch_progress.is_last_batch
-    epoch: int = trainer.current_epoch
+    epoch: int = trainer.fit_loop.epoch_progress.current.processed
     return epoch + 1 if was_last and stored_epoch == epoch else epoch
 
 

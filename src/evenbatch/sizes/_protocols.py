@@ -113,7 +113,7 @@ def stored_sizes(
 
 
 def refuse_stream(dataset: Any) -> None:
-    if is_stream(dataset):
+    if is_stream(dataset) and not any(has(dataset, name) for name in _METHODS):
         raise PlanError(
             f"A {type(dataset).__name__} is a stream, whose samples have no index. Pack it with "
             "evenbatch.Stream(source, measure=..., max_total=...)."

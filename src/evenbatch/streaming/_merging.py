@@ -7,13 +7,15 @@ from typing import NamedTuple
 
 from ..support import PlanError
 from ._reader import End, Item, Mark
+from ._source import Seeds
 
 
 class Marks(NamedTuple):
-    """How far each of a rank's workers has got, and whose turn it is."""
+    """How far each of a rank's workers has got, and whose turn it is. `salt` is the `Recipe`'s."""
 
     workers: tuple[Mark, ...]
-    turn: int = 0
+    turn: int
+    salt: Seeds
 
 
 class Merger:
@@ -22,13 +24,14 @@ class Merger:
     def __init__(self, items: Iterator[Item | End], marks: Marks) -> None:
         self._items, self._marks, self._turn = items, list(marks.workers), marks.turn
         self._queues: list[collections.deque[Item]] = [collections.deque() for _ in self._marks]
+        self._salt = marks.salt
         self._ends: dict[int, End] = {}
         self._witness: int | None = None
 
     @property
     def marks(self) -> Marks:
         """After the batches that were taken."""
-        return Marks(tuple(self._marks), self._turn)
+        return Marks(tuple(self._marks), self._turn, self._salt)
 
     @property
     def spare(self) -> Item | None:

@@ -62,7 +62,7 @@ class Progress:
         if self._latest is None:
             return self._recent[-1]
         (count, (_, turns, number)), begun = self._latest, self._recent[-1]
-        marks = Marks(((turns.start, turns.first + number + 1),))
+        marks = Marks(((turns.start, turns.first + number + 1),), 0, self._recipe.salt)
         return Position((marks,), 0, begun.step + count, begun.batches + count)
 
     @property
@@ -179,6 +179,10 @@ class Progress:
         if self._loaded:
             self._check(*self._loaded, workers)
             position = self._loaded[0]
+            if position.parts:
+                salt = _own_marks(position.parts, recipe).salt
+                self._recipe = dataclasses.replace(self._recipe, salt=salt)
+                recipe = self.settled()
         elif self._repeats and recipe.packing["shuffle"]:
             warnings.warn(
                 "This pass repeats the previous one's batches. Call set_epoch(epoch) before each "
@@ -204,10 +208,14 @@ class Progress:
         return checked()
 
 
+def _own_marks(parts: tuple[Marks, ...], recipe: Recipe) -> Marks:
+    return parts[recipe.rank if recipe.communicates else 0]
+
+
 def _marks_at(position: Position, recipe: Recipe, readers: int) -> Marks:
     if not position.parts:
-        return Marks((None,) * readers)
-    marks = position.parts[recipe.rank if recipe.communicates else 0]
+        return Marks((None,) * readers, 0, recipe.salt)
+    marks = _own_marks(position.parts, recipe)
     _say_if_skipping(recipe, marks)
     return marks
 

@@ -14,6 +14,7 @@ from ..planning import BufferPlan, BufferPlanner, Ints, Options, ceil_div
 from ..support import PlanError
 from ._measuring import Measurer
 from ._recipe import Recipe
+from ._source import Seeds, worker_info
 
 _WITNESSES = 32  # samples at the start that workers compare, where all read the same source
 _TELLING_SIZES = 16  # with so many distinct sizes, two sources do not agree by chance
@@ -139,7 +140,6 @@ class Reader:
         self._skipped = 0
         # Of a source that gives all to every worker, each keeps every n-th sample.
         self._first, self._stride = (0, 1) if recipe.source.splits_workers else (worker, workers)
-        self._part = (recipe.rank * bool(recipe.sharded), worker - self._first)
 
     def items(self, mark: Mark) -> Iterator[Item | End]:
         start, served = mark or (None, 0)
@@ -174,19 +174,19 @@ class Reader:
         """Bring the source to the start of a buffer. Returns the one before, and its state."""
         recipe, before = self._recipe, start.buffer - 1 if start else -1
         state = start.source if start and not recipe.source.why_no_state else None
-        self._reading = recipe.source.open(recipe.epoch, state, self._key("open"))
+        self._reading = recipe.source.open(recipe.epoch, state, self._seeds("open"))
         if before < 0:
             return _NOTHING, None
         if state is None:
             count = recipe.buffer * self._stride
             for number in range(before):
-                self._reading.take(count, self._key(number), count)
+                self._reading.take(count, self._seeds(number), count)
             state = self._reading.state() if before else None
         return self._read(before), state
 
     def _read(self, number: int) -> _Held:
         recipe, stride = self._recipe, self._stride
-        how = recipe.buffer * stride, self._key(number), self._first, stride
+        how = recipe.buffer * stride, self._seeds(number), self._first, stride
         if number or stride == 1:
             samples = self._reading.take(*how)
         else:
@@ -253,7 +253,8 @@ class Reader:
         self, planner: BufferPlanner, held: _Held, number: int, is_last: bool
     ) -> BufferPlan:
         waited = int(np.searchsorted(held.numbers, number * self._recipe.buffer))
-        key = self._recipe.key("plan", self._part[0], self._worker, number)
+        part = self._recipe.rank if self._recipe.sharded else 0
+        key = self._recipe.key("plan", part, self._worker, number)
         plan = planner.plan(held.sizes, waited, key, is_last)
         each = planner.options.num_replicas
         if not number and not is_last and each > 1 and len(plan.cost) < _LEAST_TURNS * each:
@@ -317,8 +318,13 @@ class Reader:
             self._opening,
         )
 
-    def _key(self, purpose: int | str) -> int:
-        return self._recipe.key("read", *self._part, purpose)
+    def _seeds(self, purpose: int | str) -> Seeds:
+        """The same in all workers that must see the same samples."""
+        salt = self._recipe.salt
+        if worker_info():  # there torch has seeded all three from its own
+            salt = salt[-1:] * len(salt)
+        part = self._worker - self._first
+        return tuple(self._recipe.key("read", part, purpose, own) for own in salt)
 
 
 def _digest(held: _Held, plan: BufferPlan) -> int:

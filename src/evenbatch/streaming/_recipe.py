@@ -8,7 +8,7 @@ import numpy as np
 
 from ..planning import PLAIN, BufferPlanner, Options, check_cost, check_options, derive, rows_of
 from ..support import PlanError
-from ._source import Source
+from ._source import Seeds, Source
 
 # `Plan`'s options that a stream does not have.
 _ABSENT = dict.fromkeys([*Options.declared(), "chunks"])
@@ -23,6 +23,8 @@ class Recipe:
         packing: the user's arguments that are also `Plan`'s.
         ranks, rank: the data-parallel ranks, and this one.
         epoch: None until the user sets one.
+        salt: with `sharded`, `global_seeds` as they were. A source may rely on those being the
+            same on all ranks, to deal out shuffled files, or on their being different.
     """
 
     source: Source
@@ -33,6 +35,7 @@ class Recipe:
     lookahead: int
     timeout: float
     sharded: bool | None
+    salt: Seeds
     ranks: int = 1
     rank: int = 0
     epoch: int | None = None

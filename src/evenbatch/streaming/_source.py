@@ -3,8 +3,10 @@
 import contextlib
 import copy
 import itertools
+import pickle
 import random
 import sys
+import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -16,6 +18,9 @@ from ..support import PlanError, replaced
 _TORCH_WORKER = "torch.utils.data._utils.worker"  # the module that holds a worker's info
 _ITERATORS = ("builtins", "itertools", "_io", "_csv", "csv", "gzip")  # modules
 _SEED_RANGE = 1 << 32
+
+Seeds = tuple[int, ...]
+"""A number for each global generator: Python's, NumPy's and torch's."""
 
 
 class Source:
@@ -58,7 +63,7 @@ class Source:
             return "has a shuffle buffer, whose samples its state_dict leaves out"
         return None
 
-    def open(self, epoch: int | None, state: Any, key: int) -> "Reading":
+    def open(self, epoch: int | None, state: Any, seeds: Seeds) -> "Reading":
         """From its start, or from a state that it gave."""
         source = self._given
         if self._opened and self.is_read_once:
@@ -69,8 +74,9 @@ class Source:
         self._opened = True
         if _is_hugging_face(source):  # it would start from a loaded state in later passes too
             source = object.__new__(type(source))  # its copy.copy shares all attributes
-            vars(source).update(vars(self._given))
-        with self.reading(key):
+            # Its epoch is in shared memory, where two workers would both add to it.
+            vars(source).update(vars(self._given), _epoch=self._given.epoch)
+        with self.reading(seeds):
             if epoch is not None and hasattr(source, "set_epoch"):
                 source.set_epoch(epoch)
             if state is not None:
@@ -79,8 +85,8 @@ class Source:
         return Reading(self, samples, None if self.why_no_state else source)
 
     @contextlib.contextmanager
-    def reading(self, key: int) -> Iterator[None]:
-        """While the source runs, global random numbers come from `key`, and not from the process.
+    def reading(self, seeds: Seeds) -> Iterator[None]:
+        """While the source runs, global random numbers come from `seeds`, and not from the process.
 
         Unless it is known to split itself between workers, it is not told that it is in one.
         """
@@ -89,10 +95,10 @@ class Source:
             random_state_kept(),
             replaced(worker, _worker_info=None) if worker else contextlib.nullcontext(),
         ):
-            random.seed(key)
-            np.random.seed(key % _SEED_RANGE)  # noqa: NPY002
+            random.seed(seeds[0])
+            np.random.seed(seeds[1] % _SEED_RANGE)  # noqa: NPY002
             if torch := sys.modules.get("torch"):
-                torch.default_generator.manual_seed(key)
+                torch.default_generator.manual_seed(seeds[2])
             yield
 
 
@@ -105,14 +111,14 @@ class Reading:
     def state(self) -> Any:
         return None if self._stateful is None else copy.deepcopy(self._stateful.state_dict())
 
-    def take(self, count: int, key: int, first: int = 0, stride: int = 1) -> list[Any]:
+    def take(self, count: int, seeds: Seeds, first: int = 0, stride: int = 1) -> list[Any]:
         """Of the next `count` samples, every `stride`-th from the `first` on."""
-        with self._source.reading(key):
+        with self._source.reading(seeds):
             return list(itertools.islice(self._samples, first, count, stride))
 
-    def take_noting(self, count: int, key: int, first: int, stride: int, noted: int) -> Any:
+    def take_noting(self, count: int, seeds: Seeds, first: int, stride: int, noted: int) -> Any:
         """`take`, and also all of the first `noted` samples, which is a multiple of `stride`."""
-        with self._source.reading(key):
+        with self._source.reading(seeds):
             head = list(itertools.islice(self._samples, noted))
             rest = itertools.islice(self._samples, first, count - noted, stride)
             return [*head[first::stride], *(rest if len(head) == noted else ())], head
@@ -129,6 +135,14 @@ class TorchIterable:
         if dataset := sys.modules.get("torch.utils.data.dataset"):
             dataset.IterableDataset.register(type(self))
         return type(self)
+
+
+def global_seeds() -> Seeds:
+    """Digests of the global generators. They are equal on ranks where those are seeded alike."""
+    torch = sys.modules.get("torch")
+    states = random.getstate(), np.random.get_state()  # noqa: NPY002
+    of_torch = torch.default_generator.initial_seed() if torch else 0
+    return *(zlib.crc32(pickle.dumps(state)) for state in states), of_torch
 
 
 def worker_info() -> Any:

@@ -55,7 +55,9 @@ def dump(position: Position, epoch: int, settings: Mapping[str, Any]) -> dict[st
     parts = position.parts or ()
     state = {"kind": KIND, "version": VERSION, "epoch": epoch, "settings": dict(settings)}
     state |= position._asdict()
-    state["parts"] = [{"turn": p.turn, "workers": [*map(_mark_data, p.workers)]} for p in parts]
+    state["parts"] = [
+        {"turn": p.turn, "salt": [*p.salt], "workers": [*map(_mark_data, p.workers)]} for p in parts
+    ]
     sources = [[mark and mark[0].source for mark in part.workers] for part in parts]
     return state | {"checksum": _checksum(state), "sources": sources}
 
@@ -74,6 +76,7 @@ def load(state: Any) -> tuple[Position, int, dict[str, Any]]:
             Marks(
                 tuple(_mark(*pair) for pair in zip(part["workers"], sources, strict=True)),
                 part["turn"],
+                tuple(part["salt"]),
             )
             for part, sources in zip(state["parts"], state["sources"], strict=True)
         )

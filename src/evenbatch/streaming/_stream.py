@@ -11,7 +11,7 @@ from ..support import PlanError
 from ._progress import Progress
 from ._reader import Reader
 from ._recipe import Recipe
-from ._source import Source, TorchIterable, worker_info
+from ._source import Source, TorchIterable, global_seeds, worker_info
 
 
 class Stream(TorchIterable):
@@ -84,6 +84,7 @@ class Stream(TorchIterable):
             whole("lookahead", lookahead, 1),
             float(timeout),
             sharded,
+            global_seeds() if sharded else (0, 0, 0),
         )
         ranks = Ranks(num_replicas, rank, process_group)
         self._progress = Progress(recipe, ranks, process_group)

@@ -64,7 +64,7 @@ class _Window:
             [int(turns.cost[number]) for _, turns, number in self.items],
             spare[1].units[0, 0].tolist() if spare else None,
             self.items[0][1].opening if self.items else None,
-            self.error and f"{type(self.error).__name__}: {self.error}",
+            f"{type(self.error).__name__}: {self.error}" if self.error else None,
         )
 
 
