@@ -41,11 +41,14 @@ nav:
       - calibration.md
       - chunks.md
       - mixtures.md
+      - streams.md
       - scale.md
       - checks.md
   - Trainers:
       - frameworks.md
       - mace.md
+      - nequip.md
+      - trl.md
       - fairchem.md
       - metatrain.md
       - graphnet.md

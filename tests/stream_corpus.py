@@ -19,6 +19,7 @@ from torch.utils.data import DataLoader
 from evenbatch import Stream, WeightedLoader
 
 FILE = Path(__file__).parent / "golden" / "streams_v1.jsonl"
+PARTS = FILE.with_name("stream_parts_v1.json")  # of two ranks with a part each
 
 
 def entries():

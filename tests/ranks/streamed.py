@@ -8,6 +8,7 @@ import sys
 import warnings
 from pathlib import Path
 
+import stream_corpus
 import streams
 import torch
 import torch.distributed as dist
@@ -120,6 +121,18 @@ def drawn_by_the_global_generator():
     return random.sample(ITEMS, 100)
 
 
+def recorded():
+    """A whole epoch, and its rest from the golden state."""
+
+    def fresh():
+        part = [stream_corpus.sample(n, 60) for n in (range(200, 280) if RANK else range(200))]
+        return loader_of(streams.Stateful(part), 2, accumulation_steps=2, algorithm=2)
+
+    whole = record(fresh())
+    (again := fresh()).load_state_dict(json.loads(stream_corpus.PARTS.read_text())["state"])
+    return whole, record(again)
+
+
 def guarantees():
     uneven, endless = ITEMS[700:] if RANK else ITEMS[:700], lambda: itertools.cycle(ITEMS[RANK::2])
     found = {"uneven": warned(lambda: record(loader_of(uneven, 2)))}
@@ -130,7 +143,7 @@ def guarantees():
     found |= {"empty": record(loader_of([] if RANK else ITEMS[:50], 2))}
     found |= {"endless": len(record(loader_of(endless), 300)), "gradients": gradients()}
     found["restarts"], states = restarts(ITEMS[:90] if RANK else ITEMS[90:330])
-    found["states"] = states
+    found |= {"states": states, "recorded": recorded()}
     random.seed(0)
     found["dealt"] = record(loader_of(dealt_by_the_global_generator))
     random.seed(RANK)

@@ -4,6 +4,7 @@ import json
 
 import launch
 import pytest
+import stream_corpus
 
 COUNT = 900
 
@@ -51,6 +52,12 @@ def test_restarts_at_any_batch_among_fillers_and_twice_in_a_row(ranks):
     assert ranks[0]["states"] == ranks[1]["states"]
     assert json.loads(ranks[0]["states"][-1])["fillers"] > 10
     assert max(map(len, ranks[0]["states"])) < 2000
+
+
+def test_the_recorded_batches_and_state(ranks):
+    golden = json.loads(stream_corpus.PARTS.read_text())
+    for rank, batches in zip(ranks, golden["batches"], strict=True):
+        assert rank["recorded"] == [batches, batches[golden["stop"] :]]
 
 
 def test_a_source_may_rely_on_equal_or_on_different_global_seeds(ranks):
