@@ -24,7 +24,7 @@ KIND, LOOP, DATA, RUN, FATAL = (
 )
 RANK, RANKS = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
 EPOCHS, ACCUMULATED, TRAINER_STEPS = 2, 2, 30
-OPTIONS = {"max_total": 120, "buffer": 16, "lookahead": 4, "sharded": KIND != "lhotse"}
+OPTIONS = {"max_total": 120, "buffer": 16, "lookahead": 12, "sharded": KIND != "lhotse"}
 
 
 def source():

@@ -5,6 +5,7 @@ one shape on all ranks, so each step's results are taken from it, and put togeth
 """
 
 import functools
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -16,7 +17,7 @@ from ..loader import WeightedLoader
 from ..padding import IGNORED
 from ..sampler import cursor_of
 from ..serving import BatchInfo, spot_check
-from ..support import PlanError, gathered, replaced
+from ..support import gathered, replaced
 from . import _reduction
 from ._reduction import LABELS, SAMPLES, SHIFTED_LABELS, SUM
 
@@ -138,12 +139,14 @@ def _in_dataset_order(parts: Sequence[Any], batches: list[list[int]]) -> Any:
         return np.array(parts)
     owners = []
     for part, indices in zip(parts, batches, strict=True):
-        if len(indices) not in (1, len(part)):
-            raise PlanError(
-                f"An output has {len(part):,} rows for {len(indices):,} samples, so it cannot be "
-                "put in the dataset's order. Pass eval_batching={'max_samples': 1}."
+        is_by_sample = len(indices) in (1, len(part))
+        if not is_by_sample:
+            warnings.warn(
+                "An output has no row for each sample, so it is not in the dataset's order. If "
+                "that is needed, pass eval_batching={'max_samples': 1}.",
+                stacklevel=2,
             )
-        owners.append(np.resize(indices, len(part)))
+        owners.append(np.resize(indices if is_by_sample else indices[:1], len(part)))
     places = np.argsort(np.argsort(np.concatenate(owners), kind="stable"))
     shape = np.max([part.shape for part in parts], axis=0)[1:]
     whole = np.full((len(places), *shape), np.array(IGNORED).astype(first.dtype))

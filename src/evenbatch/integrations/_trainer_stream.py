@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader
 
 from ..loader import BatchInfo, WeightedLoader
 from ..planning import PLAIN
+from ..streaming import progress_of
 from ..support import PlanError, gathered
 
 STATE_FILE = "evenbatch-stream.pt"  # a source's state need not be JSON
@@ -29,8 +30,10 @@ class StreamFeed:
         options = {"num_workers": workers, "prefetch_factor": args.dataloader_prefetch_factor}
         options["pin_memory"] = args.dataloader_pin_memory and args.device.type == "cuda"
         # With a generator of its own, starting an epoch leaves the dropout's random numbers alone.
-        options |= {"collate_fn": _WithFirstSamples(collate), "generator": torch.Generator()}
-        options["generator"].manual_seed(args.seed + args.process_index)
+        options["generator"] = torch.Generator().manual_seed(args.seed + args.process_index)
+        # Any batch of the lookahead may be served first.
+        early = progress_of(stream).recipe.lookahead + args.gradient_accumulation_steps
+        options["collate_fn"] = _WithFirstSamples(collate, early)
         self.dataset, self.collate_fn = stream, collate
         self._loader = WeightedLoader(DataLoader(stream, batch_size=None, **options))
         self._pairs = self._endless()
@@ -72,14 +75,14 @@ class StreamFeed:
 
 
 class _WithFirstSamples:
-    """A collate function that also gives a few samples of its first batch, to try the loss on."""
+    """A collate function that also gives a few samples of its first batches, to try the loss on."""
 
-    def __init__(self, collate: Any) -> None:
-        self._collate, self._is_first = collate, True
+    def __init__(self, collate: Any, batches: int) -> None:
+        self._collate, self._left = collate, batches
 
     def __call__(self, samples: list[Any]) -> tuple[Any, list[Any]]:
-        kept = [*map(copy.copy, samples[:_TRIED_SAMPLES])] if self._is_first else []
-        self._is_first = False
+        kept = [*map(copy.copy, samples[:_TRIED_SAMPLES])] if self._left > 0 else []
+        self._left -= 1
         return self._collate(samples), kept
 
 

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ..support import PlanError
-from ._reader import End, Item, Mark
 from ._source import Seeds
+from ._turns import End, Item, Mark
 
 
 class Marks(NamedTuple):

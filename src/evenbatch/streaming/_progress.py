@@ -13,11 +13,11 @@ from ..support import PlanError, is_started
 from . import _state
 from ._exchange import Exchange, check_same_stream
 from ._merging import Marks, Merger
-from ._reader import End, Item, Mark
 from ._recipe import Recipe
 from ._source import worker_info
 from ._state import Position
 from ._steps import Step, steps_alone
+from ._turns import End, Item, Mark
 from ._windows import steps_together
 
 Read = Callable[[Recipe, tuple[Mark, ...]], Iterator[Item | End]]
@@ -42,7 +42,7 @@ class Progress:
         self._loaded: tuple[Position, dict[str, Any]] | None = None  # for the next pass
         self._recent = collections.deque([Position()], 2)  # Lightning fetches one batch ahead
         self._latest: tuple[int, Item] | None = None  # of `serve_plainly`, and its count
-        self._repeats = False
+        self._repeats, self._passes = False, 0
         # All ranks make the same streams in the same order, so this names one across the job.
         kind = f"{recipe.options().as_data()} {recipe.buffer}"
         _made[kind] += 1
@@ -189,7 +189,7 @@ class Progress:
                 "epoch, or pass shuffle=False if that is meant.",
                 stacklevel=4,
             )
-        self.workers, self.has_served = workers, True
+        self.workers, self.has_served, self._passes = workers, True, self._passes + 1
         self._go_to(position, None)
         return recipe, position
 
@@ -200,7 +200,7 @@ class Progress:
 
         def checked() -> Iterator[Step]:
             for step in steps:
-                name = f"{self._name} {self.epoch} {step.number} {recipe.ranks}"
+                name = f"{self._name} {self._passes} {self.epoch} {step.number} {recipe.ranks}"
                 check_same_stream(name, step.items[0][1].start.digest)
                 yield step
                 yield from steps

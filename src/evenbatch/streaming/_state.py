@@ -6,13 +6,11 @@ import zlib
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from ..planning import Options
 from ..support import PlanError
 from ._merging import Marks
-from ._reader import Mark, Start
 from ._recipe import Recipe
+from ._turns import Mark, Start
 
 KIND, VERSION = "stream", 1
 
@@ -115,10 +113,9 @@ def _mark_data(mark: Mark) -> dict[str, Any] | None:
     if mark is None:
         return None
     start, served = mark
-    bits = np.packbits(np.bincount(start.held) > 0).tobytes()
     return {
         "buffer": start.buffer,
-        "held": base64.b64encode(zlib.compress(bits)).decode(),
+        "held": base64.b64encode(start.held).decode(),
         "options": start.options.as_data(),
         "digest": start.digest,
         "served": served,
@@ -128,8 +125,7 @@ def _mark_data(mark: Mark) -> dict[str, Any] | None:
 def _mark(data: Mapping[str, Any] | None, source: Any) -> Mark:
     if data is None:
         return None
-    bits = np.frombuffer(zlib.decompress(base64.b64decode(data["held"])), np.uint8)
-    held, options = np.flatnonzero(np.unpackbits(bits)), Options.from_data(data["options"])
+    held, options = base64.b64decode(data["held"]), Options.from_data(data["options"])
     return Start(data["buffer"], source, held, options, data["digest"]), data["served"]
 
 

@@ -8,9 +8,9 @@ import numpy as np
 
 from ..planning import Ints
 from ._merging import Merger, filler_from
-from ._reader import Item
 from ._recipe import Recipe
 from ._state import Position
+from ._turns import Item
 
 
 class Step(NamedTuple):

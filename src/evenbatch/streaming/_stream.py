@@ -17,8 +17,8 @@ from ._source import Source, TorchIterable, global_seeds, worker_info
 class Stream(TorchIterable):
     """Packs an iterable into lists of samples under a cap, a buffer at a time.
 
-    >>> words = "a bb ccc dddd eeeee".split()
-    >>> [sum(map(len, batch)) for batch in Stream(words, measure=len, max_total=5)]
+    >>> stream = Stream("a bb ccc dddd eeeee".split(), measure=len, max_total=5)
+    >>> sorted(len("".join(batch)) for batch in stream)
     [5, 5, 5]
 
     With PyTorch, pass it to `DataLoader(stream, batch_size=None, collate_fn=...)`, and that to

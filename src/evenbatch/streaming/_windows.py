@@ -19,10 +19,10 @@ from ..planning import Ints, ceil_div, shuffled
 from ..support import PlanError
 from ._exchange import Exchange
 from ._merging import Marks, Merger, filler_from
-from ._reader import Item
 from ._recipe import Recipe
 from ._state import Position
 from ._steps import Step
+from ._turns import Item
 
 
 class _Report(NamedTuple):

@@ -8,11 +8,12 @@ import numpy as np
 
 from ..serving import BatchInfo
 from ..support import PlanError
-from ._reader import End, Item, Mark, Reader
+from ._reader import Reader
 from ._recipe import Recipe
 from ._source import TorchIterable, worker_info
 from ._steps import Step
 from ._stream import Stream, progress_of
+from ._turns import End, Item, Mark
 
 _KEPT = (
     "num_workers",

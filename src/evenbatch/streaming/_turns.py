@@ -1,0 +1,168 @@
+"""What a worker hands on: each batch, with what is known of it and of the worker's position."""
+
+import dataclasses
+import itertools
+import zlib
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..planning import Batches, BufferPlan, Ints, Options
+from ._recipe import Recipe
+
+
+class Start(NamedTuple):
+    """All that it takes to plan a buffer again.
+
+    Attributes:
+        buffer: its number, from 0 in each worker.
+        source: the source's state before the buffer before it, if there is one.
+        held: the samples to plan, counted from the start of the buffer before it, by `bits_of`.
+        options: what they were planned under.
+        digest: of their sizes and batches.
+    """
+
+    buffer: int
+    source: Any
+    held: bytes
+    options: Options
+    digest: int
+
+
+Mark = tuple[Start, int] | None
+"""How far a worker has got: a buffer and its turns that are served. None is the very start."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Turns:
+    """What is known of some turns of one buffer. A turn is one batch for each rank.
+
+    Attributes:
+        first: the number in its buffer of the first of these turns.
+        offsets: where this rank's batch of each turn lies in `indices` and `sizes`.
+        units: for each turn and rank, the batch's samples and its total of each size.
+        real: for each turn and rank, whether the batch is no filler.
+        cost: of this rank's batches.
+        witness: a digest of the source's first samples, if all workers should see the same.
+        opening: a digest of the sizes in the worker's first buffer, if they vary.
+    """
+
+    worker: int
+    start: Start
+    first: int
+    names: tuple[str, ...]
+    offsets: list[int]
+    indices: Ints
+    sizes: Ints
+    units: Ints
+    real: Ints
+    cost: Ints
+    witness: int | None
+    opening: int | None
+
+    def only(self, number: int) -> "Turns":
+        """To send to another process."""
+        own, turn = slice(*self.offsets[number : number + 2]), slice(number, number + 1)
+        return dataclasses.replace(
+            self,
+            first=self.first + number,
+            offsets=[0, own.stop - own.start],
+            indices=self.indices[own],
+            sizes=self.sizes[:, own],
+            units=self.units[turn],
+            real=self.real[turn],
+            cost=self.cost[turn],
+        )
+
+
+Item = tuple[Any, Turns, int]
+"""A batch, and which of these turns it belongs to."""
+
+
+@dataclasses.dataclass(frozen=True)
+class End:
+    """A worker's last word: its smallest recent sample as a batch, to make fillers of."""
+
+    worker: int
+    spare: Item | None
+
+
+class Held(NamedTuple):
+    """Samples in memory. `numbers` count those that this worker has read."""
+
+    samples: list[Any]
+    sizes: Ints
+    numbers: Ints
+
+    @property
+    def smallest(self) -> Ints:
+        """Where the smallest sample is, as an array of one."""
+        return np.array([self.sizes.sum(axis=0).argmin()])
+
+    def take(self, which: Ints) -> "Held":
+        samples = [*map(self.samples.__getitem__, which.tolist())]
+        return Held(samples, self.sizes[:, which], self.numbers[which])
+
+    def joined(self, later: "Held") -> "Held":
+        if not self.samples:
+            return later
+        sizes = np.hstack([self.sizes, later.sizes])
+        return Held(self.samples + later.samples, sizes, np.append(self.numbers, later.numbers))
+
+
+NOTHING = Held([], np.empty((0, 0), np.int64), np.empty(0, np.int64))
+
+
+@dataclasses.dataclass
+class TurnMaker:
+    """For one worker. Its last three fields are those of `Turns`, once they are known."""
+
+    recipe: Recipe
+    worker: int
+    workers: int
+    names: tuple[str, ...] = ()
+    witness: int | None = None
+    opening: int | None = None
+
+    def items(self, held: Held, plan: BufferPlan, start: Start) -> Iterator[Item]:
+        """This rank's batches of a buffer. A filler is the smallest sample."""
+        ranks, seat, batches = self.recipe.sharing, self.recipe.seat, plan.batches
+        if not len(real := batches.counts > 0):
+            return iter(())
+        if not real.all():
+            members = np.insert(batches.members, batches.offsets[:-1][~real], held.smallest)
+            batches = Batches(members, np.append(0, np.maximum(batches.counts, 1).cumsum()))
+        totals = batches.reduce(np.add, held.sizes[:, batches.members])
+        units = np.vstack([batches.counts, totals]).T.reshape(-1, ranks, 1 + len(totals))
+        members, offsets = batches.take(np.arange(seat, len(real), ranks))
+        own, edges, cost = held.take(members), offsets.tolist(), plan.cost[seat::ranks]
+        turns = self._turns(own, start, edges, units, real.reshape(-1, ranks), cost)
+        lists = map(own.samples.__getitem__, map(slice, edges, edges[1:]))
+        return zip(lists, itertools.repeat(turns), itertools.count())
+
+    def spare(self, held: Held, start: Start) -> Item:
+        """A turn in which every rank has a filler."""
+        one, ranks = held.take(held.smallest), self.recipe.sharing
+        units = np.tile(np.append(1, one.sizes), (1, ranks, 1))
+        real, cost = np.zeros((1, ranks), np.bool_), np.zeros(1, np.int64)
+        return one.samples, self._turns(one, start, [0, 1], units, real, cost), 0
+
+    def _turns(
+        self, own: Held, start: Start, offsets: list[int], units: Ints, real: Ints, cost: Ints
+    ) -> Turns:
+        # Where there are several sources, their positions are dealt in turn, to stay distinct.
+        indices = own.numbers * self.workers + self.worker
+        if self.recipe.sharded:
+            indices = indices * self.recipe.ranks + self.recipe.rank
+        of_batches = offsets, indices, own.sizes, units, real, cost
+        return Turns(self.worker, start, 0, self.names, *of_batches, self.witness, self.opening)
+
+
+def bits_of(numbers: Ints) -> bytes:
+    """A set of small numbers, in so few bytes that it can go with every batch."""
+    return zlib.compress(np.packbits(np.bincount(numbers) > 0).tobytes())
+
+
+def numbers_in(bits: bytes) -> Ints:
+    return np.flatnonzero(np.unpackbits(np.frombuffer(zlib.decompress(bits), np.uint8)))
