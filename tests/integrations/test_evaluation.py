@@ -57,6 +57,17 @@ def test_the_trainers_own_batches_on_request_or_where_sizes_are_unknown(tmp_path
     )
 
 
+def test_an_output_that_is_not_by_sample_is_kept_with_a_warning(tmp_path):
+    def with_extra(logits, labels):
+        return logits, torch.zeros(7)
+
+    with pytest.warns(UserWarning, match="no row for each sample"):
+        output, _ = evaluations.predicted(
+            "causal", tmp_path, True, preprocess_logits_for_metrics=with_extra
+        )
+    assert len(output.predictions[0]) == len(LENGTHS) and len(output.predictions[1]) % 7 == 0
+
+
 def test_packed_rows_give_a_row_for_each_sample(tmp_path):
     model, samples = tiny_models.causal("llama"), tiny_models.samples(LENGTHS)
     batching = {"max_total": CAP, "column": "input_ids", "rows": 2}

@@ -12,6 +12,7 @@ import pytest
 import torch
 from ase.build import bulk
 from ase.calculators.singlepoint import SinglePointCalculator
+from ase.neighborlist import neighbor_list
 from crystals import COUNT
 from fairchem.core.common import data_parallel
 from fairchem.core.components.common.dataloader_builder import get_dataloader
@@ -20,7 +21,7 @@ from fairchem.core.datasets.base_dataset import UnsupportedDatasetError, create_
 from fairchem.core.datasets.mt_concat_dataset import ConcatDataset
 from fairchem.core.datasets.samplers import max_atom_distributed_sampler as original
 
-from evenbatch import check_sizes, read_sizes, sizes_of
+from evenbatch import Calibration, Plan, check_sizes, read_sizes, sizes_of
 from evenbatch.cli import main
 from evenbatch.compat import fairchem
 
@@ -85,6 +86,20 @@ def test_a_changed_target_in_the_loader_builder(tmp_path, config):
     loader.batch_sampler.set_epoch_and_start_iteration(1, 2)
     assert [batch.natoms.tolist() for batch in loader] == atoms[2:]
     assert len(loader) == len(atoms)
+
+
+def test_edges_or_a_calibration_take_the_place_of_a_cap_on_atoms(tmp_path):
+    dataset = dataset_in(tmp_path / "data", 20)
+    cells = [dataset.dataset.get_atoms(index) for index in dataset.indices]
+    edges = np.array([len(neighbor_list("i", cell, 3.0)) for cell in cells])
+    fit = {"batch": 0, "samples": 0, "atoms": 0, "atoms^2": 0, "edges": 10, "edges^2": 0}
+    Calibration(("atoms", "edges"), False, fit, fit, 5000, 0, 5000).save(tmp_path / "fit.json")
+    for limit in ({"max_edges": 500}, {"calibration": str(tmp_path / "fit.json")}):
+        sampler = fairchem.MaxAtomDistributedBatchSampler(
+            dataset, None, 1, 0, 0, cutoff=3.0, **limit
+        )
+        assert max(edges[batch].sum() for batch in sampler) <= 500
+        assert len(sampler) == Plan(edges, max_total=500).num_steps
 
 
 def test_without_metadata(tmp_path):

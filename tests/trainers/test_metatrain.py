@@ -10,10 +10,15 @@ import pytest
 import torch
 from ase.collections import g2
 from crystals import COUNT, VALID
+from metatensor.torch import Labels, TensorBlock, TensorMap
 from metatomic.torch import NeighborListOptions, systems_to_torch
 from metatrain.utils.data import CombinedDataLoader, Dataset, dataloaders, samplers
 from metatrain.utils.data.dataset import DiskDataset
+from metatrain.utils.data.target_info import get_energy_target_info
+from metatrain.utils.loss import LossAggregator
+from metatrain.utils.metrics import RMSEAccumulator
 from metatrain.utils.neighbor_lists import get_system_with_neighbor_lists
+from omegaconf import DictConfig
 from torch.utils.data import DistributedSampler, Subset
 
 from evenbatch import read_sizes
@@ -68,6 +73,27 @@ def test_with_workers_the_first_two_epochs_differ():
     for epoch in range(3):
         sampler.set_epoch(epoch)
         assert list(combined) == [batch.tolist() for batch in sampler.plan.batches(epoch)]
+
+
+def test_a_filler_counts_for_nothing():
+    metatrain.install()
+    dataset = Dataset.from_dict({"system": systems_to_torch(MOLECULES[:1]), "number": [0]})
+    energy = get_energy_target_info("energy", DictConfig({"quantity": "energy", "unit": "eV"}))
+    one, zero = ({"energy": energy_of(value)} for value in (1.0, 0.0))
+    loss, found = LossAggregator({"energy": energy}, {}), []
+    for rank in range(2):
+        ranks, errors = [DistributedSampler(dataset, 2, rank)], RMSEAccumulator()
+        for _ in dataloaders.build_val_dataloaders([dataset], ranks, list, 1, 40, 0)[0]:
+            errors.update(one, zero)
+            found.append((float(loss(one, zero)), errors.information))
+    assert found == [(1.0, {"energy": (1.0, 1)}), (0.0, {})]
+
+
+def energy_of(value):
+    block = TensorBlock(
+        torch.tensor([[value]]), Labels.range("system", 1), [], Labels.range("energy", 1)
+    )
+    return TensorMap(Labels.single(), [block])
 
 
 def numbers_of(samples):

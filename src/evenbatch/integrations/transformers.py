@@ -57,8 +57,9 @@ class EvenBatchTrainer(EvaluatingTrainer, ElasticTrainer):
     Args:
         batching: `DistributedBatchSampler`'s options, such as `{"max_total": 8192, "padded":
             True}`, and "sizes" if the training set does not know them. The seed and the
-            accumulation come from the training arguments. For a streamed training set they are
-            `Stream`'s, and `measure` is by default the length of "input_ids".
+            accumulation come from the training arguments. For a streamed training set, or with
+            "sharded" among them, they are `Stream`'s, and `measure` is by default the length of
+            "input_ids".
         eval_batching: options for evaluation and prediction, over the cap and the measure of
             `batching`; or False for the Trainer's own batches.
         loss_unit: what the loss is a mean over: "samples", "labels" (those that are not -100),
@@ -100,6 +101,11 @@ class EvenBatchTrainer(EvaluatingTrainer, ElasticTrainer):
             self._sampler = self._sampler_for(self.train_dataset, options, "batching")
         return self._sampler
 
+    @property
+    def _streams(self) -> bool:
+        """Some sources, such as a lazy `CutSet`, have an index too."""
+        return is_stream(self.train_dataset) or "sharded" in self._batching
+
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         folder = resume_from_checkpoint
         if folder is True:
@@ -107,7 +113,7 @@ class EvenBatchTrainer(EvaluatingTrainer, ElasticTrainer):
         self._unit = self._pass = self._feed = self._restart = None
         self._samples_done = 0
         self._report_overridden()
-        if not is_stream(self.train_dataset):
+        if not self._streams:
             self._restart = self._restart_from(Path(folder)) if folder else None
             return super().train(resume_from_checkpoint, *args, **kwargs)
         if folder:
@@ -133,7 +139,7 @@ class EvenBatchTrainer(EvaluatingTrainer, ElasticTrainer):
             )
 
     def get_train_dataloader(self) -> Any:
-        if is_stream(self.train_dataset):
+        if self._streams:
             if self._feed is None:
                 collate = self._get_collator_with_removed_columns(self.data_collator, "training")
                 collate = self._with_rows(collate, self._batching.get("rows"))
