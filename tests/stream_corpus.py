@@ -3,16 +3,19 @@
     PYTHONPATH=tests python tests/stream_corpus.py < CASES
 
 appends cases, one JSON object a line with a name, `samples`, `workers`, `stop` and `options`.
+With `cropped`, the source draws random numbers.
 """
 
 import hashlib
 import itertools
 import json
+import random
 import subprocess
 import sys
 import warnings
 from pathlib import Path
 
+import numpy as np
 import streams
 from torch.utils.data import DataLoader
 
@@ -32,6 +35,14 @@ def sample(number, largest):
     return number, 1 + (share * share * largest >> 64)
 
 
+class Cropped(streams.Stateful):
+    """By the two global generators whose numbers are promised never to change."""
+
+    def __iter__(self):
+        for number, size in super().__iter__():
+            yield number, 1 + int(size * random.random() * np.random.random_sample())  # noqa: NPY002
+
+
 def two_sizes(sample):
     return {"atoms": sample[1], "edges": sample[1] * (sample[0] % 5)}
 
@@ -40,7 +51,8 @@ def loader(entry, rank, **changes):
     options = {"algorithm": 2, "num_replicas": 1, "sharded": False, **entry["options"], **changes}
     measure = two_sizes if isinstance(options["max_total"], dict) else streams.size
     items = [sample(number, entry.get("largest", 60)) for number in range(entry["samples"])]
-    stream = Stream(streams.Stateful(items), measure=measure, rank=rank, **options)
+    source = Cropped(items) if entry.get("cropped") else streams.Stateful(items)
+    stream = Stream(source, measure=measure, rank=rank, **options)
     stream.set_epoch(entry.get("epoch", 0))
     how = {"batch_size": None, "collate_fn": streams.numbers, "num_workers": entry["workers"]}
     return WeightedLoader(DataLoader(stream, **how))

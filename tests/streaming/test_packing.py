@@ -213,15 +213,16 @@ def test_fill_and_balance():
 
 
 def test_seed_and_epoch_decide_the_batches():
-    def batches(epoch, **options):
-        stream = Stream(
-            streams.Shuffled(streams.samples(200)), measure=size, max_total=99, **options
-        )
+    def batches(epoch, source=list, **options):
+        stream = Stream(source(streams.samples(200)), measure=size, max_total=99, **options)
         stream.set_epoch(epoch)
         return list(stream)
 
     assert batches(1) == batches(1) != batches(0) != batches(0, seed=1) != batches(1)
     assert batches(0, shuffle=False) == batches(1, shuffle=False)
+    # A source's own shuffle or augmentation goes on changing.
+    own = [batches(epoch, streams.Shuffled, shuffle=False) for epoch in (0, 1, 1)]
+    assert own[0] != own[1] == own[2]
     stream = Stream([(0, 1)], measure=size, max_total=9)
     assert list(stream)
     with pytest.warns(UserWarning, match="set_epoch"):

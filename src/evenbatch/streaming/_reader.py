@@ -164,7 +164,7 @@ class Reader:
         if worker_info():  # there torch has seeded all three from its own
             salt = salt[-1:] * len(salt)
         part = self._worker - self._first
-        return tuple(self._recipe.key("read", part, purpose, own) for own in salt)
+        return tuple(self._recipe.source_key(part, purpose, own) for own in salt)
 
 
 def _digest(held: Held, plan: BufferPlan) -> int:

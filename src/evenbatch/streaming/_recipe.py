@@ -96,7 +96,14 @@ class Recipe:
         return BufferPlanner(options, names, self.cost)
 
     def key(self, *purpose: int | str) -> int:
-        epoch = (self.epoch or 0) if self.packing["shuffle"] else 0
+        """For the order of the batches."""
+        return self._key((self.epoch or 0) if self.packing["shuffle"] else 0, purpose)
+
+    def source_key(self, *purpose: int | str) -> int:
+        """For the source's own random numbers, which `shuffle=False` must not freeze."""
+        return self._key(self.epoch or 0, ("read", *purpose))
+
+    def _key(self, epoch: int, purpose: tuple[int | str, ...]) -> int:
         return derive(int(self.packing["seed"]), epoch, "stream", *purpose)
 
     def check_ranks(self) -> None:
