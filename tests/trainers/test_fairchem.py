@@ -21,7 +21,7 @@ from fairchem.core.datasets.base_dataset import UnsupportedDatasetError, create_
 from fairchem.core.datasets.mt_concat_dataset import ConcatDataset
 from fairchem.core.datasets.samplers import max_atom_distributed_sampler as original
 
-from evenbatch import Calibration, Plan, check_sizes, read_sizes, sizes_of
+from evenbatch import Calibration, Plan, PlanError, check_sizes, read_sizes, sizes_of
 from evenbatch.cli import main
 from evenbatch.compat import fairchem
 
@@ -232,6 +232,7 @@ def notes(folder, kind):
 
 
 CAPPED = {"_target_": "evenbatch.compat.fairchem.MaxAtomDistributedBatchSampler", "cutoff": 3.0}
+LIMIT = 2_000_000  # bytes, in which the test's model holds a few of the structures
 
 
 def test_two_ranks_train_as_stock_does_on_one_batch(data, tmp_path):
@@ -263,3 +264,37 @@ def test_a_run_killed_in_an_epoch_goes_on_with_the_same_batches_and_weights(data
     torch.testing.assert_close(
         torch.load(cut / "0.pt"), torch.load(whole / "0.pt"), rtol=1e-3, atol=1e-5
     )
+
+
+def test_a_memory_limit_is_measured_once_and_a_restart_keeps_its_batches(data, tmp_path):
+    limited, run = CAPPED | {"max_atoms": None, "memory_limit": LIMIT}, tmp_path / "run"
+    stalling = command(run, data, limited, limited, ranks=2, stall_at=1)
+    launch.killed_when((run / "stalled").exists, *stalling, cwd=run)
+    done = launch.python(*command(run, data, limited, limited, ranks=2), cwd=run)
+    assert "some never" not in done.stdout + done.stderr
+    batches = notes(run, "atoms")
+    everyone = [len(cell) for cell in ase.io.read(data / "train.xyz", ":")]
+    assert sorted(atoms for batch in batches for atoms in batch) == sorted(2 * everyone)
+    assert 8 <= len(batches) < 2 * COUNT
+    saved = [Calibration.load(path) for path in run.rglob("evenbatch-calibration.json")]
+    assert len(saved) > 1 and all(found == saved[0] for found in saved)
+    assert saved[0].memory_limit == LIMIT
+
+
+def test_a_restart_on_other_batches_in_the_middle_of_an_epoch_is_warned_of(data, tmp_path):
+    before, after = CAPPED | {"max_atoms": 40}, CAPPED | {"max_atoms": 30}
+    stalling = command(tmp_path, data, before, before, stall_at=2)
+    launch.killed_when((tmp_path / "stalled").exists, *stalling, cwd=tmp_path)
+    done = launch.python(*command(tmp_path, data, after, after, epochs=1), cwd=tmp_path)
+    assert "some structures come twice and some never" in done.stdout + done.stderr
+
+
+def test_a_memory_limit_gives_no_batches_without_a_model(tmp_path):
+    dataset = dataset_in(tmp_path / "data", 5)
+    with pytest.raises(PlanError, match="cutoff"):
+        fairchem.MaxAtomDistributedBatchSampler(dataset, None, 1, 0, 0, memory_limit="1GB")
+    sampler = fairchem.MaxAtomDistributedBatchSampler(
+        dataset, None, 1, 0, 0, cutoff=3.0, memory_limit="1GB"
+    )
+    with pytest.raises(PlanError, match="MLIPTrainEvalUnit"):
+        list(sampler)

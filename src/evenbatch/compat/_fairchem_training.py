@@ -15,11 +15,15 @@ from typing import Any
 import torch
 
 from ..support import check_trainer, gathered, replaced
+from . import _fairchem_starting
 
 _UNITS = "fairchem.core.units.mlip_unit.mlip_unit"
 _HOOKS = {
     f"{_UNITS}:compute_loss": ("tasks", "predictions", "batch"),
     f"{_UNITS}:MLIPTrainEvalUnit.train_step": ("state", "data"),
+    f"{_UNITS}:MLIPTrainEvalUnit.on_train_start": ("state",),
+    f"{_UNITS}:MLIPTrainEvalUnit.save_state": ("checkpoint_location",),
+    f"{_UNITS}:MLIPEvalUnit.on_eval_epoch_start": ("state",),
     f"{_UNITS}:MLIPEvalUnit.eval_step": ("state", "data"),
     f"{_UNITS}:MLIPEvalUnit.on_eval_epoch_end": ("state",),
     "fairchem.core.modules.loss:DDPMTLoss._ddp_mean": ("num_samples", "loss"),
@@ -34,6 +38,9 @@ def install() -> None:
     units = importlib.import_module(_UNITS)
     for unit, name, method in (
         (units.MLIPTrainEvalUnit, "train_step", _train_step),
+        (units.MLIPTrainEvalUnit, "on_train_start", _fairchem_starting.start_training),
+        (units.MLIPTrainEvalUnit, "save_state", _fairchem_starting.save),
+        (units.MLIPEvalUnit, "on_eval_epoch_start", _fairchem_starting.start_evaluation),
         (units.MLIPEvalUnit, "eval_step", _eval_step),
         (units.MLIPEvalUnit, "on_eval_epoch_end", _end_evaluation),
     ):

@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from .._atomistic import Limits
 from ..calibration import Calibration
 from ..planning import whole
 from ..sampler import DistributedBatchSampler, cursor_of
@@ -26,14 +27,17 @@ class _Restartable(DistributedBatchSampler):
     _weighs_over: Literal["epoch", "step"] = "epoch"
     _weights: tuple[int, dict[str, Any]] | None = None  # and their epoch
 
-    def _weigh_losses(self, weighted: bool) -> None:
+    def _join_units(self, weighted: bool, measures: bool = False) -> None:
+        """With `measures`, there are no batches without them."""
         self.weighted = weighted
-        if weighted and "fairchem.core" in sys.modules:
+        if (weighted or measures) and "fairchem.core" in sys.modules:
             from . import _fairchem_training  # it needs torch
 
             try:
                 _fairchem_training.install()
             except PlanError as error:
+                if measures:
+                    raise
                 warnings.warn(f"{error} Until then, losses are not weighted.", stacklevel=3)
 
     def _weights_at(self, step: int) -> dict[str, float]:
@@ -68,6 +72,9 @@ class _Restartable(DistributedBatchSampler):
 class MaxAtomDistributedBatchSampler(_Restartable, MaxAtoms):
     """Batches of `min_atoms` to `max_atoms` atoms, packed anew in each epoch."""
 
+    _unplanned: dict[str, Any] | None = None  # the arguments, until the model is measured
+    _measured: Calibration | None = None
+
     def __init__(
         self,
         dataset: Any,
@@ -85,7 +92,10 @@ class MaxAtomDistributedBatchSampler(_Restartable, MaxAtoms):
         max_neighbors: int | None = None,
         max_edges: int | None = None,
         calibration: Calibration | str | None = None,
+        memory_limit: int | str | None = None,
     ) -> None:
+        if memory_limit is not None and (cutoff is None or calibration):
+            raise PlanError("memory_limit needs the model's cutoff, and no calibration beside it.")
         parallel = sys.modules.get("fairchem.core.common.gp_utils")
         if parallel and parallel.initialized() and min_atoms < parallel.get_gp_world_size():
             raise PlanError(
@@ -94,10 +104,32 @@ class MaxAtomDistributedBatchSampler(_Restartable, MaxAtoms):
             )
         sizes = _atoms(dataset) if cutoff is None else _sizes_at(dataset, cutoff, max_neighbors)
         self.seed = seed
-        options: Any = {"num_replicas": num_replicas, "rank": rank, "algorithm": algorithm}
-        options |= {"seed": seed, "max_edges": max_edges, "calibration": calibration}
-        MaxAtoms.__init__(self, dataset, sizes, max_atoms, min_atoms, shuffle, drop_last, **options)
-        self._weigh_losses(weighted)
+        ranks: Any = {"num_replicas": num_replicas, "rank": rank}
+        options = ranks | {"sizes": sizes, "max_atoms": max_atoms, "max_edges": max_edges}
+        options |= {"min_atoms": min_atoms, "shuffle": shuffle, "drop_last": drop_last}
+        options |= {"seed": seed, "algorithm": algorithm}
+        if memory_limit is None:
+            MaxAtoms.__init__(self, dataset, calibration=calibration, **options)
+        else:
+            limits = Limits.checked(max_atoms, max_edges, memory_limit)
+            self.dataset = dataset
+            self._unplanned = options | {"memory_limit": limits.memory_limit}
+            # fairchem logs a length before there is a model, so there is a plan to give one.
+            Lenient.__init__(self, sizes["atoms"], ("uneven",), batch_size=1, **ranks)
+        self._join_units(weighted, memory_limit is not None)
+
+    def _plan_with(self, found: Calibration) -> None:
+        options = {k: v for k, v in (self._unplanned or {}).items() if k != "memory_limit"}
+        MaxAtoms.__init__(self, self.dataset, calibration=found, **options)
+        self._unplanned, self._measured = None, found
+
+    def __iter__(self) -> Iterator[list[int]]:
+        if self._unplanned:
+            raise PlanError(
+                "memory_limit is measured when MLIPTrainEvalUnit or MLIPEvalUnit starts, and "
+                "neither has. Give calibration or max_atoms in its place."
+            )
+        return super().__iter__()
 
 
 def _atoms(dataset: Any) -> Any:
@@ -169,7 +201,7 @@ class BalancedBatchSampler(_Restartable, Lenient):
         Lenient.__init__(
             self, atoms, remainders_for(drop_last), algorithm=algorithm, **count, **options
         )
-        self._weigh_losses(weighted)
+        self._join_units(weighted)
 
     def set_epoch_and_start_iteration(self, epoch: int, start_iteration: int) -> None:
         super().set_epoch_and_start_iteration(epoch, start_iteration)
