@@ -4,11 +4,15 @@ import itertools
 
 import pytest
 import streams
+from hypothesis import given
+from hypothesis import strategies as st
 from streams import numbers, size
 from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from evenbatch import PlanError, Predictions, Stream, WeightedLoader
+from evenbatch.streaming import progress_of
+from evenbatch.streaming._reader import Reader
 
 ITEMS = streams.samples(400)
 OPTIONS = {"measure": size, "max_total": 99, "buffer": 40}
@@ -27,12 +31,30 @@ def loader_of(source, kind=DataLoader, loading=(), **options):
         (streams.SplitsItself(ITEMS), {}),
         (streams.SplitsItself(ITEMS), {"splits_workers": True}),
         (ITEMS[:1], {}),
+        (ITEMS[:90], {"buffer": 16}),
     ],
 )
 def test_workers_neither_repeat_nor_drop(source, options):
     plain = list(loader_of(source, **options))
     assert sorted(itertools.chain(*plain)) == sorted(numbers(source))
     assert [batch for batch, _ in WeightedLoader(loader_of(source, **options))] == plain
+
+
+@given(st.integers(0, 150), st.integers(1, 9), st.integers(1, 40), st.integers(0, 9), st.booleans())
+def test_any_number_of_readers_share_a_source_and_go_on(count, workers, buffer, stop, has_state):
+    def batches(worker, mark=None):
+        source = streams.Stateful(ITEMS[:count]) if has_state else ITEMS[:count]
+        recipe = progress_of(Stream(source, **OPTIONS | {"buffer": buffer})).settled()
+        items = Reader(recipe, worker, workers).items(mark)
+        return [item for item in items if isinstance(item, tuple)]
+
+    for worker in range(workers):
+        whole = batches(worker)
+        assert sorted(s for batch, *_ in whole for s in batch) == ITEMS[worker:count:workers]
+        if stop < len(whole):
+            _, turns, number = whole[stop]
+            rest = batches(worker, (turns.start, turns.first + number + 1))
+            assert [item[0] for item in rest] == [item[0] for item in whole[stop + 1 :]]
 
 
 def test_workers_that_see_different_orders_are_refused():

@@ -117,11 +117,11 @@ class Reading:
             return list(itertools.islice(self._samples, first, count, stride))
 
     def take_noting(self, count: int, seeds: Seeds, first: int, stride: int, noted: int) -> Any:
-        """`take`, and also all of the first `noted` samples, which is a multiple of `stride`."""
+        """`take`, and also all of the first `noted` samples, which are at most `count`."""
         with self._source.reading(seeds):
             head = list(itertools.islice(self._samples, noted))
-            rest = itertools.islice(self._samples, first, count - noted, stride)
-            return [*head[first::stride], *(rest if len(head) == noted else ())], head
+            samples = itertools.chain(head, self._samples if len(head) == noted else ())
+            return list(itertools.islice(samples, first, count, stride)), head
 
 
 class TorchIterable:
