@@ -1,5 +1,7 @@
 """A DataLoader whose batches come with their weights, and which knows how far training is."""
 
+import contextlib
+import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any, Literal, NamedTuple
 
@@ -133,6 +135,9 @@ class WeightedLoader:
         cursor = cursor_of(sampler)
         if trainer := lightning_trainer():
             lightning.load_forgotten_state(trainer, self)
+            if lightning.trains_on(trainer, self):
+                lightning.count_epoch_as_started(trainer, has_length=True)
+                self._warn_of_unused(lightning.held_states(trainer))
         if not self._samples_checked:
             _spot_check.spot_check(cursor.plan.samples, _unwrapped(self.loader))
             self._samples_checked = True
@@ -147,6 +152,19 @@ class WeightedLoader:
             yield batch, info
         if self._handed_out:
             self._handed_out = self._handed_out._replace(finished=True)
+
+    def _warn_of_unused(self, states: list[Any]) -> None:
+        """Lightning drops the states of a checkpoint that it takes for the end of an epoch."""
+        for state in states:
+            with contextlib.suppress(PlanError):  # it is another loader's
+                _, position = cursor_of(self.batch_sampler).loaded(state)
+                if position.start and position.epoch_plan.epoch == self.epoch:
+                    warnings.warn(
+                        f"Lightning starts epoch {self.epoch} again, though the checkpoint is from "
+                        f"its step {position.start_step:,}, so those steps come twice. The "
+                        "checkpoints of this run will resume exactly.",
+                        stacklevel=2,
+                    )
 
     def state_dict(self) -> dict[str, Any]:
         """The sampler's state after the batches handed out so far. Save it after a whole step."""
@@ -244,9 +262,11 @@ class StreamLoader(WeightedLoader):
         if trains := lightning.trains_on(trainer, self):
             stored = self.epoch if progress_of(self.dataset).is_loaded else None
             self.set_epoch(lightning.epoch_to_read(trainer, stored))
-        may_be_early = trains and not lightning.holds_states(trainer)
+        may_be_early = trains and not lightning.held_states(trainer)
         for batch, info in weighted_batches(self.dataset, self.loader, self._across_ranks):
             yield self.on_device(batch) if self.on_device else batch, info
+            if trains:  # only now has Lightning, which fetches one ahead, settled its restart
+                lightning.count_epoch_as_started(trainer, has_length=False)
             if may_be_early:
                 lightning.refuse_late_state(trainer)
 

@@ -33,19 +33,33 @@ def load_forgotten_state(trainer: Any, loader: Any) -> None:
     That happens where `configure_optimizers` asks for `estimated_stepping_batches`.
     """
     loop = trainer.fit_loop
-    if trains_on(trainer, loader) and holds_states(trainer):
+    if trains_on(trainer, loader) and held_states(trainer):
         loop._load_combined_loader_states()
         loader.set_epoch(loop.epoch_progress.current.processed)
 
 
-def holds_states(trainer: Any) -> bool:
-    """Whether Lightning has a checkpoint's states that it has not handed to its loaders."""
-    return bool(getattr(trainer.fit_loop, "_combined_loader_states_to_load", None))
+def held_states(trainer: Any) -> list[Any]:
+    """A checkpoint's states that Lightning has not handed to its loaders."""
+    return getattr(trainer.fit_loop, "_combined_loader_states_to_load", None) or []
+
+
+def count_epoch_as_started(trainer: Any, has_length: bool) -> None:
+    """From a checkpoint of an epoch's last batch, Lightning runs the next without starting it.
+
+    All later checkpoints would then pass for ends of epochs, and lose the loader's position.
+    """
+    loop = trainer.fit_loop
+    epochs = loop.epoch_progress
+    if getattr(loop, "restarted_mid_epoch", False) and epochs.total.ready == epochs.total.processed:
+        epochs.increment_ready()
+        epochs.increment_started()
+        if not has_length:  # it would go on counting the batches of the epoch before
+            loop.epoch_loop.batch_progress.reset_on_run()
 
 
 def refuse_late_state(trainer: Any) -> None:
     """Of a loader without a length, Lightning fetches a batch as soon as it has set it up."""
-    if holds_states(trainer):
+    if held_states(trainer):
         raise PlanError(
             "Lightning began to read the stream before it loaded the checkpoint, so the position "
             "would be lost. In configure_optimizers, use trainer.max_steps in place of "
