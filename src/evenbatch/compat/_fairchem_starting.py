@@ -33,7 +33,8 @@ def start_training(stock: Any, unit: Any, state: Any) -> None:
     if not isinstance(sampler, DistributedBatchSampler):
         stock(unit, state)
         return
-    folder = Path(unit.lazy_state_location) if unit.lazy_state_location else None
+    location = getattr(unit, "lazy_state_location", None)  # of the checkpoint to go on from
+    folder = Path(location) if location else None
     if limit := _limit_to_measure(loader):
         if folder and (folder / _CALIBRATION_FILE).is_file():  # a new one would differ a little
             found = _atomistic.with_limit(Calibration.load(folder / _CALIBRATION_FILE), limit)
