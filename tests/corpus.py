@@ -11,7 +11,6 @@ from pathlib import Path
 
 import numpy as np
 from cases import arguments, digest, job
-from torch.utils.data import DataLoader
 
 import evenbatch
 
@@ -115,6 +114,8 @@ def _epochs(case):
 
 def _step_ends(sizes, options, state, epoch):
     """How many of rank 0's batches that are left make one step, two steps, and so on."""
+    from torch.utils.data import DataLoader  # only recording needs torch
+
     sampler = job(sizes, options, state)[0]
     sampler.set_epoch(epoch)
     data = range(sampler.state_dict()["samples"])
