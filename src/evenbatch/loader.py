@@ -137,6 +137,7 @@ class WeightedLoader:
             lightning.load_forgotten_state(trainer, self)
             if lightning.trains_on(trainer, self):
                 lightning.count_epoch_as_started(trainer, has_length=True)
+                lightning.warn_of_lost_batch(trainer)
                 self._warn_of_unused(lightning.held_states(trainer))
         if not self._samples_checked:
             _spot_check.spot_check(cursor.plan.samples, _unwrapped(self.loader))
@@ -262,6 +263,7 @@ class StreamLoader(WeightedLoader):
         if trains := lightning.trains_on(trainer, self):
             stored = self.epoch if progress_of(self.dataset).is_loaded else None
             self.set_epoch(lightning.epoch_to_read(trainer, stored))
+            lightning.warn_of_lost_batch(trainer)
         may_be_early = trains and not lightning.held_states(trainer)
         for batch, info in weighted_batches(self.dataset, self.loader, self._across_ranks):
             yield self.on_device(batch) if self.on_device else batch, info

@@ -58,19 +58,24 @@ def fit(module, loader, callbacks=(), checkpoint=None):
     trainer.fit(module, WeightedLoader(loader()), ckpt_path=checkpoint)
 
 
-@pytest.mark.filterwarnings("error:Lightning starts")
 @pytest.mark.parametrize("every", [1, 2, 3])
 @pytest.mark.parametrize(
     ("loader", "callbacks"), [(planned, []), (planned, [ElasticResume()]), (streamed, [])]
 )
-def test_restarts_in_a_row_also_from_an_epochs_last_batch(loader, callbacks, every, tmp_path):
+def test_restarts_in_a_row_also_from_an_epochs_last_batch(
+    loader, callbacks, every, tmp_path, recwarn
+):
     whole, seen, path = [], [], tmp_path / "last.ckpt"
     fit(Module(whole), loader)
     for _ in whole:
         with contextlib.suppress(Stopped):
             fit(Module(seen, path, every), loader, callbacks, path if seen else None)
             break
-    assert seen == whole
+    assert [(epoch, batch) for epoch, _, batch in seen] == [(e, batch) for e, _, batch in whole]
+    miscounts = not hasattr(lightning.Trainer(logger=False).fit_loop, "restarted_mid_epoch")
+    assert miscounts or seen == whole
+    assert miscounts == any("one batch short" in str(warning.message) for warning in recwarn)
+    assert not any("Lightning starts" in str(warning.message) for warning in recwarn)
 
 
 def test_a_checkpoint_that_passes_for_the_end_of_an_epoch_is_warned_of(tmp_path):

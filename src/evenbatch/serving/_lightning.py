@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -74,7 +75,25 @@ def epoch_to_read(trainer: Any, stored_epoch: int | None) -> int:
     """
     was_last = trainer.fit_loop.epoch_loop.batch_progress.is_last_batch
     epoch: int = trainer.fit_loop.epoch_progress.current.processed
-    return epoch + 1 if was_last and stored_epoch == epoch else epoch
+    return epoch + 1 if was_last and stored_epoch == epoch and _tells_restarts(trainer) else epoch
+
+
+def _tells_restarts(trainer: Any) -> bool:
+    """Whether this Lightning can tell a checkpoint of a batch's end from others. 2.2 cannot."""
+    return hasattr(trainer.fit_loop, "restarted_mid_epoch")
+
+
+def warn_of_lost_batch(trainer: Any) -> None:
+    """From such a checkpoint, an old Lightning counts one batch too few."""
+    loop = trainer.fit_loop
+    batches = loop.epoch_loop.batch_progress.total
+    is_short = loop.epoch_loop.restarting and batches.completed < batches.processed
+    if is_short and trainer.accumulate_grad_batches > 1 and not _tells_restarts(trainer):
+        warnings.warn(
+            "This Lightning resumes with a count that is one batch short, so until the epoch ends "
+            "it accumulates other batches than the loss weights are for. Upgrade Lightning.",
+            stacklevel=2,
+        )
 
 
 def is_ahead(trainer: Any) -> bool:
