@@ -127,7 +127,8 @@ def calibrated(
     found = _calibration.calibrate(step, dataset, collate, room, state=model, sizes=sizes)
     if own_rank(None) == 0:
         logging.getLogger("evenbatch").info(f"evenbatch: {found}")
-    return dataclasses.replace(found, memory_limit=memory_limit)
+    gradients = found.gradients if trains else 0
+    return dataclasses.replace(found, memory_limit=memory_limit, gradients=gradients)
 
 
 def with_limit(found: Calibration, memory_limit: int) -> Calibration:

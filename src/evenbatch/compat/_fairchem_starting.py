@@ -4,7 +4,6 @@ fairchem builds its samplers before its model, so a sampler with a memory limit 
 here. A checkpoint holds only a count of steps, which means the same only under the same plan.
 """
 
-import dataclasses
 import json
 import logging
 import sys
@@ -50,8 +49,7 @@ def start_training(stock: Any, unit: Any, state: Any) -> None:
 def start_evaluation(stock: Any, unit: Any, state: Any) -> None:
     loader = state.eval_state.dataloader
     if limit := _limit_to_measure(loader):
-        found = _calibrated(unit, loader, limit, trains=False)
-        _plan(loader, dataclasses.replace(found, gradients=0))
+        _plan(loader, _calibrated(unit, loader, limit, trains=False))
     stock(unit, state)
 
 
@@ -79,8 +77,8 @@ def _warn_of_other_batches(path: Path, sampler: DistributedBatchSampler, step: i
 
 
 def _limit_to_measure(loader: Any) -> int | None:
-    unplanned = getattr(getattr(loader, "batch_sampler", None), "_unplanned", None)
-    return int(unplanned["memory_limit"]) if unplanned else None
+    sampler: Any = getattr(loader, "batch_sampler", None)
+    return sampler._memory_limit if getattr(sampler, "_unplanned", None) else None
 
 
 def _plan(loader: Any, found: Calibration) -> None:

@@ -111,16 +111,15 @@ class MaxAtomDistributedBatchSampler(_Restartable, MaxAtoms):
         if memory_limit is None:
             MaxAtoms.__init__(self, dataset, calibration=calibration, **options)
         else:
-            limits = Limits.checked(max_atoms, max_edges, memory_limit)
-            self.dataset = dataset
-            self._unplanned = options | {"memory_limit": limits.memory_limit}
+            self._memory_limit = Limits.checked(max_atoms, max_edges, memory_limit).memory_limit
+            self.dataset, self._unplanned = dataset, options
             # fairchem logs a length before there is a model, so there is a plan to give one.
             Lenient.__init__(self, sizes["atoms"], ("uneven",), batch_size=1, **ranks)
         self._join_units(weighted, memory_limit is not None)
 
     def _plan_with(self, found: Calibration) -> None:
-        options = {k: v for k, v in (self._unplanned or {}).items() if k != "memory_limit"}
-        MaxAtoms.__init__(self, self.dataset, calibration=found, **options)
+        assert self._unplanned is not None
+        MaxAtoms.__init__(self, self.dataset, calibration=found, **self._unplanned)
         self._unplanned, self._measured = None, found
 
     def __iter__(self) -> Iterator[list[int]]:

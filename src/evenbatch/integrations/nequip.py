@@ -8,7 +8,6 @@ NequIP builds three kinds of loader from such an entry: for its statistics, for 
 evaluation. Which one is wanted shows in what Lightning is doing at the time.
 """
 
-import dataclasses
 import importlib
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -163,10 +162,9 @@ def _calibration(
         outputs = module({name: value.to(module.device) for name, value in batch.items()})
         return [outputs[name] for name in outputs if name in batch]
 
-    found = _atomistic.calibrated(
+    return _atomistic.calibrated(
         module.model, forward, dataset, collate, sizes, memory_limit, trains
     )
-    return found if trains else dataclasses.replace(found, gradients=0)
 
 
 def _prepare(trainer: Any) -> None:
