@@ -43,8 +43,10 @@ def check(entry):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         sizes, options = arguments(entry)
-        plan = evenbatch.Plan(sizes, algorithm=entry["algorithm"], **options)
+        plan = evenbatch.Plan(sizes, **{"algorithm": entry["algorithm"], **options})
         assert [plan.num_steps, plan.fingerprint] == recorded["plan"]
+        if "shapes" in recorded:
+            assert _shapes(plan, sizes) == recorded["shapes"]
         for epoch, expected in recorded["epochs"].items():
             assert _epoch(plan, int(epoch), options) == expected, f"epoch {epoch}"
         for restart, then in zip(entry.get("restarts", ()), recorded["restarts"], strict=False):
@@ -62,6 +64,13 @@ def _epoch(plan, epoch, options):
     batches = [batch for rank in ranks for batch in [*plan.batches(epoch, rank), [rank]]]
     fillers = [np.flatnonzero(plan.loss_weights(epoch, rank) == 0) for rank in ranks]
     return digest([*batches, *fillers, plan.left_out(epoch)])
+
+
+def _shapes(plan, sizes):
+    """All of the plan's shapes, and that of its first batch, as JSON has them."""
+    batch = next(plan.batches())
+    first = {n: own[batch] for n, own in sizes.items()} if isinstance(sizes, dict) else sizes[batch]
+    return json.loads(json.dumps([plan.shapes, plan.shape_of(first)]))
 
 
 def _passes(samplers):
@@ -105,7 +114,7 @@ def _recorded(case):
         "plan": [plan.num_steps, plan.fingerprint],
         "epochs": {epoch: found for epoch, found in epochs.items() if found},
         "restarts": restarts,
-    }
+    } | ({"shapes": _shapes(plan, sizes)} if "shapes" in options else {})
 
 
 def _epochs(case):

@@ -262,4 +262,4 @@ def test_a_pickle_names_no_private_module_and_goes_on_with_the_same_batches():
 def test_a_state_is_json_with_a_witness():
     state = job(SIZES, {"max_total": 100})[0].state_dict(2)
     assert json.loads(json.dumps(state)) == state
-    assert (state["version"], len(state["legs"][0]["witness"])) == (2, 8)
+    assert (state["version"], len(state["legs"][0]["witness"])) == (3, 8)

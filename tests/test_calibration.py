@@ -227,3 +227,15 @@ def test_a_fixed_count_under_a_calibration_leaves_room_for_waiting_gradients():
     assert caps == found.max_total_for(1, 2) != found.max_total_for(1)
     with pytest.raises(PlanError, match="Remove calibration"):
         DistributedBatchSampler(sizes, calibration=found, shapes=1)
+
+
+def test_a_limit_with_a_unit_and_a_calibration_by_its_path(tmp_path):
+    step, dataset, collate, _, options = events()
+    found = calibrate(step, dataset, collate, "4MB", **options)
+    assert found.memory_limit == 4_000_000
+    found.save(tmp_path / "fit.json")
+    by_path, by_value = (
+        DistributedBatchSampler(options["sizes"], calibration=given, cost="size")
+        for given in (tmp_path / "fit.json", found)
+    )
+    assert list(by_path) == list(by_value)

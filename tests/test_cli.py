@@ -96,3 +96,23 @@ def test_padding_is_shown_only_where_it_applies(padded, tmp_path, capsys):
     np.save(tmp_path / "a.npy", np.arange(1, 200))
     main(["plan", str(tmp_path / "a.npy"), "--max-total", "400", *padded])
     assert ("\npadding " in capsys.readouterr().out) == bool(padded)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "needed"),
+    [
+        ("a.npy --max-total 500 --in-memory 2", "--samples-per-chunk"),
+        ("a.npy --max-total 500 --loader-workers 0", "--samples-per-chunk"),
+        ("a.npy --batch-size 5 --padded --short-batches", "--samples-per-chunk"),
+        ("--cutoff 5", "a SOURCE"),
+        ("--column length", "a SOURCE"),
+    ],
+)
+def test_a_flag_that_would_have_no_effect_is_an_error(arguments, needed, capsys):
+    assert main(["plan", *arguments.split()]) == 1
+    assert f"has no effect without {needed}" in capsys.readouterr().err
+
+
+def test_numbers_are_spelt_as_in_python(capsys):
+    assert main(["plan", "a.npy", "--max-total", "1e3", "--max-samples", "1_000", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["steps"] == Plan(SIZES, max_total=1000).num_steps

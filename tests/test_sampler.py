@@ -10,6 +10,7 @@ import pytest
 from oracle import heavy_tailed
 from torch.utils.data import BatchSampler, DataLoader, Sampler
 
+import evenbatch
 from evenbatch import DistributedBatchSampler, PlanError
 
 SIZES = heavy_tailed(200, top=90)
@@ -120,7 +121,8 @@ def test_rank_0_logs_one_line(caplog):
     (record,) = caplog.records
     assert record.levelname == "WARNING"
     assert record.message == (
-        "evenbatch: 1 step an epoch for num_replicas=2, fill 1.000, balance 1.000, "
+        f"evenbatch {evenbatch.__version__}, algorithm 2: "
+        "1 step an epoch for num_replicas=2, fill 1.000, balance 1.000, "
         "1 of 4 samples left out (25%)"
     )
 

@@ -10,6 +10,7 @@ from .calibration import Calibration
 from .planning import Chunks, Plan, Stats
 from .report import notebook_view
 from .sizes import check_sizes, read_sizes, register_format, sizes_of
+from .support import VERSION as __version__  # noqa: F401
 from .support import PlanError
 
 if TYPE_CHECKING:
@@ -18,7 +19,6 @@ if TYPE_CHECKING:
     from .sampler import DistributedBatchSampler
     from .streaming import Stream
 
-__version__ = "0.1.0"
 __all__ = [
     "BatchInfo",
     "Calibration",

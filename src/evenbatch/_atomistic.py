@@ -3,7 +3,6 @@
 import argparse
 import dataclasses
 import logging
-import re
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -12,11 +11,10 @@ import numpy as np
 
 from . import calibration as _calibration
 from .calibration import MEMORY, Calibration
-from .planning import whole
+from .planning import bytes_in, whole, whole_in
 from .sampler import DistributedBatchSampler
 from .support import PlanError, own_rank
 
-_BYTES_IN = {"": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9, "kib": 2**10, "mib": 2**20, "gib": 2**30}
 _OPTIMISER_COPIES = 3  # of the parameters: Adam's two moments, and the maximum that AMSGrad keeps
 
 
@@ -45,22 +43,16 @@ class Limits:
         return bool(self.caps or self.memory_limit)
 
 
-def bytes_in(text: Any) -> int:
-    """
-    >>> bytes_in("1.5 GB"), bytes_in("2MiB"), bytes_in(3e9)
-    (1500000000, 2097152, 3000000000)
-    """
-    match = re.fullmatch(r"(\d+\.?\d*(?:e\+?\d+)?) ?([a-z]*)", str(text).strip().lower())
-    if not match or match[2] not in _BYTES_IN or not float(match[1]):
-        raise PlanError(f"A memory limit is in bytes, or like 20GB or 16GiB, not {text!r}.")
-    return int(float(match[1]) * _BYTES_IN[match[2]])
-
-
 def add_limit_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--max-atoms", type=int, metavar="N", help="in a batch")
-    add("--max-edges", type=int, metavar="N", help="in a batch")
-    add("--memory-limit", metavar="BYTES", help="measure the model, and fill this, such as 20GB")
+    add(*spellings("max_atoms"), type=whole_in, metavar="N", help="in a batch")
+    add(*spellings("max_edges"), type=whole_in, metavar="N", help="in a batch")
+    add(*spellings("memory_limit"), metavar="BYTES", help="measure the model, and fill this")
+
+
+def spellings(option: str) -> tuple[str, str]:
+    """An option's flag with hyphens, and with underscores as MACE writes its own."""
+    return "--" + option.replace("_", "-"), "--" + option
 
 
 def limits_from(parser: argparse.ArgumentParser, flags: argparse.Namespace) -> Limits:

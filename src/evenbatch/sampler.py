@@ -1,13 +1,14 @@
 """The batch sampler: a plan, an epoch and a position in it."""
 
 import importlib.util
+import os
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
-from .calibration import Calibration
+from .calibration import Calibration, as_calibration
 from .planning import (
     EpochPlan,
     Plan,
@@ -68,7 +69,8 @@ class DistributedBatchSampler(Sampler[list[int]]):
             `read_sizes`, or a `Plan`, which is adapted if it is for another number of ranks.
         measure: for any other dataset, a function that gives a sample's size; see `sizes_of`.
             For a path, the `measure` of `read_sizes`.
-        calibration: the result of `calibrate`, which gives the cap, the cost and `padded`.
+        calibration: the result of `calibrate`, or the path of a saved one. It gives the cap, the
+            cost and `padded`.
         num_replicas: the number of ranks. By default that of `process_group`, else of a
             framework's device mesh, of the default group or of the launcher's environment,
             looked up when the sampler is used.
@@ -85,13 +87,14 @@ class DistributedBatchSampler(Sampler[list[int]]):
         dataset_or_sizes: Any,
         *,
         measure: Callable[[Any], Any] | str | None = None,
-        calibration: Calibration | None = None,
+        calibration: Calibration | str | os.PathLike[str] | None = None,
         num_replicas: int | None = None,
         rank: int | None = None,
         process_group: Any = None,
         **options: Any,
     ) -> None:
         ranks, provenance = Ranks(num_replicas, rank, process_group), Provenance()
+        calibration = as_calibration(calibration)
         if not isinstance(dataset_or_sizes, Plan):
             size = ranks.likely_size
             sizes, options, source = plan_arguments(

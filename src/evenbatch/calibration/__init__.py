@@ -2,7 +2,14 @@
 
 from typing import TYPE_CHECKING, Any
 
-from ._result import MEMORY, Calibration, calibrated_arguments, calibration_data, calibration_from
+from ._result import (
+    MEMORY,
+    Calibration,
+    as_calibration,
+    calibrated_arguments,
+    calibration_data,
+    calibration_from,
+)
 
 if TYPE_CHECKING:
     from ._calibrate import calibrate
@@ -10,6 +17,7 @@ if TYPE_CHECKING:
 __all__ = [
     "MEMORY",
     "Calibration",
+    "as_calibration",
     "calibrate",
     "calibrated_arguments",
     "calibration_data",

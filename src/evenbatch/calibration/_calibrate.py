@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..planning import Ints, Plan, as_columns, derive, hashed, permuted, whole
+from ..planning import Ints, Plan, as_columns, bytes_in, derive, hashed, permuted
 from ..sizes import counting, refuse_stream, sizes_of
 from ..support import PlanError, own_rank, world_size
 from ._fit import fit
@@ -27,7 +27,7 @@ def calibrate(
     step: Callable[[Any], Any],
     dataset: Any,
     collate_fn: Callable[[list[Any]], Any],
-    memory_limit: int,
+    memory_limit: int | str,
     *,
     state: Any,
     sizes: Any = None,
@@ -42,7 +42,8 @@ def calibrate(
             optimiser step.
         dataset: map-style.
         collate_fn: makes a batch of a list of samples.
-        memory_limit: the bytes that torch may allocate, model and optimiser included.
+        memory_limit: the bytes that torch may allocate, model and optimiser included: a number,
+            or a text such as "20GB" or "16GiB".
         state: the model, the optimiser, and anything else with a `state_dict` that `step`
             changes. They are put back as they were, as is the random state. The model's device is
             the one that is measured.
@@ -64,7 +65,7 @@ def calibrate(
         raise PlanError(f"Memory can be measured on the CPU and on CUDA, not on {device.type}.")
     if not isinstance(headroom, numbers.Real) or not 0 <= headroom < 1:
         raise PlanError(f"headroom must be a share from 0 to below 1, not {headroom!r}.")
-    limit = whole("memory_limit", memory_limit, 1)
+    limit = bytes_in(memory_limit)
     columns = as_columns(sizes_of(dataset) if sizes is None else sizes)
     if len(next(iter(columns.values()))) != len(dataset) or not len(dataset):
         raise PlanError(f"sizes must have one entry for each of the {len(dataset):,} samples.")

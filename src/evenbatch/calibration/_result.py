@@ -148,6 +148,15 @@ class Calibration:
         return sum((fit[term] * values for term, values in terms.items()), 0 * terms["samples"])
 
 
+def as_calibration(given: Any) -> Calibration | None:
+    """What the option `calibration` stands for: it may be the path of a saved one."""
+    if isinstance(given, (str, os.PathLike)):
+        return Calibration.load(given)
+    if given is None or isinstance(given, Calibration):
+        return given
+    raise PlanError("calibration must be what calibrate() returns, or the path of a saved one.")
+
+
 def calibration_data(found: Calibration) -> dict[str, Any]:
     return {"kind": "calibration", "version": VERSION, **dataclasses.asdict(found)}
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ..planning import MODES, Chunks, Options, Plan, view_of
+from ..planning import MODES, Chunks, Options, Plan, view_of, whole_in
 from ..report import Survey, html, text
 from ..sizes import (
     columns_in,
@@ -41,6 +41,7 @@ _READING = (
 
 
 def plan(arguments: argparse.Namespace) -> None:
+    _refuse_idle_flags(arguments)
     mixes = bool(arguments.weights or arguments.one_source_per_batch)
     if arguments.sources:
         title = " ".join(arguments.sources)
@@ -85,6 +86,19 @@ def plan(arguments: argparse.Namespace) -> None:
         if arguments.json
         else text.as_text(survey, title)
     )
+
+
+def _refuse_idle_flags(arguments: argparse.Namespace) -> None:
+    """Raise `PlanError` for a flag that has no effect without another argument."""
+    needs = {
+        "--samples-per-chunk": (arguments.samples_per_chunk is not None, _OF_CHUNKS),
+        "a SOURCE": (bool(arguments.sources), _READING),
+    }
+    for needed, (is_given, names) in needs.items():
+        for name in names:
+            if not is_given and getattr(arguments, name) is not None:
+                flag = "--" + name.replace("_", "-")
+                raise PlanError(f"{flag} has no effect without {needed}. Add that, or remove it.")
 
 
 def _write_page(path: Path, page: str) -> None:
@@ -178,7 +192,7 @@ def _bound(flag: str, values: list[str]) -> Any:
     for value in values:
         name, _, number = value.rpartition("=")
         try:
-            bounds[name] = int(number)
+            bounds[name] = whole_in(number)
         except ValueError:
             raise PlanError(f"{flag} takes a whole number or NAME=NUMBER, not {value!r}.") from None
     if len(bounds) < len(values) or ("" in bounds and len(bounds) > 1):

@@ -7,11 +7,10 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
-from .. import __version__
-from ..planning import MODES, Declared, Options
+from ..planning import MODES, Declared, Options, whole_in
 from ..report import text as _text
 from ..sizes import ORDERS
-from ..support import PlanError
+from ..support import VERSION, PlanError
 from . import _commands
 
 __all__ = ["main"]
@@ -43,7 +42,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="evenbatch", description="Full, even, fresh batches for samples that differ in size."
     )
-    parser.add_argument("--version", action="version", version=f"evenbatch {__version__}")
+    parser.add_argument("--version", action="version", version=f"evenbatch {VERSION}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     plan = commands.add_parser(
         "plan",
@@ -61,7 +60,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     _add_plan_options(plan)
     _add_reading_options(plan)
-    plan.add_argument("--epoch", type=int, default=0, metavar="N", help="the epoch to describe")
+    plan.add_argument("--epoch", type=_whole, default=0, metavar="N", help="the epoch to describe")
     plan.add_argument("--html", metavar="FILE", help="also write a report with charts")
     plan.add_argument("--json", action="store_true", help="print JSON instead of a table")
 
@@ -87,13 +86,13 @@ def _add_reading_options(parser: argparse.ArgumentParser) -> None:
         help="'edges' for neighbour pairs or 'atoms,edges' for both, with --cutoff",
     )
     add("--cutoff", type=float, metavar="DISTANCE", help="below which atoms are neighbours")
-    add("--max-neighbors", type=int, metavar="N", help="the most edges that count for one atom")
+    add("--max-neighbors", type=_whole, metavar="N", help="the most edges that count for one atom")
     add("--column", action="append", metavar="NAME", help="of a table; repeat for several sizes")
     add("--table", action="append", metavar="NAME", help="GraphNeT's pulses; repeat to add up")
     add("--truth-table", metavar="NAME", help="GraphNeT's truth table, where several fit")
     add("--format", metavar="NAME", help="where the suffix does not tell")
     add("--order", choices=ORDERS, help="of several files, where libraries differ")
-    add("--workers", type=int, metavar="N", help="processes to scan with (default: all cores)")
+    add("--workers", type=_whole, metavar="N", help="processes to scan with (default: all cores)")
     add("--ray", metavar="ADDRESS", help="scan on this Ray cluster")
 
 
@@ -108,7 +107,7 @@ def _add_plan_options(parser: argparse.ArgumentParser) -> None:
     add("--drop-last", action="store_true", help="the same as --remainder drop")
     add("--cost", metavar="NAME|FILE", help="balance on this size, or on the costs in a .npy file")
     add("--cost-power", type=float, metavar="P", help="balance on the size to this power")
-    add("--samples-per-chunk", type=int, metavar="N", help="samples lie in files of this many")
+    add("--samples-per-chunk", type=_whole, metavar="N", help="samples lie in files of this many")
     add("--groups", metavar="FILE", help="a label for each sample: a .npy file, or one a line")
     add("--weights", type=float, nargs="+", metavar="W", help="mix the sources: a weight for each")
 
@@ -126,12 +125,16 @@ def _parsing(option: Declared) -> dict[str, Any]:
         return {"type": _count_or_list, "metavar": "N[,N...]"}
     if option.takes is float:
         return {"type": float, "metavar": "SHARE"}
-    return {"type": int, "metavar": "N"} if option.takes is int else {"choices": option.takes}
+    return {"type": _whole, "metavar": "N"} if option.takes is int else {"choices": option.takes}
+
+
+def _whole(text: str) -> int:
+    try:
+        return whole_in(text)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is no whole number") from None
 
 
 def _count_or_list(text: str) -> int | list[int]:
     """A single entry of a list is written with a comma behind it."""
-    try:
-        return [int(part) for part in text.split(",") if part] if "," in text else int(text)
-    except ValueError:
-        raise argparse.ArgumentTypeError(f"{text!r} is no whole number or list of them") from None
+    return [_whole(part) for part in text.split(",") if part] if "," in text else _whole(text)

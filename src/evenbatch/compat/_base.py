@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from .._atomistic import Limits
-from ..calibration import Calibration
+from ..calibration import Calibration, as_calibration
 from ..planning import whole
 from ..sampler import DistributedBatchSampler, cursor_of
 from ..sizes import usual_size
@@ -111,8 +111,7 @@ def balanced_by(calibration: Calibration | str | None) -> dict[str, Any]:
     """A sampler's options, where its sizes are atoms and edges."""
     if calibration is None:
         return {"cost": "edges"}
-    is_loaded = isinstance(calibration, Calibration)
-    return {"calibration": calibration if is_loaded else Calibration.load(str(calibration))}
+    return {"calibration": as_calibration(calibration)}
 
 
 def single_size(sizes: Any) -> Any:

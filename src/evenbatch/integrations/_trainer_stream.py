@@ -10,7 +10,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from ..loader import BatchInfo, WeightedLoader
-from ..planning import PLAIN
+from ..sizes import fields_sizes
 from ..streaming import progress_of
 from ..support import PlanError, gathered
 
@@ -87,13 +87,4 @@ class _WithFirstSamples:
 
 
 def measure_of(column: Any) -> Any:
-    return functools.partial(_lengths, column)
-
-
-def _lengths(column: Any, sample: Any) -> Any:
-    names = {PLAIN: column} if isinstance(column, str) else {name: name for name in column}
-    values = {name: sample[key] for name, key in names.items()}
-    return {
-        name: len(v) if getattr(v, "ndim", hasattr(v, "__len__")) else v
-        for name, v in values.items()
-    }
+    return functools.partial(fields_sizes, column)

@@ -53,7 +53,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     )
     _atomistic.add_limit_flags(parser)
     parser.add_argument(
-        "--keep-batch-size", action="store_true", help="a step has --batch_size structures a rank"
+        *_atomistic.spellings("keep_batch_size"),
+        action="store_true",
+        help="a step has --batch_size structures a rank",
     )
     ours, theirs = parser.parse_known_args(argv)
     if not (limits := _atomistic.limits_from(parser, ours)):

@@ -40,18 +40,22 @@ class Unseen(NamedTuple):
 
 
 def schedule_of_rest(
-    problem: Problem, unseen: Unseen, salt: int, own_means: bool
+    problem: Problem, unseen: Unseen, salt: int, own_means: bool, tails_by_group: bool
 ) -> tuple[Schedule | None, Ints]:
-    """One epoch of the `unseen` samples, if any is scheduled, and those that it is not given."""
+    """One epoch of the `unseen` samples, if any is scheduled, and those that it is not given.
+
+    The last two arguments are those of a `Segment`.
+    """
     check_range(problem)
     check_company(problem)
     inner = planned_as(problem)
-    found = _with_the_same_steps(inner, unseen, salt) or _anew(inner, unseen, salt, own_means)
+    kept = _with_the_same_steps(inner, unseen, salt, tails_by_group)
+    found = kept or _anew(inner, unseen, salt, own_means)
     return found[0] and served_as(problem, found[0]), found[1]
 
 
 def _with_the_same_steps(
-    problem: Problem, unseen: Unseen, salt: int
+    problem: Problem, unseen: Unseen, salt: int, tails_by_group: bool
 ) -> tuple[Schedule, Ints] | None:
     """Under one `global_batch_size`, other ranks or another cap need not change any step."""
     now, then, steps = problem.options, unseen.options, unseen.steps
@@ -61,8 +65,10 @@ def _with_the_same_steps(
     if now.algorithm == 1 or now.in_memory or now.has_widths or not len(steps.counts):
         return None
     wanted = problem.counts > 0
-    others = int(wanted[problem.samples.classes_of(unseen.others)].sum())
-    if others > (now.global_batch_size - 1) * (now.remainder == "drop"):
+    others = np.sort(unseen.others[wanted[problem.samples.classes_of(unseen.others)]])
+    # Samples in no step must get one now, unless they are a dropped tail that is too short for one.
+    tails = problem.apart(others) if tails_by_group else [others]
+    if max(map(len, tails)) > (now.global_batch_size - 1) * (now.remainder == "drop"):
         return None
     lacking = steps.counts.min() < now.step_batches * now.least_samples
     if (lacking and now.remainder != "fill") or not wanted[

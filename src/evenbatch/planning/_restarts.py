@@ -29,12 +29,15 @@ class Segment(NamedTuple):
         steps: the steps finished under them.
         own_means: as for `Problem.subset`; see `goes_by_own_means`.
         witness: a checksum of the stretch's batches, if the state has one.
+        tails_by_group: when it began, each group's dropped tail was judged alone. Before state
+            format 3 the tails were added up, which changed steps that could have been kept.
     """
 
     options: Options
     steps: int
     own_means: bool = False
     witness: str | None = None
+    tails_by_group: bool = False
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -44,6 +47,9 @@ class EpochPlan:
     Attributes:
         plan: what is served. That is `planned`, or its very steps dealt to other ranks.
         unplanned: unseen samples that a restart did not offer to `planned`.
+        own_means, tails_by_group: those of the latest `Segment`.
+        ended_after: if a restart left no step to take, all segments up to it. `plan` is then the
+            ordinary one, and counts as finished.
     """
 
     plan: PlanView
@@ -52,6 +58,8 @@ class EpochPlan:
     earlier: tuple[Segment, ...] = ()
     own_means: bool = False
     unplanned: Ints | None = None
+    tails_by_group: bool = False
+    ended_after: tuple[Segment, ...] = ()
 
     @classmethod
     def ordinary(cls, plan: PlanView, epoch: int) -> "EpochPlan":
@@ -81,7 +89,14 @@ class EpochPlan:
         problem, checksum = self.planned.problem, self._epoch_witness
         if steps < self.planned.num_steps:
             checksum = step_witness(problem, self.planned.epoch(self.epoch), steps, checksum)
-        return Segment(problem.options, steps, self.own_means, f"{checksum:08x}")
+        witness = f"{checksum:08x}"
+        return Segment(problem.options, steps, self.own_means, witness, self.tails_by_group)
+
+    def segments(self, steps: int) -> list[Segment]:
+        """All that a state holds of this epoch, once `steps` of its steps are finished."""
+        if self.ended_after:
+            return list(self.ended_after)
+        return [*self.earlier, self.segment(steps - self.first_step)]
 
     def unseen(self, steps: int, algorithm: int) -> Unseen:
         """What is left after `steps` of its own steps, for a segment under `algorithm`."""
@@ -113,8 +128,13 @@ class EpochPlan:
         return epoch_witness(plan.problem, plan.epoch(self.epoch), plan.num_steps)
 
 
-def continued(plan: PlanView, epoch: int, segments: list[Segment]) -> tuple[EpochPlan, int]:
-    """How `plan`'s ranks go on after `segments`, and how many of the epoch's steps are done."""
+def continued(
+    plan: PlanView, epoch: int, segments: list[Segment], tails_by_group: bool
+) -> tuple[EpochPlan, int]:
+    """How `plan`'s ranks go on after `segments`, and how many of the epoch's steps are done.
+
+    `tails_by_group` is for a `Segment` that begins now.
+    """
     ours = plan.options
     # A restart at which no step was finished has decided nothing.
     if (
@@ -131,7 +151,7 @@ def continued(plan: PlanView, epoch: int, segments: list[Segment]) -> tuple[Epoc
         if number:
             unseen = epoch_plan.unseen(segments[number - 1].steps, segment.options.algorithm)
             epoch_plan = _rest(plan, epoch, segments[:number], segment, unseen)
-            if not epoch_plan.earlier:  # not pinned: no release stores such a segment
+            if epoch_plan.ended_after:
                 return epoch_plan, epoch_plan.last_step
         _check_witness(epoch_plan, segment)
 
@@ -147,7 +167,8 @@ def continued(plan: PlanView, epoch: int, segments: list[Segment]) -> tuple[Epoc
     if not then.is_traded_for(ours):
         own_means = goes_by_own_means(plan.problem, segments[0].options, ours)
         unseen = epoch_plan.unseen(last.steps, ours.algorithm)
-        epoch_plan = _rest(plan, epoch, segments, Segment(ours, 0, own_means), unseen)
+        begun = Segment(ours, 0, own_means, None, tails_by_group)
+        epoch_plan = _rest(plan, epoch, segments, begun, unseen)
         return epoch_plan, epoch_plan.first_step if epoch_plan.earlier else epoch_plan.last_step
     if then != ours and ours.in_memory:
         warnings.warn(
@@ -184,7 +205,9 @@ def _rest(
     """The plan of `segment`. If it has no step, that is the ordinary one, taken as finished."""
     problem, salt = plan.problem.with_options(segment.options), derive(epoch, len(earlier) - 1)
     try:
-        schedule, withheld = schedule_of_rest(problem, unseen, salt, segment.own_means)
+        schedule, withheld = schedule_of_rest(
+            problem, unseen, salt, segment.own_means, segment.tails_by_group
+        )
     except PlanError as error:
         raise PlanError(
             f"The rest of epoch {epoch} cannot be planned under the new options. {error} "
@@ -192,9 +215,11 @@ def _rest(
         ) from error
     unplanned = np.concatenate([unseen.barred, withheld])
     if schedule is None:
-        return EpochPlan(plan, epoch, plan, unplanned=unplanned)
+        return EpochPlan(plan, epoch, plan, unplanned=unplanned, ended_after=(*earlier, segment))
     rest = PlanView(problem, schedule)
-    return EpochPlan(rest, epoch, rest, tuple(earlier), segment.own_means, unplanned)
+    return EpochPlan(
+        rest, epoch, rest, tuple(earlier), segment.own_means, unplanned, segment.tails_by_group
+    )
 
 
 def _check_witness(epoch_plan: EpochPlan, segment: Segment) -> None:

@@ -10,7 +10,7 @@ from ._restarts import EpochPlan, Segment, continued, goes_by_own_means
 from ._view import PlanView
 from .inputs import ALGORITHM, Options, Problem
 
-VERSION = 2
+VERSION = 3
 # With another value of these, the stored segments would not describe what was trained on, or the
 # change is most likely a mistake.
 _FIXED = ("seed", "shuffle", "pad_to_multiple_of", "num_samples", "one_source_per_batch")
@@ -43,13 +43,12 @@ def described_problem(problem: Problem) -> dict[str, Any]:
 def dump_state(plan: PlanView, epoch_plan: EpochPlan, batches: int) -> dict[str, Any]:
     """`batches` is a position in the epoch, at `plan`'s `Options.stride`."""
     steps, into_step = divmod(batches, plan.options.stride)
-    segments = [*epoch_plan.earlier, epoch_plan.segment(steps - epoch_plan.first_step)]
     state = {
         "version": VERSION,
         "fingerprint": plan.fingerprint,
         **described_problem(plan.problem),
         "epoch": epoch_plan.epoch,
-        "legs": [_segment_as_data(segment) for segment in segments],
+        "legs": [_segment_as_data(segment) for segment in epoch_plan.segments(steps)],
         "batches_into_step": into_step,
     }
     return {**state, "checksum": _checksum(state)}
@@ -96,13 +95,15 @@ def load_state(plan: PlanView, state: Mapping[str, Any]) -> tuple[PlanView, Epoc
 
 def position_in(plan: PlanView, state: Mapping[str, Any]) -> tuple[EpochPlan, int]:
     """The same for a state that is known to be of these samples."""
-    epoch_plan, steps = continued(plan, state["epoch"], _segments_in(state, plan))
+    epoch_plan, steps = continued(
+        plan, state["epoch"], _segments_in(state, plan), tails_by_group=state["version"] >= 3
+    )
     return epoch_plan, steps * plan.options.stride + state["batches_into_step"]
 
 
 def _segment_as_data(segment: Segment) -> dict[str, Any]:
-    optional = {"own_means": segment.own_means, "witness": segment.witness}
-    given = {name: value for name, value in optional.items() if value}
+    optional = ("own_means", "witness", "tails_by_group")
+    given = {name: value for name in optional if (value := getattr(segment, name))}
     return {"options": segment.options.as_data(), "steps": segment.steps, **given}
 
 
@@ -112,7 +113,8 @@ def _segments_in(state: Mapping[str, Any], plan: PlanView) -> list[Segment]:
         options, own_means = Options.from_data(stored["options"]), stored.get("own_means", False)
         if segments and state["version"] == 1:
             own_means = goes_by_own_means(plan.problem, segments[0].options, options)
-        segments.append(Segment(options, stored["steps"], own_means, stored.get("witness")))
+        witness, tails_by_group = stored.get("witness"), stored.get("tails_by_group", False)
+        segments.append(Segment(options, stored["steps"], own_means, witness, tails_by_group))
     return segments
 
 

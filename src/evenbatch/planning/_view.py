@@ -206,11 +206,14 @@ class PlanView:
 
     def warn_of_fillers(self) -> None:
         if self.fillers:
+            # Dropping needs one whole step to keep.
+            ways = ("drop", "uneven") if self.num_steps > self.fillers else ("uneven",)
+            advice = self._problem.request.advice("remainder", *ways)
             warnings.warn(
                 f"The samples cannot be shared equally for {self.options.rank_words()}, so "
                 f"{self.fillers:,} of each epoch's {self.length(0) * self.options.num_replicas:,} "
                 "batches are fillers, which repeat real data. Multiply the loss by "
-                "loss_weights(), where they weigh 0, or pass remainder='drop' or 'uneven'.",
+                f"loss_weights(), where they weigh 0{f', or pass {advice}' if advice else ''}.",
                 stacklevel=3,
             )
 
@@ -225,8 +228,9 @@ class PlanView:
             warnings.warn(
                 f"start_step goes on in the batches of algorithm {newest}, and with these "
                 "options another algorithm has others, so samples would be lost if the run began "
-                f"under that. Pass algorithm={newest} if it began with this release, or "
-                "algorithm=1 if it began with evenbatch 0.1.",
+                "under that. Pass the algorithm that evenbatch's first log line of that run names. "
+                "If it names none, run `evenbatch plan --help` where the run began: pass "
+                "algorithm=2 if that lists --algorithm, and else algorithm=1.",
                 stacklevel=3,
             )
 

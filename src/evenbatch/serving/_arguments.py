@@ -52,8 +52,6 @@ def plan_arguments(
     given: Any, measure: Any, options: dict[str, Any], calibration: Calibration | None, ranks: int
 ) -> Arguments:
     """From a sampler's arguments, for a job of this many `ranks`."""
-    if not (calibration is None or isinstance(calibration, Calibration)):
-        raise PlanError("calibration must be what calibrate() or Calibration.load(path) returns.")
     sizes, options, source = _with_sizes(given, measure, options)
     if calibration is not None:
         sizes, options = calibrated_arguments(calibration, sizes, options, ranks)

@@ -1,7 +1,8 @@
 """Compare the first collated batches with what the plan assumed of them."""
 
+import math
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -55,28 +56,29 @@ def _is_packed(batch: Any) -> bool:
 def _padded_shape(batch: Any, count: int, longest: int, padded: bool) -> tuple[int, int] | None:
     """The rows and width of the tensor that holds the samples side by side, if there is one."""
     if isinstance(batch, Mapping) and "input_ids" in batch:
-        shape = tuple(getattr(batch["input_ids"], "shape", ()))
-        is_rows = len(shape) == 2 and shape[0] >= count and shape[1] >= longest
-        return (shape[0], shape[1]) if is_rows else None
-    parts = (
-        batch.values()
-        if isinstance(batch, Mapping)
-        else batch
-        if isinstance(batch, (list, tuple))
-        else [batch]
-    )
-    for shape in (tuple(getattr(part, "shape", ())) for part in parts):
+        # Multiple choice has an axis of choices between those of samples and tokens.
+        shape = _shape(batch["input_ids"])
+        is_rows = len(shape) > 1 and shape[0] >= count and math.prod(shape[1:]) >= longest
+        return (math.prod(shape[:-1]), shape[-1]) if is_rows else None
+    for shape in map(_shape, _parts(batch)):
+        if shape[:1] != (count,):
+            continue
         # Another axis, such as one of features, could have any length by chance.
-        widths = (
-            [longest, *_rounded(longest)]
-            if padded
-            else [longest]
-            if len(shape) > 2 or count > 2
-            else []
-        )
-        if len(shape) >= 2 and shape[0] == count and shape[1] in widths:
-            return shape[0], shape[1]
+        if padded and shape[1:2] and shape[1] in _rounded(longest):
+            return count, shape[1]
+        if longest in shape[1:] and (padded or len(shape) > 2 or count > 2):
+            return count, longest
     return None
+
+
+def _parts(batch: Any) -> Iterable[Any]:
+    if isinstance(batch, Mapping):
+        return batch.values()
+    return batch if isinstance(batch, (list, tuple)) else [batch]
+
+
+def _shape(part: Any) -> tuple[int, ...]:
+    return tuple(getattr(part, "shape", ()))
 
 
 def _rounded(length: int) -> list[int]:
@@ -85,7 +87,10 @@ def _rounded(length: int) -> list[int]:
 
 def _advice(count: int, longest: int, rows: int, width: int, padded: bool) -> str:
     if rows > count:
-        return f"Each sample makes {rows / count:g} rows, so multiply its size by that."
+        return (
+            f"Each sample makes {rows / count:g} rows, so its size is that many times its longest "
+            "row. Give such sizes, and plan with padded=True."
+        )
     options = [] if padded else ["padded=True"]
     if width in _rounded(longest) and width > longest:
         # The largest that explains the width is safe for every smaller one.

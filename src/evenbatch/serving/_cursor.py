@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from ..calibration import MEMORY, Calibration
 from ..planning import EpochPlan, PlanView, dump_state, load_state, loss_weights, position_in, whole
-from ..support import count_of
+from ..support import VERSION, count_of
 from . import _lightning as lightning
 from ._callers import lightning_trainer
 from ._position import EpochUse, Phase, Position
@@ -279,7 +279,8 @@ def _announce(plan: PlanView, source: str | None) -> None:
     fill = "" if stats.fill is None else f"fill {about}{stats.fill:.3f}, "
     _log.log(
         level,
-        f"evenbatch: {count_of(plan.num_steps, 'step')} an epoch for {plan.options.rank_words()}, "
+        f"evenbatch {VERSION}, algorithm {plan.options.algorithm}: "
+        f"{count_of(plan.num_steps, 'step')} an epoch for {plan.options.rank_words()}, "
         f"{fill}balance {about}{stats.balance:.3f}, {left_out:,} of {samples:,} samples left out "
         f"({100 * left_out / samples:.3g}%)"
         + (f", {count_of(plan.fillers, 'filler')}" if plan.fillers else "")

@@ -1,7 +1,7 @@
 """Sizes from datasets and from files, and the index that keeps them."""
 
 from ._columns import frames
-from ._dataset import check_sizes, described_sizes_of, sizes_of
+from ._dataset import check_sizes, described_sizes_of, fields_sizes, sizes_of
 from ._edges import atoms_and_edges
 from ._export import export_fairchem
 from ._format import COUNTED_EDGES, measure_for_caps
@@ -40,6 +40,7 @@ __all__ = [
     "described_sizes",
     "described_sizes_of",
     "export_fairchem",
+    "fields_sizes",
     "frames",
     "graph_sizes",
     "is_a",

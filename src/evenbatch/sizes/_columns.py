@@ -6,6 +6,7 @@
 """
 
 import enum
+import math
 import re
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -46,6 +47,7 @@ _KNOWN: list[tuple[tuple[str, ...], tuple[Kind, ...]]] = [
     (("size", "sizes"), _WHOLE),
 ]
 _UNITS = {"input_ids": "tokens", "token_ids": "tokens", "natoms": "atoms"}
+_OF_TOKENS = ("tokens", "labels", "attention_mask")
 _NO_SIZE = re.compile(
     r"(|.*[_ ])(id|idx|index|no|label|class|target)|unnamed: \d+|__index.*|#?", re.I
 )
@@ -55,6 +57,26 @@ def is_sequence_name(name: str) -> bool:
     """Whether a list of this name is known to be one sample's."""
     of_lists = any(_plain(name) in names and Kind.LISTS in kinds for names, kinds in _KNOWN)
     return of_lists and _plain(name) not in _COUNTS
+
+
+def holds_tokens(name: str) -> bool:
+    """Whether every entry of this column is a token, however its lists are nested.
+
+    Multiple choice has several rows of tokens in a sample. A collator pads them to one width, so
+    the sample's size is its rows × its longest row. Any other nested column, such as positions or
+    frames, has one outer entry for each unit of size.
+    """
+    return _plain(name).endswith("_ids") or _plain(name) in _OF_TOKENS
+
+
+def extent(nested: Any) -> int:
+    """The entries of an array or of nested lists, once all inner lists are padded to one length."""
+    if hasattr(nested, "shape"):
+        return math.prod(nested.shape)
+    first = nested[0] if len(nested) else None
+    if not (isinstance(first, (list, tuple)) or getattr(first, "ndim", 0)):
+        return len(nested)
+    return len(nested) * max(map(extent, nested))
 
 
 def frames(seconds: Any) -> Any:
@@ -81,8 +103,14 @@ class Choice:
         timed = floats or (self._kind is Kind.NUMBERS and asked is None)
         self.in_seconds = timed and _plain(self.names[0]) in _DURATIONS
 
-    def reading(self, read: Callable[[str], Any]) -> Reading:
-        """`read` gives a column's numbers, or its lists' lengths."""
+    def reading(
+        self, read: Callable[[str], Any], extents: Callable[[str], Any] | None = None
+    ) -> Reading:
+        """The chosen column's sizes, with a note of their unit and of any doubts.
+
+        `read` gives a column's numbers or its lists' lengths, and `extents` the `extent` of some
+        of its records.
+        """
         name, sizes = self.names[0], read(self.names[0])
         if not all(np.array_equal(sizes, read(other)) for other in self.names[1:]):
             raise PlanError(
@@ -93,7 +121,15 @@ class Choice:
         unit = FRAMES if self.in_seconds else _UNITS.get(_plain(name), unit)
         if _plain(name) in _COUNTS:
             unit = _plain(name).rpartition("_")[2]
-        note = Note(name or None, unit, self._doubts())
+        doubts = self._doubts()
+        all_equal = self._kind is Kind.LISTS and len(sizes) > 1 and not np.ptp(sizes)
+        if all_equal and extents and np.ptp(extents(name)):
+            doubts += (
+                f"every record has {int(sizes[0]):,} lists in {name!r}, which is taken as its "
+                "size, though those lists differ in length. Store each record's true size in a "
+                "column 'length', or pass a measure.",
+            )
+        note = Note(name or None, unit, doubts)
         return Reading(frames(sizes) if self.in_seconds else sizes, note)
 
     def _named(self, asked: str) -> str:

@@ -71,7 +71,7 @@ def described_sizes_of(
         except NoSizes:
             if column is None:
                 raise
-            measure = functools.partial(_fields_sizes, column)
+            measure = functools.partial(fields_sizes, column)
     if measure is not None:
         # Once polars has run, it hangs in a forked process.
         usual = 1 if "polars" in sys.modules else cores()
@@ -101,9 +101,12 @@ def _stored_columns(dataset: Any, column: Any, notes: list[Note]) -> Columns:
     return cast(Columns, columns)
 
 
-def _fields_sizes(column: Any, sample: Any) -> Any:
+def fields_sizes(column: Any, sample: Any) -> Any:
+    """A `measure` for the field named `column`, or for each of a list of fields."""
+
     def size_of(name: str) -> Any:
-        return length_of(sample[name] if isinstance(sample, Mapping) else getattr(sample, name))
+        value = sample[name] if isinstance(sample, Mapping) else getattr(sample, name)
+        return length_of(value, name)
 
     return size_of(column) if isinstance(column, str) else {name: size_of(name) for name in column}
 

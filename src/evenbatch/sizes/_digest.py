@@ -10,14 +10,23 @@ import os
 import sys
 import time
 import types
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from ._own_code import OwnCode, is_own, names_in
+
+REACHED = "reached code"
 _MAX_DEPTH = 100
 _PICKLE_PROTOCOL = 4
+_DESCRIPTORS = (
+    types.WrapperDescriptorType,
+    types.MethodDescriptorType,
+    types.MemberDescriptorType,
+    types.GetSetDescriptorType,
+)
 
 
 class Undigestible(Exception):
@@ -46,14 +55,26 @@ def digest_of(value: Any, follow_paths: bool = True) -> str:
     """Of an object's data and code, and of the files that it names. The same in every process.
 
     Objects are taken apart as `pickle` would. Libraries that hash a pickle cannot take a lambda or
-    follow a path to its file, which is most of what a dataset holds.
+    follow a path to its file, which is most of what a dataset holds. Of the user's own classes and
+    modules, only what that code can reach is included, so an unrelated edit changes nothing.
 
     Raises:
         Undigestible: if some part cannot be pickled, and is no known kind of handle.
     """
-    walk = _Walk(follow_paths)
-    walk.add(value, 0)
-    return walk.digest.hexdigest()[:32]
+    return "".join(digests_of({"value": value}, follow_paths).values())
+
+
+def digests_of(parts: Mapping[str, Any], follow_paths: bool = True) -> dict[str, str]:
+    """A digest of each part, and under `REACHED` one of the code that they reach together."""
+    code, digests = OwnCode(), {}
+    for name, value in parts.items():
+        walk = _Walk(follow_paths, code)
+        walk.add(value, 0)
+        digests[name] = walk.hexdigest()
+    walk = _Walk(follow_paths, code)
+    while reached := code.newly_reached():
+        walk.add(reached, 0)
+    return digests | {REACHED: walk.hexdigest()}
 
 
 def _facts(status: os.stat_result) -> tuple[int, int, int]:
@@ -61,11 +82,14 @@ def _facts(status: os.stat_result) -> tuple[int, int, int]:
 
 
 class _Walk:
-    def __init__(self, follow_paths: bool) -> None:
-        self.digest = hashlib.sha256()
+    def __init__(self, follow_paths: bool, code: OwnCode) -> None:
+        self.digest, self.code = hashlib.sha256(), code
         self._follow_paths = follow_paths
         self._open: set[int] = set()
         self._done: dict[int, tuple[int, Any]] = {}  # the value keeps its id from being reused
+
+    def hexdigest(self) -> str:
+        return self.digest.hexdigest()[:32]
 
     def add(self, value: Any, depth: int) -> None:
         if isinstance(value, (str, os.PathLike)):
@@ -106,21 +130,20 @@ class _Walk:
             self._text((value.co_code, value.co_names))
             return value.co_consts
         if isinstance(value, types.FunctionType):
-            used = [value.__globals__.get(name) for name in value.__code__.co_names]
-            cells = [cell.cell_contents for cell in value.__closure__ or () if _is_set(cell)]
-            return [
-                value.__code__,
-                value.__defaults__,
-                value.__kwdefaults__,
-                cells,
-                _own(value, used),
-            ]
+            return self._function_parts(value)
+        if isinstance(value, property):
+            return [value.fget]
+        if isinstance(value, (staticmethod, classmethod)):
+            return [value.__func__]
+        if isinstance(value, functools.cached_property):
+            return [value.func]
         if isinstance(value, types.MethodType):
             return [value.__func__, value.__self__]
         if isinstance(value, functools.partial):
             return [value.func, value.args, value.keywords]
         if isinstance(value, (type, types.ModuleType, types.BuiltinFunctionType, logging.Logger)):
             self._text(getattr(value, "__name__", ""))
+            self.code.add_holder(value)
             return ()
         if (torch := sys.modules.get("torch")) and torch.is_tensor(value):
             tensor = value.detach().cpu()
@@ -131,6 +154,19 @@ class _Walk:
             return [value._fingerprint]
         self._done[id(value)] = len(self._done), value
         return [type(value), getattr(type(value), "__call__", None), *_pickled_parts(value)]  # noqa: B004
+
+    def _function_parts(self, function: types.FunctionType) -> list[Any]:
+        """Its code and all the values that it uses, less the functions of other libraries."""
+        self._done[id(function)] = len(self._done), function
+        self.code.add_function(function)
+        names, known = names_in(function.__code__), function.__globals__
+        used = [
+            known[name]
+            for name in names
+            if name in known and not _is_foreign_function(known[name], function.__module__)
+        ]
+        cells = [cell.cell_contents for cell in function.__closure__ or () if _is_set(cell)]
+        return [function.__code__, function.__defaults__, function.__kwdefaults__, cells, used]
 
     def _text(self, value: Any) -> None:
         self.digest.update(repr(value).encode("utf-8", "backslashreplace") + b"\0")
@@ -152,7 +188,7 @@ class _Walk:
 def _pickled_parts(value: Any) -> list[Any]:
     if type(value).__module__ in ("_thread", "threading", "multiprocessing.synchronize"):
         return []  # a lock holds no data
-    if isinstance(value, (types.WrapperDescriptorType, types.MethodDescriptorType)):
+    if isinstance(value, _DESCRIPTORS):
         return [value.__name__]
     try:
         reducer = copyreg.dispatch_table.get(type(value))
@@ -188,7 +224,8 @@ def _is_set(cell: types.CellType) -> bool:
     return True
 
 
-def _own(function: types.FunctionType, used: list[Any]) -> list[Any]:
-    """The globals that a function uses, without the functions of other modules."""
-    module = function.__module__
-    return [g for g in used if not isinstance(g, types.FunctionType) or g.__module__ == module]
+def _is_foreign_function(value: Any, module: str) -> bool:
+    """Whether it is a function of an installed library, in another module than this one."""
+    if not isinstance(value, types.FunctionType):
+        return False
+    return value.__module__ != module and not is_own(value.__module__)

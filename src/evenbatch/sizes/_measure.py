@@ -14,7 +14,7 @@ import numpy as np
 from ..planning import PLAIN, as_columns, ceil_div, derive, permuted
 from ..support import PlanError, stored
 from . import _index, _workers
-from ._digest import Undigestible, digest_of
+from ._digest import Undigestible, digests_of
 from ._protocols import Columns
 from ._random_state import is_generator, random_state_kept
 from ._recognising import measure_for
@@ -140,18 +140,18 @@ def _key(dataset: Any, measure: Measure, first: Callable[[], Any]) -> list[str]:
         or not state
     ):
         state = {"": dataset}
-    before = {name: digest_of(value) for name, value in {**state, "measure": measure}.items()}
+    code = [type(dataset), type(dataset).__getitem__]
+    before = digests_of({**state, "the measure": measure, "the class": code})
     scratch = [name for name, value in state.items() if _may_be_scratch(value)]
     with contextlib.suppress(Exception):  # the scan will name what fails
         measure(first())
     for name in scratch:
         try:
-            if digest_of(state.get(name)) != before[name]:
+            if digests_of({name: state.get(name)})[name] != before[name]:
                 del before[name]
         except Undigestible:
             del before[name]
-    code = [type(dataset), type(dataset).__getitem__, getattr(measure, "__code__", None)]
-    return [digest_of(code), *sorted(f"{name}={digest}" for name, digest in before.items())]
+    return sorted(f"{name}={digest}" for name, digest in before.items())
 
 
 def _may_be_scratch(value: Any) -> bool:

@@ -5,6 +5,8 @@ import numbers
 from collections.abc import Mapping
 from typing import Any
 
+from ._columns import extent, holds_tokens
+
 _TOKEN_KEYS = ("input_ids", "input_values")
 TEXT = ", as text"  # ends the names of the lengths of strings
 _MAX_FIELDS = 32  # of one sample, that are looked at
@@ -17,7 +19,7 @@ def usual_size(sample: Any) -> Any:
     if hasattr(sample, "natoms"):
         return int(sample.natoms)
     if isinstance(sample, Mapping):
-        return length_of(sample["input_ids"])
+        return length_of(sample["input_ids"], "input_ids")
     sample = getattr(sample, "system", sample)
     return len(sample[0] if isinstance(sample, tuple) else sample)
 
@@ -34,13 +36,15 @@ def is_sparse(index: Any) -> Any:
     return "sparse" in str(getattr(index, "layout", "")) or hasattr(index, "nnz")
 
 
-def length_of(value: Any) -> Any:
-    """Of a sequence, or the value of a number. Tokenisers give tensors a first axis of length 1."""
+def length_of(value: Any, name: str) -> Any:
+    """The size that a sample's field of this name stands for: its value, tokens or length."""
     shape = tuple(getattr(value, "shape", ()))
-    if len(shape) == 2 and shape[0] == 1:
-        return int(shape[1])
-    is_number = isinstance(value, numbers.Real) or (shape == () and hasattr(value, "item"))
-    return value if is_number else len(value)
+    if isinstance(value, numbers.Real) or (shape == () and hasattr(value, "item")):
+        return value
+    # Feature extractors give tensors a first axis of length 1.
+    if holds_tokens(name) or (len(shape) == 2 and shape[0] == 1):
+        return extent(value)
+    return len(value)
 
 
 def measure_for(sample: Any) -> str | None:
@@ -64,7 +68,7 @@ def seen_sizes(sample: Any) -> dict[str, int]:
         elif hasattr(sample, "natoms") or hasattr(sample, "system"):
             found = {"atoms": usual_size(sample)}
         elif isinstance(sample, Mapping):
-            found = {key: length_of(sample[key]) for key in _TOKEN_KEYS if key in sample}
+            found = {key: length_of(sample[key], key) for key in _TOKEN_KEYS if key in sample}
     with contextlib.suppress(Exception):
         if isinstance(sample, Mapping) and "attention_mask" in sample:
             mask = sample["attention_mask"]

@@ -9,7 +9,7 @@ from typing import Any
 
 from ..planning import whole
 from ..serving import Ranks, stream_sharding_caller
-from ..support import PlanError, is_started
+from ..support import VERSION, PlanError, is_started
 from . import _state
 from ._exchange import Exchange, check_same_stream
 from ._merging import Marks, Merger
@@ -188,6 +188,12 @@ class Progress:
                 "This pass repeats the previous one's batches. Call set_epoch(epoch) before each "
                 "epoch, or pass shuffle=False if that is meant.",
                 stacklevel=4,
+            )
+        if not self._passes and recipe.rank == 0 and not worker_info():
+            options = recipe.options()
+            _log.info(
+                f"evenbatch {VERSION}, algorithm {options.algorithm}: a stream for "
+                f"num_replicas={recipe.ranks}, packed {recipe.buffer:,} samples at a time"
             )
         self.workers, self.has_served, self._passes = workers, True, self._passes + 1
         self._go_to(position, None)

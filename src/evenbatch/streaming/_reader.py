@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ..planning import BufferPlan, BufferPlanner, Ints, ceil_div
+from ..planning import BufferPlan, BufferPlanner, Ints, Request, ceil_div
 from ..support import PlanError
 from ._measuring import Measurer
 from ._recipe import Recipe
@@ -108,12 +108,10 @@ class Reader:
             limit = f"max_total={self._recipe.packing['max_total']}"
             if isinstance(options.shapes, tuple):
                 limit = f"the largest width, {options.shapes[-1]}"
-            has_shape = options.shapes or options.rows
-            alone = "" if has_shape else "oversize='alone' (one batch each) or "
             raise PlanError(
                 f"The sample at position {held.numbers[first] * self._stride + self._first:,} of "
-                f"the stream, with {sizes}, exceeds {limit}. Raise that, or pass {alone}"
-                "oversize='skip' (left out)."
+                f"the stream, with {sizes}, exceeds {limit}. Raise that, or pass "
+                f"{Request(options).advice('oversize', 'alone', 'skip')}."
             )
         self._skipped += int(over.sum())
         return held.take(np.flatnonzero(~over))

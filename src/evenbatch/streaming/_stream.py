@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
-from ..planning import PLAIN, as_columns, whole
+from ..planning import PLAIN, as_columns, remainder_in, whole
 from ..serving import Ranks
 from ..support import PlanError
 from ._progress import Progress
@@ -29,7 +29,7 @@ class Stream(TorchIterable):
             `set_epoch`, `state_dict` and `load_state_dict` are used if it has them.
         measure: gives a sample's size, or a dict of sizes.
         max_total: as for `Plan`, as are `max_samples`, `padded`, `pad_to_multiple_of`, `rows`,
-            `oversize`, `accumulation_steps`, `seed`, `shuffle` and `algorithm`.
+            `oversize`, `accumulation_steps`, `drop_last`, `seed`, `shuffle` and `algorithm`.
         buffer: the samples that each loader worker reads before it packs them.
         sharded: True if each rank's source holds its own part, and False if all ranks read the
             same stream. With several ranks it must be given.
@@ -62,7 +62,8 @@ class Stream(TorchIterable):
         cost: str | Callable[[Any], Any] | None = None,
         oversize: Literal["error", "alone", "skip"] = "error",
         accumulation_steps: int = 1,
-        remainder: Literal["fill", "drop", "uneven"] = "fill",
+        remainder: Literal["fill", "drop", "uneven"] | None = None,
+        drop_last: bool = False,
         lookahead: int = 64,
         timeout: float = 600,
         splits_workers: bool | None = None,
@@ -75,6 +76,7 @@ class Stream(TorchIterable):
     ) -> None:
         given = dict(locals())
         _check_arguments(given)
+        given["remainder"] = remainder_in(given)
         recipe = Recipe(
             Source(source, splits_workers),
             measure,

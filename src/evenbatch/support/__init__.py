@@ -7,11 +7,12 @@ from ._distributed import gathered, is_started, own_rank, world_size
 from ._errors import PlanError
 from ._extras import is_tensor, need
 from ._hooks import check_trainer, replaced
-from ._versions import check_version
+from ._versions import VERSION, check_version
 from ._words import CAP_DECIDES, count_of
 
 __all__ = [
     "CAP_DECIDES",
+    "VERSION",
     "PlanError",
     "check_trainer",
     "check_version",

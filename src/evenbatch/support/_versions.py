@@ -1,8 +1,11 @@
-"""The oldest frameworks that work. `scripts/test-oldest` tests with exactly these."""
+"""This release's version, and the oldest frameworks that work with it."""
 
 import re
 from types import ModuleType
 
+VERSION = "0.3.0"
+
+# `scripts/test-oldest` tests with exactly these.
 OLDEST = {
     "torch": "2.2.0",
     "transformers": "4.49.0",

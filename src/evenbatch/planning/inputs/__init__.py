@@ -2,11 +2,13 @@
 
 from ._bounds import HIGHEST_BOUND, WHOLE_CAP, Bounds, ProblemBounds, check_company, check_range
 from ._budget import NODES
-from ._checks import whole
+from ._checks import bytes_in, whole, whole_in
 from ._columns import as_column, as_columns, names_of
+from ._conflicts import Request, refuse_uneven_parts
 from ._cost import Cost, check_cost, class_costs
 from ._curve import curve_rank
 from ._grouping import Chunks, Grouping, check_grouping
+from ._memory import memory_for_draws
 from ._options import (
     ALGORITHM,
     MAX_SIZE,
@@ -16,6 +18,7 @@ from ._options import (
     Options,
     check_options,
     known_algorithm,
+    remainder_in,
 )
 from ._problem import BatchTotals, Problem
 from ._samples import Coding, Samples
@@ -44,12 +47,14 @@ __all__ = [
     "Options",
     "Problem",
     "ProblemBounds",
+    "Request",
     "Samples",
     "Shape",
     "Total",
     "as_column",
     "as_columns",
     "best_widths",
+    "bytes_in",
     "check_company",
     "check_cost",
     "check_grouping",
@@ -63,8 +68,12 @@ __all__ = [
     "known_algorithm",
     "length_row",
     "lengths_of",
+    "memory_for_draws",
     "names_of",
+    "refuse_uneven_parts",
+    "remainder_in",
     "rows_of",
     "sorted_indices",
     "whole",
+    "whole_in",
 ]

@@ -1,6 +1,7 @@
 """Options that do not go together, each pair with its reason and a fix."""
 
-from typing import TYPE_CHECKING
+import dataclasses
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ...support import PlanError
 
@@ -9,6 +10,44 @@ if TYPE_CHECKING:
 
 CHUNKS_OFF = "Pass chunks=None"
 """A sampler may have taken the chunks from its dataset, so leaving them out is not enough."""
+
+_MEANINGS = {"fill": "filler batches of weight 0", "alone": "one batch each", "skip": "left out"}
+
+
+class Request(NamedTuple):
+    """The options as the user gave them, which any advice must go with.
+
+    Attributes:
+        has_parts: groups or sources never share a step.
+    """
+
+    options: "Options"
+    has_parts: bool = False
+
+    def advice(self, option: str, *values: str) -> str:
+        """Such as "remainder='drop' or 'uneven'", with only the values that are not refused."""
+        allowed = [value for value in values if self._allows({option: value})]
+        words = [f"{v!r} ({_MEANINGS[v]})" if v in _MEANINGS else repr(v) for v in allowed]
+        return f"{option}={' or '.join(words)}" if words else ""
+
+    def _allows(self, change: dict[str, Any]) -> bool:
+        options = dataclasses.replace(self.options, **change)
+        try:
+            refuse_conflicts(options)
+            if self.has_parts:
+                refuse_uneven_parts(options)
+        except PlanError:
+            return False
+        return True
+
+
+def refuse_uneven_parts(options: "Options") -> None:
+    """For an epoch of several parts, some of which cannot give every rank a batch."""
+    if options.remainder == "uneven":
+        raise PlanError(
+            "With groups or one_source_per_batch, remainder='uneven' would put the ranks out "
+            "of step in mid-epoch. Pass remainder='fill' or 'drop'."
+        )
 
 
 def refuse_conflicts(options: "Options") -> None:

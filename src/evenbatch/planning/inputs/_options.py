@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ ALGORITHM = 2  # the newest. A change to any batch needs the next number.
 # Far beyond any job; more would only exhaust the memory.
 MAX_STEP_BATCHES, MAX_DRAWS = 1 << 24, 1 << 33
 MAX_SIZE = 1 << 40
+MAX_WIDTHS = 1 << 20
 PLAIN = "size"  # the name of sizes that came as one array
 
 
@@ -62,7 +64,13 @@ def _above_one(option: str, value: Any) -> int | None:
 def _count_or_widths(option: str, value: Any) -> int | tuple[int, ...] | None:
     if isinstance(value, str) or not isinstance(value, Iterable) or getattr(value, "ndim", 1) == 0:
         return positive_or_none(option, value)
-    if not (widths := {whole(f"A width in {option}", width, 1, MAX_SIZE) for width in value}):
+    listed = list(itertools.islice(value, MAX_WIDTHS + 1))
+    if len(listed) > MAX_WIDTHS:
+        raise PlanError(
+            f"{option} lists more widths than the limit of {MAX_WIDTHS:,}. List fewer, or give "
+            "how many to choose."
+        )
+    if not (widths := {whole(f"A width in {option}", width, 1, MAX_SIZE) for width in listed}):
         raise PlanError(f"{option} is an empty list. Give some widths, or how many to choose.")
     return tuple(sorted(widths))
 
@@ -248,13 +256,7 @@ def check_options(names: tuple[str, ...], given: Mapping[str, Any]) -> Options:
             f"got {' and '.join(modes) or 'none'}.{hint}"
         )
 
-    if truth("drop_last", given["drop_last"]) and given["remainder"] not in (None, "drop"):
-        raise PlanError(
-            f"drop_last=True means remainder='drop', but remainder={given['remainder']!r}. "
-            "Give one of them."
-        )
-    if given["remainder"] is None:
-        given = {**given, "remainder": "drop" if given["drop_last"] else "fill"}
+    given = {**given, "remainder": remainder_in(given)}
     declared, chunks = Options.declared().items(), given["chunks"]
     caps = _bounds("max_total", given["max_total"], names, names, least=1)
     options = Options(
@@ -267,6 +269,18 @@ def check_options(names: tuple[str, ...], given: Mapping[str, Any]) -> Options:
     )
     _refuse_senseless(options)
     return options
+
+
+def remainder_in(given: Mapping[str, Any]) -> Any:
+    """What the arguments `remainder` and `drop_last` ask for together."""
+    drops, remainder = truth("drop_last", given["drop_last"]), given["remainder"]
+    if drops and remainder not in (None, "drop"):
+        raise PlanError(
+            f"drop_last=True means remainder='drop', but remainder={remainder!r}. Give one of them."
+        )
+    if remainder is None:
+        return "drop" if drops else "fill"
+    return remainder
 
 
 def known_algorithm(value: Any) -> int:

@@ -9,6 +9,7 @@ import numpy as np
 
 from ...support import PlanError
 from ..base import Batches, Ints, arange, derive, in_blocks, owners_of, pinned, ranges, stable_order
+from ._conflicts import Request
 from ._cost import Cost, class_costs
 from ._grouping import Grouping
 from ._lengths import LengthOrder
@@ -37,6 +38,7 @@ class Problem:
         cost: what ranks are balanced on.
         over: whether a class is above a cap.
         counts: the samples to schedule, which leaves out those that `oversize` skips.
+        request: what the user asked for. A problem that is made from another keeps it.
         banded: for a problem from `loosened`, whether a class shares its band with another.
     """
 
@@ -62,6 +64,8 @@ class Problem:
         """
         self.samples, self.options, self.grouping = samples, options, grouping
         self._salt, self._given_means = salt, means
+        has_parts = grouping.groups is not None or bool(options.one_source_per_batch)
+        self.request = Request(options, has_parts)
         multiple = options.pad_to_multiple_of
         self.lengths = -(-samples.sizes // multiple) * multiple if multiple > 1 else samples.sizes
         if not isinstance(cost, Cost):
@@ -128,7 +132,7 @@ class Problem:
         samples, grouping = self.samples.subset(ascending), self.grouping.subset(ascending)
         means = None if own_means else self.means
         problem = Problem(samples, self.options, Cost(self.cost), grouping, (salt,), means)
-        problem.shapes = self.shapes
+        problem.shapes, problem.request = self.shapes, self.request
         problem._of_draws = self.is_drawn
         problem._whole_size = self._whole_size or len(self.samples)
         return problem
@@ -137,14 +141,14 @@ class Problem:
         """The same samples and cost under the fixed count alone. Skipped samples stay skipped."""
         options = self.options.without_cap()
         problem = Problem(self.samples, options, Cost(self.cost), self.grouping, self._salt)
-        problem.counts = self.counts
+        problem.counts, problem.request = self.counts, self.request
         return problem
 
     def row_by_row(self) -> "Problem":
         """The same samples and cost, with each row as a batch."""
         options = self.options.row_by_row()
         problem = Problem(self.samples, options, Cost(self.cost), self.grouping, self._salt)
-        problem.shapes = self.shapes
+        problem.shapes, problem.request = self.shapes, self.request
         return problem
 
     def loosened(self) -> "Problem | None":
@@ -289,10 +293,11 @@ class Problem:
         )
         largest = int(rows[name].max())
         rounded = " once padded" if self.options.pad_to_multiple_of > 1 else ""
-        skip = " or oversize='skip' (left out)" if not self.over.all() else ""
+        ways = ("alone",) if self.over.all() else ("alone", "skip")
+        advice = self.request.advice("oversize", *ways)
         return (
             f"{samples.counts[rows[name] > cap].sum():,} of {len(samples):,} samples exceed "
             f"{bound_words('max_total', name, cap)}; the largest is sample "
             f"{samples.first_of(rows[name] == largest)}, of size {largest}{rounded}. "
-            f"Raise the cap to {largest}, or pass oversize='alone' (one batch each){skip}."
+            f"Raise the cap to {largest}{f', or pass {advice}' if advice else ''}."
         )

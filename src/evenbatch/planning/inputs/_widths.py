@@ -12,7 +12,7 @@ import numpy as np
 
 from ...support import PlanError
 from ..base import Ints, arange, ceil_div, pinned, union
-from ._options import Options
+from ._options import MAX_SIZE, Options
 
 _NEVER = 1e300  # the cost of a width that cannot keep the options
 
@@ -36,9 +36,15 @@ class Lengths(NamedTuple):
 def rows_of(widths: Ints, options: Options) -> Ints:
     """The rows in the shape of each width."""
     if not options.max_total:
-        return np.full(len(widths), ceil_div(options.step_samples, options.step_batches), np.int64)
+        count = ceil_div(options.step_samples, options.step_batches)
+        if count > MAX_SIZE:
+            raise PlanError(
+                f"A shape would have {count:,} rows, and the limit is {MAX_SIZE:,}. Lower the "
+                "batch size, or remove shapes."
+            )
+        return np.full(len(widths), count, np.int64)
     cap = min(*options.max_total.values(), 1 << 62)
-    rows: Ints = np.minimum(cap // widths, options.max_samples or cap)
+    rows: Ints = np.minimum(cap // widths, min(options.max_samples or cap, cap))
     return rows
 
 

@@ -121,8 +121,9 @@ class Fitting:
         if even:
             return PlanError(
                 f"An equal share of {samples} for {problem.options.rank_words()} under "
-                f"{bounds.words()} is {verdict}. Pass remainder='fill' (filler batches of "
-                "weight 0) or 'uneven', or change num_replicas or the bounds."
+                f"{bounds.words()} is {verdict}. "
+                f"Pass {problem.request.advice('remainder', 'fill', 'uneven')}, or change "
+                "num_replicas or the bounds."
             )
         return PlanError(
             f"A packing of {samples} under {bounds.words()} is {verdict}. "

@@ -88,7 +88,8 @@ class CappedSchedule:
             raise PlanError(
                 f"remainder='drop' would leave out all {problem.counts.sum():,} samples: no step "
                 f"could be made for {options.rank_words()} under {bounds.words()}. "
-                f"Pass remainder='fill', or lower num_replicas or {options.floor_words()}."
+                "Pass remainder='fill', or lower num_replicas"
+                + (f" or {options.floor_words()}." if options.has_floor else ".")
             )
         found = fitting.uneven()
         if found is None or options.remainder == "error":

@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Callable
 from typing import NamedTuple
 
-from ..inputs import Problem, check_company, check_range
+from ..inputs import Problem, check_company, check_range, memory_for_draws
 from ._capped import CappedSchedule
 from ._counted import CountedSchedule
 from ._cut import CutSchedule
@@ -49,7 +49,8 @@ class _Facts(NamedTuple):
 def _drawn(problem: Problem, steps: int | None) -> Schedule:
     draws = draws_for(problem)
     make = DrawnSchedule if draws.parts_are_fixed else RarePartsSchedule
-    return make(problem, part_schedule, draws)
+    with memory_for_draws(draws.count):
+        return make(problem, part_schedule, draws)
 
 
 def _grouped(problem: Problem, steps: int | None) -> Schedule:

@@ -32,7 +32,7 @@ class CountedSchedule:
         """With more `steps` than the counts need, the last ones are smaller."""
         options = problem.options
         self.problem = problem
-        self.starts = offsets_of(step_counts(len(problem.samples), options, steps))
+        self.starts = offsets_of(step_counts(len(problem.samples), options, problem.request, steps))
         self.steps = len(self.starts) - 1
         self.missing = missing_in(int(self.starts[-1] - self.starts[-2]), options)
         window = options.window or 1

@@ -4,10 +4,10 @@ import numpy as np
 
 from ...support import PlanError, count_of
 from ..base import Ints, ceil_div, even_parts, stable_order
-from ..inputs import Options, Problem
+from ..inputs import Options, Problem, Request
 
 
-def step_counts(samples: int, options: Options, steps: int | None = None) -> Ints:
+def step_counts(samples: int, options: Options, request: Request, steps: int | None = None) -> Ints:
     """Only the last step can have too few for its batches. `steps` may ask for more steps."""
     full, least = options.step_samples, options.step_batches * options.least_samples
     if options.remainder == "drop":
@@ -19,7 +19,7 @@ def step_counts(samples: int, options: Options, steps: int | None = None) -> Int
         return np.full(samples // full, full, np.int64)
     steps = max(ceil_div(samples, full), steps or 0)
     if samples < steps * least:
-        return _with_empty_places(samples, options, steps)
+        return _with_empty_places(samples, options, request, steps)
     # A tail with too few samples for its batches borrows from as few steps as it can.
     short = ceil_div(steps * full - samples, full - least) if steps * full > samples else 1
     whole = np.full(steps - short, min(full, samples), np.int64)
@@ -42,7 +42,7 @@ def counted_filler(problem: Problem) -> Ints:
     return problem.samples.deal(classes, np.concatenate([*map(np.arange, counts[counts > 0])]), 0)
 
 
-def _with_empty_places(samples: int, options: Options, steps: int) -> Ints:
+def _with_empty_places(samples: int, options: Options, request: Request, steps: int) -> Ints:
     """Batches are as small as they may be, so that as few as possible are missing."""
     least, step_batches = options.least_samples, options.step_batches
     batches, odd = divmod(samples, least)
@@ -62,7 +62,7 @@ def _with_empty_places(samples: int, options: Options, steps: int) -> Ints:
             f"An equal share of the {samples:,} samples for {options.rank_words()} is "
             f"impossible: they need {count_of(steps, 'step')}, with "
             f"{steps * step_batches:,} batches{f' of {least} or more' * (least > 1)}. "
-            "Pass remainder='fill' (filler batches of weight 0) or 'uneven'."
+            f"Pass {request.advice('remainder', 'fill', 'uneven')}."
         )
     result: Ints = counts + np.diff(np.minimum(np.cumsum(room[::-1]), odd), prepend=0)[::-1]
     return result

@@ -158,9 +158,8 @@ def _refuse_possible_fillers(bounds: ProblemBounds) -> None:
     problem, options = bounds.problem, bounds.problem.options
     # Any samples fit this many to a batch.
     surely = int((bounds.caps // np.maximum(bounds.load[problem.counts > 0], 1)).min())
-    for samples in union(
-        step_counts(options.num_samples or int(problem.counts.sum()), options)
-    ).tolist():
+    in_an_epoch = options.num_samples or int(problem.counts.sum())
+    for samples in union(step_counts(in_an_epoch, options, problem.request)).tolist():
         turns = ceil_div(ceil_div(samples, surely), options.num_replicas)
         if turns * options.num_replicas * options.least_samples > samples:
             raise PlanError(

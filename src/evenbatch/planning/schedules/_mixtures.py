@@ -26,8 +26,8 @@ class DrawnSchedule:
     def __init__(self, problem: Problem, plan: PartPlanner, draws: Draws) -> None:
         self._problem, self._draws, self._plan = problem, draws, plan
         options, drawn = problem.options, self._draws.of(0)
-        parts = [self._part(0, number, samples, None) for number, samples in enumerate(drawn)]
-        steps = [part.schedule.steps for part in parts]
+        parts = self._parts_with_a_step(drawn)
+        steps = {number: part.schedule.steps for number, part in parts.items()}
         if (
             options.max_total
             and not options.has_widths
@@ -37,15 +37,17 @@ class DrawnSchedule:
             if isinstance(draws, FreshDraws) and draws.varies:
                 steps = checked_steps(plan, problem, draws, steps, fewest)
             if steps != fewest:
-                parts = [self._part(0, n, samples, steps[n]) for n, samples in enumerate(drawn)]
-        self._first = PartsSchedule(problem, parts, 0)
+                parts = {n: self._part(0, n, drawn[n], steps[n]) for n in parts}
+        self._first_parts = parts
+        self._first = self._interleaved(0, drawn, list(parts.values()))
         self.steps, self.missing = self._first.steps, self._first.missing
 
     def epoch(self, number: int) -> PartsSchedule:
         if number == 0:
             return self._first
-        parts = [self._later_part(number, *drawn) for drawn in enumerate(self._draws.of(number))]
-        epoch = PartsSchedule(self._problem, parts, number)
+        drawn = self._draws.of(number)
+        parts = [self._later_part(number, n, drawn[n]) for n in self._first_parts]
+        epoch = self._interleaved(number, drawn, parts)
         if epoch.missing and not self.missing:
             warnings.warn(
                 f"The draws of epoch {number} make fewer batches than the plan has, so "
@@ -59,6 +61,26 @@ class DrawnSchedule:
     def filler(self, epoch: int, step: int) -> Ints:
         return filler_at(self._problem, self._first.parts, epoch, step)
 
+    def _parts_with_a_step(self, drawn: list[Ints]) -> dict[int, Part]:
+        """The parts of epoch 0 by number. Under "drop", those that make no step are left out."""
+        parts, refusals = {}, []
+        for number, samples in enumerate(drawn):
+            try:
+                parts[number] = self._part(0, number, samples, None)
+            except PlanError as refusal:
+                if self._problem.options.remainder != "drop":
+                    raise
+                refusals.append((len(samples), refusal))
+        if not parts:
+            raise max(refusals, key=lambda pair: pair[0])[1]
+        return parts
+
+    def _interleaved(self, epoch: int, drawn: list[Ints], parts: list[Part]) -> PartsSchedule:
+        dropped = [samples for n, samples in enumerate(drawn) if n not in self._first_parts]
+        return PartsSchedule(
+            self._problem, parts, epoch, np.concatenate(dropped) if dropped else None
+        )
+
     def _part(self, epoch: int, number: int, samples: Ints, steps: int | None) -> Part:
         """Part `number` of an epoch, in `steps` steps if that is given."""
         problem = self._problem.subset(samples, derive(epoch, number))
@@ -71,7 +93,7 @@ class DrawnSchedule:
 
     def _fitted(self, epoch: int, number: int, samples: Ints) -> Part | None:
         """The part, if it can give every rank as many batches as in epoch 0."""
-        first = self._first.parts[number].schedule
+        first = self._first_parts[number].schedule
         part = None
         with contextlib.suppress(PlanError):
             part = self._part(epoch, number, samples, first.steps)
@@ -80,7 +102,7 @@ class DrawnSchedule:
 
     def _exchanged(self, epoch: int, number: int, samples: Ints) -> Part:
         """Exchange ever more draws for those of epoch 0, which are known to fit."""
-        first, drawn, part, count = self._first.parts[number], samples, None, 1
+        first, drawn, part, count = self._first_parts[number], samples, None, 1
         while part is None and not np.array_equal(drawn, first.samples):
             drawn, count = _towards(self._problem, samples, first.samples, count), 2 * count
             part = self._fitted(epoch, number, drawn)

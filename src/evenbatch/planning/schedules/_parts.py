@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...support import PlanError
 from ..base import (
     Batches,
     Ints,
@@ -19,7 +18,7 @@ from ..base import (
     stable_order,
     union,
 )
-from ..inputs import BatchTotals, Problem
+from ..inputs import BatchTotals, Problem, refuse_uneven_parts
 from ._schedule import Epoch, Schedule, places_of
 
 _PHASE_BITS = 20  # of the random offset at which a part's steps begin
@@ -47,11 +46,8 @@ class PartsSchedule:
         counts = np.array([part.schedule.steps for part in parts], np.int64)
         self.steps = int(counts.sum())
         self.missing = sum(part.schedule.missing for part in parts)
-        if self.missing and len(parts) > 1 and problem.options.remainder == "uneven":
-            raise PlanError(
-                "With groups or one_source_per_batch, remainder='uneven' would put the ranks out "
-                "of step in mid-epoch. Pass remainder='fill' or 'drop'."
-            )
+        if self.missing and len(parts) > 1:
+            refuse_uneven_parts(problem.options)
         self._part, self._step = interleaved(counts, problem.key(salt))
 
     def epoch(self, number: int) -> "PartsSchedule":

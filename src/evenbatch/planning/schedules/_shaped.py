@@ -16,7 +16,7 @@ from ..base import (
     owners_of,
     ranges,
 )
-from ..inputs import BatchTotals, Options, Problem
+from ..inputs import BatchTotals, Problem
 from ..packing import splitting
 from ._counts import missing_in, step_counts
 from ._parts import interleaved
@@ -39,7 +39,7 @@ class ShapedSchedule:
         number[problem.counts < problem.samples.counts] = len(shapes.widths)
         self.buckets = problem.samples.relabelled(number, len(shapes.widths) + 1)
         pairs = zip(self.buckets.counts.tolist(), shapes.rows.tolist(), strict=False)
-        held = [_step_counts(samples, rows, problem.options, steps) for samples, rows in pairs]
+        held = [_step_counts(samples, rows, problem, steps) for samples, rows in pairs]
         self.held, self.lengths = np.concatenate(held), np.array([*map(len, held)], np.int64)
         self.steps = len(self.held)
         self.missing = sum(missing_in(int(own[-1]), problem.options) for own in held if len(own))
@@ -97,7 +97,8 @@ class ShapedEpoch:
         return self._schedule.buckets.deal(buckets, ordinals, self._key)
 
 
-def _step_counts(samples: int, rows: int, options: Options, steps: int | None) -> Ints:
+def _step_counts(samples: int, rows: int, problem: Problem, steps: int | None) -> Ints:
+    options = problem.options
     if options.max_total:
         options = dataclasses.replace(
             options, batch_size=min(rows, max(samples, options.least_samples))
@@ -109,4 +110,4 @@ def _step_counts(samples: int, rows: int, options: Options, steps: int | None) -
             options = dataclasses.replace(options, remainder="fill")
     if not samples or (options.remainder == "drop" and samples < options.step_samples):
         return arange(0)
-    return step_counts(samples, options, steps)
+    return step_counts(samples, options, problem.request, steps)

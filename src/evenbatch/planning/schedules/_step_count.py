@@ -18,6 +18,9 @@ from ._schedule import PartPlanner, Schedule
 
 _FURTHER_COUNTS = 4  # step counts that are tried beside the first
 
+Steps = dict[int, int]
+"""The steps of each part that has any, by its number."""
+
 
 def in_steps(plan: PartPlanner, problem: Problem, steps: int) -> Schedule:
     """A schedule of exactly `steps` steps, with fillers if the bounds allow too few batches."""
@@ -50,8 +53,8 @@ def _with_fillers(plan: PartPlanner, problem: Problem, steps: int) -> Schedule:
 
 
 def estimated_steps(
-    plan: PartPlanner, problem: Problem, draws: Draws, first: list[Ints], least: list[int]
-) -> list[int]:
+    plan: PartPlanner, problem: Problem, draws: Draws, first: list[Ints], least: Steps
+) -> Steps:
     """Choose one step count for all epochs of each part, though each draws other samples.
 
     Pack a few trial epochs, and add room for a draw that is heavier than the heaviest of many by
@@ -67,8 +70,9 @@ def estimated_steps(
     totals = [draws.totals(epoch, share) for epoch in range(weighed)]
     packed = min(max(pinned.PACKED_DRAWS // draws.count, 1), pinned.PACKED_EPOCHS)
     trials = [draws.of(epoch) if epoch else first for epoch in range(packed)]
-    steps = []
-    for part, seen in enumerate(np.array(totals).T):
+    steps, totals_by_part = {}, np.array(totals).T
+    for part in least:
+        seen = totals_by_part[part]
         problems = [
             _on_one_rank(problem, trial[part], derive(n, part)) for n, trial in enumerate(trials)
         ]
@@ -76,21 +80,21 @@ def estimated_steps(
         with _quiet():
             needed = int(np.max([plan(each, None).steps for each in problems] + room))
         needed += needed // pinned.SPARE_DRAW_BATCHES + 1
-        steps.append(max(_steps_for(needed, options, problems), least[part]))
+        steps[part] = max(_steps_for(needed, options, problems), least[part])
     return steps
 
 
 def _calculated_steps(
-    plan: PartPlanner, problem: Problem, first: list[Ints], spread: Ints, least: list[int]
-) -> list[int]:
+    plan: PartPlanner, problem: Problem, first: list[Ints], spread: Ints, least: Steps
+) -> Steps:
     """The same from epoch 0 alone, given how far each part's total can stray."""
-    steps = []
-    for part, samples in enumerate(first):
-        trial = _on_one_rank(problem, samples, derive(0, part))
+    steps = {}
+    for part in least:
+        trial = _on_one_rank(problem, first[part], derive(0, part))
         with _quiet():
             needed = plan(trial, None).steps + int(spread[part]) // WHOLE_CAP + 1
         needed += needed // (2 * pinned.SPARE_DRAW_BATCHES) + 1
-        steps.append(max(_steps_for(needed, problem.options, [trial]), least[part]))
+        steps[part] = max(_steps_for(needed, problem.options, [trial]), least[part])
     return steps
 
 
@@ -113,8 +117,8 @@ def _steps_for(batches: int, options: Options, trials: list[Problem]) -> int:
 
 
 def checked_steps(
-    plan: PartPlanner, problem: Problem, draws: FreshDraws, estimate: list[int], fewest: list[int]
-) -> list[int]:
+    plan: PartPlanner, problem: Problem, draws: FreshDraws, estimate: Steps, fewest: Steps
+) -> Steps:
     """The estimate if the hardest of many epochs fit it, or else the nearest count that they do."""
     epochs = min(
         pinned.TRIAL_DRAWS // max(draws.count, len(draws.sources) // 16), pinned.TRIAL_EPOCHS
@@ -125,12 +129,12 @@ def checked_steps(
     shapes = problem.shapes
     problem = Problem(problem.samples, problem.options, Cost(problem.cost), Grouping())
     problem.shapes = shapes
-    bounds, steps = ProblemBounds(problem), []
-    for part, classes in enumerate(draws.classes(epochs)):
-        hardest = {0, *_hardest(bounds, classes)}
+    bounds, classes, steps = ProblemBounds(problem), draws.classes(epochs), {}
+    for part in estimate:
+        hardest = {0, *_hardest(bounds, classes[part])}
         trials = [problem.subset(draws.of(e)[part], derive(e, part)) for e in sorted(hardest)]
         with _quiet():
-            steps.append(_nearest_count(plan, trials, estimate[part], fewest[part]))
+            steps[part] = _nearest_count(plan, trials, estimate[part], fewest[part])
     return steps
 
 
@@ -169,8 +173,8 @@ def _nearest_count(plan: PartPlanner, trials: list[Problem], estimate: int, fewe
     advice = f"Lower {options.floor_words()}" if options.has_floor else "Pass remainder='fill'"
     raise PlanError(
         f"Epochs draw different samples, and no number of steps was found that suits them all "
-        f"({reason}). {advice}, or raise num_samples. To go on with a run that an earlier release "
-        "began, pass algorithm=1."
+        f"({reason}). {advice}, or raise num_samples. To go on with a run that began under "
+        "algorithm=1, pass that."
     )
 
 

@@ -7,15 +7,16 @@ from typing import Any
 import numpy as np
 
 from ...support import PlanError, need
-from .._columns import Choice, Kind
+from .._columns import Choice, Kind, holds_tokens
 from .._format import Format, Query, Reading, Span, starts_with
 
 _END_OF_STREAM = b"\xff" * 4 + bytes(4)
+_LOOKAHEAD = 100  # records whose inner lists are compared
 
 
 class Parquet(Format):
     name, suffixes, options = "parquet", (".parquet", ".pq"), ("column",)
-    is_table, version = True, "2"
+    is_table, version = True, "3"
 
     def sizes(self, path: Path, query: Query, span: Span) -> Any:
         with need("pyarrow.parquet", "Reading Parquet", "arrow").ParquetFile(path) as file:
@@ -29,7 +30,7 @@ class Parquet(Format):
 
 class Arrow(Format):
     name, suffixes, options = "arrow", (".arrow", ".feather", ".ipc", ".arrows"), ("column",)
-    is_table, version = True, "2"
+    is_table, version = True, "3"
 
     def sizes(self, path: Path, query: Query, span: Span) -> Any:
         pyarrow = need("pyarrow", "Reading Arrow", "arrow")
@@ -58,10 +59,27 @@ def column_sizes(
         tests = types.is_list, types.is_large_list, types.is_fixed_size_list
         return any(test(kind) for test in tests)
 
+    def extents(lists: Any) -> Any:
+        """`extent` of each entry."""
+        lengths = compute.list_value_length(lists).to_numpy(zero_copy_only=False)
+        if not is_list(lists.type.value_type):
+            return lengths
+        counts, longest = np.nan_to_num(lengths).astype(np.int64), np.zeros(len(lists), np.int64)
+        inner = np.nan_to_num(extents(lists.flatten())).astype(np.int64)
+        np.maximum.at(longest, np.repeat(np.arange(len(lists)), counts), inner)
+        return lengths * longest
+
+    def first_extents(name: str) -> Any:
+        piece = next(piece for piece in pieces(name) if len(piece))
+        return extents(getattr(piece, "storage", piece)[:_LOOKAHEAD])
+
     def read(name: str) -> Any:
         parts = [np.empty(0, np.int64)]
         for piece in pieces(name):
             piece = getattr(piece, "storage", piece)  # inside an extension type
+            if is_list(piece.type) and holds_tokens(name):
+                parts.append(extents(piece))
+                continue
             values = compute.list_value_length(piece) if is_list(piece.type) else piece
             parts.append(values.to_numpy(zero_copy_only=False))
         sizes = np.concatenate(parts)[slice(None) if rows is None else rows]
@@ -85,4 +103,4 @@ def column_sizes(
         return Kind.FRACTIONS if (values % 1 > 0).any() else Kind.WHOLE_FLOATS
 
     kinds = {field.name: kind_of(field.name, field.type) for field in schema}
-    return Choice(source, kinds, asked).reading(read)
+    return Choice(source, kinds, asked).reading(read, first_extents)

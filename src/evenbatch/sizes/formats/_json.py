@@ -12,7 +12,7 @@ import numpy as np
 
 from ...planning import MAX_SIZE
 from ...support import PlanError
-from .._columns import FRAMES, UNNAMED, Choice, Kind, frames, is_sequence_name
+from .._columns import FRAMES, UNNAMED, Choice, Kind, extent, frames, holds_tokens, is_sequence_name
 from .._format import Format, Note, Query, Reading, Span
 from .._text import lines
 from ._aselmdb import json_array
@@ -26,7 +26,7 @@ Placed = tuple[str, Any]
 
 class Json(Format):
     name, suffixes, options = "json", (".json", ".jsonl", ".ndjson"), ("column",)
-    is_table, version = True, "2"
+    is_table, version = True, "3"
 
     def sizes(self, path: Path, query: Query, span: Span) -> Any:
         records = _records(path)
@@ -84,17 +84,31 @@ def _column(path: Path, head: list[Placed], rest: Iterator[Placed], asked: str |
         names = [name for name, count in counts.items() if name in first or 2 * count > len(some)]
         kinds = {name: _kind([record.get(name) for record in some]) for name in names}
     choice = Choice(path, kinds, asked)
-    parse, wanted = (
-        (_number, "seconds") if choice.in_seconds else (_size, "a whole number or a list")
-    )
-    found = {name: array("d") for name in choice.names}
+    wanted = "seconds" if choice.in_seconds else "a whole number or a list"
+    columns = [(name, _parser(choice, name), array("d")) for name in choice.names]
     for place, record in records:
-        for name, sizes in found.items():
-            value = record if not name else record.get(name) if isinstance(record, dict) else None
+        for name, parse, sizes in columns:
+            value = _field(record, name)
             sizes.append(
                 _checked(path, place, value, wanted + f" in {name!r}" * bool(name), parse(value))
             )
-    return choice.reading(found.__getitem__)
+    found = {name: sizes for name, _, sizes in columns}
+    return choice.reading(
+        found.__getitem__, lambda name: [_tokens(_field(record, name)) or 0 for record in some]
+    )
+
+
+def _field(record: Any, name: str) -> Any:
+    if name == UNNAMED:
+        return record
+    return record.get(name) if isinstance(record, dict) else None
+
+
+def _parser(choice: Choice, name: str) -> Callable[[Any], float | None]:
+    """From a value of this column to its size, or to None if it has none."""
+    if choice.in_seconds:
+        return _number
+    return _tokens if holds_tokens(name) else _size
 
 
 def _checked(path: Path, place: str, value: Any, wanted: str, parsed: float | None) -> float:
@@ -142,8 +156,10 @@ def _document(path: Path, whole: dict[str, Any], query: Query) -> Any:
     if not lists or _is_audio(whole) or of_one_sample:
         return None
     choice = Choice(path, {name: _kind(whole[name][:_LOOKAHEAD]) for name in lists}, query.column)
-    parse = _number if choice.in_seconds else _size
-    return choice.reading(lambda name: [*map(parse, whole[name])])
+    return choice.reading(
+        lambda name: [*map(_parser(choice, name), whole[name])],
+        lambda name: [_tokens(value) or 0 for value in whole[name][:_LOOKAHEAD]],
+    )
 
 
 def _number(value: Any) -> float | None:
@@ -155,6 +171,13 @@ def _size(value: Any) -> float | None:
         return len(value)
     number = _number(value)
     return None if number is None or number % 1 else number
+
+
+def _tokens(value: Any) -> float | None:
+    try:
+        return extent(value) if isinstance(value, list) else _size(value)
+    except TypeError:  # lists and numbers side by side
+        return None
 
 
 def _kind(values: list[Any]) -> Kind:

@@ -43,7 +43,8 @@ class ChunkCappedSchedule:
             if self.missing and options.remainder == "error":
                 raise PlanError(
                     f"An equal share of the {samples:,} samples for {options.rank_words()} that "
-                    "keeps to the chunks is not found. Pass remainder='fill' or 'uneven'."
+                    "keeps to the chunks is not found. "
+                    f"Pass {problem.request.advice('remainder', 'fill', 'uneven')}."
                 )
             return
         raise NotFound

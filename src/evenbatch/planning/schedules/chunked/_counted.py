@@ -30,7 +30,7 @@ class ChunkCountedSchedule:
 
     def __init__(self, problem: Problem, steps: int | None = None) -> None:
         self._problem, step_batches = problem, problem.options.step_batches
-        held = step_counts(len(problem.samples), problem.options, steps)[:, None]
+        held = step_counts(len(problem.samples), problem.options, problem.request, steps)[:, None]
         self.steps = len(held)
         self.missing = missing_in(int(held[-1, 0]), problem.options)
         # A step's batches take turns at the odd samples, except where some are missing.
