@@ -57,6 +57,7 @@ nav:
       - command.md
       - guarantees.md
       - formats.md
+      - upgrading.md
       - glossary.md
       - benchmarks.md
   - Internals:

@@ -10,6 +10,7 @@ import os
 import subprocess
 import sys
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 import coverage
@@ -32,22 +33,16 @@ REFUSALS = (
     "raise AssertionError",
     "raise fitting.refusal",
     "raise refusal",
+    "raise max(refusals",
     "warnings.warn",
 )
-# Functions that no recorded plan or state goes through, and why.
-NOT_PINNED = {
-    "it only stores or loads": ["from_arrays", "as_arrays", "cost_digest", "segment"],
-    "it only checks an argument": ["batches_in", "check_company", "_refuse_possible_fillers"],
-    "it only compares algorithms": ["algorithms_may_differ", "is_slow_in_algorithm_1"],
-    "c00ea34 raised instead": [
-        "ListedSchedule",
-        "_as_they_were",
-        "_with_fillers",
-        "_exchanged",
-        "_towards",
-    ],
+# Functions beside the deciding ones that only store, check or compare.
+DECIDE_NOTHING_EITHER = {
+    *("from_arrays", "as_arrays", "cost_digest", "segment", "segments", "batches_in"),
+    *("check_company", "_refuse_possible_fillers", "is_slow_in_algorithm_1"),
 }
-MARK = "# not pinned"  # on a statement, with the reason
+MARK = "# not pinned"  # on a statement that no known input reaches, with the reason
+MOST_MARKED = 30  # lines
 
 
 def files() -> list[Path]:
@@ -60,22 +55,43 @@ def ends_in_error(node: ast.If | ast.ExceptHandler, lines: list[str]) -> bool:
     return lines[node.body[-1].lineno - 1].strip().startswith("raise PlanError")
 
 
-def exempt_lines(path: Path) -> set[int]:
-    """Those of errors, warnings and marked statements."""
+def statements_in(path: Path) -> Iterator[tuple[ast.AST, set[int], list[str]]]:
+    """Each statement, its lines, and all lines of the file."""
     text = path.read_text()
-    lines, exempt = text.splitlines(), set()
+    lines = text.splitlines()
     for node in ast.walk(ast.parse(text)):
         if isinstance(node, (ast.stmt, ast.ExceptHandler)):
-            first = lines[node.lineno - 1].strip()
-            refuses = first.startswith(REFUSALS)
-            if isinstance(node, (ast.FunctionDef, ast.ClassDef)):
-                listed = any(node.name in names for names in NOT_PINNED.values())
-                refuses = listed or node.name.endswith(("words", "refusal", "witness"))
-            elif isinstance(node, (ast.If, ast.ExceptHandler)) and ends_in_error(node, lines):
-                exempt.update(range(node.lineno, (node.body[-1].end_lineno or 0) + 1))
-            if refuses or MARK in first or lines[node.lineno - 2].strip().startswith(MARK):
-                exempt.update(range(node.lineno, (node.end_lineno or node.lineno) + 1))
-    return exempt
+            yield node, set(range(node.lineno, (node.end_lineno or node.lineno) + 1)), lines
+
+
+def idle_lines(path: Path) -> set[int]:
+    """Those that decide nothing: of errors, of warnings and of the listed functions."""
+    idle = set()
+    for node, own, lines in statements_in(path):
+        if isinstance(node, ast.FunctionDef):
+            is_wording = node.name.endswith(("words", "refusal", "witness"))
+            idle |= own if is_wording or node.name in DECIDE_NOTHING_EITHER else set()
+        elif isinstance(node, (ast.If, ast.ExceptHandler)) and ends_in_error(node, lines):
+            idle.update(range(node.lineno, (node.body[-1].end_lineno or 0) + 1))
+        elif (
+            lines[node.lineno - 1].strip().startswith(REFUSALS)
+            or lines[node.lineno - 1].strip() == "raise"
+        ):
+            idle |= own
+    return idle
+
+
+def marked_statements(path: Path) -> list[set[int]]:
+    """The lines of each statement that has the mark on its first line, or above it."""
+    return [
+        own
+        for node, own, lines in statements_in(path)
+        if MARK in lines[node.lineno - 1] or lines[node.lineno - 2].strip().startswith(MARK)
+    ]
+
+
+def exempt_lines(path: Path) -> set[int]:
+    return idle_lines(path).union(*marked_statements(path))
 
 
 def is_quick(entry: dict) -> bool:
@@ -137,16 +153,21 @@ def main() -> int:
         print("Golden files may only grow, but these were rewritten:", *rewritten)
         return 1
     tracer, _ = measure()
-    total = missed = 0
+    total, marked, faults = 0, 0, []
     for path in files():
         _, statements, _, missing, _ = tracer.analysis2(str(path))
-        exempt, text = exempt_lines(path), path.read_text().splitlines()
-        total += len(set(statements) - exempt)
-        for line in sorted(set(missing) - exempt):
-            missed += 1
-            print(f"{path.relative_to(ROOT)}:{line}: not reached: {text[line - 1].strip()}")
-    print(f"The golden corpus reaches {total - missed:,} of {total:,} lines that decide batches.")
-    return int(missed > 0)
+        unreached, name = set(missing) - idle_lines(path), path.relative_to(ROOT)
+        total += len(set(statements) - idle_lines(path))
+        marked += len(unreached & exempt_lines(path))
+        faults += [f"{name}:{line}: not reached" for line in sorted(unreached - exempt_lines(path))]
+        stale = [min(own) for own in marked_statements(path) if not own & unreached]
+        faults += [f"{name}:{line}: is pinned, so remove the mark" for line in stale]
+    if marked > MOST_MARKED:
+        faults.append(f"More than {MOST_MARKED} lines are marked. Record cases that reach some.")
+    print(
+        *faults, f"{total:,} lines decide batches, and {marked} are marked as not pinned.", sep="\n"
+    )
+    return int(bool(faults))
 
 
 if __name__ == "__main__":

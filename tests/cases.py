@@ -16,6 +16,7 @@ COSTS = {
     "root": lambda n: np.sqrt(n),
     "cube": lambda n: n**3,
     "fourth": lambda n: n**4,
+    "shifted": lambda n: n << 1,
     "a squared": lambda sizes: sizes["a"] ** 2,
 }
 

@@ -1,7 +1,4 @@
-"""Predict with a planned Trainer and with a stock one. Under torchrun it saves the former's."""
-
-import sys
-from pathlib import Path
+"""Predict with a planned Trainer and with a stock one."""
 
 import heads
 import torch
@@ -40,9 +37,3 @@ def predicted(head, folder, planned, **given):
     kind = EvenBatchTrainer if planned else transformers.Trainer
     trainer = kind(model, arguments, collate, compute_metrics=accuracy, **given)
     return trainer.predict(samples), max(tokens)
-
-
-if __name__ == "__main__":
-    folder = Path(sys.argv[1])
-    found = {head: predicted(head, folder, True) for head in HEADS}
-    torch.save(found, folder / f"{torch.distributed.get_rank()}.pt")

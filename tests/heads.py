@@ -1,15 +1,9 @@
-"""Real architectures at a tiny size, one for each kind of loss, and one step of training on them.
-
-Run as a script under torchrun, it writes each head's error for the job's ranks.
-"""
+"""Real architectures at a tiny size, one for each kind of loss, and a training step on them."""
 
 import copy
-import json
 import os
-import sys
 import tempfile
 import warnings
-from pathlib import Path
 
 import torch
 import transformers as hf
@@ -259,11 +253,3 @@ def gradient_error(head, kind, ranks=1, trainer_class=EvenBatchTrainer, **given)
         trainer.train()
     assert trainer.batch_sampler.plan.stats().fillers == (kind == "filler")
     return float((before - flat(model.parameters()) - expected).norm() / expected.norm())
-
-
-if __name__ == "__main__":
-    ranks = int(os.environ["WORLD_SIZE"])
-    errors = {
-        f"{head}, {kind}": gradient_error(head, kind, ranks) for head in HEADS for kind in LENGTHS
-    }
-    Path(sys.argv[1], f"{os.environ['RANK']}.json").write_text(json.dumps(errors))

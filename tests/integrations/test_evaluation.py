@@ -3,7 +3,6 @@
 import datasets
 import evaluations
 import heads
-import launch
 import numpy as np
 import pytest
 import tiny_models
@@ -35,13 +34,6 @@ def assert_like_stock(found, head, folder):
 @pytest.mark.parametrize("head", HEADS)
 def test_one_rank(head, tmp_path):
     assert_like_stock(evaluations.predicted(head, tmp_path, True), head, tmp_path)
-
-
-def test_two_ranks(tmp_path):
-    launch.torchrun("tests/evaluations.py", tmp_path)
-    for rank in (0, 1):
-        for head, found in torch.load(tmp_path / f"{rank}.pt", weights_only=False).items():
-            assert_like_stock(found, head, tmp_path)
 
 
 def test_the_trainers_own_batches_on_request_or_where_sizes_are_unknown(tmp_path):

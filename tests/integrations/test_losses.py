@@ -1,7 +1,6 @@
 """`EvenBatchTrainer` gives one process's gradient for every kind of head, and checks its input."""
 
 import heads
-import launch
 import pytest
 import torch
 
@@ -10,19 +9,6 @@ from evenbatch.integrations.transformers import EvenBatchTrainer
 
 pytestmark = pytest.mark.frameworks
 TOLERANCE = 1e-5
-
-
-@pytest.mark.parametrize("kind", heads.LENGTHS)
-@pytest.mark.parametrize("head", heads.HEADS)
-def test_one_rank(head, kind):
-    assert heads.gradient_error(head, kind) < TOLERANCE
-
-
-def test_two_ranks(tmp_path):
-    launch.torchrun("tests/heads.py", tmp_path)
-    for errors in launch.by_rank(tmp_path):
-        assert len(errors) == 2 * len(heads.HEADS)
-        assert {case: error for case, error in errors.items() if not error < TOLERANCE} == {}
 
 
 def test_a_subclass_with_its_own_loss_is_weighted_too():

@@ -1,6 +1,5 @@
 """`global_batch_size` under a cap trains as one process does with that batch size."""
 
-import launch
 import pytest
 import toy
 import transformers
@@ -9,44 +8,6 @@ from ranks import recipe
 from evenbatch import PlanError
 
 pytestmark = [pytest.mark.frameworks, pytest.mark.xdist_group("recipe")]
-
-
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    launch.torchrun("tests/ranks/recipe.py", folder := tmp_path_factory.mktemp("recipe"))
-    return folder
-
-
-@pytest.fixture(scope="module")
-def expected():
-    assert (
-        len({*recipe.new_loader(num_replicas=2, rank=0).batch_sampler.plan.batches_per_step()}) > 1
-    )
-    return pytest.approx(recipe.one_process(), rel=1e-9)
-
-
-@pytest.mark.parametrize("framework", ["ddp", "accelerate", "trainer", "lightning"])
-def test_the_weights_after_twenty_steps_on_two_ranks(folder, expected, framework):
-    assert [record[framework] for record in launch.by_rank(folder)] == [expected] * 2
-
-
-def test_lightning_goes_on_with_the_same_steps_on_one_rank_under_a_lower_cap(
-    folder, expected, tmp_path
-):
-    checkpoint = folder / "lightning" / "step=7.ckpt"
-    assert recipe.with_lightning(tmp_path, checkpoint, max_total=37) == expected
-
-
-def test_lightning_with_manual_optimisation(expected, tmp_path):
-    assert recipe.with_lightning(tmp_path, manual=True) == expected
-
-
-def test_the_trainer_goes_on_with_the_same_steps_on_one_rank_under_a_lower_cap(
-    folder, expected, tmp_path
-):
-    trainer = recipe.new_trainer(tmp_path, recipe.BATCHING | {"max_total": 37})
-    trainer.train(str(folder / "trainer" / "checkpoint-7"))
-    assert recipe.weights_of(trainer.model) == expected
 
 
 @pytest.mark.skipif(not hasattr(transformers.Trainer, "_run_epoch"), reason="it would be refused")

@@ -1,7 +1,6 @@
 """A callback for NequIP's config that writes down what a run did."""
 
 import json
-import time
 from pathlib import Path
 
 import torch
@@ -9,17 +8,9 @@ from lightning import Callback
 
 
 class Watch(Callback):
-    def __init__(self, stall_at=None):
-        self.stall_at = stall_at
-
     def note(self, trainer, **facts):
         with Path(f"{trainer.global_rank}.jsonl").open("a") as file:
             file.write(json.dumps(facts) + "\n")
-
-    def on_train_batch_start(self, trainer, module, batch, number):
-        if trainer.global_step == self.stall_at:
-            Path("stalled").touch()
-            time.sleep(600)
 
     def on_train_batch_end(self, trainer, module, outputs, batch, number):
         for part in batch if isinstance(batch, list) else [batch]:

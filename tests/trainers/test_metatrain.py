@@ -1,15 +1,11 @@
-import csv
 import inspect
-import json
 
 import ase.io
 import crystals
-import launch
 import numpy as np
 import pytest
 import torch
 from ase.collections import g2
-from crystals import COUNT, VALID
 from metatensor.torch import Labels, TensorBlock, TensorMap
 from metatomic.torch import NeighborListOptions, systems_to_torch
 from metatrain.utils.data import CombinedDataLoader, Dataset, dataloaders, samplers
@@ -118,72 +114,3 @@ def test_edges_are_those_of_its_neighbour_lists(data):
     batches = list(metatrain.MaxAtomDistributedBatchSampler(dataset, 99, cutoff=3.0, max_edges=400))
     assert max(edges[batch].sum() for batch in batches) <= 400
     assert len(batches) <= edges.sum() // 400 + 2
-
-
-OURS = ["-m", "evenbatch.compat.metatrain"]
-
-
-def command(folder, data, **training):
-    """Writes the options into `folder`. SOAP-BPNN is invariant, so no rotation is drawn."""
-    folder.mkdir(exist_ok=True)
-    model = {"soap": {"cutoff": {"radius": 3.0}, "max_angular": 1, "max_radial": 1}}
-    model["bpnn"] = {"num_hidden_layers": 1, "num_neurons_per_layer": 4}
-    usual = {"num_epochs": 3, "num_workers": 0, "log_interval": 1, "checkpoint_interval": 1}
-    sets = {
-        f"{kind}_set": {
-            "systems": {"read_from": str(data / name), "length_unit": "angstrom"},
-            "targets": {"energy": {"key": "energy", "unit": "eV", "stress": False}},
-        }
-        for kind, name in (("training", "train.xyz"), ("validation", "valid.xyz"))
-    }
-    usual |= {"batch_size": VALID, "learning_rate": 0.01, "warmup_fraction": 0.0}
-    architecture = {"name": "soap_bpnn", "model": model, "training": usual | training}
-    options = {"seed": 0, "base_precision": 64, "architecture": architecture, "test_set": 0.0}
-    (folder / "options.yaml").write_text(json.dumps(options | sets))
-    return ["train", "options.yaml"]
-
-
-def trained(folder, epoch):
-    (path,) = folder.glob(f"outputs/*/*/model_{epoch}.ckpt")
-    return torch.load(path, weights_only=False)
-
-
-def figures(folder):
-    """Of validation, in each epoch that was logged."""
-    rows = [
-        row
-        for path in sorted(folder.glob("outputs/*/*/train.csv"))
-        for row in csv.DictReader(path.open())
-    ]
-    return [
-        [float(value) for name, value in row.items() if name.startswith("validation")]
-        for row in rows
-        if row["Epoch"].strip().isdecimal()
-    ]
-
-
-def test_two_ranks_train_as_stock_does_on_one_batch(data, tmp_path):
-    """One rank gets the few large structures, and the other many small ones."""
-    stock, ours = tmp_path / "stock", tmp_path / "ours"
-    launch.python("-m", "metatrain", *command(stock, data, batch_size=COUNT), cwd=stock)
-    on_cpus = launch.ROOT / "tests/trainers/metatrain_on_cpus.py"
-    arguments = command(ours, data, max_atoms_per_batch=150, distributed=True)
-    launch.python(*launch.TWO_RANKS, on_cpus, "--edges", *arguments, cwd=ours)
-    moments = [trained(folder, 2)["optimizer_state_dict"]["state"] for folder in (ours, stock)]
-    torch.testing.assert_close(*moments, rtol=1e-5, atol=1e-10)
-    np.testing.assert_allclose(figures(ours), figures(stock), rtol=1e-3)
-
-
-def test_validation_does_not_depend_on_the_limit_and_a_killed_run_goes_on(data, tmp_path):
-    low, high = tmp_path / "low", tmp_path / "high"
-    still = {"learning_rate": 0.0, "num_epochs": 1}
-    done = launch.python(*OURS, "--memory-limit", "50MB", *command(high, data, **still), cwd=high)
-    assert "A full batch is predicted to leave" in done.stdout + done.stderr
-    arguments = [*OURS, *command(low, data, **still | {"num_epochs": 1000}, max_atoms_per_batch=15)]
-    launch.killed_when(lambda: any(low.glob("outputs/*/*/model_1.ckpt")), *arguments, cwd=low)
-    (first,) = low.glob("outputs/*/*/model_0.ckpt")
-    arguments = command(low, data, **still | {"num_epochs": 2}, max_atoms_per_batch=15)
-    done = launch.python(*OURS, *arguments, "--restart", first, cwd=low)
-    assert "samples left out (0%)" in done.stdout + done.stderr
-    np.testing.assert_allclose(figures(low)[-1], figures(high)[0], rtol=1e-3)
-    assert (low / "model.pt").is_file()

@@ -91,7 +91,7 @@ def _anew(
         part = problem.subset(group, derive(salt, number), own_means)
         try:
             parts.append(Part(group, part_schedule(part)))
-        except PlanError:  # not pinned: c00ea34 refused the state
+        except PlanError:
             if options.remainder == "drop":  # not one step can be made
                 withheld.append(group)
             elif kept := _as_they_were(part, group, unseen.batches):
@@ -108,11 +108,13 @@ def _as_they_were(problem: Problem, group: Ints, batches: Batches) -> Schedule |
     old = batches.take(real[np.isin(firsts, group)])
     order, options = stable_order(old.members), problem.options
     if not options.max_total or options.has_widths or not np.array_equal(old.members[order], group):
+        # not pinned: the state is then refused
         return None
     renumbered = Batches(stable_order(order), old.offsets)
     classes = Batches(problem.samples.classes_of(renumbered.members), old.offsets)
     refused = len(old.counts) % options.step_batches and options.remainder == "error"
     if refused or not ProblemBounds(problem).hold(classes).all():
+        # not pinned: the state is then refused
         return None
     return ListedSchedule(problem, renumbered)
 

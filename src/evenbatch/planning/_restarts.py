@@ -163,7 +163,7 @@ def continued(
         and then.algorithm != ours.algorithm
         and not epoch_plan.plan.depends_on_algorithm(epoch)
     ):
-        then = then.with_algorithm(ours.algorithm)  # not pinned: it takes two algorithms
+        then = then.with_algorithm(ours.algorithm)
     if not then.is_traded_for(ours):
         own_means = goes_by_own_means(plan.problem, segments[0].options, ours)
         unseen = epoch_plan.unseen(last.steps, ours.algorithm)

@@ -74,7 +74,7 @@ def extent(nested: Any) -> int:
     if hasattr(nested, "shape"):
         return math.prod(nested.shape)
     first = nested[0] if len(nested) else None
-    if not (isinstance(first, (list, tuple)) or getattr(first, "ndim", 0)):
+    if not (isinstance(first, (list, tuple)) or getattr(first, "ndim", 0) > 0):
         return len(nested)
     return len(nested) * max(map(extent, nested))
 

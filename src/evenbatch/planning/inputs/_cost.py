@@ -107,7 +107,7 @@ def _of_function(
             unwrapped = as_numbers(call(np.float64), "cost(sizes)")
             gap = abs(unwrapped - as_numbers(result, "cost(sizes)"))
             overflowed = (gap > 1 + _EXACT_ENOUGH * abs(unwrapped)) | np.isinf(unwrapped)
-    except Exception:  # not pinned: the function needs integers, or its result is refused
+    except Exception:  # the function needs integers, or its result is refused
         return Cost(table_of(result))
     if not overflowed.any():
         return Cost(table_of(result))

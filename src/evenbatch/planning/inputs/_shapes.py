@@ -40,7 +40,6 @@ class Shapes:
             counts = expected_counts(problem)
             self.budget = budget_for(self._names, problem.lengths, counts, options)
 
-    # not pinned: it only reports the shapes
     def listed(self) -> list[Shape]:
         if self.budget is None:
             return list(zip(self.rows.tolist(), self.widths.tolist(), strict=True))
@@ -52,7 +51,6 @@ class Shapes:
         result: Ints = np.searchsorted(self.widths, lengths).clip(max=len(self.widths) - 1)
         return result
 
-    # not pinned: it only reports a shape
     def of(self, sizes: Any) -> Shape:
         """See `Plan.shape_of`."""
         given = as_columns(sizes)

@@ -35,7 +35,7 @@ class CutSchedule:
         self._cutter = Cutter(bounds, options.least_samples)
         self.steps, self.missing = uncut.steps, uncut.missing
         if options.remainder == "error":
-            _refuse_possible_fillers(bounds)  # not pinned: it only refuses
+            _refuse_possible_fillers(bounds)
         try:
             self._first = self._checked(0)
         except NotFound:

@@ -15,8 +15,7 @@ def loosened_schedule(problem: Problem, steps: int | None) -> Schedule:
         raise NotFound
     try:
         schedule = CappedSchedule(loose, steps)
-    # not pinned: only the true lengths can prove a refusal
-    except PlanError:
+    except PlanError:  # only the true lengths can prove a refusal
         raise NotFound from None
     if schedule.missing or schedule.drops:
         raise NotFound

@@ -27,7 +27,7 @@ def in_steps(plan: PartPlanner, problem: Problem, steps: int) -> Schedule:
     with contextlib.suppress(PlanError):
         if (schedule := plan(problem, steps)).steps == steps:
             return schedule
-    return _with_fillers(plan, problem, steps)  # not pinned: c00ea34 raised instead
+    return _with_fillers(plan, problem, steps)
 
 
 def _with_fillers(plan: PartPlanner, problem: Problem, steps: int) -> Schedule:
@@ -46,6 +46,7 @@ def _with_fillers(plan: PartPlanner, problem: Problem, steps: int) -> Schedule:
         )
     batches = fewest.epoch(0).batches(0, fewest.steps, None)
     if np.count_nonzero(batches.counts) < steps and not problem.options.has_floor:
+        # not pinned: no input is known that needs more steps than it has batches
         batches = Batches(
             batches.members, arange(len(batches.members) + 1)
         )  # none has fillers alone
@@ -163,7 +164,6 @@ def _nearest_count(plan: PartPlanner, trials: list[Problem], estimate: int, fewe
     for steps in itertools.chain(counts, lower):
         try:
             missing = {in_steps(plan, trial, steps).missing for trial in trials}
-        # not pinned: no small case is known to need another count
         except PlanError as error:
             reason = str(error).partition(". ")[0]
         else:

@@ -142,7 +142,6 @@ class ChunkPacking:
             size = min(max(size, left), left + self._spare, len(pool))
         while True:
             items = self._classes.take(pool[:size]).astype(np.int64)
-            # not pinned: c00ea34 crashed where fewer samples than batches were left
             if not len(items):
                 raise Missed
             packer = packer_for(self._bounds, items, self._next_key())

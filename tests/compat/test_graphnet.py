@@ -1,0 +1,89 @@
+"""GraphNeT's drop-ins, without GraphNeT, which is on no package index.
+
+The signatures and the datasets' attributes are those of its commit 368927d. With a checkout,
+`tests/trainers/test_graphnet.py` holds them against the real classes.
+"""
+
+import contextlib
+import inspect
+import json
+import sqlite3
+import sys
+import types
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from compat import graphnet_corpus
+
+from evenbatch import sizes_of
+from evenbatch.compat import graphnet
+
+RECORDED = [*map(json.loads, graphnet_corpus.path_for("cc7c88f").read_text().splitlines())]
+MODULE = "graphnet.data.dataset"
+REQUIRED = inspect.Parameter.empty
+SIGNATURES = {
+    "RandomChunkSampler": {"data_source": REQUIRED, "num_samples": None, "generator": None},
+    "LenMatchBatchSampler": {"sampler": REQUIRED, "batch_size": 1, "num_workers": 1}
+    | {"bucket_width": 16, "chunks_per_segment": 4, "multiprocessing_context": "spawn"}
+    | {"drop_last": False},
+}
+TABLES = {"truth": [30, 10, 40, 20], "pulses": [10, 30, 30, 20, 30, 20, 40, 40, 40, 40]}
+
+
+def test_the_recorded_batches():
+    assert [case for case in RECORDED if graphnet_corpus.served(case) != case["served"]] == []
+
+
+@pytest.mark.parametrize("name", SIGNATURES)
+def test_signatures(name):
+    ours = inspect.signature(getattr(graphnet, name)).parameters.values()
+    assert [(p.name, p.default) for p in ours if p.kind != p.KEYWORD_ONLY] == [
+        *SIGNATURES[name].items()
+    ]
+
+
+@pytest.fixture(autouse=True)
+def stand_in_module(monkeypatch):
+    monkeypatch.setitem(sys.modules, MODULE, types.ModuleType(MODULE))
+
+
+def dataset(kind, path, selection, length, nodes="NodesAsPulses", **more):
+    """An object with what we read of one of GraphNeT's datasets."""
+    definition = types.SimpleNamespace(_node_definition=type(nodes, (), {})(), _sensor_mask=None)
+    attributes = {"_path": str(path), "_pulsemaps": ["pulses"], "_truth_table": "truth"}
+    attributes |= {"_index_column": "event_no", "_indices": selection, "_string_selection": None}
+    attributes |= {"_data_representation": definition, "__len__": lambda _: length, **more}
+    attributes["__getitem__"] = lambda _, i: types.SimpleNamespace(num_nodes=2 + i % 2, num_edges=0)
+    setattr(sys.modules[MODULE], kind, stand_in := type(kind, (), attributes))
+    return stand_in()
+
+
+def test_a_selection_of_a_database(tmp_path):
+    with contextlib.closing(sqlite3.connect(tmp_path / "a.db")) as database, database:
+        for name, events in TABLES.items():
+            database.execute(f"CREATE TABLE {name} (event_no)")
+            database.executemany(f"INSERT INTO {name} VALUES (?)", zip(events))
+    assert sizes_of(dataset("SQLiteDataset", tmp_path / "a.db", [40, 10, 30], 3)).tolist() == [
+        4,
+        1,
+        3,
+    ]
+
+
+def test_a_selection_of_parquet_chunks(tmp_path):
+    for name, events in TABLES.items():
+        (tmp_path / name).mkdir()
+        for chunk in range(3):
+            table = pa.table({"event_no": events + [10] * chunk * (name == "pulses")})
+            pq.write_table(table, tmp_path / name / f"{name}_{chunk}.parquet")
+    events = dataset("ParquetDataset", tmp_path, [2, 0], 8, chunk_sizes=[4, 4])
+    assert sizes_of(events).tolist() == [3, 2, 3, 4, 1, 2, 3, 4]
+    batches = graphnet.LenMatchBatchSampler(graphnet.RandomChunkSampler(events), 4, algorithm=1)
+    assert sorted(map(sorted, batches)) == [[0, 1, 2, 3], [4, 5, 6, 7]]
+
+
+def test_nodes_that_are_not_pulses_are_measured(tmp_path):
+    events = dataset("SQLiteDataset", tmp_path / "absent.db", [1, 2, 3, 4], 4, "PercentileClusters")
+    batches = graphnet.LenMatchBatchSampler(graphnet.RandomChunkSampler(events), 2)
+    assert sorted(map(sorted, batches)) == [[0, 2], [1, 3]]

@@ -1,0 +1,68 @@
+"""Checkpoints that a release wrote inside each trainer, with the steps that it took from them.
+
+    EVENBATCH_RELEASE=CHECKOUT/src python -m contract.golden COMMIT
+
+records those that are missing for the trainers of this environment. Run it in `tests`.
+"""
+
+import json
+import re
+import sys
+import tempfile
+import zipfile
+from pathlib import Path
+
+import launch
+
+from contract import runs
+from contract.promises import Trial
+from contract.rows import HERE
+
+FOLDER = launch.ROOT / "tests/golden/checkpoints"
+STEPS = "steps.json"
+# What the adapters make anew in each run, and what a restart does not read.
+NOT_KEPT = r"cache|\.(xyz|yaml|log|txt|csv|png|err|out)$|^(train|valid)\d|training_args|\.hydra"
+
+
+def archives():
+    """For each archive of this environment's trainers: its row and its path."""
+    return [(row, path) for row in HERE for path in sorted(FOLDER.glob(f"*/{name_of(row)}.zip"))]
+
+
+def name_of(row):
+    return re.sub(r"\W+", "_", row.id)
+
+
+def record(row, path):
+    with tempfile.TemporaryDirectory() as scratch:
+        trial = Trial(row, Path(scratch), runs.preload_for(HERE))
+        trial.run("run", kill_after=trial.stop)
+        kept = {
+            name: file.read_bytes()
+            for file in sorted(Path(scratch, "run").rglob("*"))
+            if file.is_file()
+            and not re.search(NOT_KEPT, name := str(file.relative_to(f"{scratch}/run")))
+        }
+        steps = trial.run("run", resumes=True).require_success().steps
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with zipfile.ZipFile(path, "w", zipfile.ZIP_LZMA) as archive:
+        for name, content in {**kept, STEPS: json.dumps(steps)}.items():
+            archive.writestr(name, content)
+
+
+def check(row, path, folder):
+    with zipfile.ZipFile(path) as archive:
+        archive.extractall(folder / "run")
+    rest = Trial(row, folder, runs.preload_for(HERE)).run("run", resumes=True).require_success()
+    assert rest.steps == json.loads((folder / "run" / STEPS).read_text())
+
+
+if __name__ == "__main__":
+    for row in HERE:
+        is_basic = row.name.endswith("2 ranks") or row.name == "a memory limit"
+        path = FOLDER / sys.argv[1] / f"{name_of(row)}.zip"
+        if is_basic and row.restarts and not path.exists():
+            try:
+                record(row, path)
+            except (AssertionError, IndexError):
+                print(f"{row.id}: the release cannot run it")

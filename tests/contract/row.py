@@ -1,0 +1,94 @@
+"""What is tried, and one run of it."""
+
+import dataclasses
+from pathlib import Path
+
+
+@dataclasses.dataclass(frozen=True)
+class Row:
+    """A trainer under some settings.
+
+    Attributes:
+        settings: the trainer's own, by its own names. The stock trainer gets them too.
+        ours: options of evenbatch, over the adapter's.
+        twist: the name of a function of the adapter, for what no setting can say.
+        source: "plan"; "stream", which every rank reads; or "parts", a stream for each rank.
+        mode: "cap", or "count" for a fixed count under a cap.
+        restarts: the run is also killed, and goes on under the same and under other options.
+        epochs: how many whole epochs are trained, or None if the settings cut epochs short.
+        refused: the run must stop before its first step, with a message that matches this.
+        warns: a warning that matches this must be given, and no other.
+        without: promises that have no meaning under these settings.
+        covers: settings of the trainer that the twist or the adapter sets.
+    """
+
+    trainer: str
+    name: str
+    settings: dict = dataclasses.field(default_factory=dict)
+    ours: dict = dataclasses.field(default_factory=dict)
+    twist: str | None = None
+    model: str = "llama"
+    ranks: int = 2
+    source: str = "plan"
+    mode: str = "cap"
+    restarts: bool = False
+    epochs: int | None = 2
+    refused: str | None = None
+    warns: str | None = None
+    without: tuple = ()
+    covers: tuple = ()
+
+    @property
+    def id(self):
+        return f"{self.trainer}: {self.name}"
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    """One run of a row's command.
+
+    Attributes:
+        folder: for its checkpoints and outputs.
+        share: of the usual cap.
+        resumes: it goes on from the latest checkpoint in `folder`.
+        kill_after: its processes are killed after so many steps.
+        replay: for the stock trainer: the ids in each step of each epoch.
+        sabotage: the name of a function of `sabotage.py`, which breaks the product.
+    """
+
+    row: Row
+    folder: Path
+    ranks: int
+    share: float = 1
+    resumes: bool = False
+    kill_after: int | None = None
+    replay: list | None = None
+    sabotage: str | None = None
+
+    @property
+    def is_stock(self):
+        return self.replay is not None
+
+    @property
+    def steps(self):
+        """Those of `replay`, through all epochs."""
+        return [step for epoch in self.replay for step in epoch]
+
+
+COUNT = 8
+"""The samples in a step of the mode "count"."""
+
+
+def basic_rows(trainer, sources=("plan",), **others):
+    """One and two ranks, in each mode and from each source, all killed and restarted."""
+    return [
+        Row(
+            trainer,
+            f"{source}, {mode}, {ranks} rank{'s' * (ranks > 1)}",
+            **{"source": source, "mode": mode, "ranks": ranks, "restarts": True, **others},
+        )
+        for source in sources
+        for mode in ("cap", "count")
+        for ranks in (1, 2)
+        if (source, ranks) != ("parts", 1) and (source == "plan" or mode == "cap")
+    ]

@@ -1,0 +1,177 @@
+"""Run a job in real processes on loopback, and read what their recorders wrote.
+
+The processes are forked from a server that has done the slow imports. So each run costs a fraction
+of a second to start, has a clean state, and can be killed.
+"""
+
+import dataclasses
+import importlib
+import itertools
+import json
+import multiprocessing.connection
+import os
+import socket
+import sys
+import tempfile
+import time
+import traceback
+from pathlib import Path
+
+import launch
+
+TIMEOUT = 200  # seconds for one run
+GRACE = 3  # seconds that the other ranks get to end, once one has failed
+ENVIRONMENT = {
+    "OMP_NUM_THREADS": "1",
+    "EVENBATCH_COMPILE": "never",
+    "HF_HUB_OFFLINE": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "HF_DATASETS_DISABLE_PROGRESS_BARS": "1",
+    "TOKENIZERS_PARALLELISM": "false",
+    "WANDB_MODE": "disabled",
+    "MPLBACKEND": "agg",
+    "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+}
+ADAPTERS = {"seq2seq": "trainer", "sft": "trl", "dpo": "trl", "reward": "trl"}
+_runs = itertools.count()
+
+
+def adapter_of(row):
+    return importlib.import_module(f"contract.adapters.{ADAPTERS.get(row.trainer, row.trainer)}")
+
+
+def preload_for(rows):
+    return sorted({name for row in rows for name in adapter_of(row).PRELOAD})
+
+
+@dataclasses.dataclass
+class Record:
+    """What the ranks of one run noted. `events` has a list for each rank."""
+
+    events: list
+    weights: list  # of each rank that took a step: before the first, and after the last
+    output: str
+
+    def of_kind(self, kind):
+        return [event for own in self.events for event in own if event["event"] == kind]
+
+    @property
+    def steps(self):
+        """For each optimiser step, the ids whose gradient was in it, over all ranks."""
+        by_rank = [_steps_of(own) for own in self.events if _leads_replica(own)]
+        return [sorted(itertools.chain(*step)) for step in zip(*by_rank, strict=True)]
+
+    @property
+    def errors(self):
+        return self.of_kind("error")
+
+    @property
+    def figures(self):
+        """Of each rank."""
+        return [event["figures"] for event in self.of_kind("end")]
+
+    def require_success(self):
+        ended = len(self.of_kind("end")) == len(self.events)
+        if not ended:
+            raise AssertionError(
+                self.output[-3000:] + "\n".join(error["trace"] for error in self.errors[:1])
+            )
+        return self
+
+
+def _leads_replica(events):
+    return not any(event["event"] == "follows" for event in events)
+
+
+def _steps_of(events):
+    forwards, pending, steps = {}, {}, []
+    for event in events:
+        if event["event"] == "forward":
+            forwards[event["number"]] = event["ids"]
+        elif event["event"] == "loss":
+            pending[event["number"]] = forwards[event["number"]]
+        elif event["event"] == "step":
+            steps.append([*itertools.chain(*pending.values())])
+        if event["event"] in ("step", "cleared"):
+            pending = {}
+    return steps
+
+
+def run(job, preload):
+    """Run `job` to its end, or to its failure."""
+    import torch
+
+    job.folder.mkdir(exist_ok=True, parents=True)
+    notes = Path(tempfile.mkdtemp(prefix=f"notes-{next(_runs)}-", dir=job.folder.parent))
+    server = _server(preload)
+    with socket.socket() as spare:
+        spare.bind(("127.0.0.1", 0))
+        port = spare.getsockname()[1]
+    ranks = [server.Process(target=_rank, args=(job, n, port, notes)) for n in range(job.ranks)]
+    for process in ranks:
+        process.start()
+    _wait(ranks)
+    files = [notes / f"{rank}.jsonl" for rank in range(job.ranks)]
+    return Record(
+        [[*map(json.loads, file.read_text().splitlines())] for file in files],
+        [torch.load(path) for path in sorted(notes.glob("*.pt"))],
+        "\n".join(path.read_text() for path in sorted(notes.glob("*.log"))),
+    )
+
+
+def _server(preload):
+    """The first call decides what is imported beforehand."""
+    os.environ.update(ENVIRONMENT)
+    paths = [os.environ.get("EVENBATCH_RELEASE"), launch.ROOT / "tests"]
+    os.environ["PYTHONPATH"] = os.pathsep.join(map(str, filter(None, paths)))
+    server = multiprocessing.get_context("forkserver")
+    server.set_forkserver_preload(["contract.recorder", "torch._dynamo", *preload])
+    return server
+
+
+def _wait(processes):
+    deadline = time.monotonic() + TIMEOUT
+    while alive := [process.sentinel for process in processes if process.is_alive()]:
+        if any(process.exitcode for process in processes):
+            deadline = min(deadline, time.monotonic() + GRACE)
+        if not multiprocessing.connection.wait(alive, max(deadline - time.monotonic(), 0)):
+            for process in processes:
+                process.kill()
+                process.join()
+
+
+def _rank(job, rank, port, notes):
+    from contract.recorder import Recorder
+
+    with (notes / f"{rank}.log").open("w") as log:
+        for stream in (1, 2):
+            os.dup2(log.fileno(), stream)
+    os.chdir(job.folder)
+    multiprocessing.set_start_method("fork", force=True)  # as in a process that a user starts
+    os.environ["EVENBATCH_CACHE"] = str(job.folder / "cache")
+    if release := os.environ.get("EVENBATCH_RELEASE"):
+        sys.path.insert(0, release)
+    if job.ranks > 1:
+        place = {"RANK": rank, "LOCAL_RANK": rank, "GROUP_RANK": 0, "TORCHELASTIC_RUN_ID": "a"}
+        place |= {"WORLD_SIZE": job.ranks, "LOCAL_WORLD_SIZE": job.ranks}
+        place |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
+        os.environ.update({name: str(value) for name, value in place.items()})
+    if "memory limit" in job.row.name:  # two runs plan alike only if they measure the same times
+        time.perf_counter = itertools.count(0.0).__next__
+    adapter = adapter_of(job.row)
+    recorder = Recorder(adapter, notes / f"{rank}.jsonl", job.kill_after)
+    recorder.install()
+    try:
+        if job.sabotage:
+            getattr(importlib.import_module("contract.sabotage"), job.sabotage)()
+        figures = adapter.run(job)
+        assert not job.is_stock or "evenbatch" not in sys.modules, "the oracle imported evenbatch"
+        recorder.note("end", figures=figures)
+    except (Exception, SystemExit) as error:
+        causes = [error]
+        # Hydra wraps an error, and commands print it and exit.
+        while cause := causes[-1].__cause__ or causes[-1].__context__:
+            causes.append(cause)
+        kinds, text = [type(cause).__name__ for cause in causes], "\n".join(map(str, causes))
+        recorder.note("error", kinds=kinds, text=text, trace=traceback.format_exc() + text)
+        raise SystemExit(1) from None

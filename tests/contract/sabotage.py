@@ -1,0 +1,66 @@
+"""Ways to break the product on purpose, one for each promise. Each is called in every rank."""
+
+import warnings
+
+
+def _alter_pairs(change):
+    """`change` gets each batch and its info, and yields the pairs that the loop gets instead."""
+    from evenbatch import WeightedLoader
+
+    stock = WeightedLoader.__iter__
+    WeightedLoader.__iter__ = lambda self: (new for pair in stock(self) for new in change(*pair))
+
+
+def cap():
+    """The sampler takes a cap that is a quarter too high."""
+    from evenbatch import DistributedBatchSampler
+
+    stock = DistributedBatchSampler.__init__
+
+    def generous(self, *arguments, max_total, **options):
+        stock(self, *arguments, max_total={n: c * 5 // 4 for n, c in max_total.items()}, **options)
+
+    DistributedBatchSampler.__init__ = generous
+
+
+def once():
+    """One batch is served again."""
+
+    def twice(batch, info):
+        yield batch, info
+        if info.step == 1:
+            yield batch, info
+
+    _alter_pairs(twice)
+
+
+def gradient():
+    """A loss that is a mean over labels is weighted by samples."""
+
+    def by_samples(batch, info):
+        info.weights["labels"] = info.weight
+        yield batch, info
+
+    _alter_pairs(by_samples)
+
+
+def figures():
+    """Outputs come back in another order."""
+    from evenbatch import Predictions
+
+    stock = Predictions.gather
+    Predictions.gather = lambda self: stock(self)[::-1]
+
+
+def restart():
+    """The stored position is ignored."""
+    from evenbatch import WeightedLoader
+
+    WeightedLoader.load_state_dict = lambda self, state: None
+
+
+def quiet():
+    """A check gives a false alarm."""
+    from evenbatch import sampler
+
+    exec("warnings.warn('The sizes may be stale.')", vars(sampler) | {"warnings": warnings})

@@ -1,0 +1,40 @@
+"""A new version of a trainer shows here what is new in it."""
+
+import pytest
+
+from contract import audit, runs
+from contract.places import places_in
+from contract.rows import HERE, TRAINERS
+
+
+def rows_beside(trainer):
+    """Those of all trainers that share this one's adapter."""
+    adapter = runs.ADAPTERS.get(trainer, trainer)
+    return [row for row in HERE if runs.ADAPTERS.get(row.trainer, row.trainer) == adapter]
+
+
+def names_in(settings):
+    for name, value in settings.items():
+        yield name
+        for part in value if isinstance(value, list) else [value]:
+            if isinstance(part, dict):
+                yield from names_in(part)
+            elif name == "_target_":
+                yield part.rpartition(".")[2]
+
+
+@pytest.mark.parametrize("trainer", [name for name in TRAINERS if name in audit.UNRELATED])
+def test_every_setting_is_tested_refused_or_unrelated(trainer):
+    rows = rows_beside(trainer)
+    offered = set(runs.adapter_of(rows[0]).settings())
+    in_rows = {name for row in rows for name in (*names_in(row.settings), *row.covers)}
+    listed = {*audit.UNRELATED[trainer].split(), *audit.ON_DEVICES.get(trainer, "").split()}
+    assert sorted(offered - in_rows - listed) == [], "read what these do, and give each its place"
+    assert sorted(listed - offered) == [], "these are no settings any more"
+
+
+@pytest.mark.parametrize("trainer", [name for name in TRAINERS if name in audit.PLACES])
+def test_a_row_goes_through_every_place_that_loads_or_calls_the_model(trainer):
+    files, known = audit.PLACES[trainer]
+    assert places_in(*files) == set(known)
+    assert set(known.values()) <= {None, *(row.name for row in rows_beside(trainer))}
