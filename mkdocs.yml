@@ -63,3 +63,4 @@ nav:
   - Internals:
       - algorithm.md
       - contributing.md
+      - adding-a-trainer.md

@@ -9,7 +9,7 @@ import peers
 import torch
 from common import padding, parser_for, print_table, sizes_named
 
-from evenbatch.compat import graphnet
+from evenbatch.integrations import graphnet
 
 CHUNKS, EVENTS_IN_CHUNK, BATCH = 50, 5000, 128
 

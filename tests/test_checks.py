@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader, Subset
 from torch_geometric.data import Data
 
 from evenbatch import DistributedBatchSampler, Plan, PlanError, Predictions, WeightedLoader
-from evenbatch.support import _hooks
+from evenbatch.integrations import _patching
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -244,9 +244,9 @@ def test_an_old_framework_is_named(monkeypatch):
 
 def test_an_untested_trainer_gets_a_warning_and_a_missing_hook_an_error(monkeypatch):
     """pytest stands in for a trainer."""
-    monkeypatch.setitem(_hooks.TESTED, "pytest", "0.1")
+    monkeypatch.setitem(_patching.TESTED, "pytest", "0.1")
     with pytest.warns(UserWarning, match="tested with pytest 0.1"):
-        _hooks.check_trainer("pytest", {"pytest:approx": ("rel",)})
-    for hooks in ({"pytest:approx": ("missing",)}, {"pytest:Config.missing": ()}):
+        _patching.check_trainer("pytest", [_patching.Hook("pytest:approx", ["rel"])])
+    for hook in (("pytest:approx", ["missing"]), ("pytest:Config.missing",)):
         with pytest.raises(PlanError, match=r"has no pytest.*Install pytest==0.1"):
-            _hooks.check_trainer("pytest", hooks)
+            _patching.check_trainer("pytest", [_patching.Hook(*hook)])

@@ -12,7 +12,6 @@ from .calibration import Calibration, as_calibration
 from .planning import (
     EpochPlan,
     Plan,
-    described_problem,
     known_algorithm,
     plan_of,
     position_data,
@@ -27,8 +26,8 @@ from .serving import (
     Provenance,
     Ranks,
     check_agreement,
+    find_host,
     plan_arguments,
-    sharding_caller,
 )
 from .support import PlanError, check_version
 
@@ -42,6 +41,7 @@ else:  # as for JAX: a sampler is then a plain iterable
 
 __all__ = ["DistributedBatchSampler"]
 
+# Those of pickles of evenbatch 0.1, which `position_data` reads.
 _OLD_ATTRIBUTES = (
     "_ranks",
     "_announced",
@@ -148,12 +148,12 @@ class DistributedBatchSampler(Sampler[list[int]]):
 
     def __len__(self) -> int:
         """This rank's batches in the whole of the current epoch, also after a resume."""
-        self._refuse_second_sharding()
+        find_host().check_sharing(self.num_replicas)
         return self._cursor.length()
 
     def __iter__(self) -> Iterator[list[int]]:
         # Loaders make iterators that they never advance, so a start is spent only by a batch.
-        self._refuse_second_sharding()
+        find_host().check_sharing(self.num_replicas)
         self._cursor.position.renewed = True
         return self._cursor.serve()
 
@@ -216,10 +216,7 @@ class DistributedBatchSampler(Sampler[list[int]]):
         This is the only method that communicates: call it on all processes of `process_group`,
         by default all of the job's.
         """
-        cursor = self._cursor.settled()
-        facts = {**described_problem(cursor.plan.problem), **cursor.plan.options.as_data()}
-        facts |= {"epoch": self.epoch, "position": cursor.position.start}
-        check_agreement(facts, self.rank, process_group)
+        check_agreement(self._cursor.facts(), self.rank, process_group)
 
     def __getstate__(self) -> dict[str, Any]:
         """The plan's inputs, the stored state, and whatever a subclass has added."""
@@ -232,16 +229,7 @@ class DistributedBatchSampler(Sampler[list[int]]):
         vars(self).update({name: state[name] for name in state if name not in _OLD_ATTRIBUTES})
         self._cursor = Cursor.from_data(plan, data)
 
-    def _refuse_second_sharding(self) -> None:
-        if (shards := sharding_caller()) and self.num_replicas > 1:
-            raise PlanError(
-                "Accelerate is sharing out batches that are already this rank's, which would lose "
-                f"{1 - 1 / shards:.0%} of the data. Instead of accelerator.prepare("
-                "loader), use evenbatch.integrations.accelerate.prepare(accelerator, loader); with "
-                "transformers, use evenbatch.integrations.transformers.EvenBatchTrainer."
-            )
-
 
 def cursor_of(sampler: DistributedBatchSampler) -> Cursor:
-    """For the rest of this package. It is not public."""
+    """Return a sampler's cursor. This is for the rest of the package, and is not public."""
     return sampler._cursor  # noqa: SLF001

@@ -5,6 +5,7 @@ of a second to start, has a clean state, and can be killed.
 """
 
 import dataclasses
+import faulthandler
 import importlib
 import itertools
 import json
@@ -141,11 +142,14 @@ def _wait(processes):
 
 
 def _rank(job, rank, port, notes):
+    import torch
+
     from contract.recorder import Recorder
 
     with (notes / f"{rank}.log").open("w") as log:
         for stream in (1, 2):
             os.dup2(log.fileno(), stream)
+    faulthandler.dump_traceback_later(TIMEOUT - GRACE, file=2)  # to show where a run hangs
     os.chdir(job.folder)
     multiprocessing.set_start_method("fork", force=True)  # as in a process that a user starts
     os.environ["EVENBATCH_CACHE"] = str(job.folder / "cache")
@@ -156,6 +160,8 @@ def _rank(job, rank, port, notes):
         place |= {"WORLD_SIZE": job.ranks, "LOCAL_WORLD_SIZE": job.ranks}
         place |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
         os.environ.update({name: str(value) for name, value in place.items()})
+    # gloo's destructor can deadlock: it holds the GIL, and joins a thread that is waiting for it.
+    torch.distributed.destroy_process_group = lambda *_: None
     if "memory limit" in job.row.name:  # two runs plan alike only if they measure the same times
         time.perf_counter = itertools.count(0.0).__next__
     adapter = adapter_of(job.row)

@@ -36,11 +36,13 @@ def test_one_rank(head, tmp_path):
     assert_like_stock(evaluations.predicted(head, tmp_path, True), head, tmp_path)
 
 
-def test_the_trainers_own_batches_on_request_or_where_sizes_are_unknown(tmp_path):
+def test_the_trainers_own_batches_on_request_and_single_samples_where_sizes_are_unknown(tmp_path):
     whole = len(LENGTHS) * max(LENGTHS)
     given = {"batching": {"sizes": [5] * 9, "max_total": CAP, "padded": True}}
     assert evaluations.predicted("causal", tmp_path, True, eval_batching=False)[1] == whole
-    assert evaluations.predicted("causal", tmp_path, True, **given)[1] == whole
+    single = evaluations.predicted("causal", tmp_path, True, **given)
+    assert single[1] == 0
+    assert_like_stock(single, "causal", tmp_path)
     with pytest.raises(PlanError, match="Give eval_batching a measure"):
         evaluations.predicted("causal", tmp_path, True, **given, eval_batching={"max_total": 9})
     own = {"column": "input_ids", "max_total": 60}

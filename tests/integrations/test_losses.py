@@ -111,3 +111,25 @@ def test_the_length_column_of_the_arguments_is_used(tmp_path):
         assert trainer.batch_sampler.plan.stats().samples == 60
         total = sum(len(b) * max(LENGTHS[i] for i in b) for b in trainer.batch_sampler)
         assert 0.5 < factor * total / (200 * len(trainer.batch_sampler)) <= 1
+
+
+def test_a_training_step_that_passes_ours_by_is_warned_of(tmp_path):
+    class Own(EvenBatchTrainer):
+        def training_step(self, model, inputs, num_items_in_batch=None):
+            (loss := model(**inputs).loss).backward()
+            return loss.detach()
+
+    arguments = heads.arguments(tmp_path, max_steps=2)
+    batching = {"sizes": LENGTHS, "max_total": 200, "padded": True}
+    with pytest.warns(UserWarning, match="weights are not applied"):
+        Own(heads.llama(), arguments, heads.collate, SAMPLES, batching=batching).train()
+
+
+def test_running_out_of_memory_ends_at_the_largest_sample(tmp_path, caplog):
+    def collate(samples):
+        raise torch.OutOfMemoryError("CUDA out of memory.")
+
+    batching = {"sizes": LENGTHS, "max_total": 60, "padded": True}
+    with pytest.raises(PlanError, match="no smaller"):
+        train(tmp_path, SAMPLES, batching, collate, auto_find_batch_size=True)
+    assert [record.message.rpartition("=")[2] for record in caplog.records] == ["48", "42"]

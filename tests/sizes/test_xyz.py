@@ -32,6 +32,8 @@ def test_sizes_are_those_that_ase_wrote(tmp_path, monkeypatch, block):
     [
         (CLEAN.replace("\n", "\r\n"), "a.xyz"),
         (CLEAN.replace("\n", "\r"), "a.xyz"),
+        (CLEAN.replace("\n", "\r\r\n"), "a.xyz"),
+        (CLEAN, "unpacked.xyz.gz"),
         (CLEAN.encode("utf-8-sig"), "a.xyz"),
         (CLEAN.encode("utf-16"), "a.xyz"),
         (CLEAN.replace("water", "Å").encode("latin-1"), "a.xyz"),

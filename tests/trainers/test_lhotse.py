@@ -10,7 +10,7 @@ from lhotse import CutSet, Recording, SupervisionSegment
 from lhotse.dataset import AudioSamples, K2SpeechRecognitionDataset
 from torch.utils.data import DataLoader
 
-from evenbatch import Predictions, WeightedLoader
+from evenbatch import PlanError, Predictions, WeightedLoader
 from evenbatch.integrations.lhotse import CutSampler
 
 RATE, COUNT = 8000, 30
@@ -67,3 +67,25 @@ def test_a_restart(cuts):
 
 def test_a_lazy_cut_set_as_a_stream_on_two_ranks(tmp_path):
     real_streams.check_kill_and_restart("lhotse", "plain", tmp_path)
+
+
+def test_max_cuts_limits_the_count(cuts):
+    assert {len(batch) for batch in CutSampler(cuts, max_cuts=5)} == {5}
+    assert max(len(batch) for batch in CutSampler(cuts, max_duration=60, max_cuts=4)) == 4
+    with pytest.raises(PlanError, match="nearest is 'shuffle'"):
+        CutSampler(cuts, max_duration=60, shufle=True)
+
+
+def test_endless_cuts_are_refused_and_others_are_not(cuts):
+    endless = cuts.repeat()
+    mixed = CutSet.mux(cuts, endless)
+    for refused in (
+        endless,
+        endless.filter(bool).shuffle(),
+        mixed,
+        CutSet.infinite_mux(cuts, cuts),
+    ):
+        with pytest.raises(PlanError, match="Stream"):
+            CutSampler(refused, max_duration=5)
+    assert len(CutSampler(cuts.repeat(2), max_duration=5).cuts) == 2 * COUNT
+    assert CutSampler(CutSet.mux(cuts, endless, stop_early=True), max_duration=5).cuts

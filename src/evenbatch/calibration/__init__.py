@@ -1,7 +1,8 @@
 """Measure a training step, and turn that into a cap and a cost."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+from ..support import imported_late
 from ._result import (
     MEMORY,
     Calibration,
@@ -9,26 +10,25 @@ from ._result import (
     calibrated_arguments,
     calibration_data,
     calibration_from,
+    with_limit,
 )
 
 if TYPE_CHECKING:
     from ._calibrate import calibrate
+    from ._in_trainer import calibrate_model
 
 __all__ = [
     "MEMORY",
     "Calibration",
     "as_calibration",
     "calibrate",
+    "calibrate_model",
     "calibrated_arguments",
     "calibration_data",
     "calibration_from",
+    "with_limit",
 ]
 
 
-def __getattr__(name: str) -> Any:
-    """Only `calibrate` needs torch, so it is imported at its first use."""
-    if name != "calibrate":
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from ._calibrate import calibrate
-
-    return calibrate
+# Only these need torch.
+__getattr__ = imported_late(__name__, calibrate="_calibrate", calibrate_model="_in_trainer")

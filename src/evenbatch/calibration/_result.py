@@ -157,6 +157,18 @@ def as_calibration(given: Any) -> Calibration | None:
     raise PlanError("calibration must be what calibrate() returns, or the path of a saved one.")
 
 
+def with_limit(found: Calibration, memory_limit: int) -> Calibration:
+    """Return the same fit under another limit.
+
+    A run that goes on uses this in place of measuring again. A second fit would differ a little,
+    and so would the samples' predicted bytes, for which a stored position is made.
+    """
+    cap = found.cap + int((memory_limit - found.memory_limit) * (1 - found.headroom))
+    if cap < 1:
+        raise PlanError(f"A memory limit of {memory_limit:,} bytes holds no batch. Raise it.")
+    return dataclasses.replace(found, memory_limit=memory_limit, cap=cap)
+
+
 def calibration_data(found: Calibration) -> dict[str, Any]:
     return {"kind": "calibration", "version": VERSION, **dataclasses.asdict(found)}
 

@@ -1,11 +1,5 @@
-"""Samplers with the names and signatures of fairchem's, metatrain's and GraphNeT's."""
+"""The import paths that the drop-ins were released under. Their code is in `integrations`."""
 
-import importlib
-from typing import Any
+from ..support import imported_late
 
-
-def __getattr__(name: str) -> Any:
-    """Import a module at its first use, since each needs its own framework."""
-    if name not in ("fairchem", "graphnet", "metatrain"):
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return importlib.import_module(f".{name}", __name__)
+__getattr__ = imported_late(__name__, modules="fairchem graphnet metatrain")

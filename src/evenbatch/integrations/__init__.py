@@ -1,11 +1,12 @@
-"""Helpers for training frameworks, one module each."""
+"""One module or folder for each framework or trainer, whose internals appear nowhere else.
 
-import importlib
-from typing import Any
+The private modules are what several of them share.
+"""
 
+from ..support import imported_late
 
-def __getattr__(name: str) -> Any:
-    """Import a module at its first use, since each needs its own framework."""
-    if name not in ("accelerate", "lhotse", "lightning", "mace", "nequip", "transformers", "trl"):
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return importlib.import_module(f".{name}", __name__)
+# Each needs its own framework, so it is imported at its first use.
+__getattr__ = imported_late(
+    __name__,
+    modules="accelerate fairchem graphnet lhotse lightning mace metatrain nequip transformers trl",
+)

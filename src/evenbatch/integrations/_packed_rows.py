@@ -1,17 +1,19 @@
 """Samples end to end in rows, and the proof that a model keeps them apart."""
 
 import bisect
+import contextlib
 import dataclasses
 import itertools
-from collections.abc import Mapping, Sequence
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from ..padding import IGNORED
 from ..planning import whole
+from ..sizes import random_state_kept
 from ..support import PlanError
-from ._reduction import trying
 
 _USE_PADDING = "Plan with padded=True, and use a collator that pads."
 _TRIAL_LENGTHS = (5, 7, 4)
@@ -137,10 +139,19 @@ def check_packing(model: Any, collator: Any) -> None:
     first, middle, last, other_first, _, other_last = (
         list(itertools.islice(ids, length)) for length in 2 * _TRIAL_LENGTHS
     )
-    batches = [
-        collator([{"input_ids": sample, "labels": sample} for sample in row])
-        for row in ((first, middle, last), (other_first, middle, other_last))
-    ]
+    try:
+        batches = [
+            collator([{"input_ids": sample, "labels": sample} for sample in row])
+            for row in ((first, middle, last), (other_first, middle, other_last))
+        ]
+    except (KeyError, TypeError, AttributeError) as error:
+        warnings.warn(
+            f"The collator cannot pack plain lists of input_ids and labels ({error!r:.200}), so "
+            f"it is not checked that {name} keeps packed samples apart. In EvenBatchTrainer, "
+            "spot_check=False says that you have.",
+            stacklevel=2,
+        )
+        return
     with trying(model):
         try:
             own = slice(len(first), len(first) + len(middle))
@@ -164,6 +175,19 @@ def check_packing(model: Any, collator: Any) -> None:
         )
 
 
+@contextlib.contextmanager
+def trying(model: Any) -> Iterator[None]:
+    """Run the model without dropout or gradients, and leave no trace in it."""
+    modes = [(module, module.training) for module in model.modules()]
+    model.eval()
+    try:
+        with torch.no_grad(), random_state_kept():
+            yield
+    finally:
+        for module, training in modes:
+            module.training = training
+
+
 def _outputs(model: Any, batch: Mapping[str, Any], device: torch.device) -> torch.Tensor:
     """The model's first output for the first row: its logits, since it is given no labels."""
     moved = {
@@ -177,7 +201,7 @@ def _outputs(model: Any, batch: Mapping[str, Any], device: torch.device) -> torc
 
 
 def unpadded(collator: PackedCollator) -> PackedCollator:
-    """For trials, which need not pay for a whole shape."""
+    """Return the collator without its fixed shape, which trials and evaluation do not need."""
     return dataclasses.replace(collator, pad_to=None, rows=None, max_samples=None)
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from ..sampler import DistributedBatchSampler, cursor_of
 from ..sizes import frames
-from ..support import PlanError, need
+from ..support import PlanError, held_by, need
 
 __all__ = ["CutSampler"]
 
@@ -19,16 +19,32 @@ class CutSampler(DistributedBatchSampler):
     Args:
         cuts: a `CutSet`. A lazy one is read into memory, without its audio.
         max_duration: the seconds in a batch, padding included. `max_total` counts frames of 10 ms.
+        max_cuts: the most cuts in a batch. Without a cap, every batch has that many.
         **options: `DistributedBatchSampler`'s. `padded` is True by default.
     """
 
     def __init__(
-        self, cuts: Iterable[Any], *, max_duration: float | None = None, **options: Any
+        self,
+        cuts: Iterable[Any],
+        *,
+        max_duration: float | None = None,
+        max_cuts: int | None = None,
+        **options: Any,
     ) -> None:
         if max_duration is not None:
             if "max_total" in options:
                 raise PlanError("max_duration and max_total are the same cap. Give one of them.")
             options["max_total"] = int(frames(max_duration))
+        if max_cuts is not None:
+            name = "max_samples" if options.get("max_total") else "batch_size"
+            if name in options:
+                raise PlanError(f"max_cuts and {name} are the same limit. Give one of them.")
+            options[name] = max_cuts
+        if _is_endless(cuts):
+            raise PlanError(
+                "These cuts repeat without end, and a CutSampler reads them all first. Pass them "
+                "without repeat() and call set_epoch, or batch them with evenbatch.Stream."
+            )
         self.cuts = list(cuts)
         sizes = frames([cut.duration for cut in self.cuts])
         super().__init__(sizes, **{"padded": True, **options})
@@ -44,3 +60,17 @@ class CutSampler(DistributedBatchSampler):
 
     def _longest_first(self, batch: list[int]) -> list[int]:
         return sorted(batch, key=lambda index: -self.cuts[index].duration)
+
+
+def _is_endless(cuts: Any) -> bool:
+    """Return whether a lazy `CutSet` has `repeat()` or `infinite_mux` among its operations."""
+    name = type(cuts).__name__
+    if name == "LazyInfiniteApproximateMultiplexer":
+        return True
+    if name == "LazyRepeater" and cuts.times is None:
+        return True
+    # A lazy operation holds its source as an attribute, or its sources in a list.
+    sources = [part for part in held_by(cuts, depth=2) if part is not cuts]
+    endless = [_is_endless(part) for part in sources if type(part).__module__ == "lhotse.lazy"]
+    # With `stop_early`, a multiplexer ends as soon as one of its sources does.
+    return bool(endless) and (all if getattr(cuts, "stop_early", False) else any)(endless)

@@ -2,8 +2,8 @@
 
     python -m evenbatch.integrations.mace --max-atoms N [--max-edges N] <MACE's own arguments>
 
-MACE has no option for a sampler. This replaces its loop over an epoch and the loaders of its
-evaluation, and leaves the rest to `mace_run_train`.
+MACE has no option for a sampler. This replaces its loop over an epoch and the loaders of all that
+runs the model, and leaves the rest to `mace_run_train`.
 """
 
 import argparse
@@ -11,195 +11,196 @@ import contextlib
 import importlib
 import inspect
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader
 
-from .. import _atomistic
 from ..calibration import Calibration
 from ..loader import BatchInfo, WeightedLoader
 from ..sampler import DistributedBatchSampler, cursor_of
+from ..serving import loader_like
 from ..sizes import NoSizes, graph_sizes, sizes_of
-from ..support import PlanError, check_trainer, own_rank, world_size
+from ..support import PlanError, own_rank, world_size
+from . import _limits
+from ._patching import Hook, install, nothing, replaced, wrapped
+from ._potentials import BareLoader, as_one_update, weight_of, with_gradient_scaled
 
 __all__ = ["main"]
 
 _BY_ATOM = ("forces", "magforces")  # every other output in a loss has an entry for each structure
-_LOADER_OPTIONS = ("collate_fn", "num_workers", "pin_memory", "multiprocessing_context")
 _TRAINING = "mace.tools.train"
-_HOOKS = {
-    f"{_TRAINING}:train": ("model", "train_loader", "output_args", "device"),
-    f"{_TRAINING}:train_one_epoch": (
-        "model",
-        "loss_fn",
-        "data_loader",
-        "epoch",
-        "logger",
-        "distributed_model",
-    ),
-    f"{_TRAINING}:take_step": ("model", "loss_fn", "batch", "optimizer", "ema", "max_grad_norm"),
-    f"{_TRAINING}:evaluate": ("loss_fn", "data_loader"),
-}
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    """Run `mace_run_train` with the arguments that are not evenbatch's."""
+    """Run `mace_run_train` with evenbatch's flags among its own."""
     parser = argparse.ArgumentParser(
         "python -m evenbatch.integrations.mace",
         description="Train with MACE on full, even batches. Other arguments are mace_run_train's.",
         allow_abbrev=False,
     )
-    _atomistic.add_limit_flags(parser)
-    parser.add_argument(
-        *_atomistic.spellings("keep_batch_size"),
-        action="store_true",
-        help="a step has --batch_size structures a rank",
-    )
-    ours, theirs = parser.parse_known_args(argv)
-    if not (limits := _atomistic.limits_from(parser, ours)):
-        parser.error("give --max-atoms, --max-edges or --memory-limit")
-    _Batching(limits, ours.keep_batch_size).install()
-    sys.argv[1:] = theirs  # MACE reads them from there more than once
-    importlib.import_module("mace.cli.run_train").main()
+    _limits.add_flags(parser)
+    arguments = list(sys.argv[1:] if argv is None else argv)
+    parser.parse_known_args(arguments)  # for --help, and to name a bad value before MACE loads
+    batching = _Batching()
+    install("mace-torch", batching.hooks())
+    tools = importlib.import_module("mace.tools")
+    # MACE's own parser reads our flags too, so that they may stand in its YAML file.
+    with wrapped(tools, "build_default_arg_parser", _with_our_flags):
+        flags = tools.build_default_arg_parser().parse_args(arguments)
+        batching.limits = _limits.limits_from(parser, flags)
+        batching.keeps_batch_size = flags.keep_batch_size
+        if not batching.limits:
+            parser.error("give --max-atoms, --max-edges or --memory-limit")
+        sys.argv[1:] = arguments  # MACE reads them from there more than once
+        importlib.import_module("mace.cli.run_train").main()
+
+
+def _with_our_flags(build_parser: Any) -> Any:
+    parser = build_parser()
+    _limits.add_flags(parser)
+    return parser
 
 
 class _Batching:
-    """Stands in for MACE's `train`, `train_one_epoch` and `evaluate`."""
+    """Stands in for those functions of MACE that take batches. Each gets the stock one first."""
 
-    def __init__(self, limits: _atomistic.Limits, keeps_batch_size: bool) -> None:
-        check_trainer("mace-torch", _HOOKS)
-        self._limits, self._keeps_batch_size = limits, keeps_batch_size
-        self._module: Any = importlib.import_module(_TRAINING)
-        self._stock_evaluate = self._module.evaluate
+    def __init__(self) -> None:
+        self.limits, self.keeps_batch_size = _limits.Limits(), False
         self._calibration: Calibration | None = None
-        self._loaders: dict[tuple[Any, bool], WeightedLoader] = {}
+        self._loaders: dict[tuple[Any, bool], BareLoader] = {}
 
-    def install(self) -> None:
-        self._module.train_one_epoch = self.train_one_epoch
-        vars(importlib.import_module("mace.tools"))["train"] = self.train
-        # The tables of errors at the end have imported `evaluate` by name.
-        for module in (self._module, importlib.import_module("mace.tools.tables_utils")):
-            vars(module)["evaluate"] = self.evaluate
+    def hooks(self) -> list[Hook]:
+        of_epoch = ("model", "loss_fn", "data_loader", "epoch", "logger", "distributed_model")
+        return [
+            Hook(f"{_TRAINING}:train", ("train_loader", "checkpoint_handler", "rank"), self.train),
+            Hook(f"{_TRAINING}:train_one_epoch", of_epoch, self.train_one_epoch),
+            Hook(f"{_TRAINING}:take_step", ("model", "loss_fn", "batch", "optimizer", "ema")),
+            Hook(f"{_TRAINING}:evaluate", ("loss_fn", "data_loader"), self.evaluate),
+            Hook("mace.cli.visualise_train:model_inference", ("all_data_loaders",), self.infer),
+            Hook(
+                "mace.tools.multihead_tools:generate_pseudolabels_for_configs",
+                ("configs", "batch_size"),
+                self.label,
+            ),
+        ]
 
-    def train(self, **given: Any) -> None:
-        if limit := self._limits.memory_limit:
-            model, stock, wanted = given["model"], given["train_loader"], given["output_args"]
+    def train(self, stock: Any, **arguments: Any) -> None:
+        """Run MACE's loop over the epochs, after measuring the model if there is a memory limit."""
+        if limit := self.limits.memory_limit:
+            model, loader, wanted = (arguments[n] for n in ("model", "train_loader", "output_args"))
             options = {"compute_virials": wanted["virials"], "compute_stress": wanted["stress"]}
 
             def forward(batch: Any) -> list[Any]:
-                inputs = batch.to(given["device"]).to_dict()
+                inputs = batch.to(arguments["device"]).to_dict()
                 outputs = model(inputs, training=True, compute_force=wanted["forces"], **options)
                 return [outputs[name] for name in inputs if outputs.get(name) is not None]
 
-            self._calibration = _atomistic.calibrated(
-                model, forward, stock.dataset, stock.collate_fn, _sizes_of(stock.dataset), limit
+            self._calibration = _limits.calibrated(
+                model, forward, loader.dataset, loader.collate_fn, _sizes_of(loader.dataset), limit
             )
-        self._module.train(**given)
+        with contextlib.ExitStack() as stack:
+            if rank := own_rank(None):
+                # Only rank 0 counts MACE's patience, and so jumps to the second stage's epoch
+                # alone. All ranks have the same figures, so all count here, but only rank 0 writes.
+                arguments |= {"rank": 0, "log_wandb": False}
+                stack.enter_context(replaced(arguments["logger"], log=nothing))
+                stack.enter_context(replaced(arguments["checkpoint_handler"], save=nothing))
+                if plotter := arguments.get("plotter"):
+                    stack.enter_context(
+                        wrapped(plotter, "plot", lambda plot, *a: plot(*a[:2], rank))
+                    )
+            stock(**arguments)
 
-    def train_one_epoch(self, *, data_loader: Any, epoch: int, logger: Any, **given: Any) -> None:
-        if isinstance(given["optimizer"], torch.optim.LBFGS):
+    def train_one_epoch(self, _: Any, *, data_loader: Any, epoch: int, **arguments: Any) -> None:
+        """Run MACE's `take_step` on each planned batch, with its loss weighted."""
+        optimiser, ema = arguments["optimizer"], arguments["ema"]
+        if isinstance(optimiser, torch.optim.LBFGS):
             raise PlanError("--lbfgs takes one step on all data. Run it with mace_run_train.")
-        loader, model = (
-            self._loader(data_loader, True),
-            given["distributed_model"] or given["model"],
-        )
-        loader.set_epoch(epoch)
-        wanted = inspect.signature(self._module.take_step).parameters
-        usual = {name: value for name, value in given.items() if name in wanted} | {"model": model}
-        opens_step, loss, seconds = True, 0.0, 0.0
-        for batch, info in loader:
-            own = {
-                "batch": batch,
-                "loss_fn": _weighted(given["loss_fn"], info),
-                "optimizer": _PartOfStep(given["optimizer"], opens_step, info.ends_step),
-                **({} if info.ends_step else {"ema": None, "max_grad_norm": None}),
-            }
-            waits = not info.ends_step and hasattr(model, "no_sync")
-            with model.no_sync() if waits else contextlib.nullcontext():
-                metrics = self._module.take_step(**usual | own)[1]
-            loss, seconds = loss + float(metrics["loss"]) * info.weight, seconds + metrics["time"]
-            if opens_step := info.ends_step:
-                if own_rank(None) == 0:
-                    logger.log({"loss": loss, "time": seconds, "mode": "opt", "epoch": epoch})
-                loss = seconds = 0.0
+        loader = self._loader(data_loader, trains=True)
+        loader.source.set_epoch(epoch)
+        loader.source.compare_ranks()
+
+        take_step = importlib.import_module(_TRAINING).take_step
+        wanted = inspect.signature(take_step).parameters
+        model = arguments["distributed_model"] or arguments["model"]
+        shared = {name: arguments[name] for name in arguments if name in wanted} | {"model": model}
+        paused = [] if ema is None else [(ema, {"update": nothing})]
+        for step in loader:
+            loss = seconds = 0.0
+            for batch, info in as_one_update(step, model, optimiser, *paused):
+                loss_fn = _weighted(arguments["loss_fn"], info)
+                _, metrics = take_step(**shared | {"batch": batch, "loss_fn": loss_fn})
+                loss += float(metrics["loss"]) * info.weight
+                seconds += metrics["time"]
+            if own_rank(None) == 0:
+                arguments["logger"].log(
+                    {"loss": loss, "time": seconds, "mode": "opt", "epoch": epoch}
+                )
 
     def evaluate(
-        self, model: Any, loss_fn: Any, data_loader: Any, *others: Any, **given: Any
+        self, stock: Any, model: Any, loss_fn: Any, data_loader: Any, *others: Any, **options: Any
     ) -> Any:
-        """MACE's figures, with the loss that the whole set would have as one batch."""
-        loader = self._loader(data_loader, False)
+        """Return MACE's figures, with the loss that the whole set would have as one batch."""
+        loader = self._loader(data_loader, trains=False)
         samples = cursor_of(loader.batch_sampler).plan.samples
-        atoms_each = int(samples.sizes[samples.names.index("atoms")] @ samples.counts) / len(
+        mean_atoms = int(samples.sizes[samples.names.index("atoms")] @ samples.counts) / len(
             samples
         )
 
         def summed(pred: Mapping[str, Any], ref: Any) -> Any:
             """MACE adds this up over the batches, and divides by the structures."""
+            # Given exact forces, the loss has only its terms by structure.
             exact = {name: ref[name] for name in _BY_ATOM if pred.get(name) is not None}
-            whole, by_structure = (
-                loss_fn(pred=p, ref=ref, ddp=False) for p in (pred, {**pred, **exact})
-            )
-            atoms = len(ref.positions) / atoms_each
-            return by_structure * ref.num_graphs + (whole - by_structure) * atoms
+            by_structure = loss_fn(pred={**pred, **exact}, ref=ref, ddp=False)
+            by_atom = loss_fn(pred=pred, ref=ref, ddp=False) - by_structure
+            return by_structure * ref.num_graphs + by_atom * len(ref.positions) / mean_atoms
 
-        return self._stock_evaluate(model, summed, _Bare(loader), *others, **given)
+        return stock(model, summed, loader, *others, **options)
 
-    def _loader(self, stock: Any, trains: bool) -> WeightedLoader:
-        if (stock, trains) not in self._loaders:
-            sampler = self._sampler(stock, trains)
-            options = {name: getattr(stock, name) for name in _LOADER_OPTIONS}
-            loader = DataLoader(stock.dataset, batch_sampler=sampler, **options)
-            keeps = trains and self._keeps_batch_size
-            self._loaders[stock, trains] = WeightedLoader(loader, "step" if keeps else "epoch")
-        return self._loaders[stock, trains]
+    def infer(self, stock: Any, all_data_loaders: Any, *others: Any, **options: Any) -> Any:
+        """Run the model for MACE's plots, on planned batches."""
+        loaders = {name: self._loader(loader, False) for name, loader in all_data_loaders.items()}
+        return stock(loaders, *others, **options)
 
-    def _sampler(self, stock: Any, trains: bool) -> DistributedBatchSampler:
-        given: Any = self._limits, _sizes_of(stock.dataset), self._calibration
-        ranks = world_size(None)
-        place: Any = {"num_replicas": ranks, "rank": own_rank(None)}
-        if trains:
-            seed = stock.generator.initial_seed() if stock.generator else 0
-            count = stock.batch_size * ranks if self._keeps_batch_size else None
-            sampler = _atomistic.sampler_within(*given, seed=seed, global_batch_size=count, **place)
-        else:
-            sampler = _atomistic.sampler_without_fillers(*given, **place)
-        # MACE lists shards in the file system's order, which may differ by node.
-        if sampler.num_replicas > 1:
-            sampler.check_ranks()
-        return sampler
+    def label(self, stock: Any, *arguments: Any, **options: Any) -> Any:
+        """Let a foundation model label the replayed structures, within the limits."""
+        call = inspect.signature(stock).bind(*arguments, **options).arguments
+        # Their edges and their bytes are not known yet, so only a single one is sure to fit.
+        count = 1
+        if self.limits.max_atoms and not (self.limits.max_edges or self.limits.memory_limit):
+            largest = max((len(config.atomic_numbers) for config in call["configs"]), default=1)
+            count = max(min(self.limits.max_atoms // largest, call["batch_size"]), 1)
+        return stock(**call | {"batch_size": count})
 
+    def _loader(self, stock_loader: Any, trains: bool) -> BareLoader:
+        """Return our loader in place of one of MACE's. For training, it yields whole steps."""
+        if (stock_loader, trains) not in self._loaders:
+            sampler = self._sampler(stock_loader, trains)
+            loader = loader_like(stock_loader, stock_loader.dataset, batch_sampler=sampler)
+            weighted = WeightedLoader(loader, "step" if self.keeps_batch_size else "epoch")
+            self._loaders[stock_loader, trains] = BareLoader(weighted, whole_steps=trains)
+            if not trains:  # MACE lists shards in an order that may differ by node
+                self._loaders[stock_loader, trains].source.compare_ranks()
+        return self._loaders[stock_loader, trains]
 
-class _Bare:
-    """A loader's batches without their `BatchInfo`."""
-
-    def __init__(self, loader: WeightedLoader) -> None:
-        self._loader = loader
-
-    def __iter__(self) -> Iterator[Any]:
-        return (batch for batch, _ in self._loader)
-
-
-class _PartOfStep:
-    """The optimiser for `take_step`: only a step's first batch clears, and its last steps."""
-
-    def __init__(self, optimiser: Any, opens_step: bool, ends_step: bool) -> None:
-        self.zero_grad = optimiser.zero_grad if opens_step else lambda **_: None
-        self.step = optimiser.step if ends_step else lambda: None
+    def _sampler(self, stock_loader: Any, trains: bool) -> DistributedBatchSampler:
+        sizes = _sizes_of(stock_loader.dataset)
+        options: dict[str, Any] = {"num_replicas": world_size(None), "rank": own_rank(None)}
+        if not trains:
+            return self.limits.sampler_without_fillers(sizes, self._calibration, **options)
+        options["seed"] = stock_loader.generator.initial_seed() if stock_loader.generator else 0
+        if self.keeps_batch_size:
+            options["global_batch_size"] = stock_loader.batch_size * world_size(None)
+        return self.limits.sampler(sizes, self._calibration, **options)
 
 
 def _weighted(loss_fn: Any, info: BatchInfo) -> Any:
-    """Each term of MACE's losses is a mean over the atoms or the structures of one output.
-
-    So weighting the gradient of each output weights each term, whichever loss it is.
-    """
+    """Return MACE's loss function with each term weighted, whichever loss it is."""
 
     def weighted(pred: Mapping[str, Any], ref: Any) -> Any:
         scaled = {
-            name: _atomistic.with_gradient_scaled(
-                output, info.weights["atoms" if name in _BY_ATOM else "samples"]
-            )
+            name: with_gradient_scaled(output, weight_of(info, by_atom=name in _BY_ATOM))
             for name, output in pred.items()
         }
         return loss_fn(pred=scaled, ref=ref, ddp=False)
@@ -208,6 +209,7 @@ def _weighted(loss_fn: Any, info: BatchInfo) -> Any:
 
 
 def _sizes_of(dataset: Any) -> Any:
+    """Return each structure's atoms and edges. A dataset that does not know both is scanned."""
     with contextlib.suppress(NoSizes):
         if isinstance(sizes := sizes_of(dataset), dict):
             return sizes

@@ -9,28 +9,33 @@ evaluation. Which one is wanted shows in what Lightning is doing at the time.
 """
 
 import importlib
+import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader
 
-from .. import _atomistic
-from ..calibration import Calibration, calibration_data, calibration_from
-from ..loader import BatchInfo, WeightedLoader
-from ..sampler import cursor_of
-from ..serving import lightning, lightning_trainer
+from ..calibration import Calibration, calibration_data, calibration_from, with_limit
+from ..loader import BatchInfo, WeightedLoader, source_of
+from ..serving import Step
 from ..sizes import sizes_of
-from ..support import PlanError, check_trainer, is_started
+from ..support import PlanError
+from . import _limits
+from ._accumulation import refuse_accumulation
+from ._fillers import without_filler_warnings
+from ._patching import Hook, check_trainer, nothing, replaced
+from ._potentials import with_gradient_scaled
 from .lightning import ElasticResume
+from .lightning._host import running_trainer
 
 __all__ = ["dataloader"]
 
-_HOOKS = {
-    "nequip.train:MetricsManager.forward": ("preds", "target"),
-    "nequip.train:NequIPLightningModule.process_target": ("batch",),
-    "nequip.data._key_registry:get_field_type": ("error_on_unregistered",),
-}
+_HOOKS = [
+    Hook("nequip.train:MetricsManager.forward", ("preds", "target")),
+    Hook("nequip.train:NequIPLightningModule.process_target", ("batch",)),
+    Hook("nequip.data._key_registry:get_field_type", ("error_on_unregistered",)),
+]
 _WEIGHTS = "evenbatch_weights"  # the entry of a batch that holds them
 _UNITS = {"graph": "samples", "node": "atoms", "edge": "edges"}  # by the kind of a field
 _CALIBRATION = "calibration"  # the entry of a state
@@ -65,7 +70,7 @@ def dataloader(
         **options: torch's `DataLoader`'s, such as `num_workers`.
     """
     check_trainer("nequip", _HOOKS)
-    limits = _atomistic.Limits.checked(max_atoms, max_edges, memory_limit)
+    limits = _limits.Limits.checked(max_atoms, max_edges, memory_limit)
     if not limits:
         raise PlanError("Give the dataloader one of max_atoms, max_edges and memory_limit.")
     if keep_batch_size and not batch_size:
@@ -73,29 +78,52 @@ def dataloader(
     for name in options.keys() & {"sampler", "batch_sampler"}:
         raise PlanError(f"evenbatch makes the batches. Remove the dataloader's {name}.")
     options |= {"collate_fn": collate_fn, "generator": generator}
-    trainer = lightning_trainer()
+    trainer = running_trainer()
     if trainer is None:  # statistics: each rank needs all of the data, or their models differ
         return DataLoader(dataset, batch_size or _STATISTICS_BATCH, **options)
 
     sizes: Any = sizes_of(dataset, _atoms_and_edges)
     calibration = _calibration(trainer, dataset, collate_fn, sizes, limits.memory_limit)
     if not trainer.training:
-        sampler = _atomistic.sampler_without_fillers(limits, sizes, calibration)
-        return _Batches(DataLoader(dataset, batch_sampler=sampler, **options))
+        batches = _evaluation_batches(trainer, limits, sizes, calibration)
+        return _Batches(DataLoader(dataset, batch_sampler=batches, **options))
 
     steps: dict[str, Any] = {"accumulation_steps": trainer.accumulate_grad_batches}
     if keep_batch_size:
-        lightning.refuse_accumulation(trainer)
+        refuse_accumulation("accumulate_grad_batches", trainer.accumulate_grad_batches)
+        if _is_a(trainer.lightning_module, "ConFIGLightningModule"):
+            raise PlanError(
+                "ConFIG combines the gradients of one batch and then steps, so it cannot add up a "
+                "step of several. Remove keep_batch_size."
+            )
         steps = {"global_batch_size": batch_size * trainer.world_size}
     seed = getattr(trainer.datamodule, "seed", 0)
-    sampler = _atomistic.sampler_within(
-        limits, sizes, calibration, seed=seed, shuffle=shuffle, **steps
-    )
-    if is_started():
-        sampler.check_ranks()
-    _prepare(trainer)
+    sampler = limits.sampler(sizes, calibration, seed=seed, shuffle=shuffle, **steps)
+    _prepare(trainer, keep_batch_size)
     loader = DataLoader(dataset, batch_sampler=sampler, **options)
     return _TrainingBatches(loader, "step" if keep_batch_size else "epoch", calibration)
+
+
+def _evaluation_batches(
+    trainer: Any, limits: _limits.Limits, sizes: Any, calibration: Calibration | None
+) -> Any:
+    """Return the batches of an evaluation: in the dataset's order, wherever that could show."""
+    writers = [callback for callback in trainer.callbacks if _is_a(callback, "XYZFileWriter")]
+    stage = "test" if trainer.testing else "val"
+    writers = [writer for writer in writers if getattr(writer, "prefix", stage) == stage]
+    if trainer.world_size > 1 and not writers:
+        return limits.sampler_without_fillers(sizes, calibration)
+    # Each rank's writer appends to the same file. So all ranks take all frames, and one writes.
+    if not trainer.is_global_zero:
+        for writer in writers:
+            replaced(writer, _batch_end=nothing)
+    return limits.in_order(range(len(sizes["atoms"])), sizes, calibration)
+
+
+def _is_a(value: Any, class_name: str) -> bool:
+    """Return whether `value` is of NequIP's class of that name."""
+    kinds = type(value).__mro__
+    return any(k.__name__ == class_name and k.__module__.startswith("nequip.") for k in kinds)
 
 
 class _Batches:
@@ -120,41 +148,43 @@ class _TrainingBatches(WeightedLoader):
 
     def __iter__(self) -> Iterator[Any]:
         for item in super().__iter__():
-            if isinstance(item, lightning.WholeStep):
-                yield lightning.WholeStep(self._with_weights(*pair) for pair in item)
+            if isinstance(item, Step):
+                yield Step(self._with_weights(*pair) for pair in item)
             else:
                 yield self._with_weights(*item)
 
     def _with_weights(self, batch: dict[str, Any], info: BatchInfo) -> dict[str, Any]:
         # Lightning divides the loss by the batches that it accumulates.
-        accumulated = cursor_of(self.batch_sampler).plan.options.accumulation_steps
+        accumulated = source_of(self).options.accumulation_steps
         weights = [accumulated * info.weights[unit] for unit in _UNITS.values()]
         return batch | {_WEIGHTS: torch.tensor(weights, dtype=torch.float64)}
 
     def state_dict(self) -> dict[str, Any]:
-        """A second calibration would differ a little, and then so would the plan."""
+        """Return the position, and the calibration that the plan was made with."""
         stored = {_CALIBRATION: calibration_data(self._calibration)} if self._calibration else {}
         return super().state_dict() | stored
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         if state:  # it is empty in a checkpoint from NequIP's own loader
-            super().load_state_dict({k: v for k, v in state.items() if k != _CALIBRATION})
+            with without_filler_warnings():
+                super().load_state_dict({k: v for k, v in state.items() if k != _CALIBRATION})
 
 
 def _atoms_and_edges(frame: Mapping[str, Any]) -> dict[str, int]:
-    """After the dataset's transforms, so at the model's own cutoffs."""
+    """Measure a frame after the dataset's transforms, so at the model's own cutoffs."""
     return {"atoms": len(frame["pos"]), "edges": frame["edge_index"].shape[1]}
 
 
 def _calibration(
     trainer: Any, dataset: Any, collate: Any, sizes: Any, memory_limit: int | None
 ) -> Calibration | None:
+    """Measure the model if there is a memory limit, unless a checkpoint has the result."""
     if memory_limit is None:
         return None
     state = getattr(trainer.datamodule, "_train_dataloader_state_dict_0", {})
     if trainer.training and _CALIBRATION in state:
         stored = calibration_from(state[_CALIBRATION], "The checkpoint's calibration")
-        return _atomistic.with_limit(stored, memory_limit)
+        return with_limit(stored, memory_limit)
     module, trains = trainer.lightning_module, trainer.training
 
     def forward(batch: dict[str, Any]) -> list[Any]:
@@ -162,23 +192,38 @@ def _calibration(
         outputs = module({name: value.to(module.device) for name, value in batch.items()})
         return [outputs[name] for name in outputs if name in batch]
 
-    return _atomistic.calibrated(
-        module.model, forward, dataset, collate, sizes, memory_limit, trains
-    )
+    return _limits.calibrated(module.model, forward, dataset, collate, sizes, memory_limit, trains)
 
 
-def _prepare(trainer: Any) -> None:
+def _prepare(trainer: Any, keeps_batch_size: bool) -> None:
     """Let the weights reach the loss, and let an epoch go on under other ranks or limits."""
     loss = trainer.lightning_module.loss
     if not vars(loss).get(_WEIGHTS):
         vars(loss)[_WEIGHTS] = True
         loss.register_forward_pre_hook(_weighted)
-    if not lightning.moves_batch_count(trainer):
+        if keeps_batch_size:
+            _warn_of_other_means(loss)
+    if not any(isinstance(callback, ElasticResume) for callback in trainer.callbacks):
         trainer.callbacks.append(ElasticResume())
 
 
+def _warn_of_other_means(loss: Any) -> None:
+    """Warn of each term that is no mean over all values, and so depends on how a step is cut."""
+    for name, entry in loss.entries.items():
+        causes = [option for option in ("ignore_nan", "per_type") if getattr(entry, option, False)]
+        if _is_a(loss[name], "RootMeanSquaredError"):
+            causes.append("RootMeanSquaredError")
+        if causes and entry.coeff:
+            warnings.warn(
+                f"With {' and '.join(causes)}, the loss term {name!r} is no mean over all of a "
+                "batch's values. Where a step is cut into several batches, its gradient is only "
+                "near that of one batch. Raise the limits until a step fits, to have it exact.",
+                stacklevel=2,
+            )
+
+
 def _weighted(loss: Any, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
-    """Each term of the loss is a mean over one field, so weighting its gradient weights it."""
+    """Weight each term of the loss, by scaling the gradient of the field that it is a mean over."""
     predictions, target, *others = arguments
     if _WEIGHTS not in target:
         raise PlanError(
@@ -188,5 +233,5 @@ def _weighted(loss: Any, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
     weights, scaled = dict(zip(_UNITS, target[_WEIGHTS], strict=True)), {}
     for name, value in predictions.items():
         kind = kind_of(name, error_on_unregistered=False) or "graph"
-        scaled[name] = _atomistic.with_gradient_scaled(value, weights[kind])
+        scaled[name] = with_gradient_scaled(value, weights[kind])
     return scaled, target, *others

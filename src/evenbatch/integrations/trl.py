@@ -3,75 +3,79 @@
 import collections
 import functools
 import warnings
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from ..planning import ceil_div
 from ..sizes import sizes_of
-from ..support import check_trainer, gathered, replaced
-from ._reduction import SAMPLES, SHIFTED_LABELS, count_in
+from ..support import PlanError, gathered
+from ._patching import Hook, check_trainer, replaced
 from .transformers import EvenBatchTrainer
+from .transformers._batching import columns_of, has_cap
+from .transformers._reduction import SAMPLES, SHIFTED_LABELS, labels_in
 
-check_trainer("trl", {f"trl:{name}Trainer.compute_loss": ("inputs",) for name in ("SFT", "DPO")})
+check_trainer("trl", [Hook(f"trl:{n}Trainer.compute_loss", ["inputs"]) for n in ("SFT", "DPO")])
 if TYPE_CHECKING:
     from transformers import Trainer as DPOTrainer
+    from transformers import Trainer as RewardTrainer
     from transformers import Trainer as SFTTrainer
 else:
-    from trl import DPOTrainer, SFTTrainer
+    from trl import DPOTrainer, RewardTrainer, SFTTrainer
 
-__all__ = ["EvenBatchDPOTrainer", "EvenBatchSFTTrainer"]
+__all__ = ["EvenBatchDPOTrainer", "EvenBatchRewardTrainer", "EvenBatchSFTTrainer"]
 
-_TOKENS = "num_tokens"  # TRL's one figure that is a total, and no mean
-_PAIR = ["prompt_ids", "chosen_ids", "rejected_ids"]
+_TOKENS = "num_tokens"  # TRL's one figure that is a total
+_EXTREMES = {"min_reward": min, "max_reward": max}  # all its other figures are means
 _LOSSES_OF_A_BATCH = {"aot", "aot_unpaired", "sft"}  # they are no mean over pairs
 
 
 class _WithExactFigures(EvenBatchTrainer):
-    """TRL gathers its figures in every batch, and logs the mean of the batches' means.
+    """Logs TRL's figures as one process would, with each step as one batch.
 
-    That fails where the ranks' counts differ, and depends on the batching. Here each rank keeps
-    sums and counts, which are added up when they are logged.
+    TRL gathers them in every batch, and logs the mean of the batches' means. That fails where the
+    ranks' counts differ, and depends on the batching. Here each rank keeps its own until a log.
     """
 
     _metrics: Any
     _total_train_tokens: int
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        self._sums: dict[str, dict[str, Any]] = {"train": {}, "eval": {}}
+        # For each mode and figure: its value and its units in each batch since the last log.
+        self._figures: dict[str, dict[str, list[tuple[float, int]]]] = {"train": {}, "eval": {}}
         self._new_tokens = 0
         super().__init__(*args, **kwargs)
 
     def _units_of(self, figure: str, inputs: Any) -> int:
-        """How many things this figure is a mean over."""
+        """Return how many things of a batch this figure is a mean over."""
         raise NotImplementedError
 
     def compute_loss(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         batch, mode = dict(inputs), self._mode
-        figures: Any = {name: collections.defaultdict(list) for name in self._sums}
+        noted: Any = {name: collections.defaultdict(list) for name in self._figures}
         with (
             replaced(self.accelerator, gather=_unchanged, gather_for_metrics=_unchanged),
-            replaced(self, _metrics=figures, _total_train_tokens=0),
+            replaced(self, _metrics=noted, _total_train_tokens=0),
         ):
             result = super().compute_loss(model, inputs, *args, **kwargs)
             tokens = self._total_train_tokens
         if self._batch_counts():
             self._new_tokens += tokens
-            sums = self._sums[mode]
-            for name in figures[mode].keys() - {_TOKENS}:
-                mean, units = figures[mode][name][-1], self._units_of(name, batch)
-                sums[name] = sums.get(name, 0) + np.array([mean * units, units])
+            for name in noted[mode].keys() - {_TOKENS}:
+                value, units = noted[mode][name][-1], self._units_of(name, batch)
+                self._figures[mode].setdefault(name, []).append((value, units))
         return result
 
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
         if any(name.endswith(("loss", "runtime")) for name in logs):  # all ranks log those
             mode = self._mode
-            ranks = gathered((self._sums[mode], self._new_tokens), None)
+            ranks = gathered((self._figures[mode], self._new_tokens), None)
             self._total_train_tokens += sum(tokens for _, tokens in ranks)
-            self._sums[mode], self._new_tokens = {}, 0
-            for name in sorted({name for sums, _ in ranks for name in sums}):
-                total, units = np.sum([sums[name] for sums, _ in ranks if name in sums], axis=0)
-                self._metrics[mode][name] = [float(total / max(units, 1))]
+            self._figures[mode], self._new_tokens = {}, 0
+            for name in sorted({name for figures, _ in ranks for name in figures}):
+                batches = [batch for figures, _ in ranks for batch in figures.get(name, ())]
+                self._metrics[mode][name] = [_combined(name, batches)]
                 self._metrics[mode][_TOKENS] = [self._total_train_tokens]
         super().log(logs, *args, **kwargs)
 
@@ -84,21 +88,114 @@ def _unchanged(value: Any) -> Any:
     return value
 
 
+def _combined(figure: str, batches: list[tuple[float, int]]) -> float:
+    """Return a figure of all the batches together, from each one's value and units."""
+    values, units = np.transpose(batches)
+    if figure in _EXTREMES:
+        return float(_EXTREMES[figure](values))
+    return float(values @ units / max(units.sum(), 1))
+
+
 class EvenBatchSFTTrainer(_WithExactFigures, SFTTrainer):
     """TRL's `SFTTrainer`. `batching={"max_total": N}` caps a batch's tokens, padding included."""
 
-    def _default_batching(self) -> dict[str, Any]:
-        if getattr(self.data_collator, "padding_free", True):
+    def _padding(self) -> dict[str, Any]:
+        # A collator of the user's, which has neither attribute, may pad or not.
+        if getattr(self.data_collator, "padding_free", not self._has_images):
             return {}
-        multiple = getattr(self.data_collator, "pad_to_multiple_of", None)
-        return {"padded": True, "pad_to_multiple_of": multiple}
+        return {"padded": True, "pad_to_multiple_of": self._multiple}
+
+    def _measuring(self, dataset: Any, options: Mapping[str, Any]) -> dict[str, Any]:
+        if self._has_images:  # only the collator turns an image into tokens
+            return {"measure": functools.partial(_tokens_after, self.data_collator)}
+        return super()._measuring(dataset, options)
+
+    def _completed(self, dataset: Any, options: Mapping[str, Any]) -> dict[str, Any]:
+        options = super()._completed(dataset, options)
+        cap, multiple = options.get("max_total"), self._multiple
+        # Without padding, the collator rounds the batch's one row up to the multiple.
+        if getattr(self.data_collator, "padding_free", False) and multiple and isinstance(cap, int):
+            options["max_total"] = cap // multiple * multiple or cap
+        return options
+
+    def _check_packing(self, model: Any, collate: Any) -> None:
+        def packed(samples: list[Any]) -> Any:
+            # Under TRL's own `packing`, a sample is a pack already, and says where its parts end.
+            if self.args.packing and not getattr(self.data_collator, "padding_free", True):  # type: ignore[attr-defined]
+                tokens = [token for sample in samples for token in sample["input_ids"]]
+                lengths = [len(sample["input_ids"]) for sample in samples]
+                samples = [{"input_ids": tokens, "seq_lengths": lengths}]
+            return {**collate(samples), "use_cache": False}  # as TRL's loss adds
+
+        try:
+            super()._check_packing(model, packed)
+        except PlanError as error:
+            raise PlanError(
+                f"{error} With TRL, turn padding_free and packing off for that. To train all the "
+                "same, pass spot_check=False."
+            ) from error
 
     def _units_of(self, figure: str, inputs: Any) -> int:
-        return count_in(inputs, SHIFTED_LABELS)
+        return len(labels_in(inputs, SHIFTED_LABELS))
+
+    @property
+    def _has_images(self) -> bool:
+        return type(self.data_collator).__name__ == "DataCollatorForVisionLanguageModeling"
+
+    @property
+    def _multiple(self) -> int | None:
+        return getattr(self.data_collator, "pad_to_multiple_of", None)
 
 
-class EvenBatchDPOTrainer(_WithExactFigures, DPOTrainer):
+def _tokens_after(collator: Any, sample: Any) -> int:
+    return int(collator([dict(sample)])["input_ids"].shape[1])
+
+
+class _OnPairs(_WithExactFigures):
+    """A trainer whose sample is a chosen and a rejected text, each in a row of its own."""
+
+    _columns: list[str]  # of tokens: any that both rows begin with, the chosen and the rejected
+
+    def __init__(self, *args: Any, loss_unit: str = SAMPLES, **kwargs: Any) -> None:
+        if kwargs.get("batching", {}).get("shapes"):
+            raise PlanError(
+                f"{type(self).__name__} cannot take fixed shapes, since its loss would count the "
+                "empty rows. Remove shapes. For fewer widths, set pad_to_multiple_of in its config."
+            )
+        super().__init__(*args, loss_unit=loss_unit, **kwargs)
+
+    def _padding(self) -> dict[str, Any]:
+        return {"padded": True}
+
+    def _measuring(self, dataset: Any, options: Mapping[str, Any]) -> dict[str, Any]:
+        if self._is_streamed(dataset):
+            return {
+                "measure": functools.partial(_tokens_in_pair, self.data_collator, self._columns)
+            }
+        if not set(self._columns) <= set(columns_of(dataset)):
+            return super()._measuring(dataset, options)
+        lengths: Any = sizes_of(dataset, column=self._columns)
+        return {"sizes": _tokens_in_rows(self.data_collator, [lengths[n] for n in self._columns])}
+
+
+def _tokens_in_rows(collator: Any, lengths: list[Any]) -> Any:
+    """Return the tokens in a pair's two rows, each as wide as the collator makes the longer one."""
+    *shared, chosen, rejected = lengths
+    width = sum(shared) + np.maximum(chosen, rejected)
+    if longest := getattr(collator, "max_length", None):
+        width = np.minimum(width, longest)
+    multiple = getattr(collator, "pad_to_multiple_of", None) or 1
+    return 2 * multiple * ceil_div(width, multiple)
+
+
+def _tokens_in_pair(collator: Any, columns: list[str], sample: Any) -> Any:
+    return _tokens_in_rows(collator, [len(sample[name]) for name in columns])
+
+
+class EvenBatchDPOTrainer(_OnPairs, DPOTrainer):
     """TRL's `DPOTrainer`. `batching={"max_total": N}` caps the tokens in both rows of all pairs."""
+
+    _columns = ["prompt_ids", "chosen_ids", "rejected_ids"]  # noqa: RUF012
 
     def __init__(self, *args: Any, loss_unit: str = SAMPLES, **kwargs: Any) -> None:
         super().__init__(*args, loss_unit=loss_unit, **kwargs)
@@ -109,16 +206,17 @@ class EvenBatchDPOTrainer(_WithExactFigures, DPOTrainer):
                 stacklevel=2,
             )
 
-    def _default_batching(self) -> dict[str, Any]:
-        return {"padded": True}
+    def _precompute_ref_logps(self, dataset: Any, name: str, batch_size: int) -> Any:
+        """Run the reference model on as many pairs at a time as keep the cap, were all the largest.
 
-    def _sizes_in(self, dataset: Any) -> Any:
-        if not set(_PAIR) <= set(getattr(dataset, "column_names", None) or ()):
-            return None
-        return _pair_tokens(self.data_collator, sizes_of(dataset, column=_PAIR))
-
-    def _measure(self) -> Any:
-        return functools.partial(_tokens_in_pair, self.data_collator)
+        TRL gathers the values in the dataset's order, for which it needs one count on all ranks.
+        """
+        cap, sizes = self._batching.get("max_total"), self._measuring(dataset, {}).get("sizes")
+        if isinstance(cap, int) and sizes is not None:
+            batch_size = min(batch_size, max(cap // int(sizes.max()), 1))
+        elif has_cap(self._batching):
+            batch_size = 1
+        return super()._precompute_ref_logps(dataset, name, batch_size)  # type: ignore[misc]
 
     def _units_of(self, figure: str, inputs: Any) -> int:
         chosen, rejected = (int(rows.sum()) for rows in inputs["completion_mask"][:, 1:].chunk(2))
@@ -127,15 +225,10 @@ class EvenBatchDPOTrainer(_WithExactFigures, DPOTrainer):
         return tokens.get(figure, len(inputs["completion_mask"]) // 2)
 
 
-def _pair_tokens(collator: Any, lengths: Any) -> Any:
-    """Two rows, each as wide as the collator makes the longer one."""
-    prompt, chosen, rejected = (lengths[name] for name in _PAIR)
-    width = prompt + np.maximum(chosen, rejected)
-    if longest := getattr(collator, "max_length", None):
-        width = np.minimum(width, longest)
-    multiple = getattr(collator, "pad_to_multiple_of", None) or 1
-    return 2 * multiple * ceil_div(width, multiple)
+class EvenBatchRewardTrainer(_OnPairs, RewardTrainer):
+    """TRL's `RewardTrainer`. `max_total` caps the tokens in both rows of all pairs."""
 
+    _columns = ["chosen_ids", "rejected_ids"]  # noqa: RUF012
 
-def _tokens_in_pair(collator: Any, sample: Any) -> Any:
-    return _pair_tokens(collator, {name: len(sample[name]) for name in _PAIR})
+    def _units_of(self, figure: str, inputs: Any) -> int:
+        return len(inputs["input_ids"]) // 2

@@ -1,34 +1,47 @@
-"""The parts of the sampler and the loader: ranks, the position, and checks of a run."""
+"""What lies between a plan and a training loop, and knows no framework.
 
-from . import _lightning as lightning
+`_cursor` is a sampler's position. `_source` says what a source of batches is, and `_planned` is the
+one that follows a plan. `_host` stands for the framework that drives the loop, and `_steps` groups
+batches into optimiser steps. The other modules check a run at its start.
+"""
+
 from . import _spot_check as spot_check
 from ._agreement import check_agreement
-from ._arguments import plan_arguments
-from ._batch_info import BatchInfo, infos_of_pass
-from ._callers import lightning_trainer, locals_of_method, sharding_caller, stream_sharding_caller
-from ._collated import PaddingWatch
+from ._arguments import MEASURING, SAMPLER_OPTIONS, plan_arguments, refuse_unknown_options
+from ._batch_info import BatchInfo
 from ._cursor import Cursor, Provenance
+from ._host import Host, find_host
+from ._loaders import loader_like
+from ._planned import PlannedSource, infos_of_pass
 from ._position import EpochUse, Phase, Position
 from ._predictions import Predictions
 from ._ranks import Ranks
+from ._source import Place, Source
+from ._steps import HoldBack, Step, in_steps
 
 __all__ = [
+    "MEASURING",
+    "SAMPLER_OPTIONS",
     "BatchInfo",
     "Cursor",
     "EpochUse",
-    "PaddingWatch",
+    "HoldBack",
+    "Host",
     "Phase",
+    "Place",
+    "PlannedSource",
     "Position",
     "Predictions",
     "Provenance",
     "Ranks",
+    "Source",
+    "Step",
     "check_agreement",
+    "find_host",
+    "in_steps",
     "infos_of_pass",
-    "lightning",
-    "lightning_trainer",
-    "locals_of_method",
+    "loader_like",
     "plan_arguments",
-    "sharding_caller",
+    "refuse_unknown_options",
     "spot_check",
-    "stream_sharding_caller",
 ]

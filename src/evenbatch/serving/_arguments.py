@@ -2,15 +2,18 @@
 
 import contextlib
 import dataclasses
+import difflib
 import glob
+import inspect
 import numbers
 import os
+from collections.abc import Collection, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..calibration import Calibration, calibrated_arguments
-from ..planning import Chunks
+from ..planning import Chunks, Plan
 from ..sizes import (
     COUNTED_EDGES,
     NoSizes,
@@ -22,22 +25,18 @@ from ..sizes import (
     measure_for,
     measure_for_caps,
     random_state_kept,
+    read_sizes,
 )
 from ..support import PlanError
 
-_FOR_FILES = (
-    "column",
-    "cutoff",
-    "max_neighbors",
-    "table",
-    "truth_table",
-    "format",
-    "order",
-    "index",
-    "workers",
-    "ray",
-)
+MEASURING = {"sizes", "measure", "column"}
+"""The options of a trainer that say what a sample's size is."""
+
+_FOR_PLANS = set(inspect.signature(Plan).parameters) - {"sizes"}
+_FOR_FILES = tuple(set(inspect.signature(read_sizes).parameters) - {"source", "measure"})
 _FOR_DATASETS = ("column", "cache", "workers")
+SAMPLER_OPTIONS = {*_FOR_PLANS, *_FOR_FILES, *_FOR_DATASETS}
+SAMPLER_OPTIONS |= {"measure", "calibration", "rank", "process_group"}
 
 
 class Arguments(NamedTuple):
@@ -51,7 +50,8 @@ class Arguments(NamedTuple):
 def plan_arguments(
     given: Any, measure: Any, options: dict[str, Any], calibration: Calibration | None, ranks: int
 ) -> Arguments:
-    """From a sampler's arguments, for a job of this many `ranks`."""
+    """Turn a sampler's arguments into those of its plan, for a job of this many `ranks`."""
+    refuse_unknown_options(options, SAMPLER_OPTIONS)
     sizes, options, source = _with_sizes(given, measure, options)
     if calibration is not None:
         sizes, options = calibrated_arguments(calibration, sizes, options, ranks)
@@ -62,8 +62,16 @@ def plan_arguments(
     return Arguments(sizes, options, source)
 
 
+def refuse_unknown_options(given: Iterable[str], known: Collection[str]) -> None:
+    """Raise `PlanError` for an option that is not known, and name the nearest that is."""
+    for name in given:
+        if name not in known:
+            (nearest,) = difflib.get_close_matches(name, sorted(known), n=1, cutoff=0)
+            raise PlanError(f"There is no option {name!r}. The nearest is {nearest!r}.")
+
+
 def _with_sizes(given: Any, measure: Any, options: dict[str, Any]) -> Arguments:
-    """The options lose those that say how to read, and gain what they leave to the dataset."""
+    """Read the sizes. The options lose those for reading, and gain the dataset's chunks."""
     reading = {name: value for name, value in options.items() if name in _FOR_FILES + _FOR_DATASETS}
     options = {name: value for name, value in options.items() if name not in reading}
     reading = {name: value for name, value in reading.items() if value is not None}
@@ -108,6 +116,7 @@ def _suitable_measure(dataset: Any) -> str | None:
 
 
 def _grouping(dataset: Any, options: dict[str, Any]) -> dict[str, Any]:
+    """Return the dataset's own files and parts, where the options need them and give none."""
     found, chunks = {}, options.get("chunks", Chunks())
     unsized = isinstance(chunks, Chunks) and chunks.samples_per_chunk is None
     if unsized and (counts := chunk_sizes(dataset)) is not None:

@@ -1,13 +1,10 @@
 """What a `WeightedLoader` hands out with each batch."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from ..planning import Shape
-from ._cursor import Cursor
 
 
 class _Fields(NamedTuple):
@@ -46,23 +43,3 @@ class BatchInfo(_Fields):
 
 
 BatchInfo.__module__ = "evenbatch.loader"  # its public path, which pickles then name
-
-
-def infos_of_pass(cursor: Cursor, over: str, across_ranks: bool) -> Iterator[tuple[int, BatchInfo]]:
-    """For each batch of the pass under way: the position after it, and what it is."""
-    position, samples = cursor.position, cursor.plan.samples
-    shapes = cursor.plan.problem.shapes
-    weights = {
-        unit: cursor.loss_weights(position, unit, over, across_ranks).tolist()
-        for unit in ("samples", *samples.names)
-    }
-    batches = zip(position.after_each_batch(), cursor.batches(position), strict=False)
-    for number, (after, indices) in enumerate(batches):
-        own = {unit: values[number] for unit, values in weights.items()}
-        last = after % position.stride == 0 or number == len(weights["samples"]) - 1
-        step = (after - 1) // position.stride
-        info = BatchInfo(indices, own, not own["samples"], position.epoch_plan.epoch, step, last)
-        sizes = samples.sizes[:, samples.classes_of(np.array(indices))]
-        info.sizes = dict(zip(samples.names, sizes.tolist(), strict=True))
-        info.shape = shapes.of(dict(zip(samples.names, sizes, strict=True))) if shapes else None
-        yield after, info

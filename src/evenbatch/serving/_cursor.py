@@ -14,10 +14,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..calibration import MEMORY, Calibration
-from ..planning import EpochPlan, PlanView, dump_state, load_state, loss_weights, position_in, whole
+from ..planning import (
+    EpochPlan,
+    PlanView,
+    described_problem,
+    dump_state,
+    load_state,
+    loss_weights,
+    position_in,
+    whole,
+)
 from ..support import VERSION, count_of
-from . import _lightning as lightning
-from ._callers import lightning_trainer
+from ._host import find_host
 from ._position import EpochUse, Phase, Position
 from ._ranks import Ranks
 
@@ -66,7 +74,7 @@ class Cursor:
 
     @property
     def plan_so_far(self) -> PlanView:
-        """The same without looking the ranks up."""
+        """The ordinary plan as it is, without looking the ranks up."""
         return self._plan
 
     @property
@@ -74,12 +82,12 @@ class Cursor:
         return self.position.epoch_plan.epoch
 
     def settled(self) -> "Cursor":
-        """Itself, once it is on the plan for the true number of ranks."""
+        """Move to the plan for the true number of ranks, and return this cursor."""
         self.rank()
         return self
 
     def rank(self) -> int:
-        """This process's. From here on the plan is for the true number of ranks."""
+        """Return this process's rank. From here on the plan is for the true number of ranks."""
         size, rank = self.ranks.resolve()
         self._adapt(size)
         if self._announced is not self._plan:
@@ -89,6 +97,7 @@ class Cursor:
         return rank
 
     def length(self) -> int:
+        """Return this rank's batches in the whole of the current epoch."""
         plan = self.plan
         if not self.ranks.settled:
             self._length_given_for = self.ranks.likely_size
@@ -96,6 +105,7 @@ class Cursor:
         return plan.length(self.rank() if plan.options.remainder == "uneven" else 0, self.epoch)
 
     def set_epoch(self, epoch: int, start_step: int | None) -> None:
+        """Move to an epoch's start or to a step of it. The current epoch keeps its position."""
         epoch = whole("epoch", epoch, 0)
         if start_step is not None:
             plan, epoch_plan = self.plan, self.position.epoch_plan
@@ -131,6 +141,7 @@ class Cursor:
     def loss_weights(
         self, position: Position, unit: str, over: str, across_ranks: bool
     ) -> NDArray[np.float64]:
+        """Return the weights of this rank's batches of a pass."""
         epoch_plan = position.epoch_plan
         weights = loss_weights(
             epoch_plan.plan, epoch_plan.epoch, self.rank(), unit, over, across_ranks
@@ -143,6 +154,7 @@ class Cursor:
         """The next pass, which moves the position as it goes."""
         rank = self.rank()
         self._warn_of_doubtful_pass()
+        find_host().check_pass(self._plan.options)
         self.position = position = self.next_pass()
         end, serving, just_set = position.end(rank), Phase.SERVING, EpochUse.JUST_SET
         for drawn, batch in zip(position.after_each_batch(), self.batches(position), strict=False):
@@ -155,18 +167,26 @@ class Cursor:
         if position.phase is Phase.SERVING:
             position.phase, position.renewed = Phase.EXHAUSTED, False
 
+    def facts(self) -> dict[str, Any]:
+        """Return all that must be the same on every rank, by the names that a user knows."""
+        plan = self.settled().plan
+        place = {"epoch": self.epoch, "position": self.position.start}
+        return {**described_problem(plan.problem), **plan.options.as_data(), **place}
+
     def state_at(self, position: Position, batches: int, finished: bool = False) -> dict[str, Any]:
+        """Return the stored form of a pass of which `batches` are done."""
         # Under remainder="uneven" ranks end at different batches, but must save the same.
         if finished or batches >= position.end(0):
             batches = position.finish
         return dump_state(self._plan, position.epoch_plan, batches)
 
     def loaded(self, state: Mapping[str, Any]) -> tuple[PlanView, Position]:
-        """What `go_to` needs to go on from a state. It changes nothing itself."""
+        """Return what `go_to` needs to go on from a state. This changes nothing itself."""
         plan, epoch_plan, start = load_state(self.plan, state)
         return plan, Position.at(epoch_plan, start)
 
     def go_to(self, plan: PlanView, position: Position) -> None:
+        """Take a loaded plan and position, and report what the rest of the epoch leaves out."""
         epoch_plan = position.epoch_plan
         if self._announced is self._plan and plan.num_steps == self._plan.num_steps:
             self._announced = plan
@@ -184,7 +204,7 @@ class Cursor:
             )
 
     def as_data(self) -> dict[str, Any]:
-        """For `pickle`, beside the plan: the stored state of where the next pass begins."""
+        """Return what `pickle` stores beside the plan: chiefly where the next pass begins."""
         position = self.next_pass()
         return {
             "ranks": self.ranks.as_data(),
@@ -203,7 +223,7 @@ class Cursor:
         return cursor
 
     def _ordinary(self, epoch: int) -> EpochPlan:
-        """The epoch from its start. The current one serves if it is that, with what it knows."""
+        """Return a whole epoch's plan. The current one is reused, since it caches its batches."""
         epoch_plan = self.position.epoch_plan
         same = (
             epoch_plan.epoch == epoch
@@ -240,8 +260,8 @@ class Cursor:
         self._plan, self.position = plan, position
 
     def _warn_of_doubtful_pass(self) -> None:
-        shuffles, trainer = self._plan.options.shuffle, lightning_trainer()
-        if self.epoch_use is EpochUse.NEVER_SET_AND_SERVED and shuffles:
+        """Warn if a pass repeats the one before, or may be taken for all of the data."""
+        if self.epoch_use is EpochUse.NEVER_SET_AND_SERVED and self._plan.options.shuffle:
             self.epoch_use = EpochUse.USED
             self._warn_once(
                 "This pass repeats the previous one's batches. Call set_epoch(epoch) on the "
@@ -255,13 +275,6 @@ class Cursor:
                 "pass num_replicas=1; for the share, pass num_replicas and rank, or call "
                 "init_process_group first."
             )
-        if trainer and trainer.training and self._plan.options.cuts_steps:
-            lightning.check_takes_whole_steps(trainer)
-        if trainer and trainer.overfit_batches and trainer.training and shuffles:
-            self._warn_once(
-                "overfit_batches needs the same batches in every epoch. Pass shuffle=False to the "
-                "sampler."
-            )
 
     def _warn_once(self, message: str) -> None:
         if message not in self._warned:
@@ -270,6 +283,7 @@ class Cursor:
 
 
 def _announce(plan: PlanView, source: str | None) -> None:
+    """Log the one line that describes a run."""
     left_out, samples = len(plan.left_out(0)), len(plan.samples)
     level = logging.WARNING if left_out else logging.INFO
     if not _log.isEnabledFor(level):

@@ -5,8 +5,7 @@ from typing import Any
 
 from ..planning import whole
 from ..support import PlanError, is_started, own_rank, world_size
-from . import _lightning
-from ._callers import lightning_trainer
+from ._host import find_host
 
 # The variables in which torchrun and its kin, Open MPI, MPICH and srun give size and rank.
 _LAUNCHERS = (
@@ -98,9 +97,10 @@ class Ranks:
         return size, rank
 
     def _look(self) -> tuple[int, int | None]:
+        """Look the ranks up. The last answer is kept for loader workers, which cannot ask."""
         if not self._from_group:
-            if is_started() and (trainer := lightning_trainer()) is not None:
-                self._replicas = _lightning.data_parallel_ranks(trainer) or self._replicas
+            if is_started():
+                self._replicas = find_host().replicas() or self._replicas
             self._job = self._replicas or _default_group() or launched() or self._job
         return self._job or (1, 0)
 

@@ -38,12 +38,12 @@ def check_length(samples: Samples, dataset: Any) -> None:
     )
 
 
-def spots_of(samples: Samples) -> list[int]:
-    """The smallest sample, the largest, the first, the last and random ones, by size."""
+def spots_of(samples: Samples, most: int = SPOTS) -> list[int]:
+    """Choose the smallest sample, the largest, the first, the last and random ones, by size."""
     count, present = len(samples), np.flatnonzero(samples.counts)
     ends = samples.deal(present[[0, -1]], np.zeros(2, np.int64), derive("spots")).tolist()
-    random = permuted(np.arange(min(SPOTS, count)), count, derive("spots")).tolist()
-    spots = np.array([*dict.fromkeys([*ends, 0, count - 1, *random])][:SPOTS])
+    random = permuted(np.arange(min(most, count)), count, derive("spots")).tolist()
+    spots = np.array([*dict.fromkeys([*ends, 0, count - 1, *random])][:most])
     ascending: list[int] = spots[np.argsort(samples.classes_of(spots), kind="stable")].tolist()
     return ascending
 
@@ -54,7 +54,7 @@ def sizes_at(samples: Samples, spots: list[int]) -> dict[str, list[int]]:
 
 
 def loaded(loader: Any, indices: list[int], use: Callable[[list[Any]], Any]) -> Any:
-    """`use` of these samples of the loader's dataset.
+    """Load these samples of the loader's dataset, and return `use` of them.
 
     If the loader has workers, a worker loads them: a dataset may open a file at its first load,
     and one that the main process had opened would be shared by all later workers.

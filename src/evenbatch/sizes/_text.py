@@ -1,13 +1,12 @@
 """Text files as people save them: compressed, with a BOM, in UTF-16, with any line ends."""
 
-import bz2
 import codecs
-import gzip
+import contextlib
 import io
 import itertools
-import lzma
-import zlib
-from collections.abc import Callable, Iterator
+import json
+import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,21 +15,11 @@ from ._format import Span
 
 MAX_LINE = 64 << 20  # bytes
 _BLOCK = 1 << 20
-_COMPRESSED: dict[bytes, Callable[..., Any]] = {
-    b"\x1f\x8b": gzip.open,
-    b"BZh": bz2.open,
-    b"\xfd7zXZ\x00": lzma.open,
-}
-_WIDE = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
+_HEAD = 4  # bytes, which tell the encoding
 
 
 def blocks(path: Path, span: Span = None) -> Iterator[bytes]:
-    """The file, or a span of its bytes, in pieces of whole lines.
+    """Yield the file, or a span of its bytes, in pieces of whole lines.
 
     Each line ends in LF, except perhaps the last.
     """
@@ -56,7 +45,7 @@ def blocks(path: Path, span: Span = None) -> Iterator[bytes]:
 
 
 def lines(path: Path, span: Span = None) -> Iterator[str]:
-    """Each line with its end, from UTF-8 or else from Windows' western encoding."""
+    """Yield each line with its end, from UTF-8 or else from Windows' western encoding."""
     for block in blocks(path, span):
         try:
             text = block.decode()
@@ -66,13 +55,15 @@ def lines(path: Path, span: Span = None) -> Iterator[str]:
 
 
 def is_plain(path: Path) -> bool:
-    """Whether a span of the file's bytes is a span of its text."""
-    with path.open("rb") as file:
-        return not file.read(6).startswith((*_COMPRESSED, *_WIDE))
+    """Return whether a span of the file's bytes is a span of its text."""
+    with path.open("rb") as raw, _opened(path) as (file, encoding):
+        return encoding.startswith("utf-8") and raw.read(_HEAD) == file.read(_HEAD)
 
 
 def _with_line_feeds(pieces: Iterator[bytes]) -> Iterator[bytes]:
     """Turn the lone CRs of old Mac files into LFs. The CR of a CRLF stays, as white space."""
+    # Python's universal newlines would not do: they make two lines of the CR CR LF that its own csv
+    # module writes on Windows.
     lone = None
     for piece in pieces:
         if lone is None and (b"\n" in piece or b"\r" in piece[:-1]):
@@ -80,27 +71,39 @@ def _with_line_feeds(pieces: Iterator[bytes]) -> Iterator[bytes]:
         yield piece.replace(b"\r", b"\n") if lone else piece
 
 
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[tuple[Any, str]]:
+    """Open a file that may be compressed, and give the encoding of its text."""
+    from xopen import xopen  # it loads compiled libraries, which only text files need
+
+    # Without a name, xopen goes by the content. A browser may unpack a file and leave it its ".gz".
+    with open(os.open(path, os.O_RDONLY | getattr(os, "O_BINARY", 0)), "rb") as raw:
+        file: Any = xopen(raw, "rb", threads=0)
+        try:
+            yield file, json.detect_encoding(file.peek(_HEAD)[:_HEAD])
+        except Exception as error:  # each decompressor has errors of its own
+            raise PlanError(
+                f"{path} is cut off or damaged near byte {raw.tell():,} ({error}). "
+                "Copy or download it again."
+            ) from error
+
+
 def _decoded(path: Path, span: Span) -> Iterator[bytes]:
-    with path.open("rb") as raw:
-        magic = raw.read(6)
-    opener = next((opener for key, opener in _COMPRESSED.items() if magic.startswith(key)), open)
-    done, stop = span or (0, 1 << 62)
-    try:
-        with opener(path, "rb") as file:
-            file.seek(done)
-            block = file.read(min(_BLOCK, stop - done))
-            wide = next((name for bom, name in _WIDE.items() if block.startswith(bom)), None)
-            decoder = codecs.getincrementaldecoder(wide)() if wide else None
-            first = True
-            while block:
-                done += len(block)
-                block = decoder.decode(block).encode() if decoder else block
-                yield block.removeprefix(codecs.BOM_UTF8) if first else block
-                block, first = file.read(min(_BLOCK, stop - done)), False
-            if decoder:
-                decoder.decode(b"", final=True)
-    except (EOFError, OSError, UnicodeError, zlib.error, lzma.LZMAError) as error:
-        raise PlanError(
-            f"{path} is cut off or damaged past byte {done:,} of its text ({error}). "
-            "Copy or download it again."
-        ) from error
+    """Yield the file's text, or that of a span, in blocks of UTF-8 without a BOM."""
+    start, stop = span or (0, None)
+    with _opened(path) as (file, encoding):
+        if start:
+            file.seek(start)
+        elif encoding == "utf-8-sig":
+            start = len(file.read(len(codecs.BOM_UTF8)))
+        pieces = _pieces(file, None if stop is None else stop - start)
+        if not encoding.startswith("utf-8"):
+            pieces = (text.encode() for text in codecs.iterdecode(pieces, encoding))
+        yield from pieces
+
+
+def _pieces(file: Any, size: int | None) -> Iterator[bytes]:
+    """Yield the next `size` bytes of a file, or all that is left of it, a block at a time."""
+    while block := file.read(_BLOCK if size is None else min(_BLOCK, size)):
+        size = None if size is None else size - len(block)
+        yield block

@@ -7,6 +7,6 @@ stores. `_stream` is the public class, and `_workers` serves it through a DataLo
 """
 
 from ._stream import Stream, progress_of
-from ._workers import stream_in, weighted_batches, workers_of
+from ._workers import StreamedSource, stream_in
 
-__all__ = ["Stream", "progress_of", "stream_in", "weighted_batches", "workers_of"]
+__all__ = ["Stream", "StreamedSource", "progress_of", "stream_in"]

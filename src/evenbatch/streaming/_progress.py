@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from ..planning import whole
-from ..serving import Ranks, stream_sharding_caller
+from ..serving import Ranks, check_agreement, find_host
 from ..support import VERSION, PlanError, is_started
 from . import _state
 from ._exchange import Exchange, check_same_stream
@@ -40,7 +40,7 @@ class Progress:
         self._recipe, self.ranks, self._group = recipe, ranks, group
         self.workers, self.has_served = "1", False
         self._loaded: tuple[Position, dict[str, Any]] | None = None  # for the next pass
-        self._recent = collections.deque([Position()], 2)  # Lightning fetches one batch ahead
+        self._recent = collections.deque([Position()])  # after each of the last few batches
         self._latest: tuple[int, Item] | None = None  # of `serve_plainly`, and its count
         self._repeats, self._passes = False, 0
         # All ranks make the same streams in the same order, so this names one across the job.
@@ -66,6 +66,11 @@ class Progress:
         return Position((marks,), 0, begun.step + count, begun.batches + count)
 
     @property
+    def start(self) -> Position:
+        """Where the next pass begins."""
+        return self._loaded[0] if self._loaded else Position()
+
+    @property
     def is_loaded(self) -> bool:
         """Whether the next pass goes on from a state."""
         return self._loaded is not None
@@ -83,16 +88,23 @@ class Progress:
         recipe.options()
         return recipe
 
+    def compare_ranks(self) -> None:
+        """Raise `PlanError` on all ranks unless they are at one place. All must call this."""
+        size, rank = self.ranks.resolve()
+        if is_started() and size > 1:
+            facts = {"num_replicas": size, "epoch": self.epoch, "position": self.start.step}
+            check_agreement(facts, rank, self._group)
+
     def set_epoch(self, epoch: int) -> None:
         if whole("epoch", epoch, 0) != self.epoch:
             self._go_to(Position(), None)
         self._recipe, self._repeats = dataclasses.replace(self._recipe, epoch=int(epoch)), False
 
-    def state_dict(self, behind: bool = False) -> dict[str, Any]:
-        """After the last batch that was handed out; if `behind`, before it."""
+    def state_dict(self, behind: int = 0) -> dict[str, Any]:
+        """Return the position after the batches handed out, but for the last `behind` of them."""
         if self._loaded:
             return _state.dump(self._loaded[0], self.epoch, self._loaded[1])
-        position = self._recent[0] if behind else self.position
+        position = self._recent[max(len(self._recent) - 1 - behind, 0)] if behind else self.position
         settings = _state.settings_of(self.settled(), self.workers, position)
         return _state.dump(position, self.epoch, settings)
 
@@ -107,7 +119,9 @@ class Progress:
         self.has_served, self._repeats = True, False
 
     def _go_to(self, position: Position, loaded: tuple[Position, dict[str, Any]] | None) -> None:
-        self._loaded, self._recent, self._latest = loaded, collections.deque([position], 2), None
+        # A framework may have fetched a whole step that it has not trained on.
+        kept = self._recipe.packing["accumulation_steps"] + 1
+        self._loaded, self._recent, self._latest = loaded, collections.deque([position], kept), None
 
     def _check(self, position: Position, stored: dict[str, Any], workers: str) -> None:
         if position.parts and not position.finished:
@@ -165,12 +179,7 @@ class Progress:
 
     def _begun(self, workers: str, readers: int) -> tuple[Recipe, Position]:
         recipe, position = self.settled(), Position()
-        if recipe.ranks > 1 and stream_sharding_caller():
-            raise PlanError(
-                "Accelerate is sharing out batches that are already this rank's, which would lose "
-                "data. Use evenbatch.integrations.accelerate.prepare(accelerator, loader); with "
-                "transformers, use EvenBatchTrainer."
-            )
+        find_host().check_sharing(recipe.ranks)
         if (readers > 1 or worker_info()) and recipe.source.is_read_once:
             raise PlanError(
                 "Loader workers cannot share one iterator. Pass the function that makes it, or an "

@@ -1,11 +1,12 @@
 """`Stream`: batches from an iterable of unknown length."""
 
+import inspect
 import numbers
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
-from ..planning import PLAIN, as_columns, remainder_in, whole
+from ..planning import PLAIN, Options, as_columns, remainder_in, whole
 from ..serving import Ranks
 from ..support import PlanError
 from ._progress import Progress
@@ -180,20 +181,9 @@ class Stream(TorchIterable):
         self._passes_in_worker += 1
 
 
-_PACKING = (
-    "max_total",
-    "max_samples",
-    "padded",
-    "pad_to_multiple_of",
-    "shapes",
-    "rows",
-    "oversize",
-    "accumulation_steps",
-    "remainder",
-    "seed",
-    "shuffle",
-    "algorithm",
-)
+# The arguments that are also `Plan`'s options. The ranks are looked up apart.
+_PACKING = [name for name in inspect.signature(Stream).parameters if name in Options.declared()]
+_PACKING.remove("num_replicas")
 _FIRST_ALGORITHM = 2  # that has streams
 
 

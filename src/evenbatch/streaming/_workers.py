@@ -1,12 +1,13 @@
-"""Serve a stream through a DataLoader's workers, each batch with its `BatchInfo`."""
+"""The source of batches that serves a stream, through a DataLoader's workers if it has any."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
-from ..serving import BatchInfo
+from ..planning import Options
+from ..serving import BatchInfo, Place, Ranks, loader_like
 from ..support import PlanError
 from ._reader import Reader
 from ._recipe import Recipe
@@ -15,19 +16,9 @@ from ._steps import Step
 from ._stream import Stream, progress_of
 from ._turns import End, Item, Mark
 
-_KEPT = (
-    "num_workers",
-    "pin_memory",
-    "timeout",
-    "worker_init_fn",
-    "multiprocessing_context",
-    "generator",
-    "prefetch_factor",
-)
-
 
 def stream_in(loader: Any) -> Stream | None:
-    """The stream that `loader` is, or loads."""
+    """Return the stream that `loader` is, or loads."""
     dataset = loader if isinstance(loader, Stream) else getattr(loader, "dataset", None)
     if not isinstance(dataset, Stream):
         return None
@@ -38,54 +29,89 @@ def stream_in(loader: Any) -> Stream | None:
     return dataset
 
 
-def workers_of(loader: Any) -> int:
-    return int(getattr(loader, "num_workers", 0))
+class StreamedSource:
+    """A `Source` of a stream's batches. `loader` is a DataLoader of `stream`, or is `stream`."""
 
+    over, steps = "step", None
 
-def weighted_batches(
-    stream: Stream, loader: Any, across_ranks: bool = False
-) -> Iterator[tuple[Any, BatchInfo]]:
-    """The next pass. `loader` is a DataLoader of `stream`, or `stream` itself."""
-    progress, workers = progress_of(stream), workers_of(loader)
-    read = functools.partial(_read, None if loader is stream else loader)
-    weights: Any = None
-    for (batch, turns, number), step, place in progress.serve(
-        read, workers or 1, str(workers or 1)
-    ):
-        if weights is None or weights[0] is not step:
-            weights = step, _weights(step, across_ranks).tolist()
-        own, names = slice(*turns.offsets[number : number + 2]), ("samples", *turns.names)
-        by_unit = dict(zip(names, weights[1][place], strict=True))
-        ends_step = place == len(step.items) - 1
-        indices = turns.indices[own].tolist()
-        info = BatchInfo(
-            indices, by_unit, not by_unit["samples"], progress.epoch, step.number, ends_step
-        )
-        info.sizes = dict(zip(turns.names, turns.sizes[:, own].tolist(), strict=True))
-        info.shape = stream.shape_of(info.sizes) if stream.shapes else None
-        yield batch, info
+    def __init__(self, stream: Stream, loader: Any, across_ranks: bool) -> None:
+        self._stream, self._progress, self._across_ranks = stream, progress_of(stream), across_ranks
+        self._loader = None if loader is stream else loader
+        self._readers = int(getattr(loader, "num_workers", 0)) or 1
+
+    @property
+    def ranks(self) -> Ranks:
+        return self._progress.ranks
+
+    @property
+    def options(self) -> Options:
+        return self._progress.recipe.options()
+
+    @property
+    def epoch(self) -> int:
+        return self._progress.epoch
+
+    def set_epoch(self, epoch: int, start_step: int | None = None) -> None:
+        if start_step:
+            raise PlanError("A stream cannot seek. Go on from a state_dict() instead.")
+        self._stream.set_epoch(epoch)
+
+    def length(self) -> int:
+        raise TypeError("A stream has no length.")
+
+    def pairs(self) -> Iterator[tuple[Any, BatchInfo]]:
+        stream, progress = self._stream, self._progress
+        read = functools.partial(_read, self._loader)
+        weighted_step = None
+        for item, step, place in progress.serve(read, self._readers, str(self._readers)):
+            if step is not weighted_step:
+                weighted_step, table = step, _weights(step, self._across_ranks).tolist()
+            batch, turns, number = item
+            span = slice(*turns.offsets[number : number + 2])
+            indices, ends_step = turns.indices[span].tolist(), place == len(step.items) - 1
+            weights = dict(zip(("samples", *turns.names), table[place], strict=True))
+            is_filler = not weights["samples"]
+            info = BatchInfo(indices, weights, is_filler, progress.epoch, step.number, ends_step)
+            info.sizes = dict(zip(turns.names, turns.sizes[:, span].tolist(), strict=True))
+            info.shape = stream.shape_of(info.sizes) if stream.shapes else None
+            yield batch, info
+
+    def place(self) -> Place:
+        return Place(self.epoch, self._progress.start.step, None)
+
+    def compare_ranks(self) -> None:
+        self._progress.compare_ranks()
+
+    def state_dict(self, behind: int = 0) -> dict[str, Any]:
+        return self._progress.state_dict(behind)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._progress.load_state_dict(state, str(self._readers))
 
 
 def _weights(step: Step, across_ranks: bool) -> Any:
-    """For each of the step's batches and each unit, as `Plan.loss_weights` has them."""
+    """Return a row for each of the step's batches: its weight for each unit, as a plan has it."""
     units, real = step.units_and_real()
-    own = units.mean(axis=1) if across_ranks else units[:, step.seat]
-    whole_step = np.maximum(units[real].sum(axis=0), 1)
-    return own * real[:, step.seat, None] * real.shape[1] / whole_step
+    in_batch = units.mean(axis=1) if across_ranks else units[:, step.seat]
+    in_step = np.maximum(units[real].sum(axis=0), 1)
+    return in_batch * real[:, step.seat, None] * real.shape[1] / in_step
 
 
 def _read(loader: Any, recipe: Recipe, marks: tuple[Mark, ...]) -> Iterator[Item | End]:
-    """A loader like the user's. Its batches come with their turns, and it starts at `marks`."""
+    """Start a loader like the user's at `marks`. Its batches come with their turns."""
     if loader is None:
         return Reader(recipe, 0, 1).items(marks[0])
-    from torch.utils.data import DataLoader
-
-    options = {name: getattr(loader, name) for name in _KEPT}
-    readers: Any = _Readers(recipe, marks, loader.collate_fn)
-    return iter(DataLoader(readers, batch_size=None, collate_fn=_unchanged, **options))
+    readers = _Readers(recipe, marks, loader.collate_fn)
+    options = {"batch_size": None, "collate_fn": _unchanged, "generator": loader.generator}
+    items: Iterator[Item | End] = iter(
+        loader_like(loader, readers, persistent_workers=False, **options)
+    )
+    return items
 
 
 class _Readers(TorchIterable):
+    """The dataset of that loader: each worker reads, packs and collates its own share."""
+
     def __init__(self, recipe: Recipe, marks: tuple[Mark, ...], collate: Any) -> None:
         self._recipe, self._marks, self._collate = recipe, marks, collate
 

@@ -2,6 +2,7 @@
 
 import importlib
 import sys
+from collections.abc import Callable
 from typing import Any
 
 from ._errors import PlanError
@@ -21,5 +22,21 @@ def need(module: str, purpose: str, extra: str | None = None) -> Any:
 
 
 def is_tensor(value: object) -> bool:
-    """Without importing torch."""
+    """Return whether `value` is a tensor, without importing torch."""
     return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
+
+
+def imported_late(package: str, modules: str = "", **homes: str) -> Callable[[str], Any]:
+    """Return a `__getattr__` for `package`, which imports each name at its first use.
+
+    `modules` lists its public modules, and `homes` gives the module of each other name.
+    """
+
+    def attribute(name: str) -> Any:
+        if name in modules.split():
+            return importlib.import_module(f".{name}", package)
+        if name in homes:
+            return getattr(importlib.import_module(f".{homes[name]}", package), name)
+        raise AttributeError(f"module {package!r} has no attribute {name!r}")
+
+    return attribute

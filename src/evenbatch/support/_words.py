@@ -1,7 +1,5 @@
 """Small helpers for messages."""
 
-CAP_DECIDES = "With a fixed count under a cap, the cap decides how many batches a step takes."
-
 
 def count_of(number: int, noun: str) -> str:
     """Such as "1 step" and "1,200 steps"."""

@@ -42,7 +42,7 @@ def run(job):
     if job.resumes:
         accelerator.load_state("checkpoint")
     for epoch in range(loader.epoch, text.EPOCHS):
-        loader.set_epoch(epoch)
+        loader.set_epoch(epoch + text.own_rank() * (job.row.twist == "rank_1_runs_ahead"))
         for batch, info in loader:
             with accelerator.accumulate(model):
                 weight = info.weights["labels"] * accumulation

@@ -148,7 +148,7 @@ def _samplers(job):
     if job.row.twist == "balanced":
         kind = {"_target_": "evenbatch.compat.fairchem.BalancedBatchSampler"}
         return kind | {"batch_size": COUNT // job.ranks}, kind | {"batch_size": 1}
-    capped = {"_target_": "evenbatch.compat.fairchem.MaxAtomDistributedBatchSampler"}
+    capped = {"_target_": "evenbatch.integrations.fairchem.MaxAtomDistributedBatchSampler"}
     capped |= {"max_atoms": None, **potentials.limits(job)}
     return capped | ({"batch_size": COUNT // job.ranks} if job.row.mode == "count" else {}), capped
 

@@ -48,6 +48,10 @@ class Module(lightning.LightningModule):
 
     test_dataloader = predict_dataloader = val_dataloader
 
+    def on_train_epoch_start(self):
+        if self.job.row.twist == "rank_1_runs_ahead":
+            self.trainer.train_dataloader.set_epoch(self.current_epoch + self.global_rank)
+
     def training_step(self, weighted):
         if self.job.is_stock:
             return text.mean_loss(self.model, weighted)

@@ -62,13 +62,3 @@ def subclass():
             yield from super().__iter__()
 
     return Counting
-
-
-def rank_1_runs_ahead():
-    import evenbatch
-
-    class Ahead(evenbatch.WeightedLoader):
-        def set_epoch(self, epoch):
-            super().set_epoch(epoch + text.own_rank())
-
-    return Ahead

@@ -1,4 +1,4 @@
-"""`python -m evenbatch.compat.metatrain`, and `mtt` as its oracle. Its ranks run on CPUs here."""
+"""Our command for metatrain, and `mtt` as its oracle. Its ranks run on CPUs here."""
 
 import csv
 import importlib
@@ -87,7 +87,9 @@ def _replay(job):
 
     class Loader:
         def __init__(self, dataset, collate):
-            self.dataset, self.collate = dataset, collate
+            samples = [dataset[n] for n in range(len(dataset))]  # metatrain has shuffled them
+            self.dataset = {potentials.ids_of(s.system.cell)[0]: s for s in samples}
+            self.collate = collate
 
         def __len__(self):
             return len(job.replay[0])
@@ -137,6 +139,19 @@ def _arguments(name, training, targets, paths):
     return ["train", path]
 
 
+def _restore_rates():
+    """metatrain builds its scheduler after it loads the optimiser, which resets the rate."""
+    kind = torch.optim.lr_scheduler.LambdaLR
+    load = kind.load_state_dict
+
+    def load_with_rates(scheduler, state):
+        load(scheduler, state)
+        for group, rate in zip(scheduler.optimizer.param_groups, state["_last_lr"], strict=True):
+            group["lr"] = rate
+
+    kind.load_state_dict = load_with_rates
+
+
 def _label(cell, i):
     cell.info["kind"] = np.eye(2)[int(i % 3 == 0)]
 
@@ -166,13 +181,14 @@ def run(job):
         training |= {"max_atoms_per_batch": None, "min_atoms_per_batch": 0}
         command, flags = "metatrain", []
     else:
-        command, limits = "evenbatch.compat.metatrain", potentials.limits(job)
+        command, limits = "evenbatch.integrations.metatrain", potentials.limits(job)
         training["max_atoms_per_batch"] = limits.pop("max_atoms", None)
         flags = [f"--{n.replace('_', '-')}" + f"={v}" * (v is not True) for n, v in limits.items()]
         if job.row.mode == "count":
             training["batch_size"], flags = COUNT // job.ranks, [*flags, "--keep-batch-size"]
     sys.argv[1:] = [*flags, *_arguments(name, training, targets, paths)]
     if job.resumes:
+        _restore_rates()
         sys.argv += ["--restart", str(min(Path().glob("outputs/*/*/model_0.ckpt")))]
     runpy.run_module(command, run_name="__main__")
     if own_rank() or name in ON_A_TRAINED_MODEL:

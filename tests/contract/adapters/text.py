@@ -49,11 +49,13 @@ def collate(samples):
 
 def is_model(module):
     names = {kind.__name__ for kind in type(module).__mro__}
-    return bool(names & {"PreTrainedModel", "PeftModel"})
+    return bool(names & {"PreTrainedModel", "PeftModel", "SentenceTransformer"})
 
 
 def read(arguments, options):
-    given = {"input_ids": arguments[0]} if arguments else options
+    given = options
+    if arguments:
+        given = {"input_ids": arguments[0]} if torch.is_tensor(arguments[0]) else arguments[0]
     sized = {
         name: given[name]
         for name in ("input_ids", "labels", "input_values")

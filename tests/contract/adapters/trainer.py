@@ -6,6 +6,8 @@ import inspect
 import shutil
 import signal
 import sys
+import threading
+import types
 
 import datasets
 import numpy as np
@@ -195,6 +197,19 @@ def class_weights(setup):
     _with_loss(setup, lambda *pair: cross_entropy(*pair, weight=torch.tensor([1.0, 10.0])))
 
 
+def own_class_weights(setup):
+    def loss(logits, labels):
+        weights = torch.tensor([1.0, 10.0])[labels]
+        return (weights * cross_entropy(logits, labels, reduction="none")).sum() / weights.sum()
+
+    _with_loss(setup, loss)
+
+
+def only_logits(setup):
+    """A router's other outputs have a row for each token."""
+    setup.options["preprocess_logits_for_metrics"] = lambda outputs, _: outputs[1]
+
+
 def token_class_weights(setup):
     weight = 1 + 9.0 * (torch.arange(text.VOCABULARY) == 57)
     _with_loss(setup, lambda x, labels: cross_entropy(x.transpose(1, 2), labels, weight=weight))
@@ -236,6 +251,11 @@ def own_sampler(setup):
             return WeightedRandomSampler([9.0] * 4 + [1.0] * 20, text.SAMPLES)
 
     setup.mixins.append(Sampling)
+
+
+def own_sampler_replaced(setup):
+    own_sampler(setup)
+    setup.own_options["replace_batches"] = True
 
 
 def own_loader(setup):
@@ -310,6 +330,21 @@ def out_of_memory(setup):
         torch.nn.Module.__call__ = call
 
 
+def out_of_memory_later(setup):
+    """The third step fails once, on all ranks, after its backward pass."""
+
+    class Failing(transformers.TrainerCallback):
+        has_failed = False
+
+        def on_pre_optimizer_step(self, args, state, control, **_):
+            if state.global_step == 2 and not self.has_failed:
+                self.has_failed = True
+                raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
+
+    if not setup.job.is_stock:
+        setup.options["callbacks"] = [Failing()]
+
+
 def memory_limit(setup):
     batching = setup.own_options["batching"]
     del batching["max_total"]
@@ -361,7 +396,9 @@ def model_init(setup):
 
 
 def sigterm(setup):
+    """The Trainer would wait three seconds after the signal, and the run is shorter than that."""
     sys.modules[__name__].KILL = signal.SIGTERM
+    threading.Timer = lambda _, function: types.SimpleNamespace(start=function)
 
 
 def uploaded(setup):

@@ -1,6 +1,7 @@
 """TRL's trainers, and other subclasses of the Trainer that its environment has."""
 
 import copy
+import importlib
 
 import datasets
 import numpy as np
@@ -175,7 +176,8 @@ def sentence_transformer(setup):
     model = library.SentenceTransformer(f"./encoder-{text.own_rank()}", device="cpu")
     setup.stock = library.SentenceTransformerTrainer
     setup.config = library.SentenceTransformerTrainingArguments
-    setup.options = {"model": model}
+    losses = importlib.import_module("sentence_transformers.sentence_transformer.losses")
+    setup.options = {"model": model, "loss": losses.CosineSimilarityLoss(model)}
     _with_records(
         setup, lambda i: {"a": spelt(text.tokens(i)), "b": spelt(words(4, i)), "score": i % 3 / 3}
     )

@@ -22,7 +22,6 @@ ROWS = [
     loop("out of order", WORKERS | {"in_order": False}, refused="in_order"),
     loop("a subclass of the loader", twist="subclass"),
     loop("a subclass of the loader, on a stream (B18)", twist="subclass", source="stream"),
-    loop("ranks in different epochs (B17)", twist="rank_1_runs_ahead", refused="epoch"),
     #
     *basic_rows("lightning", SOURCES, covers=("devices", "strategy", "max_epochs", "callbacks")),
     lightning("accumulation", {"accumulate_grad_batches": 2}, restarts=True),
@@ -32,7 +31,8 @@ ROWS = [
         "accumulation that the sampler does not know of",
         {"accumulate_grad_batches": 2},
         {"accumulation_steps": 1},
-        refused="accumulation_steps=2",
+        warns="accumulation_steps=2",
+        without=("gradient", "figures"),
     ),
     lightning(
         "accumulation under a count",
@@ -69,6 +69,7 @@ ROWS = [
     lightning("a schedule from the estimated steps", twist="estimated_steps", restarts=True),
     lightning("a thin wrapper (B16)", twist="wrapper", restarts=True),
     lightning("a thin wrapper under a count", twist="wrapper", mode="count", restarts=True),
+    lightning("ranks in different epochs (B17)", twist="rank_1_runs_ahead", refused="epoch is"),
     lightning("a writer of predictions (B25)", twist="writer"),
     #
     *basic_rows("accelerate", SOURCES, covers=("dataloader_config",)),
@@ -79,7 +80,8 @@ ROWS = [
         "accumulation that the sampler does not know of",
         {"gradient_accumulation_steps": 2},
         {"accumulation_steps": 1},
-        refused="accumulation_steps=2",
+        warns="accumulation_steps=2",
+        without=("gradient", "figures"),
     ),
     accelerate(
         "a plugin for accumulation",
@@ -92,5 +94,14 @@ ROWS = [
     accelerate("a seedable sampler", {"use_seedable_sampler": True, "data_seed": 3}),
     accelerate("a stateful loader", {"use_stateful_dataloader": True}, restarts=True),
     accelerate("no placement", {"device_placement": False, "non_blocking": True}),
+    *(
+        accelerate(
+            f"ranks in different epochs of a {source} (B17)",
+            twist="rank_1_runs_ahead",
+            source=source,
+            refused="epoch is",
+        )
+        for source in ("plan", "parts")
+    ),
     accelerate("bfloat16", {"mixed_precision": "bf16"}),
 ]

@@ -63,6 +63,12 @@ ROWS = [
     row("a loss function that does not count", twist="mean_loss_function", model="bert tags"),
     row("a loss that is no mean", twist="no_mean", model="bert classes", refused="loss_unit"),
     row("class weights (B15)", twist="class_weights", model="bert classes", mode="count"),
+    row(
+        "class weights by hand",
+        twist="own_class_weights",
+        model="bert classes",
+        refused="loss_unit",
+    ),
     row("class weights of tokens", twist="token_class_weights", model="bert tags"),
     *(
         row(
@@ -73,6 +79,7 @@ ROWS = [
             mode="count",
             ranks=ranks,
             epochs=1,
+            twist="only_logits",
         )
         for cap in (64, 16)
         for ranks in (1, 2)
@@ -156,20 +163,27 @@ ROWS = [
     row(
         "groups of the training set alone (B9)",
         twist="groups_of_training_only",
-        refused="eval_batching",
     ),
     row(
         "a subclass's own sampler (B6)", twist="own_sampler", refused="_get_train_sampler.*weights"
     ),
+    row("a subclass's own sampler, replaced on request", twist="own_sampler_replaced"),
     row("a subclass's own loader", twist="own_loader", refused="get_train_dataloader"),
     row("a subclass that only logs", twist="logging_subclass", mode="count"),
     row(
         "running out of memory (B5)",
-        {"auto_find_batch_size": True},
+        {"auto_find_batch_size": True, "lr_scheduler_type": "constant"},
         twist="out_of_memory",
         ranks=1,
         warns="max_total",
         epochs=2,
+    ),
+    row(
+        "running out of memory in mid-epoch",
+        {"auto_find_batch_size": True, "lr_scheduler_type": "constant"},
+        twist="out_of_memory_later",
+        warns="max_total=51",
+        without=("figures",),
     ),
     row("a memory limit (B19)", twist="memory_limit", without=("cap",), restarts=True),
     row("a misspelt option (B19)", ours={"max_sample": 4}, refused="max_samples"),

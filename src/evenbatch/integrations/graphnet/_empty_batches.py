@@ -4,13 +4,13 @@ import warnings
 
 import numpy as np
 
-from ..planning import Ints
+from ...planning import Ints
 
 LEAST_PULSES = 2
 
 
 def with_an_event_in_each(batches: list[list[int]], kept: Ints, workers: int) -> list[list[int]]:
-    """A batch with no event that is `kept` trades with the nearest one that has several.
+    """Let each batch with no event that is `kept` trade with the nearest one that has several.
 
     Batches of the same loader worker come first, since that has the same files in memory. Later
     ones come before earlier ones, so that a run that stopped short of this batch loses nothing.
@@ -23,16 +23,16 @@ def with_an_event_in_each(batches: list[list[int]], kept: Ints, workers: int) ->
             batches[empty] = [*batches[empty], int(kept.argmax())]
             repeated += 1
             continue
-        other = (
-            empty + distance[np.lexsort((abs(distance), distance % workers > 0, distance < 0))[0]]
-        )
-        mine, theirs = batches[empty], batches[other]
-        given = [at for at, event in enumerate(theirs) if kept[event]][
-            : min(counts[other] // 2, len(mine))
-        ]
-        for here, there in enumerate(given):
-            mine[here], theirs[there] = theirs[there], mine[here]
-        counts[empty], counts[other] = len(given), counts[other] - len(given)
+        nearest = np.lexsort((abs(distance), distance % workers > 0, distance < 0))[0]
+        donor = empty + distance[nearest]
+        places = [at for at, event in enumerate(batches[donor]) if kept[event]]
+        places = places[: min(counts[donor] // 2, len(batches[empty]))]
+        for here, there in enumerate(places):
+            batches[empty][here], batches[donor][there] = (
+                batches[donor][there],
+                batches[empty][here],
+            )
+        counts[empty], counts[donor] = len(places), counts[donor] - len(places)
     if repeated:
         warnings.warn(
             f"{repeated:,} batches hold only events of fewer than {LEAST_PULSES} pulses, so each "

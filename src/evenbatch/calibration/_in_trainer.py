@@ -1,0 +1,42 @@
+"""Calibrate a model inside someone else's trainer."""
+
+import dataclasses
+import logging
+from collections.abc import Callable
+from typing import Any
+
+from ..support import own_rank
+from ._calibrate import calibrate
+from ._result import Calibration
+
+_OPTIMISER_COPIES = 3  # of the parameters: Adam's two moments, and the maximum that AMSGrad keeps
+
+
+def calibrate_model(
+    model: Any,
+    loss_of: Callable[[Any], Any],
+    dataset: Any,
+    collate: Callable[[list[Any]], Any],
+    memory_limit: int,
+    trains: bool = True,
+    **options: Any,
+) -> Calibration:
+    """Measure `loss_of(batch)` and, if the model `trains`, its backward pass.
+
+    The trainer's optimiser may not exist yet, or may talk to other ranks. So it is not run, and
+    room is left for its state. `options` are those of `calibrate`.
+    """
+
+    def step(batch: Any) -> None:
+        loss = loss_of(batch)
+        if trains:
+            model.zero_grad()
+            loss.backward()
+
+    weights = sum(p.numel() * p.element_size() for p in model.parameters() if p.requires_grad)
+    room = max(memory_limit - _OPTIMISER_COPIES * weights, 1)
+    found = calibrate(step, dataset, collate, room, state=model, **options)
+    if own_rank(None) == 0:
+        logging.getLogger("evenbatch").info(f"evenbatch: {found}")
+    gradients = found.gradients if trains else 0
+    return dataclasses.replace(found, memory_limit=memory_limit, gradients=gradients)

@@ -1,0 +1,121 @@
+"""The one way to step into another library, where it has no hook for what we need.
+
+`replaced` and `wrapped` change an attribute at once, and return what undoes that: use them in a
+`with` statement, or call `close` later. `install` checks a trainer's version, and wraps its
+functions for the rest of the process.
+"""
+
+import contextlib
+import functools
+import importlib
+import importlib.metadata
+import inspect
+import sys
+import types
+import warnings
+from collections.abc import Callable, Collection, Iterable
+from typing import Any, NamedTuple
+
+from ..support import PlanError, replaced
+
+__all__ = ["TESTED", "Hook", "check_trainer", "install", "nothing", "replaced", "wrapped"]
+
+TESTED = {
+    "mace-torch": "0.3.17",
+    "nequip": "0.19.1",
+    "metatrain": "2026.4.1",
+    "fairchem-core": "2.24.0",
+    "trl": "1.20.0",
+}
+"""`scripts/test-trainers` tests with exactly these."""
+
+_installed: dict[str, contextlib.ExitStack] = {}
+
+
+class Hook(NamedTuple):
+    """A function of another library that we rely on.
+
+    Attributes:
+        path: such as "package.module:Class.method".
+        arguments: those that it must have.
+        wrapper: runs in its place, and gets the stock function before its arguments.
+    """
+
+    path: str
+    arguments: Collection[str] = ()
+    wrapper: Callable[..., Any] | None = None
+
+
+def wrapped(owner: Any, name: str, wrapper: Callable[..., Any]) -> contextlib.ExitStack:
+    """Let `owner.name(...)` call `wrapper(stock, ...)`, until the result is closed.
+
+    A module's function is also replaced in the modules of its package that imported it by name.
+    """
+    stock = getattr(owner, name)
+    if not isinstance(owner, (type, types.ModuleType)):  # unlike a closure, this can be pickled
+        return replaced(owner, **{name: functools.partial(wrapper, stock)})
+
+    @functools.wraps(stock)
+    def call(*arguments: Any, **options: Any) -> Any:
+        return wrapper(stock, *arguments, **options)
+
+    undo = replaced(owner, **{name: call})
+    if isinstance(owner, types.ModuleType):
+        package = owner.__name__.partition(".")[0]
+        for path, module in list(sys.modules.items()):
+            if path.partition(".")[0] == package and vars(module).get(name) is stock:
+                undo.enter_context(replaced(module, **{name: call}))
+    return undo
+
+
+def install(package: str, hooks: Collection[Hook]) -> None:
+    """Check a trainer, and put the wrappers of `hooks` in place of those installed before."""
+    check_trainer(package, hooks)
+    if package in _installed:
+        _installed[package].close()
+    undo = _installed[package] = contextlib.ExitStack()
+    for hook in hooks:
+        if hook.wrapper:
+            undo.enter_context(wrapped(*_owner_and_name(hook.path), hook.wrapper))
+
+
+def check_trainer(package: str, hooks: Iterable[Hook]) -> None:
+    """Raise `PlanError` if a hook is missing, and warn of a version that is not tested."""
+    tested = TESTED[package]
+    try:
+        version = importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        version = "of an unknown version"
+    for hook in hooks:
+        try:
+            importlib.import_module(hook.path.partition(":")[0].partition(".")[0])
+        except ModuleNotFoundError as error:
+            raise ImportError(f"This needs {package}: pip install {package}=={tested}") from error
+        if not _exists(hook):
+            arguments = f" with the arguments {sorted(hook.arguments)}" if hook.arguments else ""
+            raise PlanError(
+                f"{package} {version} has no {hook.path.replace(':', '.')}{arguments}. Install "
+                f"{package}=={tested}, or upgrade evenbatch."
+            )
+    if version != tested:
+        warnings.warn(
+            f"evenbatch is tested with {package} {tested}, and not with {version}.", stacklevel=2
+        )
+
+
+def nothing(*_: Any, **__: Any) -> None:
+    """Take the place of a method that must not run."""
+
+
+def _exists(hook: Hook) -> bool:
+    try:
+        function = getattr(*_owner_and_name(hook.path))
+    except (ModuleNotFoundError, AttributeError):
+        return False
+    return not hook.arguments or set(hook.arguments) <= set(inspect.signature(function).parameters)
+
+
+def _owner_and_name(path: str) -> tuple[Any, str]:
+    module, _, names = path.partition(":")
+    *classes, name = names.split(".")
+    return functools.reduce(getattr, classes, importlib.import_module(module)), name

@@ -1,0 +1,35 @@
+"""Notice that `accelerator.prepare` has put its own sharing around our sampler or stream."""
+
+from typing import Any
+
+from ...serving import Host
+from ...support import PlanError, attributes_of
+
+
+def host_of(caller: Any) -> Host | None:
+    """Return a host if `caller` deals out what it reads to several processes.
+
+    Such callers are known by what they hold, so that copies of Accelerate's classes count too.
+    """
+    attributes = attributes_of(caller)
+    processes = 1
+    if {"slice_fn", "state"} <= attributes.keys():  # `DataLoaderDispatcher`: one process reads
+        processes = attributes["state"].num_processes
+    # `BatchSamplerShard` and `IterableDatasetShard` keep every n-th batch.
+    elif "process_index" in attributes and attributes.keys() & {"batch_sampler", "split_batches"}:
+        processes = attributes.get("num_processes", 1)
+    return _SecondSharing(processes) if processes > 1 else None
+
+
+class _SecondSharing(Host):
+    def __init__(self, processes: int) -> None:
+        self._processes = processes
+
+    def check_sharing(self, ranks: int) -> None:
+        if ranks > 1:
+            raise PlanError(
+                "Accelerate is sharing out batches that are already this rank's, which would lose "
+                f"{1 - 1 / self._processes:.0%} of the data. Instead of accelerator.prepare("
+                "loader), use evenbatch.integrations.accelerate.prepare(accelerator, loader); with "
+                "transformers, use evenbatch.integrations.transformers.EvenBatchTrainer."
+            )

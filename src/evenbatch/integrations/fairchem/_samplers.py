@@ -1,0 +1,224 @@
+"""Samplers with the names and signatures of fairchem's."""
+
+import functools
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, Literal
+
+import numpy as np
+
+from ...calibration import Calibration
+from ...planning import bytes_in, whole
+from ...sampler import DistributedBatchSampler, cursor_of
+from ...sizes import NoSizes, atoms_and_edges, sizes_of
+from ...support import PlanError
+from .._drop_ins import Lenient, MaxAtoms, atoms_in, remainders_for, single_size
+from .._fillers import without_filler_warnings
+
+_ON_ERROR = ("raise", "warn_and_balance", "warn_and_no_balance")
+
+
+class Restartable(DistributedBatchSampler):
+    """What fairchem's units need of a sampler."""
+
+    start_iter = 0
+    weighted = False
+    _is_in_unit = False  # a unit that we have stepped into has started with it
+    _unplanned: dict[str, Any] | None = None  # its arguments, until the model is measured
+    _memory_limit: int | None = None
+    _measured: Calibration | None = None
+
+    def _join_units(self, weighted: bool, is_needed: bool = False) -> AbstractContextManager[None]:
+        """Step into fairchem's units if it is imported, and return the context to plan in."""
+        self.weighted = weighted
+        if (weighted or is_needed) and "fairchem.core" in sys.modules:
+            from . import _units  # it needs torch
+
+            try:
+                _units.install()
+            except PlanError as error:
+                if is_needed:
+                    raise
+                warnings.warn(f"{error} Until then, losses are not weighted.", stacklevel=3)
+            else:
+                return without_filler_warnings() if weighted else nullcontext()
+        return nullcontext()
+
+    def set_epoch_and_start_iteration(self, epoch: int, start_iter: int) -> None:
+        """Every pass starts at step `start_iter` of `epoch`, until either is set again."""
+        super().set_epoch(epoch, start_iter)
+        self.start_iter = start_iter
+        self._follow_start_iter()
+
+    def _follow_start_iter(self) -> None:
+        cursor = cursor_of(self)
+        cursor.restart_at = self.start_iter * cursor.plan_so_far.options.stride
+
+    def __iter__(self) -> Iterator[list[int]]:
+        self._follow_start_iter()  # fairchem's callers may assign it
+        return super().__iter__()
+
+    def set_epoch(self, epoch: int, start_step: int | None = None) -> None:
+        if epoch != self.epoch or start_step is not None:
+            self.start_iter = cursor_of(self).restart_at = 0
+        super().set_epoch(epoch, start_step)
+
+
+class MaxAtomDistributedBatchSampler(Restartable, MaxAtoms):
+    """Batches of `min_atoms` to `max_atoms` atoms, packed anew in each epoch.
+
+    With `batch_size`, a step has that many structures for each rank, in as few batches as fit.
+    """
+
+    def __init__(
+        self,
+        dataset: Any,
+        max_atoms: int | None,
+        num_replicas: int,
+        rank: int,
+        seed: int,
+        shuffle: bool = True,
+        drop_last: bool = False,
+        min_atoms: int = 0,
+        *,
+        algorithm: int | None = None,
+        weighted: bool = True,
+        cutoff: float | None = None,
+        max_neighbors: int | None = None,
+        max_edges: int | None = None,
+        calibration: Calibration | str | None = None,
+        memory_limit: int | str | None = None,
+        batch_size: int | None = None,
+    ) -> None:
+        if memory_limit is not None and (cutoff is None or calibration):
+            raise PlanError("memory_limit needs the model's cutoff, and no calibration beside it.")
+        parallel = sys.modules.get("fairchem.core.common.gp_utils")
+        if parallel and parallel.initialized() and min_atoms < parallel.get_gp_world_size():
+            raise PlanError(
+                f"Graph parallelism over {parallel.get_gp_world_size()} ranks needs as many atoms "
+                f"in each batch, but min_atoms={min_atoms}. Raise it."
+            )
+        sizes = _atoms(dataset) if cutoff is None else _sizes_at(dataset, cutoff, max_neighbors)
+        self.seed = seed
+        ranks: Any = {"num_replicas": num_replicas, "rank": rank}
+        options = ranks | {"sizes": sizes, "max_atoms": max_atoms, "max_edges": max_edges}
+        options |= {"min_atoms": min_atoms, "shuffle": shuffle, "drop_last": drop_last}
+        # A checkpoint may hold only a count of steps, so what a release could run keeps its plan.
+        if algorithm is None and batch_size is None:
+            algorithm = 1
+        options |= {"seed": seed, "algorithm": algorithm, "batch_size": batch_size}
+        with self._join_units(weighted, is_needed=bool(memory_limit or batch_size)):
+            if memory_limit is None:
+                MaxAtoms.__init__(self, dataset, calibration=calibration, **options)
+                return
+        self.dataset, self._unplanned, self._memory_limit = dataset, options, bytes_in(memory_limit)
+        # fairchem logs a length before there is a model, so there is a plan to give one.
+        Lenient.__init__(self, sizes["atoms"], ("uneven",), batch_size=1, **ranks)
+
+    def _plan_with(self, found: Calibration) -> None:
+        """Plan for a model that has now been measured."""
+        assert self._unplanned is not None
+        with self._join_units(self.weighted):
+            MaxAtoms.__init__(self, self.dataset, calibration=found, **self._unplanned)
+        self._unplanned, self._measured = None, found
+
+    def __iter__(self) -> Iterator[list[int]]:
+        needs_unit = self._unplanned or cursor_of(self).plan_so_far.options.cuts_steps
+        if needs_unit and not self._is_in_unit:
+            raise PlanError(
+                "memory_limit and batch_size work only once MLIPTrainEvalUnit or MLIPEvalUnit has "
+                "started, and neither has. Give calibration or max_atoms in their place."
+            )
+        return super().__iter__()
+
+
+def _atoms(dataset: Any) -> Any:
+    """Return each structure's atoms, from what the dataset has stored."""
+    try:
+        return single_size(sizes_of(dataset))
+    except NoSizes as error:
+        # As in the original, a dataset without stored sizes may still look them up.
+        look_up = getattr(dataset, "get_metadata", None)
+        if look_up is None or (found := look_up("natoms", list(range(len(dataset))))) is None:
+            raise error from None
+    atoms = np.ravel(found)
+    if len(atoms) != len(dataset):
+        raise PlanError(
+            f"get_metadata gave {len(atoms):,} sizes for {len(dataset):,} samples, so they are "
+            "stale. Make its metadata again."
+        )
+    return atoms
+
+
+def _sizes_at(dataset: Any, cutoff: float, max_neighbors: int | None) -> Any:
+    return sizes_of(dataset, functools.partial(_atoms_and_edges, cutoff, max_neighbors))
+
+
+def _atoms_and_edges(cutoff: float, max_neighbors: int | None, sample: Any) -> dict[str, int]:
+    positions, cell, pbc = (part.numpy() for part in (sample.pos, sample.cell, sample.pbc))
+    return atoms_and_edges(positions, cell, pbc, cutoff, max_neighbors)
+
+
+class BalancedBatchSampler(Restartable, Lenient):
+    """Steps of `batch_size × num_replicas` samples, split by atoms, with no collective."""
+
+    def __init__(
+        self,
+        dataset: Any,
+        *,
+        batch_size: int,
+        num_replicas: int,
+        rank: int,
+        device: Any = None,
+        seed: int,
+        mode: bool | Literal["atoms"] = "atoms",
+        shuffle: bool = True,
+        on_error: Literal["warn_and_balance", "warn_and_no_balance", "raise"] = "raise",
+        drop_last: bool = False,
+        algorithm: int = 1,
+        weighted: bool = True,
+        cutoff: float | None = None,
+        max_neighbors: int | None = None,
+    ) -> None:
+        if not isinstance(mode, bool) and str(mode).lower() != "atoms":
+            raise PlanError(f"mode must be 'atoms', True or False, not {mode!r}.")
+        if on_error not in _ON_ERROR:
+            raise PlanError(f"on_error must be one of {list(_ON_ERROR)}, not {on_error!r}.")
+        self.dataset, self.device, self.seed, self.shuffle = dataset, device, seed, shuffle
+        self.batch_size = whole("batch_size", batch_size, 1)
+        self.drop_last, self.on_error = drop_last, on_error
+        self.disabled = mode is False or num_replicas == 1
+        atoms = None
+        if mode is not False:
+            atoms = self._atoms() if cutoff is None else _sizes_at(dataset, cutoff, max_neighbors)
+        count: Any = {"global_batch_size": self.batch_size * whole("num_replicas", num_replicas, 1)}
+        if isinstance(atoms, dict):
+            count["cost"] = "edges"
+        elif atoms is None:
+            atoms, count = np.ones(len(dataset), np.uint8), {"batch_size": self.batch_size}
+        options = {"num_replicas": num_replicas, "rank": rank, "seed": seed, "shuffle": shuffle}
+        with self._join_units(weighted):
+            Lenient.__init__(
+                self, atoms, remainders_for(drop_last), algorithm=algorithm, **count, **options
+            )
+
+    def set_epoch_and_start_iteration(self, epoch: int, start_iteration: int) -> None:
+        """As for the other sampler. fairchem names this one's argument otherwise."""
+        super().set_epoch_and_start_iteration(epoch, start_iteration)
+
+    def _atoms(self) -> Any:
+        """Return each structure's atoms, or None if `on_error` says to do without them."""
+        try:
+            return single_size(sizes_of(self.dataset))
+        except NoSizes as error:
+            if self.on_error == "raise":
+                module = sys.modules.get("fairchem.core.datasets.base_dataset")
+                raise getattr(module, "UnsupportedDatasetError", PlanError)(str(error)) from None
+            measures = self.on_error == "warn_and_balance"
+            action = "Measuring every sample" if measures else "Ranks will not be balanced"
+            warnings.warn(f"{action}: {error}", stacklevel=3)
+        if not measures or self.disabled:
+            return None
+        return single_size(sizes_of(self.dataset, atoms_in))

@@ -1,0 +1,17 @@
+"""Lightning. Return a `WeightedLoader` from `train_dataloader`: nothing else is needed to train.
+
+`_host` is all that a loader does under Lightning's `Trainer`. It reads Lightning's private counters
+through `_counters`, and `_whole_steps` lets steps differ in their number of batches.
+"""
+
+from typing import TYPE_CHECKING
+
+from ...support import imported_late
+
+if TYPE_CHECKING:
+    from ._elastic import ElasticResume
+
+__all__ = ["ElasticResume"]
+
+# The callback imports Lightning under both of its names, which finding the host must not do.
+__getattr__ = imported_late(__name__, ElasticResume="_elastic")

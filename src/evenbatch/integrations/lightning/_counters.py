@@ -1,0 +1,121 @@
+"""Read and correct the private state of Lightning's fit loop, as of versions 2.2 to 2.6."""
+
+import warnings
+from typing import Any
+
+from ...loader import WeightedLoader
+from ...support import held_by
+
+_WRAPPER_DEPTH = 3  # how far down a user's wrapper may hold its loader
+
+
+def loaders_in(given: Any) -> list[WeightedLoader]:
+    """Return our loaders in what a user gave Lightning: one of them, or a wrapper around some."""
+    if isinstance(given, WeightedLoader):
+        return [given]
+    return [part for part in held_by(given, _WRAPPER_DEPTH) if isinstance(part, WeightedLoader)]
+
+
+def training_loaders(trainer: Any) -> list[Any]:
+    """Return what `fit` trains on, once it has set that up."""
+    combined = trainer.fit_loop._combined_loader
+    return [] if combined is None else list(combined.flattened)
+
+
+def trains_on(trainer: Any, loader: Any) -> bool:
+    """Return whether `fit` trains on `loader`, or on a wrapper around it."""
+    return any(loader in loaders_in(given) for given in training_loaders(trainer))
+
+
+def held_states(trainer: Any) -> list[Any]:
+    """Return the states in a checkpoint that Lightning has not handed to its loaders."""
+    return getattr(trainer.fit_loop, "_combined_loader_states_to_load", None) or []
+
+
+def load_forgotten_state(trainer: Any, loader: Any) -> None:
+    """Hand the loaders their states, if Lightning has not.
+
+    `_FitLoop.setup_data` does that only the first time that it runs. That is before the checkpoint
+    is read if `configure_optimizers` asks for `estimated_stepping_batches`.
+    """
+    if held_states(trainer):
+        trainer.fit_loop._load_combined_loader_states()
+        loader.set_epoch(trainer.fit_loop.epoch_progress.current.processed)
+
+
+def count_epoch_as_started(trainer: Any, has_length: bool) -> None:
+    """Count the current epoch as started, if Lightning has not.
+
+    From a checkpoint of an epoch's last batch, it runs the next epoch without starting it. All
+    later checkpoints would then pass for ends of epochs, and lose the loader's position.
+    """
+    loop = trainer.fit_loop
+    epochs = loop.epoch_progress
+    if getattr(loop, "restarted_mid_epoch", False) and epochs.total.ready == epochs.total.processed:
+        epochs.increment_ready()
+        epochs.increment_started()
+        if not has_length:  # it would go on counting the batches of the epoch before
+            loop.epoch_loop.batch_progress.reset_on_run()
+
+
+def epoch_to_read(trainer: Any, stored_epoch: int | None) -> int:
+    """Return the epoch that Lightning will use a stream's next pass for.
+
+    Of a loader without a length, it fetches a batch before it sets the epoch. From a checkpoint of
+    an epoch's last batch, it uses that pass for the next epoch.
+    """
+    was_last = trainer.fit_loop.epoch_loop.batch_progress.is_last_batch
+    epoch: int = trainer.fit_loop.epoch_progress.current.processed
+    if was_last and stored_epoch == epoch and _tells_restarts(trainer):
+        return epoch + 1
+    return epoch
+
+
+def _tells_restarts(trainer: Any) -> bool:
+    """Return whether this Lightning can tell a checkpoint of a batch's end. 2.2 cannot."""
+    return hasattr(trainer.fit_loop, "restarted_mid_epoch")
+
+
+def warn_of_lost_batch(trainer: Any) -> None:
+    """Warn if Lightning 2.2 resumes from a checkpoint that was saved at a batch's end.
+
+    It then counts one batch too few, and accumulates the wrong ones.
+    """
+    loop = trainer.fit_loop
+    batches = loop.epoch_loop.batch_progress.total
+    is_short = loop.epoch_loop.restarting and batches.completed < batches.processed
+    if is_short and trainer.accumulate_grad_batches > 1 and not _tells_restarts(trainer):
+        warnings.warn(
+            "This Lightning resumes with a count that is one batch short, so until the epoch ends "
+            "it accumulates other batches than the loss weights are for. Upgrade Lightning.",
+            stacklevel=2,
+        )
+
+
+def batches_ahead(trainer: Any) -> int:
+    """Return how many batches Lightning has fetched, and not yet trained on."""
+    return len(getattr(trainer.fit_loop._data_fetcher, "batches", ()))
+
+
+def renew_length(trainer: Any, loader: Any) -> None:
+    """Let epochs end at the loader's present length. Lightning reads it before it loads a state."""
+    combined, limit = trainer.fit_loop._combined_loader, trainer.limit_train_batches
+    batches = min(limit, len(loader)) if isinstance(limit, int) else int(limit * len(loader))
+    limits = list(combined.limits)
+    for number, given in enumerate(combined.flattened):
+        if loader in loaders_in(given):
+            limits[number] = batches
+    combined.limits = limits
+
+
+def move_batch_count(trainer: Any, batches: int) -> None:
+    """Make Lightning count so many batches of the current epoch as done."""
+    counts = trainer.fit_loop.epoch_loop.batch_progress.current
+    shift = batches - counts.ready
+    for name in ("ready", "started", "processed", "completed"):
+        setattr(counts, name, getattr(counts, name) + shift)
+
+
+def has_elastic_resume(trainer: Any) -> bool:
+    """Return whether an `ElasticResume`, or a subclass of it, is among the callbacks."""
+    return any(getattr(callback, "_moves_batch_count", False) for callback in trainer.callbacks)

@@ -1,0 +1,71 @@
+"""The callback that lets Lightning finish an epoch under other ranks or options."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from ...loader import source_of
+from ...sampler import cursor_of
+from ...support import PlanError, check_version
+from . import _counters
+
+# The same code is published under two names, and each Trainer wants its own base class.
+_MODULES = {"lightning": "lightning.pytorch", "pytorch-lightning": "pytorch_lightning"}
+
+
+def _callback_classes() -> tuple[type, ...]:
+    """Return `Callback` of each Lightning that is installed and is new enough."""
+    classes, error = [], ImportError("This needs Lightning: pip install lightning")
+    for package, module_name in _MODULES.items():
+        try:
+            module = importlib.import_module(module_name)
+            check_version(package, module)
+            classes.append(module.Callback)
+        except ModuleNotFoundError:
+            continue
+        except ImportError as failure:
+            error = failure
+    if not classes:
+        raise error
+    return tuple(classes)
+
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Callback
+else:
+    Callback = type("Callback", _callback_classes(), {})
+
+
+class ElasticResume(Callback):
+    """Lets `fit` finish an epoch that was begun with other ranks or options.
+
+    Lightning ends an epoch when its count of batches reaches the loader's length. This moves the
+    count, so that it gets there exactly when the unseen samples run out.
+    """
+
+    _moves_batch_count = True  # which `has_elastic_resume` looks for
+
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        given = _counters.training_loaders(trainer)
+        loaders = _counters.loaders_in(given[0])
+        if len(given) != 1 or len(loaders) != 1:
+            raise PlanError("ElasticResume needs the training loader to be a WeightedLoader.")
+        (loader,) = loaders
+        if source_of(loader).steps is None:  # a stream has no length to count up to
+            return
+        _counters.load_forgotten_state(trainer, loader)
+        position = cursor_of(loader.batch_sampler).position
+        if not position.start and not position.epoch_plan.earlier:
+            return
+        if source_of(loader).options.cuts_steps:  # Lightning counts whole steps then
+            left = position.epoch_plan.last_step - position.start_step
+        else:
+            left = len(loader.batch_sampler.loss_weights())
+        if left > len(loader):
+            raise PlanError(
+                f"The rest of the epoch has {left:,} batches, and Lightning would stop at "
+                f"{len(loader):,}. Resume from the start of the epoch instead."
+            )
+        _counters.move_batch_count(trainer, len(loader) - left)
+
+
+ElasticResume.__module__ = "evenbatch.integrations.lightning"  # which pickles then name

@@ -1,0 +1,187 @@
+"""What a sampler and a loader do while Lightning's `Trainer` drives them."""
+
+import contextlib
+import sys
+import warnings
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from ...planning import Options
+from ...sampler import cursor_of
+from ...serving import Cursor, Host, Source, find_host, in_steps
+from ...streaming import progress_of
+from ...support import PlanError
+from .._accumulation import warn_of_other_steps
+from .._patching import wrapped
+from . import _counters, _whole_steps
+
+_PACKAGES = ("lightning.pytorch", "pytorch_lightning")  # the same code, under two names
+_INDICES = "_evenbatch_indices"  # the attribute of the prediction loop
+
+
+def host_of(caller: Any) -> Host | None:
+    """Return the host for `caller`, if that is a `Trainer`."""
+    for package in _PACKAGES:
+        if isinstance(caller, getattr(sys.modules.get(package), "Trainer", ())):
+            return LightningHost(caller)
+    return None
+
+
+def running_trainer() -> Any:
+    """Return the `Trainer` that has a method on the stack, or None."""
+    return getattr(find_host(), "trainer", None)
+
+
+class LightningHost(Host):
+    """Keeps Lightning's counts of epochs and batches in step with the loader's position."""
+
+    def __init__(self, trainer: Any) -> None:
+        self.trainer = trainer
+
+    def replicas(self) -> tuple[int, int] | None:
+        try:
+            ranks = self.trainer.distributed_sampler_kwargs
+        except (AssertionError, RuntimeError):  # the device mesh is not made yet
+            return None
+        return (ranks["num_replicas"], ranks["rank"]) if ranks else None
+
+    def check_pass(self, options: Options) -> None:
+        if not self.trainer.training:
+            return
+        if options.cuts_steps and not _whole_steps.is_enabled(self.trainer):
+            raise PlanError(
+                "With global_batch_size and max_total together, Lightning would step after every "
+                "batch. Return evenbatch.WeightedLoader(loader) from train_dataloader."
+            )
+        if self.trainer.overfit_batches and options.shuffle:
+            warnings.warn(
+                "overfit_batches needs the same batches in every epoch. Pass shuffle=False to the "
+                "sampler.",
+                stacklevel=2,
+            )
+
+    def takes_whole_steps(self, loader: Any, source: Source) -> bool:
+        return source.options.cuts_steps and _counters.trains_on(self.trainer, loader)
+
+    def iterate(self, loader: Any, source: Source) -> Iterator[Any]:
+        # Being a generator, this raises in `next`. Lightning's clean-up hides an error in `iter`.
+        if self.trainer.predicting:
+            yield from self._with_indices_noted(loader, source)
+        elif not _counters.trains_on(self.trainer, loader):
+            yield from source.pairs()
+        elif source.steps is None:
+            yield from self._training_without_length(loader, source)
+        elif source.options.cuts_steps:
+            _whole_steps.enable(self.trainer)
+            yield from in_steps(self._training_with_length(loader, source))
+        else:
+            yield from self._training_with_length(loader, source)
+
+    def _training_with_length(self, loader: Any, source: Source) -> Iterator[Any]:
+        """Lightning has set the epoch by the time that it asks such a loader for a batch."""
+        _counters.load_forgotten_state(self.trainer, loader)
+        _counters.count_epoch_as_started(self.trainer, has_length=True)
+        _warn_of_unused(_counters.held_states(self.trainer), cursor_of(loader.batch_sampler))
+        self._check_training(source)
+        return source.pairs()
+
+    def _training_without_length(self, loader: Any, source: Source) -> Iterator[Any]:
+        """Lightning asks such a loader for a batch as soon as it has set it up."""
+        trainer = self.trainer
+        stored_epoch = source.epoch if progress_of(loader.dataset).is_loaded else None
+        loader.set_epoch(_counters.epoch_to_read(trainer, stored_epoch))
+        self._check_training(source)
+        may_be_early = not _counters.held_states(trainer)
+        for pair in source.pairs():
+            yield pair
+            # Only now has Lightning, which fetches one batch ahead, settled its restart.
+            _counters.count_epoch_as_started(trainer, has_length=False)
+            if may_be_early and _counters.held_states(trainer):
+                raise PlanError(
+                    "Lightning began to read the stream before it loaded the checkpoint, so the "
+                    "position would be lost. In configure_optimizers, use trainer.max_steps in "
+                    "place of trainer.estimated_stepping_batches."
+                )
+
+    def _check_training(self, source: Source) -> None:
+        _counters.warn_of_lost_batch(self.trainer)
+        # Under manual optimisation the user decides where steps end.
+        if self.trainer.lightning_module.automatic_optimization:
+            accumulated = self.trainer.accumulate_grad_batches
+            warn_of_other_steps(source, "accumulate_grad_batches", accumulated)
+        source.compare_ranks()
+
+    def _with_indices_noted(self, loader: Any, source: Source) -> Iterator[Any]:
+        """Give a `BasePredictionWriter` the indices of each batch.
+
+        `_PredictionLoop._get_batch_indices` finds them only in a DataLoader that it has rebuilt.
+        """
+        loop = self.trainer.predict_loop
+        if _INDICES in vars(loop):
+            vars(loop)[_INDICES].close()
+        noted = _NotedIndices(loader)
+        vars(loop)[_INDICES] = wrapped(loop, "_get_batch_indices", noted.of)
+        for batch, info in source.pairs():
+            noted.batches.append(info.indices)
+            yield batch, info
+
+    def batches_ahead(self, loader: Any) -> int:
+        is_training = _counters.trains_on(self.trainer, loader)
+        return _counters.batches_ahead(self.trainer) if is_training else 0
+
+    def load_state(self, loader: Any, source: Source, state: Mapping[str, Any]) -> None:
+        if source.steps is None or not _counters.trains_on(self.trainer, loader):
+            source.load_state_dict(state)
+            return
+        cursor = cursor_of(loader.batch_sampler)
+        if not (_counters.has_elastic_resume(self.trainer) or _keeps_batch_count(cursor, state)):
+            raise PlanError(
+                "The checkpoint is from other ranks or options, so Lightning would end the epoch "
+                "at the wrong batch. Add evenbatch.integrations.lightning.ElasticResume() to the "
+                "Trainer's callbacks."
+            )
+        length = len(loader)
+        source.load_state_dict(state)
+        if len(loader) != length:  # the state brought its algorithm
+            _counters.renew_length(self.trainer, loader)
+
+
+class _NotedIndices:
+    """The indices of each batch that one loader has handed out for prediction."""
+
+    def __init__(self, loader: Any) -> None:
+        self._loader = loader
+        self.batches: list[list[int]] = []
+
+    def of(self, stock: Any, given: Any) -> Any:
+        return self.batches if self._loader in _counters.loaders_in(given) else stock(given)
+
+
+def _keeps_batch_count(cursor: Cursor, state: Mapping[str, Any]) -> bool:
+    """Return whether Lightning's stored count of batches still fits the epoch after `state`."""
+    plan, position = cursor.loaded(state)
+    if state["fingerprint"] == plan.fingerprint:
+        return True
+    epoch_plan, legs = position.epoch_plan, state["legs"]
+    accumulated = legs[-1]["options"]["accumulation_steps"]
+    # The steps are the very same, so only the batches in each can differ.
+    if not epoch_plan.earlier and epoch_plan.unplanned is None and len(legs) == 1:
+        return bool(accumulated == plan.options.accumulation_steps)
+    # Lightning counts whole steps, and counted those before unless it accumulated.
+    if plan.options.cuts_steps:
+        return accumulated == 1 and epoch_plan.last_step == plan.num_steps
+    return False
+
+
+def _warn_of_unused(states: list[Any], cursor: Cursor) -> None:
+    """Warn of a position that Lightning drops, since it takes its checkpoint for an epoch's end."""
+    for state in states:
+        with contextlib.suppress(PlanError):  # it is another loader's
+            _, position = cursor.loaded(state)
+            if position.start and position.epoch_plan.epoch == cursor.epoch:
+                warnings.warn(
+                    f"Lightning starts epoch {cursor.epoch} again, though the checkpoint is from "
+                    f"its step {position.start_step:,}, so those steps come twice. The "
+                    "checkpoints of this run will resume exactly.",
+                    stacklevel=2,
+                )

@@ -1,0 +1,35 @@
+"""metatrain, with drop-ins for its batch samplers.
+
+`python -m evenbatch.integrations.metatrain train options.yaml` is `mtt train options.yaml` with
+them. `_loaders` builds the trainers' loaders, and `_training` steps into their loops.
+"""
+
+from ...support import need
+from .._limits import Limits
+from ._samplers import MaxAtomBatchSampler, MaxAtomDistributedBatchSampler
+
+__all__ = ["MaxAtomBatchSampler", "MaxAtomDistributedBatchSampler", "install"]
+
+
+def install(
+    *,
+    edges: bool = False,
+    max_atoms: int | None = None,
+    max_edges: int | None = None,
+    memory_limit: int | str | None = None,
+    keep_batch_size: bool = False,
+) -> None:
+    """Make metatrain's trainers use these samplers and their loss weights.
+
+    Args:
+        edges: balance the ranks on edges, at the model's own cutoff.
+        max_atoms: in place of the option `max_atoms_per_batch`.
+        max_edges: a cap on a batch's edges. It implies `edges`.
+        memory_limit: measure the model, and fill this many bytes, such as "20GB".
+        keep_batch_size: a training step has the option `batch_size` of structures for each rank,
+            and is cut into as few batches as fit the limits.
+    """
+    need("metatrain", "This drop-in", extra="")
+    from . import _loaders  # it needs torch, and the samplers do not
+
+    _loaders.install(Limits.checked(max_atoms, max_edges, memory_limit), edges, keep_batch_size)

@@ -1,0 +1,69 @@
+"""Samplers with the names and signatures of metatrain's."""
+
+import functools
+from typing import Any
+
+from ...calibration import Calibration
+from ...sizes import NoSizes, atoms_and_edges, sizes_of
+from .._drop_ins import MaxAtoms, atoms_in, single_size
+
+
+class MaxAtomDistributedBatchSampler(MaxAtoms):
+    """Batches of `min_atoms` to `max_atoms` atoms, packed anew in each epoch."""
+
+    def __init__(
+        self,
+        dataset: Any,
+        max_atoms: int | None,
+        num_replicas: int = 1,
+        rank: int = 0,
+        shuffle: bool = True,
+        drop_last: bool = False,
+        min_atoms: int = 0,
+        *,
+        algorithm: int | None = 1,
+        cutoff: float | None = None,
+        max_edges: int | None = None,
+        calibration: Calibration | str | None = None,
+    ) -> None:
+        options: Any = {"num_replicas": num_replicas, "rank": rank, "algorithm": algorithm}
+        options |= {"max_edges": max_edges, "calibration": calibration}
+        sizes = sizes_in(dataset, cutoff)
+        super().__init__(dataset, sizes, max_atoms, min_atoms, shuffle, drop_last, **options)
+
+
+class MaxAtomBatchSampler(MaxAtomDistributedBatchSampler):
+    """Batches of `min_atoms` to `max_atoms` atoms, for a single process."""
+
+    def __init__(
+        self,
+        dataset: Any,
+        max_atoms: int,
+        shuffle: bool = True,
+        drop_last: bool = False,
+        min_atoms: int = 0,
+        *,
+        algorithm: int = 1,
+    ) -> None:
+        super().__init__(
+            dataset, max_atoms, 1, 0, shuffle, drop_last, min_atoms, algorithm=algorithm
+        )
+
+
+def sizes_in(dataset: Any, cutoff: float | None) -> Any:
+    """Return each structure's atoms, or with a cutoff a dict of its atoms and edges."""
+    if cutoff is not None:
+        return sizes_of(dataset, functools.partial(_atoms_and_edges, cutoff), workers=1)
+    try:
+        return single_size(sizes_of(dataset))
+    except NoSizes:
+        # metatrain's systems are opaque to the cache's digest, and mostly in memory anyway.
+        return single_size(sizes_of(dataset, atoms_in, cache=False, workers=1))
+
+
+def _atoms_and_edges(cutoff: float, sample: Any) -> dict[str, int]:
+    system = sample.system
+    positions, cell, pbc = (
+        part.detach().cpu().numpy() for part in (system.positions, system.cell, system.pbc)
+    )
+    return atoms_and_edges(positions, cell, pbc, cutoff)

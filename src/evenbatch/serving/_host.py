@@ -1,0 +1,71 @@
+"""The framework that drives the training loop, if there is one."""
+
+import importlib
+import sys
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from ..planning import Options
+from ..support import running_methods
+from ._source import Source
+
+# For each library, the folder in `integrations` whose module `_host` recognises it.
+_FOLDERS = {
+    "lightning.pytorch": "lightning",
+    "pytorch_lightning": "lightning",
+    "accelerate": "accelerate",
+}
+
+
+class Host:
+    """What a sampler or a loader tells the framework, and asks of it.
+
+    This class stands for the user's own loop, which needs nothing. A framework overrides what it
+    must. `loader` is always a `WeightedLoader`, and `source` is what it draws from.
+    """
+
+    def replicas(self) -> tuple[int, int] | None:
+        """Return the number of model replicas and this one's, if the framework knows them."""
+        return None
+
+    def check_sharing(self, ranks: int) -> None:
+        """Raise `PlanError` if the framework deals out batches that are already one rank's."""
+
+    def check_pass(self, options: Options) -> None:
+        """Check that the framework can use the pass that a sampler begins under these options."""
+
+    def takes_whole_steps(self, loader: Any, source: Source) -> bool:
+        """Return whether the loader must hand out each step as one item."""
+        return False
+
+    def iterate(self, loader: Any, source: Source) -> Iterator[Any]:
+        """Return the loader's next pass."""
+        return source.pairs()
+
+    def batches_ahead(self, loader: Any) -> int:
+        """Return how many batches the framework has fetched, and not yet trained on."""
+        return 0
+
+    def load_state(self, loader: Any, source: Source, state: Mapping[str, Any]) -> None:
+        """Move the source to a stored position."""
+        source.load_state_dict(state)
+
+
+_OWN_LOOP = Host()
+
+
+def find_host() -> Host:
+    """Return the nearest framework that has a method on the stack.
+
+    Frameworks give a loader no other sign of themselves, and some would lose data in silence.
+    """
+    folders = dict.fromkeys(_FOLDERS[library] for library in _FOLDERS if library in sys.modules)
+    if not folders:
+        return _OWN_LOOP
+    modules = [importlib.import_module(f"evenbatch.integrations.{name}._host") for name in folders]
+    for variables in running_methods():
+        for module in modules:
+            host: Host | None = module.host_of(variables.get("self"))
+            if host:
+                return host
+    return _OWN_LOOP

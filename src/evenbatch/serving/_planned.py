@@ -1,0 +1,139 @@
+"""The source of batches that follows a plan."""
+
+import collections
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from ..planning import Options
+from ..support import is_started
+from . import _spot_check
+from ._agreement import check_agreement
+from ._batch_info import BatchInfo
+from ._collated import PaddingWatch
+from ._cursor import Cursor
+from ._position import Phase, Position
+from ._ranks import Ranks
+from ._source import Place
+
+
+class PlannedSource:
+    """A `Source` of the batches that a DataLoader loads for our sampler.
+
+    A loader with workers draws from the sampler ahead of training. So this counts the batches that
+    come out of the loader, and stores that position in place of the sampler's.
+
+    Args:
+        loader: what is iterated. `inner` is the DataLoader itself, if `loader` wraps one.
+        sampler: the `DistributedBatchSampler` of that loader, whose cursor is `cursor`.
+        over, across_ranks, spot_check: as for `WeightedLoader`.
+    """
+
+    def __init__(
+        self,
+        loader: Any,
+        inner: Any,
+        sampler: Any,
+        cursor: Cursor,
+        over: str,
+        across_ranks: bool,
+        spot_check: bool,
+    ) -> None:
+        self._loader, self._inner, self._sampler, self._cursor = loader, inner, sampler, cursor
+        self.over, self._across_ranks = over, across_ranks
+        self._checks_samples = spot_check and not cursor.provenance.measured
+        self._padding_watch = PaddingWatch() if spot_check else None
+        self._pass: Position | None = None  # the one that batches were last handed out from
+        self._recent: collections.deque[int] = collections.deque()  # positions after those
+        self._is_finished = False
+
+    @property
+    def ranks(self) -> Ranks:
+        return self._cursor.ranks
+
+    @property
+    def options(self) -> Options:
+        return self._cursor.plan_so_far.options
+
+    @property
+    def steps(self) -> int:
+        return self._cursor.plan.num_steps
+
+    @property
+    def epoch(self) -> int:
+        return self._cursor.epoch
+
+    def set_epoch(self, epoch: int, start_step: int | None = None) -> None:
+        self._sampler.set_epoch(epoch, start_step)
+
+    def length(self) -> int:
+        return len(self._sampler)
+
+    def pairs(self) -> Iterator[tuple[Any, BatchInfo]]:
+        cursor, infos, self._pass = self._cursor, None, None
+        if self._checks_samples:
+            _spot_check.spot_check(cursor.plan.samples, self._inner)
+            self._checks_samples = False
+        # A loader that counts epochs itself, as Accelerate's does, would impose its own count.
+        if hasattr(self._loader, "set_epoch"):
+            self._loader.set_epoch(self.epoch)
+        for batch in self._loader:
+            # Only now is it certain where the pass began: torchdata loads its state this late.
+            infos = infos or self._infos()
+            info = next(infos)
+            if self._padding_watch:
+                self._padding_watch.check(cursor.plan_so_far.problem, info.indices, batch)
+            yield batch, info
+        self._is_finished = True
+
+    def _infos(self) -> Iterator[BatchInfo]:
+        """Yield what each batch of the pass under way is, and note that it was handed out."""
+        position = self._pass = self._cursor.position
+        recent = self._recent = collections.deque([position.start], position.stride + 1)
+        last_step = position.epoch_plan.last_step - 1
+        for after, info in infos_of_pass(self._cursor, self.over, self._across_ranks):
+            recent.append(after)
+            self._is_finished = info.ends_step and info.step == last_step
+            yield info
+
+    def place(self) -> Place:
+        position = self._cursor.settled().next_pass()
+        return Place(self.epoch, position.start_step, position.epoch_plan.last_step)
+
+    def compare_ranks(self) -> None:
+        if is_started() and self.ranks.likely_size > 1:
+            check_agreement(self._cursor.facts(), self._cursor.rank(), None)
+
+    def state_dict(self, behind: int = 0) -> dict[str, Any]:
+        cursor = self._cursor.settled()
+        position = cursor.position
+        if self._pass is position:
+            done = self._recent[max(len(self._recent) - 1 - behind, 0)]
+            return cursor.state_at(position, done, self._is_finished and not behind)
+        if position.phase is Phase.EXHAUSTED:
+            position = cursor.next_pass()
+        return cursor.state_at(position, position.start)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._cursor.go_to(*self._cursor.loaded(state))
+
+
+def infos_of_pass(cursor: Cursor, over: str, across_ranks: bool) -> Iterator[tuple[int, BatchInfo]]:
+    """Yield, for each batch of the pass under way, the position after it and what it is."""
+    position, samples = cursor.position, cursor.plan.samples
+    shapes, epoch, stride = cursor.plan.problem.shapes, position.epoch_plan.epoch, position.stride
+    table = {
+        unit: cursor.loss_weights(position, unit, over, across_ranks).tolist()
+        for unit in ("samples", *samples.names)
+    }
+    last = len(table["samples"]) - 1
+    batches = zip(position.after_each_batch(), cursor.batches(position), strict=False)
+    for number, (after, indices) in enumerate(batches):
+        weights = {unit: column[number] for unit, column in table.items()}
+        is_filler, ends_step = not weights["samples"], after % stride == 0 or number == last
+        info = BatchInfo(indices, weights, is_filler, epoch, (after - 1) // stride, ends_step)
+        sizes = samples.sizes[:, samples.classes_of(np.array(indices))]
+        info.sizes = dict(zip(samples.names, sizes.tolist(), strict=True))
+        info.shape = shapes.of(dict(zip(samples.names, sizes, strict=True))) if shapes else None
+        yield after, info

@@ -1,0 +1,68 @@
+"""A source of batches: a plan or a stream, as loaders and trainers see either."""
+
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+
+from ..planning import Options
+from ._batch_info import BatchInfo
+
+if TYPE_CHECKING:
+    from ._ranks import Ranks
+
+
+class Place(NamedTuple):
+    """Where a source's next pass begins.
+
+    Attributes:
+        step: the optimiser steps of the epoch that are done.
+        last_step: the steps that the epoch will have had at its end. None for a stream.
+    """
+
+    epoch: int
+    step: int
+    last_step: int | None
+
+
+class Source(Protocol):
+    """Gives one rank's batches with their `BatchInfo`, and has an epoch and a state."""
+
+    @property
+    def ranks(self) -> "Ranks":
+        """The data-parallel ranks that share the batches."""
+
+    @property
+    def options(self) -> Options:
+        """The options that the batches are made under."""
+
+    @property
+    def over(self) -> str:
+        """What the loss weights are exact over: "epoch" or "step"."""
+
+    @property
+    def steps(self) -> int | None:
+        """The optimiser steps of an ordinary epoch, or None if they are not known beforehand."""
+
+    @property
+    def epoch(self) -> int:
+        """The epoch of the pass under way, or else of the next."""
+
+    def set_epoch(self, epoch: int, start_step: int | None = None) -> None:
+        """Choose the epoch of the next pass."""
+
+    def length(self) -> int:
+        """Return this rank's batches in the whole epoch, or raise `TypeError` as `len` does."""
+
+    def pairs(self) -> Iterator[tuple[Any, BatchInfo]]:
+        """Yield the next pass. Nothing happens before the first batch is asked for."""
+
+    def place(self) -> Place:
+        """Return where the next pass begins."""
+
+    def compare_ranks(self) -> None:
+        """Raise `PlanError` on all ranks unless they are at one place. All must call this."""
+
+    def state_dict(self, behind: int = 0) -> dict[str, Any]:
+        """Return the position after the batches handed out, but for the last `behind` of them."""
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go on from a stored position in the next pass. A refused state changes nothing."""

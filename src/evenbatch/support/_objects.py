@@ -1,0 +1,56 @@
+"""Look into other libraries' objects, and change them, where they offer no way to."""
+
+import contextlib
+import functools
+import sys
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+_MOST_PARTS = 64  # of a list or dict. A longer one holds data, and no wrapped object.
+
+
+def running_methods() -> Iterator[Mapping[str, Any]]:
+    """Yield the local variables of each method on the stack, the nearest first."""
+    frame: Any = sys._getframe(1)
+    while frame is not None:
+        if frame.f_code.co_argcount and frame.f_code.co_varnames[0] == "self":
+            yield frame.f_locals
+        frame = frame.f_back
+
+
+def attributes_of(value: Any) -> dict[str, Any]:
+    """Return an object's own attributes, without running its `__getattr__`."""
+    try:
+        attributes: dict[str, Any] = object.__getattribute__(value, "__dict__")
+    except AttributeError:
+        return {}
+    return attributes
+
+
+def held_by(value: Any, depth: int) -> Iterator[Any]:
+    """Yield `value`, and all that it holds in attributes, lists and dicts, `depth` levels down."""
+    yield value
+    parts = attributes_of(value).values()
+    if type(value) in (list, tuple, dict):
+        parts = value.values() if isinstance(value, dict) else value
+    if depth and len(parts) <= _MOST_PARTS:
+        for part in parts:
+            yield from held_by(part, depth - 1)
+
+
+def replaced(owner: Any, **values: Any) -> contextlib.ExitStack:
+    """Give an object, a class or a module these attributes, until the result is closed."""
+    undo, attributes = contextlib.ExitStack(), vars(owner)
+    put: Any
+    remove: Any
+    if isinstance(owner, type):
+        put, remove = functools.partial(setattr, owner), functools.partial(delattr, owner)
+    else:  # its own dict, since `Module.__setattr__` would register a value as a submodule
+        put, remove = attributes.__setitem__, attributes.__delitem__
+    for name, value in values.items():
+        if name in attributes:
+            undo.callback(put, name, attributes[name])
+        else:
+            undo.callback(remove, name)
+        put(name, value)
+    return undo
