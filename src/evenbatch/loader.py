@@ -92,9 +92,10 @@ class WeightedLoader:
 
     def __len__(self) -> int:
         """This rank's batches in the whole epoch. A stream raises `TypeError`."""
-        if (self._host or find_host()).takes_whole_steps(self, self._source):
-            return self._source.steps or 0
-        return self._source.length()
+        source = self._source
+        if source.options.cuts_steps and (self._host or find_host()).takes_whole_steps(self):
+            return source.steps or 0
+        return source.length()
 
     def __bool__(self) -> bool:
         """True. Python would ask for the length, which a stream does not have."""

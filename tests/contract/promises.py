@@ -130,6 +130,8 @@ class Trial:
 
         if self.row.source == "parts":  # each rank has its own place in its own part
             return
+        if not getattr(self.adapter, "RESUMES_UNDER_CHANGES", True):
+            return
         changes = {"share": LOWER_CAP, "ranks": 1 if self.row.ranks > 1 else 2}
         changed = self.run("changed", resumes=True, **changes).require_success()
         if "cap" not in self.row.without:

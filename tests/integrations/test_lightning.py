@@ -141,3 +141,14 @@ def test_graphnet_gives_the_longest_events_short_batches_under_algorithm_2():
         return sum(len(batch) * SIZES[batch].max() for batch in batches)
 
     assert padded(algorithm=2) < 0.95 * padded()
+
+
+def test_a_loader_of_cut_steps_evaluates_batch_by_batch_after_it_has_trained():
+    package, module = parts()
+    module.test_step = lambda pair, *_: module.seen.append(pair[0].tolist())
+    loader = new_loader(global_batch_size=25, max_total=100, shuffle=False)
+    trainer = package.Trainer(max_epochs=1, **QUIET)
+    trainer.fit(module, loader)
+    trained, module.seen = module.seen, []
+    trainer.test(module, loader)
+    assert module.seen == trained and len(trained) > 4

@@ -45,7 +45,7 @@ def test_sizes_are_those_that_ase_wrote(tmp_path, monkeypatch, block):
         (bz2.compress(CLEAN.encode()), "a.xyz.bz2"),
         (lzma.compress(CLEAN.encode()), "a.extxyz.XZ"),
     ],
-    ids=range(12),
+    ids=range(14),
 )
 def test_files_as_people_save_them(tmp_path, content, name):
     assert read(tmp_path, content, name) == [3, 1, 3]

@@ -34,8 +34,8 @@ class Host:
     def check_pass(self, options: Options) -> None:
         """Check that the framework can use the pass that a sampler begins under these options."""
 
-    def takes_whole_steps(self, loader: Any, source: Source) -> bool:
-        """Return whether the loader must hand out each step as one item."""
+    def takes_whole_steps(self, loader: Any) -> bool:
+        """Return whether steps that differ in their batches must each be handed out as one item."""
         return False
 
     def iterate(self, loader: Any, source: Source) -> Iterator[Any]:

@@ -23,6 +23,7 @@ from contract.row import COUNT
 
 PRELOAD = [*loop.PRELOAD, "transformers.trainer", "transformers.trainer_seq2seq", "datasets"]
 RESUMES = "step"
+RESUMES_UNDER_CHANGES = hasattr(transformers.Trainer, "_run_epoch")  # an older one is refused
 STREAM_STEPS = 24  # two epochs or more, on one rank too
 USUAL = {"use_cpu": True, "optim": "sgd", "learning_rate": text.RATE, "max_grad_norm": 0}
 USUAL |= {"report_to": [], "disable_tqdm": True, "num_train_epochs": text.EPOCHS}

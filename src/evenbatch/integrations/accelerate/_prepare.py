@@ -75,7 +75,8 @@ def _checked_backward(accelerator: Any, backward: Any, *arguments: Any, **option
         # At 1, a loop may accumulate by itself.
         if accelerator.gradient_accumulation_steps > 1:
             warn_of_other_steps(source, _ACCUMULATION, accelerator.gradient_accumulation_steps)
-        source.compare_ranks()
+        if source.options.remainder != "uneven":  # or a rank may have no batch at all
+            source.compare_ranks()
     return backward(*arguments, **options)
 
 

@@ -60,14 +60,20 @@ class LightningHost(Host):
                 stacklevel=2,
             )
 
-    def takes_whole_steps(self, loader: Any, source: Source) -> bool:
-        return source.options.cuts_steps and _counters.trains_on(self.trainer, loader)
+    def takes_whole_steps(self, loader: Any) -> bool:
+        return self._is_training_on(loader)
+
+    def _is_training_on(self, loader: Any) -> bool:
+        """Return whether `loader` is being used to train. It may serve an evaluation too."""
+        is_evaluating = self.trainer.evaluating or self.trainer.sanity_checking
+        is_busy = is_evaluating or self.trainer.predicting
+        return not is_busy and _counters.trains_on(self.trainer, loader)
 
     def iterate(self, loader: Any, source: Source) -> Iterator[Any]:
         # Being a generator, this raises in `next`. Lightning's clean-up hides an error in `iter`.
         if self.trainer.predicting:
             yield from self._with_indices_noted(loader, source)
-        elif not _counters.trains_on(self.trainer, loader):
+        elif not self._is_training_on(loader):
             yield from source.pairs()
         elif source.steps is None:
             yield from self._training_without_length(loader, source)

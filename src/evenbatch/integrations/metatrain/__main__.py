@@ -9,6 +9,7 @@ from . import install
 
 
 def main() -> None:
+    """Take our flags off the command line, and hand the rest to metatrain."""
     parser = argparse.ArgumentParser(
         "python -m evenbatch.integrations.metatrain", add_help=False, allow_abbrev=False
     )

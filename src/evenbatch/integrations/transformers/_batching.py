@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import inspect
 from collections.abc import Mapping
+from operator import length_hint
 from typing import Any
 
 import torch
@@ -88,7 +89,8 @@ class BatchingTrainer(Trainer):
         """The sampler of the training batches, for the present dataset and arguments."""
         dataset: Any = self.train_dataset
         options = self._training_options()
-        settings = options["seed"], options["accumulation_steps"], self._lowered, len(dataset)
+        count = length_hint(dataset)  # a list may have grown
+        settings = options["seed"], options["accumulation_steps"], self._lowered, count
         if not self._planned or self._planned[0] is not dataset or self._planned[1] != settings:
             self._planned = dataset, settings, self._sampler_for(dataset, options, "batching")
         return self._planned[2]

@@ -54,6 +54,7 @@ class Feed:
                 empty_passes = 0
                 yield pair
             self.loader.set_epoch(self.loader.epoch + 1)
+            self.source.compare_ranks()  # the trainer does it for the pass that it begins
         raise PlanError("The training stream gives no whole step. Check that it has samples.")
 
     def next_step(self, batches: Iterator[Any]) -> Step:

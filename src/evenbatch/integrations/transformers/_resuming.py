@@ -84,6 +84,8 @@ class ResumingTrainer(EvaluatingTrainer):
     ) -> Any:
         """Run the Trainer's loop. Only here has a hyperparameter search set the arguments."""
         checkpoint, self._lowered = resume_from_checkpoint, {}
+        if self.model_init is not None and self._calibration:  # it was measured on another model
+            self._calibration = self._planned = None
         try:
             while True:
                 self._begin_run(Path(checkpoint) if checkpoint else None)
