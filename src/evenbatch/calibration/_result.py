@@ -22,7 +22,7 @@ _WORST_TIME_ERROR = 0.4  # at the median. Beyond it, the fit says less than the 
 
 
 def terms_of(columns: Mapping[str, Any]) -> dict[str, NDArray[np.float64]]:
-    """What each sample adds to a batch: 1 to its count, each size, and each size squared."""
+    """Return what each sample adds to a batch: 1 to its count, each size, and its square."""
     floats = {name: np.asarray(sizes, np.float64) for name, sizes in columns.items()}
     terms = {"samples": np.ones(len(next(iter(floats.values()))))}
     for name, sizes in floats.items():
@@ -77,7 +77,7 @@ class Calibration:
         return self.max_total_for(self.ranks)
 
     def max_total_for(self, num_replicas: int, accumulation_steps: int = 1) -> dict[str, int]:
-        """The cap, less room for DDP's buckets and for gradients that wait for the next batch."""
+        """Return the cap, less room for DDP's buckets and for gradients that are added up."""
         reserved = self.gradients * ((num_replicas > 1) + (accumulation_steps > 1))
         if reserved >= self.cap:
             raise PlanError(
@@ -87,7 +87,7 @@ class Calibration:
         return {MEMORY: self.cap - reserved}
 
     def sizes(self, sizes: Any) -> dict[str, NDArray[Any]]:
-        """The sizes by name, and "memory": the bytes that each sample is predicted to add."""
+        """Return the sizes by name, and "memory": the bytes that each sample should add."""
         columns = as_columns(sizes)
         if tuple(columns) != self.names:
             raise PlanError(
@@ -98,17 +98,17 @@ class Calibration:
         return {**columns, MEMORY: np.maximum(added, 1)}
 
     def cost(self, sizes: Mapping[str, Any]) -> NDArray[np.float64]:
-        """A plan's `cost`: predicted seconds, or predicted bytes where the time fit is no use."""
+        """Return a plan's `cost`: predicted seconds, or bytes where the time fit is no use."""
         grows = any(value for term, value in self.seconds.items() if term != "batch")
         trusted = grows and self.time_error <= _WORST_TIME_ERROR
         return self._per_sample(self.seconds if trusted else self.memory, sizes)
 
     def seconds_of(self, sizes: Mapping[str, Any]) -> NDArray[np.float64]:
-        """The seconds that each sample is predicted to add, however good the fit is."""
+        """Return the seconds that each sample is predicted to add, however good the fit is."""
         return self._per_sample(self.seconds, sizes)
 
     def predict(self, sizes: Any) -> tuple[int, float]:
-        """The peak bytes and the seconds of one batch whose samples have these sizes."""
+        """Return the peak bytes and the seconds of a batch whose samples have these sizes."""
         columns = self.sizes(sizes)
         added = np.array([columns[MEMORY], self.seconds_of(columns)])
         memory, seconds = added.max(axis=1) * added.shape[1] if self.padded else added.sum(axis=1)
@@ -149,7 +149,7 @@ class Calibration:
 
 
 def as_calibration(given: Any) -> Calibration | None:
-    """What the option `calibration` stands for: it may be the path of a saved one."""
+    """Return what the option `calibration` stands for: it may be the path of a saved one."""
     if isinstance(given, (str, os.PathLike)):
         return Calibration.load(given)
     if given is None or isinstance(given, Calibration):
@@ -176,6 +176,7 @@ def calibration_data(found: Calibration) -> dict[str, Any]:
 def calibration_from(
     data: Any, source: object, kind: type[Calibration] = Calibration
 ) -> Calibration:
+    """Check stored data, and make a calibration of it. `source` names it in a message."""
     try:
         fields = {**data}
         name, version = fields.pop("kind"), fields.pop("version")
@@ -195,6 +196,7 @@ def _damaged(source: object, error: Exception) -> PlanError:
 
 
 def warn_of_bad_time_fit(found: Calibration) -> None:
+    """Warn if the fit of times is too poor to balance the ranks on."""
     if found.time_error > _WORST_TIME_ERROR:
         warnings.warn(
             f"The fit of step times is off by {found.time_error:.0%}, so ranks are balanced on "
@@ -207,7 +209,7 @@ def warn_of_bad_time_fit(found: Calibration) -> None:
 def calibrated_arguments(
     found: Calibration, sizes: Any, options: dict[str, Any], ranks: int = 1
 ) -> tuple[Any, dict[str, Any]]:
-    """A plan's sizes and options. The user's own caps hold as well."""
+    """Return a plan's sizes and options under a calibration. The user's own caps hold too."""
     caps = options.get("max_total") or {}
     if not isinstance(caps, Mapping):
         if len(found.names) > 1:

@@ -57,7 +57,7 @@ class PackedCollator:
 
     @staticmethod
     def measure(sample: Mapping[str, Any]) -> dict[str, int]:
-        """A sample's sizes: "input_ids" for the cap, and "labels" for the loss weights."""
+        """Return a sample's sizes: "input_ids" for the cap, and "labels" for the weights."""
         ids, labels = _ids_and_labels(sample)
         return {"input_ids": len(ids), "labels": int((labels[1:] != IGNORED).sum())}
 
@@ -98,6 +98,8 @@ class PackedCollator:
         }
 
     def _least_width(self, lengths: list[int]) -> int:
+        """Return the narrowest width at which the samples fit into the rows."""
+
         def suffices(width: int) -> bool:
             return _starts_in_rows(lengths, width)[-1] < width * (self.rows or 1)
 
@@ -106,7 +108,7 @@ class PackedCollator:
         return bisect.bisect(range(sum(lengths)), False, max(lengths), key=suffices)
 
     def _offsets(self, opens: torch.Tensor, rows: int, samples: int) -> torch.Tensor:
-        """Where each sequence starts, and the last ends. With `pad_to`, empty ones follow."""
+        """Return where each sequence starts and the last ends. With `pad_to`, empty ones follow."""
         starts = opens.nonzero().flatten()
         if samples > (self.max_samples or samples):
             raise PlanError(
@@ -189,7 +191,7 @@ def trying(model: Any) -> Iterator[None]:
 
 
 def _outputs(model: Any, batch: Mapping[str, Any], device: torch.device) -> torch.Tensor:
-    """The model's first output for the first row: its logits, since it is given no labels."""
+    """Return the model's first output for the first row. Without labels, that is its logits."""
     moved = {
         k: v.to(device) if torch.is_tensor(v) else v for k, v in batch.items() if k != "labels"
     }
@@ -206,6 +208,7 @@ def unpadded(collator: PackedCollator) -> PackedCollator:
 
 
 def _ids_and_labels(sample: Mapping[str, Any]) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return a sample's tokens and labels as flat tensors, without any padding."""
     if "input_ids" not in sample:
         raise PlanError(f"A sample needs input_ids, and has {list(sample)}. Tokenize it first.")
     ids = torch.as_tensor(sample["input_ids"], dtype=torch.int64)
@@ -226,7 +229,10 @@ def _ids_and_labels(sample: Mapping[str, Any]) -> tuple[torch.Tensor, torch.Tens
 
 
 def _starts_in_rows(lengths: list[int], width: int) -> list[int]:
-    """Each row takes the next samples for as long as they fit. Positions count through all rows."""
+    """Return where each sample starts, counted through all rows.
+
+    Each row takes the next samples for as long as they fit.
+    """
     starts, end = [], 0
     for length in lengths:
         if end % width + length > width:

@@ -108,6 +108,7 @@ def nothing(*_: Any, **__: Any) -> None:
 
 
 def _exists(hook: Hook) -> bool:
+    """Return whether the hook's function is there, and takes the arguments that we need."""
     try:
         function = getattr(*_owner_and_name(hook.path))
     except (ModuleNotFoundError, AttributeError):

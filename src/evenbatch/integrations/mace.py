@@ -71,6 +71,7 @@ class _Batching:
         self._loaders: dict[tuple[Any, bool], BareLoader] = {}
 
     def hooks(self) -> list[Hook]:
+        """Return the functions of MACE that we need, each with what runs in its place."""
         of_epoch = ("model", "loss_fn", "data_loader", "epoch", "logger", "distributed_model")
         return [
             Hook(f"{_TRAINING}:train", ("train_loader", "checkpoint_handler", "rank"), self.train),
@@ -149,7 +150,7 @@ class _Batching:
         )
 
         def summed(pred: Mapping[str, Any], ref: Any) -> Any:
-            """MACE adds this up over the batches, and divides by the structures."""
+            """Return the batch's part of the loss. MACE adds those up, and divides by the count."""
             # Given exact forces, the loss has only its terms by structure.
             exact = {name: ref[name] for name in _BY_ATOM if pred.get(name) is not None}
             by_structure = loss_fn(pred={**pred, **exact}, ref=ref, ddp=False)
@@ -185,6 +186,7 @@ class _Batching:
         return self._loaders[stock_loader, trains]
 
     def _sampler(self, stock_loader: Any, trains: bool) -> DistributedBatchSampler:
+        """Plan the batches of one of MACE's loaders, with its seed and its batch size."""
         sizes = _sizes_of(stock_loader.dataset)
         options: dict[str, Any] = {"num_replicas": world_size(None), "rank": own_rank(None)}
         if not trains:

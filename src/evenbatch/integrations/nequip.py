@@ -154,6 +154,7 @@ class _TrainingBatches(WeightedLoader):
                 yield self._with_weights(*item)
 
     def _with_weights(self, batch: dict[str, Any], info: BatchInfo) -> dict[str, Any]:
+        """Return the batch with one more entry: its weight for each kind of field."""
         # Lightning divides the loss by the batches that it accumulates.
         accumulated = source_of(self).options.accumulation_steps
         weights = [accumulated * info.weights[unit] for unit in _UNITS.values()]

@@ -52,6 +52,7 @@ class _WithExactFigures(EvenBatchTrainer):
         raise NotImplementedError
 
     def compute_loss(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        """Compute TRL's loss with nothing gathered, and keep the figures that it notes."""
         batch, mode = dict(inputs), self._mode
         noted: Any = {name: collections.defaultdict(list) for name in self._figures}
         with (
@@ -68,6 +69,7 @@ class _WithExactFigures(EvenBatchTrainer):
         return result
 
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
+        """Combine all ranks' figures since the last log, for TRL to add to this one."""
         if any(name.endswith(("loss", "runtime")) for name in logs):  # all ranks log those
             mode = self._mode
             ranks = gathered((self._figures[mode], self._new_tokens), None)
@@ -119,6 +121,8 @@ class EvenBatchSFTTrainer(_WithExactFigures, SFTTrainer):
         return options
 
     def _check_packing(self, model: Any, collate: Any) -> None:
+        """Check the rows that TRL's collator makes, as its loss hands them to the model."""
+
         def packed(samples: list[Any]) -> Any:
             # Under TRL's own `packing`, a sample is a pack already, and says where its parts end.
             if self.args.packing and not getattr(self.data_collator, "padding_free", True):  # type: ignore[attr-defined]

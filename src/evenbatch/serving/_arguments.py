@@ -98,7 +98,7 @@ def _is_path(value: Any) -> bool:
 
 
 def _is_list_of_paths(value: Any) -> bool:
-    """A list of texts is a dataset, unless its first names a file."""
+    """Return whether this lists files. A list of texts is a dataset, unless its first is one."""
     if not isinstance(value, (list, tuple)) or not value or not _is_path(value[0]):
         return False
     return os.path.exists(value[0]) or any(glob.iglob(os.fspath(value[0])))
@@ -129,7 +129,7 @@ def _grouping(dataset: Any, options: dict[str, Any]) -> dict[str, Any]:
 
 
 def _on_nodes(options: dict[str, Any]) -> dict[str, Any]:
-    """A graph's size is its nodes, unless the options name something else."""
+    """Return options that make a graph's size its nodes, unless they name another."""
     cap = options.get("max_total")
     if isinstance(cap, numbers.Real):
         return {"max_total": {"nodes": cap}}
@@ -137,7 +137,7 @@ def _on_nodes(options: dict[str, Any]) -> dict[str, Any]:
 
 
 def _on_atoms(options: dict[str, Any]) -> dict[str, Any]:
-    """Where evenbatch counted both, a plain cap is on atoms, and the work is in the edges."""
+    """Return options that put a plain cap on atoms, and balance on edges, where the work is."""
     cap, cost = options.get("max_total"), options.get("cost")
     caps = {"max_total": {"atoms": cap}} if isinstance(cap, numbers.Real) else {}
     return caps | {"cost": "edges" if cost is None else cost}

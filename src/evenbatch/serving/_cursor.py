@@ -121,18 +121,18 @@ class Cursor:
         self.epoch_use = EpochUse.JUST_SET
 
     def next_pass(self) -> Position:
-        """Where an iterator would begin, were it first advanced now."""
+        """Return where an iterator would begin, were it first advanced now."""
         if self.position.phase is Phase.WAITING:
             return self.position
         return Position.at(self._ordinary(self.epoch), self.restart_at)
 
     def in_force(self) -> Position:
-        """The pass under way. One that has run out gives way once a new iterator exists."""
+        """Return the pass under way. One that has run out gives way once a new iterator exists."""
         is_over = self.position.renewed and self.position.phase is Phase.EXHAUSTED
         return self.next_pass() if is_over else self.position
 
     def batches(self, position: Position) -> Iterator[list[int]]:
-        """This rank's batches of a pass. Looking at them moves nothing."""
+        """Return this rank's batches of a pass. Looking at them moves nothing."""
         epoch_plan, (step, skip) = position.epoch_plan, divmod(position.start, position.stride)
         lists = epoch_plan.plan.lists(epoch_plan.epoch, self.rank(), step - epoch_plan.first_step)
         rest = itertools.islice(lists, skip, None)
@@ -151,7 +151,7 @@ class Cursor:
         return weights[int(before.sum()) + skip :]
 
     def serve(self) -> Iterator[list[int]]:
-        """The next pass, which moves the position as it goes."""
+        """Yield the next pass, and move the position as it goes."""
         rank = self.rank()
         self._warn_of_doubtful_pass()
         find_host().check_pass(self._plan.options)
@@ -216,6 +216,7 @@ class Cursor:
 
     @classmethod
     def from_data(cls, plan: PlanView, data: Mapping[str, Any]) -> "Cursor":
+        """Make a cursor from what `as_data` gave."""
         cursor = cls(plan, Ranks.from_data(data["ranks"]), Provenance(**data.get("provenance", {})))
         cursor.position = Position.at(*position_in(plan, data["state"]))
         cursor.epoch_use = EpochUse[data.get("epoch_use", "USED")]

@@ -77,7 +77,7 @@ class Ranks:
         self._replicas = size, rank
 
     def resolve(self) -> tuple[int, int]:
-        """The number of ranks, and this one."""
+        """Return the number of ranks and this one, or raise `PlanError` if they are not known."""
         size, rank = self._size, 0 if self._size == 1 and self._rank is None else self._rank
         if size is None or rank is None:
             job_size, job_rank = self._look()
@@ -112,7 +112,7 @@ def _default_group() -> tuple[int, int] | None:
 
 
 def launched() -> tuple[int, int | None] | None:
-    """The size and rank that a launcher of several processes has set, if any has."""
+    """Return the size and rank that a launcher of several processes has set, if any has."""
     in_shell = os.environ.get("SLURM_JOB_NAME") in _SHELLS
     for size_name, rank_name in _LAUNCHERS:
         # `srun -n 8 --pty bash` sets these for the shell, whatever is then run in it.

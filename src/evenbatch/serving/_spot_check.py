@@ -25,6 +25,7 @@ TURN_OFF = "If the sizes are right, pass spot_check=False."
 
 
 def check_length(samples: Samples, dataset: Any) -> None:
+    """Refuse more sizes than the dataset has samples, and warn of fewer."""
     if not hasattr(type(dataset), "__len__") or len(dataset) == len(samples):
         return
     fact = f"There are {len(samples):,} sizes for the dataset's {len(dataset):,} samples"
@@ -76,6 +77,7 @@ def sizes_seen_in(samples: list[Any]) -> list[dict[str, int]]:
 
 
 def spot_check(samples: Samples, loader: Any) -> None:
+    """Load a few samples, and compare them with their sizes."""
     spots, seen = spots_of(samples), None
     with contextlib.suppress(Exception):  # the loader will say so itself, if it fails too
         seen = loaded(loader, spots, sizes_seen_in)

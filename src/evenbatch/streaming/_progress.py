@@ -81,7 +81,7 @@ class Progress:
         return self._recipe
 
     def settled(self) -> Recipe:
-        """For this job's ranks."""
+        """Return the recipe for this job's ranks, checked."""
         size, rank = self.ranks.resolve()
         recipe = dataclasses.replace(self._recipe, ranks=size, rank=rank)
         recipe.check_ranks()
@@ -128,7 +128,7 @@ class Progress:
             _state.check_settings(stored, _state.settings_of(self.settled(), workers, position))
 
     def serve(self, read: Read, readers: int, workers: str) -> Iterator[tuple[Item, Step, int]]:
-        """The next pass: each batch, its step, and its place in that step."""
+        """Yield the next pass: each batch, its step, and its place in that step."""
         recipe, position = self._begun(workers, readers)
         if position.finished:
             return
@@ -163,7 +163,7 @@ class Progress:
             )
 
     def serve_plainly(self, read: Read, workers: str) -> Iterator[Any]:
-        """A quicker way to the batches of `serve`, where each is a whole step of the only rank."""
+        """Yield the batches of `serve` more quickly, where each is a step of the only rank."""
         recipe, position = self._begun(workers, 1)
         if position.finished:
             return
@@ -178,6 +178,7 @@ class Progress:
             self._repeats = True
 
     def _begun(self, workers: str, readers: int) -> tuple[Recipe, Position]:
+        """Check that a pass can begin, and return its recipe and its start."""
         recipe, position = self.settled(), Position()
         find_host().check_sharing(recipe.ranks)
         if (readers > 1 or worker_info()) and recipe.source.is_read_once:
@@ -209,7 +210,7 @@ class Progress:
         return recipe, position
 
     def _compared(self, recipe: Recipe, steps: Iterator[Step]) -> Iterator[Step]:
-        """Ranks that read one stream check, at their first step, that they do."""
+        """Return the steps. Ranks that should read one stream check at the first that they do."""
         if recipe.sharing == 1 or not is_started() or worker_info() or recipe.source.is_read_once:
             return steps
 
@@ -228,6 +229,7 @@ def _own_marks(parts: tuple[Marks, ...], recipe: Recipe) -> Marks:
 
 
 def _marks_at(position: Position, recipe: Recipe, readers: int) -> Marks:
+    """Return where each of this rank's readers goes on."""
     if not position.parts:
         return Marks((None,) * readers, 0, recipe.salt)
     marks = _own_marks(position.parts, recipe)
@@ -236,7 +238,7 @@ def _marks_at(position: Position, recipe: Recipe, readers: int) -> Marks:
 
 
 def _has_many_fillers(position: Position, step_batches: int) -> bool:
-    """Those of one last step cannot be helped."""
+    """Return whether fillers are worth a warning. Those of one last step cannot be helped."""
     return position.fillers > max(_MANY_FILLERS * position.batches, step_batches)
 
 
@@ -250,6 +252,7 @@ def _warn_of_fillers(position: Position) -> None:
 
 
 def _say_if_skipping(recipe: Recipe, marks: Marks) -> None:
+    """Log how much is read again, if the source cannot seek to its place."""
     starts = [mark[0] for mark in marks.workers if mark and mark[0].buffer > 1]
     reason = recipe.source.why_no_state or "had no state_dict when the run was saved"
     blind = [s.buffer - 1 for s in starts if s.source is None or recipe.source.why_no_state]

@@ -171,6 +171,7 @@ class Stream(TorchIterable):
             yield batch
 
     def _enter_worker(self) -> None:
+        """Begin a pass in a worker of a plain DataLoader."""
         if self._progress.settled().communicates:
             raise PlanError(
                 "With sharded=True the ranks must agree on their steps, which loader workers "
@@ -188,6 +189,7 @@ _FIRST_ALGORITHM = 2  # that has streams
 
 
 def _check_arguments(given: Mapping[str, Any]) -> None:
+    """Check those of `Stream`'s arguments that a plan does not have, or has otherwise."""
     if not callable(given["measure"]):
         raise PlanError("measure must be a function from a sample to its size, such as len.")
     if given["max_total"] is None:
@@ -207,5 +209,5 @@ Stream.__module__ = "evenbatch"  # its public path, which pickles then name
 
 
 def progress_of(stream: Stream) -> Progress:
-    """For the rest of this package. It is not public."""
+    """Return a stream's position. This is for the rest of the package, and is not public."""
     return stream._progress  # noqa: SLF001

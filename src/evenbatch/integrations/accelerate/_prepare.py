@@ -53,6 +53,7 @@ class _AccelerateHost(Host):
         self._accelerator = accelerator
 
     def iterate(self, loader: Any, source: Source) -> Iterator[Any]:
+        """Yield the batches on the device, and leave the pass for `_checked_backward` to check."""
         accelerator, begun = self._accelerator, vars(self._accelerator)[_BEGUN]
         pairs = source.pairs()
         if source.options.cuts_steps:

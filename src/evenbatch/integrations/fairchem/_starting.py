@@ -56,6 +56,7 @@ def start_training(stock: Any, unit: Any, state: Any) -> None:
 
 
 def _load_position(sampler: Restartable, path: Path) -> None:
+    """Move the sampler to a checkpoint's place, under whatever plan it has now."""
     try:
         with without_filler_warnings():
             sampler.load_state_dict(json.loads(path.read_text()))
@@ -136,6 +137,7 @@ def _calibrated(unit: Any, loader: Any, trains: bool) -> Calibration:
 
 
 def _tensors_in(outputs: Any) -> Iterator[torch.Tensor]:
+    """Yield the tensors in the model's nested dicts of outputs."""
     if isinstance(outputs, Mapping):
         for value in outputs.values():
             yield from _tensors_in(value)

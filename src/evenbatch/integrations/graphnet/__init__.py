@@ -59,6 +59,7 @@ class RandomChunkSampler(DistributedSampler[int]):
             yield index
 
     def _indices(self) -> Lenient:
+        """Return a sampler of single indices, which is planned at its first use."""
         if self._single is None:
             sizes = np.ones(len(self.data_source), np.uint8)
             options = _shared_options(self, self.dataset, Chunks(self.chunks))
@@ -178,7 +179,7 @@ class LenMatchBatchSampler(Sampler[list[int]]):
         return served()
 
     def _follow(self) -> None:
-        """Lightning tells only the inner sampler of the epoch."""
+        """Take the inner sampler's epoch, since Lightning tells only that one."""
         if self._follows and (
             self.sampler.epoch != self._batches.epoch
             or not getattr(self.sampler, "_advances", True)
@@ -187,6 +188,7 @@ class LenMatchBatchSampler(Sampler[list[int]]):
 
 
 def _shared_options(sampler: Any, dataset: Any, chunks: Chunks | None) -> dict[str, Any]:
+    """Return the plan's options that GraphNeT's sampler of indices stands for."""
     draws = getattr(sampler, "_draws", None)
     return {
         "chunks": chunks,
@@ -196,7 +198,7 @@ def _shared_options(sampler: Any, dataset: Any, chunks: Chunks | None) -> dict[s
 
 
 def _wraps_a_sampler(dataset: Any) -> bool:
-    """Lightning presents a sampler that it shares out as a dataset of its indices."""
+    """Return whether this is a sampler that Lightning presents as a dataset, to share it out."""
     return any(
         isinstance(part, Sampler) for part in getattr(dataset, "__dict__", {}).values()
     ) and hasattr(dataset, "reset")

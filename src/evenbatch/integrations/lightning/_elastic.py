@@ -45,6 +45,7 @@ class ElasticResume(Callback):
     _moves_batch_count = True  # which `has_elastic_resume` looks for
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        """Count as done all batches of the epoch but those that the loader has left."""
         given = _counters.training_loaders(trainer)
         loaders = _counters.loaders_in(given[0])
         if len(given) != 1 or len(loaders) != 1:

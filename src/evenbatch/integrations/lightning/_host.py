@@ -46,6 +46,7 @@ class LightningHost(Host):
         return (ranks["num_replicas"], ranks["rank"]) if ranks else None
 
     def check_pass(self, options: Options) -> None:
+        """Refuse steps that Lightning would not keep together, and warn of `overfit_batches`."""
         if not self.trainer.training:
             return
         if options.cuts_steps and not _whole_steps.is_enabled(self.trainer):
@@ -70,6 +71,7 @@ class LightningHost(Host):
         return not is_busy and _counters.trains_on(self.trainer, loader)
 
     def iterate(self, loader: Any, source: Source) -> Iterator[Any]:
+        """Yield the next pass in the way that Lightning's present stage needs."""
         # Being a generator, this raises in `next`. Lightning's clean-up hides an error in `iter`.
         if self.trainer.predicting:
             yield from self._with_indices_noted(loader, source)
@@ -84,7 +86,7 @@ class LightningHost(Host):
             yield from self._training_with_length(loader, source)
 
     def _training_with_length(self, loader: Any, source: Source) -> Iterator[Any]:
-        """Lightning has set the epoch by the time that it asks such a loader for a batch."""
+        """Begin a plan's pass. Lightning has set the epoch before it asks for a batch."""
         _counters.load_forgotten_state(self.trainer, loader)
         _counters.count_epoch_as_started(self.trainer, has_length=True)
         _warn_of_unused(_counters.held_states(self.trainer), cursor_of(loader.batch_sampler))
@@ -92,7 +94,7 @@ class LightningHost(Host):
         return source.pairs()
 
     def _training_without_length(self, loader: Any, source: Source) -> Iterator[Any]:
-        """Lightning asks such a loader for a batch as soon as it has set it up."""
+        """Yield a stream's pass. Lightning asks for a batch as soon as it has set it up."""
         trainer = self.trainer
         stored_epoch = source.epoch if progress_of(loader.dataset).is_loaded else None
         loader.set_epoch(_counters.epoch_to_read(trainer, stored_epoch))
@@ -110,6 +112,7 @@ class LightningHost(Host):
                 )
 
     def _check_training(self, source: Source) -> None:
+        """Check the accumulation and the ranks, at the start of a training pass."""
         _counters.warn_of_lost_batch(self.trainer)
         # Under manual optimisation the user decides where steps end.
         if self.trainer.lightning_module.automatic_optimization:
@@ -136,6 +139,7 @@ class LightningHost(Host):
         return _counters.batches_ahead(self.trainer) if is_training else 0
 
     def load_state(self, loader: Any, source: Source, state: Mapping[str, Any]) -> None:
+        """Load a state, unless Lightning would then end the epoch at the wrong batch."""
         if source.steps is None or not _counters.trains_on(self.trainer, loader):
             source.load_state_dict(state)
             return

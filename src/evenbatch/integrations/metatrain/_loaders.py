@@ -48,6 +48,7 @@ class _Builder:
         self._follows_training = False  # the next loaders validate, and fit no statistics
 
     def hooks(self) -> list[Hook]:
+        """Return the functions of metatrain that build loaders, each with its stand-in."""
         cap = "max_atoms_per_batch"
         return [
             Hook(
@@ -110,6 +111,7 @@ class _Builder:
     def _loaders(
         self, datasets: Any, ranks: Any, collate: Any, workers: int, trains: bool, **options: Any
     ) -> list[_training.Loader]:
+        """Return a planned loader for each dataset. `ranks` has metatrain's sampler of each."""
         options |= {"max_atoms": self._limits.max_atoms, "shuffle": trains}
         # metatrain's checkpoints name no algorithm, so the options of its own keep the first.
         options["algorithm"] = None if self._counts_edges or self._keeps_batch_size else 1

@@ -123,6 +123,7 @@ class BatchingTrainer(Trainer):
     def _plan_loader(
         self, stock_loader: Any, sampler: Any, collate: Any, spot_check: bool
     ) -> PlanLoader:
+        """Return a loader that loads as the Trainer's own does, but the batches of `sampler`."""
         dataset = stock_loader.dataset
         inner = loader_like(stock_loader, dataset, batch_sampler=sampler, collate_fn=collate)
         loader = PlanLoader(unshared(self.accelerator, inner), "step", spot_check=spot_check)
@@ -132,6 +133,7 @@ class BatchingTrainer(Trainer):
     def _stream_loader(
         self, source: Any, options: Mapping[str, Any], collate: Any, workers: int
     ) -> StreamLoader:
+        """Return a loader of `source`, as a `Stream` under these options."""
         if isinstance(source, Stream):
             raise PlanError("Pass the source as train_dataset, and Stream's options as batching.")
         if options.get("remainder") == "uneven":

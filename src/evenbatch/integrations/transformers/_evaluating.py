@@ -42,6 +42,7 @@ class EvaluatingTrainer(BatchingTrainer):
         return not self._is_aside
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
+        """Return the Trainer's own loader, and note it for `evaluation_loop` to replace."""
         known = cast(Any, self.eval_dataset)
         dataset = known[eval_dataset] if isinstance(eval_dataset, str) else eval_dataset
         dataset = known if dataset is None else dataset
@@ -70,6 +71,7 @@ class EvaluatingTrainer(BatchingTrainer):
         ignore_keys: list[str] | None = None,
         metric_key_prefix: str = "eval",
     ) -> Any:
+        """Run the Trainer's loop on our batches, if `dataloader` is one that it has just made."""
         loop = functools.partial(
             super().evaluation_loop,
             description=description,

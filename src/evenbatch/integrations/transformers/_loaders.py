@@ -83,12 +83,14 @@ class FirstSamples:
         self._kept: list[tuple[Any, Any]] = []
 
     def measure(self, sample: Any) -> Any:
+        """Measure a sample, and keep it if it is among the first."""
         sizes = self._measure(sample)
         if len(self._kept) < _CANDIDATES and self.carriers > 0:
             self._kept.append((copy.copy(sample), sizes))  # some collators edit their samples
         return sizes
 
     def collate(self, samples: list[Any]) -> tuple[Any, Any]:
+        """Return the batch, and for an early one also the chosen samples with their sizes."""
         self.carriers -= 1
         if self.carriers < 0 or not self._kept:
             return self._collate(samples), None

@@ -133,6 +133,7 @@ class ResumingTrainer(EvaluatingTrainer):
             )
 
     def _state_in(self, checkpoint: Path, is_stream: bool) -> Any:
+        """Read our state from a checkpoint, or say why the run cannot go on from it."""
         path = checkpoint / (_STREAM_FILE if is_stream else _STATE_FILE)
         if self.args.ignore_data_skip or not path.is_file():
             fact = "ignore_data_skip is set" if path.is_file() else f"{path} is missing"
@@ -207,6 +208,7 @@ class ResumingTrainer(EvaluatingTrainer):
         return str(folder / f"{PREFIX_CHECKPOINT_DIR}-{self.state.global_step}")
 
     def set_initial_training_values(self, args: Any, *arguments: Any, **kwargs: Any) -> Any:
+        """Correct the run's epochs and steps, for what is done and what is left after a restart."""
         values = super().set_initial_training_values(args, *arguments, **kwargs)
         if (restart := self._restart) is None or restart.is_in_step:
             return values
@@ -220,6 +222,7 @@ class ResumingTrainer(EvaluatingTrainer):
         return max(epochs, begun), *others, max_steps
 
     def _init_training_state(self, *arguments: Any, **kwargs: Any) -> Any:
+        """Return the epoch to go on in, and the batches of it that are done."""
         place = super()._init_training_state(*arguments, **kwargs)
         if self._restart is None:
             return place
@@ -227,6 +230,7 @@ class ResumingTrainer(EvaluatingTrainer):
         return epoch, step * self.args.gradient_accumulation_steps
 
     def _run_epoch(self, **arguments: Any) -> Any:  # type: ignore[override]
+        """Run an epoch. That of a restart has the steps that were done, and those that are left."""
         if self._restart and self._restart.place.epoch == arguments["epoch"]:
             steps = arguments["num_update_steps_per_epoch"] = self._restart.place.last_step or 0
             arguments["steps_in_epoch"] = steps * self.args.gradient_accumulation_steps

@@ -94,6 +94,7 @@ class EvenBatchTrainer(ResumingTrainer):
         super().__init__(*args, **kwargs)
 
     def _begin_run(self, checkpoint: Path | None) -> None:
+        """Also forget the last run's loss unit, and name the arguments that have no effect."""
         super()._begin_run(checkpoint)
         self._unit, self._samples_done, self._compared_pass = None, 0, None
         self._shares.clear()
@@ -206,6 +207,7 @@ class EvenBatchTrainer(ResumingTrainer):
         return pad_sequences(batch, shape, token or 0)[0]
 
     def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> Any:
+        """Run forward and backward on a batch, or on each batch of a whole step."""
         if not isinstance(inputs, _WholeStep):
             return self._weighted_step(model, inputs, num_items_in_batch)
         batches = inputs.step.in_turn(lambda: self._holding_back(model))
@@ -319,6 +321,7 @@ class EvenBatchSeq2SeqTrainer(EvenBatchTrainer, transformers.Seq2SeqTrainer):
         return {"padded": True, "pad_to_multiple_of": multiple}
 
     def _measuring(self, dataset: Any, options: Mapping[str, Any]) -> dict[str, Any]:
+        """Measure the inputs and the labels, as far as the dataset has them."""
         cap, sides = options.get("max_total"), [n for n in _BOTH_SIDES if n in columns_of(dataset)]
         # A calibration of padded batches is for one size.
         is_calibrated = options.keys() & {"calibration", "memory_limit"}
