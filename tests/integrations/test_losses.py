@@ -133,3 +133,40 @@ def test_running_out_of_memory_ends_at_the_largest_sample(tmp_path, caplog):
     with pytest.raises(PlanError, match="no smaller"):
         train(tmp_path, SAMPLES, batching, collate, auto_find_batch_size=True)
     assert [record.message.rpartition("=")[2] for record in caplog.records] == ["48", "42"]
+
+
+def test_only_classes_that_the_loss_has_are_tried():
+    """A model of multiple choice, or with a head of its own, keeps its checkpoint's num_labels."""
+
+    class Stale(EvenBatchTrainer):
+        def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+            self.model.config.num_labels = 1000
+            labels = inputs.pop("labels")
+            return torch.nn.functional.cross_entropy(model(**inputs).logits, labels)
+
+    assert heads.gradient_error("bert classes", "accumulation", trainer_class=Stale) < TOLERANCE
+
+
+def test_a_unit_that_fits_pairs_and_no_real_batch_is_refused(tmp_path):
+    class Growing(EvenBatchTrainer):
+        def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+            return model(**inputs).loss * max(len(inputs["labels"]) - 1, 1)
+
+    batching = {"sizes": LENGTHS, "max_total": 400, "padded": True}
+    trainer = Growing(
+        heads.llama(), heads.arguments(tmp_path), heads.collate, SAMPLES, batching=batching
+    )
+    with pytest.raises(PlanError, match="loss_unit"):
+        trainer.train()
+
+
+def test_a_memory_limit_holds_for_predictions_before_any_training(tmp_path):
+    batching = {"column": "input_ids", "memory_limit": "2MB", "padded": True}
+    model, counts = heads.llama(), []
+    trainer = EvenBatchTrainer(
+        model, heads.arguments(tmp_path), heads.collate, SAMPLES, batching=batching
+    )
+    model.config.use_cache = False
+    model.register_forward_hook(lambda _, __, output: counts.append(len(output.logits)))
+    found = trainer.predict([{"input_ids": sample["input_ids"]} for sample in SAMPLES])
+    assert len(found.predictions) == len(SAMPLES) > counts[-1]

@@ -118,3 +118,13 @@ def test_a_memory_limit_gives_no_batches_without_a_model(tmp_path):
     )
     with pytest.raises(PlanError, match="MLIPTrainEvalUnit"):
         list(sampler)
+
+
+def test_a_batch_size_is_kept_only_inside_a_unit(tmp_path):
+    dataset = dataset_in(tmp_path / "data", 20)
+    with pytest.raises(PlanError, match="Remove the floor"):
+        fairchem.MaxAtomDistributedBatchSampler(dataset, 40, 1, 0, 0, min_atoms=9, batch_size=5)
+    sampler = fairchem.MaxAtomDistributedBatchSampler(dataset, 40, 2, 0, 0, batch_size=5)
+    assert sampler.plan.num_steps == 2
+    with pytest.raises(PlanError, match="MLIPTrainEvalUnit"):
+        list(sampler)

@@ -8,6 +8,7 @@ import runpy
 import sys
 from pathlib import Path
 
+import ase.io
 import numpy as np
 import torch
 from metatrain.utils import architectures
@@ -126,15 +127,16 @@ def _replay(job):
     )
 
 
-def _arguments(name, training, targets, paths):
+def _arguments(name, training, targets, paths, in_two=False):
     """Those of `mtt`, for options that this writes."""
     known = architectures.get_default_hypers(name)["training"]
     training = {key: value for key, value in training.items() if key in {*known, "distributed"}}
     options = {"seed": 0, "base_precision": 64, "test_set": 0.0}
     options["architecture"] = {"name": name, "model": MODELS[name], "training": training}
     for kind, path in zip(("training", "validation"), paths, strict=True):
-        systems = {"read_from": path, "length_unit": "angstrom"}
-        options[f"{kind}_set"] = {"systems": systems, "targets": targets}
+        parts = _halves(path) if in_two else [path]
+        systems = [{"read_from": part, "length_unit": "angstrom"} for part in parts]
+        options[f"{kind}_set"] = [{"systems": each, "targets": targets} for each in systems]
     Path(path := f"options{own_rank()}.yaml").write_text(json.dumps(options))
     return ["train", path]
 
@@ -150,6 +152,15 @@ def _restore_rates():
             group["lr"] = rate
 
     kind.load_state_dict = load_with_rates
+
+
+def _halves(path):
+    """Two files, of which the first has two thirds of the structures."""
+    cells = ase.io.read(path, ":")
+    cut = 2 * len(cells) // 3
+    ase.io.write(f"a{path}", cells[:cut])
+    ase.io.write(f"b{path}", cells[cut:])
+    return [f"a{path}", f"b{path}"]
 
 
 def _label(cell, i):
@@ -186,7 +197,10 @@ def run(job):
         flags = [f"--{n.replace('_', '-')}" + f"={v}" * (v is not True) for n, v in limits.items()]
         if job.row.mode == "count":
             training["batch_size"], flags = COUNT // job.ranks, [*flags, "--keep-batch-size"]
-    sys.argv[1:] = [*flags, *_arguments(name, training, targets, paths)]
+    sys.argv[1:] = [
+        *flags,
+        *_arguments(name, training, targets, paths, job.row.twist == "two_sets"),
+    ]
     if job.resumes:
         _restore_rates()
         sys.argv += ["--restart", str(min(Path().glob("outputs/*/*/model_0.ckpt")))]

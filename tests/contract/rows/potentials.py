@@ -261,6 +261,7 @@ ROWS = [
         without=("figures",),
         covers=("experimental.classifier",),
     ),
+    metatrain("two training sets", twist="two_sets", mode="count", without=("gradient", "figures")),
     metatrain("stresses", twist="stress"),
     metatrain("a warm-up", {"warmup_fraction": 0.4}, mode="count"),
     metatrain("absolute errors", {"loss": "mae", "log_mae": True}),

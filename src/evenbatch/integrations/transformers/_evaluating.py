@@ -124,6 +124,8 @@ class EvaluatingTrainer(BatchingTrainer):
         if self._is_streamed(dataset):
             return self._evaluation_stream(dataset, collate, only_loss)
         options = self._evaluation_options(_FOR_PLANS)
+        if options.get("memory_limit") and not self._calibration and self.train_dataset:
+            self.batch_sampler  # noqa: B018  (it measures the model, on samples that have labels)
         is_joined = self.args.eval_do_concat_batches
         makes_rows = functools.partial(_reduction.makes_rows, collate)
         is_by_row = only_loss or (is_joined and spot_check.loaded(stock_loader, [0, 0], makes_rows))

@@ -63,16 +63,29 @@ class Unit(NamedTuple):
         return len(next(iter(sizes.values())))
 
 
-class _ClassWeights(TorchFunctionMode):
-    """Notes the class weights of a mean cross-entropy. torch divides such a loss by their sum."""
+class _Classes(TorchFunctionMode):
+    """Watches a loss for a cross-entropy of a batch's labels.
 
-    found: torch.Tensor | None = None
+    Attributes:
+        count: the classes that it has. 0 if there was none.
+        weights: its class weights, if it is a mean. torch divides such a loss by their sum.
+    """
+
+    def __init__(self, labels: torch.Tensor) -> None:
+        super().__init__()  # type: ignore[no-untyped-call,unused-ignore]
+        self._labels = {IGNORED, *labels.flatten().tolist()}
+        self.count = 0
+        self.weights: torch.Tensor | None = None
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        is_mean = func in (functional.cross_entropy, functional.nll_loss)
-        if is_mean and kwargs.get("reduction") == "mean" and kwargs.get("weight") is not None:
-            self.found = kwargs["weight"].detach().cpu().double()
+        # torch passes these two their scores and targets by position, and all else by name.
+        is_cross_entropy = func in (functional.cross_entropy, functional.nll_loss)
+        if is_cross_entropy and _are_classes(args[1]) and args[0].ndim > 1:
+            is_of_labels = self._labels.issuperset(args[1].flatten().tolist())
+            self.count = args[0].shape[1] if is_of_labels else self.count
+            if is_of_labels and kwargs["reduction"] == "mean" and kwargs["weight"] is not None:
+                self.weights = kwargs["weight"].detach().cpu().double()
         return func(*args, **kwargs)
 
 
@@ -96,27 +109,22 @@ def _cut_from(both: Batch, first: int, second: int) -> Trial:
     return Trial(first, second, _rows(both, [0]), _rows(both, [0, 0]), _rows(both, [1, 1]), both)
 
 
-def with_all_classes(trials: list[Trial], classes: int) -> list[Trial]:
-    """Add trials whose two samples are given each two neighbouring classes as their labels.
+def _trials_of_classes(trial: Trial, classes: int) -> list[Trial]:
+    """Return the trial again for each two neighbouring classes, with those as its labels.
 
-    A few samples need not hold a rare class, and a loss may weight just that one. `classes` is
-    their number by the model's config, if it has one.
+    A few samples need not hold a rare class, and a loss may weight just that one.
     """
-    trial = trials[0]
-    labels = trial.both.get("labels")
-    if not (is_rows(trial.both) and _are_classes(labels)):
-        return trials
-    highest = max(int(other.both["labels"].max()) for other in trials)
-    if labels.ndim > 1 and highest >= classes:  # they are words, and no classes
-        return trials
-    classes = max(classes, highest + 1)
+    labels = trial.both["labels"]
+    is_vocabulary = labels.ndim > 1 and classes > _MOST_CLASSES
+    if not classes or is_vocabulary or not is_rows(trial.both):
+        return []
     tried = range(0, classes, -(-classes // _MOST_CLASSES))
     more = []
     for pair in itertools.pairwise(tried):
         new = torch.tensor(pair, dtype=labels.dtype).reshape(2, *[1] * (labels.ndim - 1))
         both = {**trial.both, "labels": torch.where(labels == IGNORED, labels, new)}
         more.append(_cut_from(both, trial.first, trial.second))
-    return trials + more
+    return more
 
 
 def divides_by_count(trial: Trial, loss: Callable[[Batch, int], torch.Tensor]) -> bool:
@@ -127,7 +135,12 @@ def divides_by_count(trial: Trial, loss: Callable[[Batch, int], torch.Tensor]) -
 
 def unit_of(trials: list[Trial], loss: Loss, sizes: Mapping[str, Sequence[int]]) -> Unit | None:
     """Return what `loss` is a mean over, or None if no unit fits. `sizes` are the samples'."""
-    class_weights = _class_weights_of(trials, loss)
+    class_weights = None
+    if _are_classes(labels := trials[0].both.get("labels")):
+        with _Classes(labels) as classes:
+            loss(trials[0].both)
+        class_weights = classes.weights
+        trials = trials + _trials_of_classes(trials[0], classes.count)
     errors: dict[str, float] | None = None  # of the units that have fitted every trial so far
     guess, is_in_doubt = None, False
     for trial in trials:
@@ -190,16 +203,6 @@ def labels_in(batch: Batch, unit: str) -> torch.Tensor:
     return labels[labels != IGNORED]
 
 
-def _class_weights_of(trials: list[Trial], loss: Loss) -> torch.Tensor | None:
-    """Return the weights that the loss gives to the classes of a batch's labels, if it has any."""
-    if not _are_classes(trials[0].both.get("labels")):
-        return None
-    with _ClassWeights() as spy:
-        loss(trials[0].alone)
-    highest = max(int(trial.both["labels"].max()) for trial in trials)
-    return spy.found if spy.found is not None and highest < len(spy.found) else None
-
-
 def _are_classes(labels: Any) -> TypeGuard[torch.Tensor]:
     return isinstance(labels, torch.Tensor) and not labels.is_floating_point()
 
@@ -242,11 +245,13 @@ def is_packed(batch: Batch) -> bool:
     )
 
 
-def is_rows(batch: Batch) -> bool:
-    """Return whether every array in a batch of two samples has two rows."""
+def is_rows(batch: Batch, samples: int = 2) -> bool:
+    """Return whether every array in a batch has one row for each of its samples."""
     parts = [part for part in batch.values() if hasattr(part, "__len__")]
     parts = [part for part in parts if getattr(part, "ndim", 1) > 0 and not isinstance(part, str)]
-    return bool(parts) and all(isinstance(p, (torch.Tensor, list)) and len(p) == 2 for p in parts)
+    return bool(parts) and all(
+        isinstance(p, (torch.Tensor, list)) and len(p) == samples for p in parts
+    )
 
 
 def _rows(batch: Batch, rows: list[int]) -> Batch:

@@ -287,11 +287,12 @@ class EvenBatchTrainer(ResumingTrainer):
                 return Unit(COUNTED)
             if stated:
                 return stated
-            classes = getattr(getattr(self.model, "config", None), "num_labels", 0)
-            unit = _reduction.unit_of(_reduction.with_all_classes(trials, classes), loss, sizes)
+            unit = _reduction.unit_of(trials, loss, sizes)
             if unit and _reduction.is_rows(trials[0].both):
-                batch, info = first
-                holds = _reduction.holds_for(unit, batch, info.sizes, loss)
+                batch, batch_sizes = first[0], first[1].sizes
+                if not _reduction.is_rows(batch, len(first[1].indices)):  # it cannot be halved
+                    batch, batch_sizes = trials[0].alone, {PLAIN: [1]}
+                holds = _reduction.holds_for(unit, batch, batch_sizes, loss)
                 unit = unit if all(gathered(holds, None)) else None
         if unit is None:
             raise PlanError(
