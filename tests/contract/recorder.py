@@ -16,7 +16,7 @@ from pathlib import Path
 import torch
 from torch.optim import optimizer as optimisers
 
-_pauses = []
+_pauses, _installed = [], []
 
 
 @contextlib.contextmanager
@@ -27,6 +27,11 @@ def paused():
         yield
     finally:
         _pauses.pop()
+
+
+def note_follower():
+    """This process gets the same batches as another of its model replica, and so does not count."""
+    _installed[0].note("follows")
 
 
 class Recorder:
@@ -44,6 +49,7 @@ class Recorder:
 
     def install(self):
         """For the rest of this process."""
+        _installed.append(self)
         _wrap(torch.nn.Module, "__call__", self._call)
         _wrap(torch.autograd, "backward", self._backward)
         _wrap(torch.nn.Module, "zero_grad", self._zero_grad)

@@ -391,6 +391,32 @@ def after_other_data(setup):
     _after_another_run(setup, change)
 
 
+def _distributed(setup, **sizes):
+    """Transformers shards the model as it loads it."""
+    if setup.job.is_stock:
+        return
+    from accelerate.parallelism_config import ParallelismConfig
+    from transformers.distributed import DistributedConfig
+
+    model, folder = setup.options["model"], f"model-{text.own_rank()}"
+    model.save_pretrained(folder)
+    torch.distributed.init_process_group("gloo")
+    ParallelismConfig._validate_accelerator = lambda *_: None  # it refuses CPUs
+    setup.options["model"] = type(model).from_pretrained(
+        folder, distributed_config=DistributedConfig(**sizes)
+    )
+
+
+def fully_sharded(setup):
+    _distributed(setup, fsdp_size=2)
+
+
+def tensor_parallel(setup):
+    _distributed(setup, tp_size=2)
+    if text.own_rank():
+        recorder.note_follower()
+
+
 def model_init(setup):
     del setup.options["model"]
     setup.options["model_init"] = lambda: families.model_for(setup.job.row.model)

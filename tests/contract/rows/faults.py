@@ -4,6 +4,8 @@
 FAULTS = set()
 # CI runs these every time.
 EVER_FAILED = FAULTS | {
+    "trainer: tensor parallelism, cap",
+    "trainer: tensor parallelism, count",
     "accelerate: accumulation that the sampler does not know of",
     "dpo: GRPO mixed in (B8)",
     "dpo: KTO mixed in (B8)",

@@ -1,10 +1,11 @@
 """From a Trainer's `batching` to its samplers, streams and loaders."""
 
+import contextlib
 import copy
 import dataclasses
 import functools
 import inspect
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from operator import length_hint
 from typing import Any
 
@@ -221,18 +222,28 @@ class BatchingTrainer(Trainer):
             model, loss_of, dataset, collate, limit, sizes=sizes, padded=bool(padded)
         )
 
+    @contextlib.contextmanager
+    def _counting_alone(self) -> Iterator[None]:
+        """Make the Trainer count a batch's labels, and scale its loss, as a single process does.
+
+        It would add the count up over all processes, and then divide it by those that share a
+        replica under tensor parallelism. Our weights know the replicas.
+        """
+        with (
+            replaced(self.args, average_tokens_across_devices=False),
+            replaced(self, get_tp_size=lambda: 1),
+        ):
+            yield
+
     def _loss(self, model: Any, inputs: Any, count: Any) -> Any:
         """Return a batch's loss as if it were a whole step on a single rank.
 
-        `count` is passed on as `num_items_in_batch`. The Trainer would multiply by the ranks, and
-        TRL divides a router's loss by the batches of the step. Our weights do both.
+        `count` is passed on as `num_items_in_batch`. TRL would divide a router's loss by the
+        batches of the step, which our weights do.
         """
         if count is not None:
             count = torch.tensor(count, device=self.args.device)
-        with (
-            replaced(self.args, average_tokens_across_devices=False),
-            replaced(self, current_gradient_accumulation_steps=1),
-        ):
+        with self._counting_alone(), replaced(self, current_gradient_accumulation_steps=1):
             return self.compute_loss(model, inputs, num_items_in_batch=count)
 
     _is_aside = False  # the loss is being tried or measured, or is that of a filler

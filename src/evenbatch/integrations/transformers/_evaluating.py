@@ -91,7 +91,7 @@ class EvaluatingTrainer(BatchingTrainer):
         unit = _reduction.Unit(stated) if stated else self._evaluation_unit
         keeps_outputs = description == "Prediction" or not self.args.batch_eval_metrics
         evaluation = Evaluation(self, loader, unit, keeps_outputs)
-        with replaced(self, _evaluation=evaluation):
+        with self._counting_alone(), replaced(self, _evaluation=evaluation):
             output = evaluation.run(loop, metric_key_prefix)
         self._evaluation_unit = evaluation.unit
         return output

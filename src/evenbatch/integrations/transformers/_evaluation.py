@@ -66,10 +66,9 @@ class Evaluation:
     def run(self, loop: Any, prefix: str) -> EvalLoopOutput:
         """Run the Trainer's `loop`, which takes a loader, and return the whole set's results."""
         trainer = self._trainer
-        ungathered = {"include_for_metrics": [], "batch_eval_metrics": False}
         with (
             replaced(trainer, prediction_step=self._kept_step),
-            replaced(trainer.args, average_tokens_across_devices=False, **ungathered),
+            replaced(trainer.args, include_for_metrics=[], batch_eval_metrics=False),
         ):
             metrics = loop(self).metrics
         results = _once_each(gathered(self._results, None))

@@ -118,7 +118,7 @@ class EvenBatchTrainer(ResumingTrainer):
         """Fetch the batches of one step, and work out each one's share of it."""
 
         def count_labels(batches: list[Any]) -> int | None:
-            with replaced(self.args, average_tokens_across_devices=False):
+            with self._counting_alone():
                 _, count = Trainer.get_batch_samples(
                     self, iter(batches), len(batches), *args, **kwargs
                 )
@@ -137,7 +137,7 @@ class EvenBatchTrainer(ResumingTrainer):
         self._unit = self._unit or self._found_unit(step[0], count_labels)
         batches = [self._in_shape(batch, info.shape) for batch, info in step]
         # Call the other base class too: a trainer may change the batches here.
-        with replaced(self.args, average_tokens_across_devices=False):
+        with self._counting_alone():
             batches, _ = super().get_batch_samples(iter(batches), len(batches), *args, **kwargs)
         infos = [info for _, info in step]
         self._samples_done += sum(len(info.indices) for info in infos if not info.filler)
