@@ -1,10 +1,11 @@
 """A DataLoader whose batches come with their weights, and which knows how far training is."""
 
+import functools
 from collections.abc import Iterator, Mapping
 from typing import Any, Literal
 
 from .sampler import DistributedBatchSampler, cursor_of
-from .serving import BatchInfo, Host, PlannedSource, Predictions, Source, find_host
+from .serving import BatchInfo, Host, IfHostExpects, PlannedSource, Predictions, Source, find_host
 from .serving import spot_check as _spot_check
 from .sizes import refuse_stream
 from .streaming import StreamedSource, stream_in
@@ -35,7 +36,7 @@ class WeightedLoader:
             compare the first batches with the cap.
     """
 
-    batch_sampler: Any = None  # a stream has none
+    batch_sampler: Any = IfHostExpects(None)  # a stream has none
     _host: Host | None = None  # by default, it is looked for at each use
     # Older pickles lack these.
     _over: str | None = None
@@ -63,7 +64,9 @@ class WeightedLoader:
                 raise PlanError("A stream's epoch is not known beforehand. Pass over='step'.")
             self.dataset: Any = stream
             self.sampler = self  # frameworks call `set_epoch` on a loader's `sampler`
-            return StreamedSource(stream, inner, self._across_ranks)
+            is_rays = hasattr(self.loader, "_move_to_device")
+            move = functools.partial(_moved_by_ray, self.loader) if is_rays else None
+            return StreamedSource(stream, inner, self._across_ranks, move)
 
         sampler = self.batch_sampler = _sampler_of(inner)
         self.dataset, cursor = inner.dataset, cursor_of(sampler)
@@ -114,6 +117,13 @@ class WeightedLoader:
 
 
 StreamLoader = WeightedLoader  # the name in pickles of evenbatch 0.2
+
+
+def _moved_by_ray(wrapper: Any, batch: Any) -> Any:
+    """Move a batch as Ray's wrapper would. Iterating that would fetch ahead of the position."""
+    batch = wrapper._move_to_device(batch)  # noqa: SLF001
+    wrapper._wait_for_batch(batch)  # noqa: SLF001
+    return batch
 
 
 def _sampler_of(loader: Any) -> DistributedBatchSampler:

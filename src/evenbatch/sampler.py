@@ -21,6 +21,7 @@ from .planning import (
 from .serving import (
     Cursor,
     EpochUse,
+    IfHostExpects,
     Phase,
     Position,
     Provenance,
@@ -80,7 +81,8 @@ class DistributedBatchSampler(Sampler[list[int]]):
             `column`. Beside a `Plan`, only `algorithm`.
     """
 
-    # There is no `batch_size` attribute on purpose: frameworks that see one rebuild or trim.
+    # Most frameworks that see a `batch_size` rebuild the sampler, or trim its batches.
+    batch_size: Any = IfHostExpects()
 
     def __init__(
         self,

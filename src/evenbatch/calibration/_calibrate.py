@@ -1,6 +1,5 @@
 """`calibrate`: choose probe batches, fit them, and check the fit on real ones."""
 
-import contextlib
 import dataclasses
 import numbers
 import warnings
@@ -8,13 +7,20 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-import torch
 
 from ..planning import Ints, Plan, as_columns, bytes_in, derive, hashed, permuted
 from ..sizes import counting, refuse_stream, sizes_of
 from ..support import PlanError, own_rank, world_size
 from ._fit import fit
-from ._meter import Meter, Reading, gradient_bytes, parameters_of, preserved
+from ._meter import (
+    Meter,
+    Reading,
+    allocator_of,
+    gradient_bytes,
+    made_current,
+    parameters_of,
+    preserved,
+)
 from ._result import MEMORY, Calibration, calibrated_arguments, terms_of, warn_of_bad_time_fit
 
 _POOL = 20_000  # samples that probes are made of, beside the largest
@@ -61,8 +67,7 @@ def calibrate(
     if not all(hasattr(item, "state_dict") for item in state) or not parameters_of(state):
         raise PlanError("state must list the model and optimiser: state=[model, optimiser].")
     device = parameters_of(state)[0].device
-    if device.type not in ("cpu", "cuda"):
-        raise PlanError(f"Memory can be measured on the CPU and on CUDA, not on {device.type}.")
+    allocator_of(device)  # which refuses a device that has no meter, before sizes are scanned
     if not isinstance(headroom, numbers.Real) or not 0 <= headroom < 1:
         raise PlanError(f"headroom must be a share from 0 to below 1, not {headroom!r}.")
     limit = bytes_in(memory_limit)
@@ -76,10 +81,8 @@ def calibrate(
         samples = [dataset[int(index)] for index in indices]
         return lambda: collate_fn(list(samples))
 
-    # NCCL gathers objects on the current device, which is the first GPU unless it is set.
-    on_device = torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
     with (
-        on_device,
+        made_current(device),
         preserved(state, device),
         counting("probe", "calibrating", quiet=own_rank(process_group) > 0) as advance,
     ):

@@ -4,7 +4,6 @@ import contextlib
 import copy
 import gc
 import os
-import random
 import time
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -13,7 +12,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from ..support import gathered
+from ..sizes import random_state_kept
+from ..support import PlanError, gathered, is_out_of_memory
 
 _TIMINGS = 3
 _NO_LOG = "6"  # above every level of the profiler's messages
@@ -38,6 +38,7 @@ class Meter:
     ) -> None:
         self._step, self._load, self._state = step, load, state
         self._device, self._group, self._advance = device, group, advance
+        self._allocator = allocator_of(device)
         self.probes = self.out_of_memory = 0
         self._keeps_gradients = False  # the step zeroes them in place, so they are always there
 
@@ -49,12 +50,13 @@ class Meter:
             memory = self._peak(collated)
             times = [self._time(collated()) for _ in range(_TIMINGS * timed)]
             mine = Reading(memory, min(times, default=0.0))
-        except (RuntimeError, MemoryError) as error:
-            if not _is_out_of_memory(error):
+        except Exception as error:
+            if not is_out_of_memory(error):
                 raise
         if mine is None:  # the error's frames, which held the tensors, are gone by now
             gc.collect()
-            torch.cuda.empty_cache()
+            if self._allocator:
+                self._allocator.empty_cache()
         readings = gathered(mine, self._group)
         self.probes += 1
         self._advance(1)
@@ -68,10 +70,10 @@ class Meter:
         parameters = parameters_of(self._state)
         for parameter in parameters if not self._keeps_gradients else ():
             parameter.grad = None
-        if self._device.type == "cuda":
-            torch.cuda.reset_peak_memory_stats(self._device)
+        if self._allocator:
+            self._allocator.reset_peak_memory_stats(self._device)
             self._time(collated())
-            return torch.cuda.max_memory_allocated(self._device)
+            return int(self._allocator.max_memory_allocated(self._device))
         # The CPU allocator keeps no totals, but reports each allocation to the profiler.
         held = _bytes_in(
             [[item.state_dict() for item in self._state], [p.grad for p in parameters]]
@@ -91,9 +93,33 @@ class Meter:
         return seconds
 
     def _clock(self) -> float:
-        if self._device.type == "cuda":
-            torch.cuda.synchronize(self._device)
+        if self._allocator:
+            self._allocator.synchronize(self._device)
         return time.perf_counter()
+
+
+def allocator_of(device: torch.device) -> Any:
+    """Return the module of torch that counts a device's memory, or None for the CPU."""
+    if device.type == "cpu":
+        return None
+    # `torch.accelerator` counts from torch 2.9 on, and only for the one kind that it was built for.
+    allocator: Any = getattr(torch, "accelerator", None)
+    kind = hasattr(allocator, "max_memory_allocated") and allocator.current_accelerator()
+    if not kind or kind.type != device.type:
+        allocator = getattr(torch, device.type, None)
+    with contextlib.suppress(AttributeError, RuntimeError):
+        if allocator.max_memory_allocated(device):  # the model is there, so 0 is no count
+            return allocator
+    raise PlanError(
+        f"torch keeps no count of peak memory on {device.type}, so a memory limit cannot be "
+        "measured there. Give max_total in its place, or calibrate with the model on the CPU."
+    )
+
+
+def made_current(device: torch.device) -> Any:
+    """Return a context in which `device` is the current one, so that no other GPU is started."""
+    choose = getattr(getattr(torch, device.type, None), "device", None)
+    return choose(device) if choose and device.type != "cpu" else contextlib.nullcontext()
 
 
 def _start_of(event: Any) -> Any:
@@ -138,13 +164,11 @@ def preserved(state: Sequence[Any], device: torch.device) -> Iterator[None]:
         for name, b in part.named_buffers(recurse=False)
     ]
     training = [part.training for part in parts]
-    randoms = random.getstate(), np.random.get_state()  # noqa: NPY002
     try:
-        with torch.random.fork_rng([device] if device.type == "cuda" else []):
+        devices = [] if device.type == "cpu" else [device]
+        with random_state_kept(), torch.random.fork_rng(devices, device_type=device.type):
             yield
     finally:
-        random.setstate(randoms[0])
-        np.random.set_state(randoms[1])  # noqa: NPY002
         with torch.no_grad():
             for parameter, value, gradient in zip(parameters, values, gradients, strict=True):
                 parameter.copy_(value)
@@ -175,9 +199,3 @@ def _bytes_in(value: Any, seen: set[int] | None = None) -> int:
         value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
     )
     return sum(_bytes_in(entry, seen) for entry in entries)
-
-
-def _is_out_of_memory(error: BaseException) -> bool:
-    words = ("out of memory", "can't allocate memory", "not enough memory", "ALLOC_FAILED")
-    kinds = (MemoryError, torch.cuda.OutOfMemoryError)
-    return isinstance(error, kinds) or any(word in str(error) for word in words)

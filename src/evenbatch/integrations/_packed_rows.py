@@ -1,25 +1,15 @@
-"""Samples end to end in rows, and the proof that a model keeps them apart."""
+"""A collator that lays samples end to end in rows."""
 
 import bisect
-import contextlib
 import dataclasses
-import itertools
-import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
 from ..padding import IGNORED
 from ..planning import whole
-from ..sizes import random_state_kept
 from ..support import PlanError
-
-_USE_PADDING = "Plan with padded=True, and use a collator that pads."
-_TRIAL_LENGTHS = (5, 7, 4)
-# How far outputs may differ, as a share of the largest. Rows of one shape round alike, so even a
-# small difference between two such is a leak. A row of another shape rounds otherwise.
-_LEAK, _OTHER_SHAPE, _OTHER_SHAPE_ROUNDINGS = 1e-5, 1e-2, 30
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,8 +27,8 @@ class PackedCollator:
     Args:
         pad_to: the width of a row: the plan's `max_total`. By default, as little as will do.
         rows: the plan's `rows`. By default as few as `pad_to` needs, or else one.
-        max_samples: with `pad_to`, the most samples in a batch. It shortens the offsets, which
-            otherwise have room for a sample at every position.
+        max_samples: with `pad_to`, the most samples in a batch. The offsets then have one length
+            in all batches, as a compiled model prefers. Otherwise it is one of a few.
         pad_token_id: what padding holds. It never affects a sample.
         first_position: of each sample.
     """
@@ -115,91 +105,14 @@ class PackedCollator:
                 f"A batch has {samples} samples, above the collator's max_samples="
                 f"{self.max_samples}. Give the plan the same max_samples."
             )
-        room = self.max_samples + rows if self.max_samples else len(opens)
+        # flash-attention's backward pass allocates 128 tokens for each sequence, even an empty one.
+        next_power_of_two = 1 << (len(starts) - 1).bit_length()
+        room = self.max_samples + rows if self.max_samples else next_power_of_two
         offsets = torch.full(
             ((room if self.pad_to else len(starts)) + 1,), len(opens), dtype=torch.int32
         )
         offsets[: len(starts)] = starts
         return offsets
-
-
-def check_packing(model: Any, collator: Any) -> None:
-    """Raise `PlanError` unless `model(**collator(samples))` treats each sample as if it were alone.
-
-    It runs a few rows of 16 tokens without gradients, and leaves no trace. Any collator that lays
-    samples end to end can be checked.
-    """
-    if isinstance(collator, PackedCollator):
-        collator = unpadded(collator)
-    name, fix = type(getattr(model, "module", model)).__name__, _USE_PADDING
-    table = next((part for part in model.modules() if isinstance(part, torch.nn.Embedding)), None)
-    if table is None:
-        raise PlanError(f"{name} has no embedding of tokens, so it takes no packed rows. {fix}")
-    tokens, device = table.num_embeddings, table.weight.device
-    # Special tokens, which some models treat apart, lie at the ends of a vocabulary.
-    ids = (number * 7 % max(tokens // 2, 1) + tokens // 4 for number in itertools.count())
-    first, middle, last, other_first, _, other_last = (
-        list(itertools.islice(ids, length)) for length in 2 * _TRIAL_LENGTHS
-    )
-    try:
-        batches = [
-            collator([{"input_ids": sample, "labels": sample} for sample in row])
-            for row in ((first, middle, last), (other_first, middle, other_last))
-        ]
-    except (KeyError, TypeError, AttributeError) as error:
-        warnings.warn(
-            f"The collator cannot pack plain lists of input_ids and labels ({error!r:.200}), so "
-            f"it is not checked that {name} keeps packed samples apart. In EvenBatchTrainer, "
-            "spot_check=False says that you have.",
-            stacklevel=2,
-        )
-        return
-    with trying(model):
-        try:
-            own = slice(len(first), len(first) + len(middle))
-            between, elsewhere = (_outputs(model, batch, device)[own] for batch in batches)
-            alone = _outputs(model, {"input_ids": torch.tensor([middle])}, device)
-        except (TypeError, ValueError, IndexError, RuntimeError) as error:
-            raise PlanError(f"{name} cannot take packed rows ({error!r:.200}). {fix}") from error
-    # Under autocast, a product has a lower precision than the weights.
-    one = torch.ones(1, 1, device=device, dtype=table.weight.dtype)
-    digit, largest = torch.finfo((one @ one).dtype).eps, float(alone.abs().max())
-    if not (gap := float((between - elsewhere).abs().max())) <= max(digit, _LEAK) * largest:
-        raise PlanError(
-            f"In a packed row, {name} lets samples see each other: a sample's output changes by "
-            f"{gap:.2g} with its neighbours. {fix}"
-        )
-    tolerance = max(_OTHER_SHAPE_ROUNDINGS * digit, _OTHER_SHAPE) * largest
-    if not (gap := float((between - alone).abs().max())) <= tolerance:
-        raise PlanError(
-            f"In a packed row, {name} gives a sample other outputs than alone, by {gap:.2g}. If "
-            f"its positions do not start at 0, pass PackedCollator(first_position=...). {fix}"
-        )
-
-
-@contextlib.contextmanager
-def trying(model: Any) -> Iterator[None]:
-    """Run the model without dropout or gradients, and leave no trace in it."""
-    modes = [(module, module.training) for module in model.modules()]
-    model.eval()
-    try:
-        with torch.no_grad(), random_state_kept():
-            yield
-    finally:
-        for module, training in modes:
-            module.training = training
-
-
-def _outputs(model: Any, batch: Mapping[str, Any], device: torch.device) -> torch.Tensor:
-    """Return the model's first output for the first row. Without labels, that is its logits."""
-    moved = {
-        k: v.to(device) if torch.is_tensor(v) else v for k, v in batch.items() if k != "labels"
-    }
-    found = model(**moved)
-    if isinstance(found, Mapping):
-        found = next(value for value in found.values() if value is not None)
-    result: torch.Tensor = (found if torch.is_tensor(found) else found[0])[0].float()
-    return result
 
 
 def unpadded(collator: PackedCollator) -> PackedCollator:

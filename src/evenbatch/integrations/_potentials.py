@@ -60,7 +60,9 @@ def with_gradient_scaled(value: Any, weight: float) -> Any:
     """
     if not getattr(value, "requires_grad", False):
         return value
-    return value.detach() + weight * (value - value.detach())
+    # Unlike a product with 0, `where` also stops the NaN of a filler that has no targets.
+    counts = torch.zeros_like(value, dtype=torch.bool) | (weight != 0)
+    return value.detach() + weight * torch.where(counts, value - value.detach(), 0)
 
 
 def as_one_update(

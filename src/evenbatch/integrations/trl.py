@@ -14,7 +14,7 @@ from ..support import PlanError, gathered
 from ._patching import Hook, check_trainer, replaced
 from .transformers import EvenBatchTrainer
 from .transformers._batching import columns_of, has_cap
-from .transformers._reduction import SAMPLES, SHIFTED_LABELS, labels_in
+from .transformers._reduction import SAMPLES, SHIFTED_LABELS, Unit
 
 check_trainer("trl", [Hook(f"trl:{n}Trainer.compute_loss", ["inputs"]) for n in ("SFT", "DPO")])
 if TYPE_CHECKING:
@@ -43,12 +43,12 @@ class _WithExactFigures(EvenBatchTrainer):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         # For each mode and figure: its value and its units in each batch since the last log.
-        self._figures: dict[str, dict[str, list[tuple[float, int]]]] = {"train": {}, "eval": {}}
+        self._figures: dict[str, dict[str, list[tuple[float, Any]]]] = {"train": {}, "eval": {}}
         self._new_tokens = 0
         super().__init__(*args, **kwargs)
 
-    def _units_of(self, figure: str, inputs: Any) -> int:
-        """Return how many things of a batch this figure is a mean over."""
+    def _units_of(self, figure: str, inputs: Any) -> Any:
+        """Return how many things of a batch this figure is a mean over. It may be a tensor."""
         raise NotImplementedError
 
     def compute_loss(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
@@ -72,8 +72,9 @@ class _WithExactFigures(EvenBatchTrainer):
         """Combine all ranks' figures since the last log, for TRL to add to this one."""
         if any(name.endswith(("loss", "runtime")) for name in logs):  # all ranks log those
             mode = self._mode
-            ranks = gathered((self._figures[mode], self._new_tokens), None)
-            self._total_train_tokens += sum(tokens for _, tokens in ranks)
+            ranks = gathered((_on_host(self._figures[mode]), self._new_tokens), None)
+            sharing = len(ranks) // self._replicas  # processes that hold the same batches
+            self._total_train_tokens += sum(tokens for _, tokens in ranks) // sharing
             self._figures[mode], self._new_tokens = {}, 0
             for name in sorted({name for figures, _ in ranks for name in figures}):
                 batches = [batch for figures, _ in ranks for batch in figures.get(name, ())]
@@ -90,12 +91,18 @@ def _unchanged(value: Any) -> Any:
     return value
 
 
+def _on_host(figures: dict[str, list[tuple[float, Any]]]) -> dict[str, list[tuple[float, int]]]:
+    """Read the batches' units from their device. That waits for it, so it is left for a log."""
+    return {name: [(value, int(n)) for value, n in batches] for name, batches in figures.items()}
+
+
 def _combined(figure: str, batches: list[tuple[float, int]]) -> float:
     """Return a figure of all the batches together, from each one's value and units."""
     values, units = np.transpose(batches)
     if figure in _EXTREMES:
         return float(_EXTREMES[figure](values))
-    return float(values @ units / max(units.sum(), 1))
+    counted = units > 0  # a mean of nothing is NaN
+    return float(values[counted] @ units[counted] / max(units.sum(), 1))
 
 
 class EvenBatchSFTTrainer(_WithExactFigures, SFTTrainer):
@@ -139,8 +146,8 @@ class EvenBatchSFTTrainer(_WithExactFigures, SFTTrainer):
                 "same, pass spot_check=False."
             ) from error
 
-    def _units_of(self, figure: str, inputs: Any) -> int:
-        return len(labels_in(inputs, SHIFTED_LABELS))
+    def _units_of(self, figure: str, inputs: Any) -> Any:
+        return Unit(SHIFTED_LABELS).count_in(inputs, {})
 
     @property
     def _has_images(self) -> bool:
@@ -222,8 +229,8 @@ class EvenBatchDPOTrainer(_OnPairs, DPOTrainer):
             batch_size = 1
         return super()._precompute_ref_logps(dataset, name, batch_size)  # type: ignore[misc]
 
-    def _units_of(self, figure: str, inputs: Any) -> int:
-        chosen, rejected = (int(rows.sum()) for rows in inputs["completion_mask"][:, 1:].chunk(2))
+    def _units_of(self, figure: str, inputs: Any) -> Any:
+        chosen, rejected = (rows.sum() for rows in inputs["completion_mask"][:, 1:].chunk(2))
         tokens = {"entropy": chosen + rejected, "mean_token_accuracy": chosen}
         tokens |= {"logits/chosen": chosen, "logits/rejected": rejected}
         return tokens.get(figure, len(inputs["completion_mask"]) // 2)
@@ -234,5 +241,5 @@ class EvenBatchRewardTrainer(_OnPairs, RewardTrainer):
 
     _columns = ["chosen_ids", "rejected_ids"]  # noqa: RUF012
 
-    def _units_of(self, figure: str, inputs: Any) -> int:
+    def _units_of(self, figure: str, inputs: Any) -> Any:
         return len(inputs["input_ids"]) // 2

@@ -8,9 +8,9 @@ batches into optimiser steps. The other modules check a run at its start.
 from . import _spot_check as spot_check
 from ._agreement import check_agreement
 from ._arguments import MEASURING, SAMPLER_OPTIONS, plan_arguments, refuse_unknown_options
-from ._batch_info import BatchInfo
+from ._batch_info import BatchInfo, carrying
 from ._cursor import Cursor, Provenance
-from ._host import Host, find_host
+from ._host import Host, IfHostExpects, find_host
 from ._loaders import loader_like
 from ._planned import PlannedSource, infos_of_pass
 from ._position import EpochUse, Phase, Position
@@ -27,6 +27,7 @@ __all__ = [
     "EpochUse",
     "HoldBack",
     "Host",
+    "IfHostExpects",
     "Phase",
     "Place",
     "PlannedSource",
@@ -36,6 +37,7 @@ __all__ = [
     "Ranks",
     "Source",
     "Step",
+    "carrying",
     "check_agreement",
     "find_host",
     "in_steps",

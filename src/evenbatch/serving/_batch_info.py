@@ -1,10 +1,12 @@
 """What a `WeightedLoader` hands out with each batch."""
 
+import functools
 from collections.abc import Mapping
-from types import MappingProxyType
-from typing import Any, NamedTuple
+from typing import Any, Final, NamedTuple
 
 from ..planning import Shape
+
+_STEP: Final = 4  # its place among the fields
 
 
 class _Fields(NamedTuple):
@@ -14,6 +16,17 @@ class _Fields(NamedTuple):
     epoch: int
     step: int
     ends_step: bool
+
+
+class _Carrier(int):
+    """A step's number, which also holds a batch's sizes and shape.
+
+    To move, cast or pin a batch, DDP, Lightning and DeepSpeed rebuild every tuple, list and dict in
+    it, which drops their attributes. A number is passed on as it is.
+    """
+
+    sizes: Mapping[str, list[int]]
+    shape: Shape | None
 
 
 class BatchInfo(_Fields):
@@ -29,8 +42,20 @@ class BatchInfo(_Fields):
         shape: what to pad it to, if the plan has `shapes`. It is no entry either.
     """
 
-    sizes: Mapping[str, list[int]] = MappingProxyType({})
-    shape: Shape | None = None
+    @functools.cached_property
+    def sizes(self) -> Mapping[str, list[int]]:
+        return getattr(self[_STEP], "sizes", {})
+
+    @functools.cached_property
+    def shape(self) -> Shape | None:
+        return getattr(self[_STEP], "shape", None)
+
+    @property
+    def step(self) -> int:
+        return int(self[_STEP])  # a plain number, which a checkpoint can hold
+
+    def _asdict(self) -> dict[str, Any]:
+        return super()._asdict() | {"step": self.step}
 
     @property
     def weight(self) -> float:
@@ -43,3 +68,10 @@ class BatchInfo(_Fields):
 
 
 BatchInfo.__module__ = "evenbatch.loader"  # its public path, which pickles then name
+
+
+def carrying(step: int, sizes: Mapping[str, list[int]], shape: Shape | None) -> int:
+    """Return what a `BatchInfo` takes as its `step`, so that it has these sizes and this shape."""
+    carrier = _Carrier(step)
+    carrier.sizes, carrier.shape = sizes, shape
+    return carrier

@@ -34,6 +34,10 @@ class Host:
     def check_pass(self, options: Options) -> None:
         """Check that the framework can use the pass that a sampler begins under these options."""
 
+    def expected_attributes(self) -> Mapping[str, Any]:
+        """Return attributes that the framework takes every loader or sampler to have."""
+        return {}
+
     def takes_whole_steps(self, loader: Any) -> bool:
         """Return whether steps that differ in their batches must each be handed out as one item."""
         return False
@@ -69,3 +73,23 @@ def find_host() -> Host:
             if host:
                 return host
     return _OWN_LOOP
+
+
+class IfHostExpects:
+    """An attribute that has the host's value for a host that expects it, and else `usual`.
+
+    Without `usual`, it is missing for all others. An instance's own value takes its place.
+    """
+
+    def __init__(self, *usual: Any) -> None:
+        self._usual = usual
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, instance: Any, owner: type) -> Any:
+        if self._name in (expected := find_host().expected_attributes()):
+            return expected[self._name]
+        if not self._usual:
+            raise AttributeError(f"{owner.__name__!r} object has no attribute {self._name!r}")
+        return self._usual[0]

@@ -10,7 +10,7 @@ from ..planning import Options
 from ..support import is_started
 from . import _spot_check
 from ._agreement import check_agreement
-from ._batch_info import BatchInfo
+from ._batch_info import BatchInfo, carrying
 from ._collated import PaddingWatch
 from ._cursor import Cursor
 from ._position import Phase, Position
@@ -132,8 +132,8 @@ def infos_of_pass(cursor: Cursor, over: str, across_ranks: bool) -> Iterator[tup
     for number, (after, indices) in enumerate(batches):
         weights = {unit: column[number] for unit, column in table.items()}
         is_filler, ends_step = not weights["samples"], after % stride == 0 or number == last
-        info = BatchInfo(indices, weights, is_filler, epoch, (after - 1) // stride, ends_step)
         sizes = samples.sizes[:, samples.classes_of(np.array(indices))]
-        info.sizes = dict(zip(samples.names, sizes.tolist(), strict=True))
-        info.shape = shapes.of(dict(zip(samples.names, sizes, strict=True))) if shapes else None
-        yield after, info
+        by_name = dict(zip(samples.names, sizes.tolist(), strict=True))
+        shape = shapes.of(dict(zip(samples.names, sizes, strict=True))) if shapes else None
+        step = carrying((after - 1) // stride, by_name, shape)
+        yield after, BatchInfo(indices, weights, is_filler, epoch, step, ends_step)

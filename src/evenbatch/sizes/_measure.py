@@ -23,6 +23,7 @@ Measure = Callable[[Any], Any]
 SPOTS = 8
 _log = logging.getLogger("evenbatch")
 _MAX_PARTS, _LEAST_PART = 512, 32
+_GPU_AFTER_FORK = ("in forked subprocess", "initialization error")  # as torch and CUDA put it
 
 
 def measured(dataset: Any, measure: Measure, cache: bool | str, workers: int) -> Columns:
@@ -186,9 +187,12 @@ def _measure_one(dataset: Any, measure: Measure, index: int) -> dict[str, int]:
     try:
         result = measure(dataset[index])
     except Exception as error:
+        fix = "Correct the sample, or pass a measure that returns its size."
+        if any(words in str(error) for words in _GPU_AFTER_FORK):
+            fix = "The scan's processes are forked, and so cannot use a GPU. Pass workers=1."
         raise PlanError(
             f"Sample {index} could not be loaded and measured: {type(error).__name__}: {error}. "
-            "Correct the sample, or pass a measure that returns its size."
+            + fix
         ) from error
     if type(result) is int and 0 <= result < 1 << 32:
         return {PLAIN: result}

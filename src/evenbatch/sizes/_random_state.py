@@ -18,8 +18,10 @@ def random_state_kept(dataset: Any = None) -> Iterator[None]:
     owners = [random, np.random, *_generators_in(dataset, _DEPTH, set())]
     if torch := sys.modules.get("torch"):
         owners.append(torch.default_generator)
-        if torch.cuda.is_initialized():
-            owners.append(torch.cuda.default_generators[torch.cuda.current_device()])
+        for gpus in (getattr(torch, kind) for kind in ("cuda", "xpu") if hasattr(torch, kind)):
+            # This is false in a forked worker too. Asking a device that is not in use starts it.
+            if hasattr(gpus, "default_generators") and gpus.is_initialized():
+                owners += gpus.default_generators
     restorers = [*map(_restorer, owners)]
     try:
         yield

@@ -1,12 +1,10 @@
 """How ranks hear from each other, away from the process group that carries their gradients."""
 
 import contextlib
-import datetime
-import functools
 import importlib
 from typing import Any, TypeVar
 
-from ..support import PlanError, gathered, is_started, world_size
+from ..support import PlanError, gathered, is_started, side_group, world_size
 
 _T = TypeVar("_T")
 
@@ -22,7 +20,7 @@ class Exchange:
                 "remainder='uneven' if their steps need not be equal."
             )
         dist = importlib.import_module("torch.distributed")
-        self._timeout, self._group = timeout, _side_group(group or dist.group.WORLD, timeout)
+        self._timeout, self._group = timeout, side_group(group or dist.group.WORLD, timeout)
 
     def gather(self, value: _T) -> list[_T]:
         try:
@@ -32,16 +30,6 @@ class Exchange:
                 "Another rank has died, has stopped reading the stream, or has not answered within "
                 f"timeout={self._timeout:g} seconds. Its own output should say why."
             ) from error
-
-
-@functools.cache
-def _side_group(group: Any, timeout: float) -> Any:
-    """On gloo, so that it needs no GPU and has a timeout of its own."""
-    dist = importlib.import_module("torch.distributed")
-    options: dict[str, Any] = {"backend": "gloo", "timeout": datetime.timedelta(seconds=timeout)}
-    if group is not dist.group.WORLD:
-        options |= {"ranks": dist.get_process_group_ranks(group), "use_local_synchronization": True}
-    return dist.new_group(**options)
 
 
 def check_same_stream(name: str, digest: int) -> None:

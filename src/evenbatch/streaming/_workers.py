@@ -1,13 +1,13 @@
 """The source of batches that serves a stream, through a DataLoader's workers if it has any."""
 
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from ..planning import Options
-from ..serving import BatchInfo, Place, Ranks, loader_like
+from ..serving import BatchInfo, Place, Ranks, carrying, loader_like
 from ..support import PlanError
 from ._reader import Reader
 from ._recipe import Recipe
@@ -30,11 +30,19 @@ def stream_in(loader: Any) -> Stream | None:
 
 
 class StreamedSource:
-    """A `Source` of a stream's batches. `loader` is a DataLoader of `stream`, or is `stream`."""
+    """A `Source` of a stream's batches.
+
+    Args:
+        loader: a DataLoader of `stream`, or `stream` itself.
+        move: puts a batch on its device, for a wrapper around `loader` that would have.
+    """
 
     over, steps = "step", None
 
-    def __init__(self, stream: Stream, loader: Any, across_ranks: bool) -> None:
+    def __init__(
+        self, stream: Stream, loader: Any, across_ranks: bool, move: Callable[[Any], Any] | None
+    ) -> None:
+        self._move = move
         self._stream, self._progress, self._across_ranks = stream, progress_of(stream), across_ranks
         self._loader = None if loader is stream else loader
         self._readers = int(getattr(loader, "num_workers", 0)) or 1
@@ -71,10 +79,11 @@ class StreamedSource:
             indices, ends_step = turns.indices[span].tolist(), place == len(step.items) - 1
             weights = dict(zip(("samples", *turns.names), table[place], strict=True))
             is_filler = not weights["samples"]
-            info = BatchInfo(indices, weights, is_filler, progress.epoch, step.number, ends_step)
-            info.sizes = dict(zip(turns.names, turns.sizes[:, span].tolist(), strict=True))
-            info.shape = stream.shape_of(info.sizes) if stream.shapes else None
-            yield batch, info
+            sizes = dict(zip(turns.names, turns.sizes[:, span].tolist(), strict=True))
+            shape = stream.shape_of(sizes) if stream.shapes else None
+            carrier = carrying(step.number, sizes, shape)
+            info = BatchInfo(indices, weights, is_filler, progress.epoch, carrier, ends_step)
+            yield self._move(batch) if self._move else batch, info
 
     def place(self) -> Place:
         return Place(self.epoch, self._progress.start.step, None)

@@ -3,14 +3,16 @@
 from . import _stored as stored
 from . import _writing as writing
 from ._checksums import mapping_of, verify
-from ._distributed import gathered, is_started, own_rank, world_size
+from ._distributed import gathered, is_started, own_rank, side_group, world_size
 from ._errors import PlanError
 from ._extras import imported_late, is_tensor, need
 from ._objects import attributes_of, held_by, replaced, running_methods
-from ._versions import VERSION, check_version
+from ._out_of_memory import is_out_of_memory
+from ._versions import OLDEST, VERSION, check_version, is_too_old
 from ._words import count_of
 
 __all__ = [
+    "OLDEST",
     "VERSION",
     "PlanError",
     "attributes_of",
@@ -19,13 +21,16 @@ __all__ = [
     "gathered",
     "held_by",
     "imported_late",
+    "is_out_of_memory",
     "is_started",
     "is_tensor",
+    "is_too_old",
     "mapping_of",
     "need",
     "own_rank",
     "replaced",
     "running_methods",
+    "side_group",
     "stored",
     "verify",
     "world_size",

@@ -3,11 +3,17 @@
 It is imported at first use, since planning works without torch.
 """
 
+import datetime
+import functools
 import importlib
 import sys
 from typing import Any, TypeVar
 
+from ._errors import PlanError
+
 _T = TypeVar("_T")
+# In seconds. A rank may wait for another's checkpoint, and one that dies is noticed at once anyway.
+_LONGEST_WAIT = 6 * 3600
 
 
 def _dist() -> Any:
@@ -29,9 +35,29 @@ def own_rank(group: Any) -> int:
 
 
 def gathered(value: _T, group: Any) -> list[_T]:
-    """Each process's `value`. All of `group` must call this."""
-    if not is_started():
+    """Return each process's `value`, without touching a device. All of `group` must call this."""
+    if world_size(group) == 1:
         return [value]
-    everyone = [value] * _dist().get_world_size(group)
+    group = group or _dist().group.WORLD
+    # NCCL would carry the values through the current GPU, which is the first unless it was set.
+    if "cpu:" not in _dist().get_backend_config(group):
+        group = side_group(group, _LONGEST_WAIT)
+    everyone = [value] * world_size(group)
     _dist().all_gather_object(everyone, value, group)
     return everyone
+
+
+@functools.cache
+def side_group(group: Any, timeout: float) -> Any:
+    """Return a group of the same processes on gloo, which runs on the CPU. All must call this."""
+    dist = _dist()
+    options: dict[str, Any] = {"backend": "gloo", "timeout": datetime.timedelta(seconds=timeout)}
+    if group is not dist.group.WORLD:
+        options |= {"ranks": dist.get_process_group_ranks(group), "use_local_synchronization": True}
+    try:
+        return dist.new_group(**options)
+    except RuntimeError as error:
+        raise PlanError(
+            f"The ranks cannot reach each other over gloo: {error}. Set GLOO_SOCKET_IFNAME to the "
+            "network interface that joins their machines, such as eth0."
+        ) from error

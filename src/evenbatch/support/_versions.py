@@ -12,13 +12,20 @@ OLDEST = {
     "lightning": "2.2.0",
     "pytorch-lightning": "2.2.0",
     "accelerate": "1.0.0",
+    "deepspeed": "0.19.0",
 }
 
 
+def is_too_old(name: str, module: ModuleType) -> bool:
+    """Return whether the imported `module` is older than `OLDEST` says for `name`."""
+    found = _numbers(getattr(module, "__version__", ""))
+    return bool(found) and found < _numbers(OLDEST[name])
+
+
 def check_version(name: str, module: ModuleType) -> None:
-    """Raise `ImportError` if the imported `module` is older than `OLDEST` says for `name`."""
-    found, oldest = getattr(module, "__version__", ""), OLDEST[name]
-    if _numbers(found) and _numbers(found) < _numbers(oldest):
+    """Raise `ImportError` if the imported `module` is too old."""
+    if is_too_old(name, module):
+        found, oldest = module.__version__, OLDEST[name]
         raise ImportError(
             f"evenbatch needs {name} {oldest} or later, and {found} is installed. "
             f"Upgrade it with: pip install '{name}>={oldest}'"

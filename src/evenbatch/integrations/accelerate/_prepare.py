@@ -1,5 +1,6 @@
 """Prepare a loader for a loop with Accelerate."""
 
+import dataclasses
 import functools
 from collections.abc import Iterator
 from typing import Any, Literal, cast
@@ -10,16 +11,32 @@ from accelerate.utils import send_to_device
 from torch.utils.data import DataLoader
 
 from ...loader import WeightedLoader, set_host, source_of
-from ...serving import Host, Source
+from ...serving import BatchInfo, Host, Source
 from ...streaming import stream_in
-from ...support import check_version
+from ...support import PlanError, check_version
 from .._accumulation import refuse_accumulation, warn_of_other_steps
+from .._deepspeed import check_deepspeed, tensor_parallel_size
+from .._fillers import with_finite_gradient
 from .._patching import nothing, replaced, wrapped
 
 check_version("accelerate", accelerate)
 
 _ACCUMULATION = "the Accelerator's gradient_accumulation_steps"
-_BEGUN = "_evenbatch_begun"  # the attribute of an Accelerator: sources whose pass is not checked
+_PASS = "_evenbatch_pass"  # the attribute of an Accelerator that holds its `_Pass`
+_MICRO_BATCH = "train_micro_batch_size_per_gpu"
+
+
+@dataclasses.dataclass
+class _Pass:
+    """What an Accelerator's `backward` needs to know of the pass under way.
+
+    Attributes:
+        unchecked: its source, until the first backward pass.
+        in_hand: the batch that was handed out last.
+    """
+
+    unchecked: Source | None = None
+    in_hand: BatchInfo | None = None
 
 
 def prepare(
@@ -34,14 +51,25 @@ def prepare(
     With `global_batch_size` and `max_total` together, it also tells `accelerator.accumulate`, the
     prepared optimiser and the prepared scheduler where each step ends.
     """
+    if way := unsupported_splitting(accelerator):
+        raise PlanError(
+            f"evenbatch does not support {way}, under which Accelerate cuts each batch up. Use "
+            "FSDP, ZeRO or tensor parallelism. If your loop cuts the batches itself, use "
+            "evenbatch.WeightedLoader(loader), and give the sampler num_replicas and rank."
+        )
     weighted = WeightedLoader(unshared(accelerator, loader), over, **options)
     source = source_of(weighted)
     if source.options.cuts_steps:
         refuse_accumulation(_ACCUMULATION, accelerator.gradient_accumulation_steps)
-    if _mesh_of(accelerator) is not None:
-        source.ranks.follow(*data_parallel_ranks(accelerator))
-    if _BEGUN not in vars(accelerator):
-        vars(accelerator)[_BEGUN] = []
+    if (config := deepspeed_config(accelerator)) is not None:
+        check_deepspeed(config, source.options)
+        # Accelerate would look for a loader's batch_size. DeepSpeed uses it only in its logs.
+        if config.get(_MICRO_BATCH) == "auto":
+            config[_MICRO_BATCH] = 1
+    if (replicas := data_parallel_ranks(accelerator))[0] != accelerator.num_processes:
+        source.ranks.follow(*replicas)
+    if _PASS not in vars(accelerator):
+        vars(accelerator)[_PASS] = _Pass()
         wrapped(accelerator, "backward", functools.partial(_checked_backward, accelerator))
     set_host(weighted, _AccelerateHost(accelerator))
     accelerator.register_for_checkpointing(weighted)
@@ -54,31 +82,37 @@ class _AccelerateHost(Host):
 
     def iterate(self, loader: Any, source: Source) -> Iterator[Any]:
         """Yield the batches on the device, and leave the pass for `_checked_backward` to check."""
-        accelerator, begun = self._accelerator, vars(self._accelerator)[_BEGUN]
+        accelerator, noted = self._accelerator, vars(self._accelerator)[_PASS]
         pairs = source.pairs()
         if source.options.cuts_steps:
             pairs = _with_steps_ended(accelerator, pairs)
-        begun[:] = [source]
+        noted.unchecked = source
         try:
             for batch, info in pairs:
+                noted.in_hand = info
                 yield on_device(accelerator, batch), info
         finally:
-            begun.clear()
+            noted.unchecked = noted.in_hand = None
 
 
-def _checked_backward(accelerator: Any, backward: Any, *arguments: Any, **options: Any) -> Any:
-    """Check a pass at its first backward pass.
+def _checked_backward(accelerator: Any, backward: Any, loss: Any, **options: Any) -> Any:
+    """Check a pass at its first backward pass, and keep a filler's gradient finite.
 
-    Only that shows that it trains, and so runs on all ranks. One rank may look at a batch alone.
+    Only a backward pass shows that a pass trains, and so runs on all ranks. One rank may look at a
+    batch alone.
     """
-    if begun := vars(accelerator)[_BEGUN]:
-        source = begun.pop()
+    noted: _Pass = vars(accelerator)[_PASS]
+    # A loop may fetch ahead, so the loss must show too that it was multiplied by 0.
+    if noted.in_hand and noted.in_hand.filler and not loss.abs() > 0:
+        loss = with_finite_gradient(loss)
+    if source := noted.unchecked:
+        noted.unchecked = None
         # At 1, a loop may accumulate by itself.
         if accelerator.gradient_accumulation_steps > 1:
             warn_of_other_steps(source, _ACCUMULATION, accelerator.gradient_accumulation_steps)
         if source.options.remainder != "uneven":  # or a rank may have no batch at all
             source.compare_ranks()
-    return backward(*arguments, **options)
+    return backward(loss, **options)
 
 
 def _with_steps_ended(accelerator: Any, pairs: Iterator[Any]) -> Iterator[Any]:
@@ -113,7 +147,10 @@ def unshared(accelerator: Any, loader: Any) -> Any:
 
 def data_parallel_ranks(accelerator: Any) -> tuple[int, int]:
     """Return the number of model replicas and this one's, as Accelerate shares out any loader."""
-    mesh = _mesh_of(accelerator)
+    if (config := deepspeed_config(accelerator)) is not None:
+        sharing = tensor_parallel_size(config)
+        return accelerator.num_processes // sharing, accelerator.process_index // sharing
+    mesh = getattr(accelerator, "torch_device_mesh", None)  # older versions have none
     if mesh is None:
         return accelerator.num_processes, accelerator.process_index
     shard = prepare_data_loader(
@@ -126,6 +163,16 @@ def data_parallel_ranks(accelerator: Any) -> tuple[int, int]:
     return getattr(shard, "num_processes", 1), getattr(shard, "process_index", 0)
 
 
-def _mesh_of(accelerator: Any) -> Any:
-    # DeepSpeed's mesh is not public, and versions before 1.3 have none.
-    return getattr(accelerator, "_prepare_device_mesh", lambda: None)()
+def deepspeed_config(accelerator: Any) -> dict[str, Any] | None:
+    """Return DeepSpeed's configuration, if DeepSpeed is in use."""
+    plugin = getattr(accelerator.state, "deepspeed_plugin", None)
+    return None if plugin is None else cast(dict[str, Any], plugin.deepspeed_config)
+
+
+def unsupported_splitting(accelerator: Any) -> str | None:
+    """Return the name of a kind of parallelism in use that needs Accelerate's own loader."""
+    if getattr(getattr(accelerator, "parallelism_config", None), "sp_size", 1) > 1:
+        return "sequence parallelism (sp_size)"
+    if accelerator.distributed_type == "MEGATRON_LM":
+        return "Megatron-LM and its pipeline parallelism"
+    return None

@@ -12,6 +12,7 @@ import torch
 from ...serving import Step
 from ...support import gathered
 from .. import _patching
+from .._fillers import weighted_loss
 from .._patching import Hook, nothing, replaced, wrapped
 from .._potentials import BareLoader, as_one_update, weight_of
 from . import _starting
@@ -84,7 +85,7 @@ def _train_step(stock: Any, unit: Any, state: Any, data: Any) -> Any:
     def weighted(task: Any, loss: Callable[[], Any]) -> Any:
         reduction = getattr(task.loss_fn, "reduction", "mean")
         by_atom = task.level == "atom" and reduction == "mean"
-        return loss() * weight_of(info, by_atom, is_sum=reduction == "sum")
+        return weighted_loss(loss(), weight_of(info, by_atom, is_sum=reduction == "sum"))
 
     with _each_loss(weighted):
         return stock(unit, state, data)
@@ -101,7 +102,7 @@ def _train_whole_step(train_step: Callable[[Any], None], unit: Any, step: Step) 
 
         with wrapped(task.loss_fn, "_ddp_mean", mean_over_step):
             # fairchem logs the last batch's loss, so that carries the value of the earlier ones.
-            total = loss() * (0 if is_filler else 1) + so_far[task.name]
+            total = weighted_loss(loss(), 0 if is_filler else 1) + so_far[task.name]
         so_far[task.name] = total.detach()
         return total
 

@@ -1,7 +1,8 @@
 """Lightning. Return a `WeightedLoader` from `train_dataloader`: nothing else is needed to train.
 
 `_host` is all that a loader does under Lightning's `Trainer`. It reads Lightning's private counters
-through `_counters`, and `_whole_steps` lets steps differ in their number of batches.
+through `_counters`, `_whole_steps` lets steps differ in their number of batches, and `_strategies`
+knows where DeepSpeed differs from DDP.
 """
 
 from typing import TYPE_CHECKING

@@ -13,7 +13,7 @@ from ...streaming import progress_of
 from ...support import PlanError
 from .._accumulation import warn_of_other_steps
 from .._patching import wrapped
-from . import _counters, _whole_steps
+from . import _counters, _strategies, _whole_steps
 
 _PACKAGES = ("lightning.pytorch", "pytorch_lightning")  # the same code, under two names
 _INDICES = "_evenbatch_indices"  # the attribute of the prediction loop
@@ -60,6 +60,9 @@ class LightningHost(Host):
                 "sampler.",
                 stacklevel=2,
             )
+
+    def expected_attributes(self) -> Mapping[str, Any]:
+        return _strategies.expected_attributes(self.trainer.strategy)
 
     def takes_whole_steps(self, loader: Any) -> bool:
         return self._is_training_on(loader)
@@ -112,7 +115,8 @@ class LightningHost(Host):
                 )
 
     def _check_training(self, source: Source) -> None:
-        """Check the accumulation and the ranks, at the start of a training pass."""
+        """Check the strategy, the accumulation and the ranks, at the start of a training pass."""
+        _strategies.prepare(self.trainer.strategy, source.options)
         _counters.warn_of_lost_batch(self.trainer)
         # Under manual optimisation the user decides where steps end.
         if self.trainer.lightning_module.automatic_optimization:

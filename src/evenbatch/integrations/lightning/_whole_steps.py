@@ -4,7 +4,6 @@ Lightning can only accumulate a fixed number of batches. This way all that it co
 schedulers to `val_check_interval`, is in steps.
 """
 
-import contextlib
 import functools
 from typing import Any
 
@@ -13,6 +12,7 @@ from ...support import PlanError
 from .._accumulation import CAP_DECIDES, refuse_accumulation
 from .._patching import wrapped
 from ._counters import training_loaders
+from ._strategies import holding_back
 
 
 def enable(trainer: Any) -> None:
@@ -43,8 +43,7 @@ def _closure(trainer: Any, make_closure: Any, arguments: Any, *others: Any) -> A
     for later in closures[1:]:
         later._zero_grad_fn = None
     step = Step(closure.closure for closure in closures)
-    # A strategy for one device has no such method.
-    hold_back = getattr(trainer.strategy, "block_backward_sync", contextlib.nullcontext)
+    hold_back = functools.partial(holding_back, trainer.strategy)
 
     def run_all(*args: Any, **options: Any) -> Any:
         *earlier, result = [run(*args, **options) for run in step.in_turn(hold_back)]

@@ -191,6 +191,8 @@ def _calibrated(
 ) -> Calibration:
     """Measure the model of the running trainer."""
     model, device = variables["model"], next(variables["model"].parameters()).device
+    if isinstance(model, torch.nn.parallel.DistributedDataParallel):  # dpa3 has wrapped it by now
+        model = model.module
     neighbours = importlib.import_module("metatrain.utils.neighbor_lists")
     evaluate = importlib.import_module("metatrain.utils.evaluate_model").evaluate_model
 

@@ -18,6 +18,7 @@ from ...loader import WeightedLoader
 from ...sampler import cursor_of
 from ...serving import BatchInfo
 from ...support import PlanError, gathered, running_methods
+from .._fillers import weighted_loss
 from .._patching import Hook, nothing, replaced, wrapped
 from .._potentials import BareLoader, as_one_update, weight_of
 
@@ -112,12 +113,14 @@ def _weighted_loss(stock: Any, loss: Any, predictions: Any, *others: Any, **opti
                 )
                 weight = weight_of(_Note.info, by_atom, is_sum) * (1 if is_sum else _Note.scale)
                 stack.enter_context(replaced(term, weight=term.weight * weight))
-        return stock(loss, predictions, *others, **options)
+        total = stock(loss, predictions, *others, **options)
+    return weighted_loss(total, 0) if _Note.info and _Note.info.filler else total
 
 
 def _weighted_by_structure(stock: Any, *arguments: Any) -> Any:
     """Weight the classifier's loss. It divides its own sum of those by the batches."""
-    return stock(*arguments) * (weight_of(_Note.info, by_atom=False) if _Note.info else 1)
+    weight = weight_of(_Note.info, by_atom=False) if _Note.info else 1
+    return weighted_loss(stock(*arguments), weight)
 
 
 def _unless_filler(stock: Any, *arguments: Any, **options: Any) -> None:

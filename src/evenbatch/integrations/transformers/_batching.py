@@ -71,6 +71,11 @@ class BatchingTrainer(Trainer):
             options["max_total"] = dict.fromkeys(columns, cap)
         return options
 
+    @property
+    def _was_loaded_sharded(self) -> bool:
+        """Whether `from_pretrained` has sharded the model, by a `distributed_config`."""
+        return getattr(self, "is_distributed_loading_by_transformers", False)
+
     def _is_streamed(self, dataset: Any) -> bool:
         # Some sources, such as a lazy `CutSet`, have an index too.
         return is_stream(dataset) or (dataset is self.train_dataset and "sharded" in self._batching)
@@ -99,8 +104,10 @@ class BatchingTrainer(Trainer):
     def _training_loader(self) -> TrainerLoader:
         """Return a loader of the training set, after checking that it may replace the stock one."""
         _parents.refuse_named_sets(self.train_dataset)
+        _parents.refuse_data_parallel(self)
         if not self._replace_batches:
             _parents.check_kind(self, self._batching)
+            _parents.check_parallelism(self)
         rows = self._batching.get("rows")
         if self._is_streamed(self.train_dataset):
             collate = self._get_collator_with_removed_columns(self.data_collator, "training")
@@ -160,7 +167,7 @@ class BatchingTrainer(Trainer):
             collate_fn=first.collate,
             num_workers=workers,
             prefetch_factor=args.dataloader_prefetch_factor if workers else None,
-            pin_memory=args.dataloader_pin_memory and args.device.type == "cuda",
+            pin_memory=args.dataloader_pin_memory and args.device.type != "cpu",
             # With its own generator, starting an epoch leaves the dropout's random numbers alone.
             generator=torch.Generator().manual_seed(args.seed + args.process_index),
         )
@@ -191,7 +198,7 @@ class BatchingTrainer(Trainer):
         """Return the options with the sizes and a calibration. The model is measured only once."""
         for name in options.keys() & {"calibration", "groups", "shapes", "rows"}:
             raise PlanError(f"memory_limit cannot be measured beside {name}. Give max_total.")
-        if self.is_deepspeed_enabled or self.is_fsdp_enabled:
+        if self.is_deepspeed_enabled or self.is_fsdp_enabled or self._was_loaded_sharded:
             raise PlanError("A sharded model cannot be measured on one rank. Give max_total.")
         reading = {
             name: options.pop(name) for name in ("column", "cache", "workers") if name in options
@@ -227,10 +234,12 @@ class BatchingTrainer(Trainer):
         """Make the Trainer count a batch's labels, and scale its loss, as a single process does.
 
         It would add the count up over all processes, and then divide it by those that share a
-        replica under tensor parallelism. Our weights know the replicas.
+        replica under tensor parallelism. Our weights know the replicas. With one GPU for each
+        process, an evaluation does not split its batches by `nn.DataParallel` either.
         """
         with (
             replaced(self.args, average_tokens_across_devices=False),
+            replaced(self.args, _n_gpu=min(self.args.n_gpu, 1)),
             replaced(self, get_tp_size=lambda: 1),
         ):
             yield
@@ -242,7 +251,7 @@ class BatchingTrainer(Trainer):
         batches of the step, which our weights do.
         """
         if count is not None:
-            count = torch.tensor(count, device=self.args.device)
+            count = torch.as_tensor(count, device=self.args.device)
         with self._counting_alone(), replaced(self, current_gradient_accumulation_steps=1):
             return self.compute_loss(model, inputs, num_items_in_batch=count)
 

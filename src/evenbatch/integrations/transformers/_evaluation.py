@@ -16,8 +16,8 @@ from transformers.trainer_utils import EvalLoopOutput, EvalPrediction, denumpify
 from ...padding import IGNORED
 from ...serving import BatchInfo
 from ...support import gathered
-from .._packed_rows import trying
 from .._patching import replaced
+from .._trying import trying
 from . import _reduction
 from ._loaders import TrainerLoader
 from ._reduction import SAMPLES, SUM, Unit
@@ -126,7 +126,7 @@ class Evaluation:
         self.unit = self.unit or self._tried_unit(model)
         if self.unit.name == SUM:
             return _Result(info.indices, float(loss) / len(info.indices), len(info.indices))
-        return _Result(info.indices, float(loss), self.unit.count_in(batch, info.sizes))
+        return _Result(info.indices, float(loss), float(self.unit.count_in(batch, info.sizes)))
 
     def _score(self, info: BatchInfo, outputs: tuple[Any, ...]) -> None:
         """Hand `compute_metrics` all ranks' batches of this step, as `batch_eval_metrics` asks.

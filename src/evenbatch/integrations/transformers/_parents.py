@@ -7,6 +7,7 @@ from typing import Any
 from transformers import Trainer
 
 from ...support import PlanError
+from ..accelerate._prepare import unsupported_splitting
 
 _INSIST = "To train on planned batches all the same, pass replace_batches=True."
 _MAKERS = ("_get_train_sampler", "get_batch_sampler", "_get_dataloader", "get_train_dataloader")
@@ -50,6 +51,34 @@ def check_kind(trainer: Any, batching: Mapping[str, Any]) -> None:
         raise PlanError(
             "RewardTrainer gathers a reward for each sample from all ranks, which fails where "
             "their counts differ. Use evenbatch.integrations.trl.EvenBatchRewardTrainer."
+        )
+
+
+def refuse_data_parallel(trainer: Any) -> None:
+    """Raise `PlanError` if the Trainer would split each batch over the GPUs of one process."""
+    gpus = trainer.args.n_gpu
+    # The Trainer leaves a quantised model on the GPU that it is on.
+    is_quantised = any(getattr(trainer.model, f"is_loaded_in_{n}bit", False) for n in (4, 8))
+    if gpus > 1 and not is_quantised:
+        raise PlanError(
+            f"This process sees {gpus} GPUs, so the Trainer would use nn.DataParallel, which cuts "
+            "each batch by its rows and averages their losses. Start one process for each GPU, "
+            f"with torchrun --nproc-per-node={gpus}, or choose one with CUDA_VISIBLE_DEVICES=0."
+        )
+
+
+def check_parallelism(trainer: Any) -> None:
+    """Raise `PlanError` if the ranks of one replica would each get only a part of a batch."""
+    way = unsupported_splitting(trainer.accelerator)
+    if getattr(getattr(trainer.accelerator, "parallelism_config", None), "cp_size", 1) > 1:
+        way = "context parallelism (cp_size)"
+    loaded_with = getattr(getattr(trainer.model, "config", None), "distributed_config", None)
+    if (getattr(loaded_with, "pp_size", None) or 1) > 1:
+        way = "pipeline parallelism (pp_size)"
+    if way:
+        raise PlanError(
+            f"evenbatch does not support {way} in the Trainer: its loss weights are for ranks that "
+            f"each run a whole batch. Use FSDP, ZeRO or tensor parallelism. {_INSIST}"
         )
 
 

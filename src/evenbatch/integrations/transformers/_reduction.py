@@ -15,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 from ...padding import IGNORED
 from ...sizes import random_state_kept
+from ._precision import ExactTotals, at_least_float32
 
 SUM, SAMPLES, LABELS, SHIFTED_LABELS = "sum", "samples", "labels", "shifted_labels"
 UNITS = (SAMPLES, LABELS, SHIFTED_LABELS, SUM)  # that a user can name, beside the sizes
@@ -51,13 +52,17 @@ class Unit(NamedTuple):
     name: str
     class_weights: torch.Tensor | None = None
 
-    def count_in(self, batch: Batch, sizes: Mapping[str, Sequence[int]]) -> float:
-        """Return how much of this unit a batch holds. `sizes` are those of its samples."""
+    def count_in(self, batch: Batch, sizes: Mapping[str, Sequence[int]]) -> Any:
+        """Return how much of this unit a batch holds. `sizes` are those of its samples.
+
+        A count of labels is a tensor on their device, since reading it would wait for that device.
+        """
         if self.name in (LABELS, SHIFTED_LABELS):
-            labels = labels_in(batch, self.name)
+            labels = _labels_in(batch, self.name)
+            counts = labels != IGNORED
             if self.class_weights is None:
-                return len(labels)
-            return float(self.class_weights[labels.cpu().long()].sum())
+                return counts.sum()
+            return (self.class_weights.to(labels.device)[labels.long() * counts] * counts).sum()
         if self.name in sizes:
             return sum(sizes[self.name])
         return len(next(iter(sizes.values())))
@@ -85,7 +90,7 @@ class _Classes(TorchFunctionMode):
             is_of_labels = self._labels.issuperset(args[1].flatten().tolist())
             self.count = args[0].shape[1] if is_of_labels else self.count
             if is_of_labels and kwargs["reduction"] == "mean" and kwargs["weight"] is not None:
-                self.weights = kwargs["weight"].detach().cpu().double()
+                self.weights = at_least_float32(kwargs["weight"].detach())
         return func(*args, **kwargs)
 
 
@@ -121,7 +126,7 @@ def _trials_of_classes(trial: Trial, classes: int) -> list[Trial]:
     tried = range(0, classes, -(-classes // _MOST_CLASSES))
     more = []
     for pair in itertools.pairwise(tried):
-        new = torch.tensor(pair, dtype=labels.dtype).reshape(2, *[1] * (labels.ndim - 1))
+        new = labels.new_tensor(pair).reshape(2, *[1] * (labels.ndim - 1))
         both = {**trial.both, "labels": torch.where(labels == IGNORED, labels, new)}
         more.append(_cut_from(both, trial.first, trial.second))
     return more
@@ -145,7 +150,8 @@ def unit_of(trials: list[Trial], loss: Loss, sizes: Mapping[str, Sequence[int]])
     guess, is_in_doubt = None, False
     for trial in trials:
         batches = trial.alone, trial.first_twice, trial.second_twice, trial.both
-        results = [loss(batch) for batch in batches]
+        with ExactTotals():
+            results = [loss(batch) for batch in batches]
         alone, first, second, both = map(float, results)
         if not all(map(torch.isfinite, results)) or not first:
             continue
@@ -157,7 +163,7 @@ def unit_of(trials: list[Trial], loss: Loss, sizes: Mapping[str, Sequence[int]])
             is_in_doubt |= len(set(shares.values())) > 1 and not _has_one_label_each(trial.both)
             guess = guess or next(iter(shares))
             continue
-        # A loss in low precision is itself rounded.
+        # A loss may be rounded to 16 bits at its very end.
         slack = 2 * torch.finfo(results[0].dtype).eps * abs(first / (first - second))
         share = (both - second) / (first - second)
         so_far = dict.fromkeys(shares, 0.0) if errors is None else errors
@@ -181,26 +187,27 @@ def holds_for(unit: Unit, batch: Batch, sizes: Mapping[str, Sequence[int]], loss
     count = len(next(iter(sizes.values())))
     halves = [list(range(count // 2)), list(range(count // 2, count))] if count > 1 else [[0], [0]]
     parts = [_rows(batch, rows) for rows in halves]
-    whole, *losses = (loss(each) for each in (batch, *parts))
+    with ExactTotals() as totals:
+        whole, *losses = (loss(each) for each in (batch, *parts))
     weights = [
-        unit.count_in(part, {name: [column[row] for row in rows] for name, column in sizes.items()})
+        float(unit.count_in(part, {name: [own[i] for i in rows] for name, own in sizes.items()}))
         for part, rows in zip(parts, halves, strict=True)
     ]
     if count == 1 or not all(weights) or not torch.isfinite(whole):
         return True
     weights = [1, 1] if unit.name == SUM else [weight / sum(weights) for weight in weights]
     expected = sum(weight * float(part) for weight, part in zip(weights, losses, strict=True))
-    tolerance = max(_REAL_TOLERANCE, 4 * torch.finfo(whole.dtype).eps)
+    tolerance = max(_REAL_TOLERANCE, 4 * totals.rounding)  # batches of other shapes round otherwise
     scale = max(abs(float(part)) for part in losses)
     return abs(float(whole) - expected) <= tolerance * scale
 
 
-def labels_in(batch: Batch, unit: str) -> torch.Tensor:
-    """Return the labels that are not ignored. A causal model predicts all but each row's first."""
+def _labels_in(batch: Batch, unit: str) -> torch.Tensor:
+    """Return the labels that a loss is over. A causal model predicts all but each row's first."""
     labels: torch.Tensor = batch["labels"]
     if unit == SHIFTED_LABELS:
         labels = batch["shift_labels"] if "shift_labels" in batch else labels[..., 1:]
-    return labels[labels != IGNORED]
+    return labels
 
 
 def _are_classes(labels: Any) -> TypeGuard[torch.Tensor]:
@@ -215,7 +222,8 @@ def _shares(
     if _are_classes(labels := trial.both.get("labels")):
         for name in (LABELS, SHIFTED_LABELS)[: labels.ndim]:
             unit = Unit(name, class_weights)
-            counts[name] = [unit.count_in(b, {}) for b in (trial.first_twice, trial.second_twice)]
+            pair = trial.first_twice, trial.second_twice
+            counts[name] = [float(unit.count_in(batch, {})) for batch in pair]
     counts[SAMPLES] = [1, 1]
     counts |= {name: [column[trial.first], column[trial.second]] for name, column in sizes.items()}
     return {name: a / (a + b) for name, (a, b) in counts.items() if a + b}

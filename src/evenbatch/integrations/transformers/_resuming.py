@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 import transformers
-from accelerate.utils.memory import clear_device_cache, should_reduce_batch_size
+from accelerate.utils.memory import clear_device_cache
 from transformers import Trainer
 from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
@@ -18,9 +18,11 @@ from ...calibration import Calibration
 from ...planning import PLAIN
 from ...sampler import cursor_of
 from ...serving import Place
-from ...support import PlanError
+from ...support import PlanError, is_out_of_memory
+from .._deepspeed import check_deepspeed
 from .._fillers import without_filler_warnings
 from .._patching import replaced
+from ..accelerate._prepare import deepspeed_config
 from ._evaluating import EvaluatingTrainer
 from ._feed import Feed
 
@@ -95,8 +97,8 @@ class ResumingTrainer(EvaluatingTrainer):
                         return super()._inner_training_loop(
                             batch_size, resume_from_checkpoint=checkpoint, **arguments
                         )
-                except RuntimeError as error:
-                    if not (self.args.auto_find_batch_size and should_reduce_batch_size(error)):
+                except Exception as error:
+                    if not (self.args.auto_find_batch_size and is_out_of_memory(error)):
                         raise
                     self._lowered = self._lower_limits()
                 # Only outside the handler has the error let go of the failed batch's tensors.
@@ -115,6 +117,8 @@ class ResumingTrainer(EvaluatingTrainer):
                 self._calibration, self._planned = stored, None
         feed = self._feed = ResumingTrainer.get_train_dataloader(self)
         source = feed.source
+        if (config := deepspeed_config(self.accelerator)) is not None:
+            check_deepspeed(config, source.options)
         if checkpoint is None:
             if source.steps is not None:  # an earlier run may have left the sampler anywhere
                 source.set_epoch(0, 0)

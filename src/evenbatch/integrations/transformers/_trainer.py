@@ -2,11 +2,12 @@
 
 import collections
 import contextlib
+import dataclasses
 import logging
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import torch
 import transformers
@@ -16,26 +17,22 @@ from ...padding import pad_sequences
 from ...planning import PLAIN
 from ...serving import Step
 from ...support import PlanError, gathered
-from .._packed_rows import PackedCollator, check_packing, trying, unpadded
+from .._packed_rows import PackedCollator, unpadded
+from .._packing_check import check_packing
 from .._patching import replaced
+from .._trying import trying
 from ..accelerate._prepare import data_parallel_ranks
 from . import _parents, _reduction
 from ._batching import columns_of
 from ._feed import foreign_batches
 from ._reduction import COUNTED, LABELS, SHIFTED_LABELS, SUM, UNITS, Unit
 from ._resuming import ResumingTrainer
+from ._shares import Share, shares_by_count
 
 _BOTH_SIDES = ("input_ids", "labels")
 
-Counter = Callable[[list[Any]], int | None]
-"""Counts the labels in some batches as the Trainer does, or gives None if it counts none."""
-
-
-class _Share(NamedTuple):
-    """A batch's part in its step: its loss, given `labels` as `num_items_in_batch`, × `weight`."""
-
-    weight: float
-    labels: int | None = None
+Counter = Callable[[list[Any]], Any]
+"""Counts the labels in some batches as the Trainer does: a tensor, or None if it counts none."""
 
 
 class _WholeStep(dict[str, Any]):
@@ -88,7 +85,7 @@ class EvenBatchTrainer(ResumingTrainer):
         self._loss_unit, self._spot_check = loss_unit, spot_check
         self._replace_batches = replace_batches
         self._unit: Unit | None = None  # that losses are weighted by, once it is known
-        self._shares: collections.deque[_Share] = collections.deque()  # of the step under way
+        self._shares: collections.deque[Share] = collections.deque()  # of the step under way
         self._samples_done = 0  # by this rank, in this run
         self._compared_pass: Any = None
         super().__init__(*args, **kwargs)
@@ -108,7 +105,9 @@ class EvenBatchTrainer(ResumingTrainer):
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
         # The Trainer would estimate this from per_device_train_batch_size.
         if "train_samples_per_second" in logs and logs.get("train_runtime"):
-            samples = self._over_replicas(self._samples_done)
+            # The processes of one replica have trained on the same samples.
+            by_process = gathered(self._samples_done, None)
+            samples = sum(by_process) * self._replicas / len(by_process)
             logs["train_samples_per_second"] = round(samples / logs["train_runtime"], 3)
         super().log(logs, *args, **kwargs)
 
@@ -117,12 +116,12 @@ class EvenBatchTrainer(ResumingTrainer):
     ) -> Any:
         """Fetch the batches of one step, and work out each one's share of it."""
 
-        def count_labels(batches: list[Any]) -> int | None:
+        def count_labels(batches: list[Any]) -> torch.Tensor | None:
             with self._counting_alone():
                 _, count = Trainer.get_batch_samples(
                     self, iter(batches), len(batches), *args, **kwargs
                 )
-            return None if count is None else int(torch.as_tensor(count).flatten()[0])
+            return None if count is None else torch.as_tensor(count, device=self.args.device)
 
         if self._feed is None:
             raise foreign_batches()
@@ -145,11 +144,11 @@ class EvenBatchTrainer(ResumingTrainer):
         self._shares = collections.deque(shares)
         if self._feed.source.options.cuts_steps:  # the Trainer can only accumulate a fixed number
             batches = [_WholeStep(batches, getattr(self.model, "main_input_name", "input_ids"))]
-        return batches, None if total is None else torch.tensor(total, device=self.args.device)
+        return batches, total
 
     def _shares_of(
         self, unit: Unit, batches: list[Any], infos: list[Any], count_labels: Counter
-    ) -> tuple[list[_Share], int | None]:
+    ) -> tuple[list[Share], torch.Tensor | None]:
         """Return each batch's share, and the step's labels on all ranks if the loss asks for them.
 
         Each batch's loss is a mean over that batch alone, and weighs the batch's part of the step's
@@ -160,22 +159,20 @@ class EvenBatchTrainer(ResumingTrainer):
         # A `compute_loss_func` is handed a count even if it does not use one.
         handed = None if self.compute_loss_func is None else count_labels(batches)
         if unit.name == SUM:
-            return [_Share(0.0 if info.filler else ranks, handed) for info in infos], handed
+            return [Share(0.0 if info.filler else ranks, handed) for info in infos], handed
         if unit.name not in (COUNTED, LABELS, SHIFTED_LABELS):  # the plan has counted these
-            return [_Share(info.weights[unit.name], handed) for info in infos], handed
+            return [Share(info.weights[unit.name], handed) for info in infos], handed
 
-        counts: list[float] = []
-        for batch, info in zip(batches, infos, strict=True):
-            if info.filler:
-                counts.append(0)
-            elif unit.name == COUNTED:
-                counts.append(count_labels([batch]) or 0)
-            else:
-                counts.append(unit.count_in(batch, info.sizes))
-        total = self._over_replicas(sum(counts)) or 1
         if unit.name == COUNTED:
-            return [_Share(ranks * n / total, int(n) or 1) for n in counts], round(total)
-        return [_Share(ranks * n / total, handed) for n in counts], handed
+            counts = [count_labels([batch]) for batch in batches]
+        else:
+            counts = [unit.count_in(batch, {}).to(self.args.device) for batch in batches]
+        fillers = [info.filler for info in infos]
+        shares, total = shares_by_count(counts, fillers, ranks, self.accelerator)
+        if unit.name != COUNTED:
+            return [share._replace(labels=handed) for share in shares], handed
+        pairs = zip(shares, counts, strict=True)
+        return [share._replace(labels=count.clamp(min=1)) for share, count in pairs], total
 
     def _warn_of_unused_shares(self) -> None:
         """Warn if a whole step has gone by without our `training_step`."""
@@ -216,34 +213,35 @@ class EvenBatchTrainer(ResumingTrainer):
     @contextlib.contextmanager
     def _holding_back(self, model: Any) -> Iterator[None]:
         """Let gradients only add up, as the Trainer does for all but a step's last batch."""
-        accelerator = self.accelerator
-        # DeepSpeed goes by sync_gradients alone, and refuses no_sync.
-        syncs = accelerator.gradient_state.plugin_kwargs.get("sync_each_batch")
-        accelerator.sync_gradients = False
-        with (
-            contextlib.nullcontext()
-            if syncs or self.is_deepspeed_enabled
-            else accelerator.no_sync(model)
-        ):
+        self.accelerator.sync_gradients = False
+        with self._without_synchronising(model):
             yield
-        accelerator.sync_gradients = True
+        self.accelerator.sync_gradients = True
+
+    def _without_synchronising(self, model: Any) -> Any:
+        """Return the context that `Trainer._run_epoch` chooses for such a batch."""
+        syncs = self.accelerator.gradient_state.plugin_kwargs.get("sync_each_batch")
+        if syncs or self.is_deepspeed_enabled:  # which goes by sync_gradients, and refuses no_sync
+            return contextlib.nullcontext()
+        if self._was_loaded_sharded and hasattr(self.model, "set_requires_gradient_sync"):
+            return self._defer_fsdp_gradient_reduction()
+        return self.accelerator.no_sync(model)
 
     def _weighted_step(self, model: Any, inputs: Any, num_items_in_batch: Any) -> Any:
         """Run the stock `training_step` on one batch, with its loss weighted."""
         if not self._shares:  # someone calls it outside the loop
             return super().training_step(model, inputs, num_items_in_batch)
-        (weight, count), compute_loss = self._shares.popleft(), self.compute_loss
+        share, compute_loss = self._shares.popleft(), self.compute_loss
         accepts_count = self.model_accepts_loss_kwargs
 
         def weighted(model: Any, inputs: Any, **_: Any) -> Any:
             with replaced(self, model_accepts_loss_kwargs=accepts_count, compute_loss=compute_loss):
-                loss = self._loss(model, inputs, count)
-            return loss * weight if weight else loss.nan_to_num() * 0  # a mean of no labels is NaN
+                return share.of(self._loss(model, inputs, share.labels))
 
         # Wrapping here reaches a subclass's own compute_loss too. The flags tell the Trainer that
         # the loss is scaled for the whole step, or it would divide by the accumulation count.
         flags = {"model_accepts_loss_kwargs": True, "loss_is_scaled_for_ga": True}
-        with replaced(self, compute_loss=weighted, _is_aside=not weight, **flags):
+        with replaced(self, compute_loss=weighted, _is_aside=not share.weight, **flags):
             return super().training_step(model, inputs, 1)
 
     @property
@@ -253,12 +251,6 @@ class EvenBatchTrainer(ResumingTrainer):
             return data_parallel_ranks(self.accelerator)[0]
         return self._feed.source.ranks.likely_size
 
-    def _over_replicas(self, count: float) -> float:
-        """Add up a count. The processes of one replica hold the same batches, and count once."""
-        counts = self.accelerator.gather(torch.tensor([float(count)], device=self.args.device))
-        total: float = sum(counts.tolist())
-        return total * self._replicas / int(self.accelerator.num_processes)
-
     def _check_packing(self, model: Any, collate: Any) -> None:
         """Raise `PlanError` unless the model keeps apart the samples that share a row."""
         with self.accelerator.autocast():
@@ -267,13 +259,15 @@ class EvenBatchTrainer(ResumingTrainer):
     def _found_unit(self, first: tuple[Any, Any], count_labels: Counter) -> Unit:
         """Try the loss on a few samples to see what it is a mean over, and check packed rows."""
         assert self._feed is not None
-        collate = self._feed.collate_fn
+        collate = in_training = self._feed.collate_fn
         if isinstance(self.data_collator, PackedCollator):
             collate = unpadded(self.data_collator)
+            rows = self.data_collator.rows or self._feed.source.options.rows or 1
+            in_training = dataclasses.replace(self.data_collator, rows=rows)
         trials, sizes = self._feed.loader.tried(collate)
         stated = self._stated_unit(list(sizes))
         model: Any = self.model_wrapped
-        if isinstance(model, (torch.nn.parallel.DistributedDataParallel, torch.nn.DataParallel)):
+        if isinstance(model, torch.nn.parallel.DistributedDataParallel):
             model = self.model
 
         def loss(batch: Any, count: int | None = None) -> Any:
@@ -281,7 +275,7 @@ class EvenBatchTrainer(ResumingTrainer):
 
         with trying(model):
             if self._spot_check and _reduction.is_packed(trials[0].both):
-                self._check_packing(model, collate)
+                self._check_packing(model, in_training)
             is_counted = count_labels([trials[0].both]) is not None
             if is_counted and any(_reduction.divides_by_count(trial, loss) for trial in trials):
                 return Unit(COUNTED)
