@@ -36,4 +36,5 @@ def logits_by_sample(model, batch, lengths):
 
 
 def logits_alone(model, some):
-    return [model(torch.tensor([s["input_ids"]], device=model.device)).logits[0] for s in some]
+    rows = (torch.tensor([sample["input_ids"]], device=model.device) for sample in some)
+    return [model(row, use_cache=False).logits[0] for row in rows]

@@ -82,14 +82,8 @@ UNRELATED = {
     "element_references metrics inference_only",
 }
 
-# What is still to get rows of its own, on sharded models and other precisions.
-ON_DEVICES = {
-    "accelerate": "deepspeed_plugin deepspeed_plugins fsdp_plugin torch_tp_plugin "
-    "megatron_lm_plugin parallelism_config dynamo_backend dynamo_plugin",
-    "trainer": "fp16 fsdp fsdp_config deepspeed parallelism_config torch_compile "
-    "torch_compile_backend torch_compile_mode",
-    "fairchem": "train_strategy",
-}
+# No row can set these: fairchem's FSDP is the first version, which does not run on the CPU.
+UNTESTED = {"fairchem": "train_strategy"}
 
 # For each package: the files that are searched, and for each place the row that goes through it.
 PLACES = {

@@ -29,9 +29,26 @@ def paused():
         _pauses.pop()
 
 
-def note_follower():
-    """This process gets the same batches as another of its model replica, and so does not count."""
-    _installed[0].note("follows")
+def follow_deepspeed(deepspeed):
+    """Note the engine's steps in place of the optimiser's, which ZeRO calls on parts of parts."""
+    recorder, parameters = _installed[0], []
+
+    def initialize(stock, *arguments, optimizer=None, **options):
+        parameters[:] = _parameters_of(optimizer) if optimizer else parameters
+        return stock(*arguments, optimizer=optimizer, **options)
+
+    def weights():
+        with deepspeed.zero.GatheredParameters(parameters):
+            return _flat(parameters)
+
+    def step(stock, *arguments, **options):
+        recorder.before_step(weights)
+        with paused():
+            stock(*arguments, **options)
+        recorder.after_step(weights)
+
+    _wrap(deepspeed, "initialize", initialize)
+    _wrap(deepspeed.DeepSpeedEngine, "_take_model_step", step)
 
 
 class Recorder:
@@ -56,8 +73,8 @@ class Recorder:
         _wrap(torch.optim.Optimizer, "zero_grad", self._zero_grad)
         _wrap(warnings, "_showwarnmsg", self._warn)
         warnings.simplefilter("always", UserWarning)
-        optimisers.register_optimizer_step_pre_hook(self._before_step)
-        optimisers.register_optimizer_step_post_hook(self._after_step)
+        optimisers.register_optimizer_step_pre_hook(_with_weights(self.before_step))
+        optimisers.register_optimizer_step_post_hook(_with_weights(self.after_step))
         handler = logging.Handler(logging.WARNING)
         handler.emit = lambda record: self.note("warning", text=record.getMessage())
         logging.getLogger("evenbatch").addHandler(handler)
@@ -65,24 +82,38 @@ class Recorder:
     def _call(self, stock, module, *arguments, **options):
         if self._in_model or self._in_backward or not self._adapter.is_model(module):
             return stock(module, *arguments, **options)
-        if self._steps == self._kill_after and module.training and torch.is_grad_enabled():
-            self._kill_after = None
-            os.kill(os.getpid(), getattr(self._adapter, "KILL", signal.SIGKILL))
-        number, (ids, sizes) = next(self._numbers), self._adapter.read(arguments, options)
-        self.note("forward", number=number, ids=ids, sizes=sizes)
+        number = self._note_forward(module, arguments, options)
         self._in_model = True
         try:
             outputs = stock(module, *arguments, **options)
         finally:
             self._in_model = False
+        self._watch_gradients(number, outputs)
+        return outputs
+
+    @torch.compiler.disable
+    def _note_forward(self, module, arguments, options):
+        if self._steps == self._kill_after and module.training and torch.is_grad_enabled():
+            self._kill_after = None
+            os.kill(os.getpid(), getattr(self._adapter, "KILL", signal.SIGKILL))
+        number, (ids, sizes) = next(self._numbers), self._adapter.read(arguments, options)
+        self.note("forward", number=number, ids=ids, sizes=sizes)
+        return number
+
+    @torch.compiler.disable
+    def _watch_gradients(self, number, outputs):
         for tensor in _tensors_in(outputs):
             if tensor.requires_grad:
                 tensor.register_hook(functools.partial(self._reached, number))
-        return outputs
 
     def _reached(self, number, gradient):
         # Forces are gradients too, but come from `autograd.grad`.
-        if self._in_backward and gradient is not None and _whole(gradient).ne(0).any():
+        # What is not finite is no sample's gradient. If it reaches the weights, they show it.
+        if (
+            self._in_backward
+            and gradient is not None
+            and _whole(gradient).nan_to_num(0, 0, 0).any()
+        ):
             self.note("loss", number=number)
 
     def _backward(self, stock, *arguments, **options):
@@ -102,11 +133,11 @@ class Recorder:
             self.note("warning", text=str(warning.message))
         stock(warning)
 
-    def _before_step(self, optimiser, *_):
+    def before_step(self, weights):
         if self._first_weights is None and not _pauses:
-            self._first_weights = self._weights(optimiser)
+            self._first_weights = weights()
 
-    def _after_step(self, optimiser, *_):
+    def after_step(self, weights):
         # To make an optimiser's state, torch's distributed checkpoints take a step of size 0.
         if _pauses or any(
             frame.f_code.co_name == "_init_optim_state" for frame, _ in traceback.walk_stack(None)
@@ -114,11 +145,20 @@ class Recorder:
             return
         self._steps += 1
         self.note("step")
-        torch.save([self._first_weights, self._weights(optimiser)], self._path.with_suffix(".pt"))
+        torch.save([self._first_weights, weights()], self._path.with_suffix(".pt"))
 
-    def _weights(self, optimiser):
-        weights = [p for group in optimiser.param_groups for p in group["params"]]
-        return torch.cat([_whole(p.detach()).double().cpu().ravel() for p in weights])
+
+def _with_weights(method):
+    """Return a hook for an optimiser, which hands `method` a function that reads the weights."""
+    return lambda optimiser, *_: method(lambda: _flat(_parameters_of(optimiser)))
+
+
+def _parameters_of(optimiser):
+    return [parameter for group in optimiser.param_groups for parameter in group["params"]]
+
+
+def _flat(parameters):
+    return torch.cat([_whole(p.detach()).cpu().double().ravel() for p in parameters])
 
 
 def _wrap(owner, name, wrapper):

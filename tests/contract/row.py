@@ -20,6 +20,10 @@ class Row:
         warns: a warning that matches this must be given, and no other.
         without: promises that have no meaning under these settings.
         covers: settings of the trainer that the twist or the adapter sets.
+        split: how the model is split: the ranks of "fsdp", "tp", "cp", "sp" and "pp"; or the stage
+            of DeepSpeed's "zero", with or without "offload".
+        on_second_device: it runs on the device of `tests/second_device.py`.
+        stand_ins: names of functions of `hardware.py`, for what only happens on GPUs.
     """
 
     trainer: str
@@ -37,6 +41,14 @@ class Row:
     warns: str | None = None
     without: tuple = ()
     covers: tuple = ()
+    split: dict = dataclasses.field(default_factory=dict)
+    on_second_device: bool = False
+    stand_ins: tuple = ()
+
+    @property
+    def sharing(self):
+        """How many neighbouring ranks get the same batches."""
+        return self.split.get("tp", 1) * self.split.get("cp", 1)
 
     @property
     def id(self):

@@ -42,7 +42,8 @@ def adapter_of(row):
 
 
 def preload_for(rows):
-    return sorted({name for row in rows for name in adapter_of(row).PRELOAD})
+    names = {name for row in rows for name in adapter_of(row).PRELOAD}
+    return sorted(names | {"deepspeed" for row in rows if "zero" in row.split})
 
 
 @dataclasses.dataclass
@@ -123,6 +124,7 @@ def run(job, preload):
 def _server(preload):
     """The first call decides what is imported beforehand."""
     os.environ.update(ENVIRONMENT)
+    os.environ["DS_ACCELERATOR"] = "cuda" if os.environ.get("EVENBATCH_DEVICE") == "cuda" else "cpu"
     paths = [os.environ.get("EVENBATCH_RELEASE"), launch.ROOT / "tests"]
     os.environ["PYTHONPATH"] = os.pathsep.join(map(str, filter(None, paths)))
     server = multiprocessing.get_context("forkserver")
@@ -144,6 +146,7 @@ def _wait(processes):
 def _rank(job, rank, port, notes):
     import torch
 
+    from contract import hardware
     from contract.recorder import Recorder
 
     with (notes / f"{rank}.log").open("w") as log:
@@ -167,10 +170,13 @@ def _rank(job, rank, port, notes):
     adapter = adapter_of(job.row)
     recorder = Recorder(adapter, notes / f"{rank}.jsonl", job.kill_after)
     recorder.install()
+    if rank % job.row.sharing:  # it gets the batches of another rank of its replica
+        recorder.note("follows")
     try:
         if job.sabotage:
             getattr(importlib.import_module("contract.sabotage"), job.sabotage)()
-        figures = adapter.run(job)
+        with hardware.set_up(job):
+            figures = adapter.run(job)
         assert not job.is_stock or "evenbatch" not in sys.modules, "the oracle imported evenbatch"
         recorder.note("end", figures=figures)
     except (Exception, SystemExit) as error:

@@ -28,7 +28,7 @@ def test_every_setting_is_tested_refused_or_unrelated(trainer):
     rows = rows_beside(trainer)
     offered = set(runs.adapter_of(rows[0]).settings())
     in_rows = {name for row in rows for name in (*names_in(row.settings), *row.covers)}
-    listed = {*audit.UNRELATED[trainer].split(), *audit.ON_DEVICES.get(trainer, "").split()}
+    listed = {*audit.UNRELATED[trainer].split(), *audit.UNTESTED.get(trainer, "").split()}
     assert sorted(offered - in_rows - listed) == [], "read what these do, and give each its place"
     assert sorted(listed - offered) == [], "these are no settings any more"
 

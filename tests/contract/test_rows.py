@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from contract import runs
+from contract import hardware, runs
 from contract.promises import Trial
 from contract.rows import EVER_FAILED, FAULTS, HERE
 
@@ -27,4 +27,6 @@ def marks_of(row):
 
 @pytest.mark.parametrize("row", [pytest.param(r, id=r.id, marks=marks_of(r)) for r in HERE])
 def test_row(row, tmp_path):
+    if (row := hardware.fitted(row)) is None:
+        pytest.skip("it needs other devices")
     Trial(row, tmp_path, runs.preload_for(HERE)).check()

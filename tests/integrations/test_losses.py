@@ -170,3 +170,31 @@ def test_a_memory_limit_holds_for_predictions_before_any_training(tmp_path):
     model.register_forward_hook(lambda _, __, output: counts.append(len(output.logits)))
     found = trainer.predict([{"input_ids": sample["input_ids"]} for sample in SAMPLES])
     assert len(found.predictions) == len(SAMPLES) > counts[-1]
+
+
+@pytest.mark.parametrize("head", [name for name in heads.HEADS if "ctc" not in name])
+def test_the_trial_of_the_loss_finds_the_same_in_bfloat16(head, tmp_path):
+    make_model, make_sample, options = heads.HEADS[head]
+    if "label_smoothing_factor" in options and "t5" in head:
+        pytest.skip("it needs a collator of its own")
+
+    def unit(dtype, bf16):
+        torch.manual_seed(0)
+        lengths = heads.LENGTHS["accumulation"]
+        model, samples = make_model().to(dtype), [make_sample(n) for n in lengths]
+        samples = [
+            {k: v.to(dtype) if v.is_floating_point() else v for k, v in s.items()} for s in samples
+        ]
+        smoothing = {name: value for name, value in options.items() if name in heads.SMOOTH}
+        trainer = EvenBatchTrainer(
+            model,
+            heads.arguments(tmp_path, bf16=bf16, **smoothing),
+            heads.collate,
+            samples,
+            compute_loss_func=options.get("compute_loss_func"),
+            batching={"sizes": lengths, "max_total": 40, "padded": True},
+        )
+        trainer.train()
+        return trainer._unit.name
+
+    assert unit(torch.float32, False) == unit(torch.float32, True) == unit(torch.bfloat16, False)

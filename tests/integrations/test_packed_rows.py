@@ -147,3 +147,12 @@ def test_mixed_precision_is_not_taken_for_a_leak(tmp_path):
 def test_the_trainer_checks_packing_by_itself(tmp_path):
     with pytest.raises(PlanError, match="BloomForCausalLM"):
         new_trainer(causal("bloom"), tmp_path, PackedCollator(), {"max_total": 64}).train()
+
+
+def test_the_offsets_declare_about_as_many_sequences_as_there_are_samples():
+    """flash-attention's backward pass allocates memory for each, even for an empty one."""
+    for count in (4, 9, 30, 100):
+        batch = PackedCollator(4096, rows=4)(samples([100] * count))
+        offsets = batch["cu_seq_lens_q"].tolist()
+        assert count < len(offsets) - 1 < 2 * (count + 4)
+        assert (offsets[0], offsets[-1]) == (0, 4 * 4096) and offsets == sorted(offsets)

@@ -3,11 +3,13 @@
 import dataclasses
 import inspect
 
+import accelerate
 import torch
 from accelerate import Accelerator, DataLoaderConfiguration
 from accelerate.utils import GradientAccumulationPlugin
 
-from contract.adapters import families, text
+from contract import hardware
+from contract.adapters import families, sharding, text
 from contract.adapters.loop import PRELOAD, RESUMES  # noqa: F401
 from contract.adapters.text import SAMPLES, caps, is_model, read  # noqa: F401
 
@@ -22,6 +24,35 @@ def tolerance(row):
     return 0.05 if "mixed_precision" in row.settings else None
 
 
+def plugins_for(job):
+    """Return the Accelerator's arguments for the row's split."""
+    split, plugins = job.row.split, {}
+    if "zero" in split:
+        config = sharding.deepspeed_config(job) | {"train_micro_batch_size_per_gpu": "auto"}
+        config["gradient_accumulation_steps"] = "auto"
+        plugins["deepspeed_plugin"] = accelerate.DeepSpeedPlugin(hf_ds_config=config)
+    if split.keys() & {"fsdp", "cp"}:
+        plugins["fsdp_plugin"] = accelerate.FullyShardedDataParallelPlugin(
+            fsdp_version=2, auto_wrap_policy="transformer_based_wrap"
+        )
+    if split.keys() & {"tp", "cp", "sp"}:
+        sizes = {f"{way}_size": split.get(way, 1) for way in ("tp", "cp", "sp")}
+        plugins["parallelism_config"] = accelerate.ParallelismConfig(
+            dp_shard_size=split.get("fsdp", 1), **sizes
+        )
+    return plugins
+
+
+def _prepared(accelerator, model, job):
+    if "tp" not in job.row.split or "zero" in job.row.split:
+        return accelerator.prepare(model, torch.optim.SGD(model.parameters(), text.RATE))
+    # To do both of these, `prepare` imports a name that transformers no longer has.
+    sharding.by_tensor(model, accelerator.torch_device_mesh["tp"])
+    if "fsdp" in job.row.split:
+        sharding.fully(model, accelerator.torch_device_mesh["dp_shard"])
+    return model, accelerator.prepare_optimizer(torch.optim.SGD(model.parameters(), text.RATE))
+
+
 def run(job):
     model = families.model_for(job.row.model)
     if job.is_stock:
@@ -32,23 +63,28 @@ def run(job):
     loading = {name: value for name, value in job.row.settings.items() if name in LOADING}
     if plugin := options.get("gradient_accumulation_plugin"):
         options["gradient_accumulation_plugin"] = GradientAccumulationPlugin(**plugin)
+    options["cpu"] = hardware.accelerate_uses_cpu(job)
     accelerator = Accelerator(
-        cpu=True, dataloader_config=DataLoaderConfiguration(**loading), **options
+        dataloader_config=DataLoaderConfiguration(**loading), **options, **plugins_for(job)
     )
+    if job.row.twist == "megatron":  # it does not run on the CPU
+        accelerator.state.distributed_type = accelerate.DistributedType.MEGATRON_LM
+    if hardware.scalers:
+        accelerator.scaler = hardware.scalers[0]
     accumulation = accelerator.gradient_accumulation_steps
     planned = job.row.ours.get("accumulation_steps", accumulation)
     loader = prepare(accelerator, text.training_loader(job, planned), over="step")
-    model, optimiser = accelerator.prepare(model, torch.optim.SGD(model.parameters(), text.RATE))
+    model, optimiser = _prepared(accelerator, model.to(hardware.device), job)
     if job.resumes:
         accelerator.load_state("checkpoint")
     for epoch in range(loader.epoch, text.EPOCHS):
         loader.set_epoch(epoch + text.own_rank() * (job.row.twist == "rank_1_runs_ahead"))
         for batch, info in loader:
             with accelerator.accumulate(model):
-                weight = info.weights["labels"] * accumulation
-                accelerator.backward(weight * text.mean_loss(model, batch))
+                batch = batch if accelerator.device_placement else hardware.moved(batch)
+                accelerator.backward(accumulation * text.weighted_loss(job, model, batch, info))
                 optimiser.step()
                 optimiser.zero_grad()
-            if accelerator.sync_gradients:
+            if accelerator.sync_gradients and job.row.restarts:
                 accelerator.save_state("checkpoint")
     return text.evaluated(model, prepare(accelerator, text.validation_loader(job)))

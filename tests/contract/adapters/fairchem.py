@@ -19,6 +19,7 @@ from fairchem.core.modules.loss import DDPMTLoss
 from fairchem.core.units.mlip_unit.mlip_unit import MLIPTrainEvalUnit, Task
 from torchtnt.framework.callback import Callback
 
+from contract import hardware
 from contract.adapters import potentials
 from contract.adapters.potentials import SAMPLES, VALID, caps  # noqa: F401
 from contract.adapters.text import own_rank
@@ -188,7 +189,8 @@ def run(job):
         callbacks=[{"_target_": f"{__name__}.Watching"}] + [saver] * job.row.restarts,
         **{n: v for n, v in given.items() if n in inspect.signature(TrainEvalRunner).parameters},
     )
-    place = {"device_type": "CPU", "run_dir": str(job.folder), "timestamp_id": "run"}
+    place = {"run_dir": str(job.folder), "timestamp_id": "run"}
+    place["device_type"] = hardware.device.type.upper()
     config = {"job": place | {"scheduler": {"ranks_per_node": job.ranks}}, "runner": runner}
     Path(path := f"config{own_rank()}.yaml").write_text(json.dumps(config))
     slurm_launch.write_environment_report = lambda **_: None  # it takes seconds

@@ -6,8 +6,10 @@ from pathlib import Path
 import lightning
 import torch
 from lightning.pytorch.callbacks import BasePredictionWriter, ModelCheckpoint
+from lightning.pytorch.plugins import MixedPrecision
 
-from contract.adapters import families, loop, text
+from contract import hardware
+from contract.adapters import families, loop, sharding, text
 from contract.adapters.text import SAMPLES, caps, is_model, read  # noqa: F401
 
 PRELOAD, RESUMES = [*loop.PRELOAD, "lightning"], "step"
@@ -56,8 +58,8 @@ class Module(lightning.LightningModule):
         if self.job.is_stock:
             return text.mean_loss(self.model, weighted)
         batch, info = weighted
-        weight = info.weights["labels"] * self.trainer.accumulate_grad_batches
-        loss = weight * text.mean_loss(self.model, batch)
+        accumulated = self.trainer.accumulate_grad_batches
+        loss = accumulated * text.weighted_loss(self.job, self.model, batch, info)
         if not self.automatic_optimization:
             self.manual_backward(loss)
             if info.ends_step:
@@ -76,6 +78,20 @@ class Module(lightning.LightningModule):
         if self.job.row.twist == "estimated_steps":
             assert self.trainer.estimated_stepping_batches
         return torch.optim.SGD(self.parameters(), text.RATE)
+
+
+class Sharded(Module):
+    is_sharded = False
+
+    def configure_model(self):
+        if not self.is_sharded:
+            sharding.by_tensor(self.model, self.device_mesh["tensor_parallel"])
+            sharding.fully(self.model, self.device_mesh["data_parallel"])
+        self.is_sharded = True
+
+    def on_test_end(self):
+        """Only while the Trainer runs does a sampler find the mesh."""
+        self.figures = text.evaluated(self.model, self.val_dataloader())
 
 
 class Forwarding:
@@ -111,7 +127,7 @@ class Writer(BasePredictionWriter):
 
 def run(job):
     options = {"max_epochs": text.EPOCHS, "logger": False, "enable_progress_bar": False}
-    options |= {"enable_model_summary": False, "devices": job.ranks, **job.row.settings}
+    options |= {"enable_model_summary": False} | hardware.lightning_options(job) | job.row.settings
     callbacks = [writer := Writer()] if job.row.twist == "writer" else []
     if job.is_stock:
         kept = {name: options.pop(name) for name in job.row.settings}
@@ -121,13 +137,24 @@ def run(job):
         from evenbatch.integrations.lightning import ElasticResume
 
         callbacks.append(ElasticResume())
-        if options.get("enable_checkpointing", True):
+        options.setdefault("enable_checkpointing", job.row.restarts or not job.row.split)
+        if options["enable_checkpointing"]:
             saving = {"every_n_train_steps": 1, "enable_version_counter": False}
             callbacks.append(ModelCheckpoint(".", CHECKPOINT.stem, **saving))
-    trainer = lightning.Trainer(accelerator="cpu", callbacks=callbacks, **options)
-    module = Module(job)
+    if split := sharding.split_of(job):
+        options["strategy"] = sharding.lightning_strategy(job)
+    if hardware.scalers:
+        options["plugins"] = MixedPrecision(
+            options.pop("precision"), hardware.device.type, hardware.scalers[0]
+        )
+    trainer = lightning.Trainer(callbacks=callbacks, **options)
+    module = Sharded(job) if split and "zero" not in split else Module(job)
     trainer.fit(module, ckpt_path=CHECKPOINT if job.resumes else None)
+    if "zero" in split:  # for a test, Lightning would make a second engine
+        return text.evaluated(module.model, module.val_dataloader())
     trainer.test(module, verbose=False)
+    if split:
+        return module.figures
     if job.row.twist == "writer":
         trainer.predict(module, return_predictions=False)
         everyone = [writer.losses] * job.ranks
@@ -137,4 +164,4 @@ def run(job):
         return {"losses": [by_index[i] for i in range(len(text.VALID))]}
     if job.is_stock:
         return {"losses": module.predict_step(*module.val_dataloader()).tolist()}
-    return text.evaluated(module.model, module.val_dataloader())
+    return text.evaluated(module.model.to(hardware.device), module.val_dataloader())

@@ -8,7 +8,8 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 
-from contract.adapters import families, text
+from contract import hardware
+from contract.adapters import families, sharding, text
 from contract.adapters.text import SAMPLES, caps, is_model, read  # noqa: F401
 
 PRELOAD = ["transformers.models.llama.modeling_llama", "transformers.models.auto.modeling_auto"]
@@ -26,14 +27,15 @@ def run(job):
         return text.replayed(job, model)
     import evenbatch
 
-    wrapped = model
-    if job.ranks > 1:
-        torch.distributed.init_process_group("gloo")
-        wrapped = DistributedDataParallel(model)
-    kind = globals()[job.row.twist]() if job.row.twist else evenbatch.WeightedLoader
+    hardware.start_group(job)
+    wrapped, ranks = _on_ranks(model.to(hardware.device), job)
+    if job.row.twist == "compiled":
+        wrapped = torch.compile(wrapped, backend="aot_eager")
+    kind = subclass() if job.row.twist == "subclass" else evenbatch.WeightedLoader
     accumulation = job.row.ours.get("accumulation_steps", 1)
-    loader = kind(text.training_loader(job, accumulation, **job.row.settings), over="step")
+    loader = kind(text.training_loader(job, accumulation, ranks, **job.row.settings), over="step")
     optimiser = torch.optim.SGD(model.parameters(), text.RATE)
+    scaler = hardware.scalers[0] if hardware.scalers else None
     if job.resumes:
         saved = torch.load(CHECKPOINT)
         model.load_state_dict(saved["model"])
@@ -41,17 +43,31 @@ def run(job):
     for epoch in range(loader.epoch, text.EPOCHS):
         loader.set_epoch(epoch)
         for batch, info in loader:
-            syncs = info.ends_step or job.ranks == 1
+            syncs = info.ends_step or not hasattr(wrapped, "no_sync")
             with contextlib.nullcontext() if syncs else wrapped.no_sync():
-                (info.weights["labels"] * text.mean_loss(wrapped, batch)).backward()
-            if info.ends_step:
+                loss = text.weighted_loss(job, wrapped, hardware.moved(batch), info)
+                (scaler.scale(loss) if scaler else loss).backward()
+            if not info.ends_step:
+                continue
+            if scaler:
+                scaler.step(optimiser)
+                scaler.update()
+            else:
                 optimiser.step()
-                optimiser.zero_grad()
-                if text.own_rank() == 0:
-                    torch.save(
-                        {"model": model.state_dict(), "loader": loader.state_dict()}, CHECKPOINT
-                    )
-    return text.evaluated(model, evenbatch.WeightedLoader(text.validation_loader(job)))
+            optimiser.zero_grad()
+            if text.own_rank() == 0 and job.row.restarts:
+                torch.save({"model": model.state_dict(), "loader": loader.state_dict()}, CHECKPOINT)
+    return text.evaluated(model, evenbatch.WeightedLoader(text.validation_loader(job, ranks)))
+
+
+def _on_ranks(model, job):
+    """Return what to call, and the options that tell a sampler its ranks."""
+    if not job.row.split:
+        return DistributedDataParallel(model) if job.ranks > 1 else model, {}
+    mesh = sharding.mesh_for(job)
+    sharding.by_tensor(model, mesh["tp"])
+    sharding.fully(model, mesh["dp"])
+    return model, {"process_group": mesh["dp"].get_group()}
 
 
 def subclass():

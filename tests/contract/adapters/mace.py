@@ -10,7 +10,7 @@ from pathlib import Path
 import mace.tools
 from mace.tools.torch_geometric import Batch
 
-from contract import recorder
+from contract import hardware, recorder
 from contract.adapters import potentials
 from contract.adapters.potentials import SAMPLES, VALID, caps  # noqa: F401
 from contract.adapters.text import own_rank
@@ -87,7 +87,7 @@ def run(job):
         sys.argv[1:] = flags(options | {"batch_size": SAMPLES, "valid_batch_size": len(VALID)})
         command.main()
     else:
-        options |= {"restart_latest": job.resumes}
+        options |= {"restart_latest": job.resumes, "device": hardware.device.type}
         if job.ranks > 1:
             options |= {"distributed": True, "launcher": "torchrun"}
         if job.row.mode == "count":

@@ -1,5 +1,6 @@
-"""Our command for metatrain, and `mtt` as its oracle. Its ranks run on CPUs here."""
+"""Our command for metatrain, and `mtt` as its oracle."""
 
+import copy
 import csv
 import importlib
 import json
@@ -15,7 +16,7 @@ from metatrain.utils import architectures
 from metatrain.utils.abc import ModelInterface
 from metatrain.utils.distributed import distributed_data_parallel, slurm
 
-from contract import recorder
+from contract import hardware, recorder
 from contract.adapters import potentials
 from contract.adapters.potentials import SAMPLES, VALID, caps  # noqa: F401
 from contract.adapters.text import own_rank
@@ -60,12 +61,13 @@ def read(arguments, options):
     return potentials.ids_of(torch.stack([system.cell for system in systems])), sizes
 
 
-def _on_cpus(ranks):
+def _without_slurm(job):
     """metatrain itself starts only NCCL, and only under Slurm."""
+    ranks = job.ranks
 
     def start(port):
-        torch.distributed.init_process_group("gloo")
-        return torch.device("cpu"), ranks, own_rank()
+        hardware.start_group(job)
+        return hardware.device, ranks, own_rank()
 
     def without_devices(self, model, device_ids=None, **options):
         torch.nn.parallel.DistributedDataParallel.__init__(self, model, **options)
@@ -73,6 +75,19 @@ def _on_cpus(ranks):
     os.environ |= {"SLURM_JOB_ID": "1", "SLURM_PROCID": str(own_rank()), "SLURM_NTASKS": str(ranks)}
     distributed_data_parallel.DistributedDataParallel.__init__ = without_devices
     _replace_everywhere(slurm.initialize_slurm_nccl_process_group, start)
+
+
+def _wrap_before_calibration():
+    """dpa3 puts its model into DDP before it builds its loaders. It needs further libraries."""
+    from evenbatch.integrations.metatrain import _loaders
+
+    stock = _loaders._calibrated
+
+    def calibrated(variables, *others):
+        model = distributed_data_parallel.DistributedDataParallel(copy.deepcopy(variables["model"]))
+        return stock({**variables, "model": model}, *others)
+
+    _loaders._calibrated = calibrated
 
 
 def _replace_everywhere(function, new):
@@ -185,8 +200,10 @@ def run(job):
     if name == "experimental.classifier":
         targets = {"mtt::kind": {"key": "kind", "num_subtargets": 2}}
     if job.ranks > 1:
-        _on_cpus(job.ranks)
+        _without_slurm(job)
         training["distributed"] = True
+    if job.row.twist == "wrapped_early" and not job.is_stock:
+        _wrap_before_calibration()
     if job.is_stock:
         _replay(job)
         training |= {"max_atoms_per_batch": None, "min_atoms_per_batch": 0}

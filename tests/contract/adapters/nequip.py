@@ -14,6 +14,7 @@ import numpy as np
 from nequip.data.datamodule import NequIPDataModule
 from nequip.nn import GraphModel
 
+from contract import hardware
 from contract.adapters import potentials
 from contract.adapters.potentials import SAMPLES, VALID, caps  # noqa: F401
 from contract.adapters.text import own_rank
@@ -125,7 +126,7 @@ def _config(job):
         },
         "trainer": {
             "_target_": "lightning.Trainer",
-            "accelerator": "cpu",
+            "accelerator": hardware.device.type,
             "devices": job.ranks,
             "max_epochs": potentials.EPOCHS,
             "logger": False,

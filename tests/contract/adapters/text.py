@@ -8,6 +8,7 @@ from torch.nn.functional import cross_entropy
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader
 
+from contract import hardware
 from contract.row import COUNT
 
 SAMPLES, CAP, EPOCHS, RATE = 24, 64, 2, 0.2
@@ -79,7 +80,7 @@ def measure(sample):
     return {"input_ids": len(sample["input_ids"]), "labels": labels}
 
 
-def training_loader(job, accumulation=1, **options):
+def training_loader(job, accumulation=1, ranks=None, **options):
     """A DataLoader of our batches, or of the steps that are replayed."""
     samples = [causal_sample(i) for i in TRAIN]
     if job.is_stock:
@@ -88,25 +89,26 @@ def training_loader(job, accumulation=1, **options):
 
     ours = {"padded": True, "accumulation_steps": accumulation, **job.row.ours}
     ours |= {"max_total": caps(job), "measure": measure}
+    ours |= ranks or {}
     if job.row.mode == "count":
         ours["global_batch_size"] = COUNT
     if job.row.source == "plan":
         sampler = evenbatch.DistributedBatchSampler(samples, workers=1, **ours)
         return DataLoader(samples, batch_sampler=sampler, collate_fn=collate, **options)
     if sharded := job.row.source == "parts":
-        samples = samples[:15] if own_rank() else samples[15:]
+        samples = samples[:15] if own_rank() // job.row.sharing else samples[15:]
     stream = evenbatch.Stream(samples, sharded=sharded, buffer=SAMPLES, lookahead=2, **ours)
     return DataLoader(stream, batch_size=None, collate_fn=collate, **options)
 
 
-def validation_loader(job):
+def validation_loader(job, ranks=None):
     samples = [causal_sample(i) for i in VALID]
     if job.is_stock:
         return DataLoader(samples, batch_size=len(samples), collate_fn=collate)
     import evenbatch
 
     options = {"max_total": caps(job), "padded": True, "shuffle": False, "workers": 1}
-    sampler = evenbatch.DistributedBatchSampler(samples, measure=measure, **options)
+    sampler = evenbatch.DistributedBatchSampler(samples, measure=measure, **options, **ranks or {})
     return DataLoader(samples, batch_sampler=sampler, collate_fn=collate)
 
 
@@ -122,14 +124,24 @@ def mean_loss(model, batch):
     return summed_losses(model, batch).sum() / (batch["labels"][:, 1:] != IGNORED).sum()
 
 
+def weighted_loss(job, model, batch, info):
+    """The loss of the manual's recipes. Every batch must still have its sizes."""
+    assert sum(info.sizes["input_ids"]) == batch["attention_mask"].sum()
+    loss = mean_loss(model, batch)
+    if info.filler and job.row.twist == "fillers_are_nan":
+        loss = loss / 0.0
+    return info.weights["labels"] * loss
+
+
 def evaluated(model, weighted_loader):
     """The validation figures, through our loader."""
     import evenbatch
 
     predictions = evenbatch.Predictions()
+    model.eval()
     with torch.no_grad():
         for batch, info in weighted_loader:
-            predictions.add(info, summed_losses(model.eval(), batch))
+            predictions.add(info, summed_losses(model, hardware.moved(batch)))
     return {"losses": [float(loss) for loss in predictions.gather()]}
 
 

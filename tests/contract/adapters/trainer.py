@@ -9,6 +9,7 @@ import sys
 import threading
 import types
 
+import accelerate
 import datasets
 import numpy as np
 import torch
@@ -16,8 +17,8 @@ import transformers
 from torch.nn.functional import cross_entropy
 from torch.utils.data import DataLoader, WeightedRandomSampler
 
-from contract import recorder
-from contract.adapters import families, loop, text
+from contract import hardware, recorder
+from contract.adapters import families, loop, sharding, text
 from contract.adapters.text import is_model, read
 from contract.row import COUNT
 
@@ -33,6 +34,7 @@ NOT_FOR_THE_REPLAY = (
     *("gradient_accumulation_steps", "accelerator_config", "auto_find_batch_size"),
     *("dataloader_drop_last", "train_sampling_strategy", "per_device_eval_batch_size"),
     *("dataloader_persistent_workers", "eval_strategy", "save_strategy", "enable_jit_checkpoint"),
+    *("fsdp", "fsdp_config", "torch_compile", "torch_compile_backend"),
 )
 
 
@@ -103,6 +105,7 @@ class Setup:
             arguments["per_device_eval_batch_size"] = len(self.valid)
             bases, options = (_replaying(job.steps), *self.mixins, self.stock), {}
         else:
+            self._split(arguments)
             arguments |= self._our_arguments()
             module = __import__(f"evenbatch.integrations.{self.ours[0]}", fromlist=["*"])
             ours = getattr(module, self.ours[1])
@@ -110,18 +113,38 @@ class Setup:
             options = self.own_options
         options |= {"train_dataset": self.train, "eval_dataset": self.valid, **self.options}
         kind = bases[0] if len(bases) == 1 else type("UsersTrainer", bases, {})
-        return kind(args=self.config("out", **arguments), **options)
+        trainer = kind(args=self.config("out", **arguments), **options)
+        if hardware.scalers:
+            trainer.accelerator.scaler = hardware.scalers[0]
+        return trainer
+
+    def _split(self, arguments):
+        """Split the model as the row says: by an argument, or else as it is loaded."""
+        split = self.job.row.split
+        if split.keys() & {"cp", "sp"}:
+            sizes = {f"{way}_size": split.get(way, 1) for way in ("cp", "sp")}
+            arguments["parallelism_config"] = accelerate.ParallelismConfig(**sizes)
+        if "zero" in split:
+            automatic = ("train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
+            config = sharding.deepspeed_config(self.job) | {"gradient_clipping": "auto"}
+            arguments["deepspeed"] = config | dict.fromkeys(automatic, "auto")
+        elif split and "fsdp" not in arguments:
+            self.options["model"] = sharding.loaded_in_parts(self.options["model"], self.job)
 
     def _our_arguments(self):
         job, arguments = self.job, {}
-        if job.ranks > 1:
+        arguments["use_cpu"] = hardware.accelerate_uses_cpu(job)
+        if job.ranks > 1 and arguments["use_cpu"]:
             arguments["ddp_backend"] = "gloo"
+        if hardware.device.type == "second":  # DDP's search for them needs pinned memory
+            arguments["ddp_find_unused_parameters"] = False
         if job.row.restarts and "enable_jit_checkpoint" not in self.arguments:
             arguments |= {"save_strategy": "steps", "save_steps": 1, "save_total_limit": 1}
         if job.row.source != "plan":
             arguments["max_steps"] = STREAM_STEPS
             if sharded := job.row.source == "parts":
-                self.train = self.train.select(range(15) if text.own_rank() else range(15, 24))
+                is_first = sharding.replica_of(job)[1] == 0
+                self.train = self.train.select(range(15, 24) if is_first else range(15))
             self.train = self.train.to_iterable_dataset()
             self.own_options["batching"] |= {"sharded": sharded, "buffer": text.SAMPLES}
         return arguments
@@ -137,7 +160,18 @@ class Setup:
         figures = {n: v for n, v in metrics.items() if not n.endswith(_NOT_FIGURES)}
         if self.job.is_stock and "wav2vec2" in self.job.row.model:  # a sum over its one batch
             figures["eval_loss"] /= len(self.valid)
+        if "overflow" in self.job.row.stand_ins:  # the replay lacks the step that was skipped
+            del figures["step"]
+        if self.job.row.split and not self.job.resumes:
+            figures["samples"] = self._samples_trained_on(trainer)
         return figures | self.predictions(trainer)
+
+    def _samples_trained_on(self, trainer):
+        """By the speed that the trainer reports."""
+        if self.job.is_stock:
+            return sum(map(len, self.job.steps))
+        (end,) = (log for log in trainer.state.log_history if "train_runtime" in log)
+        return round(end["train_samples_per_second"] * end["train_runtime"])
 
     def predictions(self, trainer):
         found = trainer.predict(trainer.eval_dataset).predictions
@@ -195,12 +229,12 @@ def own_mean(setup):
 
 def class_weights(setup):
     """torch divides such a loss by the sum of its samples' weights."""
-    _with_loss(setup, lambda *pair: cross_entropy(*pair, weight=torch.tensor([1.0, 10.0])))
+    _with_loss(setup, lambda *pair: cross_entropy(*pair, weight=pair[0].new_tensor([1.0, 10.0])))
 
 
 def own_class_weights(setup):
     def loss(logits, labels):
-        weights = torch.tensor([1.0, 10.0])[labels]
+        weights = logits.new_tensor([1.0, 10.0])[labels]
         return (weights * cross_entropy(logits, labels, reduction="none")).sum() / weights.sum()
 
     _with_loss(setup, loss)
@@ -212,7 +246,7 @@ def only_logits(setup):
 
 
 def token_class_weights(setup):
-    weight = 1 + 9.0 * (torch.arange(text.VOCABULARY) == 57)
+    weight = 1 + 9.0 * (torch.arange(text.VOCABULARY, device=hardware.device) == 57)
     _with_loss(setup, lambda x, labels: cross_entropy(x.transpose(1, 2), labels, weight=weight))
 
 
@@ -391,30 +425,48 @@ def after_other_data(setup):
     _after_another_run(setup, change)
 
 
-def _distributed(setup, **sizes):
-    """Transformers shards the model as it loads it."""
-    if setup.job.is_stock:
-        return
-    from accelerate.parallelism_config import ParallelismConfig
-    from transformers.distributed import DistributedConfig
+def fillers_are_nan(setup):
+    """A filler's loss is infinite, and its gradient NaN even after a product with 0."""
 
-    model, folder = setup.options["model"], f"model-{text.own_rank()}"
-    model.save_pretrained(folder)
-    torch.distributed.init_process_group("gloo")
-    ParallelismConfig._validate_accelerator = lambda *_: None  # it refuses CPUs
-    setup.options["model"] = type(model).from_pretrained(
-        folder, distributed_config=DistributedConfig(**sizes)
-    )
+    class OwnMean:
+        def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+            loss, outputs = super().compute_loss(model, inputs, True, num_items_in_batch)
+            # A loss is not told of fillers, so this asks our trainer.
+            if getattr(self, "_is_aside", False) and torch.is_grad_enabled():
+                loss = loss / 0.0
+            return (loss, outputs) if return_outputs else loss
+
+    setup.mixins.append(OwnMean)
 
 
-def fully_sharded(setup):
-    _distributed(setup, fsdp_size=2)
+def several_gpus(setup):
+    """One process sees two GPUs, as after a plain `python train.py`."""
+    fit = setup.fit
+
+    def fit_on_two(trainer):
+        trainer.args._n_gpu = 2
+        fit(trainer)
+
+    setup.fit = fit_on_two
 
 
-def tensor_parallel(setup):
-    _distributed(setup, tp_size=2)
-    if text.own_rank():
-        recorder.note_follower()
+def evaluated_on_several_gpus(setup):
+    figures = setup.figures
+
+    def figures_on_two(trainer):
+        trainer.args._n_gpu = 1 if setup.job.is_stock else 2
+        return figures(trainer)
+
+    setup.figures = figures_on_two
+
+
+def packed_under_flash(setup):
+    packed(setup)
+    if not setup.job.is_stock:
+        model = setup.options["model"]
+        flash = type(model)._from_config(model.config, attn_implementation="flash_attention_2")
+        flash.load_state_dict(model.state_dict())
+        setup.options["model"] = flash
 
 
 def model_init(setup):

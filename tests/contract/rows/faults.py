@@ -4,7 +4,16 @@
 FAULTS = set()
 # CI runs these every time.
 EVER_FAILED = FAULTS | {
-    "trainer: tensor parallelism, cap",
+    "accelerate: ZeRO 2, count",
+    "accelerate: sequence parallelism (C11)",
+    "lightning: ZeRO 2, accumulation",
+    "lightning: ZeRO 2, count",
+    "lightning: inputs that DDP moves (C7)",
+    "trainer: ZeRO 2 with offload, count",
+    "trainer: fillers whose loss is not finite",
+    "trainer: flash attention, falcon, 2 rows",
+    "trainer: nn.DataParallel (C4)",
+    "trainer: sequence parallelism (C11)",
     "trainer: tensor parallelism, count",
     "accelerate: accumulation that the sampler does not know of",
     "dpo: GRPO mixed in (B8)",

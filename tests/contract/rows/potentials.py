@@ -228,6 +228,7 @@ ROWS = [
     metatrain("balanced on edges", ours={"edges": True}),
     metatrain("a cap on edges", ours=EDGES),
     metatrain("a memory limit", ranks=1, **limited(30e6)),
+    metatrain("a memory limit inside DDP (C13)", twist="wrapped_early", **limited(30e6)),
     metatrain("a floor", {"min_atoms_per_batch": 20}),
     metatrain(
         "PET",

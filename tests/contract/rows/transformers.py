@@ -109,11 +109,6 @@ ROWS = [
         {"logging_steps": 1, "logging_nan_inf_filter": False},
         **{"mode": "count"},
     ),
-    *(
-        row(f"{name}, {mode}", twist=twist, mode=mode)
-        for name, twist in (("FSDP2", "fully_sharded"), ("tensor parallelism", "tensor_parallel"))
-        for mode in ("cap", "count")
-    ),
     # How batches are made.
     row("its own batch size", {"per_device_train_batch_size": 3}, warns=NO_EFFECT),
     *(

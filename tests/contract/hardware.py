@@ -1,0 +1,150 @@
+"""The device that a job runs on, and stand-ins for what the CPU lacks.
+
+EVENBATCH_DEVICE moves every row to "cuda", or to "second". The oracle always runs on the CPU.
+"""
+
+import contextlib
+import dataclasses
+import os
+import sys
+
+import torch
+
+CHOSEN = os.environ.get("EVENBATCH_DEVICE", "cpu")
+device = torch.device("cpu")  # of this process
+scalers = []
+
+
+def fitted(row):
+    """Return the row for the ranks that there are devices for, or None if it needs more."""
+    is_potential = row.trainer in ("mace", "nequip", "metatrain", "fairchem")
+    if CHOSEN == "second" and (row.split or is_potential or "overflow" in row.stand_ins):
+        return None
+    if CHOSEN != "cuda" or row.ranks <= most_ranks():
+        return row
+    needs_ranks = row.split or row.refused or row.source == "parts"
+    return None if needs_ranks else dataclasses.replace(row, ranks=most_ranks())
+
+
+def most_ranks():
+    return torch.cuda.device_count() if CHOSEN == "cuda" else sys.maxsize
+
+
+@contextlib.contextmanager
+def set_up(job):
+    """Choose this process's device, and put the row's stand-ins in place."""
+    global device
+    if job.is_stock:
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    elif CHOSEN == "cuda":
+        if job.ranks == 1:  # or the Trainer would take all GPUs
+            visible = os.environ.get("CUDA_VISIBLE_DEVICES", "0")
+            os.environ["CUDA_VISIBLE_DEVICES"] = visible.split(",")[0]
+        device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+        torch.backends.cudnn.allow_tf32 = False
+    elif CHOSEN == "second" or job.row.on_second_device:
+        import second_device
+
+        device = second_device.install()
+    with contextlib.ExitStack() as stack:
+        for name in () if job.is_stock else job.row.stand_ins:
+            stack.enter_context(globals()[name]())
+        yield
+
+
+def start_group(job):
+    if job.ranks == 1 or torch.distributed.is_initialized():
+        return
+    if device.type == "second":
+        sys.modules["second_device"].start_group()
+    else:
+        torch.distributed.init_process_group("nccl" if device.type == "cuda" else "gloo")
+
+
+def moved(batch):
+    return {name: part.to(device) for name, part in batch.items()}
+
+
+def accelerate_uses_cpu(job):
+    """Return Accelerate's `cpu`. Where a row needs a GPU and has none, it is told that it has."""
+    if device.type == "cuda":
+        return False
+    if job.is_stock or (device.type == "cpu" and not job.row.split):
+        return True
+    from accelerate import DistributedType, PartialState
+
+    start_group(job)
+    os.environ["ACCELERATE_TORCH_DEVICE"] = str(device)
+    os.environ["ACCELERATE_BYPASS_DEVICE_MAP"] = "true"  # so that DDP gets no device_ids
+    if job.ranks > 1:
+        PartialState._prepare_backend = lambda *_: ("gloo", DistributedType.MULTI_GPU)
+        PartialState.wait_for_everyone = lambda _: torch.distributed.all_reduce(
+            torch.zeros(1, device=device)
+        )
+    return False
+
+
+def lightning_options(job):
+    """Return the options that put Lightning's Trainer on the device."""
+    if device.type != "second":
+        return {"accelerator": device.type, "devices": job.ranks}
+    from lightning.pytorch.accelerators import CPUAccelerator
+    from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
+
+    class Second(CPUAccelerator):
+        def setup_device(self, _):
+            start_group(job)
+
+        @staticmethod
+        def get_parallel_devices(count):
+            return [device] * count
+
+    class WithoutStreams(DDPStrategy):
+        def determine_ddp_device_ids(self):
+            return None
+
+        def barrier(self, *_, **__):
+            torch.distributed.all_reduce(torch.zeros(1, device=device))
+
+    strategy = WithoutStreams() if job.ranks > 1 else SingleDeviceStrategy(device)
+    return {"accelerator": Second(), "devices": job.ranks, "strategy": strategy}
+
+
+# The stand-ins.
+
+
+def flash_attention():
+    import flash_kernels
+
+    return flash_kernels.installed()
+
+
+@contextlib.contextmanager
+def moved_inputs():
+    """DDP rebuilds its inputs to move them, as it does on a GPU, where it has `device_ids`."""
+    kind = torch.nn.parallel.DistributedDataParallel
+    stock = kind.forward
+
+    def forward(model, *arguments, **options):
+        moved_parts = torch.distributed.utils._to_kwargs(arguments, options, device, False)
+        return stock(model, *moved_parts[0][0], **moved_parts[1][0])
+
+    kind.forward = forward
+    yield
+
+
+@contextlib.contextmanager
+def overflow():
+    """The second loss of the last rank overflows, so that a `GradScaler` skips that step."""
+
+    class Overflowing(torch.amp.GradScaler):
+        losses = 0
+
+        def scale(self, loss):
+            self.losses += 1
+            is_last = int(os.environ.get("RANK", 0)) == int(os.environ.get("WORLD_SIZE", 1)) - 1
+            return super().scale(loss * torch.inf if self.losses == 2 and is_last else loss)
+
+    scalers.append(Overflowing(device.type, init_scale=4.0))
+    yield
+    assert scalers[0].get_scale() == 2, "no step was skipped, or several were"
