@@ -46,6 +46,7 @@ nav:
       - checks.md
   - Trainers:
       - frameworks.md
+      - devices.md
       - mace.md
       - nequip.md
       - trl.md
