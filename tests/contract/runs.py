@@ -10,6 +10,7 @@ import importlib
 import itertools
 import json
 import multiprocessing.connection
+import multiprocessing.forkserver
 import os
 import socket
 import sys
@@ -17,6 +18,7 @@ import tempfile
 import time
 import traceback
 from pathlib import Path
+from unittest import mock
 
 import launch
 
@@ -123,12 +125,13 @@ def run(job, preload):
 
 def _server(preload):
     """The first call decides what is imported beforehand."""
-    os.environ.update(ENVIRONMENT)
-    os.environ["DS_ACCELERATOR"] = "cuda" if os.environ.get("EVENBATCH_DEVICE") == "cuda" else "cpu"
     paths = [os.environ.get("EVENBATCH_RELEASE"), launch.ROOT / "tests"]
-    os.environ["PYTHONPATH"] = os.pathsep.join(map(str, filter(None, paths)))
+    own = ENVIRONMENT | {"PYTHONPATH": os.pathsep.join(map(str, filter(None, paths)))}
+    own["DS_ACCELERATOR"] = "cuda" if os.environ.get("EVENBATCH_DEVICE") == "cuda" else "cpu"
     server = multiprocessing.get_context("forkserver")
     server.set_forkserver_preload(["contract.recorder", "torch._dynamo", *preload])
+    with mock.patch.dict(os.environ, own):  # other tests in this process must not get these
+        multiprocessing.forkserver.ensure_running()
     return server
 
 

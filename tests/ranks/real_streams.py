@@ -139,11 +139,11 @@ def trainer():
     from evenbatch.integrations.transformers import EvenBatchTrainer
 
     class Noting(EvenBatchTrainer):
-        def training_step(self, model, inputs, *others):
+        def _shares_of(self, unit, batches, infos, *others):
             die_at(self.state.global_step)
-            info = self._feed.in_hand
-            note(inputs, not self._step_weights[0], info.epoch, info.step)
-            return super().training_step(model, inputs, *others)
+            for batch, info in zip(batches, infos, strict=True):
+                note(batch, info.filler, info.epoch, info.step)
+            return super()._shares_of(unit, batches, infos, *others)
 
     how = {"max_steps": TRAINER_STEPS, "gradient_accumulation_steps": ACCUMULATED}
     how |= {"save_strategy": "steps", "save_steps": 1, "save_total_limit": 1}
