@@ -96,7 +96,8 @@ class WeightedLoader:
     def __len__(self) -> int:
         """This rank's batches in the whole epoch. A stream raises `TypeError`."""
         source = self._source
-        if source.options.cuts_steps and (self._host or find_host()).takes_whole_steps(self):
+        is_cut = source.steps is not None and source.options.cuts_steps
+        if is_cut and (self._host or find_host()).takes_whole_steps(self):
             return source.steps or 0
         return source.length()
 

@@ -10,6 +10,7 @@ from ._result import (
     calibrated_arguments,
     calibration_data,
     calibration_from,
+    warn_of_bad_time_fit,
     with_limit,
 )
 
@@ -26,6 +27,7 @@ __all__ = [
     "calibrated_arguments",
     "calibration_data",
     "calibration_from",
+    "warn_of_bad_time_fit",
     "with_limit",
 ]
 

@@ -6,6 +6,7 @@ before it: `base`, `inputs`, `packing`, `schedules`, and then the files here.
 """
 
 from ._buffers import BufferPlan, BufferPlanner
+from ._counted_buffers import CountPlanner
 from ._loss_weights import loss_weights
 from ._old_pickles import position_data
 from ._plan import Plan, plan_of, view_of
@@ -17,6 +18,7 @@ from .base import Batches, Ints, ceil_div, derive, hashed, owners_of, permuted, 
 from .inputs import (
     MAX_SIZE,
     MODES,
+    NEWEST_ALGORITHM,
     NODES,
     PLAIN,
     BatchTotals,
@@ -47,6 +49,7 @@ from .schedules import DealtEpoch, PartsSchedule
 __all__ = [
     "MAX_SIZE",
     "MODES",
+    "NEWEST_ALGORITHM",
     "NODES",
     "PLAIN",
     "BatchTotals",
@@ -55,6 +58,7 @@ __all__ = [
     "BufferPlanner",
     "Chunks",
     "Cost",
+    "CountPlanner",
     "DealtEpoch",
     "Declared",
     "EpochPlan",

@@ -5,6 +5,9 @@
 3. Serve a whole number of turns, a turn being one batch for each rank. Batches of like cost share
    a turn, and the turns come in random order.
 
+From algorithm 3 on, ranks that are balanced on a cost of their own get batches of like cost in the
+first place. The samples that those leave over wait.
+
 The drawback is that a sample can only meet those that are within two buffers of it.
 """
 
@@ -27,7 +30,9 @@ from .base import (
     stable_order,
 )
 from .inputs import HIGHEST_BOUND, Bounds, Options, class_costs, curve_rank
-from .packing import fitted, fullness_of, packed_buffer
+from .packing import fitted, fullness_of, levelled_buffer, packed_buffer
+
+_LEVELS_FROM = 3  # the first algorithm that does
 
 
 class BufferPlan(NamedTuple):
@@ -35,7 +40,7 @@ class BufferPlan(NamedTuple):
 
     Attributes:
         batches: turn by turn, and in each turn rank by rank. One that is empty needs a filler.
-        cost: each batch's.
+        cost: each batch's. Those of different buffers can be compared.
         waiting: the samples that are left for the next buffer, ascending.
     """
 
@@ -45,11 +50,20 @@ class BufferPlan(NamedTuple):
 
 
 class BufferPlanner:
-    """For sizes with these `names`, and a `cost` as for `Plan` but for an array."""
+    """For sizes with these `names`, and a `cost` as for `Plan` but for an array.
 
-    def __init__(self, options: Options, names: tuple[str, ...], cost: Any) -> None:
+    With `has_peers`, other ranks plan parts of their own, and match their batches to these.
+    """
+
+    def __init__(
+        self, options: Options, names: tuple[str, ...], cost: Any, has_peers: bool = False
+    ) -> None:
         self.options, self.names, self._cost = options, names, cost
-        caps = options.max_total or {}
+        is_new = options.algorithm >= _LEVELS_FROM
+        self._has_peers = has_peers and is_new
+        is_balanced = cost is not None and (has_peers or options.num_replicas > 1)
+        self._levels = is_new and is_balanced and not (options.padded or options.rows)
+        caps = options.max_total or {cost if isinstance(cost, str) else names[0]: HIGHEST_BOUND}
         self._capped = [names.index(name) for name in caps]
         self._caps = np.array([min(cap, HIGHEST_BOUND) for cap in caps.values()], np.int64)
         self._widths = np.array(options.shapes or (), np.int64)
@@ -71,46 +85,60 @@ class BufferPlanner:
 
     def plan(self, sizes: Ints, waited: int, key: int, is_last: bool) -> BufferPlan:
         """`sizes` has a column for each sample. The first `waited` are from the buffer before."""
-        self._planned += sizes.shape[1]
-        expect_work(self._planned)
-        bounds, ranks = self._bounds(sizes), self.options.num_replicas
-        owner = packed_buffer(bounds, waited, key)
-        rows = group(arange(len(owner)), owner, int(owner.max()) + 1)
-        waiting = owner[:0]
-        if not is_last and len(chosen := self._rows_to_wait(bounds, owner, waited)):
-            waits = np.zeros(len(rows.counts), np.bool_)
-            waits[chosen] = True
-            waiting, rows = np.flatnonzero(waits[owner]), rows.take(np.flatnonzero(~waits))
+        (bounds, unit), ranks = self._bounds(sizes), self.options.num_replicas
+        rows, waiting = self._packed(bounds, waited, key, is_last)
         turns = ceil_div(len(rows.counts), ranks * (self.options.rows or 1))
         if not turns:  # all wait
             return BufferPlan(rows, rows.counts, waiting)
         if len(rows.counts) < turns * ranks:
             rows = _spread(bounds, rows, turns * ranks, key)
         batches = self._dealt(bounds, rows, turns, key)
-        return BufferPlan(batches, bounds.total.of(batches, bounds.cost[batches.members]), waiting)
+        cost = bounds.total.of(batches, bounds.cost[batches.members])
+        if self._has_peers:
+            order = _evenly_mixed(cost)
+            batches, cost = batches.take(order), cost[order]
+        return BufferPlan(batches, cost * unit, waiting)
 
-    def _bounds(self, sizes: Ints) -> Bounds:
+    def _packed(self, bounds: Bounds, waited: int, key: int, is_last: bool) -> tuple[Batches, Ints]:
+        """Return the rows to serve now, and the samples that wait."""
+        items = arange(len(bounds.load))
+        owner = levelled_buffer(bounds, waited, key) if self._levels and not is_last else None
+        if owner is not None:
+            return group(items, owner, int(owner.max()) + 1), np.flatnonzero(owner < 0)
+        owner = packed_buffer(bounds, waited, key)
+        rows = group(items, owner, int(owner.max()) + 1)
+        if is_last or not len(chosen := self._rows_to_wait(bounds, owner, waited)):
+            return rows, owner[:0]
+        waits = np.zeros(len(rows.counts), np.bool_)
+        waits[chosen] = True
+        return rows.take(np.flatnonzero(~waits)), np.flatnonzero(waits[owner])
+
+    def _bounds(self, sizes: Ints) -> tuple[Bounds, float]:
+        """Return what the packers need, and the unit of its costs."""
+        self._planned += sizes.shape[1]
+        expect_work(self._planned)
         options, lengths, count = self.options, self.lengths_of(sizes), sizes.shape[1]
         load, caps, over = lengths[self._capped], self._caps, self.over(sizes)
         several = options.padded and len(load) > 1
         length_rank = curve_rank(load, np.maximum(load.mean(axis=1), 1)) if several else load[0]
         # Samples of size 0 would fit beside an oversize one, unless the count keeps them out.
         if options.max_samples or (over.any() and not load.all()):
-            most = (options.max_samples or count) // (options.rows or 1)
+            most = min(options.max_samples or count, HIGHEST_BOUND) // (options.rows or 1)
             load, caps = np.vstack([load, np.ones(count, np.int64)]), np.append(caps, most)
         load[:, over] = caps[:, None]
         binding = np.argsort(-(load.sum(axis=1) / caps), kind="stable")
-        cost = class_costs(self._cost, self.names, lengths, options, count).values
-        return Bounds(
+        cost = class_costs(self._cost, self.names, lengths, options, count)
+        bounds = Bounds(
             np.ascontiguousarray(load[binding].T),
             caps[binding],
             0 * caps,
             options.total,
-            cost,
+            cost.values,
             length_rank,
             one_length=not several,
             step_batches=options.num_replicas,
         )
+        return bounds, cost.unit if options.algorithm >= _LEVELS_FROM else 1
 
     def _rows_to_wait(self, bounds: Bounds, owner: Ints, waited: int) -> Ints:
         """The emptiest of those with only new samples, so many that whole turns are left."""
@@ -146,6 +174,13 @@ class BufferPlanner:
         places = shuffled_runs(arange(1, turns + 1) * ranks, derive(key, "ranks")) % ranks
         places += np.repeat(shuffled(turns, derive(key, "turns")), ranks) * ranks
         return group(rows.members, places[batch_of_row][owners_of(rows.counts)], turns * ranks)
+
+
+def _evenly_mixed(cost: Ints) -> Ints:
+    """Return an order of which every stretch has its share of the costly and the cheap batches."""
+    places = arange(len(cost)) * pinned.GOLDEN_STEP % pinned.GOLDEN_PARTS
+    order: Ints = stable_order(cost)[::-1][stable_order(places)]
+    return order
 
 
 def _spread(bounds: Bounds, rows: Batches, count: int, key: int) -> Batches:

@@ -6,7 +6,7 @@ batches into optimiser steps. The other modules check a run at its start.
 """
 
 from . import _spot_check as spot_check
-from ._agreement import check_agreement
+from ._agreement import check_agreement, refuse_differences
 from ._arguments import MEASURING, SAMPLER_OPTIONS, plan_arguments, refuse_unknown_options
 from ._batch_info import BatchInfo, carrying
 from ._cursor import Cursor, Provenance
@@ -44,6 +44,7 @@ __all__ = [
     "infos_of_pass",
     "loader_like",
     "plan_arguments",
+    "refuse_differences",
     "refuse_unknown_options",
     "spot_check",
 ]

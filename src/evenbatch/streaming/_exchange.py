@@ -1,49 +1,127 @@
 """How ranks hear from each other, away from the process group that carries their gradients."""
 
-import contextlib
 import importlib
-from typing import Any, TypeVar
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, TypeVar
 
+from ..serving import refuse_differences
 from ..support import PlanError, gathered, is_started, side_group, world_size
+from ._recipe import Recipe
 
 _T = TypeVar("_T")
 
+Gather = Callable[[Any], list[Any]]
+"""Takes this process's value, and returns that of each process."""
+
+
+class Look(NamedTuple):
+    """The exchanges of a pass that was left in its first window, as by `next(iter(loader))`.
+
+    If one rank alone has looked, the others have answered it from their real pass. So its own real
+    pass takes the same answers, and asks nobody.
+
+    Attributes:
+        witness: what shows that a pass begins as that one did.
+    """
+
+    witness: Any
+    answers: list[list[Any]]
+
+
+class _Message(NamedTuple):
+    rank: int
+    number: int  # of the exchanges in this pass
+    facts: Mapping[str, Any] | None  # in the first
+    error: tuple[bool, str] | None  # whether it is a `PlanError`, and its words
+    value: Any
+
+
+class _PlanErrorElsewhere(PlanError, RuntimeError):
+    """Another rank's `PlanError`. Whatever else fails there is a `RuntimeError` here."""
+
 
 class Exchange:
-    """Among the processes of `group`, by default all of the job's."""
+    """The exchanges of one pass. `facts` must be the same on all ranks.
 
-    def __init__(self, group: Any, ranks: int, timeout: float) -> None:
-        if not is_started() or world_size(group) < ranks:
+    Attributes:
+        look: the exchanges so far, while the pass is in its first window.
+    """
+
+    def __init__(
+        self, recipe: Recipe, gather: Gather, facts: Mapping[str, Any], earlier: Look | None
+    ) -> None:
+        self._recipe, self._gather, self._facts, self._earlier = recipe, gather, facts, earlier
+        self._count = 0
+        self._known: list[list[Any]] = []  # answers from the earlier look
+        self.look: Look | None = None
+
+    def open_window(self, value: _T, witness: Any, error: Exception | None) -> list[_T]:
+        """Make a window's first exchange. `witness` tells this rank's samples from others."""
+        self.look = None if self._count else Look((self._facts, witness), [])
+        if self.look and self._earlier and self.look.witness == self._earlier.witness and not error:
+            self._known = self._earlier.answers
+        return self.gather(value, error)
+
+    def gather(self, value: _T, error: Exception | None = None) -> list[_T]:
+        """Return each rank's value. An `error` on one rank is raised on all."""
+        is_known = self._count < len(self._known)
+        answers = self._known[self._count] if is_known else self._asked(value, error)
+        self._count += 1
+        if self.look:
+            self.look.answers.append(answers)
+        return answers
+
+    def _asked(self, value: Any, error: Exception | None) -> list[Any]:
+        words = f"{type(error).__name__}: {error}"
+        failure = (isinstance(error, PlanError), words) if error else None
+        facts = None if self._count else self._facts
+        own = _Message(self._recipe.rank, self._count, facts, failure, value)
+        messages: list[_Message] = self._gather(own)
+        if error:
+            raise error
+        _check(messages)
+        # The processes of one model replica all give the same.
+        by_rank = {message.rank: message.value for message in messages}
+        if sorted(by_rank) != [*range(self._recipe.ranks)]:
             raise PlanError(
-                f"With sharded=True, the {ranks} ranks must agree on their steps, and there is no "
-                "process group of them. Call torch.distributed.init_process_group first, or pass "
-                "remainder='uneven' if their steps need not be equal."
+                f"The processes have the ranks {[m.rank for m in messages]}, which are not all of "
+                f"num_replicas={self._recipe.ranks}. Pass each its own rank, or none."
             )
-        dist = importlib.import_module("torch.distributed")
-        self._timeout, self._group = timeout, side_group(group or dist.group.WORLD, timeout)
+        return [by_rank[rank] for rank in sorted(by_rank)]
 
-    def gather(self, value: _T) -> list[_T]:
+
+def _check(messages: list[_Message]) -> None:
+    """Raise if a rank has failed, or the ranks are not in the same pass."""
+    for message in messages:
+        if message.error:
+            kind = _PlanErrorElsewhere if message.error[0] else RuntimeError
+            raise kind(f"The stream failed on rank {message.rank}: {message.error[1]}")
+    if len({message.number for message in messages}) > 1:
+        raise PlanError(
+            "Some ranks have begun the stream again while others go on with it. Make every pass on "
+            "all ranks, also one that only looks at a few batches."
+        )
+    refuse_differences({n: message.facts or {} for n, message in enumerate(messages)})
+
+
+def gather_among(recipe: Recipe, group: Any) -> Gather:
+    """Return the way to reach the processes of `group`, by default all of the job's."""
+    if not is_started() or world_size(group) < recipe.ranks:
+        raise PlanError(
+            f"With shards or sharded=True, the {recipe.ranks} ranks must agree on their steps, and "
+            "there is no process group of them. Call torch.distributed.init_process_group first, "
+            "or pass remainder='uneven' if their steps need not be equal."
+        )
+    dist = importlib.import_module("torch.distributed")
+    own_group = side_group(group or dist.group.WORLD, recipe.timeout)
+
+    def gather(value: Any) -> list[Any]:
         try:
-            return gathered(value, self._group)
+            return gathered(value, own_group)
         except RuntimeError as error:
             raise RuntimeError(
                 "Another rank has died, has stopped reading the stream, or has not answered within "
-                f"timeout={self._timeout:g} seconds. Its own output should say why."
+                f"timeout={recipe.timeout:g} seconds. Its own output should say why."
             ) from error
 
-
-def check_same_stream(name: str, digest: int) -> None:
-    """The first rank to get here leaves its digest in the job's store, and the others compare.
-
-    Nobody waits for anybody, so this is no collective.
-    """
-    first = None
-    with contextlib.suppress(AttributeError, RuntimeError):  # the store is not public
-        store = importlib.import_module("torch.distributed.distributed_c10d")._get_default_store()
-        first = store.compare_set(f"evenbatch/{name}", "", str(digest)).decode()
-    if first not in (None, str(digest)):
-        raise PlanError(
-            "With sharded=False every rank must read the same stream, and two do not. Pass "
-            "sharded=True if each has its own part; else seed the source's own shuffle, and use "
-            "the same options and workers on all ranks."
-        )
+    return gather

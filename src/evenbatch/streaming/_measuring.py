@@ -2,45 +2,65 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
+from ..calibration import MEMORY, Calibration
 from ..planning import MAX_SIZE, PLAIN, Ints, as_columns, names_of
 from ..support import PlanError
 
 
 class Measurer:
-    """Its `names` are those of the sizes, once a sample has been measured."""
+    """It names a bad sample by `place_of` its index.
 
-    def __init__(self, measure: Callable[[Any], Any]) -> None:
-        self._measure = measure
+    Attributes:
+        names: of the measured sizes, once a sample has been measured.
+    """
+
+    def __init__(
+        self,
+        measure: Callable[[Any], Any],
+        calibration: Calibration | None,
+        place_of: Callable[[int], str],
+    ) -> None:
+        self._measure, self._calibration, self._place_of = measure, calibration, place_of
         self.names: tuple[str, ...] = ()
 
-    def sizes_of(self, samples: list[Any], positions: Sequence[int]) -> Ints:
+    @property
+    def all_names(self) -> tuple[str, ...]:
+        """Those of the table's rows. With a calibration, the last is the predicted memory."""
+        return (*self.names, MEMORY) if self._calibration and self.names else self.names
+
+    def sizes_of(self, samples: list[Any], indices: Any) -> Ints:
+        """Return the table of these samples' sizes."""
+        if not samples:
+            return np.empty((len(self.all_names), 0), np.int64)
+        table = self._measured(samples, indices)
+        if self._calibration is None:
+            return table
+        memory = self._calibration.sizes(dict(zip(self.names, table, strict=True)))[MEMORY]
+        return np.vstack([table, memory])
+
+    def _measured(self, samples: list[Any], indices: Any) -> Ints:
         results: list[Any] = []
         try:
             results.extend(map(self._measure, samples))
         except Exception as error:
             raise PlanError(
-                f"The sample at position {positions[len(results)]:,} of the stream could not be "
+                f"The sample at {self._place_of(indices[len(results)])} could not be "
                 f"measured: {type(error).__name__}: {error}. Correct or filter out the sample, or "
                 "pass a measure that returns its size."
             ) from error
         if len(results) < len(samples):  # `map` takes a StopIteration for the end of its input
-            raise PlanError(
-                f"measure raised StopIteration at position {positions[len(results)]:,}."
-            )
-        if not results:
-            return np.empty((len(self.names), 0), np.int64)
+            place = self._place_of(indices[len(results)])
+            raise PlanError(f"measure raised StopIteration at {place}.")
         self.names = self.names or names_of(results[0])
         with contextlib.suppress(Exception):  # the slow way names what is wrong
             if (table := self._at_once(results)) is not None:
                 return table
-        return np.transpose(
-            [self._checked(*pair) for pair in zip(results, positions, strict=False)]
-        )
+        return np.transpose([self._checked(*pair) for pair in zip(results, indices, strict=False)])
 
     def _at_once(self, results: list[Any]) -> Ints | None:
         rows = [results]
@@ -56,9 +76,9 @@ class Measurer:
             else None
         )
 
-    def _checked(self, result: Any, position: int) -> Ints:
+    def _checked(self, result: Any, index: int) -> Ints:
         named = result if isinstance(result, Mapping) else {PLAIN: result}
-        where = f"The sample at position {position:,} of the stream"
+        where = f"The sample at {self._place_of(index)}"
         if names_of(named) != self.names:
             raise PlanError(
                 f"{where} has the sizes {list(named)}, but earlier ones had {list(self.names)}. "

@@ -11,11 +11,17 @@ from ._turns import End, Item, Mark
 
 
 class Marks(NamedTuple):
-    """How far each of a rank's workers has got, and whose turn it is. `salt` is the `Recipe`'s."""
+    """How far each of a rank's workers has got, and whose turn it is.
+
+    Attributes:
+        salt: the `Recipe`'s.
+        taken: under a fixed count, the samples of the next lot that are used already.
+    """
 
     workers: tuple[Mark, ...]
     turn: int
     salt: Seeds
+    taken: int = 0
 
 
 class Merger:

@@ -5,53 +5,75 @@ import dataclasses
 import logging
 import warnings
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..planning import whole
 from ..serving import Ranks, check_agreement, find_host
 from ..support import VERSION, PlanError, is_started
-from . import _state
-from ._exchange import Exchange, check_same_stream
+from . import _comparing, _exchange, _state
+from ._advice import Adviser, say_if_skipping
+from ._counted import counted_steps
+from ._exchange import Exchange, Look
+from ._ledger import Ledger
 from ._merging import Marks, Merger
 from ._recipe import Recipe
+from ._shards import Shards
 from ._source import worker_info
-from ._state import Position
+from ._state import Position, Saved
 from ._steps import Step, steps_alone
 from ._turns import End, Item, Mark
 from ._windows import steps_together
 
-Read = Callable[[Recipe, tuple[Mark, ...]], Iterator[Item | End]]
-"""Starts a rank's readers at these marks."""
-
-_MANY_FILLERS = 0.05  # of all batches
+_MOST_KEPT = 1 << 20  # positions
 _log = logging.getLogger("evenbatch")
-_made: collections.Counter[str] = collections.Counter()
+
+
+class Loading(NamedTuple):
+    """How a pass gets its batches.
+
+    Attributes:
+        read: starts a rank's `readers` at these marks.
+        workers: how many read the source, in words.
+        collate: under a fixed count, turns the steps' lists of samples into batches.
+    """
+
+    read: Callable[[Recipe, tuple[Mark, ...]], Iterator[Item | End]]
+    readers: int
+    workers: str
+    collate: Callable[[Iterator[Step]], Iterator[Step]] = iter
 
 
 class Progress:
     """All that a stream remembers.
 
     Attributes:
-        workers: how many read the source, in words.
+        workers: as in `Loading`.
         has_served: a pass has begun in this process, or a state was loaded.
     """
 
-    def __init__(self, recipe: Recipe, ranks: Ranks, group: Any) -> None:
+    # Older pickles lack these.
+    _names_algorithm, _is_as_in_0_2 = False, False
+    _has_moved = False  # the last pass has gone beyond its first step, and the epoch is still its
+    _watches_waiting = True
+    _look: Look | None = None
+    _job: _comparing.Job | None = None  # in a spawned worker
+
+    def __init__(self, recipe: Recipe, ranks: Ranks, group: Any, names_algorithm: bool) -> None:
         self._recipe, self.ranks, self._group = recipe, ranks, group
+        self._names_algorithm = names_algorithm
         self.workers, self.has_served = "1", False
-        self._loaded: tuple[Position, dict[str, Any]] | None = None  # for the next pass
+        self._loaded: Saved | None = None  # for the next pass
         self._recent = collections.deque([Position()])  # after each of the last few batches
         self._latest: tuple[int, Item] | None = None  # of `serve_plainly`, and its count
         self._repeats, self._passes = False, 0
-        # All ranks make the same streams in the same order, so this names one across the job.
-        kind = f"{recipe.options().as_data()} {recipe.buffer}"
-        _made[kind] += 1
-        self._name = f"{kind} {_made[kind]}"
 
     def __getstate__(self) -> dict[str, Any]:
         """For loader workers, which cannot ask the process group."""
         self.ranks.likely_size  # noqa: B018  (it remembers the answer)
-        return vars(self) | {"_group": None}
+        return vars(self) | {"_group": None, "_look": None, "_job": _comparing.job_of(self._group)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _loaded=state["_loaded"] and Saved(*state["_loaded"]))
 
     @property
     def epoch(self) -> int:
@@ -68,7 +90,7 @@ class Progress:
     @property
     def start(self) -> Position:
         """Where the next pass begins."""
-        return self._loaded[0] if self._loaded else Position()
+        return self._loaded.position if self._loaded else Position()
 
     @property
     def is_loaded(self) -> bool:
@@ -82,146 +104,172 @@ class Progress:
 
     def settled(self) -> Recipe:
         """Return the recipe for this job's ranks, checked."""
+        return self._settled(self._recipe, self._is_as_in_0_2)
+
+    def _settled(self, recipe: Recipe, is_as_in_0_2: bool) -> Recipe:
         size, rank = self.ranks.resolve()
-        recipe = dataclasses.replace(self._recipe, ranks=size, rank=rank)
+        source = recipe.source.as_in_0_2() if is_as_in_0_2 else recipe.source
+        recipe = dataclasses.replace(recipe, source=source, ranks=size, rank=rank)
         recipe.check_ranks()
         recipe.options()
         return recipe
 
     def compare_ranks(self) -> None:
         """Raise `PlanError` on all ranks unless they are at one place. All must call this."""
-        size, rank = self.ranks.resolve()
-        if is_started() and size > 1:
-            facts = {"num_replicas": size, "epoch": self.epoch, "position": self.start.step}
-            check_agreement(facts, rank, self._group)
+        recipe = self.settled()
+        if is_started() and recipe.ranks > 1:
+            place = {"epoch": self.epoch, "position": self.start.step}
+            facts = place | _comparing.facts_of(recipe, self.start)
+            check_agreement(facts, recipe.rank, self._group)
 
     def set_epoch(self, epoch: int) -> None:
         if whole("epoch", epoch, 0) != self.epoch:
             self._go_to(Position(), None)
-        self._recipe, self._repeats = dataclasses.replace(self._recipe, epoch=int(epoch)), False
+            self._is_as_in_0_2 = False
+        self._recipe = dataclasses.replace(self._recipe, epoch=int(epoch))
+        self._repeats = self._has_moved = False
 
     def state_dict(self, behind: int = 0) -> dict[str, Any]:
         """Return the position after the batches handed out, but for the last `behind` of them."""
         if self._loaded:
-            return _state.dump(self._loaded[0], self.epoch, self._loaded[1])
+            return _state.dump(self._loaded, self.epoch)
         position = self._recent[max(len(self._recent) - 1 - behind, 0)] if behind else self.position
         settings = _state.settings_of(self.settled(), self.workers, position)
-        return _state.dump(position, self.epoch, settings)
+        saved = Saved(position, settings, self._recipe.algorithm, self._is_as_in_0_2)
+        return _state.dump(saved, self.epoch)
 
     def load_state_dict(self, state: Any, workers: str | None) -> None:
         """`workers` is None if they are not known yet."""
-        position, epoch, stored = _state.load(state)
+        (saved, epoch), recipe = _state.load(state), self._recipe
+        recipe = recipe if self._names_algorithm else recipe.with_algorithm(saved.algorithm)
         if workers is not None and self.ranks.settled:
-            self._check(position, stored, workers)
-        if epoch or self._recipe.epoch is not None:
+            _state.start_under(self._settled(recipe, saved.is_as_in_0_2), workers, saved)
+        self._recipe = recipe
+        if epoch or recipe.epoch is not None:
             self.set_epoch(epoch)
-        self._go_to(position, (position, stored))
-        self.has_served, self._repeats = True, False
+        self._go_to(saved.position, saved)
+        self.has_served, self._is_as_in_0_2 = True, saved.is_as_in_0_2
+        self._repeats = self._has_moved = False
 
-    def _go_to(self, position: Position, loaded: tuple[Position, dict[str, Any]] | None) -> None:
+    def _go_to(self, position: Position, loaded: Saved | None) -> None:
         # A framework may have fetched a whole step that it has not trained on.
-        kept = self._recipe.packing["accumulation_steps"] + 1
-        self._loaded, self._recent, self._latest = loaded, collections.deque([position], kept), None
+        most_in_step = self._recipe.step_samples or self._recipe.packing["accumulation_steps"]
+        self._recent = collections.deque([position], min(most_in_step + 1, _MOST_KEPT))
+        self._loaded, self._latest = loaded, None
 
-    def _check(self, position: Position, stored: dict[str, Any], workers: str) -> None:
-        if position.parts and not position.finished:
-            _state.check_settings(stored, _state.settings_of(self.settled(), workers, position))
-
-    def serve(self, read: Read, readers: int, workers: str) -> Iterator[tuple[Item, Step, int]]:
+    def serve(self, loading: Loading) -> Iterator[tuple[Item, Step, int]]:
         """Yield the next pass: each batch, its step, and its place in that step."""
-        recipe, position = self._begun(workers, readers)
+        recipe, position = self._begun(loading)
         if position.finished:
             return
-        marks = _marks_at(position, recipe, readers)
-        # A worker of a plain DataLoader has only some of a step's batches.
-        each = 1 if worker_info() else recipe.options().accumulation_steps
-        exchange = recipe.communicates and Exchange(self._group, recipe.ranks, recipe.timeout)
-        merger = Merger(read(recipe, marks.workers), marks)
-        if exchange:
-            steps = steps_together(recipe, merger, position, each, exchange)
-        else:
-            steps = self._compared(recipe, steps_alone(recipe, merger, position, each))
         recent, skips = self._recent, recipe.packing["remainder"] == "uneven"
-        watches_fillers = recipe.communicates and recipe.rank == 0
-        for step in steps:
-            if watches_fillers and _has_many_fillers(step.after, recipe.ranks * each):
-                watches_fillers = False
-                _warn_of_fillers(step.after)
+        adviser = Adviser(recipe, self._watches_waiting) if recipe.rank == 0 else None
+        leg, ledger = position.leg, position.ledger
+        steps, exchange = self._steps(recipe, position, loading)
+        for count, step in enumerate(steps):
+            self._look, self._has_moved = exchange.look if exchange else None, count > 0
+            if adviser:
+                adviser.see(step)
+                self._watches_waiting = adviser.watches_waiting
             for place in range(step.first, len(step.items)):
                 item, is_last = step.items[place], place == len(step.items) - 1
                 if skips and not item[1].real[item[2], step.seat]:
                     continue
                 served = step.before.served + place + 1
-                recent.append(step.after if is_last else step.before._replace(served=served))
+                position = step.after if is_last else step.before._replace(served=served)
+                if ledger:
+                    ledger = ledger.after(step.uses[place], step.number)
+                    position = position._replace(leg=leg, ledger=ledger)
+                recent.append(position)
                 yield item, step, place
-        recent.append(recent[-1]._replace(parts=None, served=0, finished=True))
-        self._repeats = True
-        if recipe.rank == 0 and recipe.ranks > 1 and (end := recent[-1]).batches:
-            _log.info(
-                f"evenbatch: epoch {self.epoch} of the stream had {end.batches:,} batches, of "
-                f"which {end.fillers:,} ({end.fillers / end.batches:.2%}) were fillers"
-            )
+        end = recent[-1]
+        recent.append(
+            Position(None, 0, end.step + end.steps_served, end.batches, end.fillers, True)
+        )
+        self._look, self._repeats, self._has_moved = None, True, True
+        if adviser:
+            adviser.end(end)
+            self._watches_waiting = adviser.watches_waiting
 
-    def serve_plainly(self, read: Read, workers: str) -> Iterator[Any]:
+    def _steps(
+        self, recipe: Recipe, position: Position, loading: Loading
+    ) -> tuple[Iterator[Step], Exchange | None]:
+        """Start the readers, and return the steps that are made of their batches."""
+        facts, exchange = _comparing.facts_of(recipe, position), None
+        if not recipe.sharded or recipe.step_samples or recipe.has_shards:
+            facts["num_workers"] = loading.workers
+        if recipe.communicates:
+            gather = _exchange.gather_among(recipe, self._group)
+            exchange, self._look = Exchange(recipe, gather, facts, self._look), None
+        marks = _marks_at(position, recipe, loading.readers)
+        merger = Merger(_when_needed(loading, recipe, marks), marks)
+        # A worker of a plain DataLoader has only some of a step's batches.
+        each = 1 if worker_info() else recipe.options().accumulation_steps
+        if recipe.step_samples:
+            steps = loading.collate(counted_steps(recipe, merger, position, marks.taken, exchange))
+        elif exchange:
+            steps = steps_together(recipe, merger, position, each, exchange)
+        else:
+            steps = steps_alone(recipe, merger, position, each)
+        job = _comparing.job_of(self._group) or (self._job if worker_info() else None)
+        if job and recipe.ranks > 1 and not exchange:
+            steps = _comparing.compared(steps, recipe, facts, job)
+        return steps, exchange
+
+    def serve_plainly(self, loading: Loading) -> Iterator[Any]:
         """Yield the batches of `serve` more quickly, where each is a step of the only rank."""
-        recipe, position = self._begun(workers, 1)
+        recipe, position = self._begun(loading)
         if position.finished:
             return
         recent = self._recent
-        for latest in enumerate(read(recipe, _marks_at(position, recipe, 1).workers), 1):
+        for latest in enumerate(loading.read(recipe, _marks_at(position, recipe, 1).workers), 1):
             if not isinstance(item := latest[1], End):
                 if self._recent is recent:  # or the user has moved on to another pass
-                    self._latest = latest  # type: ignore[assignment]
+                    self._latest, self._has_moved = latest, latest[0] > 1  # type: ignore[assignment]
                 yield item[0]
         if self._recent is recent:
             self._go_to(self.position._replace(parts=None, finished=True), None)
-            self._repeats = True
+            self._repeats = self._has_moved = True
 
-    def _begun(self, workers: str, readers: int) -> tuple[Recipe, Position]:
+    def _begun(self, loading: Loading) -> tuple[Recipe, Position]:
         """Check that a pass can begin, and return its recipe and its start."""
+        if self._has_moved and self._recipe.source.changes_by_itself:
+            self.set_epoch(self.epoch + 1)  # as the source would, if it were read without us
+        self._is_as_in_0_2 &= self._loaded is not None
         recipe, position = self.settled(), Position()
         find_host().check_sharing(recipe.ranks)
-        if (readers > 1 or worker_info()) and recipe.source.is_read_once:
+        if (loading.readers > 1 or worker_info()) and recipe.source.is_read_once:
             raise PlanError(
                 "Loader workers cannot share one iterator. Pass the function that makes it, or an "
                 "iterable, as the source."
             )
         if self._loaded:
-            self._check(*self._loaded, workers)
-            position = self._loaded[0]
+            position = _state.start_under(recipe, loading.workers, self._loaded)
             if position.parts:
                 salt = _own_marks(position.parts, recipe).salt
                 self._recipe = dataclasses.replace(self._recipe, salt=salt)
-                recipe = self.settled()
+            recipe = dataclasses.replace(self.settled(), leg=position.leg)
         elif self._repeats and recipe.packing["shuffle"]:
             warnings.warn(
                 "This pass repeats the previous one's batches. Call set_epoch(epoch) before each "
                 "epoch, or pass shuffle=False if that is meant.",
                 stacklevel=4,
             )
+        if isinstance(recipe.source, Shards) and not position.ledger:
+            position = position._replace(ledger=Ledger.of_unused(len(recipe.source.shards)))
         if not self._passes and recipe.rank == 0 and not worker_info():
-            options = recipe.options()
             _log.info(
-                f"evenbatch {VERSION}, algorithm {options.algorithm}: a stream for "
+                f"evenbatch {VERSION}, algorithm {recipe.algorithm}: a stream for "
                 f"num_replicas={recipe.ranks}, packed {recipe.buffer:,} samples at a time"
             )
-        self.workers, self.has_served, self._passes = workers, True, self._passes + 1
+        self.workers, self.has_served, self._passes = loading.workers, True, self._passes + 1
         self._go_to(position, None)
         return recipe, position
 
-    def _compared(self, recipe: Recipe, steps: Iterator[Step]) -> Iterator[Step]:
-        """Return the steps. Ranks that should read one stream check at the first that they do."""
-        if recipe.sharing == 1 or not is_started() or worker_info() or recipe.source.is_read_once:
-            return steps
 
-        def checked() -> Iterator[Step]:
-            for step in steps:
-                name = f"{self._name} {self._passes} {self.epoch} {step.number} {recipe.ranks}"
-                check_same_stream(name, step.items[0][1].start.digest)
-                yield step
-                yield from steps
-
-        return checked()
+def _when_needed(loading: Loading, recipe: Recipe, marks: Marks) -> Iterator[Item | End]:
+    """Start the readers at the first batch, so that a failure of that reaches all ranks."""
+    yield from loading.read(recipe, marks.workers)
 
 
 def _own_marks(parts: tuple[Marks, ...], recipe: Recipe) -> Marks:
@@ -233,31 +281,5 @@ def _marks_at(position: Position, recipe: Recipe, readers: int) -> Marks:
     if not position.parts:
         return Marks((None,) * readers, 0, recipe.salt)
     marks = _own_marks(position.parts, recipe)
-    _say_if_skipping(recipe, marks)
+    say_if_skipping(recipe, marks)
     return marks
-
-
-def _has_many_fillers(position: Position, step_batches: int) -> bool:
-    """Return whether fillers are worth a warning. Those of one last step cannot be helped."""
-    return position.fillers > max(_MANY_FILLERS * position.batches, step_batches)
-
-
-def _warn_of_fillers(position: Position) -> None:
-    warnings.warn(
-        f"Some ranks' parts have run out: {position.fillers:,} of the {position.batches:,} batches "
-        "so far are fillers, which train nothing. Give the ranks parts of more equal size, or pass "
-        "sharded=False or remainder='drop'.",
-        stacklevel=2,
-    )
-
-
-def _say_if_skipping(recipe: Recipe, marks: Marks) -> None:
-    """Log how much is read again, if the source cannot seek to its place."""
-    starts = [mark[0] for mark in marks.workers if mark and mark[0].buffer > 1]
-    reason = recipe.source.why_no_state or "had no state_dict when the run was saved"
-    blind = [s.buffer - 1 for s in starts if s.source is None or recipe.source.why_no_state]
-    if blind and recipe.rank == 0:
-        _log.warning(
-            f"evenbatch: the source {reason}, so the stream skips ahead: it reads about "
-            f"{sum(blind) * recipe.buffer:,} samples again, without using them"
-        )

@@ -11,9 +11,12 @@ import numpy as np
 
 from ..planning import BufferPlan, BufferPlanner, Ints, Request, ceil_div
 from ..support import PlanError
+from ._ledger import News
+from ._libraries import Luck
 from ._measuring import Measurer
 from ._recipe import Recipe
-from ._source import Seeds, worker_info
+from ._shards import Mixing, Shards
+from ._source import Reading, Seeds, worker_info
 from ._turns import NOTHING, End, Held, Item, Mark, Start, TurnMaker, bits_of, numbers_in
 
 _WITNESSES = 32  # samples at the start that workers compare, where all read the same source
@@ -27,9 +30,12 @@ class Reader:
 
     def __init__(self, recipe: Recipe, worker: int, workers: int) -> None:
         self._recipe, self._worker, self._workers = recipe, worker, workers
-        self._measurer = Measurer(recipe.measure)
+        self._measurer = Measurer(recipe.measure, recipe.calibration, self._place_of)
         self._planner: BufferPlanner | None = None
-        self._maker = TurnMaker(recipe, worker, workers)
+        # Under a fixed count, the samples are shared out among the ranks only later.
+        ranks, seat = (1, 0) if recipe.step_samples else (recipe.sharing, recipe.seat)
+        self._maker = TurnMaker(worker, ranks, seat)
+        self._reading: Reading | Mixing
         self._spare: Item | None = None
         self._skipped = 0
         # Of a source that gives all to every worker, each keeps every n-th sample.
@@ -50,9 +56,11 @@ class Reader:
             if held.samples:
                 assert self._planner is not None
                 plan = self._planned(self._planner, held, number, is_last)
-                which = bits_of(held.numbers - (number - 1) * self._recipe.buffer)
-                options, digest = self._planner.options, _digest(held, plan)
-                now = Start(number, source_before, which, options, digest)
+                which = bits_of(held.numbers - max(number - 1, 0) * self._recipe.buffer)
+                # Only a stream that all ranks read under a cap is ever planned under two sets.
+                may_change = not (self._recipe.sharded or self._recipe.step_samples)
+                options = self._planner.options if may_change else None
+                now = Start(number, source_before, which, options, _digest(held, plan))
                 self._spare = self._maker.spare(held, now)
                 yield from itertools.islice(self._maker.items(held, plan, now), served, None)
                 held = held.take(plan.waiting)
@@ -67,7 +75,12 @@ class Reader:
         """Bring the source to the start of a buffer. Returns the one before, and its state."""
         recipe, before = self._recipe, start.buffer - 1 if start else -1
         state = start.source if start and not recipe.source.why_no_state else None
-        self._reading = recipe.source.open(recipe.epoch, state, self._seeds("open"))
+        if isinstance(recipe.source, Shards):
+            self._reading = Mixing(recipe, self._worker, self._workers, state, self._measurer)
+        else:
+            rank, part = recipe.rank - recipe.seat, self._worker - self._first
+            luck = Luck(recipe.epoch, recipe.source_key("libraries"), rank, part)
+            self._reading = recipe.source.open(luck, state, self._seeds("open"))
         if before < 0:
             return NOTHING, None
         if state is None:
@@ -80,21 +93,39 @@ class Reader:
     def _read(self, number: int) -> Held:
         recipe, stride = self._recipe, self._stride
         how = recipe.buffer * stride, self._seeds(number), self._first, stride
-        if number or stride == 1:
+        if number or stride == 1 or isinstance(self._reading, Mixing):
             samples = self._reading.take(*how)
         else:
             noted = stride * min(ceil_div(_WITNESSES, stride), recipe.buffer)
             samples, head = self._reading.take_noting(*how, noted)
-            self._maker.witness = _crc(self._measurer.sizes_of(head, range(noted)))
-        first = number * recipe.buffer
-        positions = range(first * stride + self._first, (first + recipe.buffer) * stride, stride)
-        sizes = self._measurer.sizes_of(samples, positions)
+            self._maker.witness = _crc(
+                self._measurer.sizes_of(head, self._among_ranks(np.arange(noted)))
+            )
+        numbers = np.arange(len(samples), dtype=np.int64) + number * recipe.buffer
+        if isinstance(self._reading, Mixing):
+            indices = self._reading.indices
+            self._maker.news = self._maker.news.joined(self._reading.news())
+        else:  # the positions of several sources are dealt in turn, to stay distinct
+            indices = self._among_ranks(numbers * self._workers + self._worker)
+        sizes = self._measurer.sizes_of(samples, indices)
         if not number and len(np.unique(sizes[:1])) >= _TELLING_SIZES:
             self._maker.opening = _crc(sizes)
         if samples and self._planner is None:
-            self._maker.names = self._measurer.names
-            self._planner = recipe.planner(self._measurer.names)
-        return Held(samples, sizes, np.arange(first, first + len(samples), dtype=np.int64))
+            self._maker.names = self._measurer.all_names
+            self._planner = recipe.planner(self._measurer.all_names)
+        return Held(samples, sizes, numbers, indices)
+
+    def _among_ranks(self, indices: Ints) -> Ints:
+        recipe = self._recipe
+        return indices * recipe.ranks + recipe.rank if recipe.sharded else indices
+
+    def _place_of(self, index: int) -> str:
+        """Say where the source has the sample of this index."""
+        recipe = self._recipe
+        if isinstance(recipe.source, Shards):
+            return recipe.source.place_of(index)
+        parts = (recipe.ranks if recipe.sharded else 1) * self._workers // self._stride
+        return f"position {index // parts:,} of the stream"
 
     def _without_oversize(self, held: Held) -> Held:
         if not held.samples or self._planner is None or self._planner.options.oversize == "alone":
@@ -105,26 +136,33 @@ class Reader:
         if options.oversize == "error":
             first = int(over.argmax())
             sizes = dict(zip(self._planner.names, held.sizes[:, first].tolist(), strict=True))
-            limit = f"max_total={self._recipe.packing['max_total']}"
+            caps = options.max_total if self._recipe.calibration else None
+            limit = f"max_total={caps or self._recipe.packing['max_total']}"
             if isinstance(options.shapes, tuple):
                 limit = f"the largest width, {options.shapes[-1]}"
             raise PlanError(
-                f"The sample at position {held.numbers[first] * self._stride + self._first:,} of "
-                f"the stream, with {sizes}, exceeds {limit}. Raise that, or pass "
+                f"The sample at {self._place_of(held.indices[first])}, with {sizes}, exceeds "
+                f"{limit}. Raise that, or pass "
                 f"{Request(options).advice('oversize', 'alone', 'skip')}."
             )
         self._skipped += int(over.sum())
+        if self._recipe.has_shards:
+            skipped = News(skipped=tuple(held.indices[over].tolist()))
+            self._maker.news = self._maker.news.joined(skipped)
         return held.take(np.flatnonzero(~over))
 
     def _rest(self, both: Held, start: Start, served: int, is_last: bool) -> tuple[Held, int]:
         """What to plan after a restart, and its turns that are served already."""
-        wanted = numbers_in(start.held) + (start.buffer - 1) * self._recipe.buffer
+        recipe, wanted = self._recipe, numbers_in(start.held)
+        # In a state of format 1, those of the first buffer count from a buffer before it too.
+        wanted = (
+            wanted + (start.buffer - 1) * recipe.buffer if start.buffer else wanted % recipe.buffer
+        )
         held = both.take(np.flatnonzero(np.isin(both.numbers, wanted)))
-        names, plan = self._measurer.names, None
-        if len(held.samples) == len(wanted) and set(start.options.max_total or ()) <= set(names):
-            planner = BufferPlanner(start.options, names, self._recipe.cost)
-            if start.options.oversize == "alone" or not planner.over(held.sizes).any():
-                plan = self._planned(planner, held, start.buffer, is_last)
+        planner = self._planner_of(start) if len(held.samples) == len(wanted) else None
+        plan = None
+        if planner and (recipe.step_samples or _takes(planner, held)):
+            plan = self._planned(planner, held, start.buffer, is_last)
         if plan is None or _digest(held, plan) != start.digest:
             raise PlanError(
                 "The stream cannot be resumed exactly: its source does not give the samples that "
@@ -132,13 +170,22 @@ class Reader:
                 "for any shuffle of its own. If its state_dict is not exact, pass "
                 "`lambda: source` as the source, which is then read from its start."
             )
-        assert self._planner is not None
-        if start.options == self._planner.options:
-            return held, served
+        if planner is self._planner:
+            return self._without_oversize(held), served
+        assert start.options is not None
         self._spare = self._maker.spare(held, start)
         members, offsets = plan.batches
         unseen = np.append(members[offsets[served * start.options.num_replicas] :], plan.waiting)
         return self._without_oversize(held.take(np.sort(unseen))), 0
+
+    def _planner_of(self, start: Start) -> BufferPlanner | None:
+        """Return the planner that a buffer had before a restart."""
+        options, names = start.options, self._measurer.all_names
+        if self._planner is None or options in (None, self._planner.options):
+            return self._planner
+        if options is None or not set(options.max_total or ()) <= set(names):
+            return None
+        return BufferPlanner(options, names, self._recipe.cost, self._recipe.communicates)
 
     def _planned(
         self, planner: BufferPlanner, held: Held, number: int, is_last: bool
@@ -147,7 +194,7 @@ class Reader:
         part = self._recipe.rank if self._recipe.sharded else 0
         key = self._recipe.key("plan", part, self._worker, number)
         plan = planner.plan(held.sizes, waited, key, is_last)
-        each = planner.options.num_replicas
+        each = 1 if self._recipe.step_samples else planner.options.num_replicas
         if not number and not is_last and each > 1 and len(plan.cost) < _LEAST_TURNS * each:
             warnings.warn(
                 f"buffer={self._recipe.buffer:,} holds fewer than {_LEAST_TURNS} batches for each "
@@ -163,6 +210,10 @@ class Reader:
             salt = salt[-1:] * len(salt)
         part = self._worker - self._first
         return tuple(self._recipe.source_key(part, purpose, own) for own in salt)
+
+
+def _takes(planner: BufferPlanner, held: Held) -> bool:
+    return planner.options.oversize == "alone" or not planner.over(held.sizes).any()
 
 
 def _digest(held: Held, plan: BufferPlan) -> int:

@@ -6,10 +6,23 @@ from typing import Any
 
 import numpy as np
 
-from ..planning import PLAIN, BufferPlanner, Options, check_cost, check_options, derive, rows_of
+from ..calibration import MEMORY, Calibration, calibrated_arguments
+from ..planning import (
+    PLAIN,
+    BufferPlanner,
+    CountPlanner,
+    Options,
+    check_cost,
+    check_options,
+    derive,
+    rows_of,
+)
 from ..support import PlanError
+from ._ledger import Leg
+from ._shards import Shards
 from ._source import Seeds, Source
 
+FIRST_ALGORITHM = 2  # that has streams
 # `Plan`'s options that a stream does not have.
 _ABSENT = dict.fromkeys([*Options.declared(), "chunks"])
 _ABSENT |= {"drop_last": False, "one_source_per_batch": False}
@@ -25,9 +38,10 @@ class Recipe:
         epoch: None until the user sets one.
         salt: with `sharded`, `global_seeds` as they were. A source may rely on those being the
             same on all ranks, to deal out shuffled files, or on their being different.
+        leg: with shards, what was used before the ranks, workers or options last changed.
     """
 
-    source: Source
+    source: Source | Shards
     measure: Callable[[Any], Any]
     cost: Any
     packing: Mapping[str, Any]
@@ -39,6 +53,21 @@ class Recipe:
     ranks: int = 1
     rank: int = 0
     epoch: int | None = None
+    calibration: Calibration | None = None
+    leg: Leg | None = None
+
+    @property
+    def has_shards(self) -> bool:
+        return isinstance(self.source, Shards)
+
+    @property
+    def step_samples(self) -> int:
+        """The fixed count of a step, or 0."""
+        return int(self.packing.get("global_batch_size") or 0)
+
+    @property
+    def algorithm(self) -> int:
+        return int(self.packing["algorithm"] or FIRST_ALGORITHM)  # an old pickle has none
 
     @property
     def sharing(self) -> int:
@@ -56,14 +85,33 @@ class Recipe:
 
     @property
     def capped(self) -> tuple[str, ...]:
+        if self.calibration:
+            return (*self.calibration.names, MEMORY)
         caps = self.packing["max_total"]
         return tuple(sorted(caps, key=str)) if isinstance(caps, Mapping) else (PLAIN,)
 
+    def with_algorithm(self, algorithm: int) -> "Recipe":
+        return dataclasses.replace(self, packing={**self.packing, "algorithm": algorithm})
+
     def options(self, names: tuple[str, ...] = ()) -> Options:
         """Checked for sizes with these names; until a sample is measured, for the capped ones."""
-        options = check_options(
-            names or self.capped, {**_ABSENT, **self.packing, "num_replicas": self.sharing}
+        given = {**_ABSENT, **self.packing, "num_replicas": self.ranks}
+        if found := self.calibration:
+            given |= {"padded": given["padded"] or found.padded, "cost": self.cost}
+            sizes = dict.fromkeys(found.names, (1,))
+            _, given = calibrated_arguments(found, sizes, given, self.ranks)
+        options = dataclasses.replace(
+            check_options(names or self.capped, given),
+            num_replicas=self.sharing,
+            algorithm=self.algorithm,
         )
+        if options.shapes and self.step_samples:
+            raise PlanError("A stream's shapes need max_total alone. Remove global_batch_size.")
+        if self.step_samples and self.sharded and options.remainder == "uneven":
+            raise PlanError(
+                "With global_batch_size, ranks that read parts must count their samples together. "
+                "Remove remainder='uneven'."
+            )
         if options.shapes and len(options.max_total or ()) > 1:
             raise PlanError("A padded shape has one width. Cap one length, or remove shapes.")
         if options.shapes and not (options.padded and isinstance(options.shapes, tuple)):
@@ -73,7 +121,8 @@ class Recipe:
             )
         if options.remainder == "error":
             raise PlanError("A stream's end is not known beforehand. Pass another remainder.")
-        if self.buffer < (least := options.num_replicas * (options.rows or 1)):
+        least = options.num_replicas * (options.rows or 1)
+        if self.buffer < least and not self.step_samples:
             raise PlanError(
                 f"buffer={self.buffer} cannot give a sample to each of {least:,} batches or rows. "
                 "Raise it to hold several steps."
@@ -93,7 +142,8 @@ class Recipe:
 
     def planner(self, names: tuple[str, ...]) -> BufferPlanner:
         check_cost(self.cost, names, options := self.options(names))
-        return BufferPlanner(options, names, self.cost)
+        kind = CountPlanner if self.step_samples else BufferPlanner
+        return kind(options, names, self.cost, self.communicates)
 
     def key(self, *purpose: int | str) -> int:
         """For the order of the batches."""

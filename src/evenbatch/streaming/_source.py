@@ -12,12 +12,15 @@ from typing import Any
 
 import numpy as np
 
-from ..sizes import is_a, random_state_kept
-from ..support import PlanError, replaced
+from ..sizes import random_state_kept
+from ..support import PlanError, attributes_of, held_by, replaced
+from . import _libraries
+from ._libraries import Luck
 
 _TORCH_WORKER = "torch.utils.data._utils.worker"  # the module that holds a worker's info
 _ITERATORS = ("builtins", "itertools", "_io", "_csv", "csv", "gzip")  # modules
 _SEED_RANGE = 1 << 32
+_WRAPPER_DEPTH = 3  # how far down a user's class may keep a count of epochs
 
 Seeds = tuple[int, ...]
 """A number for each global generator: Python's, NumPy's and torch's."""
@@ -30,6 +33,9 @@ class Source:
         splits_workers: inside a loader worker it gives only that worker's part.
     """
 
+    _stated: bool | None = None  # the user's `splits_workers`
+    _is_as_in_0_2 = False
+
     def __init__(self, given: Any, splits_workers: bool | None) -> None:
         self._is_function = callable(given) and not _is_iterable(given)
         if isinstance(given, (str, bytes, Mapping)) or not (
@@ -39,9 +45,19 @@ class Source:
                 f"A {type(given).__name__} is no stream of samples. Pass an iterable of them, such "
                 "as one split of a dataset, or a function that returns one."
             )
-        self._given, self._opened = given, False
-        known = _is_hugging_face(given) or "split_by_worker" in _stages(given)
+        self._given, self._opened, self._stated = given, False, splits_workers
+        known = _libraries.splits_workers(given)
         self.splits_workers = known if splits_workers is None else splits_workers
+
+    def as_in_0_2(self) -> "Source":
+        """Return it as release 0.2 read it, to finish an epoch that was begun under that."""
+        if self.is_read_once:  # it must remember that it was opened
+            return self
+        older = copy.copy(self)
+        older._is_as_in_0_2 = True  # noqa: SLF001
+        if self._stated is None:
+            older.splits_workers = _libraries.split_workers_in_0_2(self._given)
+        return older
 
     @property
     def is_read_once(self) -> bool:
@@ -51,38 +67,58 @@ class Source:
     @property
     def splits_ranks(self) -> bool:
         """Whether it is known to give each rank its own part."""
-        if _is_hugging_face(self._given):
-            return getattr(getattr(self._given, "_distributed", None), "world_size", 1) > 1
-        return "split_by_node" in _stages(self._given)
+        return _libraries.splits_ranks(self._given)
+
+    @property
+    def changes_by_itself(self) -> bool:
+        """Whether it is known to give other samples in each pass, without `set_epoch`."""
+        return _libraries.changes_by_itself(self._given)
+
+    @property
+    def facts(self) -> dict[str, Any]:
+        """What must be the same on all ranks."""
+        return {"the source's seed": _libraries.seeds_before_split(self._given) or None}
 
     @property
     def why_no_state(self) -> str | None:
         if not _has_state(self._given):
             return "has no state_dict and load_state_dict"
-        if _is_hugging_face(self._given) and _shuffles(self._given._ex_iterable):
+        if _libraries.has_shuffle_buffer(self._given):
             return "has a shuffle buffer, whose samples its state_dict leaves out"
         return None
 
-    def open(self, epoch: int | None, state: Any, seeds: Seeds) -> "Reading":
+    def own_epochs(self) -> list[int]:
+        """Return the counts of epochs that it keeps, unless it can be told the epoch."""
+        if hasattr(self._given, "set_epoch"):
+            return []
+        return [
+            value
+            for part in held_by(self._given, _WRAPPER_DEPTH)
+            for name, value in attributes_of(part).items()
+            if "epoch" in name and type(value) is int
+        ]
+
+    def open(self, luck: Luck, state: Any, seeds: Seeds) -> "Reading":
         """From its start, or from a state that it gave."""
-        source = self._given
         if self._opened and self.is_read_once:
             raise PlanError(
-                f"The source is a {type(source).__name__}, which can be read only once, and this "
-                "is a second pass. Pass the function that makes it instead."
+                f"The source is a {type(self._given).__name__}, which can be read only once, and "
+                "this is a second pass. Pass the function that makes it instead."
             )
         self._opened = True
-        if _is_hugging_face(source):  # it would start from a loaded state in later passes too
-            source = object.__new__(type(source))  # its copy.copy shares all attributes
-            # Its epoch is in shared memory, where two workers would both add to it.
-            vars(source).update(vars(self._given), _epoch=self._given.epoch)
+        source = self._for_pass(self._given, luck)
         with self.reading(seeds):
-            if epoch is not None and hasattr(source, "set_epoch"):
-                source.set_epoch(epoch)
+            if luck.epoch is not None and hasattr(source, "set_epoch"):
+                source.set_epoch(luck.epoch)
             if state is not None:
                 source.load_state_dict(copy.deepcopy(state))
-            samples = iter(source() if self._is_function else source)
+            samples = iter(self._for_pass(source(), luck) if self._is_function else source)
         return Reading(self, samples, None if self.why_no_state else source)
+
+    def _for_pass(self, source: Any, luck: Luck) -> Any:
+        if self._is_as_in_0_2 and not _libraries.is_hugging_face(source):
+            return source
+        return _libraries.copy_for_pass(source, luck)
 
     @contextlib.contextmanager
     def reading(self, seeds: Seeds) -> Iterator[None]:
@@ -157,20 +193,3 @@ def _is_iterable(value: Any) -> bool:
 
 def _has_state(source: Any) -> bool:
     return hasattr(source, "state_dict") and hasattr(source, "load_state_dict")
-
-
-def _is_hugging_face(source: Any) -> bool:
-    return is_a(source, "datasets", "IterableDataset")
-
-
-def _shuffles(step: Any) -> bool:
-    """Whether this step of a Hugging Face pipeline, or one before it, keeps a shuffle buffer."""
-    earlier = [*getattr(step, "ex_iterables", ()), *filter(None, [vars(step).get("ex_iterable")])]
-    return "BufferShuffled" in type(step).__name__ or any(map(_shuffles, earlier))
-
-
-def _stages(source: Any) -> list[str]:
-    """The names of the functions in a WebDataset pipeline."""
-    if not is_a(source, "webdataset", "DataPipeline"):
-        return [getattr(source, "__name__", "")]
-    return [name for stage in source.pipeline for name in _stages(stage)]

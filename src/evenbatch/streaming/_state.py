@@ -3,27 +3,34 @@
 import base64
 import json
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
-from ..planning import Options
+from ..planning import NEWEST_ALGORITHM, Options
 from ..support import PlanError
+from ._ledger import Ledger, Leg
 from ._merging import Marks
-from ._recipe import Recipe
+from ._recipe import FIRST_ALGORITHM, Recipe
 from ._turns import Mark, Start
 
-KIND, VERSION = "stream", 1
+KIND, VERSION = "stream", 2
+_COUNTS = ("served", "step", "batches", "fillers", "finished", "steps_served")
+# What decides which samples a source gives, and in what order.
+_OF_READING = ("seed", "shuffle", "buffer", "sharded", "splits_workers", "shards")
 
 
 class Position(NamedTuple):
     """The start of a block of batches, and how many of those are served.
 
-    A block is a step; or, where ranks communicate, the batches between two of their exchanges.
+    A block is a step; or a window of steps, where ranks communicate or the count is fixed.
 
     Attributes:
         parts: for each reading of the source: one, or one for each rank. None at the very start.
         step: the number of the block's first step in its epoch.
-        batches, fillers: of all ranks, up to the end of a block that has begun.
+        batches, fillers: of all ranks, up to the end of a block that has begun. Under a fixed
+            count, up to the last whole step.
+        steps_served: under a fixed count. `served` then counts only the batches after those steps.
+        leg, ledger: with shards, what was used before the last change of settings, and by now.
     """
 
     parts: tuple[Marks, ...] | None = None
@@ -32,15 +39,41 @@ class Position(NamedTuple):
     batches: int = 0
     fillers: int = 0
     finished: bool = False
+    steps_served: int = 0
+    leg: Leg | None = None
+    ledger: Ledger | None = None
+
+
+class Saved(NamedTuple):
+    """A position, and what it was reached under.
+
+    Attributes:
+        is_as_in_0_2: its epoch was begun by that release, which read some sources otherwise.
+    """
+
+    position: Position
+    settings: dict[str, Any]
+    algorithm: int = FIRST_ALGORITHM
+    is_as_in_0_2: bool = True
 
 
 def settings_of(recipe: Recipe, workers: str, position: Position) -> dict[str, Any]:
     """What must be the same for this position to mean the same."""
     options = recipe.options()
-    settings = {"seed": options.seed, "shuffle": options.shuffle, "buffer": recipe.buffer}
+    settings: dict[str, Any] = {"seed": options.seed, "shuffle": options.shuffle}
+    settings["buffer"] = recipe.buffer
     settings |= {"sharded": bool(recipe.sharded), "splits_workers": recipe.source.splits_workers}
     if recipe.sharded or position.served:
         settings |= options.as_data() | {"num_replicas": recipe.ranks}
+    if recipe.step_samples:
+        settings |= {"global_batch_size": recipe.step_samples, "padded": options.padded}
+        if options.oversize == "skip":  # the cap then decides which samples share a step
+            settings["max_total"] = options.max_total
+    if found := recipe.calibration:
+        fit = [found.memory, found.seconds]
+        settings["calibration"] = f"the one with the checksum {_checksum({'fit': fit})}"
+    if recipe.has_shards:
+        settings |= recipe.source.facts
     if recipe.communicates:
         settings["lookahead"] = recipe.lookahead
     elif recipe.sharded:
@@ -48,45 +81,75 @@ def settings_of(recipe: Recipe, workers: str, position: Position) -> dict[str, A
     return settings | {"num_workers": workers}
 
 
-def dump(position: Position, epoch: int, settings: Mapping[str, Any]) -> dict[str, Any]:
-    """JSON data, but for what the source's own `state_dict` gave."""
-    parts = position.parts or ()
-    state = {"kind": KIND, "version": VERSION, "epoch": epoch, "settings": dict(settings)}
-    state |= position._asdict()
-    state["parts"] = [
-        {"turn": p.turn, "salt": [*p.salt], "workers": [*map(_mark_data, p.workers)]} for p in parts
-    ]
+def dump(saved: Saved, epoch: int) -> dict[str, Any]:
+    """JSON data, but for what the sources' own `state_dict` gave."""
+    position, parts = saved.position, saved.position.parts or ()
+    state = {"kind": KIND, "version": VERSION, "epoch": epoch, "algorithm": saved.algorithm}
+    state |= {"settings": dict(saved.settings), "as_in_0_2": saved.is_as_in_0_2}
+    state |= {name: getattr(position, name) for name in _COUNTS}
+    state["parts"] = [*map(_marks_data, parts)]
+    state["ledger"] = position.ledger and position.ledger.as_data()
+    state["leg"] = position.leg and position.leg.before.as_data()
     sources = [[mark and mark[0].source for mark in part.workers] for part in parts]
-    return state | {"checksum": _checksum(state), "sources": sources}
+    seeks = [*map(list, position.leg.seeks.items())] if position.leg else []
+    return state | {"checksum": _checksum(state), "sources": sources, "seeks": seeks}
 
 
-def load(state: Any) -> tuple[Position, int, dict[str, Any]]:
+def load(state: Any) -> tuple[Saved, int]:
     """The arguments of `dump`."""
     if not isinstance(state, Mapping) or state.get("kind") != KIND:
         raise PlanError("This is no state of a Stream. Pass what its state_dict() returned.")
     if isinstance(version := state.get("version"), int) and version > VERSION:
         raise PlanError(f"The state has the newer format {version}. Upgrade evenbatch.")
     try:
-        own = {name: value for name, value in state.items() if name not in ("checksum", "sources")}
+        own = {name: state[name] for name in state.keys() - {"checksum", "sources", "seeks"}}
         if _checksum(own) != state["checksum"]:
             raise ValueError("its checksum differs")
-        parts = tuple(
-            Marks(
-                tuple(_mark(*pair) for pair in zip(part["workers"], sources, strict=True)),
-                part["turn"],
-                tuple(part["salt"]),
-            )
-            for part, sources in zip(state["parts"], state["sources"], strict=True)
-        )
+        parts = tuple(_marks(*pair) for pair in zip(state["parts"], state["sources"], strict=True))
+        leg = state.get("leg") and Leg(Ledger.from_data(state["leg"]), dict(state["seeks"]))
     except (KeyError, TypeError, ValueError) as error:
         raise PlanError(f"The state is damaged ({error!r}). Use an earlier checkpoint.") from error
-    fields: Any = {name: state[name] for name in Position._fields} | {"parts": parts or None}
-    return Position(**fields), state["epoch"], dict(state["settings"])
+    counts = {name: state[name] for name in state.keys() & _COUNTS}
+    ledger = state.get("ledger") and Ledger.from_data(state["ledger"])
+    position = Position(parts or None, **counts, leg=leg, ledger=ledger)
+    if (algorithm := state.get("algorithm", FIRST_ALGORITHM)) > NEWEST_ALGORITHM:
+        raise PlanError(f"The state has the newer algorithm {algorithm}. Upgrade evenbatch.")
+    is_as_in_0_2 = bool(parts) and state.get("as_in_0_2", True)
+    return Saved(position, dict(state["settings"]), algorithm, is_as_in_0_2), state["epoch"]
 
 
-def check_settings(stored: Mapping[str, Any], now: Mapping[str, Any]) -> None:
-    changed = [name for name in {**stored, **now} if stored.get(name) != now.get(name)]
-    if not changed:
+def start_under(recipe: Recipe, workers: str, saved: Saved) -> Position:
+    """Return where a pass goes on from a saved position, or raise `PlanError` if it cannot."""
+    position, stored = saved[:2]
+    if position.finished or not (position.parts or position.leg):
+        return position
+    now = settings_of(recipe, workers, position)
+    if stored == now:
+        return position
+    # A ledger of one rank or one worker alone does not say what the others have used.
+    is_whole = not ("rank" in stored and stored["num_replicas"] > 1)
+    is_whole &= stored["num_workers"].isdecimal()
+    if not (position.ledger and is_whole):
+        _refuse_change(stored, now, [*stored, *now])
+        return position
+    _refuse_change(stored, now, _OF_READING)
+    ledger = position.ledger.settled()
+    begun = Position(step=ledger.steps, batches=position.batches, fillers=position.fillers)
+    return begun._replace(leg=Leg(ledger, _seeks_at(position, ledger)), ledger=ledger)
+
+
+def _seeks_at(position: Position, ledger: Ledger) -> dict[int, Any]:
+    """Return the open shards' own states, so that they need not be read from their start."""
+    seeks = dict(position.leg.seeks) if position.leg else {}
+    marks = [mark for part in position.parts or () for mark in part.workers if mark]
+    for mixing in filter(None, (start.source for start, _ in marks)):
+        seeks |= {shard: seek for shard, _, seek in mixing["open"] if seek}
+    return {shard: seek for shard, seek in seeks.items() if shard in ledger.opened}
+
+
+def _refuse_change(stored: Mapping[str, Any], now: Mapping[str, Any], names: Iterable[str]) -> None:
+    """Raise `PlanError` if one of these settings has changed."""
+    if not (changed := [name for name in names if stored.get(name) != now.get(name)]):
         return
     name = "sharded" if "sharded" in changed else changed[0]
     reason = "which decides what each batch held"
@@ -94,19 +157,23 @@ def check_settings(stored: Mapping[str, Any], now: Mapping[str, Any]) -> None:
         reason = "and each worker has its own place in the source"
     elif name in ("num_replicas", "rank") and stored["sharded"]:
         reason = "and each rank has its own place in its own part"
-    elif not stored["sharded"] and name not in (
-        "seed",
-        "shuffle",
-        "buffer",
-        "sharded",
-        "splits_workers",
-    ):
+    elif not stored["sharded"] and "num_replicas" in stored and name not in _OF_READING:
         reason = "and it was saved in the middle of a step"
     raise PlanError(
         f"The stream cannot be resumed exactly: the state has {name}={stored.get(name)}, {reason}, "
         f"but this run has {now.get(name)}. Restore that setting, or start the next epoch with "
         "set_epoch."
     )
+
+
+def _marks_data(marks: Marks) -> dict[str, Any]:
+    workers = [*map(_mark_data, marks.workers)]
+    return {"turn": marks.turn, "salt": [*marks.salt], "taken": marks.taken, "workers": workers}
+
+
+def _marks(data: Mapping[str, Any], sources: list[Any]) -> Marks:
+    workers = tuple(_mark(*pair) for pair in zip(data["workers"], sources, strict=True))
+    return Marks(workers, data["turn"], tuple(data["salt"]), data.get("taken", 0))
 
 
 def _mark_data(mark: Mark) -> dict[str, Any] | None:
@@ -116,7 +183,7 @@ def _mark_data(mark: Mark) -> dict[str, Any] | None:
     return {
         "buffer": start.buffer,
         "held": base64.b64encode(start.held).decode(),
-        "options": start.options.as_data(),
+        "options": start.options and start.options.as_data(),
         "digest": start.digest,
         "served": served,
     }
@@ -125,7 +192,8 @@ def _mark_data(mark: Mark) -> dict[str, Any] | None:
 def _mark(data: Mapping[str, Any] | None, source: Any) -> Mark:
     if data is None:
         return None
-    held, options = base64.b64decode(data["held"]), Options.from_data(data["options"])
+    held = base64.b64decode(data["held"])
+    options = data["options"] and Options.from_data(data["options"])
     return Start(data["buffer"], source, held, options, data["digest"]), data["served"]
 
 

@@ -2,11 +2,12 @@
 
 import functools
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..planning import Ints
+from ._ledger import Use
 from ._merging import Merger, filler_from
 from ._recipe import Recipe
 from ._state import Position
@@ -20,8 +21,10 @@ class Step(NamedTuple):
         number: in its epoch.
         first: how many of its batches were served before a restart.
         before, after: the positions at its two ends.
-        tables: see `units_and_real`. None if the items know all ranks' batches.
+        tables: `units`, `real` and `cost`, as in `Turns`. None if the items have all ranks'.
         seat: this rank's place in those.
+        uses: with shards, for each turn: the real batches of all ranks that the position is for.
+        nearby: under a fixed count, this rank's samples of the steps around this one.
     """
 
     items: Sequence[Item]
@@ -29,21 +32,29 @@ class Step(NamedTuple):
     first: int
     before: Position
     after: Position
-    tables: tuple[Ints, Ints] | None
+    tables: tuple[Ints, Ints, Ints] | None
     seat: int
+    uses: Sequence[Sequence[Use]] = ()
+    nearby: Sequence[Any] = ()
 
     def units_and_real(self) -> tuple[Ints, Ints]:
         """As in `Turns`, with a row for each of the step's turns."""
         if self.tables:
-            return self.tables
+            return self.tables[:2]
         units = np.array([turns.units[number] for _, turns, number in self.items])
         return units, np.array([turns.real[number] for _, turns, number in self.items])
+
+    def costs(self) -> Ints:
+        """Return each rank's cost in this step."""
+        by_turn = self.tables[2] if self.tables else [turns.cost[n] for _, turns, n in self.items]
+        return np.asarray(np.sum(by_turn, axis=0))
 
 
 def steps_alone(recipe: Recipe, merger: Merger, position: Position, each: int) -> Iterator[Step]:
     """`each` is the number of batches for a rank in a step."""
     remainder, ranks, seat = recipe.packing["remainder"], recipe.sharing, recipe.seat
     first, position = position.served, position._replace(parts=(merger.marks,), served=0)
+    has_shards = recipe.has_shards
     take = functools.partial(_whole_turn, merger) if remainder == "drop" else merger.take
     while item := take():
         items = [item]
@@ -64,8 +75,14 @@ def steps_alone(recipe: Recipe, merger: Merger, position: Position, each: int) -
             position.batches + len(items) * ranks,
             position.fillers + fillers,
         )
-        yield Step(items, position.step, first, position, after, None, seat)
+        uses = [*map(_uses_of, items)] if has_shards else []
+        yield Step(items, position.step, first, position, after, None, seat, uses)
         first, position = 0, after
+
+
+def _uses_of(item: Item) -> list[Use]:
+    _, turns, number = item
+    return [turns.use_of(number)] if turns.real[number].all() else []
 
 
 def _whole_turn(merger: Merger) -> Item | None:

@@ -2,16 +2,27 @@
 
 import inspect
 import numbers
+import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
-from ..planning import PLAIN, Options, as_columns, remainder_in, whole
+from ..calibration import Calibration, as_calibration, warn_of_bad_time_fit
+from ..planning import (
+    NEWEST_ALGORITHM,
+    PLAIN,
+    Options,
+    as_columns,
+    known_algorithm,
+    remainder_in,
+    whole,
+)
 from ..serving import Ranks
 from ..support import PlanError
-from ._progress import Progress
+from ._progress import Loading, Progress
 from ._reader import Reader
-from ._recipe import Recipe
+from ._recipe import FIRST_ALGORITHM, Recipe
+from ._shards import Shards
 from ._source import Source, TorchIterable, global_seeds, worker_info
 
 
@@ -27,32 +38,41 @@ class Stream(TorchIterable):
 
     Args:
         source: an iterable of samples, or a function that returns one. It may be endless. Its
-            `set_epoch`, `state_dict` and `load_state_dict` are used if it has them.
+            `set_epoch`, `state_dict` and `load_state_dict` are used if it has them. With `shards`,
+            a function that takes one shard and returns such an iterable.
+        shards: a list of them, such as paths, or a mapping from each to its rough size. The stream
+            shuffles them, deals them to ranks and workers, and can go on under other ones.
         measure: gives a sample's size, or a dict of sizes.
-        max_total: as for `Plan`, as are `max_samples`, `padded`, `pad_to_multiple_of`, `rows`,
-            `oversize`, `accumulation_steps`, `drop_last`, `seed`, `shuffle` and `algorithm`.
+        max_total: as for `Plan`, as are `global_batch_size`, `max_samples`, `padded`,
+            `pad_to_multiple_of`, `rows`, `oversize`, `accumulation_steps`, `drop_last`, `seed`,
+            `shuffle` and `algorithm`.
+        calibration: as for `DistributedBatchSampler`.
         buffer: the samples that each loader worker reads before it packs them.
         sharded: True if each rank's source holds its own part, and False if all ranks read the
-            same stream. With several ranks it must be given.
+            same stream. With several ranks and no `shards`, it must be given.
         shapes: with `padded`, the widths that batches are padded to.
         cost: what ranks are balanced on: the name of a size, or a function as for `Plan`.
         remainder: where ranks cannot get equal steps: "fill" adds fillers of loss weight 0,
             "drop" ends the epoch with the first rank that runs dry, and "uneven" lets them differ.
-        lookahead: with `sharded=True`, the batches that a rank holds, to match them to those of
-            the other ranks. The ranks communicate once in so many batches.
+        lookahead: with `shards` or `sharded=True`, the batches that a rank holds, to match them to
+            the other ranks'. The ranks communicate once in so many batches.
         timeout: the seconds that they then wait for each other, before they stop with an error.
         splits_workers: the source gives each loader worker its own part. By default that is true of
-            Hugging Face's datasets and of WebDataset. Any other is read whole by every worker,
-            which keeps its share: that is right whatever the source does, but slower.
+            Hugging Face's datasets, and of WebDataset and lhotse's Shar if they are set to split.
+            Any other is read whole by every worker, which keeps its share: that is right whatever
+            the source does, but slower.
         num_replicas: as for `DistributedBatchSampler`, as are `rank` and `process_group`.
     """
 
     def __init__(
         self,
-        source: Iterable[Any] | Callable[[], Iterable[Any]],
+        source: Iterable[Any] | Callable[..., Iterable[Any]],
         *,
         measure: Callable[[Any], Any],
-        max_total: int | Mapping[str, int],
+        max_total: int | Mapping[str, int] | None = None,
+        global_batch_size: int | None = None,
+        calibration: Calibration | str | os.PathLike[str] | None = None,
+        shards: Iterable[Any] | Mapping[Any, float] | None = None,
         buffer: int = 1000,
         sharded: bool | None = None,
         max_samples: int | None = None,
@@ -77,20 +97,24 @@ class Stream(TorchIterable):
     ) -> None:
         given = dict(locals())
         _check_arguments(given)
-        given["remainder"] = remainder_in(given)
+        given |= {"remainder": remainder_in(given), "algorithm": algorithm or NEWEST_ALGORITHM}
+        if (found := as_calibration(calibration)) and cost is None:
+            warn_of_bad_time_fit(found)
+            cost = found.cost
         recipe = Recipe(
-            Source(source, splits_workers),
+            Source(source, splits_workers) if shards is None else Shards(source, shards),
             measure,
             cost,
             {name: given[name] for name in _PACKING},
-            whole("buffer", buffer, 1),
-            whole("lookahead", lookahead, 1),
+            min(whole("buffer", buffer, 1), _ENDLESS),
+            min(whole("lookahead", lookahead, 1), _ENDLESS),
             float(timeout),
-            sharded,
-            global_seeds() if sharded else (0, 0, 0),
+            sharded if shards is None else True,
+            global_seeds() if sharded and shards is None else (0, 0, 0),
+            calibration=found,
         )
         ranks = Ranks(num_replicas, rank, process_group)
-        self._progress = Progress(recipe, ranks, process_group)
+        self._progress = Progress(recipe, ranks, process_group, algorithm is not None)
         self._shapes = recipe.shapes()
         self._passes_in_worker = 0
         if ranks.settled:
@@ -148,18 +172,18 @@ class Stream(TorchIterable):
         progress, info = self._progress, worker_info()
         worker, workers = (info.id, info.num_workers) if info else (0, 1)
         if info:
-            self._enter_worker()
+            self._enter_worker(workers)
 
         def read(recipe: Recipe, marks: Any) -> Any:
             return Reader(recipe, worker, workers).items(marks[0])
 
-        how = f"{workers} (as worker {worker})" if workers > 1 else "1"
+        loading = Loading(read, 1, f"{workers} (as worker {worker})" if workers > 1 else "1")
         recipe = progress.settled()
         may_fill = recipe.ranks > 1 or recipe.options().accumulation_steps > 1
-        if not may_fill:
-            yield from progress.serve_plainly(read, how)
+        if not (may_fill or recipe.has_shards or recipe.step_samples):
+            yield from progress.serve_plainly(loading)
             return
-        for (batch, _, _), step, place in progress.serve(read, 1, how):
+        for (batch, _, _), step, place in progress.serve(loading):
             if may_fill and not step.units_and_real()[1][place, step.seat]:
                 may_fill = False
                 warnings.warn(
@@ -170,14 +194,22 @@ class Stream(TorchIterable):
                 )
             yield batch
 
-    def _enter_worker(self) -> None:
+    def _enter_worker(self, workers: int) -> None:
         """Begin a pass in a worker of a plain DataLoader."""
-        if self._progress.settled().communicates:
+        recipe, position = self._progress.settled(), self._progress.position
+        if recipe.communicates or (recipe.step_samples and workers > 1):
             raise PlanError(
-                "With sharded=True the ranks must agree on their steps, which loader workers "
-                "cannot do. Iterate over evenbatch.WeightedLoader(loader)."
+                "With shards, sharded=True or global_batch_size, steps are made from all ranks or "
+                "workers together, which a worker cannot do. Iterate over "
+                "evenbatch.WeightedLoader(loader)."
             )
         if self._passes_in_worker:  # a persistent worker never hears of set_epoch
+            if recipe.ranks > 1 and not position.finished and position.step <= _LOOK:
+                raise PlanError(
+                    "The last pass was left after a few batches, and persistent workers would take "
+                    "it for an epoch, which other ranks may not. Iterate over "
+                    "evenbatch.WeightedLoader(loader), or pass persistent_workers=False."
+                )
             self.set_epoch(self.epoch + 1)
         self._passes_in_worker += 1
 
@@ -185,15 +217,23 @@ class Stream(TorchIterable):
 # The arguments that are also `Plan`'s options. The ranks are looked up apart.
 _PACKING = [name for name in inspect.signature(Stream).parameters if name in Options.declared()]
 _PACKING.remove("num_replicas")
-_FIRST_ALGORITHM = 2  # that has streams
+_ENDLESS = 1 << 40  # more samples than any memory holds
+_LOOK = 8  # batches that a worker may have fetched ahead, when only one was wanted
 
 
 def _check_arguments(given: Mapping[str, Any]) -> None:
     """Check those of `Stream`'s arguments that a plan does not have, or has otherwise."""
     if not callable(given["measure"]):
         raise PlanError("measure must be a function from a sample to its size, such as len.")
-    if given["max_total"] is None:
-        raise PlanError("A Stream needs max_total. To cap a batch's count too, add max_samples.")
+    if all(given[name] is None for name in ("max_total", "global_batch_size", "calibration")):
+        raise PlanError(
+            "A Stream needs max_total, global_batch_size or calibration. To cap a batch's count "
+            "too, add max_samples."
+        )
+    if given["shards"] is not None and False in (given["sharded"], given["splits_workers"]):
+        raise PlanError(
+            "With shards, the stream splits the data. Remove sharded and splits_workers."
+        )
     if not (given["cost"] is None or isinstance(given["cost"], str) or callable(given["cost"])):
         raise PlanError("A Stream's cost is the name of a size, or a function of the sizes.")
     for name in ("sharded", "splits_workers"):
@@ -202,7 +242,8 @@ def _check_arguments(given: Mapping[str, Any]) -> None:
     if not isinstance(given["timeout"], numbers.Real) or not 0 < float(given["timeout"]) < 1e9:
         raise PlanError(f"timeout must be a positive number of seconds, not {given['timeout']!r}.")
     if given["algorithm"] is not None:
-        whole("A Stream's algorithm", given["algorithm"], _FIRST_ALGORITHM)
+        whole("A Stream's algorithm", given["algorithm"], FIRST_ALGORITHM)
+        known_algorithm(given["algorithm"])
 
 
 Stream.__module__ = "evenbatch"  # its public path, which pickles then name

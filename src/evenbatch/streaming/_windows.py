@@ -9,15 +9,15 @@
 While one window is served the next is collected, a batch at a time, so the workers never pause.
 """
 
-import warnings
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from ..planning import Ints, ceil_div, shuffled
-from ..support import PlanError
+from ._advice import warn_of_equal_parts
 from ._exchange import Exchange
+from ._ledger import Use
 from ._merging import Marks, Merger, filler_from
 from ._recipe import Recipe
 from ._state import Position
@@ -28,13 +28,12 @@ from ._turns import Item
 class _Report(NamedTuple):
     """One rank's window. `units` has a row for each batch, and `spare` is a filler's row."""
 
-    rank: int
     marks: Marks
     units: list[list[int]]
-    cost: list[int]
+    cost: list[float]
     spare: list[int] | None
     opening: int | None
-    error: str | None
+    uses: list[Use]
 
 
 class _Window:
@@ -55,16 +54,15 @@ class _Window:
         except Exception as error:
             self.error = error
 
-    def report(self, rank: int) -> _Report:
+    def report(self, has_shards: bool) -> _Report:
         spare = self._merger.spare if len(self.items) < self._size else None
         return _Report(
-            rank,
             self.marks,
             [turns.units[number, 0].tolist() for _, turns, number in self.items],
-            [int(turns.cost[number]) for _, turns, number in self.items],
+            [float(turns.cost[number, 0]) for _, turns, number in self.items],
             spare[1].units[0, 0].tolist() if spare else None,
             self.items[0][1].opening if self.items else None,
-            f"{type(self.error).__name__}: {self.error}" if self.error else None,
+            [turns.use_of(number) for _, turns, number in self.items if has_shards],
         )
 
 
@@ -77,9 +75,10 @@ def steps_together(
     while True:
         coming.collect(size)
         window, coming = coming, _Window(merger, size)
-        reports = _exchanged(window, recipe, exchange)
-        if not position.step:
-            _warn_of_equal_parts(reports)
+        own_report = window.report(recipe.has_shards)
+        reports = exchange.open_window(own_report, own_report.units, window.error)
+        if not position.step and not recipe.has_shards:
+            warn_of_equal_parts([report.opening for report in reports])
         counts = [len(report.cost) for report in reports]
         drops = recipe.packing["remainder"] == "drop"
         turns = min(counts) // each * each if drops else ceil_div(max(counts), each) * each
@@ -88,7 +87,7 @@ def steps_together(
         spare = merger.spare
         if any(len(report.cost) < turns and not report.spare for report in reports):
             spare, reports = _with_borrowed_spare(window, spare, reports, exchange)
-        order, units = _arranged(reports, turns, recipe.key("window", position.step))
+        order, units, cost = _arranged(reports, turns, recipe.key("window", position.step))
         real, own = order >= 0, dict(enumerate(window.items))
         window.items.clear()
         start = position._replace(parts=tuple(report.marks for report in reports))
@@ -100,8 +99,9 @@ def steps_together(
             items = [own.pop(n) if n >= 0 else _filler(spare) for n in order[step, recipe.rank]]
             before, after = (start._replace(served=n) for n in (first, first + each))
             skipped = max(position.served - first, 0)
-            number, tables = start.step + first // each, (units[step], real[step])
-            yield Step(items, number, skipped, before, after, tables, recipe.rank)
+            number, tables = start.step + first // each, (units[step], real[step], cost[step])
+            uses = [_uses_in(turn, reports) for turn in order[step] if recipe.has_shards]
+            yield Step(items, number, skipped, before, after, tables, recipe.rank, uses)
             coming.collect(each)
         position = start._replace(served=0, step=start.step + turns // each)
         if (min if drops else max)(counts) < size:
@@ -113,31 +113,8 @@ def _filler(spare: Item | None) -> Item:
     return filler_from(spare)
 
 
-def _exchanged(window: _Window, recipe: Recipe, exchange: Exchange) -> list[_Report]:
-    """One report for each rank. The processes of one model replica all give the same."""
-    received = exchange.gather(window.report(recipe.rank))
-    if window.error:
-        raise window.error
-    for report in received:
-        if report.error:
-            raise RuntimeError(f"The stream failed on rank {report.rank}: {report.error}")
-    reports = [report for _, report in sorted({r.rank: r for r in received}.items())]
-    if [report.rank for report in reports] != [*range(recipe.ranks)]:
-        raise PlanError(
-            f"The processes have the ranks {[r.rank for r in received]}, which are not all of "
-            f"num_replicas={recipe.ranks}. Pass each its own rank, or none."
-        )
-    return reports
-
-
-def _warn_of_equal_parts(reports: list[_Report]) -> None:
-    openings = [report.opening for report in reports if report.opening is not None]
-    if len(set(openings)) < len(openings):
-        warnings.warn(
-            "Two ranks' parts begin with the very same sizes, so they may be training on the same "
-            "samples. Split the source by rank, or pass sharded=False.",
-            stacklevel=2,
-        )
+def _uses_in(turn: Ints, reports: list[_Report]) -> list[Use]:
+    return [report.uses[n] for report, n in zip(reports, turn.tolist(), strict=True) if n >= 0]
 
 
 def _with_borrowed_spare(
@@ -150,12 +127,14 @@ def _with_borrowed_spare(
     return spare or lent, [report._replace(spare=report.spare or units) for report in reports]
 
 
-def _arranged(reports: list[_Report], turns: int, key: int) -> tuple[Ints, Ints]:
-    """For each turn and rank: its batch of the window, or -1 for a filler; and its units."""
+def _arranged(reports: list[_Report], turns: int, key: int) -> tuple[Ints, Ints, Ints]:
+    """For each turn and rank: its batch of the window, or -1 for a filler; its units; its cost."""
     priorities, order = shuffled(turns, key), np.full((turns, len(reports)), -1, np.int64)
-    units = []
+    units, cost = [], np.zeros(order.shape)
     for rank, report in enumerate(reports):
-        costliest = np.argsort(-np.array(report.cost[:turns], np.int64), kind="stable")
-        order[priorities[: len(costliest)], rank] = costliest
+        own = np.array(report.cost[:turns])
+        costliest = np.argsort(-own, kind="stable")
+        places = priorities[: len(costliest)]
+        order[places, rank], cost[places, rank] = costliest, own[costliest]
         units.append([report.units[n] if n >= 0 else report.spare for n in order[:, rank]])
-    return order, np.array(units).swapaxes(0, 1)
+    return order, np.array(units).swapaxes(0, 1), cost

@@ -1,20 +1,16 @@
 """The source of batches that serves a stream, through a DataLoader's workers if it has any."""
 
-import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from ..planning import Options
-from ..serving import BatchInfo, Place, Ranks, carrying, loader_like
+from ..serving import BatchInfo, Place, Ranks, carrying
 from ..support import PlanError
-from ._reader import Reader
-from ._recipe import Recipe
-from ._source import TorchIterable, worker_info
+from ._loading import loading_of, unpickled
 from ._steps import Step
 from ._stream import Stream, progress_of
-from ._turns import End, Item, Mark
 
 
 def stream_in(loader: Any) -> Stream | None:
@@ -45,7 +41,7 @@ class StreamedSource:
         self._move = move
         self._stream, self._progress, self._across_ranks = stream, progress_of(stream), across_ranks
         self._loader = None if loader is stream else loader
-        self._readers = int(getattr(loader, "num_workers", 0)) or 1
+        self._nearby: Sequence[Any] = ()
 
     @property
     def ranks(self) -> Ranks:
@@ -69,13 +65,13 @@ class StreamedSource:
 
     def pairs(self) -> Iterator[tuple[Any, BatchInfo]]:
         stream, progress = self._stream, self._progress
-        read = functools.partial(_read, self._loader)
         weighted_step = None
-        for item, step, place in progress.serve(read, self._readers, str(self._readers)):
+        for item, step, place in progress.serve(loading_of(self._loader)):
             if step is not weighted_step:
                 weighted_step, table = step, _weights(step, self._across_ranks).tolist()
+                self._nearby = step.nearby
             batch, turns, number = item
-            span = slice(*turns.offsets[number : number + 2])
+            span = turns.span_of(number)
             indices, ends_step = turns.indices[span].tolist(), place == len(step.items) - 1
             weights = dict(zip(("samples", *turns.names), table[place], strict=True))
             is_filler = not weights["samples"]
@@ -84,6 +80,10 @@ class StreamedSource:
             carrier = carrying(step.number, sizes, shape)
             info = BatchInfo(indices, weights, is_filler, progress.epoch, carrier, ends_step)
             yield self._move(batch) if self._move else batch, info
+
+    def samples_nearby(self, count: int) -> list[Any]:
+        """Under a fixed count, return some of this rank's samples from around the current step."""
+        return unpickled(self._nearby[:count])
 
     def place(self) -> Place:
         return Place(self.epoch, self._progress.start.step, None)
@@ -95,7 +95,7 @@ class StreamedSource:
         return self._progress.state_dict(behind)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._progress.load_state_dict(state, str(self._readers))
+        self._progress.load_state_dict(state, loading_of(self._loader).workers)
 
 
 def _weights(step: Step, across_ranks: bool) -> Any:
@@ -104,39 +104,3 @@ def _weights(step: Step, across_ranks: bool) -> Any:
     in_batch = units.mean(axis=1) if across_ranks else units[:, step.seat]
     in_step = np.maximum(units[real].sum(axis=0), 1)
     return in_batch * real[:, step.seat, None] * real.shape[1] / in_step
-
-
-def _read(loader: Any, recipe: Recipe, marks: tuple[Mark, ...]) -> Iterator[Item | End]:
-    """Start a loader like the user's at `marks`. Its batches come with their turns."""
-    if loader is None:
-        return Reader(recipe, 0, 1).items(marks[0])
-    readers = _Readers(recipe, marks, loader.collate_fn)
-    options = {"batch_size": None, "collate_fn": _unchanged, "generator": loader.generator}
-    items: Iterator[Item | End] = iter(
-        loader_like(loader, readers, persistent_workers=False, **options)
-    )
-    return items
-
-
-class _Readers(TorchIterable):
-    """The dataset of that loader: each worker reads, packs and collates its own share."""
-
-    def __init__(self, recipe: Recipe, marks: tuple[Mark, ...], collate: Any) -> None:
-        self._recipe, self._marks, self._collate = recipe, marks, collate
-
-    def __iter__(self) -> Iterator[Item | End]:
-        worker = info.id if (info := worker_info()) else 0
-        for item in Reader(self._recipe, worker, len(self._marks)).items(self._marks[worker]):
-            if not isinstance(item, End):
-                yield self._collated(item)
-            else:
-                needed = self._recipe.communicates or self._recipe.options().accumulation_steps > 1
-                yield End(worker, self._collated(item.spare) if item.spare and needed else None)
-
-    def _collated(self, item: Item) -> Item:
-        samples, turns, number = item
-        return self._collate(samples), turns.only(number), 0
-
-
-def _unchanged(item: Any) -> Any:
-    return item

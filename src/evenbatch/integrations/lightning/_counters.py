@@ -4,6 +4,7 @@ import warnings
 from typing import Any
 
 from ...loader import WeightedLoader
+from ...serving import Step
 from ...support import held_by
 
 _WRAPPER_DEPTH = 3  # how far down a user's wrapper may hold its loader
@@ -94,7 +95,9 @@ def warn_of_lost_batch(trainer: Any) -> None:
 
 def batches_ahead(trainer: Any) -> int:
     """Return how many batches Lightning has fetched, and not yet trained on."""
-    return len(getattr(trainer.fit_loop._data_fetcher, "batches", ()))
+    # Its `CombinedLoader` gives each item with two counts.
+    items = [item for item, *_ in getattr(trainer.fit_loop._data_fetcher, "batches", ())]
+    return sum(len(item) if isinstance(item, Step) else 1 for item in items)
 
 
 def renew_length(trainer: Any, loader: Any) -> None:

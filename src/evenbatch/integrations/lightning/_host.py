@@ -103,8 +103,12 @@ class LightningHost(Host):
         loader.set_epoch(_counters.epoch_to_read(trainer, stored_epoch))
         self._check_training(source)
         may_be_early = not _counters.held_states(trainer)
-        for pair in source.pairs():
-            yield pair
+        items: Iterator[Any] = source.pairs()
+        if source.options.cuts_steps:
+            _whole_steps.enable(trainer)
+            items = in_steps(items)
+        for item in items:
+            yield item
             # Only now has Lightning, which fetches one batch ahead, settled its restart.
             _counters.count_epoch_as_started(trainer, has_length=False)
             if may_be_early and _counters.held_states(trainer):

@@ -78,7 +78,8 @@ class BatchingTrainer(Trainer):
 
     def _is_streamed(self, dataset: Any) -> bool:
         # Some sources, such as a lazy `CutSet`, have an index too.
-        return is_stream(dataset) or (dataset is self.train_dataset and "sharded" in self._batching)
+        is_said = bool(self._batching.keys() & {"sharded", "shards"})
+        return is_stream(dataset) or (dataset is self.train_dataset and is_said)
 
     def _training_options(self) -> dict[str, Any]:
         """Return `batching`, with the seed and the accumulation of the training arguments."""
@@ -156,7 +157,6 @@ class BatchingTrainer(Trainer):
             raise PlanError(
                 f"For a streamed dataset, batching has Stream's options. {error}"
             ) from None
-        options.setdefault("max_total", None)  # so that `Stream` says that it needs one
         stream: Any = Stream(source, measure=first.measure, **options)
         recipe = progress_of(stream).recipe
         first.options = recipe.options()
@@ -172,7 +172,7 @@ class BatchingTrainer(Trainer):
             generator=torch.Generator().manual_seed(args.seed + args.process_index),
         )
         loader = StreamLoader(inner)
-        loader.collate_fn = collate
+        loader.collate_fn, loader.first = collate, first
         return loader
 
     def _sampler_for(self, dataset: Any, given: Mapping[str, Any], argument: str) -> Any:

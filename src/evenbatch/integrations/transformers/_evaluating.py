@@ -22,8 +22,8 @@ _log = logging.getLogger("evenbatch")
 
 # The options of training that hold for any dataset, and do not depend on the order of batches.
 _FOR_STREAMS = RANKS | {"measure", "column", "max_total", "max_samples", "padded"}
-_FOR_STREAMS |= {"pad_to_multiple_of"}
-_FOR_PLANS = _FOR_STREAMS | {"workers", "calibration", "memory_limit"}
+_FOR_STREAMS |= {"pad_to_multiple_of", "calibration"}
+_FOR_PLANS = _FOR_STREAMS | {"workers", "memory_limit"}
 
 
 class EvaluatingTrainer(BatchingTrainer):
@@ -152,7 +152,7 @@ class EvaluatingTrainer(BatchingTrainer):
             measuring = self._measuring(dataset, options)
         if measuring.get("column") == "input_ids" and "input_ids" not in first:
             measuring = {}
-        if not (measuring and options.get("max_total")):  # one sample is sure to keep any cap
+        if not (measuring and has_cap(options)):  # one sample is sure to keep any cap
             options = {name: options[name] for name in options.keys() & RANKS}
             options |= {"measure": _one, "max_total": 1, "padded": False, "shuffle": False}
         is_joined = self.args.eval_do_concat_batches

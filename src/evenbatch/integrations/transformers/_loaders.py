@@ -12,6 +12,7 @@ from ...loader import WeightedLoader, source_of
 from ...planning import PLAIN, Options
 from ...sampler import cursor_of
 from ...serving import spot_check
+from ...streaming import StreamedSource
 from ...support import gathered
 from ._reduction import Trial, trials_of
 
@@ -94,16 +95,26 @@ class FirstSamples:
         self.carriers -= 1
         if self.carriers < 0 or not self._kept:
             return self._collate(samples), None
-        named = [s if isinstance(s, Mapping) else {PLAIN: s} for _, s in self._kept]
+        return self._collate(samples), self._chosen_of(self._kept)
+
+    def chosen_of(self, samples: list[Any]) -> Any:
+        """Return a few of these samples with their sizes, or None if there are none."""
+        return (
+            self._chosen_of([(each, self._measure(each)) for each in samples]) if samples else None
+        )
+
+    def _chosen_of(self, kept: list[tuple[Any, Any]]) -> tuple[list[Any], dict[str, list[int]]]:
+        named = [s if isinstance(s, Mapping) else {PLAIN: s} for _, s in kept]
         sizes = {name: [int(each[name]) for each in named] for name in named[0]}
         chosen = _chosen(sizes, self.options)
         by_name = {name: [column[at] for at in chosen] for name, column in sizes.items()}
-        return self._collate(samples), ([self._kept[at][0] for at in chosen], by_name)
+        return [kept[at][0] for at in chosen], by_name
 
 
 class StreamLoader(TrainerLoader):
     """Of a stream whose measure and collate function are those of a `FirstSamples`."""
 
+    first: FirstSamples
     _first_samples: Any = None
 
     def __iter__(self) -> Iterator[Any]:
@@ -112,7 +123,11 @@ class StreamLoader(TrainerLoader):
             yield batch, info
 
     def tried(self, collate: Collate) -> Tried:
-        samples, sizes = next(filter(None, gathered(self._first_samples, None)))
+        source = source_of(self)
+        assert isinstance(source, StreamedSource)
+        # Under a fixed count, the workers that collate are not those that measure.
+        own = self._first_samples or self.first.chosen_of(source.samples_nearby(_CANDIDATES))
+        samples, sizes = next(filter(None, gathered(own, None)))
         return Tried(trials_of(samples, collate), sizes)
 
 
@@ -122,7 +137,8 @@ def _chosen(sizes: Mapping[str, list[int]], options: Options) -> list[int]:
     Only samples of different sizes show what a loss is a mean over. If no two such fit, the
     smallest two are taken all the same: a trial keeps no gradients, and so needs little memory.
     """
-    multiple, caps = options.pad_to_multiple_of, options.max_total or {}
+    multiple = options.pad_to_multiple_of
+    caps = {name: cap for name, cap in (options.max_total or {}).items() if name in sizes}
     columns = {name: -(-np.array(sizes[name]) // multiple) * multiple for name in caps}
     first = np.array(next(iter(sizes.values())))
     shares = np.max([0 * first, *(columns[name] / cap for name, cap in caps.items())], axis=0)

@@ -179,3 +179,17 @@ FULL_ENOUGH = FULL * 31 // 32
 """A batch of this fullness does not wait for the next buffer, unless it is the emptiest."""
 WAITING_PARTS = 2
 """At most one in this many samples of a buffer is chosen to wait."""
+COSTLY = 0.55
+"""A sample is shared out by its cost if, for its room, that is over this share of the mean."""
+CHEAP_PARTS = 10
+"""Costs are levelled only if the other samples take at least one in this many parts of the room."""
+DENSE_PARTS = 16
+"""A rank that packs alone fills one in this many batches with its costliest samples."""
+LEVELLED_LADDER = ((False, 12),)
+"""Only cheap samples are left to close a levelled batch's gap, so that takes more proposals."""
+LEVELLED_FULLNESS = FULL * 998 // 1000
+"""Levelled batches that are less full than this are packed again, without regard to cost."""
+GOLDEN_STEP, GOLDEN_PARTS = 40503, 1 << 16
+"""The golden ratio's fraction. Its multiples spread over a range evenly, however many are taken."""
+LOT_SAMPLES = 64
+"""Under a fixed count, loader workers take turns to hand on this many samples."""

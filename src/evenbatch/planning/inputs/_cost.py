@@ -22,12 +22,14 @@ class Cost(NamedTuple):
         default: the user named no cost, so other caps give other values.
         wrapped: where a cost function overflowed int64, the values that algorithm 1 goes by.
         digest: of the values, if a saved plan has it.
+        unit: what a value of 1 stands for. The buffers of a stream may differ in that.
     """
 
     values: Ints
     default: bool = False
     wrapped: Ints | None = None
     digest: str | None = None
+    unit: float = 1.0
 
 
 def check_cost(cost: Any, names: tuple[str, ...], options: Options) -> None:
@@ -54,7 +56,12 @@ def class_costs(
         check_cost(cost, names, options)
         caps = options.max_total or {}
         values = sum(lengths[names.index(name)] / cap for name, cap in caps.items())
-    return Cost(quantised(values, "cost", len(values), samples), default=cost is None)
+    table = quantised(values, "cost", len(values), samples)
+    return Cost(table, default=cost is None, unit=_unit_of(table, values))
+
+
+def _unit_of(table: Ints, values: Any) -> float:
+    return float(np.max(values)) / max(int(table.max()), 1)
 
 
 def quantised(values: Any, label: str, expected: int, samples: int) -> Ints:
@@ -89,6 +96,10 @@ def _of_function(
     def table_of(result: Any) -> Ints:
         return quantised(result, "cost(sizes)", lengths.shape[1], samples)
 
+    def cost_of(result: Any) -> Cost:
+        table = table_of(result)
+        return Cost(table, unit=_unit_of(table, as_numbers(result, "cost(sizes)")))
+
     def call(dtype: type) -> Any:
         table: Ints = lengths.astype(dtype)
         return cost(table[0] if names == (PLAIN,) else dict(zip(names, table, strict=True)))
@@ -108,11 +119,11 @@ def _of_function(
             gap = abs(unwrapped - as_numbers(result, "cost(sizes)"))
             overflowed = (gap > 1 + _EXACT_ENOUGH * abs(unwrapped)) | np.isinf(unwrapped)
     except Exception:  # the function needs integers, or its result is refused
-        return Cost(table_of(result))
+        return cost_of(result)
     if not overflowed.any():
-        return Cost(table_of(result))
-    values = table_of(unwrapped)
+        return cost_of(result)
+    exact = cost_of(unwrapped)
     noticed = lengths.max() >= _CUBE_OVERFLOWS and np.asarray(result).dtype.kind == "i"
     if (noticed and unwrapped.max() >= 2.0**62) or not np.min(result) >= 0:
-        return Cost(values)
-    return Cost(values, wrapped=table_of(result))
+        return exact
+    return exact._replace(wrapped=table_of(result))

@@ -12,7 +12,8 @@ from ._conflicts import refuse_conflicts
 from ._totals import PADDED, SUMMED, Total
 
 MODES = ("max_total", "batch_size", "global_batch_size")
-ALGORITHM = 2  # the newest. A change to any batch needs the next number.
+NEWEST_ALGORITHM = 3  # a change to any batch needs the next number
+ALGORITHM = 2  # the newest that changes a plan. Algorithm 3 changes only streams.
 # Far beyond any job; more would only exhaust the memory.
 MAX_STEP_BATCHES, MAX_DRAWS = 1 << 24, 1 << 33
 MAX_SIZE = 1 << 40
@@ -284,12 +285,13 @@ def remainder_in(given: Mapping[str, Any]) -> Any:
 
 
 def known_algorithm(value: Any) -> int:
-    if (algorithm := whole("algorithm", value, 1)) > ALGORITHM:
+    """Return the algorithm that makes a plan's batches, for one that a user has named."""
+    if (algorithm := whole("algorithm", value, 1)) > NEWEST_ALGORITHM:
         raise PlanError(
-            f"algorithm={algorithm} is unknown: this release has 1 to {ALGORITHM}. "
+            f"algorithm={algorithm} is unknown: this release has 1 to {NEWEST_ALGORITHM}. "
             "Name one of those, or upgrade evenbatch."
         )
-    return algorithm
+    return min(algorithm, ALGORITHM)
 
 
 def _bounds(

@@ -4,7 +4,7 @@ They know nothing of epochs. The compiled loops of each are in the `_kernels` fi
 """
 
 from . import _splitting as splitting
-from ._carrying import fullness_of, packed_buffer
+from ._carrying import fullness_of, levelled_buffer, packed_buffer
 from ._cutting import Cut, Cutter
 from ._packer import Packer, Packing
 from ._padded import blended
@@ -24,6 +24,7 @@ __all__ = [
     "dropped",
     "fitted",
     "fullness_of",
+    "levelled_buffer",
     "packed_buffer",
     "packer_for",
     "scales_of",

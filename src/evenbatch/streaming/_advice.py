@@ -1,0 +1,112 @@
+"""What a stream tells its user about a pass: fillers, waiting, and reading again."""
+
+import logging
+import math
+import warnings
+
+from ._merging import Marks
+from ._recipe import Recipe
+from ._state import Position
+from ._steps import Step
+
+_MANY_FILLERS = 0.05  # of all batches
+_MUCH_WAITING, _LITTLE_WAITING = 0.10, 0.05  # of the slowest rank's cost
+_FEWEST_STEPS, _MOST_STEPS = 50, 256  # from which the waiting is told
+_log = logging.getLogger("evenbatch")
+
+
+class Adviser:
+    """Watches the steps of one pass on the first rank.
+
+    Attributes:
+        watches_waiting: until it has seen enough steps to tell.
+    """
+
+    def __init__(self, recipe: Recipe, watches_waiting: bool) -> None:
+        self._recipe, self._watches_fillers = recipe, recipe.communicates
+        # No buffer changes the steps of a fixed count, and older costs cannot be added up.
+        can_tell = not recipe.step_samples and recipe.algorithm > 2
+        knows_all_ranks = recipe.communicates or recipe.sharing > 1
+        self.watches_waiting = watches_waiting and can_tell and knows_all_ranks
+        self._steps, self._mean, self._slowest = 0, 0.0, 0.0
+
+    def see(self, step: Step) -> None:
+        if self._watches_fillers and _has_many_fillers(step):
+            self._watches_fillers = False
+            _warn_of_fillers(step.after, self._recipe)
+        if self.watches_waiting and step.units_and_real()[1].all():
+            costs = step.costs()
+            self._steps, self._mean = self._steps + 1, self._mean + costs.mean()
+            self._slowest += costs.max()
+            if self._steps == _MOST_STEPS:
+                self._tell_waiting()
+
+    def end(self, position: Position) -> None:
+        if self.watches_waiting and self._steps >= _FEWEST_STEPS:
+            self._tell_waiting()
+        if self._recipe.ranks > 1 and position.batches:
+            _log.info(
+                f"evenbatch: epoch {self._recipe.epoch or 0} of the stream had "
+                f"{position.batches:,} batches, of which {position.fillers:,} "
+                f"({position.fillers / position.batches:.2%}) were fillers"
+            )
+
+    def _tell_waiting(self) -> None:
+        recipe, self.watches_waiting = self._recipe, False
+        waiting = 1 - self._mean / self._slowest if self._slowest else 0
+        if waiting <= _MUCH_WAITING:
+            return
+        # Chance differences between ranks shrink as the root of the samples that they choose from.
+        factor = 2 ** math.ceil(2 * math.log2(waiting / _LITTLE_WAITING))
+        advice = f"buffer={recipe.buffer * factor}"
+        if recipe.communicates:
+            advice = f"lookahead={recipe.lookahead * factor}"
+            advice += "" if recipe.has_shards else ", and give each rank the same mix of samples"
+        warnings.warn(
+            f"By the batches' costs, ranks wait for each other {waiting:.0%} of the time. To "
+            f"choose from more samples, pass {advice}.",
+            stacklevel=2,
+        )
+
+
+def _has_many_fillers(step: Step) -> bool:
+    """Return whether dry ranks are worth a warning. Those of one last step cannot be helped."""
+    position = step.after
+    if position.fillers <= _MANY_FILLERS * position.batches:
+        return False
+    real = step.units_and_real()[1]
+    return position.fillers > real.size and not real.any(axis=0).all()
+
+
+def _warn_of_fillers(position: Position, recipe: Recipe) -> None:
+    fix = "Give the ranks parts of more equal size, or pass sharded=False or remainder='drop'."
+    if recipe.has_shards:
+        fix = "Use several times as many shards as ranks, and map each to its size in bytes."
+    warnings.warn(
+        f"Some ranks' parts have run out: {position.fillers:,} of the {position.batches:,} batches "
+        f"so far are fillers, which train nothing. {fix}",
+        stacklevel=2,
+    )
+
+
+def warn_of_equal_parts(openings: list[int | None]) -> None:
+    """Warn if two ranks have the same digest of their first sizes."""
+    known = [opening for opening in openings if opening is not None]
+    if len(set(known)) < len(known):
+        warnings.warn(
+            "Two ranks' parts begin with the very same sizes, so they may be training on the same "
+            "samples. Split the source by rank, or pass sharded=False.",
+            stacklevel=2,
+        )
+
+
+def say_if_skipping(recipe: Recipe, marks: Marks) -> None:
+    """Log how much is read again, if the source cannot seek to its place."""
+    starts = [mark[0] for mark in marks.workers if mark and mark[0].buffer > 1]
+    reason = recipe.source.why_no_state or "had no state_dict when the run was saved"
+    blind = [s.buffer - 1 for s in starts if s.source is None or recipe.source.why_no_state]
+    if blind and recipe.rank == 0:
+        _log.warning(
+            f"evenbatch: the source {reason}, so the stream skips ahead: it reads about "
+            f"{sum(blind) * recipe.buffer:,} samples again, without using them"
+        )

@@ -1,0 +1,152 @@
+"""Which samples of a stream's shards are used, whoever has read them.
+
+A sample's index is its position in its shard × the number of shards + the number of its shard. So
+it is the same under any ranks and workers, and any of them can go on from a ledger.
+"""
+
+import base64
+import json
+import zlib
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..planning import Ints
+
+_MOST_PENDING = 64  # turns. Entering many at once is cheaper.
+_WITNESSES = 16
+
+
+class News(NamedTuple):
+    """What a reader has found out beside its batches.
+
+    Attributes:
+        lengths: of the shards whose end it has reached.
+        skipped: the indices of samples that it has left out for exceeding a cap.
+    """
+
+    lengths: tuple[tuple[int, int], ...] = ()
+    skipped: tuple[int, ...] = ()
+
+    def joined(self, later: "News") -> "News":
+        return News(self.lengths + later.lengths, self.skipped + later.skipped)
+
+
+class Use(NamedTuple):
+    """The samples of one batch. `size` is the first one's, to recognise its shard by."""
+
+    indices: Ints
+    size: int
+    news: News
+
+
+class Opened(NamedTuple):
+    """A shard that is partly used.
+
+    Attributes:
+        offset: all samples before this position are used.
+        beyond: a bit for each position from there on, which is 1 if that is used.
+        length: None until its end has been reached.
+    """
+
+    offset: int = 0
+    beyond: int = 0
+    length: int | None = None
+
+    def unused(self, start: int, stop: int) -> list[int]:
+        """Return those of these positions that are still to be served."""
+        later = range(max(start, self.offset), stop)
+        if not self.beyond:
+            return list(later)
+        return [at for at in later if not self.beyond >> (at - self.offset) & 1]
+
+    @property
+    def least_length(self) -> int:
+        return self.offset + self.beyond.bit_length()
+
+    def after(self, positions: Ints) -> "Opened":
+        """Return it with these positions used too. They may have been before."""
+        new = np.bincount(positions[positions >= self.offset] - self.offset) > 0
+        beyond = self.beyond | int.from_bytes(
+            np.packbits(new, bitorder="little").tobytes(), "little"
+        )
+        in_a_row = (~beyond & (beyond + 1)).bit_length() - 1
+        return Opened(self.offset + in_a_row, beyond >> in_a_row, self.length)
+
+
+class Ledger(NamedTuple):
+    """It never changes, so each position of a stream can hold its own.
+
+    Attributes:
+        done: for each shard, whether all its samples are used.
+        opened: the shards that are partly used, by their number.
+        witnesses: the indices and sizes of a few used samples of those.
+        steps: that have begun in this epoch.
+        pending: the batches of recent turns, which `settled` enters into the fields above.
+    """
+
+    done: Ints
+    opened: Mapping[int, Opened]
+    witnesses: tuple[tuple[int, int], ...] = ()
+    steps: int = 0
+    pending: tuple[Sequence[Use], ...] = ()
+
+    @classmethod
+    def of_unused(cls, shards: int) -> "Ledger":
+        return cls(np.zeros(shards, np.bool_), {})
+
+    def after(self, turn: Sequence[Use], step: int) -> "Ledger":
+        """Return it after one more batch on each rank."""
+        ledger = Ledger(self.done, self.opened, self.witnesses, step + 1, (*self.pending, turn))
+        return ledger if len(ledger.pending) < _MOST_PENDING else ledger.settled()
+
+    def settled(self) -> "Ledger":
+        """Return the same with nothing pending."""
+        if not (uses := [use for turn in self.pending for use in turn]):
+            return self._replace(pending=())
+        done, opened = self.done.copy(), dict(self.opened)
+        skipped = np.array([index for use in uses for index in use.news.skipped], np.int64)
+        indices = np.concatenate([skipped, *(use.indices for use in uses)])
+        positions, shards = np.divmod(indices[np.argsort(indices % len(done))], len(done))
+        numbers, starts = np.unique(shards, return_index=True)
+        for shard, own in zip(numbers.tolist(), np.split(positions, starts[1:]), strict=True):
+            opened[shard] = opened.get(shard, Opened()).after(own)
+        for shard, length in (pair for use in uses for pair in use.news.lengths):
+            opened[shard] = opened.get(shard, Opened())._replace(length=length)
+        done[[shard for shard, own in opened.items() if own.offset == own.length]] = True
+        opened = {shard: opened[shard] for shard in sorted(opened) if not done[shard]}
+        seen = [*self.witnesses, *((int(use.indices[0]), use.size) for use in uses)]
+        witnesses = [pair for pair in seen if pair[0] % len(done) in opened][-_WITNESSES:]
+        return Ledger(done, opened, tuple(witnesses), self.steps)
+
+    def as_data(self) -> dict[str, Any]:
+        """Return JSON data of a bit a shard, and a few bytes for each open one."""
+        done, opened, witnesses, steps, _ = self.settled()
+        rows = [(shard, own.offset, f"{own.beyond:x}", own.length) for shard, own in opened.items()]
+        # Column by column, they compress better.
+        text = json.dumps([list(zip(*rows, strict=True)), witnesses], separators=(",", ":"))
+        packed = {"done": np.packbits(done).tobytes(), "open": text.encode()}
+        data = {name: base64.b64encode(zlib.compress(b)).decode() for name, b in packed.items()}
+        return {"shards": len(done), "steps": steps, **data}
+
+    @classmethod
+    def from_data(cls, data: Mapping[str, Any]) -> "Ledger":
+        bits, text = (zlib.decompress(base64.b64decode(data[name])) for name in ("done", "open"))
+        done = np.unpackbits(np.frombuffer(bits, np.uint8), count=data["shards"]).astype(np.bool_)
+        columns, witnesses = json.loads(text)
+        rows = zip(*columns, strict=True)
+        opened = {shard: Opened(at, int(beyond, 16), length) for shard, at, beyond, length in rows}
+        return cls(done, opened, tuple(map(tuple, witnesses)), data["steps"])
+
+
+class Leg(NamedTuple):
+    """The part of an epoch since the ranks, workers or options last changed.
+
+    Attributes:
+        before: what was used until then.
+        seeks: for open shards that have a state of their own: a position, and their state there.
+    """
+
+    before: Ledger
+    seeks: Mapping[int, Any]

@@ -1,0 +1,215 @@
+"""How Hugging Face's datasets, WebDataset and lhotse split their data, seed it and count epochs.
+
+Each builds a source from nested parts. Some parts count the passes over them, and some shuffle by
+the clock. Neither would survive a restart, or workers that start anew. So a pass reads a copy,
+whose counts and seeds follow from the stream's own.
+"""
+
+import random
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from ..planning import derive
+from ..sizes import is_a
+from ..support import attributes_of
+
+# The attributes in which a part of WebDataset or lhotse holds the parts before it.
+_LISTS, _SINGLE = ("pipeline", "datasets", "iterators"), ("iterator", "cuts", "source")
+# For each class that counts passes: its attribute, and the value of that before the first pass.
+_COUNTERS = {
+    "detshuffle": ("epoch", -1),
+    "ResampledShards": ("epoch", -1),
+    "LazySharIterator": ("epoch", 0),
+    "LazyIteratorChain": ("num_iters", 0),
+}
+_DRAWN_SEEDS = ("trng", "randomized")  # lhotse's words for a seed that it draws itself
+_SEED_RANGE = 1 << 31
+
+
+class Luck(NamedTuple):
+    """What the random numbers of one pass follow from.
+
+    Attributes:
+        epoch: None until the user sets one.
+        rank, worker: 0 where all of them must read the same.
+    """
+
+    epoch: int | None
+    key: int
+    rank: int = 0
+    worker: int = 0
+
+
+def is_hugging_face(source: Any) -> bool:
+    return is_a(source, "datasets", "IterableDataset")
+
+
+def has_shuffle_buffer(source: Any) -> bool:
+    """Return whether this is a Hugging Face dataset whose state leaves samples out."""
+    return any("BufferShuffled" in type(step).__name__ for step in _steps_of(source))
+
+
+def splits_workers(source: Any) -> bool:
+    """Return whether the source is known to give each loader worker its own part."""
+    return is_hugging_face(source) or _splits(source, "split_by_worker")
+
+
+def splits_ranks(source: Any) -> bool:
+    """Return whether the source is known to give each rank its own part."""
+    if is_hugging_face(source):
+        return getattr(getattr(source, "_distributed", None), "world_size", 1) > 1
+    return _splits(source, "split_by_node")
+
+
+def split_workers_in_0_2(source: Any) -> bool:
+    """Return `splits_workers` as release 0.2 had it, which knew no mixers and no lhotse."""
+    if is_a(source, "webdataset", "DataPipeline"):
+        return any(map(split_workers_in_0_2, source.pipeline))
+    return is_hugging_face(source) or getattr(source, "__name__", "") == "split_by_worker"
+
+
+def changes_by_itself(source: Any) -> bool:
+    """Return whether each pass over the source would differ, without any `set_epoch`."""
+    return any(_changes(part, Luck(1, 0), 0) for part in _parts_of(source))
+
+
+def seeds_before_split(source: Any) -> list[Any]:
+    """Return the seeds that decide which samples each rank gets, and so must agree."""
+    if not splits_ranks(source):
+        return []
+    if is_hugging_face(source):
+        # A mixer's draws decide only where ranks take turns by the sample, and not by the shard.
+        split = vars(source)["_distributed"]
+        strategy = getattr(split, "strategy", "auto")
+        by_sample = strategy == "examples" or (
+            strategy == "auto" and source.n_shards % split.world_size
+        )
+        return [
+            derive(str(step.generator.bit_generator.state))
+            for step in _steps_of(source)
+            if hasattr(step, "generator") and (by_sample or "Shuffled" in type(step).__name__)
+        ]
+    seeds = []
+    for part in _parts_of(source):
+        own = attributes_of(part)
+        if own.get("split_for_dataloading") and own.get("shuffle_shards"):
+            seeds.append(own["seed"])
+        stages = own.get("pipeline", [])
+        for number, stage in enumerate(stages):
+            if _has_stage(stages[number + 1 :], "split_by_node"):
+                seeds.append(_options_of(stage).get("seed"))
+    return [seed for seed in seeds if seed is not None]
+
+
+def copy_for_pass(source: Any, luck: Luck) -> Any:
+    """Return a copy whose parts count and draw by `luck`, or an unknown source as it is."""
+    if is_hugging_face(source):
+        # It would start from a loaded state in later passes too. And its epoch is in shared
+        # memory, where two workers would both add to it.
+        return _with(source, {"_epoch": source.epoch})
+    if not _kinds_of(source):
+        return source
+    changes, own = _changes(source, luck, derive(*luck[1:])), attributes_of(source)
+    for name in own.keys() & _SINGLE:
+        changes[name] = copy_for_pass(own[name], luck._replace(key=derive(luck.key, name)))
+    for name in own.keys() & _LISTS:
+        parts, changes[name] = list(own[name]), []
+        for number, part in enumerate(parts):
+            later = parts[number + 1 :] if name == "pipeline" else []
+            changes[name].append(copy_for_pass(part, _before(later, luck, number)))
+    return _with(source, changes)
+
+
+def _before(later: list[Any], luck: Luck, number: int) -> Luck:
+    """Return the luck of a stage. What is split only by a `later` one must be the same for all."""
+    rank = 0 if _has_stage(later, "split_by_node") else luck.rank
+    worker = 0 if _has_stage(later, "split_by_worker") else luck.worker
+    return Luck(luck.epoch, derive(luck.key, number), rank, worker)
+
+
+def _changes(part: Any, luck: Luck, key: int) -> dict[str, Any]:
+    """Return the attributes that take the place of one part's own count and seed."""
+    own, kinds, epoch = attributes_of(part), _kinds_of(part), luck.epoch or 0
+    changes: dict[str, Any] = {}
+    for kind in kinds & _COUNTERS.keys():
+        name, first = _COUNTERS[kind]
+        if own.get("shuffle_iters", own.get("shuffle_shards", True)):
+            changes[name] = first + epoch
+    if "ResampledShards" in kinds and not own["deterministic"]:
+        changes |= {"deterministic": True, "seed": key}
+    if isinstance(own.get("seed"), str) and own["seed"] in _DRAWN_SEEDS:
+        changes["seed"] = key % _SEED_RANGE
+    if "LazyShuffler" in kinds and isinstance(own["rng"], random.Random):
+        changes["rng"] = _generator_for(own["rng"], epoch)
+    if "FilterFunction" in kinds and getattr(own["f"], "__name__", "") == "_shuffle":
+        options = own["kw"]
+        if isinstance(options.get("rng"), random.Random):
+            changes["kw"] = options | {"rng": _generator_for(options["rng"], epoch)}
+        elif options.get("seed") is None and options.get("rng") is None:
+            changes["kw"] = options | {"seed": key}
+    return changes
+
+
+def _generator_for(given: random.Random, epoch: int) -> random.Random:
+    """Return a copy of a part's own generator, which is elsewhere in each epoch."""
+    copied = random.Random(epoch)
+    if not isinstance(given, random.SystemRandom):
+        copied.setstate(given.getstate())
+    if epoch:
+        copied.seed(derive(copied.getrandbits(64), epoch))
+    return copied
+
+
+def _splits(part: Any, splitter: str) -> bool:
+    own = attributes_of(part) if _kinds_of(part) else {}
+    if "pipeline" in own:
+        return any(_splits(stage, splitter) for stage in own["pipeline"])
+    if earlier := _held_by(part):  # of a mixer, all sources must
+        return all(_splits(each, splitter) for each in earlier)
+    draws_its_own = "ResampledShards" in _kinds_of(part)
+    return draws_its_own or bool(own.get("split_for_dataloading")) or _has_stage([part], splitter)
+
+
+def _has_stage(stages: list[Any], name: str) -> bool:
+    return any(getattr(stage, "__name__", "") == name for stage in stages)
+
+
+def _options_of(stage: Any) -> dict[str, Any]:
+    """Return the arguments of a stage of WebDataset, be it an object or a function."""
+    own = attributes_of(stage)
+    return dict(own.get("kw", own))
+
+
+def _kinds_of(part: Any) -> set[str]:
+    """Return the names of its classes that are WebDataset's or lhotse's."""
+    kinds = type(part).__mro__
+    return {k.__name__ for k in kinds if k.__module__.startswith(("webdataset.", "lhotse."))}
+
+
+def _held_by(part: Any) -> list[Any]:
+    own = attributes_of(part) if _kinds_of(part) else {}
+    listed = [each for name in _LISTS for each in own.get(name, ())]
+    return listed + [own[name] for name in _SINGLE if _kinds_of(own.get(name))]
+
+
+def _parts_of(source: Any) -> Iterator[Any]:
+    if _kinds_of(source):
+        yield source
+        for part in _held_by(source):
+            yield from _parts_of(part)
+
+
+def _steps_of(source: Any) -> Iterator[Any]:
+    """Yield each step of a Hugging Face pipeline. Any other source has none."""
+    waiting = [source._ex_iterable] if is_hugging_face(source) else []
+    while waiting:
+        yield (step := waiting.pop())
+        waiting += getattr(step, "ex_iterables", ())
+        waiting += filter(None, [vars(step).get("ex_iterable")])
+
+
+def _with(part: Any, changes: dict[str, Any]) -> Any:
+    """Return a shallow copy with these attributes. Hugging Face's `copy.copy` would share all."""
+    copied = object.__new__(type(part))
+    attributes_of(copied).update(attributes_of(part), **changes)
+    return copied

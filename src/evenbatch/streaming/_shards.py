@@ -1,0 +1,281 @@
+"""A source of shards, which the stream itself shuffles, deals out and mixes."""
+
+import collections
+import contextlib
+import heapq
+import itertools
+import math
+import numbers
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Set
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ..planning import Ints, ceil_div, derive, hashed, shuffled
+from ..support import PlanError
+from ._ledger import Ledger, Leg, News, Opened
+from ._libraries import Luck
+from ._source import Reading, Seeds, Source
+
+if TYPE_CHECKING:
+    from ._measuring import Measurer
+    from ._recipe import Recipe
+
+_MOST_OPEN = 8  # shards that one loader worker mixes
+# Shards are dealt from large to small. Each size is blurred by up to a quarter for that, so that
+# each epoch has another deal.
+_LEAST_BLUR, _BLURS = 768, 512
+
+
+class Shards:
+    """`Stream`'s arguments `source` and `shards`. It has the attributes of a `Source`."""
+
+    splits_workers = splits_ranks = True
+    is_read_once = changes_by_itself = False
+    why_no_state = None
+
+    def __init__(self, open_shard: Any, shards: Any) -> None:
+        if not callable(open_shard) or isinstance(open_shard, Iterable):
+            raise PlanError(
+                "With shards, the source must be a function that takes one shard and returns its "
+                f"samples, not a {type(open_shard).__name__}. For a Hugging Face dataset: "
+                "Stream(functools.partial(dataset.shard, n), shards=range(n), ...)."
+            )
+        is_unordered = isinstance(shards, Set) and not isinstance(shards, type({}.keys()))
+        if isinstance(shards, (str, bytes)) or is_unordered or not isinstance(shards, Iterable):
+            raise PlanError(
+                f"shards must list the shards in one order, and a {type(shards).__name__} does "
+                "not. Pass a list, such as sorted(glob.glob('data/*.tar')) or range(n)."
+            )
+        self.open_shard: Callable[[Any], Any] = open_shard
+        self.shards = list(shards)
+        if not self.shards:
+            raise PlanError("shards is empty. Check the folder or the pattern that lists them.")
+        sizes = [*map(_checked_size, shards.items())] if isinstance(shards, Mapping) else None
+        self.sizes = np.array(sizes or [1] * len(self.shards), np.float64)
+        self.facts = {"shards": f"{len(self.shards)} with the checksum {_digest(self.shards)}"}
+        self.facts["shard_sizes"] = f"{derive(*map(str, sizes or ())):x}"
+
+    def as_in_0_2(self) -> "Shards":
+        return self
+
+    def own_epochs(self) -> list[int]:
+        return []
+
+    def hand(self, recipe: "Recipe", before: Ledger, worker: int, workers: int) -> list[int]:
+        """Return the shards of one worker of this rank, in the order of reading."""
+        sizes, opened = self.sizes.copy(), list(before.opened)
+        sizes[opened] /= 2  # how much is left of those is seldom known
+        own = np.flatnonzero(~before.done)
+        own = own[_dealt(sizes[own], recipe.ranks, recipe.key("ranks")) == recipe.rank]
+        own = own[_dealt(sizes[own], workers, recipe.key("workers", recipe.rank)) == worker]
+        order = own[shuffled(len(own), recipe.key("shards", recipe.rank, worker))].tolist()
+        return sorted(order, key=lambda shard: shard not in before.opened)
+
+    def place_of(self, index: int) -> str:
+        position, shard = divmod(index, len(self.shards))
+        return f"position {position:,} of the shard {self.shards[shard]!r:.200}"
+
+
+def _dealt(sizes: Ints, hands: int, key: int) -> Ints:
+    """Return each shard's hand. From large to small, each goes to the hand that has least."""
+    luck = hashed(key, np.arange(len(sizes)))
+    order = np.lexsort((luck, -sizes * (_LEAST_BLUR + luck % _BLURS)))
+    seats = shuffled(hands, derive(key, "seats")).tolist()
+    heap = [(0.0, 0, seat) for seat in range(hands)]
+    owner = np.empty(len(sizes), np.int64)
+    for shard, size in zip(order.tolist(), sizes[order].tolist(), strict=True):
+        total, count, seat = heap[0]
+        heapq.heapreplace(heap, (total + size, count + 1, seat))
+        owner[shard] = seats[seat]
+    return owner
+
+
+class Mixing:
+    """One worker's pass over its shards. It takes a chunk of each open one in turn.
+
+    Attributes:
+        indices: of the samples that were taken last.
+    """
+
+    def __init__(
+        self, recipe: "Recipe", worker: int, workers: int, state: Any, measurer: "Measurer"
+    ) -> None:
+        assert isinstance(recipe.source, Shards)
+        self._recipe, self._measurer = recipe, measurer
+        self._leg = recipe.leg or Leg(Ledger.of_unused(len(recipe.source.shards)), {})
+        self._hand = recipe.source.hand(recipe, self._leg.before, worker, workers)
+        # With equal rounds, the last shards are not read alone.
+        self._at_once = ceil_div(len(self._hand), ceil_div(len(self._hand), _MOST_OPEN) or 1)
+        state = state or {"begun": 0, "open": []}
+        self._begun: int = state["begun"]
+        self._open = collections.deque(self._shard(*own) for own in state["open"])
+        self._lengths: list[tuple[int, int]] = []
+        self.indices: Ints = np.empty(0, np.int64)
+
+    def state(self) -> dict[str, Any]:
+        return {"begun": self._begun, "open": [shard.state() for shard in self._open]}
+
+    def take(self, count: int, *_: Any) -> list[Any]:
+        """Return the next `count` samples, or all that are left."""
+        samples: list[Any] = []
+        indices: list[Ints] = [self.indices[:0]]
+        while len(samples) < count and (shard := self._next_shard()):
+            some, own = shard.take(count - len(samples))
+            samples += some
+            indices.append(own)
+            if shard.length == shard.position:
+                self._lengths.append((self._open.popleft().number, shard.position))
+            elif shard.is_between_chunks:
+                self._open.rotate(-1)
+        self.indices = np.concatenate(indices)
+        return samples
+
+    def news(self) -> News:
+        """Return what has been found since the last call."""
+        lengths, self._lengths = self._lengths, []
+        return News(tuple(lengths))
+
+    def _next_shard(self) -> "_Shard | None":
+        while len(self._open) < self._at_once and self._begun < len(self._hand):
+            number, self._begun = self._hand[self._begun], self._begun + 1
+            offset = self._leg.before.opened.get(number, Opened()).offset
+            self._open.append(self._shard(number, offset, self._leg.seeks.get(number)))
+        return self._open[0] if self._open else None
+
+    def _shard(self, number: int, position: int, seek: Any) -> "_Shard":
+        return _Shard(self._recipe, self._measurer, self._leg.before, number, position, seek)
+
+
+class _Shard:
+    """One shard that is being read. It is opened when its first sample is needed.
+
+    It is read in chunks at fixed positions, each with its own seeds. So its samples are the same
+    for whoever reads it.
+
+    Attributes:
+        position: of the next sample.
+        length: None until its end has been reached.
+    """
+
+    def __init__(
+        self,
+        recipe: "Recipe",
+        measurer: "Measurer",
+        before: Ledger,
+        number: int,
+        position: int,
+        seek: Any,
+    ) -> None:
+        assert isinstance(recipe.source, Shards)
+        self._recipe, self._shards, self._measurer = recipe, recipe.source, measurer
+        self._used, self._witnesses = before.opened.get(number, Opened()), before.witnesses
+        self.number, self.position = number, position
+        self.length: int | None = None
+        self._size = ceil_div(recipe.buffer, _MOST_OPEN)  # of a chunk
+        # The start of a chunk at or before `position`, and the shard's own state there.
+        self._seek = seek if seek and seek[0] <= position else None
+        self._reading: Reading | None = None
+        self._chunk: list[Any] = []
+        self._start = self._stop = 0  # of the chunk
+
+    @property
+    def is_between_chunks(self) -> bool:
+        return self.position == self._stop
+
+    def state(self) -> list[Any]:
+        return [self.number, self.position, self._seek]
+
+    def take(self, count: int) -> tuple[list[Any], Ints]:
+        """Return up to `count` unused samples of one chunk, and their indices."""
+        with self._named():
+            while self.length is None and (self._reading is None or self._stop <= self.position):
+                self._read_chunk()
+            if self.length is not None and self.length < max(
+                self.position, self._used.least_length
+            ):
+                raise _changed(f"now ends after {self.length:,} samples")
+        unused = self._used.unused(self.position, self._stop)
+        self.position = unused[count] if count < len(unused) else self._stop
+        samples = [self._chunk[at - self._start] for at in unused[:count]]
+        return samples, np.array(unused[:count], np.int64) * len(self._shards.shards) + self.number
+
+    def _read_chunk(self) -> None:
+        if self._reading is None:
+            self._reading = self._opened()
+        if (state := self._reading.state()) is not None and self._stop:
+            self._seek = [self._stop, state]
+        self._chunk = self._reading.take(self._size, self._seeds(self._stop))
+        self._start, self._stop = self._stop, self._stop + len(self._chunk)
+        if len(self._chunk) < self._size:
+            self.length = self._stop
+        for index, size in self._witnesses:
+            at, number = divmod(index, len(self._shards.shards))
+            if number == self.number and self._start <= at < self._stop:
+                sample = self._chunk[at - self._start]
+                if self._measurer.sizes_of([sample], [index])[0, 0] != size:
+                    raise _changed(f"has another sample at position {at:,}")
+
+    def _opened(self) -> Reading:
+        recipe, seeds = self._recipe, self._seeds("open")
+        with Source((), splits_workers=False).reading(seeds):
+            samples = self._shards.open_shard(self._shards.shards[self.number])
+        source = Source(samples, splits_workers=False)
+        if source.splits_ranks and recipe.ranks > 1:
+            raise PlanError(
+                "it splits itself by rank, though only this rank reads it. Open it whole, as with "
+                "WebDataset(url, nodesplitter=None)."
+            )
+        self._stop, state = self._seek if self._seek and not source.why_no_state else (0, None)
+        return source.open(
+            Luck(recipe.epoch, recipe.source_key("shard", self.number)), state, seeds
+        )
+
+    def _seeds(self, purpose: int | str) -> Seeds:
+        return (self._recipe.source_key("shard", self.number, purpose),) * 3
+
+    @contextlib.contextmanager
+    def _named(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            cause = error if isinstance(error, PlanError) else f"{type(error).__name__}: {error}"
+            raise PlanError(
+                f"The shard {self._shards.shards[self.number]!r:.500} could not be read: {cause}"
+            ) from error
+
+
+def _changed(fact: str) -> PlanError:
+    return PlanError(
+        f"it {fact}, so it is not known which of its samples are unseen. Use the same data and "
+        "measure as before the restart, with a seed for any shuffle within a shard."
+    )
+
+
+def _checked_size(entry: tuple[Any, Any]) -> float:
+    shard, size = entry
+    if not isinstance(size, numbers.Real) or not 0 <= float(size) < math.inf:
+        raise PlanError(
+            f"The shard {shard!r:.200} has the size {size!r:.80}. Map each shard to a number, such "
+            "as its bytes, or pass a list of the shards."
+        )
+    return float(size)
+
+
+def _digest(shards: list[Any]) -> str:
+    """Return a checksum of the shards' names. It stays when all move to another folder."""
+    names = [text.split("/") for shard in shards for text in _texts_in(shard)]
+    folders = [parts[:-1] for parts in names if len(parts) > 1] or [[]]
+    outermost = zip(min(folders), max(folders), strict=False)
+    shared = sum(1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], outermost))
+    return f"{derive(*('/'.join(parts[shared:] or parts) for parts in names)):x}"
+
+
+def _texts_in(shard: Any) -> list[str]:
+    """Return what names a shard. Of an object only its type does, since its address may show."""
+    if isinstance(shard, (list, tuple, Mapping)):
+        parts = shard.values() if isinstance(shard, Mapping) else shard
+        return [text for part in parts for text in _texts_in(part)]
+    is_name = isinstance(shard, (str, bytes, os.PathLike, numbers.Real, range))
+    return [str(shard) if is_name else type(shard).__name__]
