@@ -5,9 +5,11 @@ from typing import Any
 
 from ..sampler import DistributedBatchSampler, cursor_of
 from ..sizes import frames
-from ..support import PlanError, held_by, need
+from ..support import PlanError, attributes_of, need
 
 __all__ = ["CutSampler"]
+
+_SOURCES = {"cuts", "iterator", "source"}
 
 
 class CutSampler(DistributedBatchSampler):
@@ -69,8 +71,9 @@ def _is_endless(cuts: Any) -> bool:
         return True
     if name == "LazyRepeater" and cuts.times is None:
         return True
-    # A lazy operation holds its source as an attribute, or its sources in a list.
-    sources = [part for part in held_by(cuts, depth=2) if part is not cuts]
-    endless = [_is_endless(part) for part in sources if type(part).__module__ == "lhotse.lazy"]
+    # A `CutSet` holds its lazy operation, and that its source or a list of them.
+    own = attributes_of(cuts)
+    sources = own.get("iterators") or [own[name] for name in own.keys() & _SOURCES]
+    endless = [_is_endless(part) for part in sources]
     # With `stop_early`, a multiplexer ends as soon as one of its sources does.
     return bool(endless) and (all if getattr(cuts, "stop_early", False) else any)(endless)

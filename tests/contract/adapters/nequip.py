@@ -146,6 +146,8 @@ def _config(job):
         given = dict(job.row.settings.get(section, {}))
         config["trainer"]["callbacks"] += given.pop("callbacks", [])
         config[section] |= given
+    if job.row.twist == "missing_forces":  # the statistic of the forces would be NaN
+        config["training_module"]["model"]["per_type_energy_scales"] = 1.0
     if job.is_stock:
         config["trainer"] |= {"max_epochs": 1, "accumulate_grad_batches": 1, "strategy": "auto"}
     return config

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 import inspect
 import shutil
 import signal
@@ -145,15 +146,21 @@ class Setup:
             if sharded := job.row.source == "parts":
                 is_first = sharding.replica_of(job)[1] == 0
                 self.train = self.train.select(range(15, 24) if is_first else range(15))
-            self.train = self.train.to_iterable_dataset()
-            self.own_options["batching"] |= {"sharded": sharded, "buffer": text.SAMPLES}
+            options = {"sharded": sharded}
+            if job.row.source == "shards":
+                options = {"shards": range(text.SHARDS)}
+                self.train = functools.partial(text.shard_of, self.train)
+            else:
+                self.train = self.train.to_iterable_dataset()
+            self.own_options["batching"] |= options | {"buffer": text.SAMPLES}
         return arguments
 
     def fit(self, trainer):
         trainer.train(resume_from_checkpoint=self.job.resumes or None)
 
     def figures(self, trainer):
-        *_, last_step = (log for log in trainer.state.log_history if "loss" in log)
+        # A checkpoint brings its own logging_steps, so an old one's run may log no loss.
+        *_, last_step = {}, *(log for log in trainer.state.log_history if "loss" in log)
         metrics = {
             name: last_step[name] for name in last_step.keys() - {"grad_norm"}
         } | trainer.evaluate()
