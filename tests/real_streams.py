@@ -16,7 +16,7 @@ def shards():
 
 
 def write(kind, folder):
-    if kind == "lhotse":
+    if kind in ("lhotse", "shar"):
         import lhotse
 
         rows = [row for _, shard in shards() for row in shard]
@@ -24,6 +24,8 @@ def write(kind, folder):
             lhotse.MonoCut(str(n), 0, len(row["input_ids"]) / 10, 0, custom=row)
             for n, row in enumerate(rows)
         ]
+        if kind == "shar":
+            return lhotse.CutSet.from_cuts(cuts).to_shar(folder, {}, shard_size=35)
         return lhotse.CutSet.from_cuts(cuts).to_file(folder / "cuts.jsonl.gz")
     for number, rows in shards():
         if kind == "parquet":
@@ -65,3 +67,22 @@ def check_kill_and_restart(kind, loop, folder):
     ]
     assert sorted(first) == [*range(COUNT)]
     assert notes(whole)[0][-1][0] > 0  # it has reached the second epoch
+
+
+def check_restarts_on_other_ranks(kind, loop, folder):
+    """Killed on two ranks and then on one, a run on three finishes the epoch with each sample."""
+    write(kind, folder)
+    (run := folder / "run").mkdir()
+    for ranks, fatal in ((2, 2), (1, 4), (3, -1)):
+        arguments = f"{kind} shards", loop, folder, run, fatal
+        done = launch.torchrun(
+            "tests/ranks/real_streams.py", *arguments, ranks=ranks, check=fatal < 0
+        )
+        assert (fatal > 0) == ("SIGKILL" in done.stderr), done.stderr[-4000:]
+    lines = [json.loads(line) for path in run.glob("*.jsonl") for line in path.open()]
+    for number in (0, 1):
+        seen = [
+            n for epoch, _, filler, some in lines if epoch == number and not filler for n in some
+        ]
+        assert sorted(seen) == [*range(COUNT)]
+    assert (run / "2.jsonl").read_text().startswith("[0, 4, ")

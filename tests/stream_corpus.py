@@ -3,9 +3,11 @@
     PYTHONPATH=tests python tests/stream_corpus.py < CASES
 
 appends cases, one JSON object a line with a name, `samples`, `workers`, `stop` and `options`.
-With `cropped`, the source draws random numbers.
+With `cropped`, the source draws random numbers. `shards` lists how many samples each has. With the
+option `sharded`, each rank takes every n-th of those. The option `cost` may be "square" or "root".
 """
 
+import functools
 import hashlib
 import itertools
 import json
@@ -17,16 +19,20 @@ from pathlib import Path
 
 import numpy as np
 import streams
+import torch
 from torch.utils.data import DataLoader
 
 from evenbatch import Stream, WeightedLoader
 
-FILE = Path(__file__).parent / "golden" / "streams_v1.jsonl"
-PARTS = FILE.with_name("stream_parts_v1.json")  # of two ranks with a part each
+GOLDEN = Path(__file__).parent / "golden"
+FILE = GOLDEN / "streams_v2.jsonl"  # by the format of its states
+PARTS = GOLDEN / "stream_parts_v1.json"  # of two ranks with a part each
+COSTS = {"square": np.square, "root": np.sqrt}
 
 
 def entries():
-    return [*map(json.loads, FILE.read_text().splitlines())]
+    files = sorted(GOLDEN.glob("streams_v*.jsonl"))
+    return [json.loads(line) for file in files for line in file.read_text().splitlines()]
 
 
 def sample(number, largest):
@@ -49,31 +55,57 @@ def two_sizes(sample):
 
 def loader(entry, rank, **changes):
     options = {"algorithm": 2, "num_replicas": 1, "sharded": False, **entry["options"], **changes}
-    measure = two_sizes if isinstance(options["max_total"], dict) else streams.size
+    options["cost"] = COSTS.get(options.get("cost"), options.get("cost"))
+    measure = two_sizes if isinstance(options.get("max_total"), dict) else streams.size
     items = [sample(number, entry.get("largest", 60)) for number in range(entry["samples"])]
-    source = Cropped(items) if entry.get("cropped") else streams.Stateful(items)
+    kind = Cropped if entry.get("cropped") else streams.Stateful
+    ends = [0, *itertools.accumulate(entry.get("shards", ()))]
+    shards = list(itertools.pairwise(ends))
+    if options["sharded"]:
+        source = kind([s for a, b in shards[rank :: options["num_replicas"]] for s in items[a:b]])
+    elif shards:
+        options |= {"shards": {(a, b): b - a for a, b in shards}, "sharded": None}
+        source = functools.partial(_shard, kind, items)
+    else:
+        source = kind(items)
+    random.seed(0), np.random.seed(0), torch.manual_seed(0)  # noqa: NPY002
     stream = Stream(source, measure=measure, rank=rank, **options)
     stream.set_epoch(entry.get("epoch", 0))
     how = {"batch_size": None, "collate_fn": streams.numbers, "num_workers": entry["workers"]}
     return WeightedLoader(DataLoader(stream, **how))
 
 
+def _shard(kind, items, ends):
+    return kind(items[slice(*ends)])
+
+
+def on_each_rank(entry, run, **changes):
+    ranks = changes.get("num_replicas", entry["options"].get("num_replicas", 1))
+    loaders = [loader(entry, rank, **changes) for rank in range(ranks)]
+    if "shards" in entry:  # they talk to each other
+        return streams.on_ranks(ranks, lambda rank: run(loaders[rank]))
+    return [*map(run, loaders)]
+
+
 def digest(entry, state=None, **changes):
     """Of all ranks' batches and weights."""
-    served = []
-    for rank in range(changes.get("num_replicas", entry["options"].get("num_replicas", 1))):
-        own = loader(entry, rank, **changes)
+
+    def served(own):
         if state:
             own.load_state_dict(state)
-        served.append([[batch, info.step, round(info.weight, 9)] for batch, info in own])
-    return hashlib.sha256(json.dumps(served).encode()).hexdigest()[:24]
+        return [[batch, info.step, round(info.weight, 9)] for batch, info in own]
+
+    everything = on_each_rank(entry, served, **changes)
+    return hashlib.sha256(json.dumps(everything).encode()).hexdigest()[:24]
 
 
 def results(entry, state):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         found = {"epoch": digest(entry), "rest": digest(entry, state)}
-        if not state["served"]:
+        # Ranks that are threads can neither fork workers nor share the global generators.
+        is_elastic = state.get("ledger") and not (entry["workers"] or entry.get("cropped"))
+        if is_elastic or not (state["served"] or state["settings"]["sharded"]):
             found["rest on 3 ranks"] = digest(entry, state, num_replicas=3)
     return found
 
@@ -86,9 +118,12 @@ if __name__ == "__main__":
     commit = subprocess.check_output(["git", "rev-parse", "--short", "HEAD"], text=True).strip()
     assert not subprocess.check_output(["git", "status", "--short", "src"]), "commit src first"
     for entry in map(json.loads, sys.stdin):
-        first = loader(entry, 0)
-        assert len(list(itertools.islice(first, entry["stop"]))) == entry["stop"]
-        state = first.state_dict()
+
+        def stopped(own, stop=entry["stop"]):
+            assert len(list(itertools.islice(own, stop))) == stop
+            return json.loads(json.dumps(own.state_dict()))
+
+        state = on_each_rank(entry, stopped)[0]
         entry |= {"commit": commit, "state": state, "recorded": results(entry, state)}
         with FILE.open("a") as file:
             print(json.dumps(entry), file=file)

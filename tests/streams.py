@@ -1,6 +1,11 @@
 """Sources for the tests of streams. A sample is its number and its size."""
 
+import itertools
+import pickle
 import random
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import numpy as np
 
@@ -60,3 +65,43 @@ class Shuffled:
     def __iter__(self):
         generator = random if self.seeded else random.SystemRandom()
         return iter(generator.sample(self.items, len(self.items)))
+
+
+def on_ranks(ranks, run):
+    """Return `run(rank)` of each rank. They are threads, which is quicker than processes."""
+    from evenbatch.streaming import _exchange
+
+    values, barrier = [None] * ranks, threading.Barrier(ranks, timeout=60)
+
+    def gather_among(recipe, group):
+        def gather(value):
+            values[recipe.rank] = pickle.dumps(value)
+            barrier.wait()
+            everyone = [*map(pickle.loads, values)]
+            barrier.wait()
+            return everyone
+
+        return gather
+
+    with (
+        mock.patch.object(_exchange, "gather_among", gather_among),
+        ThreadPoolExecutor(ranks) as pool,
+    ):
+        return list(pool.map(run, range(ranks)))
+
+
+class Shelf:
+    """Shards of these numbers of samples, which counts what is opened and read."""
+
+    def __init__(self, counts, has_state=False):
+        items, ends = samples(sum(counts)), [0, *itertools.accumulate(counts)]
+        self.shards = {f"{n}.tar": items[a:b] for n, (a, b) in enumerate(itertools.pairwise(ends))}
+        self.items, self.has_state, self.opened = items, has_state, []
+
+    def __call__(self, name):
+        self.opened.append((name, shard := Stateful(self.shards[name])))
+        return shard if self.has_state else iter(shard)
+
+    @property
+    def read(self):
+        return sum(shard.read for _, shard in self.opened)

@@ -47,8 +47,8 @@ def test_the_default_is_the_newest_and_the_drop_ins_keep_the_first():
             graphnet.LenMatchBatchSampler(inner, 4, **named)._batches,
         ]
         assert {sampler.plan.algorithm for sampler in samplers} == {expected}
-    with pytest.raises(PlanError, match="algorithm=3 is unknown"):
-        Plan(SIZES, max_total=100, algorithm=3)
+    with pytest.raises(PlanError, match="algorithm=4 is unknown"):
+        Plan(SIZES, max_total=100, algorithm=4)
 
 
 @pytest.mark.parametrize("through", ["sampler", "weighted", "torchdata"])

@@ -12,7 +12,8 @@ class Row:
         settings: the trainer's own, by its own names. The stock trainer gets them too.
         ours: options of evenbatch, over the adapter's.
         twist: the name of a function of the adapter, for what no setting can say.
-        source: "plan"; "stream", which every rank reads; or "parts", a stream for each rank.
+        source: "plan"; "stream", which every rank reads; "parts", a stream for each rank; or
+            "shards".
         mode: "cap", or "count" for a fixed count under a cap.
         restarts: the run is also killed, and goes on under the same and under other options.
         epochs: how many whole epochs are trained, or None if the settings cut epochs short.

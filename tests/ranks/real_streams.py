@@ -27,7 +27,33 @@ EPOCHS, ACCUMULATED, TRAINER_STEPS = 2, 2, 30
 OPTIONS = {"max_total": 120, "buffer": 16, "lookahead": 12, "sharded": KIND != "lhotse"}
 
 
+BY_SHARD = KIND.endswith(" shards")
+if BY_SHARD:
+    KIND = KIND.split()[0]
+    files = sorted(DATA.glob("cuts.*.jsonl.gz" if KIND == "shar" else f"*.{KIND}"))
+    OPTIONS |= {"shards": {str(file): file.stat().st_size for file in files}, "sharded": None}
+    OPTIONS["max_total"] -= 10 * RANKS  # so that each restart has another cap too
+
+
+def open_shard(path):
+    if KIND == "parquet":
+        import pyarrow.parquet
+
+        groups = pyarrow.parquet.ParquetFile(path).iter_batches()
+        return (row for group in groups for row in group.to_pylist())
+    if KIND == "tar":
+        import webdataset
+
+        shard = webdataset.WebDataset(path, shardshuffle=False, nodesplitter=None)
+        return shard.decode().map(lambda sample: sample["json"])
+    import lhotse
+
+    return ({"input_ids": cut.input_ids} for cut in lhotse.CutSet.from_shar({"cuts": [path]}))
+
+
 def source():
+    if BY_SHARD:
+        return open_shard
     if KIND == "parquet":
         import datasets.distributed
 
@@ -63,7 +89,8 @@ def note(batch, is_filler, epoch, step):
 
 def die_at(step):
     if step == FATAL:
-        dist.barrier()
+        if dist.is_initialized():
+            dist.barrier()
         os.kill(os.getpid(), signal.SIGKILL)
 
 

@@ -18,8 +18,7 @@ from torch.utils.data import DataLoader
 from evenbatch import Stream, WeightedLoader
 
 what, folder = sys.argv[1], Path(sys.argv[2])
-dist.init_process_group("gloo")
-RANK, ITEMS = dist.get_rank(), streams.samples(900)
+RANK, ITEMS = int(os.environ["RANK"]), streams.samples(900)
 OPTIONS = {"measure": size, "max_total": 99, "buffer": 50, "sharded": True, "lookahead": 8}
 
 
@@ -157,6 +156,58 @@ def guarantees():
     found["bare"] = failure(lambda: list(loader_of(ITEMS, 1).loader))
     found["different"] = failure(lambda: record(loader_of(ITEMS[RANK::2], sharded=False)))
     dist.barrier()
+    return found | {"differing": differing()}
+
+
+def differing():
+    """Ranks that disagree, and a first rank that looks at a batch alone."""
+    own = ITEMS[RANK:]  # the two lists differ
+
+    def plain(source, persistent=False, method=None, **options):
+        stream = Stream(source, **OPTIONS | {"sharded": False} | options)
+        how = {"persistent_workers": persistent, "multiprocessing_context": method}
+        return DataLoader(stream, None, collate_fn=numbers, num_workers=1, **how)
+
+    def in_epoch(epoch, **options):
+        (loader := loader_of(ITEMS, **options)).set_epoch(epoch)
+        return loader
+
+    def after_a_look(loader, batches=1):
+        if RANK == 0:
+            list(itertools.islice(loader, batches))
+        return loader
+
+    def shards(names, **options):
+        return loader_of(lambda n: ITEMS[n::4], shards=names, **options)
+
+    loaders = {
+        "seed": lambda: loader_of(ITEMS, sharded=False, seed=RANK),
+        "cap": lambda: loader_of(ITEMS, sharded=False, max_total=99 + RANK),
+        "workers": lambda: loader_of(ITEMS, 1 + RANK, sharded=False),
+        "epoch": lambda: in_epoch(RANK, sharded=False),
+        "generators": lambda: loader_of(iter(own), sharded=False),
+        "lengths": lambda: loader_of(ITEMS[: 700 + 100 * RANK], sharded=False),
+        "plain workers": lambda: plain(own),
+        "spawned workers": lambda: plain(own, method="spawn"),
+        "seed of parts": lambda: loader_of(ITEMS[RANK::2], seed=RANK),
+        "epoch of parts": lambda: in_epoch(RANK),
+        "order of shards": lambda: shards([RANK, 1 - RANK]),
+        "seed of uneven shards": lambda: shards(range(4), seed=RANK, remainder="uneven"),
+        "look with persistent workers": lambda: after_a_look(plain(ITEMS, persistent=True)),
+    }
+    found = {}
+    for name, make in loaders.items():
+        found[name] = failure(lambda make=make: list(make()))
+        dist.barrier()
+    part = ITEMS[:600] if RANK else ITEMS[600:]
+    found["looks"] = [
+        record(after_a_look(loader_of(ITEMS, 1, sharded=False))),
+        record(after_a_look(loader_of(part))),
+        record(after_a_look(loader_of(part, global_batch_size=30))),
+        record(after_a_look(shards(range(4)))),
+    ]
+    found["caps of parts"] = record(loader_of(part, max_total=99 + 50 * RANK))
+    found["long look"] = failure(lambda: record(after_a_look(loader_of(part), 12)))
     return found
 
 
@@ -176,6 +227,7 @@ def dying():
 
 
 if __name__ == "__main__":
+    dist.init_process_group("gloo")
     result = {"guarantees": guarantees, "dying": dying}[what]()
     (folder / f"{RANK}.json").write_text(json.dumps(result))
     os._exit(0)

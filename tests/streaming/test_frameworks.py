@@ -14,7 +14,7 @@ import torch
 from streams import numbers, size
 from torch.utils.data import DataLoader
 
-from evenbatch import PlanError, Stream, WeightedLoader
+from evenbatch import Calibration, PlanError, Stream, WeightedLoader
 from evenbatch.integrations.accelerate import prepare
 from evenbatch.integrations.transformers import EvenBatchTrainer
 
@@ -23,11 +23,15 @@ ITEMS, OPTIONS = streams.samples(40), {"measure": size, "max_total": 99, "buffer
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("kind", "loop"), [("parquet", "plain"), ("parquet", "trainer"), ("tar", "lightning")]
-)
+@pytest.mark.parametrize(("kind", "loop"), [("parquet", "plain"), ("tar", "lightning")])
 def test_a_kill_and_a_restart_on_two_ranks(kind, loop, tmp_path):
     real_streams.check_kill_and_restart(kind, loop, tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("kind", "loop"), [("parquet", "trainer"), ("tar", "lightning")])
+def test_shards_go_on_with_one_rank_and_with_three(kind, loop, tmp_path):
+    real_streams.check_restarts_on_other_ranks(kind, loop, tmp_path)
 
 
 def rows():
@@ -146,3 +150,26 @@ def test_the_trainers_gradient_is_that_of_one_batch(head, tmp_path):
     torch.testing.assert_close(
         before - heads.flat(model.parameters()), expected, atol=1e-6, rtol=1e-5
     )
+
+
+@pytest.mark.parametrize("limit", ["max_total", "calibration"])
+def test_the_trainer_takes_shards_under_a_count_with_workers(limit, tmp_path):
+    torch.manual_seed(0)
+    make_model, make_sample, _ = heads.HEADS["t5"]
+    model, samples = make_model().double(), [*map(make_sample, heads.LENGTHS["accumulation"])]
+    expected = heads.whole_gradient(copy.deepcopy(model), samples, {}, True)
+    before, rows = heads.flat(model.parameters()), []
+    model.register_forward_pre_hook(
+        lambda _, __, batch: rows.append(batch["input_ids"].numel()), with_kwargs=True
+    )
+    fit = {"batch": 0.0, "samples": 0.0, "size": 10.0, "size^2": 0.0}
+    limits = {"max_total": 24, "calibration": Calibration(("size",), True, fit, fit, 240, 0, 240)}
+    batching = {"shards": range(3), "global_batch_size": 9, "padded": True, limit: limits[limit]}
+    arguments = heads.arguments(tmp_path, dataloader_num_workers=1)
+    EvenBatchTrainer(
+        model, arguments, heads.collate, lambda n: samples[n::3], batching=batching
+    ).train()
+    torch.testing.assert_close(
+        before - heads.flat(model.parameters()), expected, atol=1e-6, rtol=1e-5
+    )
+    assert max(rows) == 24

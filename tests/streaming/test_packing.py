@@ -2,6 +2,8 @@
 
 import itertools
 import json
+import re
+import sys
 import tracemalloc
 import warnings
 
@@ -212,6 +214,54 @@ def test_fill_and_balance():
     assert costs.mean(axis=0).sum() / costs.max(axis=0).sum() >= 0.95
 
 
+def costs_on_8_ranks(sharded, count=40_000, **options):
+    import common
+
+    atoms = common.sizes_named("mptrj", None)[:count].tolist()
+    options |= {"measure": int, "max_total": 512, "cost": np.square, "num_replicas": 8}
+
+    def own(rank):
+        stream = Stream(atoms[rank::8] if sharded else atoms, sharded=sharded, rank=rank, **options)
+        return [
+            np.square(batch).sum() * (not info.filler) for batch, info in WeightedLoader(stream)
+        ]
+
+    return np.array(streams.on_ranks(8, own))
+
+
+@pytest.mark.filterwarnings("ignore:By the batches' costs")
+@pytest.mark.parametrize(("sharded", "gain"), [(False, 0.07), (True, 0.01)])
+def test_algorithm_3_levels_the_costs_and_keeps_the_fill(sharded, gain):
+    old, new = (costs_on_8_ranks(sharded, algorithm=algorithm) for algorithm in (2, 3))
+    before, after = (costs.mean(axis=0).sum() / costs.max(axis=0).sum() for costs in (old, new))
+    assert after > before + gain and (new > 0).sum() <= (old > 0).sum() * 1.001
+
+
+@pytest.mark.parametrize(
+    ("sharded", "option", "low"), [(False, "buffer", 200), (True, "lookahead", 2)]
+)
+def test_much_waiting_is_said_once_with_advice_that_helps(sharded, option, low, recwarn):
+    def messages(value):
+        recwarn.clear()
+        costs_on_8_ranks(sharded, 60_000, **{option: value})
+        return [str(each.message) for each in recwarn if "ranks wait" in str(each.message)]
+
+    (message,) = messages(low)
+    assert not messages(int(re.search(rf"{option}=(\d+)", message)[1]))
+
+
+@pytest.mark.parametrize("option", ["buffer", "lookahead", "max_samples", "global_batch_size"])
+@pytest.mark.parametrize("number", [10**9, sys.maxsize, 10**30])
+def test_huge_options_take_no_memory(option, number):
+    def fresh():
+        return Stream(streams.samples(200), measure=size, max_total=99, **{option: number})
+
+    batches = iter(first := fresh())
+    head = next(batches)
+    (second := fresh()).load_state_dict(first.state_dict())
+    assert sorted(itertools.chain(head, *second)) == streams.samples(200)
+
+
 def test_seed_and_epoch_decide_the_batches():
     def batches(epoch, source=list, **options):
         stream = Stream(source(streams.samples(200)), measure=size, max_total=99, **options)
@@ -331,7 +381,7 @@ def test_what_cannot_be_resumed_is_refused(source, change, words):
         list(second)
     for edit, complaint in (
         ({"epoch": 4}, "damaged"),
-        ({"version": 2}, "Upgrade"),
+        ({"version": 3}, "Upgrade"),
         ({"kind": 0}, "no state"),
     ):
         with pytest.raises(PlanError, match=complaint):

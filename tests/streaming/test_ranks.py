@@ -78,6 +78,34 @@ def test_mistakes_about_sharding_are_noticed(ranks):
     assert any("must read the same stream" in (rank["different"] or "") for rank in ranks)
 
 
+@pytest.mark.parametrize(
+    ("case", "words"),
+    [
+        ("seed", "seed is 0 on rank 0, 1 on rank 1"),
+        ("cap", "max_total is"),
+        ("workers", "num_workers is"),
+        ("epoch", "Call set_epoch on every rank"),
+        *((name, "must read the same stream") for name in ("generators", "lengths")),
+        *((f"{kind} workers", "must read the same stream") for kind in ("plain", "spawned")),
+        ("seed of parts", "without adding the rank"),
+        ("epoch of parts", "Call set_epoch on every rank"),
+        ("order of shards", "in one order"),
+        ("seed of uneven shards", "without adding the rank"),
+        ("look with persistent workers", "persistent_workers=False"),
+        ("long look", "Make every pass on all ranks"),
+    ],
+)
+def test_ranks_that_differ_are_refused(ranks, case, words):
+    errors = [rank["differing"][case] for rank in ranks]
+    assert any(errors) and all(e.startswith("PlanError") and words in e for e in errors if e)
+
+
+def test_a_look_by_one_rank_changes_nothing_and_parts_may_have_their_own_caps(ranks):
+    passes = [[*rank["differing"]["looks"], rank["differing"]["caps of parts"]] for rank in ranks]
+    for first, second in zip(*passes, strict=True):
+        assert real([first, second]) == [*range(COUNT)] and len(first) == len(second)
+
+
 def test_nothing_hangs_if_a_rank_stalls_or_dies(tmp_path):
     launch.torchrun("tests/ranks/streamed.py", "dying", tmp_path, timeout=120)
     (found,) = launch.by_rank(tmp_path)

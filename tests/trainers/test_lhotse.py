@@ -1,6 +1,8 @@
 """lhotse's own dataset, on real audio files. `scripts/test-trainers` runs these."""
 
+import itertools
 import pickle
+import random
 
 import numpy as np
 import pytest
@@ -8,9 +10,9 @@ import real_streams
 import soundfile
 from lhotse import CutSet, Recording, SupervisionSegment
 from lhotse.dataset import AudioSamples, K2SpeechRecognitionDataset
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 
-from evenbatch import PlanError, Predictions, WeightedLoader
+from evenbatch import PlanError, Predictions, Stream, WeightedLoader
 from evenbatch.integrations.lhotse import CutSampler
 
 RATE, COUNT = 8000, 30
@@ -67,6 +69,54 @@ def test_a_restart(cuts):
 
 def test_a_lazy_cut_set_as_a_stream_on_two_ranks(tmp_path):
     real_streams.check_kill_and_restart("lhotse", "plain", tmp_path)
+
+
+def test_shar_shards_go_on_with_one_rank_and_with_three(tmp_path):
+    real_streams.check_restarts_on_other_ranks("shar", "plain", tmp_path)
+
+
+def shar(folder, **options):
+    return CutSet.from_shar(
+        in_dir=folder, shuffle_shards=True, split_for_dataloading=True, **options
+    )
+
+
+SOURCES = {
+    "shar": shar,
+    "mux": lambda folder: CutSet.mux(shar(folder, seed=1), shar(folder, seed=2), stop_early=True),
+    "own generator": lambda folder: shar(folder).shuffle(random.Random(0), buffer_size=20),
+}
+
+
+@pytest.mark.parametrize("name", SOURCES)
+def test_three_epochs_as_without_us_and_a_restart_in_the_second(name, tmp_path):
+    real_streams.write("shar", tmp_path)
+    workers = {"batch_size": None, "num_workers": 2, "persistent_workers": True}
+
+    def ours():
+        stream = Stream(SOURCES[name](tmp_path), measure=lambda _: 1, max_total=1, buffer=1)
+        return WeightedLoader(DataLoader(stream, collate_fn=lambda cuts: cuts[0].id, **workers))
+
+    class Ids(IterableDataset):
+        cuts = SOURCES[name](tmp_path)
+
+        def __iter__(self):
+            return (cut.id for cut in self.cuts)
+
+    loader, stock, epochs = ours(), DataLoader(Ids(), **workers), []
+    for epoch in range(3):
+        loader.set_epoch(epoch)
+        pairs = iter(loader)
+        epochs.append([name for name, _ in itertools.islice(pairs, 9)])
+        state = loader.state_dict()
+        epochs[-1] += [name for name, _ in pairs]
+        (again := ours()).load_state_dict(state)
+        assert [name for name, _ in again] == epochs[-1][9:]
+        # A mixer that stops early leaves its sources' own counts behind, and a generator goes on.
+        expected = list(stock)
+        if name == "shar" or not epoch:
+            assert epochs[-1] == expected
+    assert len(set(map(tuple, epochs))) == 3
 
 
 def test_max_cuts_limits_the_count(cuts):

@@ -3,6 +3,9 @@
 import logging
 import math
 import warnings
+from typing import Any
+
+import numpy as np
 
 from ._merging import Marks
 from ._recipe import Recipe
@@ -28,21 +31,19 @@ class Adviser:
         can_tell = not recipe.step_samples and recipe.algorithm > 2
         knows_all_ranks = recipe.communicates or recipe.sharing > 1
         self.watches_waiting = watches_waiting and can_tell and knows_all_ranks
-        self._steps, self._mean, self._slowest = 0, 0.0, 0.0
+        self._costs: list[Any] = []  # of each step
 
     def see(self, step: Step) -> None:
         if self._watches_fillers and _has_many_fillers(step):
             self._watches_fillers = False
             _warn_of_fillers(step.after, self._recipe)
-        if self.watches_waiting and step.units_and_real()[1].all():
-            costs = step.costs()
-            self._steps, self._mean = self._steps + 1, self._mean + costs.mean()
-            self._slowest += costs.max()
-            if self._steps == _MOST_STEPS:
+        if self.watches_waiting:
+            self._costs.append(step.costs())
+            if len(self._costs) == _MOST_STEPS:
                 self._tell_waiting()
 
     def end(self, position: Position) -> None:
-        if self.watches_waiting and self._steps >= _FEWEST_STEPS:
+        if self.watches_waiting and len(self._costs) >= _FEWEST_STEPS:
             self._tell_waiting()
         if self._recipe.ranks > 1 and position.batches:
             _log.info(
@@ -53,7 +54,9 @@ class Adviser:
 
     def _tell_waiting(self) -> None:
         recipe, self.watches_waiting = self._recipe, False
-        waiting = 1 - self._mean / self._slowest if self._slowest else 0
+        by_turn = np.array(self._costs[:-1])  # the last step may be short
+        costs = by_turn[(by_turn > 0).all(axis=(1, 2))].sum(axis=1)  # fillers have their own advice
+        waiting = 1 - costs.mean(axis=1).sum() / costs.max(axis=1).sum() if len(costs) else 0
         if waiting <= _MUCH_WAITING:
             return
         # Chance differences between ranks shrink as the root of the samples that they choose from.

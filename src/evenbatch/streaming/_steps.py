@@ -44,10 +44,9 @@ class Step(NamedTuple):
         units = np.array([turns.units[number] for _, turns, number in self.items])
         return units, np.array([turns.real[number] for _, turns, number in self.items])
 
-    def costs(self) -> Ints:
-        """Return each rank's cost in this step."""
-        by_turn = self.tables[2] if self.tables else [turns.cost[n] for _, turns, n in self.items]
-        return np.asarray(np.sum(by_turn, axis=0))
+    def costs(self) -> Any:
+        """Return each rank's cost in each of the step's turns. A filler's is 0."""
+        return self.tables[2] if self.tables else [turns.cost[n] for _, turns, n in self.items]
 
 
 def steps_alone(recipe: Recipe, merger: Merger, position: Position, each: int) -> Iterator[Step]:

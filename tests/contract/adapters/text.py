@@ -1,5 +1,6 @@
 """Token data in which each sample shows its id, and how the plain loops train a Llama on it."""
 
+import functools
 import os
 
 import numpy as np
@@ -11,7 +12,7 @@ from torch.utils.data import DataLoader
 from contract import hardware
 from contract.row import COUNT
 
-SAMPLES, CAP, EPOCHS, RATE = 24, 64, 2, 0.2
+SAMPLES, SHARDS, CAP, EPOCHS, RATE = 24, 6, 64, 2, 0.2
 TRAIN, VALID = range(SAMPLES), range(SAMPLES, SAMPLES + 7)
 # A sample's first token is its id plus FIRST_ID. Its other tokens are words.
 FIRST_ID, FIRST_WORD, VOCABULARY = 8, 40, 64
@@ -80,6 +81,10 @@ def measure(sample):
     return {"input_ids": len(sample["input_ids"]), "labels": labels}
 
 
+def shard_of(samples, number):
+    return [samples[i] for i in range(number, len(samples), SHARDS)]
+
+
 def training_loader(job, accumulation=1, ranks=None, **options):
     """A DataLoader of our batches, or of the steps that are replayed."""
     samples = [causal_sample(i) for i in TRAIN]
@@ -95,9 +100,12 @@ def training_loader(job, accumulation=1, ranks=None, **options):
     if job.row.source == "plan":
         sampler = evenbatch.DistributedBatchSampler(samples, workers=1, **ours)
         return DataLoader(samples, batch_sampler=sampler, collate_fn=collate, **options)
-    if sharded := job.row.source == "parts":
+    if job.row.source == "shards":
+        ours["shards"], samples = range(SHARDS), functools.partial(shard_of, samples)
+    if job.row.source == "parts":
         samples = samples[:15] if own_rank() // job.row.sharing else samples[15:]
-    stream = evenbatch.Stream(samples, sharded=sharded, buffer=SAMPLES, lookahead=2, **ours)
+    ours["sharded"] = job.row.source != "stream"
+    stream = evenbatch.Stream(samples, buffer=SAMPLES, lookahead=2, **ours)
     return DataLoader(stream, batch_size=None, collate_fn=collate, **options)
 
 

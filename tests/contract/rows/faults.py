@@ -8,6 +8,7 @@ EVER_FAILED = FAULTS | {
     "accelerate: sequence parallelism (C11)",
     "lightning: ZeRO 2, accumulation",
     "lightning: ZeRO 2, count",
+    "lightning: parts under a count",
     "lightning: inputs that DDP moves (C7)",
     "trainer: ZeRO 2 with offload, count",
     "trainer: fillers whose loss is not finite",
