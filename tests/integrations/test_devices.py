@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import sys
 from unittest import mock
 
 import launch
@@ -18,6 +19,8 @@ from torch.utils.data._utils.pin_memory import pin_memory
 
 import evenbatch
 from evenbatch import DistributedBatchSampler, PlanError, Stream, WeightedLoader
+from evenbatch.integrations._deepspeed import check_deepspeed
+from evenbatch.loader import source_of
 
 META = torch.device("meta")
 SAMPLES = [torch.ones(3 + 7 * n % 20) for n in range(40)]
@@ -95,6 +98,20 @@ def test_calibration_names_a_device_that_has_no_meter():
     with pytest.raises(PlanError, match=r"no count of peak memory on meta.*max_total"):
         model = torch.nn.Linear(1, 1, device=META)
         evenbatch.calibrate(print, SAMPLES, torch.cat, "1GB", state=model, sizes=[3] * 40)
+
+
+def test_an_old_deepspeed_is_refused_where_it_loses_batches(monkeypatch):
+    monkeypatch.setitem(sys.modules, "deepspeed", mock.Mock(__version__="0.18.9"))
+    zero = {"stage": 2, "offload_optimizer": {"device": "cpu"}}
+
+    def check(**options):
+        stream = Stream([], measure=len, max_total=9, **options)
+        check_deepspeed({"zero_optimization": zero}, source_of(WeightedLoader(stream)).options)
+
+    with pytest.raises(PlanError, match=r"deepspeed>=0\.19"):
+        check(global_batch_size=4)
+    with pytest.warns(UserWarning, match="not tested with DeepSpeed 0.18.9"):
+        check()
 
 
 @pytest.fixture(scope="module")

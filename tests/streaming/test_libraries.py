@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import itertools
 import random
 
 import datasets.distributed
@@ -170,3 +171,27 @@ def test_one_tar_or_one_of_a_datasets_shards_is_read_whole_by_its_worker(tars):
     given = {"shards": tars, "num_replicas": 2, "rank": 0, "remainder": "uneven"}
     with pytest.raises(PlanError, match="nodesplitter=None"):
         list(loader_of(splitting, **given))
+
+
+def test_a_source_that_draws_by_the_clock_changes_without_set_epoch(tars):
+    def plain(source):
+        stream = Stream(source, measure=lambda row: row["size"], max_total=99)
+        return DataLoader(stream, None, collate_fn=list, num_workers=1)
+
+    make = functools.partial(DRAWN["resampled"], tars)
+    for loader in (plain(make()), plain(make)):
+        epochs = {frozenset(row["number"] for batch in loader for row in batch) for _ in range(4)}
+        assert len(epochs) > 1
+
+
+def test_a_datasets_shards_seek_rightly_through_many_restarts():
+    seen, state = [], None
+    for cap in (99, 80, 80, 70, 99, 99, 90):
+        options = {"measure": lambda row: row["size"], "max_total": cap, "buffer": 8}
+        stream = Stream(functools.partial(hugging_face().shard, 4), shards=range(4), **options)
+        if state:
+            stream.load_state_dict(state)
+        seen += itertools.islice(stream, None if cap == 90 else 4 if state is None else 1)
+        state = stream.state_dict()
+        assert cap != 70 or state["seeks"]
+    assert sorted(row["number"] for batch in seen for row in batch) == [*range(len(ROWS))]

@@ -79,7 +79,7 @@ class Reader:
             self._reading = Mixing(recipe, self._worker, self._workers, state, self._measurer)
         else:
             rank, part = recipe.rank - recipe.seat, self._worker - self._first
-            luck = Luck(recipe.epoch, recipe.source_key("libraries"), rank, part)
+            luck = Luck(recipe.epoch, recipe.source_key("libraries", recipe.pass_seed), rank, part)
             self._reading = recipe.source.open(luck, state, self._seeds("open"))
         if before < 0:
             return NOTHING, None

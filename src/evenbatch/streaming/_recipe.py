@@ -39,6 +39,7 @@ class Recipe:
         salt: with `sharded`, `global_seeds` as they were. A source may rely on those being the
             same on all ranks, to deal out shuffled files, or on their being different.
         leg: with shards, what was used before the ranks, workers or options last changed.
+        pass_seed: tells passes apart in a plain DataLoader's workers, if no epoch does.
     """
 
     source: Source | Shards
@@ -55,6 +56,7 @@ class Recipe:
     epoch: int | None = None
     calibration: Calibration | None = None
     leg: Leg | None = None
+    pass_seed: int = 0
 
     @property
     def has_shards(self) -> bool:

@@ -203,8 +203,9 @@ class _Shard:
 
     def _read_chunk(self) -> None:
         if self._reading is None:
+            # Until it has given a sample, its state_dict may not show a state that was loaded.
             self._reading = self._opened()
-        if (state := self._reading.state()) is not None and self._stop:
+        elif (state := self._reading.state()) is not None:
             self._seek = [self._stop, state]
         self._chunk = self._reading.take(self._size, self._seeds(self._stop))
         self._start, self._stop = self._stop, self._stop + len(self._chunk)

@@ -112,7 +112,11 @@ class Source:
                 source.set_epoch(luck.epoch)
             if state is not None:
                 source.load_state_dict(copy.deepcopy(state))
-            samples = iter(self._for_pass(source(), luck) if self._is_function else source)
+            made = source() if self._is_function else source
+            # Without epochs, what a function makes must go on drawing by the clock.
+            if self._is_function and luck.epoch is not None:
+                made = self._for_pass(made, luck)
+            samples = iter(made)
         return Reading(self, samples, None if self.why_no_state else source)
 
     def _for_pass(self, source: Any, luck: Luck) -> Any:

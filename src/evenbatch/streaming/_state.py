@@ -122,7 +122,7 @@ def start_under(recipe: Recipe, workers: str, saved: Saved) -> Position:
     """Return where a pass goes on from a saved position, or raise `PlanError` if it cannot."""
     position, stored = saved[:2]
     if position.finished or not (position.parts or position.leg):
-        return position
+        return position._replace(ledger=None)  # nothing or all is used, of whatever shards
     now = settings_of(recipe, workers, position)
     if stored == now:
         return position

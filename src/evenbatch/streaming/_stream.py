@@ -1,5 +1,6 @@
 """`Stream`: batches from an iterable of unknown length."""
 
+import dataclasses
 import inspect
 import numbers
 import os
@@ -175,6 +176,8 @@ class Stream(TorchIterable):
             self._enter_worker(workers)
 
         def read(recipe: Recipe, marks: Any) -> Any:
+            if info and recipe.epoch is None:  # torch draws the workers' seeds anew in each pass
+                recipe = dataclasses.replace(recipe, pass_seed=info.seed - worker)
             return Reader(recipe, worker, workers).items(marks[0])
 
         loading = Loading(read, 1, f"{workers} (as worker {worker})" if workers > 1 else "1")
