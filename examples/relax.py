@@ -3,7 +3,7 @@
     python examples/relax.py [FILE.extxyz]
 
 Structures need very different numbers of steps. A fixed batch runs on until its slowest member has
-converged, ever emptier. Here each one that converges makes room, which is filled at once.
+converged, ever emptier. Here those that go on are packed anew for every step.
 """
 
 import sys
@@ -17,12 +17,11 @@ from ase.calculators.singlepoint import SinglePointCalculator
 from ase.data import covalent_radii
 from ase.optimize import FIRE
 
-from evenbatch import Plan, PlanError
+from evenbatch import Stream, predict
 
 CUTOFF, CONVERGED, MOST_STEPS = 4.0, 0.05, 300  # Å, eV/Å
 CAPS = {"atoms": 200, "edges": 4000}
-HEADROOM = 0.1  # the share of edges that is left free, since atoms move and gain neighbours
-CANDIDATES = 200  # waiting structures among which a gap is filled
+BATCHING = {"measure": lambda relaxation: relaxation.sizes, "max_total": CAPS, "oversize": "alone"}
 
 
 class Relaxation:
@@ -65,34 +64,24 @@ def forces_of(batch: list[Relaxation]) -> list[np.ndarray]:
     return np.split(forces, starts[1:-1])
 
 
-def total(batch: list[Relaxation], name: str) -> int:
-    return sum(relaxation.sizes[name] for relaxation in batch)
+def relax(relaxations: list[Relaxation]) -> int:
+    """Relax the structures in place, and return the number of model calls."""
+    calls = 0
 
+    def counted(batch: list[Relaxation]) -> list[np.ndarray]:
+        nonlocal calls
+        calls += 1
+        return forces_of(batch)
 
-def fill(batch: list[Relaxation], waiting: list[Relaxation]) -> None:
-    """Move waiting structures into the room that the batch has left."""
-    room = {"atoms": CAPS["atoms"], "edges": int(CAPS["edges"] * (1 - HEADROOM))}
-    room = {name: cap - total(batch, name) for name, cap in room.items()}
-    sizes = {name: [r.sizes[name] for r in waiting[:CANDIDATES]] for name in CAPS}
-    try:
-        plan = Plan(sizes, max_total=room, oversize="skip" if batch else "alone")
-    except PlanError:  # there is no room, or nothing that fits
-        return
-    fullest = max(plan.batches(), key=lambda some: np.take(sizes["edges"], some).sum())
-    batch += [waiting.pop(index) for index in sorted(fullest, reverse=True)]
-
-
-def relax(structures: list[ase.Atoms], refill: bool = True) -> int:
-    """Relaxes the structures in place, and returns the number of model calls."""
-    waiting, batch, calls, has_room = [*map(Relaxation, structures)], [], 0, True
-    while waiting or batch:
-        if waiting and (not batch or (refill and has_room)):
-            fill(batch, waiting)
-        while len(batch) > 1 and total(batch, "edges") > CAPS["edges"]:
-            waiting.insert(0, batch.pop())  # the headroom is used up; it keeps its optimiser
-        going_on = [r for r, forces in zip(batch, forces_of(batch), strict=True) if r.step(forces)]
-        batch, has_room, calls = going_on, len(going_on) < len(batch), calls + 1
+    while relaxations:
+        forces = predict(counted, relaxations, **BATCHING, by="samples")
+        relaxations = [r for r, own in zip(relaxations, forces, strict=True) if r.step(own)]
     return calls
+
+
+def relax_in_fixed_batches(relaxations: list[Relaxation]) -> int:
+    """Do the same one batch after another, for comparison."""
+    return sum(map(relax, Stream(relaxations, **BATCHING)))
 
 
 def rattled_crystals(count: int = 120) -> list[ase.Atoms]:
@@ -104,5 +93,5 @@ def rattled_crystals(count: int = 120) -> list[ase.Atoms]:
 
 if __name__ == "__main__":
     given = ase.io.read(sys.argv[1], ":") if sys.argv[1:] else rattled_crystals()
-    for name, refill in (("fixed batches", False), ("refilled batches", True)):
-        print(f"{name}: {relax([atoms.copy() for atoms in given], refill):,} model calls")
+    for name, method in (("fixed batches", relax_in_fixed_batches), ("packed anew", relax)):
+        print(f"{name}: {method([Relaxation(atoms.copy()) for atoms in given]):,} model calls")

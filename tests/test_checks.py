@@ -1,6 +1,5 @@
 """A loader holds the plan against its dataset, its ranks and its outputs."""
 
-import collections
 import os
 import random
 import warnings
@@ -14,7 +13,7 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader, Subset
 from torch_geometric.data import Data
 
-from evenbatch import DistributedBatchSampler, Plan, PlanError, Predictions, WeightedLoader
+from evenbatch import DistributedBatchSampler, Plan, PlanError, WeightedLoader
 from evenbatch.integrations import _patching
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -180,58 +179,6 @@ def test_a_subclass_of_accelerates_shard_is_refused_too():
     sampler = DistributedBatchSampler(SIZES, max_total=200, num_replicas=2, rank=0)
     with pytest.raises(PlanError, match="50% of the data"):
         list(Renamed(sampler, num_processes=2, even_batches=False))
-
-
-Output = collections.namedtuple("Output", ["energy", "forces"])
-ATOMS = [2, 2, 1, 3, 4, 1, 1, 2]
-FORCES = [torch.full((n, 3), float(i)) for i, n in enumerate(ATOMS)]
-
-
-@pytest.mark.parametrize("cap", [4, 9])
-@pytest.mark.parametrize(
-    ("pack", "unpack"),
-    [
-        (
-            lambda e, f, n: {"energy": e, "forces": f, "stress": None},
-            lambda o: (o["energy"], o["forces"]),
-        ),
-        (lambda e, f, n: (e, f), tuple),
-        (
-            lambda e, f, n: Output(e.numpy(), f.numpy()),
-            lambda o: (o.energy, torch.tensor(o.forces)),
-        ),
-        (lambda e, f, n: list(zip(e, f.split(n), strict=True)), tuple),
-        (lambda e, f, n: f.split(n), lambda o: (o[0, 0], o)),
-        (lambda e, f, n: f, lambda o: (o[0, 0], o)),
-    ],
-)
-def test_outputs_are_split_by_sample(pack, unpack, cap):
-    predictions = Predictions()
-    for _, info in loader_of(range(8), ATOMS, cap=cap):
-        order = sorted(info.indices)  # as a collate function that sorts
-        outputs = pack(
-            torch.tensor(order) * 1.0,
-            torch.cat([FORCES[i] for i in order]),
-            [ATOMS[i] for i in order],
-        )
-        predictions.add(info, outputs, order=order)
-    for index, (energy, forces) in enumerate(map(unpack, predictions.gather())):
-        assert energy == index and torch.equal(forces, FORCES[index])
-        assert forces.untyped_storage().nbytes() == forces.nbytes
-
-
-def test_padded_outputs_lose_their_padding_and_others_are_refused():
-    predictions = Predictions()
-    for _, info in loader_of(range(8), ATOMS, cap=9):
-        padded = pad_sequence([FORCES[i] + 1 for i in info.indices], batch_first=True)
-        predictions.add(info, {"logits": padded}, mask=padded[..., 0] > 0)
-        with pytest.raises(PlanError, match="no entries in 'loss'"):
-            predictions.add(info, {"loss": torch.tensor(1.0)})
-        with pytest.raises(PlanError, match="order must hold"):
-            predictions.add(info, padded, order=[99])
-    assert all(
-        torch.equal(o["logits"], f + 1) for o, f in zip(predictions.gather(), FORCES, strict=True)
-    )
 
 
 def test_an_old_framework_is_named(monkeypatch):

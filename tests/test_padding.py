@@ -75,6 +75,68 @@ def test_pyg_batches():
         assert_same_training(model, errors(batch).mean(), errors(padded)[masks["samples"]].mean())
 
 
+def graph_of(nodes, **attributes):
+    from torch_geometric.data import Data
+
+    ring = torch.arange(nodes)
+    return Data(
+        pos=torch.ones(nodes, 3), edge_index=torch.stack([ring, ring.roll(1)]), **attributes
+    )
+
+
+SHAPE = {"nodes": 32, "edges": 40, "samples": 6}
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("sizes", [[3], [3, 3, 3], [1, 1], [20], [3, 5]])
+def test_an_attribute_has_one_shape_whatever_the_batch(sizes):
+    def attributes(n):
+        by_graph = {"stress": torch.ones(3, 3), "cell": torch.eye(3), "energy": torch.ones(1)}
+        return by_graph | {"y": torch.ones(n), "gap": torch.ones(3), "length": torch.ones(n)}
+
+    by = {"y": "nodes", "gap": "samples", "length": "edges"}
+    padded, _ = pad_graphs([graph_of(n, **attributes(n)) for n in sizes], SHAPE, by=by)
+    lengths = {name: len(padded[name]) for name in ("pos", *attributes(1))}
+    of_graphs = {"energy": 6, "stress": 18, "cell": 18, "gap": 18}
+    assert lengths == {"pos": 32, "y": 32, "length": 40} | of_graphs
+
+
+def test_an_owner_that_one_batch_cannot_tell_is_pointed_out():
+    with pytest.warns(UserWarning, match=r"by=\{'y': 'nodes'\}"):
+        padded, _ = pad_graphs([graph_of(20, y=torch.ones(20))], SHAPE)
+    assert len(padded.y) == 32
+    with pytest.raises(PlanError, match="'y' has 1 entries, but there are 20 nodes"):
+        pad_graphs([graph_of(20, y=torch.ones(1))], SHAPE, by={"y": "nodes"})
+
+
+def test_faces_are_padded_to_a_size_of_their_own():
+    sizes = {"nodes": [4, 6, 9, 5], "edges": [4, 6, 9, 5], "faces": [2, 7, 3, 5]}
+    pairs = zip(sizes["nodes"], sizes["faces"], strict=True)
+    meshes = [graph_of(nodes, face=torch.randint(nodes, (3, faces))) for nodes, faces in pairs]
+    plan = Plan(sizes, max_total={"nodes": 16}, shapes=1)
+    for indices in plan.batches():
+        batch, (shape,) = [meshes[i] for i in indices], plan.shapes
+        padded, masks = pad_graphs(batch, shape, by={"face": "faces"})
+        assert padded.face.shape == (3, shape["faces"])
+        assert masks["nodes"][padded.face].equal(masks["faces"].expand(3, -1))
+        with pytest.raises(PlanError, match="'face' has no entry for each node"):
+            pad_graphs(batch, shape)
+
+
+def test_graphs_that_cannot_be_padded_are_refused_by_name():
+    from torch_geometric.data import Batch, HeteroData
+
+    typed = HeteroData(atom={"x": torch.ones(2, 1)})
+    for graphs, words in (
+        ([typed], "HeteroData"),
+        (Batch.from_data_list([typed]), "HeteroData"),
+        ([graph_of(3, adj=torch.eye(3).to_sparse())], "sparse 'adj'"),
+        ([graph_of(3, angles=torch.ones(n)) for n in (7, 8)], "'angles' has no entry"),
+    ):
+        with pytest.raises(PlanError, match=words):
+            pad_graphs(graphs, SHAPE)
+
+
 def test_what_does_not_fit_is_refused():
     with pytest.raises(PlanError, match="true sizes"):
         pad_sequences([[1, 2, 3]], (1, 2))

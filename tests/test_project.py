@@ -69,3 +69,10 @@ def test_the_links_of_the_readme():
 def test_the_reference_has_every_public_name():
     listed = re.findall(r"^::: evenbatch\.(\w+)$", (launch.ROOT / "docs/api.md").read_text(), re.M)
     assert sorted(listed) == sorted(evenbatch.__all__)
+
+
+def test_the_benchmarks_import_only_what_exists():
+    text = "".join(path.read_text() for path in (launch.ROOT / "benchmarks").glob("*.py"))
+    imports = set(re.findall(r"^ *((?:from|import) evenbatch.*)$", text, re.M))
+    assert imports
+    exec("\n".join(imports), {})

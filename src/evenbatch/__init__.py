@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from .calibration import calibrate
     from .loader import BatchInfo, Predictions, WeightedLoader
     from .sampler import DistributedBatchSampler
-    from .streaming import Stream
+    from .streaming import Stream, predict
 
 __all__ = [
     "BatchInfo",
@@ -32,6 +32,7 @@ __all__ = [
     "WeightedLoader",
     "calibrate",
     "check_sizes",
+    "predict",
     "read_sizes",
     "register_format",
     "sizes_of",
@@ -50,6 +51,7 @@ _IMPORTED_LATE = {
     "calibrate": "calibration",
     "DistributedBatchSampler": "sampler",
     "Stream": "streaming",
+    "predict": "streaming",
     "BatchInfo": "loader",
     "Predictions": "loader",
     "WeightedLoader": "loader",

@@ -1,6 +1,7 @@
 """`python -m evenbatch.integrations.mace`, as users run it. `scripts/test-trainers` runs these."""
 
 import json
+import re
 
 import ase.build
 import ase.io
@@ -73,3 +74,57 @@ def test_a_memory_limit_takes_the_place_of_a_cap(data, tmp_path):
         assert "A full batch is predicted to leave" in done.stdout
         steps.append(len(results(folder, "opt")))
     assert steps[0] > steps[1] == 1
+
+
+@pytest.fixture(scope="module")
+def model(data, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("model")
+    launch.python(*TRAIN, *files(data), "--max_num_epochs", 1, "--max-atoms", 40, cwd=folder)
+    return folder / "a.model"
+
+
+# The command, on a device that holds 30 atoms. It prints the atoms of each forward pass.
+ON_A_SMALL_DEVICE = """
+import runpy, torch
+def check(module, arguments):
+    if hasattr(module, "r_max") and hasattr(module, "interactions"):
+        print("atoms", atoms := len(arguments[0]["positions"]))
+        if atoms > 30:
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+torch.nn.modules.module.register_module_forward_pre_hook(check)
+runpy.run_module("evenbatch.integrations.mace", run_name="__main__")
+"""
+
+
+def test_eval_writes_what_mace_writes(data, model, tmp_path):
+    flags = ["--configs", data / "train.xyz", "--model", model, "--info_prefix", "our_"]
+    flags += ["--compute_stress", "--return_descriptors", "--return_node_energies"]
+    launch.python("-m", "mace.cli.eval_configs", *flags, "--output", tmp_path / "stock.xyz")
+    expected = ase.io.read(tmp_path / "stock.xyz", ":")
+    ours = ["eval", *flags, "--output", tmp_path / "ours.xyz.gz"]
+
+    def check_file():
+        for stock, atoms in zip(expected, ase.io.read(ours[-1], ":"), strict=True):
+            assert [*atoms.info, *atoms.arrays] == [*stock.info, *stock.arrays]
+            for name, value in (atoms.info | atoms.arrays).items():
+                assert value == pytest.approx((stock.info | stock.arrays)[name], abs=1e-7)
+        ours[-1].unlink()
+
+    done = launch.python("-c", ON_A_SMALL_DEVICE, *ours, "--max-atoms", 100, "--max-edges", 9999)
+    assert 90 < max(map(int, re.findall(r"atoms (\d+)", done.stdout))) <= 100
+    assert "the cap has settled at" in done.stderr
+    check_file()
+    launch.python("-m", "evenbatch.integrations.mace", *ours, "--memory-limit", "12MB")
+    check_file()
+
+
+def test_eval_keeps_what_came_before_a_structure_that_does_not_fit(data, model, tmp_path):
+    structures = ase.io.read(data / "train.xyz", ":9")
+    ase.io.write(source := tmp_path / "in.xyz", [*structures, ase.build.bulk("Cu") * 4] * 2)
+    command = ["-c", ON_A_SMALL_DEVICE, "eval", "--configs", source, "--model", model]
+    done = launch.python(*command, "--max-atoms", 25, "--output", tmp_path / "out.xyz", check=False)
+    assert done.returncode == 1 and "position 9, with {'atoms': 64}" in done.stderr
+    assert [*map(len, ase.io.read(tmp_path / "out.xyz", ":"))] == [*map(len, structures)]
+
+    done = launch.python(*command, "--max-atoms", 25, "--output", source, check=False)
+    assert "Name another file" in done.stderr and len(ase.io.read(source, ":")) == 20

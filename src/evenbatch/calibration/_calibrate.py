@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from ..planning import Ints, Plan, as_columns, bytes_in, derive, hashed, permuted
-from ..sizes import counting, refuse_stream, sizes_of
-from ..support import PlanError, own_rank, world_size
+from ..sizes import refuse_stream, sizes_of
+from ..support import PlanError, own_rank, progress_bar, world_size
 from ._fit import fit
 from ._meter import (
     Meter,
@@ -84,7 +84,7 @@ def calibrate(
     with (
         made_current(device),
         preserved(state, device),
-        counting("probe", "calibrating", quiet=own_rank(process_group) > 0) as advance,
+        progress_bar("calibrating", "probe", quiet=own_rank(process_group) > 0) as advance,
     ):
         meter = Meter(step, load, state, device, process_group, advance)
         found = _Prober(meter, columns, padded, limit, headroom).run()

@@ -99,8 +99,8 @@ def balanced_by(calibration: Calibration | None) -> dict[str, Any]:
     return {"calibration": calibration} if calibration else {"cost": "edges"}
 
 
-def add_flags(parser: argparse.ArgumentParser) -> None:
-    """Add the flags for the limits and for keeping the batch size."""
+def add_flags(parser: argparse.ArgumentParser, trains: bool = True) -> None:
+    """Add the flags for the limits and, if the command trains, for keeping the batch size."""
 
     def add(option: str, **details: Any) -> None:
         # Also with underscores, as MACE writes its own.
@@ -109,7 +109,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("max_atoms", type=whole_in, metavar="N", help="in a batch")
     add("max_edges", type=whole_in, metavar="N", help="in a batch")
     add("memory_limit", metavar="BYTES", help="measure the model, and fill this")
-    add("keep_batch_size", action="store_true", help="a step has batch_size structures a rank")
+    if trains:
+        add("keep_batch_size", action="store_true", help="a step has batch_size structures a rank")
 
 
 def limits_from(parser: argparse.ArgumentParser, flags: argparse.Namespace) -> Limits:

@@ -2,14 +2,16 @@
 
 `_cursor` is a sampler's position. `_source` says what a source of batches is, and `_planned` is the
 one that follows a plan. `_host` stands for the framework that drives the loop, and `_steps` groups
-batches into optimiser steps. The other modules check a run at its start.
+batches into optimiser steps. `_predictions` collects outputs, which `_cutting` cuts by sample. The
+other modules check a run at its start.
 """
 
 from . import _spot_check as spot_check
 from ._agreement import check_agreement, refuse_differences
 from ._arguments import MEASURING, SAMPLER_OPTIONS, plan_arguments, refuse_unknown_options
-from ._batch_info import BatchInfo, carrying
+from ._batch_info import BatchInfo, Coverage, carrying
 from ._cursor import Cursor, Provenance
+from ._cutting import BatchOutputs, Cutter, kept
 from ._host import Host, IfHostExpects, find_host
 from ._loaders import loader_like
 from ._planned import PlannedSource, infos_of_pass
@@ -23,7 +25,10 @@ __all__ = [
     "MEASURING",
     "SAMPLER_OPTIONS",
     "BatchInfo",
+    "BatchOutputs",
+    "Coverage",
     "Cursor",
+    "Cutter",
     "EpochUse",
     "HoldBack",
     "Host",
@@ -42,6 +47,7 @@ __all__ = [
     "find_host",
     "in_steps",
     "infos_of_pass",
+    "kept",
     "loader_like",
     "plan_arguments",
     "refuse_differences",

@@ -1,5 +1,6 @@
 """What a `WeightedLoader` hands out with each batch."""
 
+import dataclasses
 import functools
 from collections.abc import Mapping
 from typing import Any, Final, NamedTuple
@@ -18,8 +19,25 @@ class _Fields(NamedTuple):
     ends_step: bool
 
 
+@dataclasses.dataclass(eq=False)
+class Coverage:
+    """Which samples a pass serves. All its batches share one, which is filled in as it goes.
+
+    Attributes:
+        is_resumed: it did not begin at the start of its epoch.
+        is_finished: its last batch has been handed out.
+        length: one more than the highest index. A stream knows it only at its end.
+        skipped: how many samples are too large, if it serves all other indices below `length`.
+    """
+
+    is_resumed: bool
+    is_finished: bool = False
+    length: int = 0
+    skipped: int | None = None
+
+
 class _Carrier(int):
-    """A step's number, which also holds a batch's sizes and shape.
+    """A step's number, which also holds a batch's sizes and shape, and its pass's coverage.
 
     To move, cast or pin a batch, DDP, Lightning and DeepSpeed rebuild every tuple, list and dict in
     it, which drops their attributes. A number is passed on as it is.
@@ -27,6 +45,7 @@ class _Carrier(int):
 
     sizes: Mapping[str, list[int]]
     shape: Shape | None
+    coverage: Coverage
 
 
 class BatchInfo(_Fields):
@@ -70,8 +89,15 @@ class BatchInfo(_Fields):
 BatchInfo.__module__ = "evenbatch.loader"  # its public path, which pickles then name
 
 
-def carrying(step: int, sizes: Mapping[str, list[int]], shape: Shape | None) -> int:
-    """Return what a `BatchInfo` takes as its `step`, so that it has these sizes and this shape."""
+def carrying(
+    step: int, sizes: Mapping[str, list[int]], shape: Shape | None, coverage: Coverage
+) -> int:
+    """Return what a `BatchInfo` takes as its `step`, so that it has the other three too."""
     carrier = _Carrier(step)
-    carrier.sizes, carrier.shape = sizes, shape
+    carrier.sizes, carrier.shape, carrier.coverage = sizes, shape, coverage
     return carrier
+
+
+def coverage_of(info: BatchInfo) -> Coverage | None:
+    """Return the coverage of a batch's pass. It is None if no loader of ours made the info."""
+    return getattr(info[_STEP], "coverage", None)

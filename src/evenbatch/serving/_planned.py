@@ -10,7 +10,7 @@ from ..planning import Options
 from ..support import is_started
 from . import _spot_check
 from ._agreement import check_agreement
-from ._batch_info import BatchInfo, carrying
+from ._batch_info import BatchInfo, Coverage, carrying
 from ._collated import PaddingWatch
 from ._cursor import Cursor
 from ._position import Phase, Position
@@ -128,6 +128,7 @@ def infos_of_pass(cursor: Cursor, over: str, across_ranks: bool) -> Iterator[tup
         for unit in ("samples", *samples.names)
     }
     last = len(table["samples"]) - 1
+    coverage = _coverage_of_pass(cursor)
     batches = zip(position.after_each_batch(), cursor.batches(position), strict=False)
     for number, (after, indices) in enumerate(batches):
         weights = {unit: column[number] for unit, column in table.items()}
@@ -135,5 +136,14 @@ def infos_of_pass(cursor: Cursor, over: str, across_ranks: bool) -> Iterator[tup
         sizes = samples.sizes[:, samples.classes_of(np.array(indices))]
         by_name = dict(zip(samples.names, sizes.tolist(), strict=True))
         shape = shapes.of(dict(zip(samples.names, sizes, strict=True))) if shapes else None
-        step = carrying((after - 1) // stride, by_name, shape)
+        step = carrying((after - 1) // stride, by_name, shape, coverage)
+        coverage.is_finished = number == last
         yield after, BatchInfo(indices, weights, is_filler, epoch, step, ends_step)
+
+
+def _coverage_of_pass(cursor: Cursor) -> Coverage:
+    problem = cursor.plan.problem
+    coverage = Coverage(is_resumed=cursor.position.start > 0, length=len(problem.samples))
+    if not problem.draws and problem.options.remainder != "drop":
+        coverage.skipped = coverage.length - int(problem.counts.sum())
+    return coverage

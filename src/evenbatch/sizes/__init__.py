@@ -23,7 +23,6 @@ from ._recognising import TEXT, measure_for, seen_sizes, usual_size
 from ._registry import register_format
 from ._sources import ORDERS
 from ._text import lines as text_lines
-from ._workers import counting
 
 __all__ = [
     "COUNTED_EDGES",
@@ -35,7 +34,6 @@ __all__ = [
     "check_sizes",
     "chunk_sizes",
     "columns_in",
-    "counting",
     "describe",
     "described_sizes",
     "described_sizes_of",

@@ -1,6 +1,5 @@
 """Run tasks here, on all cores, or on a Ray cluster."""
 
-import contextlib
 import multiprocessing
 import os
 import pickle
@@ -11,9 +10,10 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from concurrent.futures.process import BrokenProcessPool
+from contextlib import AbstractContextManager
 from typing import Any
 
-from ..support import PlanError, need
+from ..support import PlanError, need, progress_bar
 
 Task = Callable[[], Any]
 _tasks: Sequence[Task] = ()  # in a worker
@@ -47,36 +47,10 @@ def in_new_interpreter(task: Task) -> Any:
     return result
 
 
-@contextlib.contextmanager
-def progress(total: int, unit: str, always: bool) -> Iterator[Callable[[int], Any]]:
-    """A function that advances a bar on stderr: if that is a terminal, or `always`."""
-    if not (always or sys.stderr.isatty()) or total < 2:
-        yield lambda _: None
-        return
-    try:
-        from tqdm import tqdm
-    except ImportError:
-        print(
-            f"evenbatch: scanning {total:,} {unit}s (pip install tqdm for a bar)", file=sys.stderr
-        )
-        yield lambda _: None
-        return
-    with tqdm(total=total, unit=unit, desc="evenbatch: scanning", mininterval=0.5) as bar:
-        yield bar.update
-
-
-@contextlib.contextmanager
-def counting(unit: str, task: str, quiet: bool) -> Iterator[Callable[[int], Any]]:
-    """A function that advances a counter on stderr, for work of unknown length."""
-    try:
-        from tqdm import tqdm
-    except ImportError:
-        if not quiet:
-            print(f"evenbatch: {task} (pip install tqdm for a counter)", file=sys.stderr)
-        yield lambda _: None
-        return
-    with tqdm(unit=f" {unit}s", desc=f"evenbatch: {task}", mininterval=0.5, disable=quiet) as bar:
-        yield bar.update
+def progress(total: int, unit: str, always: bool) -> AbstractContextManager[Callable[[int], Any]]:
+    """Return a bar for a scan. It is shown on a terminal, or `always`."""
+    is_shown = (always or sys.stderr.isatty()) and total > 1
+    return progress_bar("scanning", unit, total, quiet=not is_shown)
 
 
 def _on_cores(tasks: Sequence[Task], workers: int) -> Iterator[tuple[int, Any]]:

@@ -9,9 +9,13 @@
 5. `_progress` runs a pass and keeps the position, which `_state` stores. `_advice` watches it.
 
 `_stream` is the public class. `_workers` serves it to a `WeightedLoader`, through `_loading`.
+
+`_predict` packs buffers in the same way for inference. `_running` runs their batches, under a
+`_falling_cap`.
 """
 
+from ._predict import predict
 from ._stream import Stream, progress_of
 from ._workers import StreamedSource, stream_in
 
-__all__ = ["Stream", "StreamedSource", "progress_of", "stream_in"]
+__all__ = ["Stream", "StreamedSource", "predict", "progress_of", "stream_in"]

@@ -7,6 +7,7 @@ collates its batches.
 
 import collections
 import contextlib
+import dataclasses
 import functools
 import io
 import itertools
@@ -71,7 +72,8 @@ class _Readers(TorchIterable):
                 yield self._collated(item)
             else:
                 needed = recipe.communicates or recipe.options().accumulation_steps > 1
-                yield End(worker, self._collated(item.spare) if item.spare and needed else None)
+                spare = self._collated(item.spare) if item.spare and needed else None
+                yield dataclasses.replace(item, spare=spare)
 
     def _collated(self, item: Item) -> Item:
         samples, turns, number = item

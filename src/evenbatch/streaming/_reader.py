@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ..planning import BufferPlan, BufferPlanner, Ints, Request, ceil_div
+from ..planning import BufferPlan, BufferPlanner, Ints, ceil_div
 from ..support import PlanError
 from ._ledger import News
 from ._libraries import Luck
@@ -37,7 +37,7 @@ class Reader:
         self._maker = TurnMaker(worker, ranks, seat)
         self._reading: Reading | Mixing
         self._spare: Item | None = None
-        self._skipped = 0
+        self._length = self._skipped = 0
         # Of a source that gives all to every worker, each keeps every n-th sample.
         self._first, self._stride = (0, 1) if recipe.source.splits_workers else (worker, workers)
 
@@ -69,7 +69,7 @@ class Reader:
             number, source_before, start, served = number + 1, source_now, None, 0
         if self._skipped and self._recipe.seat == 0:
             _log.warning(f"evenbatch: {self._skipped:,} samples exceeded a cap and were left out")
-        yield End(self._worker, self._spare)
+        yield End(self._worker, self._spare, self._length, self._skipped)
 
     def _opened(self, start: Start | None) -> tuple[Held, Any]:
         """Bring the source to the start of a buffer. Returns the one before, and its state."""
@@ -107,6 +107,7 @@ class Reader:
             self._maker.news = self._maker.news.joined(self._reading.news())
         else:  # the positions of several sources are dealt in turn, to stay distinct
             indices = self._among_ranks(numbers * self._workers + self._worker)
+        self._length = max(self._length, int(indices.max(initial=-1)) + 1)
         sizes = self._measurer.sizes_of(samples, indices)
         if not number and len(np.unique(sizes[:1])) >= _TELLING_SIZES:
             self._maker.opening = _crc(sizes)
@@ -132,19 +133,10 @@ class Reader:
             return held
         if not (over := self._planner.over(held.sizes)).any():
             return held
-        options = self._planner.options
-        if options.oversize == "error":
+        if self._planner.options.oversize == "error":
             first = int(over.argmax())
-            sizes = dict(zip(self._planner.names, held.sizes[:, first].tolist(), strict=True))
-            caps = options.max_total if self._recipe.calibration else None
-            limit = f"max_total={caps or self._recipe.packing['max_total']}"
-            if isinstance(options.shapes, tuple):
-                limit = f"the largest width, {options.shapes[-1]}"
-            raise PlanError(
-                f"The sample at {self._place_of(held.indices[first])}, with {sizes}, exceeds "
-                f"{limit}. Raise that, or pass "
-                f"{Request(options).advice('oversize', 'alone', 'skip')}."
-            )
+            place = self._place_of(held.indices[first])
+            raise self._recipe.oversize_error(self._planner.names, held.sizes[:, first], place)
         self._skipped += int(over.sum())
         if self._recipe.has_shards:
             skipped = News(skipped=tuple(held.indices[over].tolist()))

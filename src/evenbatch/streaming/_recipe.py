@@ -11,7 +11,9 @@ from ..planning import (
     PLAIN,
     BufferPlanner,
     CountPlanner,
+    Ints,
     Options,
+    Request,
     check_cost,
     check_options,
     derive,
@@ -92,6 +94,13 @@ class Recipe:
         caps = self.packing["max_total"]
         return tuple(sorted(caps, key=str)) if isinstance(caps, Mapping) else (PLAIN,)
 
+    def serves_every_index(self, workers: int) -> bool:
+        """Return whether indices have no gaps, as they have where parts differ in length."""
+        has_parts = (self.sharded and self.ranks > 1) or (
+            self.source.splits_workers and workers > 1
+        )
+        return not (has_parts or self.has_shards or self.packing["remainder"] == "drop")
+
     def with_algorithm(self, algorithm: int) -> "Recipe":
         return dataclasses.replace(self, packing={**self.packing, "algorithm": algorithm})
 
@@ -146,6 +155,17 @@ class Recipe:
         check_cost(self.cost, names, options := self.options(names))
         kind = CountPlanner if self.step_samples else BufferPlanner
         return kind(options, names, self.cost, self.communicates)
+
+    def oversize_error(self, names: tuple[str, ...], sizes: Ints, place: str) -> PlanError:
+        """Return the error for one sample that has these sizes, and exceeds a cap."""
+        options = self.options(names)
+        limit = f"max_total={options.max_total if self.calibration else self.packing['max_total']}"
+        if isinstance(options.shapes, tuple):
+            limit = f"the largest width, {options.shapes[-1]}"
+        return PlanError(
+            f"The sample at {place}, with {dict(zip(names, sizes.tolist(), strict=True))}, exceeds "
+            f"{limit}. Raise that, or pass {Request(options).advice('oversize', 'alone', 'skip')}."
+        )
 
     def key(self, *purpose: int | str) -> int:
         """For the order of the batches."""

@@ -97,10 +97,18 @@ Item = tuple[Any, Turns, int]
 
 @dataclasses.dataclass(frozen=True)
 class End:
-    """A worker's last word: its smallest recent sample as a batch, to make fillers of."""
+    """A worker's last word.
+
+    Attributes:
+        spare: its smallest recent sample as a batch, to make fillers of.
+        length: one more than the highest index that it has read.
+        skipped: how many samples it left out as too large.
+    """
 
     worker: int
     spare: Item | None
+    length: int
+    skipped: int
 
 
 class Held(NamedTuple):

@@ -6,11 +6,14 @@ from typing import Any
 import numpy as np
 
 from ..planning import Options
-from ..serving import BatchInfo, Place, Ranks, carrying
+from ..serving import BatchInfo, Coverage, Place, Ranks, carrying
 from ..support import PlanError
 from ._loading import loading_of, unpickled
+from ._progress import Loading
+from ._recipe import Recipe
 from ._steps import Step
 from ._stream import Stream, progress_of
+from ._turns import End, Item, Mark
 
 
 def stream_in(loader: Any) -> Stream | None:
@@ -66,7 +69,8 @@ class StreamedSource:
     def pairs(self) -> Iterator[tuple[Any, BatchInfo]]:
         stream, progress = self._stream, self._progress
         weighted_step = None
-        for item, step, place in progress.serve(loading_of(self._loader)):
+        coverage = Coverage(is_resumed=progress.start.batches + progress.start.served > 0)
+        for item, step, place in progress.serve(_noting_ends(loading_of(self._loader), coverage)):
             if step is not weighted_step:
                 weighted_step, table = step, _weights(step, self._across_ranks).tolist()
                 self._nearby = step.nearby
@@ -77,9 +81,10 @@ class StreamedSource:
             is_filler = not weights["samples"]
             sizes = dict(zip(turns.names, turns.sizes[:, span].tolist(), strict=True))
             shape = stream.shape_of(sizes) if stream.shapes else None
-            carrier = carrying(step.number, sizes, shape)
+            carrier = carrying(step.number, sizes, shape, coverage)
             info = BatchInfo(indices, weights, is_filler, progress.epoch, carrier, ends_step)
             yield self._move(batch) if self._move else batch, info
+        coverage.is_finished = True
 
     def samples_nearby(self, count: int) -> list[Any]:
         """Under a fixed count, return some of this rank's samples from around the current step."""
@@ -96,6 +101,24 @@ class StreamedSource:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._progress.load_state_dict(state, loading_of(self._loader).workers)
+
+
+def _noting_ends(loading: Loading, coverage: Coverage) -> Loading:
+    """Return the same loading, which also fills in `coverage` from the readers' last words."""
+
+    def read(recipe: Recipe, marks: tuple[Mark, ...]) -> Iterator[Item | End]:
+        ends: list[End] = []
+        for item in loading.read(recipe, marks):
+            if isinstance(item, End):
+                ends.append(item)
+                coverage.length = max(end.length for end in ends)
+                # What was skipped before a restart is not known.
+                is_counted = not (coverage.is_resumed and recipe.packing["oversize"] == "skip")
+                if is_counted and len(ends) == len(marks) and recipe.serves_every_index(len(marks)):
+                    coverage.skipped = sum(end.skipped for end in ends)
+            yield item
+
+    return loading._replace(read=read)
 
 
 def _weights(step: Step, across_ranks: bool) -> Any:

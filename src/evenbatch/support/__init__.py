@@ -2,6 +2,7 @@
 
 from . import _stored as stored
 from . import _writing as writing
+from ._bars import progress_bar
 from ._checksums import mapping_of, verify
 from ._distributed import gathered, is_started, own_rank, side_group, world_size
 from ._errors import PlanError
@@ -28,6 +29,7 @@ __all__ = [
     "mapping_of",
     "need",
     "own_rank",
+    "progress_bar",
     "replaced",
     "running_methods",
     "side_group",

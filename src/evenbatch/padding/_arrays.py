@@ -1,18 +1,13 @@
-"""Pad a batch to one of a plan's `shapes`, and say which entries are real."""
+"""Pad sequences, and collated arrays."""
 
-import copy
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from .planning import NODES
-from .support import PlanError, is_tensor
-
-__all__ = ["pad_arrays", "pad_graphs", "pad_sequences"]
+from ..support import PlanError, is_tensor
 
 IGNORED = -100  # the label that losses skip
-_SAMPLES = "samples"
 
 
 def pad_sequences(batch: Any, shape: Any, value: float = 0) -> tuple[Any, Any]:
@@ -36,7 +31,7 @@ def pad_sequences(batch: Any, shape: Any, value: float = 0) -> tuple[Any, Any]:
     rows = [row if is_tensor(row) else np.asarray(row) for row in batch]
     _check_fits((len(rows), max(map(len, rows))), shape, "The sequences")
     longest = max(rows, key=len)  # an empty list would have the type float
-    padded, mask = _full(longest, (*shape, *longest.shape[1:]), value), _falses(longest, shape)
+    padded, mask = _full(longest, (*shape, *longest.shape[1:]), value), falses(longest, shape)
     for number, row in enumerate(rows):
         padded[number, : len(row)], mask[number, : len(row)] = row, True
     return padded, mask
@@ -66,9 +61,9 @@ def pad_arrays(
     """
     points_to, padded, masks = points_to or {}, {}, {}
     held = {size: {len(array) for array in own.values()} for size, own in arrays.items()}
-    _check_names([*arrays, *points_to.values()], shape, "The shape has no size")
+    check_names([*arrays, *points_to.values()], shape, "The shape has no size")
     names = {name for own in arrays.values() for name in own}
-    _check_names([*points_to, *(values or ())], names, "There is no array")
+    check_names([*points_to, *(values or ())], names, "There is no array")
     for size, own in arrays.items():
         if len(held[size]) != 1:
             raise PlanError(f"The arrays of {size!r} must have one length, not {held[size]}.")
@@ -85,67 +80,9 @@ def pad_arrays(
                         "size 'atoms' or 'nodes', so that the plan leaves room."
                     )
             padded[name] = _extended(array, (shape[size],), value)
-        masks[size] = _falses(array, (shape[size],))
+        masks[size] = falses(array, (shape[size],))
         masks[size][:count] = True
     return padded, masks
-
-
-def pad_graphs(
-    batch: Any, shape: Any, *, values: Mapping[str, float] | None = None
-) -> tuple[Any, dict[str, Any]]:
-    """A PyG `Batch` filled up with padding graphs, and a mask for each size of `shape`.
-
-    Every padding graph has a node. The first has the remaining nodes, and the padding edges as
-    loops. Leave the padding out of the loss, and out of any statistic over the batch.
-
-    Args:
-        batch: a `Batch`, or the list of `Data` that would make one, which is quicker.
-        shape: from `info.shape` or `plan.shape_of`, with the sizes "atoms" or "nodes", and "edges".
-        values: what attributes are padded with, if not 0. An edge of length 0 has no gradient.
-    """
-    from torch_geometric.data import Batch
-
-    graphs = batch.to_data_list() if isinstance(batch, Batch) else list(batch)
-    nodes = next((name for name in NODES if isinstance(shape, Mapping) and name in shape), None)
-    if nodes is None:
-        raise PlanError(
-            f"shape needs the size 'atoms' or 'nodes', and is {shape!r}. Plan with one."
-        )
-    _check_names(list(values or ()), graphs[0].keys(), "The graphs have no attribute")
-    real = {nodes: sum(g.num_nodes for g in graphs), _SAMPLES: len(graphs)}
-    real |= {"edges": sum(g.num_edges for g in graphs)} if "edges" in shape else {}
-    spare = {size: shape[size] - count for size, count in real.items()}
-    if not 0 < spare[_SAMPLES] <= spare[nodes] or spare.get("edges", 0) < 0:
-        raise PlanError(f"Graphs of {real} leave no room in {shape}. Plan with their true sizes.")
-    first = _padding_graph(
-        graphs, spare[nodes] - spare[_SAMPLES] + 1, spare.get("edges", 0), values
-    )
-    others = [_padding_graph(graphs, 1, 0, values)] * (spare[_SAMPLES] - 1)
-    padded = Batch.from_data_list([*graphs, first, *others])
-    masks = {size: _falses(padded.batch, (shape[size],)) for size in real}
-    for size, count in real.items():
-        masks[size][:count] = True
-    return padded, masks
-
-
-def _padding_graph(
-    graphs: Sequence[Any], nodes: int, edges: int, values: Mapping[str, float] | None
-) -> Any:
-    graph = copy.copy(graphs[0])
-    for name, like in graphs[0].items():
-        if name == "num_nodes":
-            graph.num_nodes = nodes
-        elif is_tensor(like):
-            shape, axis = list(like.shape), graph.__cat_dim__(name, like)
-            lengths = [g[name].shape[axis] for g in graphs] if shape and axis is not None else None
-            by_edge = lengths == [g.num_edges for g in graphs]
-            by_node = lengths == [g.num_nodes for g in graphs]
-            if by_edge and ("edge" in name or not by_node):
-                shape[axis] = edges
-            elif by_node and not (name in ("y", "cell") and len(set(lengths or ())) == 1):
-                shape[axis] = nodes
-            graph[name] = _full(like, tuple(shape), (values or {}).get(name, 0))
-    return graph
 
 
 def _pad_collated(
@@ -176,7 +113,8 @@ def _full(like: Any, shape: tuple[int, ...], value: float) -> Any:
     return like.new_full(shape, value) if is_tensor(like) else np.full(shape, value, like.dtype)
 
 
-def _falses(like: Any, shape: Any) -> Any:
+def falses(like: Any, shape: Any) -> Any:
+    """Return an empty mask, of the same library and on the same device as `like`."""
     return like.new_zeros(tuple(shape)).bool() if is_tensor(like) else np.zeros(shape, np.bool_)
 
 
@@ -188,7 +126,8 @@ def _check_fits(held: tuple[int, ...], shape: Any, what: str) -> None:
         )
 
 
-def _check_names(names: Sequence[str], known: Any, fact: str) -> None:
+def check_names(names: Sequence[str], known: Any, fact: str) -> None:
+    """Raise `PlanError` for the first name that is not known."""
     for name in names:
         if name not in known:
             raise PlanError(f"{fact} {name!r}. Name one of {sorted(known)}.")

@@ -1,7 +1,5 @@
 """MACE's own training, with planned batches.
 
-    python -m evenbatch.integrations.mace --max-atoms N [--max-edges N] <MACE's own arguments>
-
 MACE has no option for a sampler. This replaces its loop over an epoch and the loaders of all that
 runs the model, and leaves the rest to `mace_run_train`.
 """
@@ -11,36 +9,34 @@ import contextlib
 import importlib
 import inspect
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 
-from ..calibration import Calibration
-from ..loader import BatchInfo, WeightedLoader
-from ..sampler import DistributedBatchSampler, cursor_of
-from ..serving import loader_like
-from ..sizes import NoSizes, graph_sizes, sizes_of
-from ..support import PlanError, own_rank, world_size
-from . import _limits
-from ._patching import Hook, install, nothing, replaced, wrapped
-from ._potentials import BareLoader, as_one_update, weight_of, with_gradient_scaled
-
-__all__ = ["main"]
+from ...calibration import Calibration
+from ...loader import BatchInfo, WeightedLoader
+from ...sampler import DistributedBatchSampler, cursor_of
+from ...serving import loader_like
+from ...sizes import NoSizes, graph_sizes, sizes_of
+from ...support import PlanError, own_rank, world_size
+from .. import _limits
+from .._patching import Hook, install, nothing, replaced, wrapped
+from .._potentials import BareLoader, as_one_update, weight_of, with_gradient_scaled
 
 _BY_ATOM = ("forces", "magforces")  # every other output in a loss has an entry for each structure
 _TRAINING = "mace.tools.train"
 
 
-def main(argv: Sequence[str] | None = None) -> None:
+def train(arguments: list[str]) -> None:
     """Run `mace_run_train` with evenbatch's flags among its own."""
     parser = argparse.ArgumentParser(
         "python -m evenbatch.integrations.mace",
         description="Train with MACE on full, even batches. Other arguments are mace_run_train's.",
+        epilog="To label structures, begin the arguments with eval.",
         allow_abbrev=False,
     )
     _limits.add_flags(parser)
-    arguments = list(sys.argv[1:] if argv is None else argv)
     parser.parse_known_args(arguments)  # for --help, and to name a bad value before MACE loads
     batching = _Batching()
     install("mace-torch", batching.hooks())
@@ -216,7 +212,3 @@ def _sizes_of(dataset: Any) -> Any:
         if isinstance(sizes := sizes_of(dataset), dict):
             return sizes
     return sizes_of(dataset, graph_sizes)
-
-
-if __name__ == "__main__":
-    main()

@@ -1,0 +1,6 @@
+"""`python -m evenbatch.integrations.mace`."""
+
+from . import main
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,204 @@
+"""Cut a batch's outputs into one for each sample.
+
+An output has an entry for each sample, or for each unit of a size (each atom, each token), or is a
+tuple of outputs. One batch may fit several of these ways by chance. So a `Cutter` first sees all
+the batches that there are, and then cuts each output in a way that has fitted them all.
+"""
+
+import itertools
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..support import PlanError, is_tensor
+
+# The ways, beside the names of the sizes.
+_SAMPLES = "samples"
+_MASKED = "by sample, less its padding"
+_FIELDS = "a tuple of outputs"
+Place = tuple[Any, ...]  # the keys that lead to an output among all of a batch's
+
+
+class BatchOutputs(NamedTuple):
+    """What the model gave for one batch. `mask` and `by` are as for `Predictions.add`."""
+
+    indices: list[int]
+    sizes: dict[str, list[int]]
+    mask: Any
+    outputs: Any
+    by: Any = None
+
+
+def kept(batch: BatchOutputs) -> BatchOutputs:
+    """Return a copy on the CPU, or raise `PlanError` if the outputs cannot be cut."""
+    outputs = [*batch.outputs] if isinstance(batch.outputs, Iterator) else batch.outputs
+    batch = batch._replace(mask=_copied(batch.mask), outputs=_copied(outputs))
+    Cutter().see(batch)
+    return batch
+
+
+class Cutter:
+    """Knows the ways in which each output could be cut, in all batches that it has seen."""
+
+    def __init__(self) -> None:
+        self._ways: dict[Place, list[str]] = {}
+        self._warned: set[Place] = set()
+
+    def see(self, batch: BatchOutputs) -> None:
+        """Rule out the ways that do not fit this batch."""
+        for place, fitting in _ways_in(batch, batch.outputs, batch.by, ()):
+            self._ways[place] = [way for way in self._ways.get(place, fitting) if way in fitting]
+
+    def cut(self, batch: BatchOutputs) -> list[Any]:
+        """Return an output for each sample of a batch that was seen."""
+        return self._cut(batch, batch.outputs, batch.by, ())
+
+    def _cut(self, batch: BatchOutputs, value: Any, by: Any, place: Place) -> list[Any]:
+        if value is None:
+            return [None] * len(batch.indices)
+        if isinstance(value, Mapping):
+            parts = self._cut_parts(batch, value, by, place)
+            samples = zip(*parts, strict=True) if parts else [()] * len(batch.indices)
+            return [dict(zip(value, own, strict=True)) for own in samples]
+        # If no way fits all batches, each goes by its own.
+        ways = self._ways[place] or _ways_of(batch, value, by)
+        self._warn_if_unsettled(batch, ways, place)
+        if ways[0] == _FIELDS:
+            fields = self._cut_parts(batch, value, by, place)
+            return [_like(value, own) for own in zip(*fields, strict=True)]
+        if ways[0] == _MASKED and batch.mask is not None:
+            return [row[np.asarray(keep) != 0] for row, keep in zip(value, batch.mask, strict=True)]
+        # Copies, since a part of a tensor would be pickled with all of its storage.
+        if ways[0] in (_MASKED, _SAMPLES):
+            return [*map(_copied, value)]
+        ends = itertools.accumulate(batch.sizes[ways[0]], initial=0)
+        return [_copied(value[start:end]) for start, end in itertools.pairwise(ends)]
+
+    def _cut_parts(self, batch: BatchOutputs, value: Any, by: Any, place: Place) -> list[list[Any]]:
+        parts = _parts_of(value, by)
+        return [self._cut(batch, part, part_by, (*place, key)) for key, part, part_by in parts]
+
+    def _warn_if_unsettled(self, batch: BatchOutputs, ways: list[str], place: Place) -> None:
+        """Warn once if the ways that are left give different results."""
+        if place in self._warned or (ways[0] == _MASKED and batch.mask is not None):
+            return
+        first, *others = (way for way in ways if way != _MASKED) if len(ways) > 1 else ways
+        # Two sizes that are equal in every sample cut alike.
+        others = [way for way in others if batch.sizes.get(way, way) != batch.sizes.get(first)]
+        if not others:
+            return
+        self._warned.add(place)
+        if others[0] == _FIELDS:
+            other = "a tuple of several outputs"
+            remedy = "Return a list for the first meaning, or a dict for the second"
+        else:
+            other = f"cut by {others[0]!r}"
+            remedy = f"Pass by={_stated(place, first)}, or by={_stated(place, others[0])}"
+        warnings.warn(
+            f"The output{_at(place)} is cut by {first!r}, but in every batch so far it could also "
+            f"be {other}. {remedy}.",
+            stacklevel=2,
+        )
+
+
+def _stated(place: Place, way: str) -> str:
+    """Return the value of `by` that names a way for one output."""
+    by: Any = way
+    for key in reversed(place):
+        by = {key: by}
+    return repr(by)
+
+
+def _at(place: Place) -> str:
+    return f" in {place[-1]!r}" if place else ""
+
+
+def _parts_of(value: Any, by: Any) -> list[tuple[Any, Any, Any]]:
+    """Return the key of each part of a dict or tuple, that part, and what `by` says of it."""
+    parts = dict(value if isinstance(value, Mapping) else enumerate(value))
+    if by is None or isinstance(by, str):
+        return [(key, part, by) for key, part in parts.items()]
+    named = dict(by if isinstance(by, Mapping) else enumerate(by))
+    if unknown := [key for key in named if key not in parts]:
+        raise PlanError(f"by names the output {unknown[0]!r}, but there are only {list(parts)}.")
+    return [(key, part, named.get(key)) for key, part in parts.items()]
+
+
+def _ways_in(
+    batch: BatchOutputs, value: Any, by: Any, place: Place
+) -> Iterator[tuple[Place, list[str]]]:
+    """Yield the place of each output in `value`, and the ways in which it can be cut."""
+    if value is None:
+        return
+    if not isinstance(value, Mapping):
+        ways = _ways_of(batch, value, by)
+        if not ways:
+            raise _uncuttable(batch, value, by, place)
+        yield place, ways
+        if _FIELDS not in ways:
+            return
+    for key, part, part_by in _parts_of(value, by):
+        yield from _ways_in(batch, part, part_by, (*place, key))
+
+
+def _ways_of(batch: BatchOutputs, value: Any, by: Any) -> list[str]:
+    """Return the ways that fit one output, the likeliest first."""
+    if not _has_entries(value):
+        return []
+    lengths = {_SAMPLES: len(batch.indices)}
+    if hasattr(value, "_fields"):
+        lengths = {}
+    elif not isinstance(value, tuple):
+        lengths |= {name: sum(sizes) for name, sizes in batch.sizes.items()}
+    ways = [way for way, length in lengths.items() if length == len(value) and by in (None, way)]
+    if _SAMPLES in ways and by is None and _fits_mask(value, batch.mask):
+        ways.insert(0, _MASKED)
+    if isinstance(value, tuple) and value:
+        parts = _parts_of(value, by)
+        if all(p is None or isinstance(p, Mapping) or _ways_of(batch, p, b) for _, p, b in parts):
+            ways.append(_FIELDS)
+    return ways
+
+
+def _fits_mask(value: Any, mask: Any) -> bool:
+    return mask is None or tuple(getattr(value, "shape", ())[:2]) == tuple(mask.shape)
+
+
+def _has_entries(value: Any) -> bool:
+    return hasattr(value, "__len__") and getattr(value, "ndim", 1) > 0
+
+
+def _uncuttable(batch: BatchOutputs, value: Any, by: Any, place: Place) -> PlanError:
+    length = f"{len(value):,} outputs" if _has_entries(value) else "no entries"
+    totals = "".join(f", or {sum(own):,} in all ({name})" for name, own in batch.sizes.items())
+    remedy = (
+        "Leave out what is not by sample, such as the loss. For other lengths, cut it into a list "
+        "with an entry for each sample, or pass sizes= to Predictions.add."
+    )
+    if by is not None:
+        remedy = f"That does not fit by={by!r}. Name one of {[_SAMPLES, *batch.sizes]} that does."
+    return PlanError(
+        f"There are {length}{_at(place)} for {len(batch.indices):,} samples{totals}. {remedy}"
+    )
+
+
+def _copied(value: Any) -> Any:
+    if isinstance(value, (int, float, str)):  # the commonest entries of a list
+        return value
+    if is_tensor(value):
+        return value.detach().to("cpu", copy=True)
+    if isinstance(value, np.ndarray):
+        return value.copy()
+    if hasattr(value, "block_until_ready"):  # JAX reports a failed batch only when it is awaited
+        return value.block_until_ready()
+    if isinstance(value, Mapping):
+        return {key: _copied(part) for key, part in value.items()}
+    return _like(value, [*map(_copied, value)]) if isinstance(value, (list, tuple)) else value
+
+
+def _like(original: Any, parts: Sequence[Any]) -> Any:
+    if hasattr(original, "_fields"):
+        return type(original)(*parts)
+    return tuple(parts) if isinstance(original, tuple) else list(parts)

@@ -1,0 +1,141 @@
+"""`predict`: run a model on packed batches, and yield its outputs in the samples' order."""
+
+import contextlib
+import itertools
+import logging
+import operator
+import os
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Literal
+
+import numpy as np
+
+from ..calibration import Calibration
+from ..planning import Ints
+from ..support import PlanError, count_of, progress_bar
+from ._measuring import Measurer
+from ._recipe import Recipe
+from ._running import Runner, Stop
+from ._stream import Stream, progress_of
+from ._turns import NOTHING, Held
+
+_BAR_DELAY = 2  # in seconds. Shorter work shows no bar.
+_log = logging.getLogger("evenbatch")
+
+
+def predict(
+    run: Callable[[list[Any]], Any],
+    samples: Iterable[Any],
+    *,
+    measure: Callable[[Any], Any],
+    max_total: int | Mapping[str, int] | None = None,
+    calibration: Calibration | str | os.PathLike[str] | None = None,
+    max_samples: int | None = None,
+    padded: bool = False,
+    pad_to_multiple_of: int | None = None,
+    shapes: Sequence[int] | None = None,
+    rows: int | None = None,
+    oversize: Literal["error", "alone", "skip"] = "error",
+    buffer: int = 1000,
+    by: Any = None,
+) -> Iterator[Any]:
+    """Call `run` on full batches, and yield one output for each sample, in their order.
+
+    >>> shout = lambda texts: [text.upper() for text in texts]
+    >>> list(predict(shout, ["a", "longer", "text"], measure=len, max_total=6))
+    ['A', 'LONGER', 'TEXT']
+
+    It reads at most two buffers ahead of what it has yielded. If `run` runs out of memory, the cap
+    is lowered, and no sample is lost.
+
+    Args:
+        run: takes a list of samples, and returns what `Predictions.add` takes as `outputs`.
+        samples: any iterable. It may be endless.
+        measure: gives a sample's size, or a dict of sizes.
+        max_total: as for `Stream`, as are `calibration`, `max_samples`, `padded`,
+            `pad_to_multiple_of`, `shapes`, `rows` and `buffer`.
+        oversize: a sample above the cap is an "error", runs "alone", or is skipped. With "skip" it
+            yields None, and so does one that runs out of memory alone.
+        by: as for `Predictions.add`.
+
+    Raises:
+        PlanError: for a sample that is too large, after all earlier outputs were yielded.
+    """
+    options = dict(locals())
+    del options["run"], options["samples"], options["by"]
+    if not callable(run):
+        raise PlanError("run must be a function from a list of samples to their outputs.")
+    if max_total is None and calibration is None:
+        raise PlanError("predict needs max_total or calibration. A cap that is too high is safe.")
+    # The stream checks the options and the source. It is never iterated.
+    stream = Stream(samples, **options, shuffle=False, num_replicas=1, rank=0)
+    if callable(samples) and not (hasattr(samples, "__iter__") or hasattr(samples, "__getitem__")):
+        raise PlanError("samples is a function. Pass the iterable that it returns.")
+    return _outputs(run, samples, progress_of(stream).recipe, by)
+
+
+def _outputs(
+    run: Callable[[list[Any]], Any], samples: Iterable[Any], recipe: Recipe, by: Any
+) -> Iterator[Any]:
+    total, quiet = operator.length_hint(samples) or None, not sys.stderr.isatty()
+    source = iter(samples)
+    measurer = Measurer(recipe.measure, recipe.calibration, lambda index: f"position {index:,}")
+    with progress_bar("predicting", "sample", total, quiet=quiet, delay=_BAR_DELAY) as advance:
+        runner = Runner(run, recipe, measurer, by, advance)
+        try:
+            yield from _in_order(runner, source, measurer, recipe.buffer)
+        finally:
+            if runner.skipped:
+                skipped = count_of(runner.skipped, "sample")
+                _log.warning(f"evenbatch: None was yielded for {skipped} that did not fit")
+
+
+def _in_order(
+    runner: Runner, source: Iterator[Any], measurer: Measurer, buffer: int
+) -> Iterator[Any]:
+    """Run a buffer at a time, and yield the outputs up to the first sample that waits."""
+    yielded = read = 0
+    while True:
+        new, stop = _read(source, measurer, read, buffer)
+        read, is_last = read + len(new.samples), len(new.samples) < buffer
+        stop = runner.run_buffer(new, is_last) or stop
+        del new
+        end = stop.position if stop else int(runner.waiting.indices.min(initial=read))
+        yield from map(runner.outputs.pop, range(yielded, end), itertools.repeat(None))
+        if stop:
+            raise stop.error
+        if is_last:
+            return
+        yielded = end
+
+
+def _read(
+    source: Iterator[Any], measurer: Measurer, start: int, count: int
+) -> tuple[Held, Stop | None]:
+    """Return the next `count` samples, or those before one that cannot be read or measured."""
+    samples: list[Any] = []
+    stop = None
+    try:
+        samples.extend(itertools.islice(source, count))
+    except Exception as error:
+        stop = Stop(start + len(samples), error)
+    if not samples:
+        return NOTHING, stop
+    indices = np.arange(start, start + len(samples), dtype=np.int64)
+    with contextlib.suppress(PlanError):  # one by one, the first bad sample is found
+        return Held(samples, measurer.sizes_of(samples, indices), indices, indices), stop
+    columns: list[Ints] = []
+    for index, sample in enumerate(samples, start):
+        try:
+            columns.append(measurer.sizes_of([sample], [index]))
+        except PlanError as error:
+            stop = Stop(index, error)
+            break
+    if not columns:
+        return NOTHING, stop
+    indices = indices[: len(columns)]
+    return Held(samples[: len(columns)], np.hstack(columns), indices, indices), stop
+
+
+predict.__module__ = "evenbatch"  # its public path
