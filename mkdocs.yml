@@ -42,6 +42,7 @@ nav:
       - chunks.md
       - mixtures.md
       - streams.md
+      - inference.md
       - scale.md
       - checks.md
   - Trainers:

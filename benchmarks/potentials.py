@@ -16,7 +16,8 @@ from common import Ranks, keep_freed_memory, parser_for, print_machine, print_ta
 from ranks_in_turn import clock_for, timed
 from torch.utils.data import BatchSampler, DistributedSampler
 
-from evenbatch import Calibration, _atomistic
+from evenbatch import Calibration
+from evenbatch.integrations import _limits
 
 CUTOFF, CAP, STOCK_COUNT = 5.0, 256, 8
 CALIBRATION_BYTES = 450_000_000  # so much that the cap on atoms decides
@@ -113,8 +114,8 @@ def samplers(sizes: Any, ranks: int, calibration: Calibration | None) -> dict[st
     atoms = sizes["atoms"]
 
     def ours(rank: int, calibration: Calibration | None = None) -> Any:
-        limits = _atomistic.Limits(max_atoms=CAP)
-        return _atomistic.sampler_within(limits, sizes, calibration, num_replicas=ranks, rank=rank)
+        limits = _limits.Limits(max_atoms=CAP)
+        return limits.sampler(sizes, calibration, num_replicas=ranks, rank=rank)
 
     def stock(rank: int) -> Any:
         return BatchSampler(DistributedSampler(range(len(atoms)), ranks, rank), STOCK_COUNT, True)
@@ -222,7 +223,7 @@ def main() -> None:
         found = None
         if ranks <= CALIBRATED_RANKS:
             given = lambda batch: forward(model, batch), graphs, collate, sizes
-            found = _atomistic.calibrated(model, *given, CALIBRATION_BYTES)
+            found = _limits.calibrated(model, *given, CALIBRATION_BYTES)
             print(found)
         simulated(potential, ranks, max(ranks // 16, 1), found, flags)
 
