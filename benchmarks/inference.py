@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from common import memory, parser_for, print_machine, print_table, reset_peak_memory, sizes_named
+from torch.utils._pytree import tree_leaves
 
 import evenbatch
 
@@ -123,7 +124,7 @@ def mace(flags: Any) -> None:
             return written
 
         peer = Method("mace_eval_configs", "--batch_size", 1, stock)
-        compare([peer, Method("evenbatch", "--max-edges", 1000, ours)], len(structures), flags)
+        compare([peer, Method("evenbatch", "--max-edges", 4000, ours)], len(structures), flags)
 
 
 def long_tailed_texts(tokenizer: Any, count: int) -> list[str]:
@@ -177,19 +178,25 @@ def own_memory(_: Any) -> None:
     rows = [(t.outputs, t.peak / MB, t.seconds / t.outputs * 1e6) for t in trials]
     print_table("predict, 1 kB a sample and an output", ["samples", "peak MB", "µs a sample"], rows)
 
-    def gathered() -> Callable[[], Any]:
-        predictions = evenbatch.Predictions()
-        for batch, info in evenbatch.WeightedLoader(
-            evenbatch.Stream(sizes, measure=int, max_total=512)
-        ):
-            energies = torch.ones(len(batch), dtype=torch.float64)
-            predictions.add(info, {"energy": energies, "forces": energies.new_ones(sum(batch), 3)})
-        outputs = predictions.gather()
-        return lambda: sum(part.nbytes for output in outputs for part in output.values())
+    def forces(atoms: list[int]) -> Any:
+        return torch.ones(sum(atoms), 3, dtype=torch.float64)
 
-    trial = tried(gathered)
-    rows = [(len(sizes), trial.outputs // MB, trial.peak // MB)]
-    print_table("Predictions, energies and forces", ["samples", "outputs MB", "peak MB"], rows)
+    def with_energies(atoms: list[int]) -> Any:
+        return {"energy": torch.ones(len(atoms), dtype=torch.float64), "forces": forces(atoms)}
+
+    def gathered(model: Callable[[list[int]], Any]) -> Callable[[], Any]:
+        predictions = evenbatch.Predictions()
+        stream = evenbatch.Stream(sizes, measure=int, max_total=512)
+        for batch, info in evenbatch.WeightedLoader(stream):
+            predictions.add(info, model(batch))
+        outputs = predictions.gather()
+        return lambda: sum(tensor.nbytes for tensor in tree_leaves(outputs))
+
+    rows = []
+    for name, model in {"forces": forces, "energies and forces": with_energies}.items():
+        trial = tried(lambda model=model: gathered(model))
+        rows.append((name, trial.outputs // MB, trial.peak // MB))
+    print_table(f"Predictions, {len(sizes):,} structures", ["", "outputs MB", "peak MB"], rows)
 
 
 def main() -> None:

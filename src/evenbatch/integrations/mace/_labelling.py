@@ -81,9 +81,10 @@ class _Labeller:
     The first call is on `first` alone. There MACE loads and converts the model, which is kept.
     """
 
+    _model: Any
+
     def __init__(self, options: argparse.Namespace, first: Any) -> None:
         self._command, self._options = importlib.import_module(_COMMAND), options
-        self._model: Any = None
         with wrapped(self._command, "get_model_output", self._keep_model):
             self._run([first])
         options.enable_cueq = False  # the model that is kept has been converted
