@@ -27,6 +27,7 @@ nav:
   - Start:
       - index.md
       - quickstart.md
+      - watching.md
   - Your data:
       - graphs.md
       - text.md

@@ -1,5 +1,6 @@
 """A real MACE or NequIP on the mad structures. Run it in that trainer's environment."""
 
+import copy
 import os
 import tempfile
 import time
@@ -14,16 +15,19 @@ import torch
 import torch.distributed as dist
 from common import Ranks, keep_freed_memory, parser_for, print_machine, print_table
 from ranks_in_turn import clock_for, timed
+from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import BatchSampler, DistributedSampler
 
-from evenbatch import Calibration
+from evenbatch import Calibration, LearntCost, Watch
 from evenbatch.integrations import _limits
 
 CUTOFF, CAP, STOCK_COUNT = 5.0, 256, 8
 CALIBRATION_BYTES = 450_000_000  # so much that the cap on atoms decides
-CALIBRATED_RANKS = 8
+CALIBRATED_RANKS, WARM_UP = 8, 2
 OURS = "evenbatch"
 CALIBRATED = "evenbatch, calibrated"
+LEARNT = "evenbatch, learnt cost"
+FLOOR = "the same batch on all ranks"
 
 
 class Potential(NamedTuple):
@@ -109,12 +113,14 @@ def named(sizes: list[list[int]]) -> dict[str, np.ndarray]:
     return dict(zip(("atoms", "edges"), np.transpose(sizes), strict=True))
 
 
-def samplers(sizes: Any, ranks: int, calibration: Calibration | None) -> dict[str, list[Any]]:
+def samplers(
+    sizes: Any, ranks: int, calibration: Calibration | None, cost: LearntCost | None
+) -> dict[str, list[Any]]:
     """Each method's sampler on each rank. Ours is the one that the integrations make."""
     atoms = sizes["atoms"]
 
-    def ours(rank: int, calibration: Calibration | None = None) -> Any:
-        limits = _limits.Limits(max_atoms=CAP)
+    def ours(rank: int, calibration: Calibration | None = None, cost: Any = None) -> Any:
+        limits = _limits.Limits(max_atoms=CAP, cost=cost)
         return limits.sampler(sizes, calibration, num_replicas=ranks, rank=rank)
 
     def stock(rank: int) -> Any:
@@ -130,6 +136,8 @@ def samplers(sizes: Any, ranks: int, calibration: Calibration | None) -> dict[st
     }
     if calibration:
         makers[CALIBRATED] = lambda rank: ours(rank, calibration)
+    if cost:
+        makers[LEARNT] = lambda rank: ours(rank, cost=cost)
     return {name: [make(rank) for rank in range(ranks)] for name, make in makers.items()}
 
 
@@ -138,15 +146,37 @@ def backward(potential: Potential, model: Any, batch: Any) -> None:
     sum(output.square().mean() for output in potential.forward(model, batch)).backward()
 
 
+def sizes_in(potential: Potential, indices: list[int]) -> dict[str, np.ndarray]:
+    return {name: sizes[indices] for name, sizes in potential.sizes.items()}
+
+
+def learnt_cost(potential: Potential) -> LearntCost | None:
+    """Watch one epoch of our default batches on one rank."""
+    (sampler,) = samplers(potential.sizes, 1, None, None)[OURS]
+    watch = Watch(potential.model, sampler, sizes=lambda indices: sizes_in(potential, indices))
+    for indices in watch:
+        backward(
+            potential, potential.model, potential.collate([potential.graphs[i] for i in indices])
+        )
+    print(report := watch.report())
+    return report.cost
+
+
 def distinct(ranks: Ranks) -> int:
     """A structure that a sampler repeats, to even the ranks out, counts once."""
     return len({index for batches in ranks for batch in batches for index in batch})
 
 
-def simulated(potential: Potential, ranks: int, copies: int, found: Any, flags: Any) -> None:
+def simulated(
+    potential: Potential, ranks: int, copies: int, found: Any, cost: Any, flags: Any
+) -> None:
     sizes = {name: np.tile(values, copies) for name, values in potential.sizes.items()}
-    made = samplers(sizes, ranks, found)
+    made = samplers(sizes, ranks, found, cost)
     methods = {name: [list(sampler) for sampler in own] for name, own in made.items()}
+    if flags.only_ours:
+        methods = {name: own for name, own in methods.items() if name.startswith(OURS)}
+    # What waiting is left then is noise in the timings.
+    methods[FLOOR] = [methods[OURS][0]] * ranks
 
     def collate(_: str, batch: list[int]) -> Any:
         return potential.collate([potential.graphs[i % len(potential.graphs)] for i in batch])
@@ -158,6 +188,7 @@ def simulated(potential: Potential, ranks: int, copies: int, found: Any, flags: 
         clock_for(flags.device),
         flags.repeats,
     )
+    floor = timings.pop(FLOOR)
     speeds = {name: distinct(methods[name]) / timing.total for name, timing in timings.items()}
     rows = [
         [
@@ -170,30 +201,51 @@ def simulated(potential: Potential, ranks: int, copies: int, found: Any, flags: 
         ]
         for name, timing in timings.items()
     ]
-    header = ["batches", "structures a second", "times stock", "waiting", "predicted", "trained on"]
+    rows.append([FLOOR, "", "", f"{floor.waiting:.1%}", "", ""])
+    header = [
+        "batches",
+        "structures a second",
+        "times the first",
+        "waiting",
+        "predicted",
+        "trained on",
+    ]
     print_table(f"{ranks} ranks, {len(sizes['atoms']):,} structures, {flags.device}", header, rows)
 
 
-def real_rank(rank: int, potential: Potential, store: str) -> None:
+def real_rank(rank: int, potential: Potential, cost: Any, store: str) -> None:
     dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=2)
-    model = torch.nn.parallel.DistributedDataParallel(potential.model)
     methods = {
         name: [list(sampler) for sampler in own]
-        for name, own in samplers(potential.sizes, 2, None).items()
+        for name, own in samplers(potential.sizes, 2, None, cost).items()
     }
-    seconds = dict.fromkeys(methods, 0.0)
-    turns = [
-        (n / len(own[0]), name, n) for name, own in methods.items() for n in range(len(own[0]))
-    ]
-    for number, (_, name, step) in enumerate(sorted(turns)[:4] + sorted(turns), -4):
-        batch = potential.collate([potential.graphs[i] for i in methods[name][rank][step]])
+    # The methods take turns, so each has a model and a watch of its own.
+    models = {name: DistributedDataParallel(copy.deepcopy(potential.model)) for name in methods}
+    watches = {
+        name: Watch(models[name], own[rank], sizes=lambda indices: sizes_in(potential, indices))
+        for name, own in methods.items()
+    }
+    batches, seconds = {name: iter(watches[name]) for name in methods}, dict.fromkeys(methods, 0.0)
+    for name, own in methods.items():  # the first calls are slower
+        for indices in own[rank][:WARM_UP]:
+            backward(
+                potential, models[name], potential.collate([potential.graphs[i] for i in indices])
+            )
+    turns = [(n / len(own[0]), name) for name, own in methods.items() for n in range(len(own[0]))]
+    for _, name in sorted(turns):
+        batch = potential.collate([potential.graphs[i] for i in next(batches[name])])
         dist.barrier()
         start = time.perf_counter()
-        backward(potential, model, batch)
-        seconds[name] += time.perf_counter() - start if number >= 0 else 0  # after a warm-up
+        backward(potential, models[name], batch)
+        seconds[name] += time.perf_counter() - start
+    speeds, rows = {name: distinct(methods[name]) / seconds[name] for name in methods}, []
+    for name, speed in speeds.items():
+        report, gain = watches[name].report(), speed / next(iter(speeds.values())) - 1
+        found = f"{report.waiting:.1%}", f"{report.noise:.1%}", report.cause or "none"
+        rows.append([name, f"{speed:.1f}", f"{gain:+.0%}", *found])
     if rank == 0:
-        rows = [[name, f"{distinct(methods[name]) / seconds[name]:.1f}"] for name in methods]
-        print_table("Two real ranks, by wall time", ["batches", "structures a second"], rows)
+        header = ["batches", "structures a second", "gain", "watched waiting", "noise", "cause"]
+        print_table("Two real ranks, by wall time", header, rows)
 
 
 def main() -> None:
@@ -201,6 +253,7 @@ def main() -> None:
     parser.add_argument("model", choices=["mace", "nequip"])
     parser.add_argument("--ranks", type=int, nargs="*", default=[8, 64], help="that are simulated")
     parser.add_argument("--no-real-ranks", action="store_true")
+    parser.add_argument("--only-ours", action="store_true", help="simulate no other sampler")
     parser.add_argument("--repeats", type=int, default=1, help="timings of each batch")
     parser.add_argument("--device", default="cpu")
     flags = parser.parse_args()
@@ -215,17 +268,18 @@ def main() -> None:
     print_machine()
     potential = {"mace": mace, "nequip": nequip}[flags.model](ase.io.read(path, ":"), flags.device)
     model, graphs, collate, forward, sizes = potential
+    cost = learnt_cost(potential)
     if not flags.no_real_ranks:
         with tempfile.TemporaryDirectory() as folder:
-            given = potential, f"{folder}/store"
+            given = potential, cost, f"{folder}/store"
             torch.multiprocessing.start_processes(real_rank, given, 2, start_method="fork")
     for ranks in flags.ranks:
         found = None
-        if ranks <= CALIBRATED_RANKS:
+        if ranks <= CALIBRATED_RANKS and not flags.only_ours:
             given = lambda batch: forward(model, batch), graphs, collate, sizes
             found = _limits.calibrated(model, *given, CALIBRATION_BYTES)
             print(found)
-        simulated(potential, ranks, max(ranks // 16, 1), found, flags)
+        simulated(potential, ranks, max(ranks // 16, 1), found, cost, flags)
 
 
 if __name__ == "__main__":

@@ -6,13 +6,15 @@ import shutil
 
 import numpy as np
 import pytest
+import torch
 from oracle import heavy_tailed, quiet_plan
 from playwright.sync_api import sync_playwright
 
-from evenbatch import Chunks, Plan
+from evenbatch import Chunks, Plan, Watch
 from evenbatch.cli import main
 from evenbatch.planning import view_of
 from evenbatch.report._survey import Survey
+from evenbatch.watching._clock import Clock
 
 HOSTILE = "<img src=x onerror=alert(1)> $a_$ &amp;"
 
@@ -52,6 +54,28 @@ def test_the_page_in_light_and_dark(browser, tmp_path):
         ink = page.evaluate("getComputedStyle(document.querySelector('svg text')).fill")
         paper = page.evaluate("getComputedStyle(document.body).backgroundColor")
         assert (luminance(paper) - luminance(ink)) * (1 if scheme == "light" else -1) > 150
+
+
+def test_the_page_of_a_watched_run(browser, tmp_path, monkeypatch):
+    seconds, model = [0.0], torch.nn.Linear(1, 1)
+    monkeypatch.setattr(Clock, "mark", staticmethod(lambda: seconds[0]))
+    batches = np.split(heavy_tailed(12_000), 3000)
+    for batch in (watch := Watch(model, batches, sizes=lambda b: {HOSTILE: b, "b": b % 3})):
+        output = model(torch.ones(1))
+        seconds[0] += 0.01 + batch.sum() / 1e4
+        output.backward()
+    watch.report().save(path := tmp_path / "watch.html")
+    assert path.stat().st_size < 2_000_000
+    for scheme, width in [("light", 1200), ("dark", 380)]:
+        page = browser.new_page(color_scheme=scheme, viewport={"width": width, "height": 800})
+        page.goto(path.as_uri())
+        assert not page.locator("img, script").count() and page.locator("svg").count() == 3
+        assert page.inner_text("strong") == str(watch.report()).splitlines()[0]
+        assert f"× {HOSTILE}" in page.inner_text("body")
+        assert {"rank 0", "fitted"} <= set(page.locator("svg text").all_text_contents())
+        assert page.evaluate("document.documentElement.scrollWidth") <= width
+        box = page.locator("svg").first.bounding_box()
+        assert box["height"] == pytest.approx(0.32 * box["width"], rel=0.02)
 
 
 def test_labels_stay_text_in_a_notebook(browser):

@@ -7,7 +7,7 @@ import importlib.util
 from typing import TYPE_CHECKING, Any
 
 from .calibration import Calibration
-from .planning import Chunks, Plan, Stats
+from .planning import Chunks, LearntCost, Plan, Stats
 from .report import notebook_view
 from .sizes import check_sizes, read_sizes, register_format, sizes_of
 from .support import VERSION as __version__  # noqa: F401
@@ -18,17 +18,21 @@ if TYPE_CHECKING:
     from .loader import BatchInfo, Predictions, WeightedLoader
     from .sampler import DistributedBatchSampler
     from .streaming import Stream, predict
+    from .watching import Watch, WatchReport
 
 __all__ = [
     "BatchInfo",
     "Calibration",
     "Chunks",
     "DistributedBatchSampler",
+    "LearntCost",
     "Plan",
     "PlanError",
     "Predictions",
     "Stats",
     "Stream",
+    "Watch",
+    "WatchReport",
     "WeightedLoader",
     "calibrate",
     "check_sizes",
@@ -44,7 +48,7 @@ Plan._repr_html_ = notebook_view  # type: ignore[attr-defined]
 del notebook_view
 
 # Pickles then name these by their public path, and outlive any move of their files.
-for _public in (Calibration, Chunks, Plan, PlanError, Stats):
+for _public in (Calibration, Chunks, LearntCost, Plan, PlanError, Stats):
     _public.__module__ = __name__
 
 _IMPORTED_LATE = {
@@ -55,6 +59,8 @@ _IMPORTED_LATE = {
     "BatchInfo": "loader",
     "Predictions": "loader",
     "WeightedLoader": "loader",
+    "Watch": "watching",
+    "WatchReport": "watching",
 }
 
 
@@ -63,6 +69,7 @@ def __getattr__(name: str) -> Any:
         return importlib.import_module(f".{name}", __name__)
     if name not in _IMPORTED_LATE:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    if name in ("calibrate", "WeightedLoader") and importlib.util.find_spec("torch") is None:
+    needs_torch = name in ("calibrate", "Watch", "WatchReport", "WeightedLoader")
+    if needs_torch and importlib.util.find_spec("torch") is None:
         raise ImportError(f"{name} needs PyTorch: pip install torch. The sampler works without it.")
     return getattr(importlib.import_module(f".{_IMPORTED_LATE[name]}", __name__), name)

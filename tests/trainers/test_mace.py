@@ -128,3 +128,16 @@ def test_eval_keeps_what_came_before_a_structure_that_does_not_fit(data, model, 
 
     done = launch.python(*command, "--max-atoms", 25, "--output", source, check=False)
     assert "Name another file" in done.stderr and len(ase.io.read(source, ":")) == 20
+
+
+def test_watching_alone_changes_no_batch(data, tmp_path):
+    """MACE's loss waits for the other rank, which must not hide the rank's own time."""
+    given = [*MODEL, *files(data), "--batch_size", 2, "--max_num_epochs", 1]
+    given += ["--distributed", "--launcher", "torchrun"]
+    commands = {"stock": ["-m", "mace.cli.run_train"], "watched": [*TRAIN[:2], "--watch"]}
+    for name, command in commands.items():
+        (tmp_path / name).mkdir()
+        done = launch.python(*launch.TWO_RANKS, *command, *given, cwd=tmp_path / name)
+    losses = [[row["loss"] for row in results(tmp_path / name, "opt")] for name in commands]
+    assert losses[0] == losses[1] and len(losses[0]) == 6
+    assert "is from uneven batches" in done.stdout and "steps of 2 ranks" in done.stdout

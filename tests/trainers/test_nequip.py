@@ -107,3 +107,17 @@ def test_sizes_of_its_datasets_and_of_its_lmdb(data, tmp_path):
     np.testing.assert_equal(read_sizes(path, ["atoms", "edges"], 3.0), expected)
     for dataset in (frames, NequIPLMDBDataset(str(path))):
         np.testing.assert_equal(sizes_of(dataset), expected["atoms"])
+
+
+def test_watching_its_own_loader_changes_no_batch(data, tmp_path):
+    for name in ("stock", "watched"):
+        callbacks = [{"_target_": "trainers.nequip_watch.Watch"}]
+        if name == "watched":
+            callbacks.append({"_target_": "evenbatch.integrations.nequip.Watching"})
+        loaders = {"batch_size": 2, "shuffle": True}, {"batch_size": VALID}
+        trainer = {"devices": 2, "strategy": "ddp", "callbacks": callbacks}
+        folder = tmp_path / name
+        done = launch.python(*command(folder, data, *loaders, **trainer), cwd=folder)
+    assert notes(tmp_path / "watched", "energies") == notes(tmp_path / "stock", "energies")
+    log = done.stdout + done.stderr
+    assert log.count("steps of 2 ranks") == 2 and "is from uneven batches" in log

@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 from ..support import imported_late
+from ._fit import fit
 from ._result import (
     MEMORY,
     Calibration,
@@ -27,6 +28,7 @@ __all__ = [
     "calibrated_arguments",
     "calibration_data",
     "calibration_from",
+    "fit",
     "warn_of_bad_time_fit",
     "with_limit",
 ]

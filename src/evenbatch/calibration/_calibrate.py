@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ..planning import Ints, Plan, as_columns, bytes_in, derive, hashed, permuted
+from ..planning import Ints, Plan, as_columns, bytes_in, derive, hashed, permuted, terms_of
 from ..sizes import refuse_stream, sizes_of
 from ..support import PlanError, own_rank, progress_bar, world_size
 from ._fit import fit
@@ -21,7 +21,7 @@ from ._meter import (
     parameters_of,
     preserved,
 )
-from ._result import MEMORY, Calibration, calibrated_arguments, terms_of, warn_of_bad_time_fit
+from ._result import MEMORY, Calibration, calibrated_arguments, warn_of_bad_time_fit
 
 _POOL = 20_000  # samples that probes are made of, beside the largest
 _MAX_COUNT = 1 << 14

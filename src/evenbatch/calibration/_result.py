@@ -12,22 +12,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..planning import as_columns, whole
+from ..planning import as_columns, formula_of, terms_of, whole
 from ..support import PlanError, writing
 
 _HEAD_BYTES = 1 << 16  # more than a calibration has
 VERSION = 2
 MEMORY = "memory"
 _WORST_TIME_ERROR = 0.4  # at the median. Beyond it, the fit says less than the sizes do.
-
-
-def terms_of(columns: Mapping[str, Any]) -> dict[str, NDArray[np.float64]]:
-    """Return what each sample adds to a batch: 1 to its count, each size, and its square."""
-    floats = {name: np.asarray(sizes, np.float64) for name, sizes in columns.items()}
-    terms = {"samples": np.ones(len(next(iter(floats.values()))))}
-    for name, sizes in floats.items():
-        terms |= {name: sizes, f"{name}^2": sizes * sizes}
-    return terms
 
 
 @dataclasses.dataclass(frozen=True)
@@ -130,14 +121,11 @@ class Calibration:
         return calibration_from(data, path, cls)
 
     def __str__(self) -> str:
-        def formula(coefficients: dict[str, float]) -> str:
-            used = ((term, value) for term, value in coefficients.items() if value)
-            return " + ".join(f"{v:.3g}" + f" × {term}" * (term != "batch") for term, v in used)
-
         return (
             f"A full batch is predicted to leave {self.headroom:.1%} of {self.memory_limit:,} "
-            f"bytes free on {self.device}.\nbytes = {formula(self.memory)}\n"
-            f"seconds = {formula(self.seconds)}\nOn batches that were not fitted, memory is off by "
+            f"bytes free on {self.device}.\nbytes = {formula_of(self.memory)}\n"
+            f"seconds = {formula_of(self.seconds)}\n"
+            "On batches that were not fitted, memory is off by "
             f"{self.memory_error:.1%} at the median and {self.worst_memory_error:.1%} at worst, "
             f"time by {self.time_error:.1%} and {self.worst_time_error:.1%}.\n"
             f"{self.probes} probes, of which {self.out_of_memory} ran out of memory."

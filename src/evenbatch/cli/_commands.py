@@ -23,7 +23,7 @@ from ..sizes import (
     text_lines,
     unpaired,
 )
-from ..support import PlanError, writing
+from ..support import PlanError
 
 _OF_CHUNKS = ("in_memory", "loader_workers", "short_batches")
 _READING = (
@@ -80,7 +80,7 @@ def plan(arguments: argparse.Namespace) -> None:
     )
     survey = Survey(view_of(planned), arguments.epoch, source=source)
     if arguments.html:
-        _write_page(Path(arguments.html), html.as_page(survey, title))
+        html.write_page(Path(arguments.html), html.as_page(survey, title))
     print(
         json.dumps(text.as_data(survey), indent=2)
         if arguments.json
@@ -99,12 +99,6 @@ def _refuse_idle_flags(arguments: argparse.Namespace) -> None:
             if not is_given and getattr(arguments, name) is not None:
                 flag = "--" + name.replace("_", "-")
                 raise PlanError(f"{flag} has no effect without {needed}. Add that, or remove it.")
-
-
-def _write_page(path: Path, page: str) -> None:
-    writing.check_replaceable(path, ".html file", lambda p: p.suffix.lower() in (".html", ".htm"))
-    with writing.replacing(path) as file:
-        file.write(page.encode())
 
 
 def index(arguments: argparse.Namespace) -> None:
@@ -217,7 +211,7 @@ def _cost(cost: str | None, power: float | None, sizes: Any) -> Any:
             return stored if power is None else stored.astype(np.float64) ** power
         except (ValueError, EOFError) as error:
             raise PlanError(f"{cost} is no whole array of numbers: {error}") from error
-    if power is None:
+    if power is None:  # a plan opens a saved cost itself
         return cost
     if cost not in (names or [None, "size"]):
         raise PlanError(f"--cost-power needs --cost to name one of the sizes {names or ['size']}.")

@@ -105,7 +105,7 @@ def _add_plan_options(parser: argparse.ArgumentParser) -> None:
         group.add_argument(*flags, dest=name, help=option.help, **_parsing(option))
     add = others.add_argument
     add("--drop-last", action="store_true", help="the same as --remainder drop")
-    add("--cost", metavar="NAME|FILE", help="balance on this size, or on the costs in a .npy file")
+    add("--cost", metavar="NAME|FILE", help="balance on this size, a .npy file or a saved cost")
     add("--cost-power", type=float, metavar="P", help="balance on the size to this power")
     add("--samples-per-chunk", type=_whole, metavar="N", help="samples lie in files of this many")
     add("--groups", metavar="FILE", help="a label for each sample: a .npy file, or one a line")

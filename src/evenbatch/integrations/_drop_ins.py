@@ -49,13 +49,14 @@ class MaxAtoms(Lenient):
         max_edges: int | None = None,
         calibration: Calibration | str | None = None,
         batch_size: int | None = None,
+        cost: Any = None,
         **options: Any,
     ) -> None:
         """`sizes` are the atoms, or a dict of atoms and edges. `batch_size` is for one rank."""
         self.dataset, self.shuffle, self.drop_last = dataset, shuffle, drop_last
         if not (max_edges or calibration):
             max_atoms = whole("max_atoms", max_atoms, 1)
-        limits = Limits.checked(max_atoms, max_edges, None)
+        limits = Limits.checked(max_atoms, max_edges, None, cost)
         self.max_atoms = limits.max_atoms
         self.min_atoms = whole("min_atoms", min_atoms, 0, max_atoms)
         if batch_size is not None:
@@ -68,11 +69,11 @@ class MaxAtoms(Lenient):
         caps = limits.caps
         if isinstance(sizes, dict):
             options |= {"max_total": caps, "min_total": {"atoms": min_atoms} if min_atoms else None}
-            options |= balanced_by(as_calibration(calibration))
+            options |= balanced_by(as_calibration(calibration), limits.cost)
         elif max_edges or calibration:
             raise PlanError("max_edges and calibration need the model's cutoff. Give cutoff too.")
         else:
-            options |= {"max_total": max_atoms, "min_total": min_atoms}
+            options |= {"max_total": max_atoms, "min_total": min_atoms, "cost": limits.cost}
         super().__init__(
             sizes, remainders_for(drop_last), shuffle=shuffle, oversize="skip", **options
         )

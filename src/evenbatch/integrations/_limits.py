@@ -10,7 +10,7 @@ import numpy as np
 
 from .. import calibration as _calibration
 from ..calibration import MEMORY, Calibration
-from ..planning import bytes_in, whole, whole_in
+from ..planning import LearntCost, bytes_in, whole, whole_in
 from ..sampler import DistributedBatchSampler
 from ..support import PlanError
 from ._fillers import without_filler_warnings
@@ -21,19 +21,26 @@ Sizes = Mapping[str, Any]
 
 @dataclasses.dataclass(frozen=True)
 class Limits:
-    """What a batch may hold: atoms, edges, and the bytes that a step on it may need."""
+    """What a batch may hold: atoms, edges, and the bytes that a step on it may need.
+
+    Beside that, `cost` is what ranks are balanced on, if the user has given one.
+    """
 
     max_atoms: int | None = None
     max_edges: int | None = None
     memory_limit: int | None = None
+    cost: LearntCost | None = None
 
     @classmethod
-    def checked(cls, max_atoms: Any, max_edges: Any, memory_limit: Any) -> "Limits":
+    def checked(
+        cls, max_atoms: Any, max_edges: Any, memory_limit: Any, cost: Any = None
+    ) -> "Limits":
         """Make limits from what a user gave."""
         return cls(
             None if max_atoms is None else whole("max_atoms", max_atoms, 1),
             None if max_edges is None else whole("max_edges", max_edges, 1),
             None if memory_limit is None else bytes_in(memory_limit),
+            learnt_cost(cost),
         )
 
     @property
@@ -64,7 +71,7 @@ class Limits:
                 f"{sizes['edges'].max():,} edges: raise the limits to hold those.",
                 stacklevel=2,
             )
-        options |= balanced_by(calibration)
+        options |= balanced_by(calibration, self.cost)
         with without_filler_warnings():
             return DistributedBatchSampler(sizes, max_total=self.caps, oversize="alone", **options)
 
@@ -94,13 +101,20 @@ class Limits:
         return batches
 
 
-def balanced_by(calibration: Calibration | None) -> dict[str, Any]:
+def learnt_cost(given: Any) -> LearntCost | None:
+    """Return what a trainer's option `cost` stands for: it may be the path of a saved one."""
+    return given if given is None or isinstance(given, LearntCost) else LearntCost.load(given)
+
+
+def balanced_by(calibration: Calibration | None, cost: LearntCost | None = None) -> dict[str, Any]:
     """Return a sampler's options for balancing ranks, where its sizes are atoms and edges."""
-    return {"calibration": calibration} if calibration else {"cost": "edges"}
+    if calibration:
+        return {"calibration": calibration} | ({"cost": cost} if cost else {})
+    return {"cost": cost or "edges"}
 
 
 def add_flags(parser: argparse.ArgumentParser, trains: bool = True) -> None:
-    """Add the flags for the limits and, if the command trains, for keeping the batch size."""
+    """Add the flags for the limits and, if the command trains, those of training."""
 
     def add(option: str, **details: Any) -> None:
         # Also with underscores, as MACE writes its own.
@@ -111,12 +125,15 @@ def add_flags(parser: argparse.ArgumentParser, trains: bool = True) -> None:
     add("memory_limit", metavar="BYTES", help="measure the model, and fill this")
     if trains:
         add("keep_batch_size", action="store_true", help="a step has batch_size structures a rank")
+        add("watch", action="store_true", help="log where the time goes, and save the cost")
+        add("cost", metavar="FILE", help="balance the ranks on a cost that --watch has saved")
 
 
 def limits_from(parser: argparse.ArgumentParser, flags: argparse.Namespace) -> Limits:
     """Return the limits that the flags give, or exit with the parser's message."""
     try:
-        return Limits.checked(flags.max_atoms, flags.max_edges, flags.memory_limit)
+        cost = getattr(flags, "cost", None)  # only training has it
+        return Limits.checked(flags.max_atoms, flags.max_edges, flags.memory_limit, cost)
     except PlanError as error:
         parser.error(str(error))
 

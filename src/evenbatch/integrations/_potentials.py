@@ -5,7 +5,7 @@ each a mean over the atoms or the structures of one output.
 """
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -24,6 +24,7 @@ class BareLoader:
 
     Attributes:
         in_hand: the `BatchInfo` of the bare batch that was handed out last.
+        around: is put around each pass's batches with their `BatchInfo`, to watch them.
     """
 
     def __init__(self, loader: WeightedLoader, whole_steps: bool = False) -> None:
@@ -31,15 +32,17 @@ class BareLoader:
         self.dataset, self.batch_sampler = loader.dataset, loader.batch_sampler
         self.collate_fn = loader.loader.collate_fn
         self.in_hand: BatchInfo | None = None
+        self.around: Callable[[Iterator[Any]], Iterator[Any]] = iter
 
     def __len__(self) -> int:
         return (self.source.steps or 0) if self.whole_steps else self.source.length()
 
     def __iter__(self) -> Iterator[Any]:
+        pairs = self.around(self.source.pairs())
         if self.whole_steps:
-            yield from in_steps(self.source.pairs())
+            yield from in_steps(pairs)
             return
-        for batch, info in self.source.pairs():
+        for batch, info in pairs:
             self.in_hand = info
             yield batch
 

@@ -21,15 +21,16 @@ from ..loader import BatchInfo, WeightedLoader, source_of
 from ..serving import Step
 from ..sizes import sizes_of
 from ..support import PlanError
-from . import _limits
+from . import _limits, lightning
 from ._accumulation import refuse_accumulation
 from ._fillers import without_filler_warnings
 from ._patching import Hook, check_trainer, nothing, replaced
 from ._potentials import with_gradient_scaled
+from ._watching import atoms_and_edges_in, usage_of_keys
 from .lightning import ElasticResume
 from .lightning._host import running_trainer
 
-__all__ = ["dataloader"]
+__all__ = ["Watching", "dataloader"]
 
 _HOOKS = [
     Hook("nequip.train:MetricsManager.forward", ("preds", "target")),
@@ -50,6 +51,7 @@ def dataloader(
     max_atoms: int | None = None,
     max_edges: int | None = None,
     memory_limit: int | str | None = None,
+    cost: str | None = None,
     keep_batch_size: bool = False,
     batch_size: int | None = None,
     shuffle: bool = True,
@@ -63,6 +65,7 @@ def dataloader(
         max_atoms: in a batch. A larger structure gets a batch to itself, with a warning.
         max_edges: likewise.
         memory_limit: measure the model, and fill this many bytes, such as "20GB".
+        cost: the path of one that `Watching` has saved, to balance the ranks on in place of edges.
         keep_batch_size: a training step has `batch_size` structures for each rank, and is cut
             into as few batches as fit the limits. Otherwise batches are as full as those allow.
         shuffle: if False, every epoch has the same batches.
@@ -70,7 +73,7 @@ def dataloader(
         **options: torch's `DataLoader`'s, such as `num_workers`.
     """
     check_trainer("nequip", _HOOKS)
-    limits = _limits.Limits.checked(max_atoms, max_edges, memory_limit)
+    limits = _limits.Limits.checked(max_atoms, max_edges, memory_limit, cost)
     if not limits:
         raise PlanError("Give the dataloader one of max_atoms, max_edges and memory_limit.")
     if keep_batch_size and not batch_size:
@@ -102,6 +105,26 @@ def dataloader(
     _prepare(trainer, keep_batch_size)
     loader = DataLoader(dataset, batch_sampler=sampler, **options)
     return _TrainingBatches(loader, "step" if keep_batch_size else "epoch", calibration)
+
+
+class Watching(lightning.Watching):
+    """The `_target_` of a callback that logs where the time goes, with any training loader."""
+
+    _usage = staticmethod(usage_of_keys)
+
+    def __init__(self) -> None:
+        super().__init__(_sizes_in_batch)
+
+    def _timed_part(self, module: Any) -> Any:
+        """Leave out the loss, whose figures may wait for other ranks."""
+        networks = list(module.model.values())
+        return networks[0] if len(networks) == 1 else module
+
+
+def _sizes_in_batch(batch: Mapping[str, Any]) -> dict[str, Any]:
+    if "batch" not in batch:  # a single frame
+        return {name: [size] for name, size in _atoms_and_edges(batch).items()}
+    return atoms_and_edges_in(batch["batch"], batch["edge_index"][0], len(batch["num_atoms"]))
 
 
 def _evaluation_batches(

@@ -19,6 +19,7 @@ from .inputs import (
     Problem,
     Samples,
     Shape,
+    as_cost,
     check_cost,
     check_grouping,
     check_options,
@@ -58,8 +59,9 @@ class Plan:
             Without: 1, for one budget of each size and of samples, with room for padding graphs.
         rows: a batch is this many rows, each under `max_total`, listed row by row.
         cost: what ranks are balanced on: an array, the name of a size, or an element-wise
-            function of int64 sizes (of a dict of them, if `sizes` is a mapping). By default the
-            size; with several, the sum of their shares of their caps.
+            function of int64 sizes (of a dict of them, if `sizes` is a mapping); or a
+            `LearntCost`, or the path of one that ends in ".json". By default the size; with
+            several, the sum of their shares of their caps.
         window: with a fixed count, how many steps' samples may be regrouped together. By
             default 1, so that each step is a uniformly random draw; with `padded`, very many.
         accumulation_steps: batches for each rank in one optimiser step.
@@ -100,7 +102,7 @@ class Plan:
         extra_padding: float | None = None,
         shapes: int | Sequence[int] | None = None,
         rows: int | None = None,
-        cost: ArrayLike | str | Callable[[Any], ArrayLike] | None = None,
+        cost: ArrayLike | str | os.PathLike[str] | Callable[[Any], ArrayLike] | None = None,
         window: int | None = None,
         accumulation_steps: int = 1,
         chunks: Chunks | None = None,
@@ -122,6 +124,7 @@ class Plan:
         if not (chunks is None or isinstance(chunks, Chunks)):
             raise PlanError(f"chunks must be an evenbatch.Chunks, not {chunks!r:.60}.")
         options = check_options(names, given)
+        cost = as_cost(cost)
         check_cost(cost, names, options)
         per_sample = not (cost is None or isinstance(cost, str) or callable(cost))
         samples = Samples.of(sizes, cost if per_sample else None)

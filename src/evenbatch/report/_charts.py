@@ -130,6 +130,34 @@ def timeline(survey: Survey) -> str:
     return _svg(draw, rows=2, size=(10, 3.8))
 
 
+def measured_steps(seconds: Any, ranks: list[int]) -> str:
+    """Draw the time of some ranks in each step, over a band from the fastest to the slowest."""
+
+    def draw(axes: Any) -> None:
+        steps, times = np.arange(len(seconds)), 1000 * seconds
+        band = {"color": _OURS, "alpha": 0.15, "linewidth": 0, "label": "all ranks"}
+        axes.fill_between(steps, times.min(axis=1), times.max(axis=1), **band)
+        for rank in ranks:
+            axes.plot(steps, times[:, rank], linewidth=1, label=f"rank {rank}")
+        axes.set(xlabel="step", ylabel="own time (ms)", ylim=(0, None))
+        axes.legend(loc="upper left", bbox_to_anchor=(1, 1))
+
+    return _svg(draw, size=(10, 3.2))
+
+
+def measured_batches(name: str, totals: Any, seconds: Any, fitted: Any | None) -> str:
+    """Draw each batch's time against its total of one size, with the time that a fit gives it."""
+
+    def draw(axes: Any) -> None:
+        axes.plot(totals, 1000 * seconds, ".", color=_OURS, markersize=4, label="measured")
+        if fitted is not None:
+            axes.plot(totals, 1000 * fitted, "+", color=_RANDOM, markersize=4, label="fitted")
+        axes.set(xlabel=f"total {_named(name)} of a batch", ylabel="own time (ms)", ylim=(0, None))
+        axes.legend()
+
+    return _svg(draw)
+
+
 def _compared(axes: Any, survey: Survey, values_of: Callable[[BatchTotals], Any]) -> None:
     sides = [(values_of(m)[m.counts > 0]) for m in (survey.random.batches, survey.ours.batches)]
     bins = _bins(np.array([pick(side) for side in sides for pick in (np.min, np.max)]))

@@ -1,10 +1,11 @@
-"""A plan as one self-contained page, or as a fragment for a notebook."""
+"""A report as one self-contained page, or as a fragment for a notebook."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from html import escape
+from pathlib import Path
 
 from ..planning import Stats
-from ..support import count_of
+from ..support import count_of, writing
 from . import _charts as charts
 from . import _shapes as shapes
 from ._survey import Survey
@@ -17,7 +18,7 @@ _STYLE = """
 .evenbatch h1 { font-size: 1.35em; overflow-wrap: anywhere; }
 .evenbatch h2 { font-size: 1.1em; margin: 1.6em 0 0.3em; }
 .evenbatch p { margin: 0.3em 0; overflow-wrap: anywhere; }
-.evenbatch svg { width: 100%; priority: auto; }
+.evenbatch svg { width: 100%; height: auto; }
 .evenbatch .charts { display: grid; gap: 0 24px;
   grid-template-columns: repeat(auto-fill, minmax(min(100%, 400px), 1fr)); }
 .evenbatch .table { overflow-x: auto; margin: 0.6em 0; }
@@ -40,6 +41,22 @@ body {{ margin: 20px; color: #1c2126; background: #fff; }}
 
 def as_page(survey: Survey, title: str) -> str:
     return _PAGE.format(title=_text(f"evenbatch: {title}"), body=as_fragment(survey, title))
+
+
+def page_of(title: str, lines: list[str], sections: Mapping[str, list[str]]) -> str:
+    """Return a page that leads with the first of `lines`, and has charts under headings."""
+    parts = [f"<h1>{_text(title)}</h1>", f"<p><strong>{_text(lines[0])}</strong></p>"]
+    parts += map(_say, lines[1:])
+    for heading, svgs in sections.items():
+        parts += [f"<h2>{_text(heading)}</h2>", svgs[0] if len(svgs) == 1 else _grid(svgs)]
+    return _PAGE.format(title=_text(f"evenbatch: {title}"), body=_styled(parts))
+
+
+def write_page(path: Path, page: str) -> None:
+    """Write a page, but over no file of another kind."""
+    writing.check_replaceable(path, ".html file", lambda p: p.suffix.lower() in (".html", ".htm"))
+    with writing.replacing(path) as file:
+        file.write(page.encode())
 
 
 def as_fragment(survey: Survey, title: str) -> str:
@@ -77,6 +94,10 @@ def as_fragment(survey: Survey, title: str) -> str:
         "<h2>Other settings and rank counts (predicted)</h2>",
         _sweep(survey),
     ]
+    return _styled(parts)
+
+
+def _styled(parts: list[str]) -> str:
     return f'<div class="evenbatch"><style>{_STYLE}</style>' + "\n".join(parts) + "</div>"
 
 

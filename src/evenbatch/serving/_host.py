@@ -34,6 +34,9 @@ class Host:
     def check_pass(self, options: Options) -> None:
         """Check that the framework can use the pass that a sampler begins under these options."""
 
+    def check_wrapped(self, loader: Any) -> None:
+        """Raise `PlanError` if the framework would have changed a loader that a `Watch` hides."""
+
     def expected_attributes(self) -> Mapping[str, Any]:
         """Return attributes that the framework takes every loader or sampler to have."""
         return {}

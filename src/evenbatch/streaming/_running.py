@@ -13,7 +13,7 @@ import numpy as np
 
 from ..planning import PLAIN, BufferPlanner, Ints
 from ..serving import BatchOutputs, Cutter, kept
-from ..support import PlanError, count_of, is_out_of_memory
+from ..support import PlanError, add_note, count_of, is_out_of_memory
 from ._falling_cap import FallingCap
 from ._measuring import Measurer
 from ._recipe import Recipe
@@ -237,12 +237,11 @@ class Runner:
 
 
 def _note_samples(error: Exception, positions: Ints) -> None:
-    """Add a note to an error, as `add_note` does from Python 3.11 on."""
+    """Note on an error which samples its batch held."""
     named = ", ".join(map(str, positions[:_MOST_NAMED].tolist()))
     if len(positions) > _MOST_NAMED:
         named += f" and {len(positions) - _MOST_NAMED:,} more, up to {positions[-1]}"
-    note = f"evenbatch.predict: the batch held the samples at positions {named}."
-    vars(error).setdefault("__notes__", []).append(note)
+    add_note(error, f"evenbatch.predict: the batch held the samples at positions {named}.")
 
 
 def _free_memory() -> None:

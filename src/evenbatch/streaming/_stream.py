@@ -14,6 +14,7 @@ from ..planning import (
     PLAIN,
     Options,
     as_columns,
+    as_cost,
     known_algorithm,
     remainder_in,
     whole,
@@ -52,7 +53,7 @@ class Stream(TorchIterable):
         sharded: True if each rank's source holds its own part, and False if all ranks read the
             same stream. With several ranks and no `shards`, it must be given.
         shapes: with `padded`, the widths that batches are padded to.
-        cost: what ranks are balanced on: the name of a size, or a function as for `Plan`.
+        cost: what ranks are balanced on: as for `Plan`, but no array.
         remainder: where ranks cannot get equal steps: "fill" adds fillers of loss weight 0,
             "drop" ends the epoch with the first rank that runs dry, and "uneven" lets them differ.
         lookahead: with `shards` or `sharded=True`, the batches that a rank holds, to match them to
@@ -81,7 +82,7 @@ class Stream(TorchIterable):
         pad_to_multiple_of: int | None = None,
         shapes: Sequence[int] | None = None,
         rows: int | None = None,
-        cost: str | Callable[[Any], Any] | None = None,
+        cost: str | os.PathLike[str] | Callable[[Any], Any] | None = None,
         oversize: Literal["error", "alone", "skip"] = "error",
         accumulation_steps: int = 1,
         remainder: Literal["fill", "drop", "uneven"] | None = None,
@@ -96,6 +97,7 @@ class Stream(TorchIterable):
         rank: int | None = None,
         process_group: Any = None,
     ) -> None:
+        cost = as_cost(cost)
         given = dict(locals())
         _check_arguments(given)
         given |= {"remainder": remainder_in(given), "algorithm": algorithm or NEWEST_ALGORITHM}

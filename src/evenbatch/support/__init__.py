@@ -5,7 +5,7 @@ from . import _writing as writing
 from ._bars import progress_bar
 from ._checksums import mapping_of, verify
 from ._distributed import gathered, is_started, own_rank, side_group, world_size
-from ._errors import PlanError
+from ._errors import PlanError, add_note
 from ._extras import imported_late, is_tensor, need
 from ._objects import attributes_of, held_by, replaced, running_methods
 from ._out_of_memory import is_out_of_memory
@@ -16,6 +16,7 @@ __all__ = [
     "OLDEST",
     "VERSION",
     "PlanError",
+    "add_note",
     "attributes_of",
     "check_version",
     "count_of",

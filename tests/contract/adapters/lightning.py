@@ -134,9 +134,11 @@ def run(job):
         options |= {name: value for name, value in kept.items() if name in FOR_THE_REPLAY}
         options |= {"max_epochs": 1, "logger": False, "enable_checkpointing": False}
     else:
-        from evenbatch.integrations.lightning import ElasticResume
+        from evenbatch.integrations.lightning import ElasticResume, Watching
 
         callbacks.append(ElasticResume())
+        if job.row.twist == "watched":
+            callbacks.append(Watching())
         options.setdefault("enable_checkpointing", job.row.restarts or not job.row.split)
         if options["enable_checkpointing"]:
             saving = {"every_n_train_steps": 1, "enable_version_counter": False}

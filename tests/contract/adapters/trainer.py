@@ -387,6 +387,10 @@ def out_of_memory_later(setup):
         setup.options["callbacks"] = [Failing()]
 
 
+def watched(setup):
+    setup.own_options["watch"] = True
+
+
 def memory_limit(setup):
     batching = setup.own_options["batching"]
     del batching["max_total"]

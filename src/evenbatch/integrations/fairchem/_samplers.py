@@ -10,12 +10,13 @@ from typing import Any, Literal
 import numpy as np
 
 from ...calibration import Calibration
-from ...planning import bytes_in, whole
+from ...planning import LearntCost, bytes_in, whole
 from ...sampler import DistributedBatchSampler, cursor_of
 from ...sizes import NoSizes, atoms_and_edges, sizes_of
 from ...support import PlanError
 from .._drop_ins import Lenient, MaxAtoms, atoms_in, remainders_for, single_size
 from .._fillers import without_filler_warnings
+from .._limits import learnt_cost
 
 _ON_ERROR = ("raise", "warn_and_balance", "warn_and_no_balance")
 
@@ -24,7 +25,7 @@ class Restartable(DistributedBatchSampler):
     """What fairchem's units need of a sampler."""
 
     start_iter = 0
-    weighted = False
+    weighted = watch = False
     _is_in_unit = False  # a unit that we have stepped into has started with it
     _unplanned: dict[str, Any] | None = None  # its arguments, until the model is measured
     _memory_limit: int | None = None
@@ -70,6 +71,7 @@ class MaxAtomDistributedBatchSampler(Restartable, MaxAtoms):
     """Batches of `min_atoms` to `max_atoms` atoms, packed anew in each epoch.
 
     With `batch_size`, a step has that many structures for each rank, in as few batches as fit.
+    With `watch`, a training unit logs where the time went after each epoch, and saves a `cost`.
     """
 
     def __init__(
@@ -91,6 +93,8 @@ class MaxAtomDistributedBatchSampler(Restartable, MaxAtoms):
         calibration: Calibration | str | None = None,
         memory_limit: int | str | None = None,
         batch_size: int | None = None,
+        watch: bool = False,
+        cost: LearntCost | str | None = None,
     ) -> None:
         if memory_limit is not None and (cutoff is None or calibration):
             raise PlanError("memory_limit needs the model's cutoff, and no calibration beside it.")
@@ -101,15 +105,15 @@ class MaxAtomDistributedBatchSampler(Restartable, MaxAtoms):
                 f"in each batch, but min_atoms={min_atoms}. Raise it."
             )
         sizes = _atoms(dataset) if cutoff is None else _sizes_at(dataset, cutoff, max_neighbors)
-        self.seed = seed
+        self.seed, self.watch = seed, watch
         ranks: Any = {"num_replicas": num_replicas, "rank": rank}
         options = ranks | {"sizes": sizes, "max_atoms": max_atoms, "max_edges": max_edges}
         options |= {"min_atoms": min_atoms, "shuffle": shuffle, "drop_last": drop_last}
         # A checkpoint may hold only a count of steps, so what a release could run keeps its plan.
         if algorithm is None and batch_size is None:
             algorithm = 1
-        options |= {"seed": seed, "algorithm": algorithm, "batch_size": batch_size}
-        with self._join_units(weighted, is_needed=bool(memory_limit or batch_size)):
+        options |= {"seed": seed, "algorithm": algorithm, "batch_size": batch_size, "cost": cost}
+        with self._join_units(weighted, is_needed=bool(memory_limit or batch_size or watch)):
             if memory_limit is None:
                 MaxAtoms.__init__(self, dataset, calibration=calibration, **options)
                 return
@@ -181,6 +185,8 @@ class BalancedBatchSampler(Restartable, Lenient):
         weighted: bool = True,
         cutoff: float | None = None,
         max_neighbors: int | None = None,
+        watch: bool = False,
+        cost: LearntCost | str | None = None,
     ) -> None:
         if not isinstance(mode, bool) and str(mode).lower() != "atoms":
             raise PlanError(f"mode must be 'atoms', True or False, not {mode!r}.")
@@ -188,18 +194,18 @@ class BalancedBatchSampler(Restartable, Lenient):
             raise PlanError(f"on_error must be one of {list(_ON_ERROR)}, not {on_error!r}.")
         self.dataset, self.device, self.seed, self.shuffle = dataset, device, seed, shuffle
         self.batch_size = whole("batch_size", batch_size, 1)
-        self.drop_last, self.on_error = drop_last, on_error
+        self.drop_last, self.on_error, self.watch = drop_last, on_error, watch
         self.disabled = mode is False or num_replicas == 1
         atoms = None
         if mode is not False:
             atoms = self._atoms() if cutoff is None else _sizes_at(dataset, cutoff, max_neighbors)
         count: Any = {"global_batch_size": self.batch_size * whole("num_replicas", num_replicas, 1)}
-        if isinstance(atoms, dict):
-            count["cost"] = "edges"
-        elif atoms is None:
+        if atoms is None:
             atoms, count = np.ones(len(dataset), np.uint8), {"batch_size": self.batch_size}
+        elif cost or isinstance(atoms, dict):
+            count["cost"] = learnt_cost(cost) or "edges"
         options = {"num_replicas": num_replicas, "rank": rank, "seed": seed, "shuffle": shuffle}
-        with self._join_units(weighted):
+        with self._join_units(weighted, is_needed=watch):
             Lenient.__init__(
                 self, atoms, remainders_for(drop_last), algorithm=algorithm, **count, **options
             )

@@ -4,6 +4,7 @@ fairchem builds its loaders before its model, and resumes by a count of steps. S
 starts, a memory limit is measured, the loader is replaced by ours, and a stored position is loaded.
 """
 
+import functools
 import json
 import logging
 import sys
@@ -24,6 +25,7 @@ from .. import _limits
 from .._fillers import without_filler_warnings
 from .._patching import nothing, replaced
 from .._potentials import BareLoader
+from .._watching import EpochWatch, usage_of_keys
 from ._samplers import Restartable
 
 _STATE_FILE, _CALIBRATION_FILE = "evenbatch.json", "evenbatch-calibration.json"
@@ -52,6 +54,9 @@ def start_training(stock: Any, unit: Any, state: Any) -> None:
         _load_position(sampler, folder / _STATE_FILE)
     else:
         sampler.set_epoch_and_start_iteration(epoch, step)
+    if sampler.watch:
+        watch = EpochWatch(".", usage_of_keys, loader.source.options)
+        loader.around = functools.partial(watch.epoch, unit.model)
     replaced(phase, _dataloader=loader)
 
 

@@ -11,8 +11,9 @@ from ...support import imported_late
 
 if TYPE_CHECKING:
     from ._elastic import ElasticResume
+    from ._watching import Watching
 
-__all__ = ["ElasticResume"]
+__all__ = ["ElasticResume", "Watching"]
 
-# The callback imports Lightning under both of its names, which finding the host must not do.
-__getattr__ = imported_late(__name__, ElasticResume="_elastic")
+# The callbacks import Lightning under both of its names, which finding the host must not do.
+__getattr__ = imported_late(__name__, ElasticResume="_elastic", Watching="_watching")

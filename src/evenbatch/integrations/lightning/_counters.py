@@ -122,3 +122,8 @@ def move_batch_count(trainer: Any, batches: int) -> None:
 def has_elastic_resume(trainer: Any) -> bool:
     """Return whether an `ElasticResume`, or a subclass of it, is among the callbacks."""
     return any(getattr(callback, "_moves_batch_count", False) for callback in trainer.callbacks)
+
+
+def adds_distributed_sampler(trainer: Any) -> bool:
+    """Return whether Lightning shares a plain DataLoader out among the ranks."""
+    return bool(trainer.world_size > 1 and trainer._accelerator_connector.use_distributed_sampler)

@@ -1,38 +1,12 @@
 """The callback that lets Lightning finish an epoch under other ranks or options."""
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ...loader import source_of
 from ...sampler import cursor_of
-from ...support import PlanError, check_version
+from ...support import PlanError
 from . import _counters
-
-# The same code is published under two names, and each Trainer wants its own base class.
-_MODULES = {"lightning": "lightning.pytorch", "pytorch-lightning": "pytorch_lightning"}
-
-
-def _callback_classes() -> tuple[type, ...]:
-    """Return `Callback` of each Lightning that is installed and is new enough."""
-    classes, error = [], ImportError("This needs Lightning: pip install lightning")
-    for package, module_name in _MODULES.items():
-        try:
-            module = importlib.import_module(module_name)
-            check_version(package, module)
-            classes.append(module.Callback)
-        except ModuleNotFoundError:
-            continue
-        except ImportError as failure:
-            error = failure
-    if not classes:
-        raise error
-    return tuple(classes)
-
-
-if TYPE_CHECKING:
-    from lightning.pytorch import Callback
-else:
-    Callback = type("Callback", _callback_classes(), {})
+from ._callback import Callback
 
 
 class ElasticResume(Callback):

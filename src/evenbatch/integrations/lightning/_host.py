@@ -6,8 +6,10 @@ import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
+
 from ...planning import Options
-from ...sampler import cursor_of
+from ...sampler import DistributedBatchSampler, cursor_of
 from ...serving import Cursor, Host, Source, find_host, in_steps
 from ...streaming import progress_of
 from ...support import PlanError
@@ -59,6 +61,20 @@ class LightningHost(Host):
                 "overfit_batches needs the same batches in every epoch. Pass shuffle=False to the "
                 "sampler.",
                 stacklevel=2,
+            )
+
+    def check_wrapped(self, loader: Any) -> None:
+        adds_sampler = _counters.adds_distributed_sampler(self.trainer)
+        if not adds_sampler or not isinstance(loader, DataLoader):
+            return
+        is_shared = isinstance(loader.sampler, DistributedSampler) or isinstance(
+            loader.batch_sampler, DistributedBatchSampler
+        )
+        if not (is_shared or isinstance(loader.dataset, IterableDataset)):
+            raise PlanError(
+                "Lightning adds no DistributedSampler to a loader inside a Watch, so every rank "
+                "would train on all data. Return the loader itself, and add "
+                "evenbatch.integrations.lightning.Watching() to the Trainer's callbacks."
             )
 
     def expected_attributes(self) -> Mapping[str, Any]:

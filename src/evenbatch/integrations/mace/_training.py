@@ -6,10 +6,12 @@ runs the model, and leaves the rest to `mace_run_train`.
 
 import argparse
 import contextlib
+import functools
 import importlib
 import inspect
 import sys
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -20,12 +22,16 @@ from ...sampler import DistributedBatchSampler, cursor_of
 from ...serving import loader_like
 from ...sizes import NoSizes, graph_sizes, sizes_of
 from ...support import PlanError, own_rank, world_size
+from ...watching import batches_in
 from .. import _limits
 from .._patching import Hook, install, nothing, replaced, wrapped
 from .._potentials import BareLoader, as_one_update, weight_of, with_gradient_scaled
+from .._watching import EpochWatch, atoms_and_edges_in, usage_of_flags
 
 _BY_ATOM = ("forces", "magforces")  # every other output in a loss has an entry for each structure
 _TRAINING = "mace.tools.train"
+_EPOCH = f"{_TRAINING}:train_one_epoch"
+_OF_EPOCH = ("model", "loss_fn", "data_loader", "epoch", "logger", "distributed_model")
 
 
 def train(arguments: list[str]) -> None:
@@ -46,8 +52,13 @@ def train(arguments: list[str]) -> None:
         flags = tools.build_default_arg_parser().parse_args(arguments)
         batching.limits = _limits.limits_from(parser, flags)
         batching.keeps_batch_size = flags.keep_batch_size
+        if flags.watch:
+            folder = flags.results_dir or Path(flags.work_dir, "results")
+            batching.watch = EpochWatch(folder, usage_of_flags)
         if not batching.limits:
-            parser.error("give --max-atoms, --max-edges or --memory-limit")
+            if not flags.watch or flags.keep_batch_size or flags.cost:
+                parser.error("give --max-atoms, --max-edges or --memory-limit; or only --watch")
+            install("mace-torch", [Hook(_EPOCH, _OF_EPOCH, batching.watch_one_epoch)])
         sys.argv[1:] = arguments  # MACE reads them from there more than once
         importlib.import_module("mace.cli.run_train").main()
 
@@ -63,15 +74,15 @@ class _Batching:
 
     def __init__(self) -> None:
         self.limits, self.keeps_batch_size = _limits.Limits(), False
+        self.watch: EpochWatch | None = None
         self._calibration: Calibration | None = None
         self._loaders: dict[tuple[Any, bool], BareLoader] = {}
 
     def hooks(self) -> list[Hook]:
         """Return the functions of MACE that we need, each with what runs in its place."""
-        of_epoch = ("model", "loss_fn", "data_loader", "epoch", "logger", "distributed_model")
         return [
             Hook(f"{_TRAINING}:train", ("train_loader", "checkpoint_handler", "rank"), self.train),
-            Hook(f"{_TRAINING}:train_one_epoch", of_epoch, self.train_one_epoch),
+            Hook(_EPOCH, _OF_EPOCH, self.train_one_epoch),
             Hook(f"{_TRAINING}:take_step", ("model", "loss_fn", "batch", "optimizer", "ema")),
             Hook(f"{_TRAINING}:evaluate", ("loss_fn", "data_loader"), self.evaluate),
             Hook("mace.cli.visualise_train:model_inference", ("all_data_loaders",), self.infer),
@@ -123,6 +134,9 @@ class _Batching:
         model = arguments["distributed_model"] or arguments["model"]
         shared = {name: arguments[name] for name in arguments if name in wanted} | {"model": model}
         paused = [] if ema is None else [(ema, {"update": nothing})]
+        if self.watch:
+            self.watch.options = loader.source.options
+            loader.around = functools.partial(self.watch.epoch, model)
         for step in loader:
             loss = seconds = 0.0
             for batch, info in as_one_update(step, model, optimiser, *paused):
@@ -134,6 +148,15 @@ class _Batching:
                 arguments["logger"].log(
                     {"loss": loss, "time": seconds, "mode": "opt", "epoch": epoch}
                 )
+
+    def watch_one_epoch(self, stock: Any, *, data_loader: Any, **arguments: Any) -> None:
+        """Run MACE's own epoch on its own batches, and watch it."""
+        assert self.watch is not None
+        if isinstance(arguments["optimizer"], torch.optim.LBFGS):
+            raise PlanError("--lbfgs takes one step on all data, so no rank waits. Remove --watch.")
+        model = arguments["distributed_model"] or arguments["model"]
+        describe = functools.partial(batches_in, sizes=_sizes_in_batch)
+        stock(data_loader=self.watch.epoch(model, data_loader, describe), **arguments)
 
     def evaluate(
         self, stock: Any, model: Any, loss_fn: Any, data_loader: Any, *others: Any, **options: Any
@@ -212,3 +235,7 @@ def _sizes_of(dataset: Any) -> Any:
         if isinstance(sizes := sizes_of(dataset), dict):
             return sizes
     return sizes_of(dataset, graph_sizes)
+
+
+def _sizes_in_batch(batch: Any) -> dict[str, Any]:
+    return atoms_and_edges_in(batch.batch, batch.edge_index[0], len(batch.ptr) - 1)

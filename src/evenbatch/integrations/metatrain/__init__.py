@@ -4,6 +4,7 @@
 them. `_loaders` builds the trainers' loaders, and `_training` steps into their loops.
 """
 
+from ...planning import LearntCost
 from ...support import need
 from .._limits import Limits
 from ._samplers import MaxAtomBatchSampler, MaxAtomDistributedBatchSampler
@@ -18,6 +19,8 @@ def install(
     max_edges: int | None = None,
     memory_limit: int | str | None = None,
     keep_batch_size: bool = False,
+    watch: bool = False,
+    cost: LearntCost | str | None = None,
 ) -> None:
     """Make metatrain's trainers use these samplers and their loss weights.
 
@@ -28,8 +31,11 @@ def install(
         memory_limit: measure the model, and fill this many bytes, such as "20GB".
         keep_batch_size: a training step has the option `batch_size` of structures for each rank,
             and is cut into as few batches as fit the limits.
+        watch: log where the time went after each epoch, and save the cost in the current folder.
+        cost: such a cost, or its path, to balance the ranks on.
     """
     need("metatrain", "This drop-in", extra="")
     from . import _loaders  # it needs torch, and the samplers do not
 
-    _loaders.install(Limits.checked(max_atoms, max_edges, memory_limit), edges, keep_batch_size)
+    limits = Limits.checked(max_atoms, max_edges, memory_limit, cost)
+    _loaders.install(limits, edges, keep_batch_size, watch)

@@ -17,7 +17,9 @@ def main() -> None:
     _limits.add_flags(parser)
     flags, sys.argv[1:] = parser.parse_known_args()
     limits = _limits.limits_from(parser, flags)
-    install(edges=flags.edges, keep_batch_size=flags.keep_batch_size, **vars(limits))
+    install(
+        edges=flags.edges, keep_batch_size=flags.keep_batch_size, watch=flags.watch, **vars(limits)
+    )
     need("metatrain.__main__", "This drop-in", extra="").main()
 
 

@@ -16,22 +16,24 @@ from .. import _limits, _patching
 from .._drop_ins import MaxAtoms
 from .._fillers import without_filler_warnings
 from .._patching import Hook, replaced
+from .._watching import EpochWatch, usage_of_flags
 from . import _training
 from ._samplers import MaxAtomDistributedBatchSampler, sizes_in
 
 _LOADERS = "metatrain.utils.data.dataloaders"
 
 
-def install(limits: _limits.Limits, edges: bool, keeps_batch_size: bool) -> None:
+def install(limits: _limits.Limits, edges: bool, keeps_batch_size: bool, watches: bool) -> None:
     """Step into metatrain. If it lacks a function that this needs, only the sampler is replaced."""
     loaders = importlib.import_module(_LOADERS)
     replaced(loaders, MaxAtomDistributedBatchSampler=MaxAtomDistributedBatchSampler)
     counts_edges = edges or bool(limits.max_edges or limits.memory_limit)
-    builder = _Builder(limits, counts_edges, keeps_batch_size)
+    counts_edges |= bool(limits.cost and "edges" in limits.cost.names)
+    builder = _Builder(limits, counts_edges, keeps_batch_size, watches)
     try:
         _patching.install("metatrain", [*builder.hooks(), *_training.HOOKS])
     except PlanError as error:
-        if edges or limits or keeps_batch_size:
+        if edges or limits or keeps_batch_size or watches or limits.cost:
             raise
         warnings.warn(f"{error} Until then, losses are not weighted.", stacklevel=3)
 
@@ -39,9 +41,11 @@ def install(limits: _limits.Limits, edges: bool, keeps_batch_size: bool) -> None
 class _Builder:
     """Stands in for the functions that build loaders. Each gets the stock one first."""
 
-    def __init__(self, limits: _limits.Limits, counts_edges: bool, keeps_batch_size: bool) -> None:
+    def __init__(
+        self, limits: _limits.Limits, counts_edges: bool, keeps_batch_size: bool, watches: bool
+    ) -> None:
         self._given, self._counts_edges = limits, counts_edges
-        self._keeps_batch_size = keeps_batch_size
+        self._keeps_batch_size, self._watches = keeps_batch_size, watches
         self._limits = limits  # with the option `max_atoms_per_batch`, once that has been seen
         self._cutoff: float | None = None
         self._calibration: Calibration | None = None
@@ -74,7 +78,7 @@ class _Builder:
         data = train_datasets, train_distributed_samplers, collate_fn_train
         self._calibration = None
         if not self._take_cap(max_atoms_per_batch):
-            if self._counts_edges or self._keeps_batch_size:
+            if self._counts_edges or self._keeps_batch_size or self._watches or self._given.cost:
                 raise PlanError("These flags need a cap. Set max_atoms_per_batch, or --max-atoms.")
             return stock(*data, batch_size, None, min_atoms_per_batch, num_workers)
         self._follows_training = True
@@ -82,6 +86,8 @@ class _Builder:
         if self._keeps_batch_size:
             options |= {"batch_size": batch_size, "drop_last": False}
         loaders = self._loaders(*data, num_workers, trains=True, **options)
+        if self._watches:
+            loaders[0].watch = EpochWatch(".", usage_of_flags, loaders[0].source.options)
         return loaders, [loader.batch_sampler for loader in loaders]
 
     def for_validation(
@@ -112,7 +118,11 @@ class _Builder:
         self, datasets: Any, ranks: Any, collate: Any, workers: int, trains: bool, **options: Any
     ) -> list[_training.Loader]:
         """Return a planned loader for each dataset. `ranks` has metatrain's sampler of each."""
-        options |= {"max_atoms": self._limits.max_atoms, "shuffle": trains}
+        options |= {
+            "max_atoms": self._limits.max_atoms,
+            "shuffle": trains,
+            "cost": self._limits.cost,
+        }
         # metatrain's checkpoints name no algorithm, so the options of its own keep the first.
         options["algorithm"] = None if self._counts_edges or self._keeps_batch_size else 1
         if self._counts_edges:

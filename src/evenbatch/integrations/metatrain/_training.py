@@ -18,9 +18,11 @@ from ...loader import WeightedLoader
 from ...sampler import cursor_of
 from ...serving import BatchInfo
 from ...support import PlanError, gathered, running_methods
+from ...watching import batches_in
 from .._fillers import weighted_loss
 from .._patching import Hook, nothing, replaced, wrapped
 from .._potentials import BareLoader, as_one_update, weight_of
+from .._watching import EpochWatch
 
 _CLASSIFIER = "metatrain.experimental.classifier"
 
@@ -34,6 +36,8 @@ class _Note:
 
 class Loader(BareLoader):
     """Notes each batch that it yields. Its workers start with the first, once the epoch is set."""
+
+    watch: EpochWatch | None = None  # of all training loaders, held by the first
 
     def __init__(self, loader: Any, trains: bool) -> None:
         whole_steps = cursor_of(loader.batch_sampler).plan.options.cuts_steps
@@ -72,7 +76,13 @@ def _iterate(stock: Any, combined: Any) -> Any:
     for loader in combined.dataloaders:
         if loader.trains:
             loader.source.compare_ranks()
-    return _batches_of(combined, running_trainer())
+    variables = running_trainer()
+    batches = _batches_of(combined, variables)
+    if watch := combined.dataloaders[0].watch:
+        return watch.epoch(
+            variables["model"], batches, lambda batch: batches_in((batch, _Note.info))
+        )
+    return batches
 
 
 def _batches_of(combined: Any, variables: Mapping[str, Any]) -> Iterator[Any]:

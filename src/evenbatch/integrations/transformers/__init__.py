@@ -17,5 +17,12 @@ check_version("transformers", transformers)
 from .._packed_rows import PackedCollator  # noqa: E402
 from .._packing_check import check_packing  # noqa: E402
 from ._trainer import EvenBatchSeq2SeqTrainer, EvenBatchTrainer  # noqa: E402
+from ._watching import watch  # noqa: E402
 
-__all__ = ["EvenBatchSeq2SeqTrainer", "EvenBatchTrainer", "PackedCollator", "check_packing"]
+__all__ = [
+    "EvenBatchSeq2SeqTrainer",
+    "EvenBatchTrainer",
+    "PackedCollator",
+    "check_packing",
+    "watch",
+]

@@ -57,6 +57,13 @@ class Feed:
             self.source.compare_ranks()  # the trainer does it for the pass that it begins
         raise PlanError("The training stream gives no whole step. Check that it has samples.")
 
+    @property
+    def latest_info(self) -> BatchInfo:
+        """That of the batch which was yielded last."""
+        if not self._infos:
+            raise foreign_batches()
+        return self._infos[-1]
+
     def next_step(self, batches: Iterator[Any]) -> Step:
         """Take one step from the Trainer's iterator. It is empty at the end of an epoch."""
         return next(in_steps((batch, self._next_info()) for batch in batches), Step())

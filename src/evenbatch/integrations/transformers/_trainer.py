@@ -22,7 +22,7 @@ from .._packing_check import check_packing
 from .._patching import replaced
 from .._trying import trying
 from ..accelerate._prepare import data_parallel_ranks
-from . import _parents, _reduction
+from . import _parents, _reduction, _watching
 from ._batching import columns_of
 from ._feed import foreign_batches
 from ._reduction import COUNTED, LABELS, SHIFTED_LABELS, SUM, UNITS, Unit
@@ -68,6 +68,7 @@ class EvenBatchTrainer(ResumingTrainer):
             the collator lays samples end to end, also run `check_packing`.
         replace_batches: use planned batches even if another parent class, or a setting, chooses
             the batches in its own way. By default that is refused.
+        watch: log where the time went after each epoch, and save the cost in `output_dir`.
     """
 
     def __init__(
@@ -78,6 +79,7 @@ class EvenBatchTrainer(ResumingTrainer):
         loss_unit: str | None = None,
         spot_check: bool = True,
         replace_batches: bool = False,
+        watch: bool = False,
         **kwargs: Any,
     ) -> None:
         # These come first, since TRL's DPOTrainer may run its reference model while it is built.
@@ -89,6 +91,8 @@ class EvenBatchTrainer(ResumingTrainer):
         self._samples_done = 0  # by this rank, in this run
         self._compared_pass: Any = None
         super().__init__(*args, **kwargs)
+        if watch:
+            _watching.watch(self)
 
     def _begin_run(self, checkpoint: Path | None) -> None:
         """Also forget the last run's loss unit, and name the arguments that have no effect."""

@@ -8,6 +8,7 @@ from ._conflicts import Request, refuse_uneven_parts
 from ._cost import Cost, check_cost, class_costs
 from ._curve import curve_rank
 from ._grouping import Chunks, Grouping, check_grouping
+from ._learnt_cost import LearntCost, as_cost, formula_of, terms_of
 from ._memory import memory_for_draws
 from ._options import (
     ALGORITHM,
@@ -46,6 +47,7 @@ __all__ = [
     "Cost",
     "Declared",
     "Grouping",
+    "LearntCost",
     "Options",
     "Problem",
     "ProblemBounds",
@@ -55,6 +57,7 @@ __all__ = [
     "Total",
     "as_column",
     "as_columns",
+    "as_cost",
     "best_widths",
     "bytes_in",
     "check_company",
@@ -67,6 +70,7 @@ __all__ = [
     "curve_rank",
     "encoded",
     "expected_counts",
+    "formula_of",
     "known_algorithm",
     "length_row",
     "lengths_of",
@@ -76,6 +80,7 @@ __all__ = [
     "remainder_in",
     "rows_of",
     "sorted_indices",
+    "terms_of",
     "whole",
     "whole_in",
 ]

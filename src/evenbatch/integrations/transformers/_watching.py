@@ -1,0 +1,72 @@
+"""`watch`: measure any Trainer's batches, ours or its own."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from transformers import Trainer, TrainerCallback
+
+from ...support import PlanError
+from ...watching import Batch, batches_in
+from .._patching import wrapped
+from .._watching import EpochWatch
+
+
+def watch(trainer: Trainer) -> None:
+    """Let a trainer log where the time went after each epoch, and save the cost in `output_dir`.
+
+    It changes no batch, so it also measures a trainer that is not ours. There, sizes come from each
+    batch's `attention_mask`.
+    """
+    if not isinstance(trainer, Trainer):
+        raise PlanError(f"watch takes a transformers.Trainer, not a {type(trainer).__name__}.")
+    if not any(isinstance(each, _Watching) for each in trainer.callback_handler.callbacks):
+        callback = _Watching(trainer)
+        trainer.add_callback(callback)  # type: ignore[no-untyped-call,unused-ignore]
+        wrapped(trainer, "get_batch_samples", callback.get_batch_samples)
+
+
+def _usage(path: str, options: dict[str, Any] | None) -> str:
+    if options is None:
+        return f"To use the cost, add 'cost': {path!r} to batching."
+    # The accumulation stays among the training arguments.
+    batching = {name: value for name, value in options.items() if name != "accumulation_steps"}
+    return f"To use it, take EvenBatchTrainer with batching={batching | {'cost': path}}"
+
+
+class _Watching(TrainerCallback):
+    def __init__(self, trainer: Any) -> None:
+        self._trainer = trainer
+        self._watch: EpochWatch | None = None
+        self._watched: Iterator[Any] | None = None  # the batches of the epoch under way
+
+    def get_batch_samples(self, stock: Any, batches: Any, *others: Any, **options: Any) -> Any:
+        """Fetch a step's batches through the watch."""
+        if self._watch is None:  # someone calls it outside a run
+            return stock(batches, *others, **options)
+        if self._watched is None:
+            feed = getattr(self._trainer, "_feed", None)
+            self._watch.options = None if feed is None else feed.source.options
+            self._watched = self._watch.watched(
+                self._trainer.model_wrapped, batches, self._describe
+            )
+        return stock(self._watched, *others, **options)
+
+    def _describe(self, batch: Any) -> list[Batch]:
+        if (feed := getattr(self._trainer, "_feed", None)) is not None:
+            return batches_in((batch, feed.latest_info))
+        mask = batch.get("attention_mask") if isinstance(batch, Mapping) else None
+        if isinstance(mask, torch.Tensor) and mask.ndim == 2:
+            return batches_in(mask, lambda mask: (mask != 0).sum(dim=1))
+        return batches_in(batch)
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._watch, self._watched = EpochWatch(args.output_dir, _usage), None
+
+    def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._watched = None
+        if self._watch:
+            self._watch.end_epoch()
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._watch = None

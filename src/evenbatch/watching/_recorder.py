@@ -1,0 +1,202 @@
+"""Keep a row for each recent batch of one rank: its sizes, its own time, and its loading.
+
+A loop fetches one batch or several, and then works on them. That is a **turn**. When the next fetch
+ends a turn, its batches are paired with the passes that the stopwatch has seen.
+"""
+
+import collections
+import contextlib
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+from ..support import PlanError, add_note, is_out_of_memory, world_size
+from ._batches import Batch, Describe, check_sizes
+from ._clock import Clock, Mark, Span, clock_of
+from ._memory_note import call_if_the_run_dies, note_for
+from ._stopwatch import Stopwatch, Work, is_sharded
+
+KEPT_BATCHES = 2048
+_READ_TOGETHER = 64  # rows. Reading many at once takes less time for each.
+_END = object()
+
+
+class Row(NamedTuple):
+    """One batch of one rank. Times are in seconds.
+
+    Attributes:
+        step: the pass over the loader, and how often the ranks had met in it.
+        own: the time of its forward and backward pass.
+        loading: the time that fetching it took.
+        wall: the time from the end of the batch before to its own.
+        is_blurred: `own` holds waiting too.
+    """
+
+    step: tuple[int, int]
+    batch: Batch
+    own: float
+    loading: float
+    wall: float
+    is_blurred: bool
+
+
+class _Unread(NamedTuple):
+    """A row whose marks the device may not have passed yet. `wall` ends with the last of them."""
+
+    step: tuple[int, int]
+    batch: Batch
+    work: list[Work]
+    loading: Span
+    wall: Span
+
+
+class _Fetched(NamedTuple):
+    batch: Batch
+    loading: Span
+
+
+class Recorder:
+    """Records the passes over a loader that go through `watched`.
+
+    Attributes:
+        obstacle: why the model's own time cannot be measured, if it cannot.
+        padded: batches are known to be padded, which a cap must count.
+    """
+
+    def __init__(self) -> None:
+        self.obstacle: str | None = None
+        self.padded = False
+        self._rows: collections.deque[Row] = collections.deque(maxlen=KEPT_BATCHES)
+        self._unread: collections.deque[_Unread] = collections.deque(maxlen=KEPT_BATCHES)
+        self._fetched: collections.deque[_Fetched] = collections.deque(maxlen=KEPT_BATCHES)
+        self._clock = Clock()
+        self._model: Any = None
+        self._stopwatch: Stopwatch | None = None
+        self._hooks = contextlib.ExitStack()
+        self._passes = self._rows_so_far = 0
+        self._ahead: int | None = None  # batches that the loop fetches before it needs them
+        self._most_fetched = 0  # at once, in the first turn of the pass
+        self._turn_start: Mark = None
+
+    def watched(self, model: Any, items: Iterable[Any], describe: Describe) -> Iterator[Any]:
+        """Yield a loader's items, and time `model` until they end."""
+        this_pass, items = self._begin(model), iter(items)
+        try:
+            is_first = True
+            while True:
+                asked = self._clock.mark()
+                self._end_turn(asked)
+                if (item := next(items, _END)) is _END:
+                    break
+                loaded = self._clock.mark()
+                for batch in describe(item):
+                    if is_first and batch.sizes:
+                        check_sizes(batch)
+                    self._fetched.append(_Fetched(batch, (asked, loaded)))
+                    asked, is_first = loaded, False
+                if self._stopwatch:
+                    self._stopwatch.restart(self._clock.mark())
+                yield item
+                del item  # or it would be held while the next one loads
+        finally:
+            if self._passes == this_pass:
+                self.stop()
+
+    def _begin(self, model: Any) -> int:
+        """Hook into the model, and return the number of the new pass."""
+        self.stop()
+        if not (parameters := list(model.parameters())):
+            raise PlanError("The model has no parameters. Watch the module that is trained.")
+        clock = clock_of(parameters[0].device)
+        if model is not self._model or type(clock) is not type(self._clock):
+            self._unread.clear()
+            self._model, self._clock, self._stopwatch = model, clock or Clock(), None
+            self.obstacle = None
+            if clock is None:
+                self.obstacle = f"torch has no timing events on {parameters[0].device.type}"
+            elif world_size(None) > 1 and is_sharded(model):
+                self.obstacle = "the model is sharded, so ranks wait inside every layer"
+            else:
+                self._stopwatch = Stopwatch(model, clock, self.explain)
+        if self._stopwatch:
+            self._stopwatch.steps = 0
+            self._hooks = self._stopwatch.attach()
+        self._passes += 1
+        self._fetched.clear()
+        self._ahead, self._turn_start = None, self._clock.mark()
+        call_if_the_run_dies(self.explain)
+        return self._passes
+
+    def stop(self) -> None:
+        """End the pass under way, if any, and take the hooks off the model."""
+        if self._turn_start is not None:
+            self._end_turn(self._clock.mark())
+        self._hooks.close()
+        self._turn_start = None
+        if not self._fetched:  # otherwise an error may be on its way up, and need the note
+            call_if_the_run_dies(None)
+
+    def _end_turn(self, now: Mark) -> None:
+        """Make rows of the batches that have been worked on."""
+        if self._turn_start is None or not self._fetched:
+            return
+        if self._stopwatch is None:
+            self._add_row(self._fetched.popleft(), [], now)
+        elif work := self._stopwatch.done:
+            self._stopwatch.done = []
+            self._stopwatch.settle()
+            self._pair(work, now)
+        elif self._ahead is not None and len(self._fetched) == self._most_fetched + 1:
+            self._stopwatch.probe()  # the parameter with the hook may no longer get gradients
+        if len(self._unread) >= _READ_TOGETHER:
+            self._read()
+
+    def _pair(self, work: list[Work], now: Mark) -> None:
+        """Give each pass its batch."""
+        fetched = self._fetched
+        if self._ahead is None:
+            self._ahead, self._most_fetched = max(len(fetched) - len(work), 0), len(fetched)
+        used = max(len(fetched) - self._ahead, 1)
+        while used > len(work):  # the loop has skipped these
+            fetched.popleft()
+            used -= 1
+        each = len(work) // used  # a loop may make several passes for one batch
+        for number in range(1, used):
+            passes = work[(number - 1) * each : number * each]
+            self._add_row(fetched.popleft(), passes, passes[-1].spans[-1][1])
+        self._add_row(fetched.popleft(), work[(used - 1) * each :], now)
+
+    def _add_row(self, fetched: _Fetched, work: list[Work], end: Mark) -> None:
+        step = self._passes, work[0].step if work else 0
+        wall, self._turn_start = (self._turn_start, end), end
+        self._unread.append(_Unread(step, fetched.batch, work, fetched.loading, wall))
+
+    def _read(self) -> None:
+        """Turn marks into seconds, as far as the device has come."""
+        seconds = self._clock.seconds
+        while self._unread and self._clock.has_passed(self._unread[0].wall[1]):
+            step, batch, work, loading, wall = self._unread.popleft()
+            own = sum(seconds(*span) for each in work for span in each.spans)
+            is_blurred = any(each.is_blurred for each in work)
+            self._rows.append(Row(step, batch, own, seconds(*loading), seconds(*wall), is_blurred))
+            self._rows_so_far += 1
+
+    def rows(self) -> list[Row]:
+        """Return the recent rows, but none of a step that the device has not finished."""
+        if self._stopwatch and self._stopwatch.done:
+            self._end_turn(self._clock.mark())
+        self._read()
+        rows = list(self._rows)
+        if rows and not any(row.step[1] for row in rows):
+            # No step has been seen to end, so the loop updates by hand. Each batch counts as one.
+            first = self._rows_so_far - len(rows)
+            return [row._replace(step=(0, n)) for n, row in enumerate(rows, first)]
+        unfinished = self._unread[0].step if self._unread else None
+        return [row for row in rows if row.step != unfinished]
+
+    def explain(self, error: BaseException) -> None:
+        """Add a note to an error of running out of memory, if a batch was being worked on."""
+        done = len(self._stopwatch.done) if self._stopwatch else 0
+        if is_out_of_memory(error) and len(self._fetched) > done:
+            batches = [each.batch for each in self._fetched]
+            fitted = [row.batch for row in (*self._rows, *self._unread)] + batches[:done]
+            add_note(error, note_for(batches[done], fitted, self.padded))

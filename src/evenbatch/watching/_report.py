@@ -1,0 +1,200 @@
+"""`WatchReport`: what a watch has found, in figures, in words and as a page."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..planning import LearntCost, Options
+from ..report import charts, html, text
+from ..support import count_of, own_rank
+from ._causes import Cause, Losses, cause_of, loading_of, losses_of, slow_ranks_of
+from ._fitting import Fit, fit_of
+from ._forecast import Forecast, forecast_of
+from ._recorder import Recorder
+from ._timings import Timings, timings_of, waiting_of
+
+_FEWEST_STEPS = 3
+_MUCH_NOISE = 0.1
+_LITTLE_GAIN, _MUCH_GAIN = 0.02, 0.1
+_EVEN_TIMES = 0.05  # a standard deviation below this share of the mean leaves nothing to fit
+_NAMED_RANKS = _DRAWN_RANKS = 8
+_DRAWN_STEPS, _DRAWN_BATCHES = 400, 1500
+
+
+class WatchReport:
+    """Where the time of a run went. `Watch.report` makes it, and `str` gives it in words.
+
+    Attributes:
+        waiting: the share of the time in the model that ranks wait for the slowest. None if their
+            own time cannot be told from waiting, or if too few steps were seen.
+        loading: the share of the wall time that the worst rank waits for its loader.
+        cause: "batches", "rank" or "loader", whichever loses most. None if there is little to win.
+        slow_ranks: those that are slow whatever batches they get.
+        noise: the waiting that would be left if all ranks had the same batch. It needs sizes.
+        cost: time fitted to the sizes, for `cost=`. None without sizes, or if the fit is bad.
+        options: those to pass beside `cost`, such as `{"global_batch_size": 64}`.
+        predicted_waiting: the waiting under those options and that cost.
+        gain: the share by which samples a second would then rise.
+    """
+
+    def __init__(self, timings: Timings, options: Options | None, in_trainer: bool) -> None:
+        self.waiting: float | None = None
+        self.loading = loading_of(timings) if timings.steps else 0.0
+        self.cause: Cause | None = None
+        self.slow_ranks: list[int] = []
+        self.noise: float | None = None
+        self.cost: LearntCost | None = None
+        self.options: dict[str, Any] = {}
+        self.predicted_waiting: float | None = None
+        self.gain: float | None = None
+        self._timings, self._in_trainer = timings, in_trainer
+        self._fit: Fit | None = None
+        if timings.obstacle or timings.steps < _FEWEST_STEPS:
+            self._lines = self._without_own_times()
+            return
+        fit = self._fit = fit_of(timings)
+        losses = losses_of(timings, fit)
+        self.waiting = waiting_of(timings.table(timings.own))
+        self.cause, self.slow_ranks = cause_of(timings, losses), slow_ranks_of(fit)
+        self.noise = losses.noise if timings.names else None
+        forecast = None
+        if fit.is_good:
+            self.cost, forecast = fit.cost, forecast_of(timings, fit, options, not in_trainer)
+        if forecast:
+            self.options, self.predicted_waiting, self.gain = forecast
+        self._lines = [self._finding(), *self._shares(fit, losses), *self._advice(fit, forecast)]
+        self._lines.append(self._extent())
+
+    def __str__(self) -> str:
+        return "\n".join(map(text.printable, self._lines))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a page with charts. All ranks may call this; only the first writes."""
+        if own_rank(None) == 0:
+            page = html.page_of("A watched run", self._lines, self._charts())
+            html.write_page(Path(path), page)
+
+    def _without_own_times(self) -> list[str]:
+        timings = self._timings
+        if timings.obstacle:
+            finding = f"No cause is claimed: {timings.obstacle}."
+            finding += " A rank's own time cannot be told from its waiting."
+            return [finding, self._loading_line(), self._extent()]
+        return [
+            f"Too little was seen: {count_of(timings.steps, 'step')} with a backward pass.",
+            "Iterate the watch in place of the loader, give it the model that is trained, and "
+            "call report() after some more steps.",
+        ]
+
+    def _finding(self) -> str:
+        waits = f"Ranks wait for each other {self.waiting:.0%} of the time"
+        if self.cause == "loader":
+            return f"The loader is slow: training waits for it {self.loading:.0%} of the time."
+        if self.cause == "rank":
+            are = "is" if len(self.slow_ranks) == 1 else "are"
+            return f"{waits}, because {_named(self.slow_ranks)} {are} slow."
+        if self.cause == "batches" and self._timings.names:
+            return f"{waits}, because their batches are uneven."
+        if self.cause == "batches":
+            return f"{waits}, probably because their batches are uneven."
+        if self.gain is not None and self.gain >= _MUCH_GAIN:
+            return f"Ranks hardly wait, but other batches would be {self.gain:.0%} faster."
+        if (self.noise or 0) >= _MUCH_NOISE:
+            return f"{waits}, but no cause is found: that follows neither the sizes nor the ranks."
+        return f"There is little to win. {waits}."
+
+    def _shares(self, fit: Fit, losses: Losses) -> list[str]:
+        """Return the lines that say where the time went."""
+        lines = [f"Waiting: {self.waiting:.1%} of the time in the model, of which"]
+        if self._timings.names:
+            lines.append(f"  {losses.batches:.1%} is from uneven batches,")
+            lines.append(f"  {losses.noise:.1%} from noise, or from a size that is not watched,")
+        else:
+            lines.append(f"  {losses.batches:.1%} is from uneven batches or from noise,")
+        slow = ""
+        if self.slow_ranks:
+            slow = f": {_named(self.slow_ranks)}, up to {fit.slowness.max():.2f} times the usual"
+        return [*lines, f"  {losses.rank:.1%} from slow ranks{slow}.", self._loading_line()]
+
+    def _loading_line(self) -> str:
+        advice = " Give the loader more workers." if self.cause == "loader" else ""
+        return f"Loading: {self.loading:.1%} of the wall time, on the worst rank.{advice}"
+
+    def _advice(self, fit: Fit, forecast: Forecast | None) -> list[str]:
+        """Return the lines on the cost, and on what to do with it."""
+        own = self._timings.own / fit.slowness[self._timings.rank]
+        if not self._timings.names:
+            return [
+                "Without sizes, uneven batches cannot be told from noise, nor a slow rank from one "
+                "that gets larger batches. Give the watch sizes=."
+            ]
+        if not fit.is_good and own.std() < _EVEN_TIMES * own.mean():
+            return ["All batches take about the same time, so no cost is learnt."]
+        quality = (
+            f"explains {max(fit.explained, 0):.0%} of the variance, and is off by {fit.error:.0%}"
+        )
+        if not fit.is_good:
+            return [
+                f"The fit of time to sizes is bad, so no cost is offered: it {quality}.",
+                "Watch for longer, or add the size that time depends on, such as edges.",
+            ]
+        padded = ", with samples padded to the largest" if fit.padded else ""
+        lines = [f"Cost: {fit.cost}{padded}. It {quality}."]
+        if forecast is None:
+            return lines
+        if forecast.gain < _LITTLE_GAIN:
+            return [*lines, f"Planning with it would gain little: {forecast.gain:+.0%}."]
+        lines.append(
+            f"With it, evenbatch would wait {forecast.waiting:.1%}, and do {forecast.gain:.0%} "
+            "more samples a second."
+        )
+        if not self._in_trainer:
+            arguments = ", ".join(f"{name}={value!r}" for name, value in forecast.options.items())
+            lines.append(f"Plan with {arguments}, cost=report.cost.")
+        return lines
+
+    def _extent(self) -> str:
+        timings = self._timings
+        return (
+            f"Measured on {count_of(timings.steps, 'step')} of {count_of(timings.ranks, 'rank')}, "
+            f"after {timings.warm_up:,} of warming up."
+        )
+
+    def _charts(self) -> dict[str, list[str]]:
+        timings, fit = self._timings, self._fit
+        if fit is None:
+            return {}
+        seconds = timings.table(timings.own)[-_DRAWN_STEPS:]
+        slowest = sorted(np.argsort(-seconds.sum(axis=0))[:_DRAWN_RANKS].tolist())
+        sections = {"Each rank's time, step by step": [charts.measured_steps(seconds, slowest)]}
+        drawn = slice(None, None, len(timings.own) // _DRAWN_BATCHES + 1)
+        totals = (timings.padded if fit.padded else timings.summed)[drawn, 1::2]
+        fitted = fit.seconds[drawn] if fit.is_good else None
+        if timings.names:
+            sections["Time against size"] = [
+                charts.measured_batches(name, column, timings.own[drawn], fitted)
+                for name, column in zip(timings.names, totals.T, strict=True)
+            ]
+        return sections
+
+
+def report_of(
+    recorder: Recorder, options: Options | None, group: Any = None, in_trainer: bool = False
+) -> WatchReport:
+    """Return the report on what all ranks have recorded. All of them must call this.
+
+    Args:
+        options: those of the loader, if it is ours.
+        in_trainer: the trainer will name its own settings, and may have none for `window`.
+    """
+    return WatchReport(timings_of(recorder, group), options, in_trainer)
+
+
+def _named(ranks: list[int]) -> str:
+    if len(ranks) == 1:
+        return f"rank {ranks[0]}"
+    named = ", ".join(map(str, ranks[:_NAMED_RANKS]))
+    more = len(ranks) - _NAMED_RANKS
+    return f"ranks {named} and {more:,} more" if more > 0 else f"ranks {named}"

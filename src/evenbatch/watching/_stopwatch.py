@@ -1,0 +1,190 @@
+"""Time a model's own work: from the start of its forward pass to its last gradient.
+
+DDP waits for other ranks before the inner module's forward pass, and in a callback that autograd
+runs after the backward pass. A hook on a parameter queues our callback ahead of that one. Such a
+hook does not run for `autograd.grad`, so forces that a model differentiates end nothing.
+
+Hooks on all parameters would be slow. So the first batch is a probe with all hooks, and only those
+that it shows to be needed stay.
+"""
+
+import contextlib
+import functools
+import sys
+from collections import OrderedDict
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.utils._pytree import tree_leaves
+
+from ..support import is_started, replaced
+from ._clock import Clock, Mark, Span
+
+_SHARDED = {"FullyShardedDataParallel", "FSDPModule", "DeepSpeedEngine"}
+# A module keeps its hooks in these dicts. `always_called` marks those that run after an error too.
+_HOOK_DICTS = ("_forward_pre_hooks", "_forward_hooks", "_forward_hooks_always_called")
+_at_end_of_backward = torch.autograd.Variable._execution_engine.queue_callback
+# The first is public from torch 2.3 on.
+_is_compiling = getattr(torch.compiler, "is_compiling", None) or torch._utils.is_compiling
+
+
+class Work(NamedTuple):
+    """One forward and backward pass.
+
+    Attributes:
+        spans: the times in which the rank worked by itself.
+        step: how often the ranks had met before it. Passes of one step add up.
+        is_blurred: the ranks communicated inside the forward pass, so the spans hold waiting too.
+    """
+
+    spans: list[Span]
+    step: int
+    is_blurred: bool
+
+
+def is_sharded(model: torch.nn.Module) -> bool:
+    """Return whether the ranks hold parts of the model, and so wait for each other all the time."""
+    kinds = {kind.__name__ for module in model.modules() for kind in type(module).__mro__}
+    return bool(kinds & _SHARDED) or any(
+        type(parameter).__name__ == "DTensor" or hasattr(parameter, "ds_id")  # the second: ZeRO-3
+        for parameter in model.parameters()
+    )
+
+
+class Stopwatch:
+    """Hooks into a model, and lists its passes in `done`.
+
+    Args:
+        on_error: is called with an error that the forward pass raises.
+    """
+
+    def __init__(
+        self, model: torch.nn.Module, clock: Clock, on_error: Callable[[BaseException], None]
+    ) -> None:
+        self.done: list[Work] = []
+        self.steps = 0
+        self._clock, self._on_error = clock, on_error
+        self._module, self._ddp = _unwrapped(model)
+        self._gradient_hooks: dict[int, Any] = {}  # by the parameter's position
+        self._is_probing = self._watches_loss = False
+        self._last_parameter = 0
+        self.restart(None)
+
+    def attach(self) -> contextlib.ExitStack:
+        """Add the hooks, until the result is closed."""
+        undo = contextlib.ExitStack()
+        undo.callback(self._keep_gradient_hooks, None)
+        undo.callback(register_optimizer_step_post_hook(self._on_optimiser_step).remove)
+        self.probe()
+        if isinstance(self._module, torch.jit.ScriptModule):  # it takes no hooks
+            return undo
+        # `register_forward_hook` would choose a new key in each epoch, and torch.compile would
+        # compile the model again for it.
+        for name, hook in zip(_HOOK_DICTS, (self._on_input, self._on_output, True), strict=True):
+            getattr(self._module, name)[id(self)] = hook
+            undo.callback(getattr(self._module, name).pop, id(self), None)
+        without_hooks = functools.partial(self._without_hooks, self._module.__getstate__)
+        undo.enter_context(replaced(self._module, __getstate__=without_hooks))
+        return undo
+
+    def _without_hooks(self, stock: Callable[[], Any]) -> Any:
+        """Return what a pickle or a copy of the module holds."""
+        state = {name: value for name, value in stock().items() if name != "__getstate__"}
+        for name in state.keys() & set(_HOOK_DICTS):
+            state[name] = OrderedDict(pair for pair in state[name].items() if pair[0] != id(self))
+        return state
+
+    def probe(self) -> None:
+        """Let the next batch show which hooks are needed."""
+        self._is_probing = True
+        for number, parameter in enumerate(self._module.parameters()):
+            if parameter.requires_grad and number not in self._gradient_hooks:
+                hook = functools.partial(self._on_gradient, number)
+                self._gradient_hooks[number] = parameter.register_post_accumulate_grad_hook(hook)
+
+    def settle(self) -> None:
+        """End a probe that has seen a pass. The hook on the last gradient stays."""
+        if self._is_probing:
+            self._is_probing = False
+            self._keep_gradient_hooks(self._last_parameter)
+
+    def _keep_gradient_hooks(self, kept: int | None) -> None:
+        for number in self._gradient_hooks.keys() - {kept}:
+            self._gradient_hooks.pop(number).remove()
+
+    def restart(self, now: Mark) -> None:
+        """Begin a pass. It counts from `now`, unless the start of its forward pass is seen."""
+        self._start, self._spans = now, list[Span]()
+        self._has_input = self._is_queued = self._is_blurred = False
+        self._output: Mark = None  # when the forward pass ended, until the backward pass begins
+        self._collectives = 0  # that had been started by the last mark
+
+    def _on_input(self, module: Any, _: Any) -> None:
+        # Under torch.compile a hook must do nothing, or it would break the graph.
+        if _is_compiling() or self._has_input or module is not self._module:
+            return
+        self._ddp = self._ddp or getattr(DistributedDataParallel, "_active_ddp_module", None)
+        self._has_input, self._collectives = True, _collectives_so_far()
+        self._start = self._clock.mark()
+
+    def _on_output(self, module: Any, _: Any, output: Any) -> None:
+        if _is_compiling() or not self._has_input or module is not self._module:
+            return
+        if output is None and (error := sys.exc_info()[1]):
+            self._on_error(error)
+        collectives = _collectives_so_far()
+        self._is_blurred |= collectives != self._collectives
+        self._collectives = collectives
+        if self._is_probing or self._watches_loss:
+            self._output = self._clock.mark()
+            for tensor in tree_leaves(output):
+                if node := getattr(tensor, "grad_fn", None):
+                    node.register_prehook(self._on_backward)
+
+    def _on_backward(self, _: Any) -> None:
+        """Leave out a loss that has waited for other ranks, as one does that counts their atoms."""
+        if self._output is not None and _collectives_so_far() != self._collectives:
+            self._watches_loss = True
+            self._spans.append((self._start, self._output))
+            self._start, self._output = self._clock.mark(), None
+
+    def _on_gradient(self, number: int, _: Any) -> None:
+        self._last_parameter, self._output = number, None
+        if not self._is_queued and self._start is not None:
+            self._is_queued = True
+            _at_end_of_backward(self._on_last_gradient)
+
+    def _on_last_gradient(self) -> None:
+        spans = [*self._spans, (self._start, self._clock.mark())]
+        self.done.append(Work(spans, self.steps, self._is_blurred))
+        # DDP sets this after a forward pass whose gradients it will average.
+        if self._ddp is not None and self._ddp.require_forward_param_sync:
+            self.steps += 1
+        # What a callback queues runs last of all, so after DDP has waited.
+        _at_end_of_backward(lambda: self.restart(self._clock.mark()))
+
+    def _on_optimiser_step(self, *_: Any) -> None:
+        """End a step of ranks that average their gradients in some way of their own."""
+        if not _is_compiling() and self._ddp is None:
+            self.steps += 1
+
+
+def _unwrapped(model: Any) -> tuple[Any, Any]:
+    """Return the module inside DDP, and DDP itself or None."""
+    uncompiled = getattr(model, "_orig_mod", model)
+    if isinstance(uncompiled, DistributedDataParallel):
+        return uncompiled.module, uncompiled
+    return model, None
+
+
+def _collectives_so_far() -> int:
+    """Return how many collectives the default group has started. NCCL and gloo count them."""
+    if not is_started():
+        return 0
+    try:
+        return int(torch.distributed.group.WORLD._get_sequence_number_for_group())  # type: ignore[union-attr]
+    except RuntimeError:
+        return 0

@@ -1,0 +1,149 @@
+"""The rows of all ranks, as tables of the steps that all have finished."""
+
+import dataclasses
+import itertools
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..calibration import MEMORY
+from ..planning import Ints, terms_of
+from ..support import PlanError, gathered, world_size
+from ._recorder import Recorder, Row
+
+Floats = NDArray[np.float64]
+
+_POOL = 400_000  # samples of all ranks, on which a plan is tried
+_WARM_UP_STEPS = 2  # always left out, unless there are very few
+_WARM_UP_FACTOR = 1.5  # an early step that is so much slower than most later ones is warming up
+_LATE_QUANTILE = 0.9
+
+
+def waiting_of(seconds: Floats) -> float:
+    """Return the share of waiting. Rows are steps, and columns are ranks."""
+    return max(1 - float(seconds.mean(axis=1).sum() / seconds.max(axis=1).sum()), 0.0)
+
+
+class _Summary(NamedTuple):
+    """What one rank tells the others. The arrays have an entry for each of its rows."""
+
+    obstacle: str | None
+    steps: list[tuple[int, int]]
+    times: Floats  # own, loading and wall
+    names: tuple[str, ...]
+    summed: Floats
+    padded: Floats
+    pool: dict[str, Ints]
+
+
+@dataclasses.dataclass(frozen=True)
+class Timings:
+    """The batches of all ranks. The arrays have an entry for each batch.
+
+    Attributes:
+        obstacle: why own times are not known, if they are not.
+        warm_up: the steps that were left out at the start.
+        step, rank: where each batch was. Steps count from 0.
+        own, loading, wall: as in `Row`.
+        names: of the sizes, if any are known.
+        summed: a column for each of `terms_of`, with its sum over the batch.
+        padded: the same, as if all samples were as large as the largest.
+        pool: the sizes of the latest samples.
+    """
+
+    obstacle: str | None
+    ranks: int
+    warm_up: int
+    step: Ints
+    rank: Ints
+    own: Floats
+    loading: Floats
+    wall: Floats
+    names: tuple[str, ...]
+    summed: Floats
+    padded: Floats
+    pool: dict[str, Ints]
+
+    @property
+    def steps(self) -> int:
+        """The number of steps."""
+        return int(self.step.max(initial=-1)) + 1
+
+    def table(self, values: Floats) -> Floats:
+        """Add up a value of each batch, into a row for each step and a column for each rank."""
+        cells = np.bincount(self.step * self.ranks + self.rank, values, self.steps * self.ranks)
+        return cells.reshape(self.steps, self.ranks).astype(np.float64)
+
+    def from_step(self, first: int) -> "Timings":
+        """Return the same without the steps before `first`."""
+        kept = self.step >= first
+        arrays = {n: v[kept] for n, v in vars(self).items() if isinstance(v, np.ndarray)}
+        arrays["step"] -= first
+        return dataclasses.replace(self, warm_up=first, **arrays)
+
+
+def timings_of(recorder: Recorder, group: Any) -> Timings:
+    """Join the rows of all ranks, without those of the warm-up. All ranks must call this."""
+    ranks = gathered(_summary_of(recorder, _POOL // world_size(group)), group)
+    names = {rank.names for rank in ranks if rank.steps}
+    if len(names) > 1:
+        raise PlanError(f"The ranks watch different sizes: {sorted(names)}. Give all the same.")
+    shared = sorted(set.intersection(*(set(rank.steps) for rank in ranks)))
+    numbers = {step: number for number, step in enumerate(shared)}
+    step = np.array([numbers.get(each, -1) for rank in ranks for each in rank.steps], np.int64)
+    seen = [rank for rank in ranks if rank.steps] or ranks
+    own, loading, wall = np.concatenate([rank.times for rank in seen]).T
+    timings = Timings(
+        obstacle=next((rank.obstacle for rank in ranks if rank.obstacle), None),
+        ranks=len(ranks),
+        warm_up=0,
+        step=step,
+        rank=np.repeat(np.arange(len(ranks)), [len(rank.steps) for rank in ranks]),
+        own=own,
+        loading=loading,
+        wall=wall,
+        names=seen[0].names,
+        summed=np.concatenate([rank.summed for rank in seen]),
+        padded=np.concatenate([rank.padded for rank in seen]),
+        pool={name: np.concatenate([rank.pool[name] for rank in seen]) for name in seen[0].pool},
+    ).from_step(0)
+    return timings.from_step(_warm_up_of(timings))
+
+
+def _warm_up_of(timings: Timings) -> int:
+    """Return how many early steps are slow from compiling, allocating or starting workers."""
+    early, least = timings.steps // 3, min(_WARM_UP_STEPS, timings.steps // 4)
+    if not early:
+        return 0
+    slowest = timings.table(timings.wall).max(axis=1)
+    is_slow = slowest > _WARM_UP_FACTOR * np.quantile(slowest[early:], _LATE_QUANTILE)
+    # A slow step after several usual ones is a part of the run.
+    last_slow = least - 1
+    for number in np.flatnonzero(is_slow[:early]).tolist():
+        if last_slow < number <= last_slow + _WARM_UP_STEPS + 1:
+            last_slow = number
+    return last_slow + 1
+
+
+def _summary_of(recorder: Recorder, pool_size: int) -> _Summary:
+    rows, obstacle = recorder.rows(), recorder.obstacle
+    if 2 * sum(row.is_blurred for row in rows) > len(rows):
+        obstacle = "ranks communicate inside the forward pass, as in a synchronised batch norm"
+    columns = [row.batch.columns() for row in rows]
+    # Predicted bytes are made of the other sizes, so they would only confuse a fit.
+    names = tuple(sorted(columns[0].keys() - {MEMORY})) if rows else ()
+    summed, padded = np.zeros((2, len(rows), 1 + 2 * len(names)))
+    for number, sizes in enumerate(columns if names else ()):
+        terms = np.array([*terms_of({name: sizes[name] for name in names}).values()])
+        summed[number] = terms.sum(axis=1)
+        padded[number] = terms.max(axis=1, initial=0) * terms.shape[1]
+    times = np.array([(row.own, row.loading, row.wall) for row in rows]).reshape(-1, 3)
+    pool = _latest_samples(rows, columns, pool_size) if names else {}
+    return _Summary(obstacle, [row.step for row in rows], times, names, summed, padded, pool)
+
+
+def _latest_samples(rows: list[Row], columns: list[dict[str, Ints]], most: int) -> dict[str, Ints]:
+    real = list(itertools.compress(columns, (not row.batch.is_filler for row in rows)))
+    empty = np.empty(0, np.int64)
+    return {name: np.concatenate([empty, *(s[name] for s in real)])[-most:] for name in columns[0]}

@@ -1,0 +1,90 @@
+"""`Watch`: what the user iterates in place of a loader."""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from ..serving import find_host
+from ..support import PlanError
+from ._batches import batches_in, options_of
+from ._recorder import Recorder
+from ._report import WatchReport, report_of
+
+
+class Watch:
+    """Yields a loader's batches, and measures where the time of training on them goes.
+
+    It changes no batch and no result. It has the loader's length, `set_epoch`, state and other
+    attributes. The model has hooks only while a pass is under way.
+
+    >>> model = torch.nn.Linear(4, 1)
+    >>> watch = Watch(model, [torch.ones(8, 4)] * 20)
+    >>> for batch in watch:
+    ...     model(batch).sum().backward()
+    >>> watch.report().waiting
+    0.0
+
+    Args:
+        model: the module that is trained, with or without DDP around it.
+        loader: any iterable of batches.
+        sizes: a function that gives the sizes of a batch's samples, as a list or a tensor, or as a
+            dict of those by name. A `WeightedLoader` needs none; if it has one, that gets the
+            batch without its `BatchInfo`.
+        process_group: the ranks that wait for each other. By default, all.
+    """
+
+    def __init__(
+        self,
+        model: torch.nn.Module,
+        loader: Any,
+        *,
+        sizes: Callable[[Any], Any] | None = None,
+        process_group: Any = None,
+    ) -> None:
+        if not isinstance(model, torch.nn.Module):
+            raise PlanError(
+                f"model must be a torch.nn.Module, not a {type(model).__name__}. "
+                "Call Watch(model, loader)."
+            )
+        if not (sizes is None or callable(sizes)):
+            raise PlanError("sizes must be a function, which gives the sizes in one batch.")
+        self.loader, self._model, self._group = loader, model, process_group
+        self._describe = functools.partial(batches_in, sizes=sizes)
+        self._recorder = Recorder()
+        # Frameworks look for a state in ways that pass `__getattr__` by.
+        for name in ("state_dict", "load_state_dict"):
+            if hasattr(loader, name):
+                setattr(self, name, getattr(loader, name))
+        for owner in (loader, *(getattr(loader, n, None) for n in ("batch_sampler", "sampler"))):
+            if hasattr(owner, "set_epoch"):
+                self.set_epoch = owner.set_epoch
+                break
+
+    def __getattr__(self, name: str) -> Any:
+        """Give the loader's attributes, such as `dataset`."""
+        if name == "loader" or name.startswith("__"):
+            raise AttributeError(name)
+        return getattr(self.loader, name)
+
+    def __len__(self) -> int:
+        return len(self.loader)
+
+    def __bool__(self) -> bool:
+        """True. Python would ask for the length, which a stream does not have."""
+        return True
+
+    def __iter__(self) -> Iterator[Any]:
+        find_host().check_wrapped(self.loader)
+        options = options_of(self.loader)
+        self._recorder.padded = bool(options and options.padded)
+        # The loader begins at once, so that it draws its seed when it would without the watch.
+        return self._recorder.watched(self._model, iter(self.loader), self._describe)
+
+    def report(self) -> WatchReport:
+        """Return what the last 2,048 batches of each rank show. Call it on every rank.
+
+        Only here do the ranks communicate. All get the same report.
+        """
+        return report_of(self._recorder, options_of(self.loader), self._group)
