@@ -10,7 +10,7 @@ import transformer
 from oracle import all_batches, heavy_tailed
 from torch.utils.data import DataLoader
 
-from evenbatch import DistributedBatchSampler, Predictions, WeightedLoader, calibrate
+from evenbatch import DistributedBatchSampler, Predictions, Watch, WeightedLoader, calibrate
 from evenbatch.integrations.transformers import PackedCollator, check_packing
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
@@ -106,3 +106,18 @@ def test_the_offsets_suit_a_variable_length_kernel(collator):
     heads = (part.transpose(0, 1) for part in (q, k, v))
     expected = torch.nn.functional.scaled_dot_product_attention(*heads, own[:, None] == own)
     torch.testing.assert_close(found, expected.transpose(0, 1), atol=1e-2, rtol=0)
+
+
+def test_a_watch_times_the_device_and_never_waits_for_it():
+    model = torch.nn.Linear(2048, 2048).cuda()
+    batches = [torch.tensor([2000 + 997 * (n * 7 % 20)]) for n in range(60)]
+    watch = Watch(model, [(int(b), b.cuda()) for b in batches], sizes=lambda batch: batch[1])
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        for rows, _ in watch:
+            model(torch.ones(rows, 2048, device="cuda")).sum().backward()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    torch.cuda.synchronize()
+    small, large = watch.report().cost([2000, 20_000])
+    assert large > 5 * small

@@ -198,5 +198,6 @@ class Recorder:
         done = len(self._stopwatch.done) if self._stopwatch else 0
         if is_out_of_memory(error) and len(self._fetched) > done:
             batches = [each.batch for each in self._fetched]
-            fitted = [row.batch for row in (*self._rows, *self._unread)] + batches[:done]
+            fitted = [row.batch for row in self._rows] + [row.batch for row in self._unread]
+            fitted += batches[:done]
             add_note(error, note_for(batches[done], fitted, self.padded))

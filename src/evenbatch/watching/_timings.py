@@ -78,7 +78,7 @@ class Timings:
     def from_step(self, first: int) -> "Timings":
         """Return the same without the steps before `first`."""
         kept = self.step >= first
-        arrays = {n: v[kept] for n, v in vars(self).items() if isinstance(v, np.ndarray)}
+        arrays: Any = {n: v[kept] for n, v in vars(self).items() if isinstance(v, np.ndarray)}
         arrays["step"] -= first
         return dataclasses.replace(self, warm_up=first, **arrays)
 

@@ -57,7 +57,8 @@ class Watch:
         for name in ("state_dict", "load_state_dict"):
             if hasattr(loader, name):
                 setattr(self, name, getattr(loader, name))
-        for owner in (loader, *(getattr(loader, n, None) for n in ("batch_sampler", "sampler"))):
+        samplers: Any = [getattr(loader, name, None) for name in ("batch_sampler", "sampler")]
+        for owner in (loader, *samplers):
             if hasattr(owner, "set_epoch"):
                 self.set_epoch = owner.set_epoch
                 break

@@ -17,7 +17,7 @@ ROWS = [
         Row("trainer", twist="watched", **options),
         Row("lightning", twist="watched", **options),
         Row("nequip", settings=CALLBACK, ours=COST, **options),
-        Row("mace", ours=COST | {"watch": True}, **options),
+        Row("mace", twist="from_yaml", ours=COST | {"watch": True}, **options),
         Row("metatrain", ours=COST | {"watch": True}, **options),
         Row("fairchem", ours=COST | {"watch": True, "cutoff": 3.0}, **options),
     )

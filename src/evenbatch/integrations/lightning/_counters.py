@@ -6,6 +6,7 @@ from typing import Any
 from ...loader import WeightedLoader
 from ...serving import Step
 from ...support import held_by
+from ...watching import Watch
 
 _WRAPPER_DEPTH = 3  # how far down a user's wrapper may hold its loader
 
@@ -14,7 +15,10 @@ def loaders_in(given: Any) -> list[WeightedLoader]:
     """Return our loaders in what a user gave Lightning: one of them, or a wrapper around some."""
     if isinstance(given, WeightedLoader):
         return [given]
-    return [part for part in held_by(given, _WRAPPER_DEPTH) if isinstance(part, WeightedLoader)]
+    if isinstance(given, Watch):  # its model may hold other loaders
+        return loaders_in(given.loader)
+    parts = held_by(given, _WRAPPER_DEPTH)  # a stream's loader is its own `sampler`, and so repeats
+    return list(dict.fromkeys(part for part in parts if isinstance(part, WeightedLoader)))
 
 
 def training_loaders(trainer: Any) -> list[Any]:

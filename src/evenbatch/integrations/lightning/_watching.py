@@ -27,8 +27,11 @@ class Watching(Callback):
         self._watch: EpochWatch | None = None
         self._undo = contextlib.ExitStack()
 
-    def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        # `on_fit_start` is too late: `configure_optimizers` may set the loader up before it.
         self._undo.close()
+        if stage != "fit":
+            return
         self._watch = EpochWatch(trainer.default_root_dir, self._usage)
         # Lightning calls this on each loader after it has added its own sampler.
         wrapper = functools.partial(self._watched, trainer)
