@@ -57,6 +57,7 @@ class Model(torch.nn.Module):
     def __init__(self, forces, talks):
         super().__init__()
         self.first, self.second = torch.nn.Linear(3, 4), torch.nn.Linear(4, 1)
+        self.other = torch.nn.Linear(3, 4)
         self.forces, self.talks, self.spent = forces, talks, 0.0
 
     def spend(self, seconds):
@@ -64,9 +65,9 @@ class Model(torch.nn.Module):
         delay(seconds)
         self.spent += now() - start
 
-    def forward(self, seconds):
+    def forward(self, seconds, takes_other):
         positions = torch.ones(2, 3, requires_grad=True)
-        hidden = self.first(positions).tanh()
+        hidden = (self.other if takes_other else self.first)(positions).tanh()
         energy = self.second(hidden).sum()
         if self.forces:
             (forces,) = torch.autograd.grad(energy, positions, create_graph=True)
@@ -116,7 +117,9 @@ def loading(loader, seconds):
 def run(seconds_of=linear, loader=stock, sizes=lambda batch: SIZES[batch], **how):
     """Train for an epoch, and return the report, the true waiting and the time."""
     inner = Model(how.get("forces"), how.get("talks"))
-    model = inner if how.get("by_hand") else DistributedDataParallel(inner)
+    model = (
+        inner if how.get("by_hand") else DistributedDataParallel(inner, find_unused_parameters=True)
+    )
     if model is not inner:
         model.register_comm_hook(None, averaged)
     optimiser, loader = torch.optim.SGD(model.parameters(), 1e-3), loader()
@@ -133,7 +136,7 @@ def run(seconds_of=linear, loader=stock, sizes=lambda batch: SIZES[batch], **how
         seconds += 0.15 * (len(spent) < how.get("warming", 0)) * (RANK == 0)
         syncs = ends_step or how.get("always_syncs") or model is inner
         with contextlib.nullcontext() if syncs else model.no_sync():
-            loss = model(seconds)["energy"]
+            loss = model(seconds, how.get("branches") and RANK == 1 and number % 3 == 0)["energy"]
             if how.get("loss_talks"):
                 dist.all_reduce(torch.ones(1))
                 meet()
@@ -188,6 +191,7 @@ SCENARIOS = {
     "a count under a cap": lambda: run(
         quadratic, lambda: ours(global_batch_size=6 * RANKS, max_total=160)
     ),
+    "a rank that takes another branch": lambda: run(branches=True),
     "forces": lambda: run(forces=True),
     "warming up": lambda: run(even, warming=5),
     "a loss that waits": lambda: run(loss_talks=True),

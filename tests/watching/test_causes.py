@@ -25,6 +25,7 @@ def found(tmp_path_factory):
         ("averaged by hand", "batches"),
         ("a count under a cap", "batches"),
         ("forces", "batches"),
+        ("a rank that takes another branch", "batches"),
         ("a loss that waits", "batches"),
         ("a slow rank", "rank"),
         ("a slow rank without sizes", "rank"),

@@ -49,10 +49,10 @@ def forecast_of(
 
 
 def _as_arguments(options: Options) -> dict[str, Any]:
-    defaults = vars(Options())
-    arguments = {
-        n: value for n, value in vars(options).items() if n in _KEPT and value != defaults[n]
-    }
+    arguments = {name: value for name, value in vars(options).items() if name in _KEPT and value}
+    for name in ("pad_to_multiple_of", "accumulation_steps"):
+        if arguments.get(name) == 1:  # the default
+            del arguments[name]
     if caps := options.max_total:
         arguments["max_total"] = caps.get(PLAIN, dict(caps)) if len(caps) == 1 else dict(caps)
     return arguments

@@ -54,7 +54,7 @@ def note_for(failed: Batch, fitted: Iterable[Batch], padded: bool) -> str:
     totals, columns = totals_of(failed, padded), failed.columns()
     count = count_of(len(next(iter(columns.values()))), "sample")
     longest = {name: int(columns[name].max()) for name in totals}
-    note = f"evenbatch: the batch had {count}, of {_listed(totals)} in all"
+    note = f"evenbatch: the latest batch had {count}, of {_listed(totals)} in all"
     note += f"{', padded' if padded else ''}; its largest sample had {_listed(longest)}. "
     earlier = [totals_of(batch, padded) for batch in fitted]
     most = {name: max((each[name] for each in earlier), default=0) for name in totals}

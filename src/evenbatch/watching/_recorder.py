@@ -19,19 +19,21 @@ KEPT_BATCHES = 2048
 _READ_TOGETHER = 64  # rows. Reading many at once takes less time for each.
 _END = object()
 
+StepKey = tuple[int, ...]
+"""The number of the pass over the loader, and then `Work.step`. It is the same on all ranks."""
+
 
 class Row(NamedTuple):
     """One batch of one rank. Times are in seconds.
 
     Attributes:
-        step: the pass over the loader, and how often the ranks had met in it.
         own: the time of its forward and backward pass.
         loading: the time that fetching it took.
         wall: the time from the end of the batch before to its own.
         is_blurred: `own` holds waiting too.
     """
 
-    step: tuple[int, int]
+    step: StepKey
     batch: Batch
     own: float
     loading: float
@@ -42,7 +44,7 @@ class Row(NamedTuple):
 class _Unread(NamedTuple):
     """A row whose marks the device may not have passed yet. `wall` ends with the last of them."""
 
-    step: tuple[int, int]
+    step: StepKey
     batch: Batch
     work: list[Work]
     loading: Span
@@ -73,8 +75,8 @@ class Recorder:
         self._stopwatch: Stopwatch | None = None
         self._hooks = contextlib.ExitStack()
         self._passes = self._rows_so_far = 0
-        self._ahead: int | None = None  # batches that the loop fetches before it needs them
-        self._most_fetched = 0  # at once, in the first turn of the pass
+        self._is_ahead: bool | None = None  # the loop fetches batches before their turn
+        self._most_fetched = 0  # in one turn
         self._turn_start: Mark = None
 
     def watched(self, model: Any, items: Iterable[Any], describe: Describe) -> Iterator[Any]:
@@ -98,7 +100,8 @@ class Recorder:
                 yield item
                 del item  # or it would be held while the next one loads
         finally:
-            if self._passes == this_pass:
+            # Without a stopwatch, a batch that is cut short cannot be told from one that is done.
+            if self._passes == this_pass and self._stopwatch:
                 self.stop()
 
     def _begin(self, model: Any) -> int:
@@ -118,11 +121,10 @@ class Recorder:
             else:
                 self._stopwatch = Stopwatch(model, clock, self.explain)
         if self._stopwatch:
-            self._stopwatch.steps = 0
             self._hooks = self._stopwatch.attach()
         self._passes += 1
         self._fetched.clear()
-        self._ahead, self._turn_start = None, self._clock.mark()
+        self._is_ahead, self._most_fetched, self._turn_start = None, 0, self._clock.mark()
         call_if_the_run_dies(self.explain)
         return self._passes
 
@@ -140,12 +142,13 @@ class Recorder:
         if self._turn_start is None or not self._fetched:
             return
         if self._stopwatch is None:
-            self._add_row(self._fetched.popleft(), [], now)
+            while self._fetched:
+                self._add_row(self._fetched.popleft(), [], now)
         elif work := self._stopwatch.done:
             self._stopwatch.done = []
             self._stopwatch.settle()
             self._pair(work, now)
-        elif self._ahead is not None and len(self._fetched) == self._most_fetched + 1:
+        elif len(self._fetched) == self._most_fetched + 1:
             self._stopwatch.probe()  # the parameter with the hook may no longer get gradients
         if len(self._unread) >= _READ_TOGETHER:
             self._read()
@@ -153,12 +156,12 @@ class Recorder:
     def _pair(self, work: list[Work], now: Mark) -> None:
         """Give each pass its batch."""
         fetched = self._fetched
-        if self._ahead is None:
-            self._ahead, self._most_fetched = max(len(fetched) - len(work), 0), len(fetched)
-        used = max(len(fetched) - self._ahead, 1)
-        while used > len(work):  # the loop has skipped these
+        if self._is_ahead is None:
+            self._is_ahead = len(fetched) > len(work)
+        self._most_fetched = max(self._most_fetched, len(fetched))
+        while len(fetched) > len(work) and not self._is_ahead:  # the loop has skipped these
             fetched.popleft()
-            used -= 1
+        used = min(len(fetched), len(work))
         each = len(work) // used  # a loop may make several passes for one batch
         for number in range(1, used):
             passes = work[(number - 1) * each : number * each]
@@ -166,7 +169,7 @@ class Recorder:
         self._add_row(fetched.popleft(), work[(used - 1) * each :], now)
 
     def _add_row(self, fetched: _Fetched, work: list[Work], end: Mark) -> None:
-        step = self._passes, work[0].step if work else 0
+        step = (self._passes, *work[0].step) if work else (self._passes,)
         wall, self._turn_start = (self._turn_start, end), end
         self._unread.append(_Unread(step, fetched.batch, work, fetched.loading, wall))
 
@@ -186,7 +189,7 @@ class Recorder:
             self._end_turn(self._clock.mark())
         self._read()
         rows = list(self._rows)
-        if rows and not any(row.step[1] for row in rows):
+        if rows and not any(any(row.step[1:]) for row in rows):
             # No step has been seen to end, so the loop updates by hand. Each batch counts as one.
             first = self._rows_so_far - len(rows)
             return [row._replace(step=(0, n)) for n, row in enumerate(rows, first)]

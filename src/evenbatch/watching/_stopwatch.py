@@ -23,6 +23,7 @@ from torch.utils._pytree import tree_leaves
 from ..support import is_started, replaced
 from ._clock import Clock, Mark, Span
 
+_MOST_PASSES = 4096  # between two fetches. A loop that makes more has left the loader behind.
 _SHARDED = {"FullyShardedDataParallel", "FSDPModule", "DeepSpeedEngine"}
 # A module keeps its hooks in these dicts. `always_called` marks those that run after an error too.
 _HOOK_DICTS = ("_forward_pre_hooks", "_forward_hooks", "_forward_hooks_always_called")
@@ -36,12 +37,13 @@ class Work(NamedTuple):
 
     Attributes:
         spans: the times in which the rank worked by itself.
-        step: how often the ranks had met before it. Passes of one step add up.
+        step: the optimiser's steps before it, and how often DDP has averaged gradients since the
+            last of those. Passes of one step add up.
         is_blurred: the ranks communicated inside the forward pass, so the spans hold waiting too.
     """
 
     spans: list[Span]
-    step: int
+    step: tuple[int, int]
     is_blurred: bool
 
 
@@ -65,18 +67,20 @@ class Stopwatch:
         self, model: torch.nn.Module, clock: Clock, on_error: Callable[[BaseException], None]
     ) -> None:
         self.done: list[Work] = []
-        self.steps = 0
+        self._updates = self._averagings = 0
         self._clock, self._on_error = clock, on_error
         self._module, self._ddp = _unwrapped(model)
         self._gradient_hooks: dict[int, Any] = {}  # by the parameter's position
         self._is_probing = self._watches_loss = False
         self._last_parameter = 0
+        self._needed: set[int] = set()  # parameters that got a probe's last gradient
         self.restart(None)
 
     def attach(self) -> contextlib.ExitStack:
         """Add the hooks, until the result is closed."""
+        self.done, self._updates, self._averagings = [], 0, 0
         undo = contextlib.ExitStack()
-        undo.callback(self._keep_gradient_hooks, None)
+        undo.callback(self._keep_gradient_hooks, set())
         undo.callback(register_optimizer_step_post_hook(self._on_optimiser_step).remove)
         self.probe()
         if isinstance(self._module, torch.jit.ScriptModule):  # it takes no hooks
@@ -109,10 +113,11 @@ class Stopwatch:
         """End a probe that has seen a pass. The hook on the last gradient stays."""
         if self._is_probing:
             self._is_probing = False
-            self._keep_gradient_hooks(self._last_parameter)
+            self._needed.add(self._last_parameter)
+            self._keep_gradient_hooks(self._needed)
 
-    def _keep_gradient_hooks(self, kept: int | None) -> None:
-        for number in self._gradient_hooks.keys() - {kept}:
+    def _keep_gradient_hooks(self, kept: set[int]) -> None:
+        for number in self._gradient_hooks.keys() - kept:
             self._gradient_hooks.pop(number).remove()
 
     def restart(self, now: Mark) -> None:
@@ -159,17 +164,18 @@ class Stopwatch:
 
     def _on_last_gradient(self) -> None:
         spans = [*self._spans, (self._start, self._clock.mark())]
-        self.done.append(Work(spans, self.steps, self._is_blurred))
+        if len(self.done) < _MOST_PASSES:
+            self.done.append(Work(spans, (self._updates, self._averagings), self._is_blurred))
         # DDP sets this after a forward pass whose gradients it will average.
         if self._ddp is not None and self._ddp.require_forward_param_sync:
-            self.steps += 1
+            self._averagings += 1
         # What a callback queues runs last of all, so after DDP has waited.
         _at_end_of_backward(lambda: self.restart(self._clock.mark()))
 
     def _on_optimiser_step(self, *_: Any) -> None:
-        """End a step of ranks that average their gradients in some way of their own."""
-        if not _is_compiling() and self._ddp is None:
-            self.steps += 1
+        """End a step. Every rank counts these alike, even one whose gradient was not seen."""
+        if not _is_compiling():
+            self._updates, self._averagings = self._updates + 1, 0
 
 
 def _unwrapped(model: Any) -> tuple[Any, Any]:

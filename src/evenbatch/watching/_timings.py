@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from ..calibration import MEMORY
 from ..planning import Ints, terms_of
 from ..support import PlanError, gathered, world_size
-from ._recorder import Recorder, Row
+from ._recorder import Recorder, Row, StepKey
 
 Floats = NDArray[np.float64]
 
@@ -29,7 +29,7 @@ class _Summary(NamedTuple):
     """What one rank tells the others. The arrays have an entry for each of its rows."""
 
     obstacle: str | None
-    steps: list[tuple[int, int]]
+    steps: list[StepKey]
     times: Floats  # own, loading and wall
     names: tuple[str, ...]
     summed: Floats
