@@ -124,6 +124,7 @@ def measure() -> tuple[coverage.Coverage, dict[tuple[Path, int], list[str]]]:
         seconds[entry["name"]] = time.perf_counter() - start
     for entry in stream_corpus.entries():
         tracer.switch_context(entry["name"])
+        os.environ["EVENBATCH_COMPILE"] = "never"  # so that their own kernels are traced
         start = time.perf_counter()
         stream_corpus.check(entry)
         seconds[entry["name"]] = time.perf_counter() - start
