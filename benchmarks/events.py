@@ -37,7 +37,7 @@ def main() -> None:
     events = Events(np.random.RandomState(0).choice(lengths, CHUNKS * EVENTS_IN_CHUNK))
     methods = {
         "evenbatch": (graphnet, {}),
-        "evenbatch, `algorithm=2`": (graphnet, {"algorithm": 2}),
+        "evenbatch, `algorithm=1`": (graphnet, {"algorithm": 1}),
     }
     if flags.graphnet:
         methods = {"GraphNeT": (peers.graphnet(flags.graphnet), {})} | methods

@@ -8,7 +8,7 @@ import time
 
 from common import print_table
 
-RUNS = [f"run {number}" for number in range(1, 8)]
+RUNS, SHOWN = 10, (1, 2, 3, 10)
 SMALL = """
 import evenbatch, numpy
 sizes = numpy.random.RandomState(0).lognormal(3, 0.9, {}).clip(1, 400).round()
@@ -26,10 +26,13 @@ def first_use() -> None:
         rows.append([label])
         with tempfile.TemporaryDirectory() as cache:
             environment = {**os.environ, "NUMBA_CACHE_DIR": cache, "EVENBATCH_COMPILE": "auto"}
-            for _ in RUNS:
+            for run in range(1, RUNS + 1):
                 start = time.perf_counter()
                 subprocess.run(
                     [sys.executable, *arguments], env=environment, check=True, capture_output=True
                 )
-                rows[-1].append(f"{time.perf_counter() - start:.1f}")
-    print_table("First use", ["seconds for the whole process", *RUNS], rows)
+                if run in SHOWN:
+                    rows[-1].append(f"{time.perf_counter() - start:.1f}")
+    print_table(
+        "First use", ["seconds for the whole process", *(f"run {run}" for run in SHOWN)], rows
+    )

@@ -44,7 +44,6 @@ def test_the_default_is_the_newest_and_the_drop_ins_keep_the_first():
             fairchem.BalancedBatchSampler(SIZES, batch_size=4, **ranks, **named),
             metatrain.MaxAtomBatchSampler(SIZES, 100, **named),
             inner._indices(),
-            graphnet.LenMatchBatchSampler(inner, 4, **named)._batches,
         ]
         assert {sampler.plan.algorithm for sampler in samplers} == {expected}
     with pytest.raises(PlanError, match="algorithm=4 is unknown"):

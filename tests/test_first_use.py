@@ -67,7 +67,7 @@ def test_a_loop_of_small_plans_never_compiles(tmp_path):
     program = (
         "from evenbatch.planning.base import _jit; _jit._PATIENCE = 0.5\n"
         "step = 0\n"
-        "while _jit._budget.seconds < 1:\n"
+        "while _jit._work.seconds_in_all < 1:\n"
         "    step += 1\n"
         "    sizes = np.random.default_rng(step).integers(1, 500, 256)\n"
         "    list(evenbatch.Plan(sizes, max_total=2048, num_replicas=8).batches())\n"
@@ -76,21 +76,23 @@ def test_a_loop_of_small_plans_never_compiles(tmp_path):
     assert "compiling" not in with_own_cache(program, tmp_path).stderr
 
 
-def test_a_huge_plan_compiles_and_says_so(tmp_path):
-    program = "next(evenbatch.Plan(np.ones(5_000_000, np.int8), batch_size=8).batches())"
-    assert "evenbatch: compiling" in with_own_cache(program, tmp_path).stderr
+@pytest.mark.skipif(not KEEPS_OBJECT_CODE, reason="Numba's own cache is used here")
+def test_a_large_plan_compiles_in_its_first_run_and_says_so_on_a_terminal(tmp_path):
+    program = (
+        "sys.stderr.isatty = lambda: True\n"
+        "large = evenbatch.Plan(np.arange(100_000) % 50, batch_size=8, num_replicas=2)\n"
+        "evenbatch.Plan([1, 2], batch_size=1)\n"
+        "list(large.batches())"
+    )
+    first, second = (with_own_cache(program, tmp_path).stderr for _ in range(2))
+    assert first.count("compiling the planner") == 1 and "compiling split_sums" in first
+    assert "compiling" not in second
 
 
-def test_time_spent_interpreting_adds_up_over_processes(tmp_path):
-    def compiles_after(seconds):
-        program = (
-            "from evenbatch.planning.base import _jit; _jit.expect_work(100_000)\n"
-            f"_jit._budget.spend({seconds} * _jit._PATIENCE)\n"
-            "print(_jit._budget.allows_compiling(100))"
-        )
-        return with_own_cache(program, tmp_path).stdout.strip()
-
-    assert [compiles_after(0.4) for _ in range(3)] == ["False", "False", "True"]
+def test_a_smaller_plan_leaves_nothing_for_later_runs(tmp_path):
+    program = "list(evenbatch.Plan(np.arange(90_000) % 50, batch_size=8, num_replicas=2).batches())"
+    assert "compiling" not in with_own_cache(program, tmp_path).stderr
+    assert not [*tmp_path.iterdir()]
 
 
 def test_kernels_compile_in_a_zip_archive(tmp_path):

@@ -7,6 +7,7 @@ The signatures and the datasets' attributes are those of its commit 368927d. Wit
 import contextlib
 import inspect
 import json
+import pickle
 import sqlite3
 import sys
 import types
@@ -33,6 +34,25 @@ TABLES = {"truth": [30, 10, 40, 20], "pulses": [10, 30, 30, 20, 30, 20, 40, 40, 
 
 def test_the_recorded_batches():
     assert [case for case in RECORDED if graphnet_corpus.served(case) != case["served"]] == []
+
+
+@pytest.mark.parametrize("stored", [1, 2])
+def test_the_default_is_algorithm_2_unless_a_state_has_another(stored):
+    events = graphnet_corpus.Events({"extra": "none", "chunks": [90, 120, 30, 160]})
+
+    def made(**named):
+        inner = graphnet.RandomChunkSampler(events)
+        return graphnet.LenMatchBatchSampler(inner, 8, loader_workers=2, **named)
+
+    assert list(made()) == list(made(algorithm=2)) != list(made(algorithm=1))
+    before, resumed = made(algorithm=stored), pickle.loads(pickle.dumps(made()))
+    before.set_epoch(1)
+    batches = list(before)
+    resumed.load_state_dict(before.state_dict(5))
+    assert list(resumed) == batches[5:]
+    for sampler in (before, resumed):
+        sampler.set_epoch(2)
+    assert list(resumed) == list(before)
 
 
 @pytest.mark.parametrize("name", SIGNATURES)

@@ -140,7 +140,7 @@ def test_graphnet_gives_the_longest_events_short_batches_under_algorithm_2():
         assert sorted(index for batch in batches for index in batch) == list(range(100))
         return sum(len(batch) * SIZES[batch].max() for batch in batches)
 
-    assert padded(algorithm=2) < 0.95 * padded()
+    assert padded() < 0.95 * padded(algorithm=1)
 
 
 def test_a_loader_of_cut_steps_evaluates_batch_by_batch_after_it_has_trained():

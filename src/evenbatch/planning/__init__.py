@@ -16,6 +16,7 @@ from ._stats import Stats, StepTotals, caps_of, lower_bound, summarise, waste_by
 from ._view import PlanView
 from .base import Batches, Ints, ceil_div, derive, hashed, owners_of, permuted, shuffled
 from .inputs import (
+    ALGORITHM,
     MAX_SIZE,
     MODES,
     NEWEST_ALGORITHM,
@@ -51,6 +52,7 @@ from .inputs import (
 from .schedules import DealtEpoch, PartsSchedule
 
 __all__ = [
+    "ALGORITHM",
     "MAX_SIZE",
     "MODES",
     "NEWEST_ALGORITHM",

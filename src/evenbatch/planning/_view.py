@@ -13,7 +13,7 @@ import numpy as np
 
 from ..support import PlanError
 from ._stats import Stats, StepTotals, summarise
-from .base import Batches, Ints, arange, offsets_of, owners_of, ranges, union
+from .base import Batches, Ints, arange, expect_work, offsets_of, owners_of, ranges, union
 from .inputs import ALGORITHM, BatchTotals, Options, Problem, Samples, whole
 from .schedules import (
     CutEpoch,
@@ -130,6 +130,7 @@ class PlanView:
         """Laid out when it is first needed. Only the latest is kept."""
         number, latest = self._number(epoch), self._latest
         if latest is None or latest[0] != number:
+            expect_work(len(self.samples), is_new=False)  # another plan may have been made since
             self._latest = latest = number, self._schedule.epoch(number)
         return latest[1]
 
@@ -138,6 +139,7 @@ class PlanView:
     ) -> Iterator[tuple[int, int]]:
         """The steps from `start` on, in runs that are cheap to make in one go."""
         while start < self.num_steps:
+            expect_work(len(self.samples), is_new=False)
             stop = min(epoch.run_end(start, rank), self.num_steps)
             yield start, stop
             start = stop

@@ -1,13 +1,14 @@
 """Drop-ins for GraphNeT's samplers: change the import."""
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 from torch.utils.data import DistributedSampler, Sampler, SequentialSampler
 
-from ...planning import Chunks, known_algorithm, whole
+from ...planning import ALGORITHM, Chunks, known_algorithm, whole
 from ...sampler import cursor_of
 from ...serving import Position
 from ...sizes import NoSizes, chunk_sizes, sizes_of
@@ -82,13 +83,15 @@ class LenMatchBatchSampler(Sampler[list[int]]):
     `sampler` gives the dataset, the seed, `num_samples` and the epoch; its order is not used.
     Events are sorted exactly and with no process pool, so `num_workers`, `bucket_width`,
     `chunks_per_segment` and `multiprocessing_context` have no effect. Set `loader_workers` to the
-    DataLoader's `num_workers`, so that each worker gets its own files. With `algorithm=2` and no
-    `drop_last`, the longest events in memory may form a short batch, which pads much less.
+    DataLoader's `num_workers`, so that each worker gets its own files. Without `drop_last`, the
+    longest events in memory may form a short batch, which pads much less; `algorithm=1` has none.
+    Unless an algorithm is named, a loaded state brings its own.
     """
 
     sampler: Any
     _batches: Lenient
     _kept: Any = None  # which events the collate function keeps, if it drops any
+    _arguments: Any = ()  # to plan again under a state's algorithm, if none was named
 
     def __init__(
         self,
@@ -101,15 +104,14 @@ class LenMatchBatchSampler(Sampler[list[int]]):
         drop_last: bool | None = False,
         *,
         loader_workers: int = 0,
-        algorithm: int = 1,
+        algorithm: int | None = None,
     ) -> None:
+        workers_in_algorithm_1 = loader_workers  # where Lightning's rebuilding loses them
         if isinstance(batch_size, _BatchSize):
-            original = batch_size.options
-            algorithm = original["algorithm"]
+            algorithm = batch_size.options["algorithm"]
+            loader_workers = batch_size.options["loader_workers"]
             if isinstance(sampler, SequentialSampler):  # the loader's unused one, in `predict`
-                sampler, loader_workers = batch_size.sampler, original["loader_workers"]
-            elif algorithm > 1:
-                loader_workers = original["loader_workers"]
+                sampler, workers_in_algorithm_1 = batch_size.sampler, loader_workers
         # Lightning rebuilds this around its own DistributedSampler, which has `dataset`.
         dataset = getattr(sampler, "data_source", getattr(sampler, "dataset", None))
         if dataset is None or _wraps_a_sampler(dataset):
@@ -125,20 +127,12 @@ class LenMatchBatchSampler(Sampler[list[int]]):
             sizes = sizes_of(dataset)
         except NoSizes:
             sizes = sizes_of(dataset, atoms_in, workers=1)
-        counts = chunk_sizes(dataset)
-        held = getattr(dataset, "_cache_size", 1)
-        short = known_algorithm(algorithm) > 1 and not drop_last
-        options = _shared_options(
-            sampler, dataset, Chunks(counts, held, loader_workers, short) if counts else None
+        workers = workers_in_algorithm_1, loader_workers
+        arguments = sampler, dataset, single_size(sizes), batch_size, drop_last, workers
+        self._batches = _planned(
+            *arguments, ALGORITHM if algorithm is None else known_algorithm(algorithm)
         )
-        self._batches = Lenient(
-            single_size(sizes),
-            remainders_for(drop_last),
-            batch_size=batch_size,
-            padded=True,
-            algorithm=algorithm,
-            **options,
-        )
+        self._arguments = arguments if algorithm is None else ()
         kept = np.asarray(single_size(sizes)) >= LEAST_PULSES
         self._kept = kept if kept.any() and not kept.all() else None
         self._follows = isinstance(sampler, DistributedSampler)
@@ -154,7 +148,16 @@ class LenMatchBatchSampler(Sampler[list[int]]):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._follow()
-        self._batches.load_state_dict(state)
+        batches = self._batches
+        # Algorithms differ in an option here, so the inner sampler cannot change by itself.
+        stored: Any = state.get("algorithm") if isinstance(state, Mapping) else None
+        is_other = stored in range(1, ALGORITHM + 1) and stored != batches.plan.algorithm
+        if self._arguments and is_other:
+            arguments: Any = *self._arguments, stored
+            batches = _planned(*arguments)
+            batches.set_epoch(self._batches.epoch)
+        batches.load_state_dict(state)
+        self._batches = batches
         self.set_epoch(self._batches.epoch)
 
     def __len__(self) -> int:
@@ -185,6 +188,24 @@ class LenMatchBatchSampler(Sampler[list[int]]):
             or not getattr(self.sampler, "_advances", True)
         ):
             self._batches.set_epoch(self.sampler.epoch)
+
+
+def _planned(
+    sampler: Any,
+    dataset: Any,
+    sizes: Any,
+    batch_size: int,
+    drop_last: bool | None,
+    workers: tuple[int, int],
+    algorithm: int,
+) -> Lenient:
+    """Plan the batches. `workers` are the loader's in algorithm 1, and in later ones."""
+    chunks = None
+    if counts := chunk_sizes(dataset):
+        held, is_later = getattr(dataset, "_cache_size", 1), algorithm > 1
+        chunks = Chunks(counts, held, workers[is_later], is_later and not drop_last)
+    options = _shared_options(sampler, dataset, chunks) | {"algorithm": algorithm}
+    return Lenient(sizes, remainders_for(drop_last), batch_size=batch_size, padded=True, **options)
 
 
 def _shared_options(sampler: Any, dataset: Any, chunks: Chunks | None) -> dict[str, Any]:

@@ -4,13 +4,15 @@ A kernel is a plain function on flat integer arrays. Interpreted, it is handed m
 elements are Python integers: so nothing may overflow 63 bits but in `wrapping_product`.
 
 Code that is compiled already is always used. Compiling takes seconds, so it happens only where it
-pays: for a huge input, or for a large one once interpreting has cost about as much.
+pays, and that depends on the plan alone: a large plan compiles each kernel that it calls.
 """
 
 import contextlib
+import dataclasses
 import functools
 import logging
 import os
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -23,15 +25,11 @@ from . import _compiler, _machine_code
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
 
-# Compile after interpreting for as many seconds as compiling takes. That is never more than twice
-# as slow as the best choice.
-_PATIENCE = 5.0
-# The seconds of plans with this many samples add up, over processes too. Those of smaller plans do
-# not, so that a loop of them never waits.
-_LARGE_INPUT = 4096
-_NOTED_EVERY = 0.25  # seconds of interpreting, for later processes to see
-_HUGE_INPUT = 4_000_000  # samples. This many repay the compiler at once,
+_LARGE_INPUT = 100_000  # samples. This many repay the compiler,
 _HUGE_CALL = 250_000  # as do this many elements for a kernel that NumPy cannot stand in for.
+# A smaller plan compiles once it has been interpreted for as many seconds as compiling takes. That
+# is never more than twice as slow as the best choice.
+_PATIENCE = 5.0
 _NUMPY_ELEMENTS = 64  # for fewer, a loop is quicker than NumPy
 _LINKING_INPUT, _LINKING_PATIENCE = 1_000, 0.02  # the same for linking, which takes milliseconds
 
@@ -39,46 +37,26 @@ _log = logging.getLogger("evenbatch")
 _first_use = threading.Lock()
 
 
-class _Budget:
-    """Decides when compiling pays."""
+@dataclasses.dataclass
+class _Work:
+    """The plan that kernels are working for, and the seconds that were spent on interpreting."""
 
-    def __init__(self) -> None:
-        self.seconds = 0.0  # of all interpreting
-        self._samples = 0  # of the latest plan
-        self._seconds_on_plan = self._seconds_on_large = 0.0
-        self._compiles_large = False
+    samples: int = 0
+    seconds_on_plan: float = 0.0
+    seconds_in_all: float = 0.0
 
-    def begin(self, samples: int) -> None:
-        self._samples, self._seconds_on_plan = samples, 0.0
-
-    def allows_compiling(self, elements: int) -> bool:
-        if self._samples < _LARGE_INPUT and elements < _HUGE_CALL:
-            return self._seconds_on_plan > _PATIENCE
-        huge = self._samples >= _HUGE_INPUT or elements >= _HUGE_CALL
-        self._compiles_large |= huge or self._seconds_on_large + self._earlier > _PATIENCE
-        return self._compiles_large
-
-    def spend(self, seconds: float) -> None:
-        self.seconds += seconds
-        self._seconds_on_plan += seconds
-        if self._samples >= _LARGE_INPUT:
-            before = self._seconds_on_large
-            self._seconds_on_large += seconds
-            if self._seconds_on_large // _NOTED_EVERY > before // _NOTED_EVERY:
-                _machine_code.note_interpreted(self._earlier + self._seconds_on_large)
-
-    @functools.cached_property
-    def _earlier(self) -> float:
-        """The seconds that earlier processes spent on large plans."""
-        return _machine_code.interpreted_seconds()
+    def repays_compiling(self, elements: int) -> bool:
+        is_large = self.samples >= _LARGE_INPUT or elements >= _HUGE_CALL
+        return is_large or self.seconds_on_plan > _PATIENCE
 
 
-_budget = _Budget()
+_work = _Work()
 
 
-def expect_work(samples: int) -> None:
-    """Say how large the plan is that the next kernels work for."""
-    _budget.begin(samples)
+def expect_work(samples: int, is_new: bool = True) -> None:
+    """Say how large the plan is that the next kernels work for, and whether it is being made."""
+    if is_new or samples != _work.samples:
+        _work.samples, _work.seconds_on_plan = samples, 0.0
 
 
 def kernel(
@@ -101,8 +79,8 @@ def kernel(
     def run(*args: Any) -> Any:
         args = tuple(arg if isinstance(arg, np.ndarray) else int(arg) for arg in args)
         choice, elements = _choice(), len(args[0])
-        build = choice == "always" or _budget.allows_compiling(0 if in_numpy else elements)
-        look = build or _budget.seconds > _LINKING_PATIENCE or elements > _LINKING_INPUT
+        build = choice == "always" or _work.repays_compiling(0 if in_numpy else elements)
+        look = build or _work.seconds_in_all > _LINKING_PATIENCE or elements > _LINKING_INPUT
         if look and choice != "never" and (fast := compiled(args, build)):
             return fast(*args)
         start = time.perf_counter()
@@ -111,7 +89,9 @@ def kernel(
         else:
             result = plain(*(arg.data if isinstance(arg, np.ndarray) else arg for arg in args))
         if choice != "never":
-            _budget.spend(time.perf_counter() - start)
+            seconds = time.perf_counter() - start
+            _work.seconds_on_plan += seconds
+            _work.seconds_in_all += seconds
         return result
 
     plain: Callable[..., Any] = function
@@ -159,3 +139,11 @@ def _compiled(
 
 def _log_compiling(function: Callable[..., Any]) -> None:
     _log.info(f"evenbatch: compiling {function.__name__}, which is cached for later runs")
+    _say_on_a_terminal()
+
+
+@functools.cache
+def _say_on_a_terminal() -> None:
+    """Explain the pause, once in a process."""
+    if sys.stderr is not None and sys.stderr.isatty():
+        print("evenbatch: compiling the planner, which later runs will not need", file=sys.stderr)

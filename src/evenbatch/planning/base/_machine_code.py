@@ -23,7 +23,6 @@ from ...support import stored, writing
 from ._compiler import is_in_a_file
 
 _KNOWN_NUMBA = ((0, 59), (0, 68))  # the oldest and newest whose calling convention is tested
-_INTERPRETED = "interpreted"  # a file with the seconds that were spent for want of compiled code
 
 _ENTRY = "evenbatch_kernel"
 _RETURNED = (0, -2)  # Numba's statuses for "a value" and "None"
@@ -39,18 +38,6 @@ def is_usable(function: Callable[..., Any]) -> bool:
         and platform.machine() == "x86_64"
         and is_in_a_file(function)
     )
-
-
-def note_interpreted(seconds: float) -> None:
-    _store(_INTERPRETED, str(seconds).encode())
-
-
-def interpreted_seconds() -> float:
-    noted = [0.0]
-    for folder in _folders():
-        with contextlib.suppress(OSError, ValueError):
-            noted.append(float((folder / _INTERPRETED).read_bytes()))
-    return max(noted)
 
 
 def find(name: str) -> Callable[..., int] | None:
