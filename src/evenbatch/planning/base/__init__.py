@@ -32,9 +32,18 @@ from ._pinned import (
 )
 from ._random import derive, hashed, permuted, shuffle_runs, shuffled, shuffled_runs
 from ._random_kernels import below, draw, mix
-from ._tuning import BLOCK, KEPT_SAMPLES, MAPPED, MAX_THREADS, RUN_SAMPLES, THREADED_SAMPLES
+from ._tuning import (
+    AHEAD_SAMPLES,
+    BLOCK,
+    KEPT_SAMPLES,
+    MAPPED,
+    MAX_THREADS,
+    RUN_SAMPLES,
+    THREADED_SAMPLES,
+)
 
 __all__ = [
+    "AHEAD_SAMPLES",
     "BLOCK",
     "KEPT_SAMPLES",
     "MAPPED",

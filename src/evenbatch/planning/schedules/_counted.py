@@ -21,6 +21,7 @@ from ..base import (
 from ..inputs import BatchTotals, Problem
 from ..packing import blended
 from ..packing import splitting as balancing
+from ._ahead import Blocks
 from ._counts import counted_filler, missing_in, step_counts
 from ._schedule import places_in
 
@@ -64,20 +65,19 @@ class CountedEpoch:
 
     def __init__(self, schedule: CountedSchedule, key: int) -> None:
         self._schedule, self._problem, self._key = schedule, schedule.problem, key
-        self._latest: tuple[int, Batches] | None = None
+        count = ceil_div(len(schedule.windows) - 1, schedule.windows_per_group)
+        self._blocks = Blocks(self._make, count, int(schedule.starts[-1]))
 
     def run_end(self, start: int, rank: int | None) -> int:
-        return int(self._group_of(start)[-1])
+        return int(self._windows_of(self._block_of(start))[-1])
 
     def batches(self, start: int, stop: int, rank: int | None) -> Batches:
         options, parts = self._problem.options, []
         while start < stop:
-            windows = self._group_of(start)
-            first, latest = int(windows[0]), self._latest
-            if latest is None or latest[0] != first:
-                self._latest = latest = first, self._make(windows)
-            steps = arange(start, min(stop, windows[-1])) - first
-            parts.append(latest[1].take(places_in(steps, options, rank)))
+            block = self._block_of(start)
+            windows = self._windows_of(block)
+            steps = arange(start, min(stop, windows[-1])) - windows[0]
+            parts.append(self._blocks[block].take(places_in(steps, options, rank)))
             start += len(steps)
         return join(parts)
 
@@ -102,13 +102,17 @@ class CountedEpoch:
         count = len(self._problem.samples)
         return permuted(arange(start, stop), count, derive(self._key, "draw"))
 
-    def _group_of(self, step: int) -> Ints:
-        """The steps at which the windows of this step's block start and stop."""
-        windows, span = self._schedule.windows, self._schedule.windows_per_group
-        first = (int(np.searchsorted(windows, step, side="right")) - 1) // span * span
-        return windows[first : first + span + 1]
+    def _block_of(self, step: int) -> int:
+        window = int(np.searchsorted(self._schedule.windows, step, side="right")) - 1
+        return window // self._schedule.windows_per_group
 
-    def _make(self, windows: Ints) -> Batches:
+    def _windows_of(self, block: int) -> Ints:
+        """The steps at which the windows of a block start and stop."""
+        span = self._schedule.windows_per_group
+        return self._schedule.windows[block * span : (block + 1) * span + 1]
+
+    def _make(self, block: int) -> Batches:
+        windows = self._windows_of(block)
         starts = self._schedule.starts[windows[0] : windows[-1] + 1]
         samples = self._draw(starts[0], starts[-1])
         alone = len(self._schedule.windows) == 2
