@@ -29,14 +29,12 @@ def time_in_a_step(rounds: int) -> None:
         model = torch.nn.Sequential(*(torch.nn.Linear(64, 64) for _ in range(layers)))
         inputs, batches = torch.ones(count, 64), [SIZES] * 20
         watch = Watch(model, batches, sizes=list)
-        means = np.array(
-            [
-                [np.mean(step_times(model, each, inputs)) for each in (batches, watch)]
-                for _ in range(rounds)
-            ]
-        )
-        added = np.median(means[:, 1] - means[:, 0])
-        step = f"{np.median(means[:, 0]) * 1e3:.2f}"
+        medians = np.zeros((rounds, 2))
+        for number in range(rounds):
+            for side in (number % 2, 1 - number % 2):  # each goes first as often
+                medians[number, side] = np.median(step_times(model, (batches, watch)[side], inputs))
+        added = np.median(medians[:, 1] - medians[:, 0])
+        step = f"{np.median(medians[:, 0]) * 1e3:.2f}"
         rows.append([layers, step, round(added * 1e6), f"{added / STEP_SECONDS:.2%}"])
     print_table("Time", ["layers", "ms a bare step", "µs added", "of a 10 ms step"], rows)
 

@@ -39,7 +39,7 @@ def batches_in(item: Any, sizes: Callable[[Any], Any] | None = None) -> list[Bat
 
 def _kept(sizes: Any) -> dict[str, Any]:
     """Return a copy of the sizes by name, without waiting for a device."""
-    named = sizes if isinstance(sizes, Mapping) else {PLAIN: sizes}
+    named = sizes if hasattr(sizes, "items") else {PLAIN: sizes}
     return {name: _copied(column) for name, column in named.items()}
 
 

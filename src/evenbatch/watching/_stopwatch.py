@@ -70,8 +70,10 @@ class Stopwatch:
         self._updates = self._averagings = 0
         self._clock, self._on_error = clock, on_error
         self._module, self._ddp = _unwrapped(model)
+        self._count_collectives = _counter_of_collectives()
         self._gradient_hooks: dict[int, Any] = {}  # by the parameter's position
         self._is_probing = self._watches_loss = False
+        self._spans: list[Span] = []  # of the pass under way, before the one that is open
         self._last_parameter = 0
         self._needed: set[int] = set()  # parameters that got a probe's last gradient
         self.restart(None)
@@ -122,7 +124,7 @@ class Stopwatch:
 
     def restart(self, now: Mark) -> None:
         """Begin a pass. It counts from `now`, unless the start of its forward pass is seen."""
-        self._start, self._spans = now, list[Span]()
+        self._start, self._spans = now, []
         self._has_input = self._is_queued = self._is_blurred = False
         self._output: Mark = None  # when the forward pass ended, until the backward pass begins
         self._collectives = 0  # that had been started by the last mark
@@ -132,7 +134,7 @@ class Stopwatch:
         if _is_compiling() or self._has_input or module is not self._module:
             return
         self._ddp = self._ddp or getattr(DistributedDataParallel, "_active_ddp_module", None)
-        self._has_input, self._collectives = True, _collectives_so_far()
+        self._has_input, self._collectives = True, self._count_collectives()
         self._start = self._clock.mark()
 
     def _on_output(self, module: Any, _: Any, output: Any) -> None:
@@ -140,7 +142,7 @@ class Stopwatch:
             return
         if output is None and (error := sys.exc_info()[1]):
             self._on_error(error)
-        collectives = _collectives_so_far()
+        collectives = self._count_collectives()
         self._is_blurred |= collectives != self._collectives
         self._collectives = collectives
         if self._is_probing or self._watches_loss:
@@ -151,7 +153,7 @@ class Stopwatch:
 
     def _on_backward(self, _: Any) -> None:
         """Leave out a loss that has waited for other ranks, as one does that counts their atoms."""
-        if self._output is not None and _collectives_so_far() != self._collectives:
+        if self._output is not None and self._count_collectives() != self._collectives:
             self._watches_loss = True
             self._spans.append((self._start, self._output))
             self._start, self._output = self._clock.mark(), None
@@ -186,11 +188,12 @@ def _unwrapped(model: Any) -> tuple[Any, Any]:
     return model, None
 
 
-def _collectives_so_far() -> int:
-    """Return how many collectives the default group has started. NCCL and gloo count them."""
-    if not is_started():
-        return 0
-    try:
-        return int(torch.distributed.group.WORLD._get_sequence_number_for_group())  # type: ignore[union-attr]
-    except RuntimeError:
-        return 0
+def _counter_of_collectives() -> Callable[[], int]:
+    """Return a function that says how many collectives the default group has started."""
+    if is_started():
+        group: Any = torch.distributed.group.WORLD
+        with contextlib.suppress(RuntimeError):  # only NCCL and gloo count them
+            group._get_sequence_number_for_group()
+            counter: Callable[[], int] = group._get_sequence_number_for_group
+            return counter
+    return int  # which gives 0
