@@ -6,6 +6,7 @@ The golden corpus stores such cases, so what `column` and `arguments` make of on
 import hashlib
 import json
 import warnings
+from pathlib import Path
 
 import numpy as np
 
@@ -18,7 +19,9 @@ COSTS = {
     "fourth": lambda n: n**4,
     "shifted": lambda n: n << 1,
     "a squared": lambda sizes: sizes["a"] ** 2,
+    "saved": Path(__file__).parent / "golden" / "cost_v1.json",
 }
+LEARNT = {"batch": 0.01, "samples": 2e-4, "tokens": 3e-5, "tokens^2": 1e-6}
 
 
 def noise(count, seed):
@@ -60,6 +63,8 @@ def arguments(case, changes=None):
             options[name] = column(options[name]) / options[name].get("per", 1)
     if "groups" in options:
         options["groups"] = column(options["groups"])
+    if options.get("cost") == "learnt":  # not in COSTS, since older releases read this file too
+        options["cost"] = evenbatch.LearntCost(("tokens",), LEARNT)
     if isinstance(options.get("cost"), str):
         options["cost"] = COSTS.get(options["cost"], options["cost"])
     return sizes.get("size", sizes), options

@@ -150,6 +150,8 @@ def _config(job):
         config["training_module"]["model"]["per_type_energy_scales"] = 1.0
     if job.is_stock:
         config["trainer"] |= {"max_epochs": 1, "accumulate_grad_batches": 1, "strategy": "auto"}
+    elif job.row.twist == "watched":
+        config["trainer"]["callbacks"] += [{"_target_": "evenbatch.integrations.nequip.Watching"}]
     return config
 
 

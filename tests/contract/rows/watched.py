@@ -7,7 +7,6 @@ from contract.row import Row
 REPORT = r"Measured on \d+ steps of 2 ranks|Too little was seen: [12] step"
 WATCHED = {"warns": REPORT, "restarts": True}
 COST = {"cost": str(launch.ROOT / "tests/golden/cost_v1.json"), "max_edges": 600}
-CALLBACK = {"trainer": {"callbacks": [{"_target_": "evenbatch.integrations.nequip.Watching"}]}}
 
 ROWS = [
     row
@@ -16,7 +15,7 @@ ROWS = [
     for row in (
         Row("trainer", twist="watched", **options),
         Row("lightning", twist="watched", **options),
-        Row("nequip", settings=CALLBACK, ours=COST, **options),
+        Row("nequip", twist="watched", ours=COST, **options),
         Row("mace", twist="from_yaml", ours=COST | {"watch": True}, **options),
         Row("metatrain", ours=COST | {"watch": True}, **options),
         Row("fairchem", ours=COST | {"watch": True, "cutoff": 3.0}, **options),

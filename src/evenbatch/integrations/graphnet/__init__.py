@@ -1,7 +1,6 @@
 """Drop-ins for GraphNeT's samplers: change the import."""
 
-import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
