@@ -63,10 +63,10 @@ def arguments(case, changes=None):
             options[name] = column(options[name]) / options[name].get("per", 1)
     if "groups" in options:
         options["groups"] = column(options["groups"])
-    if options.get("cost") == "learnt":  # not in COSTS, since older releases read this file too
-        options["cost"] = evenbatch.LearntCost(("tokens",), LEARNT)
-    if isinstance(options.get("cost"), str):
-        options["cost"] = COSTS.get(options["cost"], options["cost"])
+    if isinstance(cost := options.get("cost"), str):
+        options["cost"] = COSTS.get(cost, cost)
+        if cost == "learnt":  # not in COSTS, since older releases read this file too
+            options["cost"] = evenbatch.LearntCost(("tokens",), LEARNT)
     return sizes.get("size", sizes), options
 
 

@@ -57,7 +57,7 @@ def test_the_stock_trainer_is_unchanged_and_its_advice_works(tmp_path, monkeypat
 
     caplog.clear()
     trained(EvenBatchTrainer, batching=batching | {"sizes": lengths}, watch=True)
-    assert "There is little to win" in caplog.text
+    assert "There is little to win on one rank" in caplog.text
     assert (tmp_path / "evenbatch-cost-2.json").exists()  # the first is in use, and is kept
 
 

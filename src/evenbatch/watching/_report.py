@@ -103,6 +103,8 @@ class WatchReport:
             return f"Ranks hardly wait, but other batches would be {self.gain:.0%} faster."
         if (self.noise or 0) >= _MUCH_NOISE:
             return f"{waits}, but no cause is found: that follows neither the sizes nor the ranks."
+        if self._timings.ranks == 1:
+            return "There is little to win on one rank. Waiting shows only on several."
         return f"There is little to win. {waits}."
 
     def _shares(self, fit: Fit, losses: Losses) -> list[str]:
@@ -145,7 +147,7 @@ class WatchReport:
         if forecast is None:
             return lines
         if forecast.gain < _LITTLE_GAIN:
-            return [*lines, f"Planning with it would gain little: {forecast.gain:+.0%}."]
+            return [*lines, f"Planning with it would gain little: {round(100 * forecast.gain):+}%."]
         lines.append(
             f"With it, evenbatch would wait {forecast.waiting:.1%}, and do {forecast.gain:.0%} "
             "more samples a second."
