@@ -11,7 +11,8 @@ from oracle import all_batches, heavy_tailed, served
 
 from evenbatch import Chunks, DistributedBatchSampler, Plan, PlanError
 from evenbatch.planning import view_of
-from evenbatch.planning.inputs import _columns, _sorting
+from evenbatch.planning.base import _threads
+from evenbatch.planning.inputs import _columns
 
 SIZES = heavy_tailed(2000)
 
@@ -88,8 +89,8 @@ def test_mapped_sizes_and_threads_change_nothing(tmp_path, monkeypatch, dtype, t
     sizes = heavy_tailed(9000, top=100)
     expected = Plan(sizes, max_total=900, num_replicas=2)
     monkeypatch.setattr(_columns, "MAPPED", 0)
-    monkeypatch.setattr(_sorting, "THREADED_SAMPLES", 0)
-    monkeypatch.setattr(_sorting, "cores", lambda: threads)
+    monkeypatch.setattr(_threads, "THREADED_SAMPLES", 0)
+    monkeypatch.setattr(_threads, "cores", lambda: threads)
     np.save(tmp_path / "a.npy", sizes.astype(dtype))
     mapped = np.load(tmp_path / "a.npy", mmap_mode="r")
     plan = Plan(mapped, max_total=900, num_replicas=2)

@@ -14,7 +14,7 @@ from ._restarts import EpochPlan
 from ._state import described_problem, dump_state, load_state, position_in
 from ._stats import Stats, StepTotals, caps_of, lower_bound, summarise, waste_by_shapes, waste_of
 from ._view import PlanView
-from .base import Batches, Ints, ceil_div, derive, hashed, owners_of, permuted, shuffled
+from .base import Batches, Ints, ceil_div, cores, derive, hashed, owners_of, permuted, shuffled
 from .inputs import (
     ALGORITHM,
     MAX_SIZE,
@@ -39,7 +39,6 @@ from .inputs import (
     bytes_in,
     check_cost,
     check_options,
-    cores,
     formula_of,
     known_algorithm,
     names_of,

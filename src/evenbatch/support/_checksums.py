@@ -39,8 +39,9 @@ class CheckedMap(mmap.mmap):
                         f"{self._path} is damaged: the checksum of the block at byte {first:,} "
                         f"does not match. {self._remedy}"
                     )
-                self.unchecked -= not self._checked[block]
                 self._checked[block] = True
+        if len(todo):  # counted anew, since another thread may have checked the same blocks
+            self.unchecked = len(self._checked) - np.count_nonzero(self._checked)
 
 
 class Checksums:

@@ -32,22 +32,14 @@ from ._pinned import (
 )
 from ._random import derive, hashed, permuted, shuffle_runs, shuffled, shuffled_runs
 from ._random_kernels import below, draw, mix
-from ._tuning import (
-    AHEAD_SAMPLES,
-    BLOCK,
-    KEPT_SAMPLES,
-    MAPPED,
-    MAX_THREADS,
-    RUN_SAMPLES,
-    THREADED_SAMPLES,
-)
+from ._threads import cores, on_threads, threads_for
+from ._tuning import AHEAD_SAMPLES, BLOCK, KEPT_SAMPLES, MAPPED, RUN_SAMPLES
 
 __all__ = [
     "AHEAD_SAMPLES",
     "BLOCK",
     "KEPT_SAMPLES",
     "MAPPED",
-    "MAX_THREADS",
     "RUN_LOOKAHEAD",
     "RUN_SAMPLES",
     "RUN_SWAPPED",
@@ -56,12 +48,12 @@ __all__ = [
     "SWEEP_EXTRA_POOLS",
     "SWEEP_LOOKAHEAD",
     "SWEEP_SWAPPED",
-    "THREADED_SAMPLES",
     "Batches",
     "Ints",
     "arange",
     "below",
     "ceil_div",
+    "cores",
     "derive",
     "descending_within",
     "draw",
@@ -78,6 +70,7 @@ __all__ = [
     "mix",
     "narrow",
     "offsets_of",
+    "on_threads",
     "owners_of",
     "permuted",
     "pinned",
@@ -87,5 +80,6 @@ __all__ = [
     "shuffled_runs",
     "spans",
     "stable_order",
+    "threads_for",
     "union",
 ]

@@ -59,7 +59,7 @@ FEW_IN_A_BATCH = 64
 # Fixed counts
 
 WINDOW_GROUP_SAMPLES = 1 << 14
-"""Windows of about this many samples in all are arranged together."""
+"""Windows of two steps are arranged in groups of about this many samples."""
 WIDE_SAMPLES, WIDE_BATCHES, WIDE_STEPS = 1 << 19, 4096, 128
 """The least that the default window with `padded` holds, to pad almost as little as a full sort."""
 

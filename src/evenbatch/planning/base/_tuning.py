@@ -9,6 +9,6 @@ KEPT_SAMPLES = 1 << 22
 MAPPED = 1 << 24
 """Fewer sizes than this are copied, so that rewriting their file can do no harm."""
 THREADED_SAMPLES, MAX_THREADS = 1 << 22, 4
-"""From this many samples on, the counting sort runs on up to this many threads."""
+"""From this many samples on, a plan is made on up to this many threads."""
 AHEAD_SAMPLES = 1 << 19
-"""The threads also make the batches of a fixed count, for about this many samples at once."""
+"""The threads make the batches of a fixed count for about this many samples at once."""

@@ -25,7 +25,7 @@ from ._options import (
 from ._problem import BatchTotals, Problem
 from ._samples import Coding, Samples
 from ._shapes import Shape, expected_counts, length_row, lengths_of
-from ._sorting import cores, encoded, sorted_indices
+from ._sorting import encoded, sorted_indices
 from ._totals import PADDED, SUMMED, Total
 from ._widths import best_widths, rows_of
 
@@ -66,7 +66,6 @@ __all__ = [
     "check_options",
     "check_range",
     "class_costs",
-    "cores",
     "curve_rank",
     "encoded",
     "expected_counts",

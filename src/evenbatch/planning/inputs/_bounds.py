@@ -1,5 +1,7 @@
 """Caps and floors as a table, and what they prove about the number of batches."""
 
+import functools
+
 import numpy as np
 
 from ...support import PlanError
@@ -58,6 +60,13 @@ class Bounds:
     @property
     def negligible(self) -> int:
         return pinned.QUICK_NEGLIGIBLE if self.is_quick else pinned.NEGLIGIBLE_BATCHES
+
+    @functools.cached_property
+    def lowered_caps(self) -> Ints:
+        """Rows of caps that rise evenly from 0 to `caps`."""
+        shares = np.linspace(0, 1, (1 << pinned.CAP_BISECTIONS) + 1)[:, None]
+        lowered: Ints = np.ceil(self.caps * shares).astype(np.int64)
+        return lowered
 
     def fewest(self, load: Ints, counts: Ints | None = None) -> int:
         """No packing of these rows, each `counts` times, has fewer batches."""

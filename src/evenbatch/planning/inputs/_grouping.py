@@ -9,12 +9,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...support import PlanError
-from ..base import Ints, arange, narrow
+from ..base import Ints, arange, in_blocks, narrow
 from ._checks import truth, whole
 from ._columns import as_column
 from ._conflicts import CHUNKS_OFF
 from ._cost import quantised
 from ._options import Options
+from ._sorting import encoded
 
 _MAX_WORKERS = 1 << 12
 
@@ -122,8 +123,9 @@ def _numbered(labels: Any, samples: int) -> Ints:
     if array.dtype.kind == "O":
         array = np.array([_label_text(label, index) for index, label in enumerate(array)])
     if array.ndim == 1 and array.dtype.kind in "iub" and 0 <= array.min() <= array.max() < 1 << 16:
-        seen = np.bincount(array := array.astype(np.uint16)) > 0  # quicker than sorting
-        return (np.cumsum(seen) - 1).astype(np.uint16).take(array)
+        codes, _, tally, _ = encoded(array.astype(np.uint16))  # quicker than sorting
+        number = np.cumsum(tally.any(axis=0)) - 1
+        return in_blocks(samples, len(number) - 1, lambda at: number.take(codes[at]))
     distinct, numbers = np.unique(array, return_inverse=True, axis=0 if array.ndim > 1 else None)
     result: Ints = numbers.ravel().astype(narrow(len(distinct)))
     return result

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...support import PlanError
-from ..base import Batches, Ints, arange, derive, in_blocks, owners_of, pinned, ranges, stable_order
+from ..base import Batches, Ints, arange, derive, in_blocks, owners_of, pinned, ranges
 from ._conflicts import Request
 from ._cost import Cost, class_costs
 from ._grouping import Grouping
@@ -16,6 +16,7 @@ from ._lengths import LengthOrder
 from ._options import Options, bound_words
 from ._samples import Samples
 from ._shapes import Shapes
+from ._sorting import split_by
 
 
 class BatchTotals(NamedTuple):
@@ -170,12 +171,7 @@ class Problem:
             parts = np.split(ascending, np.searchsorted(ascending, np.cumsum(sources)))
         if groups is None:
             return parts
-        ordered = (part[stable_order(groups[part])] for part in parts)
-        return [
-            piece
-            for part in ordered
-            for piece in np.split(part, np.flatnonzero(np.diff(groups[part])) + 1)
-        ]
+        return [piece for part in parts for piece in split_by(groups.take(part), part)]
 
     def merged(self, firsts: Ints) -> "Problem":
         """The classes from each of `firsts` on as one class, of their largest sizes and cost."""

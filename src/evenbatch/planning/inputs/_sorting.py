@@ -1,27 +1,12 @@
 """Counting sort of small codes: the one pass over all samples that a plan cannot do without."""
 
-import os
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from ..base import (
-    BLOCK,
-    MAX_THREADS,
-    THREADED_SAMPLES,
-    Ints,
-    arange,
-    narrow,
-    offsets_of,
-    stable_order,
-)
+from ..base import BLOCK, Ints, arange, narrow, offsets_of, on_threads, stable_order, threads_for
 from . import _sorting_kernels as kernels
 from ._columns import is_mapped
-
-
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def encoded(column: Ints) -> tuple[Ints, Ints, Ints, Ints]:
@@ -67,7 +52,7 @@ def sorted_sparse(column: Ints) -> tuple[Ints, Ints, Ints] | None:
 
 def counted(codes: Ints, width: int) -> Ints:
     """How often each code below `width` occurs, with a row for each stretch of the samples."""
-    parts = min(cores(), MAX_THREADS) if len(codes) >= max(THREADED_SAMPLES, 64 * width) else 1
+    parts = threads_for(len(codes)) if len(codes) >= 64 * width else 1
     table = np.zeros((parts, width), np.int64)
     _each_stretch(codes, parts, lambda part, some, _: kernels.count_codes(some, table[part]))
     return table
@@ -86,13 +71,18 @@ def sorted_indices(codes: Ints, table: Ints) -> Ints:
     return order
 
 
+def split_by(labels: Ints, values: Ints) -> list[Ints]:
+    """Return the `values` of each label that occurs, from the lowest label up."""
+    if not len(values):
+        return [values]
+    codes, present, tally, _ = encoded(labels)
+    ends = np.cumsum(tally.sum(axis=0)[present])
+    return np.split(values.take(sorted_indices(codes, tally)), ends[:-1])
+
+
 def _each_stretch(codes: Ints, parts: int, work: Callable[[int, Ints, int], None]) -> None:
     def run(part: int) -> None:
         first = len(codes) * part // parts
         work(part, codes[first : len(codes) * (part + 1) // parts], first)
 
-    if parts == 1:
-        return run(0)
-    # The threads end with the call, so a later fork cannot inherit one's lock.
-    with ThreadPoolExecutor(parts) as pool:
-        list(pool.map(run, range(parts)))
+    on_threads(run, range(parts), parts)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ..base import Batches, Ints, arange, derive, group, owners_of, pinned, stable_order
+from ..base import Batches, Ints, arange, derive, group, owners_of, stable_order
 from ..inputs import Bounds
 from . import _padded_kernels as kernels
 from ._packer import Packer, Packing
@@ -66,14 +66,11 @@ class PaddedPacker(Packer):
 
     def _spread(self, best: Packing, batches: int) -> Packing:
         """Lower the caps as far as `batches` batches allow, then halve the most numerous ones."""
-        low, high = 0.0, 1.0
-        for _ in range(pinned.CAP_BISECTIONS):
-            middle = (low + high) / 2
-            packing = self._cut(np.ceil(self.bounds.caps * middle).astype(np.int64))
-            if packing.batches <= batches:
-                best, high = packing, middle
-            else:
-                low = middle
+        caps, owner = self.bounds.caps, np.empty(len(self.items), np.int64)
+        ladder = self.bounds.lowered_caps
+        rung = kernels.lowest_rung(owner, self.load.ravel(), ladder.ravel(), caps.copy(), batches)
+        if rung < len(ladder) - 1:
+            best = self._cut(ladder[rung])
         counts = np.bincount(best.owner)
         while len(counts) < batches:
             halved = stable_order(counts)[::-1][: min(batches - len(counts), (counts > 1).sum())]

@@ -18,9 +18,8 @@ def grow(load: Ints, caps: Ints, longest: Ints, start: int, item: int) -> bool:
     return fits
 
 
-@kernel
-def cut(owner: Ints, load: Ints, caps: Ints, longest: Ints) -> int:
-    """Make each batch as long as the caps allow, and return how many there are."""
+@helper
+def cut_greedily(owner: Ints, load: Ints, caps: Ints, longest: Ints) -> int:
     batches = start = 0
     for item in range(len(owner)):
         if not grow(load, caps, longest, start, item) and item > start:
@@ -29,6 +28,27 @@ def cut(owner: Ints, load: Ints, caps: Ints, longest: Ints) -> int:
             grow(load, caps, longest, start, item)
         owner[item] = batches
     return batches + 1
+
+
+@kernel
+def cut(owner: Ints, load: Ints, caps: Ints, longest: Ints) -> int:
+    """Make each batch as long as the caps allow, and return how many there are."""
+    return cut_greedily(owner, load, caps, longest)
+
+
+@kernel
+def lowest_rung(owner: Ints, load: Ints, ladder: Ints, longest: Ints, batches: int) -> int:
+    """Bisect a `ladder` of rising rows of caps, for the lowest that makes at most `batches`."""
+    dims = len(longest)
+    low, high = 0, len(ladder) // dims - 1
+    while high - low > 1:
+        middle = (low + high) >> 1
+        caps = ladder[middle * dims : (middle + 1) * dims]
+        if cut_greedily(owner, load, caps, longest) <= batches:
+            high = middle
+        else:
+            low = middle
+    return high
 
 
 @kernel

@@ -1,11 +1,9 @@
 """Make the blocks of a large epoch a few at a time, on several cores. It changes no batch."""
 
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import Generic, TypeVar
 
-from ..base import AHEAD_SAMPLES, MAX_THREADS, THREADED_SAMPLES
-from ..inputs import cores
+from ..base import AHEAD_SAMPLES, on_threads, threads_for
 
 _T = TypeVar("_T")
 
@@ -20,7 +18,7 @@ class Blocks(Generic[_T]):
 
     def __init__(self, make: Callable[[int], _T], count: int, samples: int) -> None:
         self._make, self._count = make, count
-        self._threads = min(cores(), MAX_THREADS) if samples >= THREADED_SAMPLES else 1
+        self._threads = threads_for(samples)
         self._at_once = max(AHEAD_SAMPLES * count // max(samples, 1), self._threads)
         self._made: dict[int, _T] = {}
 
@@ -33,8 +31,6 @@ class Blocks(Generic[_T]):
             made = {number: self._make(number)}
         else:
             numbers = range(number, min(number + self._at_once, self._count))
-            # The threads end with the call, so a later fork cannot inherit one's lock.
-            with ThreadPoolExecutor(self._threads) as pool:
-                made = dict(zip(numbers, pool.map(self._make, numbers), strict=True))
+            made = dict(zip(numbers, on_threads(self._make, numbers, self._threads), strict=True))
         self._made = made
         return made[number]

@@ -5,6 +5,7 @@ import functools
 import numpy as np
 
 from ..base import (
+    BLOCK,
     Batches,
     Ints,
     arange,
@@ -45,9 +46,9 @@ class CountedSchedule:
             )
         # Windows differ by one step at most, so that none is too short to regroup.
         self.windows = offsets_of(even_parts(self.steps, ceil_div(self.steps, window)))
-        self.windows_per_group = max(
-            pinned.WINDOW_GROUP_SAMPLES // (window * options.step_samples), 1
-        )
+        # A last window of one step is regrouped only if it is arranged beside one of two.
+        together = pinned.WINDOW_GROUP_SAMPLES if window == 2 else BLOCK
+        self.windows_per_group = max(together // (window * options.step_samples), 1)
 
     def epoch(self, number: int) -> "CountedEpoch":
         return CountedEpoch(self, self.problem.key(number))
@@ -81,12 +82,14 @@ class CountedEpoch:
             start += len(steps)
         return join(parts)
 
-    def samples_of(self, start: int, stop: int) -> Batches | None:
-        """The samples of each step, if that is known without arranging them."""
-        schedule = self._schedule
-        if len(schedule.windows) <= schedule.steps:
-            return None
-        starts = schedule.starts[start : stop + 1]
+    @property
+    def are_as_drawn(self) -> bool:
+        """Whether no step trades samples with another."""
+        return len(self._schedule.windows) > self._schedule.steps
+
+    def samples_of(self, start: int, stop: int) -> Batches:
+        """The samples that each step has drawn."""
+        starts = self._schedule.starts[start : stop + 1]
         return Batches(self._draw(starts[0], starts[-1]), starts - starts[0])
 
     def totals_of(self, start: int, stop: int, rank: int | None) -> BatchTotals:

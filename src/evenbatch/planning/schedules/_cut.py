@@ -7,8 +7,8 @@ import numpy as np
 
 from ...support import PlanError
 from ..base import (
+    BLOCK,
     KEPT_SAMPLES,
-    RUN_SAMPLES,
     Batches,
     Ints,
     arange,
@@ -21,6 +21,7 @@ from ..base import (
 )
 from ..inputs import BatchTotals, Problem, ProblemBounds
 from ..packing import Cut, Cutter
+from ._ahead import Blocks
 from ._counted import CountedEpoch
 from ._counts import step_counts
 from ._schedule import Epoch, NotFound, Schedule
@@ -76,7 +77,7 @@ class CutEpoch:
     ) -> None:
         self._problem, self._uncut, self._number = problem, uncut, number
         self._cutter, self._key = cutter, key
-        self._span = max(RUN_SAMPLES // problem.options.step_samples, 1)
+        self._span = max(BLOCK // problem.options.step_samples, 1)
         self._blocks: dict[int, Cut] = {}
         self._turns = np.zeros(uncut.steps, np.int64)  # 0 until a step has been cut
         self._warned = False
@@ -117,24 +118,44 @@ class CutEpoch:
     def _steps(self) -> Epoch:
         return self._uncut.epoch(self._number)
 
-    def _block(self, first: int) -> Cut:
-        if found := self._blocks.get(first):
-            return found
-        options, stop = self._problem.options, min(first + self._span, len(self._turns))
-        steps = (
-            self._steps.samples_of(first, stop) if isinstance(self._steps, CountedEpoch) else None
-        )
-        if steps is None:
+    @functools.cached_property
+    def _cuts(self) -> Blocks[tuple[Cut | None, Ints]]:
+        steps = len(self._turns)
+        # Other epochs keep what they have made last, so only one thread may ask them.
+        threaded = steps * self._problem.options.step_samples if self._drawn else 0
+        return Blocks(self._cut, ceil_div(steps, self._span), threaded)
+
+    @functools.cached_property
+    def _drawn(self) -> CountedEpoch | None:
+        """The uncut steps, if their samples are known without arranging them."""
+        steps = self._steps
+        return steps if isinstance(steps, CountedEpoch) and steps.are_as_drawn else None
+
+    def _cut(self, number: int) -> tuple[Cut | None, Ints]:
+        """Return a block's batches, or None if a floor is missed, and each step's count."""
+        first = number * self._span
+        stop = min(first + self._span, len(self._turns))
+        if self._drawn:
+            steps = self._drawn.samples_of(first, stop)
+        else:
             members, offsets = self._steps.batches(first, stop, None)
-            steps = Batches(members, offsets[:: options.step_batches])
+            steps = Batches(members, offsets[:: self._problem.options.step_batches])
         classes = self._problem.samples.classes_of(steps.members)
         cut = self._cutter.cut(classes, steps.counts, hashed(self._key, arange(first, stop)))
         if cut is None:
+            return None, steps.counts
+        (positions, offsets), turns = cut
+        return Cut(Batches(steps.members[positions], offsets), turns), steps.counts
+
+    def _block(self, first: int) -> Cut:
+        if found := self._blocks.get(first):
+            return found
+        found, counts = self._cuts[first // self._span]
+        if found is None:
             raise NotFound
-        (positions, offsets), self._turns[first:stop] = cut
-        found = Cut(Batches(steps.members[positions], offsets), cut.turns)
-        self._warn_of_fillers(found, steps.counts)
-        if len(self._turns) * options.step_samples > KEPT_SAMPLES:
+        self._turns[first : first + self._span] = found.turns
+        self._warn_of_fillers(found, counts)
+        if len(self._turns) * self._problem.options.step_samples > KEPT_SAMPLES:
             # not pinned: it only frees memory
             self._blocks = {}
         self._blocks[first] = found

@@ -1,6 +1,6 @@
 """Which samples an epoch draws, under `weights` and `num_samples`."""
 
-from collections.abc import Iterator
+from collections.abc import Callable
 
 import numpy as np
 
@@ -14,11 +14,13 @@ from ..base import (
     in_blocks,
     narrow,
     offsets_of,
+    on_threads,
     owners_of,
     permuted,
     pinned,
     ranges,
     stable_order,
+    threads_for,
 )
 from ..inputs import Problem, encoded, sorted_indices
 
@@ -112,10 +114,13 @@ class Draws:
 
     def by_part(self, epoch: int) -> list[Ints]:
         """The same, with the parts that draw nothing."""
-        counts, blocks = self._walk(epoch)
+        counts, block = self._walk(epoch)
         samples = np.empty(self.count, self._members.dtype)
-        for start, block in zip(range(0, self.count, BLOCK), blocks, strict=True):
-            samples[start : start + BLOCK] = self._members.take(self._shuffled(*block))
+
+        def draw(start: int) -> None:
+            samples[start : start + BLOCK] = self._members.take(self._shuffled(*block(start)))
+
+        on_threads(draw, range(0, self.count, BLOCK), threads_for(self.count))
         parts = np.split(samples, offsets_of(counts)[self._parts[1:-1]])
         return [np.sort(part).astype(np.int64) for part in parts]
 
@@ -132,9 +137,9 @@ class Draws:
 
     def totals(self, epoch: int, values: Ints) -> Ints:
         """The sum of `values`, which has an entry a class, over each part of `of(epoch)`."""
-        counts, blocks = self._walk(epoch)
+        counts, block = self._walk(epoch)
         totals = np.zeros(len(counts), np.int64)
-        for source, lap, place in blocks:
+        for source, lap, place in map(block, range(0, self.count, BLOCK)):
             firsts = np.flatnonzero(np.diff(source, prepend=-1))
             drawn = values[self._classes_at(source, lap, place)]
             totals[source[firsts]] += np.add.reduceat(drawn, firsts)
@@ -147,8 +152,8 @@ class Draws:
         before = self._drawn_before(epoch)
         return before, (self._drawn_before(epoch + 1) - before).astype(np.int64)
 
-    def _walk(self, epoch: int) -> tuple[Ints, Iterator[tuple[Ints, Ints, Ints]]]:
-        """Each source's number of draws, and block by block each draw's source, lap and place."""
+    def _walk(self, epoch: int) -> tuple[Ints, Callable[[int], tuple[Ints, Ints, Ints]]]:
+        """Each source's number of draws, and what gives a block's sources, laps and places."""
         before, counts = self._counts(epoch)
         laps = (before // self._sizes % (1 << LAP_BITS)).astype(np.int64)
         offsets, places = offsets_of(counts), (before % self._sizes).astype(np.int64)
@@ -162,7 +167,7 @@ class Draws:
             lap, nth_of_lap = np.divmod(nth, self._sizes[source])
             return source, lap + laps[source], self._place(source, nth_of_lap)
 
-        return counts, map(block, range(0, self.count, BLOCK))
+        return counts, block
 
     def _place(self, source: Ints, nth: Ints) -> Ints:
         """Where the `nth` draw of a lap through `source` stands among the sorted samples."""

@@ -11,11 +11,13 @@ from ...base import (
     derive,
     descending_within,
     offsets_of,
+    on_threads,
     owners_of,
     pinned,
     ranges,
     shuffle_runs,
     spans,
+    threads_for,
     union,
 )
 from ...inputs import Problem
@@ -98,7 +100,9 @@ class ChunkCountedSchedule:
         """
         problem, edges = self._problem, np.concatenate([[0], sorted_ends])
         all_cuts = union(made.offsets, ends)
-        for first, stop in spans(edges, pinned.SORTED_POOL_SAMPLES):
+
+        def sort(span: tuple[int, int]) -> None:
+            first, stop = span
             start, end = edges[first], edges[stop]
             members = made.members[start:end]
             classes = problem.samples.classes_of(order.take(members))
@@ -114,6 +118,8 @@ class ChunkCountedSchedule:
             stops = sorted_ends[first + pool] - start
             mixed = blended(runs, load, derive(key, "blend") ^ first, problem.widening, stops=stops)
             made.members[ranges(cuts[pieces], counts)] = members[mixed]
+
+        on_threads(sort, spans(edges, pinned.SORTED_POOL_SAMPLES), threads_for(len(order)))
 
 
 def _typical(lengths: Ints) -> int:

@@ -19,6 +19,7 @@ from ...base import (
     hashed,
     in_blocks,
     offsets_of,
+    on_threads,
     owners_of,
     permuted,
     ranges,
@@ -26,6 +27,7 @@ from ...base import (
     shuffled,
     spans,
     stable_order,
+    threads_for,
     union,
 )
 from ...inputs import Options, Problem
@@ -133,22 +135,26 @@ def in_places(
     by_place = np.empty_like(source)
     by_place[readers.places] = source
     ordered = Batches(np.empty_like(made.members), offsets_of(made.counts[by_place]))
-    for first, stop in spans(ordered.offsets):
-        held = slice(ordered.offsets[first], ordered.offsets[stop])
-        ordered.members[held] = made.take(by_place[first:stop]).members
+
+    def copy(span: tuple[int, int]) -> None:
+        held = slice(*ordered.offsets[list(span)])
+        ordered.members[held] = made.take(by_place[slice(*span)]).members
+
+    on_threads(copy, spans(ordered.offsets), threads_for(len(made.members)))
     return ordered
 
 
 def name_samples(problem: Problem, order: Ints, made: Batches) -> Ints:
     """Replace positions by their samples, older chunks first, and return the batches' costs."""
-    costs = []
-    for first, stop in spans(made.offsets):
-        offsets = made.offsets[first : stop + 1]
+
+    def name(span: tuple[int, int]) -> Ints:
+        offsets = made.offsets[span[0] : span[1] + 1]
         members = made.members[offsets[0] : offsets[-1]]
         batch = owners_of(np.diff(offsets)) * len(order)
         members[:] = order.take(np.sort(batch + members) - batch)
-        costs.append(problem.totals_of_samples(Batches(members, offsets - offsets[0])).cost)
-    return np.concatenate(costs)
+        return problem.totals_of_samples(Batches(members, offsets - offsets[0])).cost
+
+    return np.concatenate(on_threads(name, spans(made.offsets), threads_for(len(order))))
 
 
 def matched(groups: Ints, cost: Ints, priorities: Ints) -> Ints:

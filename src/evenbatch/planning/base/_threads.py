@@ -1,0 +1,29 @@
+"""Work on several cores, for large plans. It changes no batch."""
+
+import os
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+from ._tuning import MAX_THREADS, THREADED_SAMPLES
+
+_T = TypeVar("_T")
+_R = TypeVar("_R")
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def threads_for(samples: int) -> int:
+    """Return how many threads a job over so many samples is worth."""
+    return min(cores(), MAX_THREADS) if samples >= THREADED_SAMPLES else 1
+
+
+def on_threads(work: Callable[[_T], _R], items: Iterable[_T], threads: int) -> list[_R]:
+    """Return `work` of each item. No call may change what another reads."""
+    if threads == 1:
+        return [work(item) for item in items]
+    # The threads end with the call, so a later fork cannot inherit one's lock.
+    with ThreadPoolExecutor(threads) as pool:
+        return list(pool.map(work, items))
