@@ -44,6 +44,13 @@ def test_tuning_constants_decide_nothing(monkeypatch):
         corpus.check(entry)
 
 
+def test_threads_decide_nothing(monkeypatch):
+    for name, value in {"THREADED_SAMPLES": 0, "BLOCK": 50, "cores": lambda: 3}.items():
+        patch_planner(monkeypatch, name, value)
+    for entry in SMALL[1::6]:
+        corpus.check(entry)
+
+
 def test_numpy_that_counts_in_int32_gives_the_same_batches(monkeypatch):
     """As NumPy 1 does on Windows."""
 

@@ -41,7 +41,7 @@ class CheckedMap(mmap.mmap):
                     )
                 self._checked[block] = True
         if len(todo):  # counted anew, since another thread may have checked the same blocks
-            self.unchecked = len(self._checked) - np.count_nonzero(self._checked)
+            self.unchecked = int(np.count_nonzero(~self._checked))
 
 
 class Checksums:
