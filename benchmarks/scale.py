@@ -59,9 +59,7 @@ def ours(path: Path, samples: int) -> list[Any]:
     runs, limits = [], []
     for _ in range(1 if samples > 10**8 else 3):
         runs.append(timed(lambda: sampler(sizes, max_total=1024), samples))
-        start = time.perf_counter()
-        counting_sort(sizes, np.empty(samples, np.uint32))
-        limits.append(time.perf_counter() - start)
+        limits.append(sorting_time(sizes))
     stats = Plan(sizes, max_total=1024, num_replicas=8).stats()
     excess = f"{stats.steps / stats.lower_bound - 1:.3%}"
     first, epoch, size = np.median(runs, axis=0).tolist()
@@ -118,21 +116,31 @@ def modes(atoms: np.ndarray) -> dict[str, tuple[Any, dict[str, Any]]]:
     }
 
 
-def by_mode(path: Path, small: int = 10**6) -> None:
-    rows: dict[str, list[Any]] = {}
-    for samples in (30_000, small, 10 * small):  # the first loads the kernels
-        atoms = np.array(mapped(path, samples))
-        makers = {name: partial(sampler, s, **o) for name, (s, o) in modes(atoms).items()}
-        makers["metatrain, cap"] = partial(peers.metatrain, atoms, 1024, 8, 0)
-        for name, make in makers.items():
-            first, epoch, size = np.median(
-                [timed(make, samples) for _ in range(3)], axis=0
-            ).tolist()
-            if samples >= small:
-                rows.setdefault(name, [name]).extend([first, epoch, f"{size:.0f}"])
-    header = ["mode", f"{small:,}: first batch (s)", "whole epoch (s)", "extra B"]
-    header += [f"{10 * small:,}: first batch (s)", "whole epoch (s)", "extra B"]
-    print_table("By mode: one of 8 ranks", header, rows.values())
+def sorting_time(sizes: np.ndarray) -> float:
+    start = time.perf_counter()
+    counting_sort(sizes, np.empty(len(sizes), np.uint32))
+    return time.perf_counter() - start
+
+
+def by_mode(path: Path, samples: int) -> list[list[Any]]:
+    """The modes and the peer take turns, so that a drift of the machine reaches all alike."""
+    atoms = np.array(mapped(path, samples))
+    makers = {name: partial(sampler, s, **o) for name, (s, o) in modes(atoms).items()}
+    makers["metatrain, cap"] = partial(peers.metatrain, atoms, 1024, 8, 0)
+    runs = np.median([[timed(make, samples) for make in makers.values()] for _ in range(3)], axis=0)
+    limit, peer = np.median([sorting_time(atoms) for _ in range(3)]), runs[-1, 1]
+    return [
+        [name, first, epoch, f"{peer / epoch:.1f}", f"{epoch / limit:.0f}", f"{size:.0f}"]
+        for name, (first, epoch, size) in zip(makers, runs.tolist(), strict=True)
+    ]
+
+
+def by_modes(path: Path) -> None:
+    by_mode(path, 30_000)  # which loads the kernels
+    header = ["mode", "first batch (s)", "whole epoch (s)", "metatrain ÷ epoch"]
+    header += ["epoch ÷ counting sort", "extra B"]
+    for samples in (10**6, 10**7):
+        print_table(f"By mode: {samples:,} samples, one of 8 ranks", header, by_mode(path, samples))
 
 
 def start_saved(path: Path, rank: int) -> tuple[float, float, int]:
@@ -173,7 +181,7 @@ def main() -> None:
         np.save(path, np.resize(sizes_named("mptrj", None).astype(np.uint16), max(most, 10**7)))
         by_samples(path, most)
         by_ranks(path, min(most, 10**8))
-        by_mode(path)
+        by_modes(path)
         saved(path, most)
 
 

@@ -22,7 +22,8 @@ def threads_for(samples: int) -> int:
 
 def on_threads(work: Callable[[_T], _R], items: Iterable[_T], threads: int) -> list[_R]:
     """Return `work` of each item. No call may change what another reads."""
-    if threads == 1:
+    items = list(items)
+    if threads == 1 or len(items) == 1:
         return [work(item) for item in items]
     # The threads end with the call, so a later fork cannot inherit one's lock.
     with ThreadPoolExecutor(threads) as pool:

@@ -8,7 +8,7 @@ KEPT_SAMPLES = 1 << 22
 """Up to this many samples, an epoch's steps are cut under a cap only once, and kept."""
 MAPPED = 1 << 24
 """Fewer sizes than this are copied, so that rewriting their file can do no harm."""
-THREADED_SAMPLES, MAX_THREADS = 1 << 22, 4
+THREADED_SAMPLES, MAX_THREADS = 1 << 19, 4
 """From this many samples on, a plan is made on up to this many threads."""
 AHEAD_SAMPLES = 1 << 19
 """The threads make the batches of a fixed count for about this many samples at once."""
