@@ -14,6 +14,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 import torch
+import torch.distributed as dist
 from torch.optim import optimizer as optimisers
 
 _pauses, _installed = [], []
@@ -38,8 +39,7 @@ def follow_deepspeed(deepspeed):
         return stock(*arguments, optimizer=optimizer, **options)
 
     def weights():
-        with deepspeed.zero.GatheredParameters(parameters):
-            return _flat(parameters)
+        return _flat(map(_joined, parameters))
 
     def step(stock, *arguments, **options):
         recorder.before_step(weights)
@@ -49,6 +49,15 @@ def follow_deepspeed(deepspeed):
 
     _wrap(deepspeed, "initialize", initialize)
     _wrap(deepspeed.DeepSpeedEngine, "_take_model_step", step)
+
+
+def _joined(parameter):
+    """Gather ZeRO 3's parts by hand: DeepSpeed 0.19 refuses to between backward pass and step."""
+    if not hasattr(parameter, "ds_tensor"):
+        return parameter
+    parts = [torch.empty_like(parameter.ds_tensor) for _ in range(dist.get_world_size())]
+    dist.all_gather(parts, parameter.ds_tensor)
+    return torch.cat(parts)[: parameter.ds_numel]
 
 
 class Recorder:
