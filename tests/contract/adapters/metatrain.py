@@ -1,6 +1,5 @@
 """Our command for metatrain, and `mtt` as its oracle."""
 
-import copy
 import csv
 import importlib
 import json
@@ -84,7 +83,7 @@ def _wrap_before_calibration():
     stock = _loaders._calibrated
 
     def calibrated(variables, *others):
-        model = distributed_data_parallel.DistributedDataParallel(copy.deepcopy(variables["model"]))
+        model = distributed_data_parallel.DistributedDataParallel(variables["model"])
         return stock({**variables, "model": model}, *others)
 
     _loaders._calibrated = calibrated
