@@ -1,12 +1,15 @@
 """Large inputs are worked through in blocks. Tiny blocks put every seam to the test."""
 
+import gc
 import sys
+import weakref
 
 import numpy as np
 import pytest
 from oracle import all_batches, heavy_tailed, quiet_plan, served
 
-from evenbatch import Chunks
+from evenbatch import Chunks, Plan
+from evenbatch.planning import view_of
 from evenbatch.planning.base import _pinned
 
 SIZES = heavy_tailed(1203)
@@ -51,3 +54,17 @@ def test_pools_are_sorted_alike_in_any_blocks(chunks, monkeypatch):
     plan = quiet_plan(SIZES, **options)
     served(plan, SIZES, options)
     assert plan.stats().padding == pytest.approx(whole.padding, abs=0.005)
+
+
+@pytest.mark.parametrize("cap", [{}, {"max_total": 40}])
+def test_an_epoch_is_freed_without_the_garbage_collector(cap):
+    """A long training loop may never run a full collection."""
+    view = view_of(Plan(np.arange(1, 21), global_batch_size=4, **cap))
+    list(view.lists(1, 0))
+    earlier = weakref.ref(view.epoch(1))
+    gc.disable()
+    try:
+        view.epoch(2)
+        assert earlier() is None
+    finally:
+        gc.enable()

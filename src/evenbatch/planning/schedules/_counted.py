@@ -67,7 +67,7 @@ class CountedEpoch:
     def __init__(self, schedule: CountedSchedule, key: int) -> None:
         self._schedule, self._problem, self._key = schedule, schedule.problem, key
         count = ceil_div(len(schedule.windows) - 1, schedule.windows_per_group)
-        self._blocks = Blocks(self._make, count, int(schedule.starts[-1]))
+        self._blocks: Blocks[Batches] = Blocks(count, int(schedule.starts[-1]))
 
     def run_end(self, start: int, rank: int | None) -> int:
         return int(self._windows_of(self._block_of(start))[-1])
@@ -78,7 +78,7 @@ class CountedEpoch:
             block = self._block_of(start)
             windows = self._windows_of(block)
             steps = arange(start, min(stop, windows[-1])) - windows[0]
-            parts.append(self._blocks[block].take(places_in(steps, options, rank)))
+            parts.append(self._blocks.get(block, self._make).take(places_in(steps, options, rank)))
             start += len(steps)
         return join(parts)
 

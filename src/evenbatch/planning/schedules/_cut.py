@@ -123,7 +123,7 @@ class CutEpoch:
         steps = len(self._turns)
         # Other epochs keep what they have made last, so only one thread may ask them.
         threaded = steps * self._problem.options.step_samples if self._drawn else 0
-        return Blocks(self._cut, ceil_div(steps, self._span), threaded)
+        return Blocks(ceil_div(steps, self._span), threaded)
 
     @functools.cached_property
     def _drawn(self) -> CountedEpoch | None:
@@ -150,7 +150,7 @@ class CutEpoch:
     def _block(self, first: int) -> Cut:
         if found := self._blocks.get(first):
             return found
-        found, counts = self._cuts[first // self._span]
+        found, counts = self._cuts.get(first // self._span, self._cut)
         if found is None:
             raise NotFound
         self._turns[first : first + self._span] = found.turns
