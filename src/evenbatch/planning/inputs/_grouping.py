@@ -15,7 +15,7 @@ from ._columns import as_column
 from ._conflicts import CHUNKS_OFF
 from ._cost import quantised
 from ._options import Options
-from ._sorting import encoded
+from ._sorting import encoded, ranks_of
 
 _MAX_WORKERS = 1 << 12
 
@@ -123,9 +123,9 @@ def _numbered(labels: Any, samples: int) -> Ints:
     if array.dtype.kind == "O":
         array = np.array([_label_text(label, index) for index, label in enumerate(array)])
     if array.ndim == 1 and array.dtype.kind in "iub" and 0 <= array.min() <= array.max() < 1 << 16:
-        codes, _, tally, _ = encoded(array.astype(np.uint16))  # quicker than sorting
-        number = np.cumsum(tally.any(axis=0)) - 1
-        return in_blocks(samples, len(number) - 1, lambda at: number.take(codes[at]))
+        codes, present, _, _ = encoded(array.astype(np.uint16))  # quicker than sorting
+        number = ranks_of(present)
+        return in_blocks(samples, len(present) - 1, lambda at: number.take(codes[at]))
     distinct, numbers = np.unique(array, return_inverse=True, axis=0 if array.ndim > 1 else None)
     result: Ints = numbers.ravel().astype(narrow(len(distinct)))
     return result

@@ -22,7 +22,7 @@ from ..base import (
 )
 from ._columns import as_columns
 from ._cost import quantised
-from ._sorting import counted, encoded, sorted_indices, sorted_sparse
+from ._sorting import counted, encoded, ranks_of, sorted_indices, sorted_sparse
 
 
 class Coding(NamedTuple):
@@ -192,7 +192,7 @@ class Samples:
 
     @functools.cached_property
     def _class_of_code(self) -> Ints:
-        return _ranks_of(self._present)
+        return ranks_of(self._present)
 
     @functools.cached_property
     def _starts(self) -> Ints:
@@ -223,12 +223,6 @@ def _classify(columns: list[Ints]) -> tuple[Ints, Ints, Ints, Ints]:
 
 def _paired(first: Ints, first_present: Ints, second: Ints, second_present: Ints) -> Ints:
     """One number for each sample's two codes, in their order."""
-    high, low = _ranks_of(first_present) * len(second_present), _ranks_of(second_present)
+    high, low = ranks_of(first_present) * len(second_present), ranks_of(second_present)
     top = len(first_present) * len(second_present)
     return in_blocks(len(first), top, lambda at: high.take(first[at]) + low.take(second[at]))
-
-
-def _ranks_of(present: Ints) -> Ints:
-    ranks = np.zeros(present[-1] + 1, np.int64)
-    ranks[present] = arange(len(present))
-    return ranks

@@ -30,6 +30,13 @@ def encoded(column: Ints) -> tuple[Ints, Ints, Ints, Ints]:
     return codes, present, counts[None], ascending[firsts].astype(np.int64)
 
 
+def ranks_of(present: Ints) -> Ints:
+    """Return a table that gives each code its place among those that are `present`."""
+    ranks = np.zeros(present[-1] + 1, np.int64)
+    ranks[present] = arange(len(present))
+    return ranks
+
+
 def sorted_sparse(column: Ints) -> tuple[Ints, Ints, Ints] | None:
     """Where values are too large to count: a stable argsort, the distinct values and their counts.
 

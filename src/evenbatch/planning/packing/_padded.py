@@ -67,10 +67,10 @@ class PaddedPacker(Packer):
     def _spread(self, best: Packing, batches: int) -> Packing:
         """Lower the caps as far as `batches` batches allow, then halve the most numerous ones."""
         caps, owner = self.bounds.caps, np.empty(len(self.items), np.int64)
-        ladder = self.bounds.lowered_caps
-        rung = kernels.lowest_rung(owner, self.load.ravel(), ladder.ravel(), caps.copy(), batches)
-        if rung < len(ladder) - 1:
-            best = self._cut(ladder[rung])
+        lowered = self.bounds.lowered_caps
+        row = kernels.lowest_caps(owner, self.load.ravel(), lowered.ravel(), caps.copy(), batches)
+        if row < len(lowered) - 1:
+            best = self._cut(lowered[row])
         counts = np.bincount(best.owner)
         while len(counts) < batches:
             halved = stable_order(counts)[::-1][: min(batches - len(counts), (counts > 1).sum())]

@@ -37,13 +37,13 @@ def cut(owner: Ints, load: Ints, caps: Ints, longest: Ints) -> int:
 
 
 @kernel
-def lowest_rung(owner: Ints, load: Ints, ladder: Ints, longest: Ints, batches: int) -> int:
-    """Bisect a `ladder` of rising rows of caps, for the lowest that makes at most `batches`."""
+def lowest_caps(owner: Ints, load: Ints, lowered: Ints, longest: Ints, batches: int) -> int:
+    """Bisect the rising rows of `lowered` caps, for the lowest that makes at most `batches`."""
     dims = len(longest)
-    low, high = 0, len(ladder) // dims - 1
+    low, high = 0, len(lowered) // dims - 1
     while high - low > 1:
         middle = (low + high) >> 1
-        caps = ladder[middle * dims : (middle + 1) * dims]
+        caps = lowered[middle * dims : (middle + 1) * dims]
         if cut_greedily(owner, load, caps, longest) <= batches:
             high = middle
         else:

@@ -119,7 +119,7 @@ class CutEpoch:
         return self._uncut.epoch(self._number)
 
     @functools.cached_property
-    def _cuts(self) -> Blocks[tuple[Cut | None, Ints]]:
+    def _cuts(self) -> Blocks[Cut | None]:
         steps = len(self._turns)
         # Other epochs keep what they have made last, so only one thread may ask them.
         threaded = steps * self._problem.options.step_samples if self._drawn else 0
@@ -131,8 +131,8 @@ class CutEpoch:
         steps = self._steps
         return steps if isinstance(steps, CountedEpoch) and steps.are_as_drawn else None
 
-    def _cut(self, number: int) -> tuple[Cut | None, Ints]:
-        """Return a block's batches, or None if a floor is missed, and each step's count."""
+    def _cut(self, number: int) -> Cut | None:
+        """Return a block's batches, or None if a floor is missed."""
         first = number * self._span
         stop = min(first + self._span, len(self._turns))
         if self._drawn:
@@ -143,27 +143,28 @@ class CutEpoch:
         classes = self._problem.samples.classes_of(steps.members)
         cut = self._cutter.cut(classes, steps.counts, hashed(self._key, arange(first, stop)))
         if cut is None:
-            return None, steps.counts
+            return None
         (positions, offsets), turns = cut
-        return Cut(Batches(steps.members[positions], offsets), turns), steps.counts
+        return Cut(Batches(steps.members[positions], offsets), turns)
 
     def _block(self, first: int) -> Cut:
         if found := self._blocks.get(first):
             return found
-        found, counts = self._cuts.get(first // self._span, self._cut)
+        found = self._cuts.get(first // self._span, self._cut)
         if found is None:
             raise NotFound
         self._turns[first : first + self._span] = found.turns
-        self._warn_of_fillers(found, counts)
+        self._warn_of_fillers(found)
         if len(self._turns) * self._problem.options.step_samples > KEPT_SAMPLES:
             # not pinned: it only frees memory
             self._blocks = {}
         self._blocks[first] = found
         return found
 
-    def _warn_of_fillers(self, cut: Cut, counts: Ints) -> None:
+    def _warn_of_fillers(self, cut: Cut) -> None:
         """Those of a step that has too few samples even for one batch a rank are known already."""
         options = self._problem.options
+        counts = np.diff(cut.batches.offsets[offsets_of(cut.turns) * options.num_replicas])
         lacking = cut.turns * options.num_replicas > counts // options.least_samples
         if not self._warned and (lacking & (cut.turns > 1)).any():
             self._warned = True

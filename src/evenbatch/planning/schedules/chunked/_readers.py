@@ -137,8 +137,9 @@ def in_places(
     ordered = Batches(np.empty_like(made.members), offsets_of(made.counts[by_place]))
 
     def copy(span: tuple[int, int]) -> None:
-        held = slice(*ordered.offsets[list(span)])
-        ordered.members[held] = made.take(by_place[slice(*span)]).members
+        first, stop = span
+        held = slice(ordered.offsets[first], ordered.offsets[stop])
+        ordered.members[held] = made.take(by_place[first:stop]).members
 
     on_threads(copy, spans(ordered.offsets), threads_for(len(made.members)))
     return ordered
@@ -148,7 +149,8 @@ def name_samples(problem: Problem, order: Ints, made: Batches) -> Ints:
     """Replace positions by their samples, older chunks first, and return the batches' costs."""
 
     def name(span: tuple[int, int]) -> Ints:
-        offsets = made.offsets[span[0] : span[1] + 1]
+        first, stop = span
+        offsets = made.offsets[first : stop + 1]
         members = made.members[offsets[0] : offsets[-1]]
         batch = owners_of(np.diff(offsets)) * len(order)
         members[:] = order.take(np.sort(batch + members) - batch)
