@@ -177,7 +177,7 @@ def continued(
             stacklevel=4,
         )
         if not earlier:
-            epoch_plan = EpochPlan.ordinary(plan.with_options(then), epoch)
+            epoch_plan = EpochPlan.ordinary(epoch_plan.plan.with_options(then), epoch)
         steps = Redealt(epoch_plan.planned.schedule, epoch_plan.planned.epoch(epoch), ours)
         epoch_plan = dataclasses.replace(epoch_plan, plan=PlanView(plan.problem, steps))
     elif last.options != ours:  # without chunks, steps depend only on the number of batches in each

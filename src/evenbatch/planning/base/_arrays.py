@@ -1,4 +1,8 @@
-"""Small operations on flat integer arrays."""
+"""Small operations on flat integer arrays.
+
+They use the arrays' own methods: on the few samples of a pool, `np.diff` and the like take several
+times as long as the work.
+"""
 
 from collections.abc import Callable, Iterator
 from itertools import pairwise
@@ -20,7 +24,7 @@ class Batches(NamedTuple):
 
     @property
     def counts(self) -> Ints:
-        return np.diff(self.offsets)
+        return self.offsets[1:] - self.offsets[:-1]
 
     def take(self, which: Ints) -> "Batches":
         counts = self.offsets[which + 1] - self.offsets[which]
@@ -28,7 +32,7 @@ class Batches(NamedTuple):
 
     def reduce(self, operation: np.ufunc, values: Ints) -> Ints:
         """Fold `values`, one per member along the last axis, over each batch; 0 if empty."""
-        held = np.flatnonzero(self.counts)
+        held = self.counts.nonzero()[0]
         result = np.zeros((*values.shape[:-1], len(self.offsets) - 1), np.int64)
         if len(held):
             result[..., held] = operation.reduceat(values, self.offsets[held], axis=-1)
@@ -53,18 +57,18 @@ def group(members: Ints, owner: Ints, batches: int) -> Batches:
 
 def offsets_of(counts: Ints) -> Ints:
     offsets = np.zeros(len(counts) + 1, np.int64)
-    np.cumsum(counts, out=offsets[1:])
+    counts.cumsum(out=offsets[1:])
     return offsets
 
 
 def owners_of(counts: Ints) -> Ints:
-    return np.repeat(arange(len(counts)), counts)
+    return arange(len(counts)).repeat(counts)
 
 
 def ranges(starts: Ints, counts: Ints) -> Ints:
     """The ranges of `counts[i]` integers from `starts[i]`, end to end."""
     offsets = offsets_of(counts)
-    result: Ints = np.repeat(starts - offsets[:-1], counts)
+    result: Ints = (starts - offsets[:-1]).repeat(counts)
     result += arange(offsets[-1])
     return result
 
@@ -91,8 +95,15 @@ def spans(offsets: Ints, size: int | None = None) -> Iterator[tuple[int, int]]:
 def union(*parts: Ints) -> Ints:
     """Like `np.union1d` for non-negative integers, but faster, and without importing `np.ma`."""
     ascending = np.sort(np.concatenate(parts))
-    result: Ints = ascending[np.diff(ascending, prepend=-1) > 0]
+    result: Ints = ascending[run_ends(ascending) - 1]
     return result
+
+
+def run_ends(values: Ints) -> Ints:
+    """Return where each run of equal values stops."""
+    is_last = np.empty(len(values), np.bool_)
+    is_last[:-1], is_last[-1:] = values[1:] != values[:-1], True
+    return is_last.nonzero()[0] + 1
 
 
 def even_parts(total: int, parts: int) -> Ints:
@@ -104,7 +115,7 @@ def stable_order(keys: Ints) -> Ints:
     """A stable argsort of non-negative integers."""
     shift, bits = len(keys).bit_length(), int(keys.max(initial=0)).bit_length()
     if bits <= 16:  # NumPy has a radix sort for this type
-        return np.argsort(keys.astype(np.uint16), kind="stable")
+        return keys.astype(np.uint16).argsort(kind="stable")
     if bits + shift > 63:
         return np.argsort(keys, kind="stable")
     # Tagging each key with its position makes any sort stable, and NumPy's plain sort is

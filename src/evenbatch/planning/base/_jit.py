@@ -70,14 +70,16 @@ def kernel(
 
     def compiled(args: tuple[Any, ...], build: bool) -> Callable[..., Any] | None:
         kinds = tuple(map(_kind, args))
-        if kinds not in ready or (build and not ready[kinds]):
+        if found := ready.get(kinds):
+            return found
+        if kinds not in ready or build:
             with _first_use:
                 ready[kinds] = ready.get(kinds) or _compiled(function, args, kinds, build)
         return ready[kinds]
 
     @functools.wraps(function)
     def run(*args: Any) -> Any:
-        args = tuple(arg if isinstance(arg, np.ndarray) else int(arg) for arg in args)
+        args = tuple([arg if isinstance(arg, np.ndarray) else int(arg) for arg in args])
         choice, elements = _choice(), len(args[0])
         build = choice == "always" or _work.repays_compiling(0 if in_numpy else elements)
         look = build or _work.seconds_in_all > _LINKING_PATIENCE or elements > _LINKING_INPUT
@@ -115,7 +117,7 @@ def _kind(arg: Any) -> Any:
     if not isinstance(arg, np.ndarray):
         return None
     flags = arg.flags
-    return arg.dtype.str, arg.ndim, flags.c_contiguous, flags.aligned, flags.writeable
+    return arg.dtype, arg.ndim, flags.c_contiguous, flags.aligned, flags.writeable
 
 
 def _compiled(

@@ -112,7 +112,8 @@ def _words(args: tuple[Any, ...]) -> list[int]:
 
 @functools.cache
 def _prototype(words: int) -> Any:
-    return ctypes.CFUNCTYPE(ctypes.c_int32, *[ctypes.c_int64] * words)
+    # Any integer of 64 bits passes as a pointer, which ctypes converts twice as fast.
+    return ctypes.CFUNCTYPE(ctypes.c_int32, *[ctypes.c_void_p] * words)
 
 
 def _folders() -> list[Path]:

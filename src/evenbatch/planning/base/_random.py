@@ -63,7 +63,7 @@ def shuffled(count: int, key: int) -> Ints:
 
 def shuffled_runs(ends: Ints, key: int) -> Ints:
     """`range(ends[-1])`, shuffled inside each of the runs that stop at `ends`."""
-    return shuffle_runs(arange(ends[-1]), ends, key)
+    return shuffle_runs(arange(int(ends[-1])), ends, key)
 
 
 def shuffle_runs(values: Ints, ends: Ints, key: int) -> Ints:

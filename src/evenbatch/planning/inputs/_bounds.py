@@ -1,6 +1,7 @@
 """Caps and floors as a table, and what they prove about the number of batches."""
 
 import functools
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -31,6 +32,7 @@ class Bounds:
         algorithm: the version of the planner.
         widening: as for `Problem`.
         is_quick: a large plan under several caps, where the last few batches are not worth saving.
+        is_trial: as for `Problem`.
     """
 
     def __init__(
@@ -47,7 +49,8 @@ class Bounds:
         algorithm: int = ALGORITHM,
     ) -> None:
         self.algorithm, self.widening = algorithm, pinned.MAX_EXTRA_PADDING
-        self.is_quick = False
+        self.is_quick = self.is_trial = False
+        self.has_floor = bool(floors.any())
         self.load, self.caps, self.floors, self.total = load, caps, floors, total
         self.cost, self.length_rank, self.one_length = cost, length_rank, one_length
         self.step_batches, self.nodes = step_batches, nodes or pinned.SEARCHED_NODES
@@ -68,27 +71,28 @@ class Bounds:
         lowered: Ints = np.ceil(self.caps * shares).astype(np.int64)
         return lowered
 
+    def demands(self, load: Ints) -> Iterator[tuple[Ints, int]]:
+        """Yield, for each thing that runs out, what these rows take of it and what a batch has."""
+        for column, cap in zip(load.T, self.caps.tolist(), strict=True):
+            yield column, cap
+            for together in (1, 2, 3):  # no more samples than this exceed cap / (together + 1)
+                yield column > cap // (together + 1), together
+
     def fewest(self, load: Ints, counts: Ints | None = None) -> int:
         """No packing of these rows, each `counts` times, has fewer batches."""
-        counts = np.ones(len(load), np.int64) if counts is None else counts
-        least = int(counts.any())
-        for column, cap in zip(load.T, self.caps.tolist(), strict=True):
-            least = max(least, ceil_div(int(counts @ column), cap))
-            for together in (1, 2, 3):  # no more samples than this exceed cap / (together + 1)
-                large = int(counts @ (column > cap // (together + 1)))
-                least = max(least, ceil_div(large, together))
-        return least
+        least = min(len(load), 1) if counts is None else int(counts.any())
+        needs = [ceil_div(_sum(taken, counts), room) for taken, room in self.demands(load)]
+        return max(least, *needs)
 
     def most(self, load: Ints, counts: Ints | None = None) -> int:
         """No packing of these rows, or of some of them, has more batches that meet the floors."""
-        counts = np.ones(len(load), np.int64) if counts is None else counts
-        most = samples = int(counts.sum())
+        most = samples = len(load) if counts is None else int(counts.sum())
         for column, floor in zip(load.T, self.floors.tolist(), strict=True):
             if floor:
-                largest = int(column[counts > 0].max(initial=0))
+                largest = int((column if counts is None else column[counts > 0]).max(initial=0))
                 most = min(most, samples // ceil_div(floor, largest) if largest else 0)
                 if not self.total.pads:
-                    most = min(most, int(counts @ np.minimum(column, floor)) // floor)
+                    most = min(most, _sum(np.minimum(column, floor), counts) // floor)
         return most
 
     def totals(self, batches: Batches) -> Ints:
@@ -101,6 +105,13 @@ class Bounds:
         within = ((self.floors <= totals) & (totals <= self.caps)).all(axis=1)
         result: Ints = within & (batches.counts > 0)
         return result
+
+
+def _sum(values: Ints, counts: Ints | None) -> int:
+    """Add the values up, each `counts` times or else once."""
+    if counts is not None:
+        return int(counts @ values)
+    return int(np.count_nonzero(values) if values.dtype == np.bool_ else values.sum())
 
 
 class ProblemBounds(Bounds):
@@ -148,7 +159,7 @@ class ProblemBounds(Bounds):
             algorithm=options.algorithm,
         )
         self.problem, self.widening = problem, problem.widening
-        self.is_quick = problem.is_large and len(caps) > 1
+        self.is_quick, self.is_trial = problem.is_large and len(caps) > 1, problem.is_trial
 
     def most_batches(self) -> int:
         """`most` for all of the problem's samples."""

@@ -41,9 +41,11 @@ class Problem:
         counts: the samples to schedule, which leaves out those that `oversize` skips.
         request: what the user asked for. A problem that is made from another keeps it.
         banded: for a problem from `loosened`, whether a class shares its band with another.
+        is_trial: its batches are only counted, so they need not be mixed or evened out.
     """
 
     banded: Ints | None = None
+    is_trial = False
     _of_draws = False
     _whole_size = 0  # of the problem that this is a part of
 
@@ -136,6 +138,12 @@ class Problem:
         problem.shapes, problem.request = self.shapes, self.request
         problem._of_draws = self.is_drawn
         problem._whole_size = self._whole_size or len(self.samples)
+        return problem
+
+    def as_trial(self) -> "Problem":
+        """The same problem, for a schedule that has the same counts and is never served."""
+        problem = copy.copy(self)
+        problem.is_trial = True
         return problem
 
     def uncapped(self) -> "Problem":

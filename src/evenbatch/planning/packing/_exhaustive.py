@@ -1,5 +1,7 @@
 """Exhaustive search, which settles inputs of a few samples and proves when they are impossible."""
 
+import functools
+
 from ..base import below, draw
 from ..inputs import Bounds
 
@@ -16,12 +18,22 @@ def search(bounds: Bounds, load: list[list[int]], batches: int, key: int) -> lis
     state = [(0,) * (len(caps) + 1)] * batches
     owner = [0] * len(load)
     dead_ends: set[tuple[tuple[int, ...], ...]] = set()
+    firsts = [below(draw(key, depth), batches) for depth in range(len(items))]
+    turns = [(*range(first, batches), *range(first)) for first in firsts]
 
-    def wanting(batch: tuple[int, ...]) -> bool:
+    def is_wanting(batch: tuple[int, ...]) -> bool:
         return not batch[0] or any(map(int.__lt__, batch[1:], floors))
 
-    def place(depth: int) -> bool:
-        if sum(map(wanting, state)) > len(items) - depth:
+    @functools.cache
+    def joined(batch: tuple[int, ...], depth: int) -> tuple[tuple[int, ...], int] | None:
+        """The batch with this item, and 1 if that ends its want; None if it does not fit."""
+        sizes = zip(batch[1:], load[items[depth]], strict=True)
+        after = (batch[0] + 1, *(bounds.total.joined(n, batch[0], size) for n, size in sizes))
+        fits = all(map(int.__le__, after[1:], caps))
+        return (after, is_wanting(batch) - is_wanting(after)) if fits else None
+
+    def place(depth: int, wanting: int) -> bool:
+        if wanting > len(items) - depth:
             return False
         if depth == len(items):
             return True
@@ -30,17 +42,14 @@ def search(bounds: Bounds, load: list[list[int]], batches: int, key: int) -> lis
             return False
         if len(dead_ends) > bounds.nodes // batches:
             raise Undecided
-        turn = below(draw(key, depth), batches)
-        for batch in (*range(turn, batches), *range(turn)):
+        for batch in turns[depth]:
             before = state[batch]
-            sizes = zip(before[1:], load[items[depth]], strict=True)
-            values = (bounds.total.joined(total, before[0], size) for total, size in sizes)
-            state[batch] = (before[0] + 1, *values)
-            owner[items[depth]] = batch
-            if all(map(int.__le__, state[batch][1:], caps)) and place(depth + 1):
-                return True
-            state[batch] = before
+            if found := joined(before, depth):
+                state[batch], owner[items[depth]] = found[0], batch
+                if place(depth + 1, wanting - found[1]):
+                    return True
+                state[batch] = before
         dead_ends.add(position)
         return False
 
-    return owner if place(0) else None
+    return owner if place(0, batches) else None

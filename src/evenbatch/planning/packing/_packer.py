@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..base import Batches, Ints, derive, group, pinned, shuffled_runs, stable_order
+from ..base import Batches, Ints, derive, group, pinned, run_ends, shuffled_runs, stable_order
 from ..inputs import Bounds
 from . import _exhaustive as exhaustive
 
@@ -31,7 +31,7 @@ class Packer(abc.ABC):
         self.bounds = bounds
         self.key = key
         order = stable_order(ranks)
-        self.ends = np.append(np.flatnonzero(np.diff(ranks[order])) + 1, len(items))
+        self.ends = run_ends(ranks[order])
         self.order: Ints = order[shuffled_runs(self.ends, derive(key, "ties"))]
         self.items: Ints = items[self.order]
         self.load: Ints = bounds.load.take(self.items, axis=0)

@@ -40,7 +40,7 @@ class PaddedPacker(Packer):
         packing = self._spread(tight, batches)
         if not (self.bounds.hold(self.classes(packing)).all() or self._cut_between(packing)):
             return None
-        return self.stir(packing)
+        return packing if self.bounds.is_trial else self.stir(packing)
 
     def _cut_between(self, packing: Packing) -> bool:
         """Cut `packing` anew, in place, between the floors and the caps, if that can be done."""

@@ -48,19 +48,17 @@ class SumPacker(Packer):
 
     def fit(self, tight: Packing, batches: int) -> Packing | None:
         found = super().fit(tight, batches)
-        floors_missed = (
-            not found and self.fewest <= batches <= self.most and self.bounds.floors.any()
-        )
+        floors_missed = not found and self.fewest <= batches <= self.most and self.bounds.has_floor
         if floors_missed and self.bounds.algorithm > 1 and batches not in self.impossible:
             # `tight` cares only for the count. Dealing sorted items to and fro evens out totals.
             lap, place = np.divmod(arange(len(self.items))[::-1], batches)
             folded = Packing(np.where(lap % 2, batches - 1 - place, place), batches)
             found = self._adjust(folded, batches)
-            return found and self.stir(found)
+            return self.stir(found) if found and not self.bounds.is_trial else found
         return found
 
     def mend(self, tight: Packing) -> Packing:
-        if not self.bounds.floors.any():
+        if not self.bounds.has_floor:
             return tight
         search = _LocalSearch(self, tight)
         search.repair()
@@ -124,7 +122,8 @@ class SumPacker(Packer):
         search = _LocalSearch(self, Packing(owner, batches))
         if not search.repair():
             return None
-        search.level(max(self.bounds.step_batches, batches - tight.batches))
+        if not self.bounds.is_trial:
+            search.level(max(self.bounds.step_batches, batches - tight.batches))
         return search.packing
 
 

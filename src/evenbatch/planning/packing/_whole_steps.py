@@ -13,6 +13,7 @@ from ..base import (
     ceil_div,
     derive,
     hashed,
+    offsets_of,
     owners_of,
     pinned,
     shuffled,
@@ -97,10 +98,12 @@ class Fitting:
             options = range(top, 0, -self._step_batches)[:2]
         sound = self._bounds.hold(packer.classes(packer.mend(self._tight))).sum()
         best = None
-        for batches in dict.fromkeys([*options, self._whole(int(sound) + 1) - self._step_batches]):
+        wanted = [*options, self._whole(int(sound) + 1) - self._step_batches]
+        counts = [batches for batches in dict.fromkeys(wanted) if batches > 0]
+        for batches in counts:
             limit = len(packer.items) - (len(best.members) if best else 0) - 1
-            if batches > 0:
-                best = dropped(self._bounds, packer.items, batches, limit, self._key) or best
+            rivalled = batches != counts[-1]
+            best = dropped(self._bounds, packer.items, batches, limit, self._key, rivalled) or best
         return best
 
     def refusal(self, even: bool) -> PlanError:
@@ -142,8 +145,13 @@ class Fitting:
         return None
 
 
-def dropped(bounds: Bounds, items: Ints, batches: int, limit: int, key: int) -> Batches | None:
-    """Exactly `batches` batches that leave out few items, `limit` at most, chosen by `key`."""
+def dropped(
+    bounds: Bounds, items: Ints, batches: int, limit: int, key: int, has_rivals: bool = False
+) -> Batches | None:
+    """Exactly `batches` batches that leave out few items, `limit` at most, chosen by `key`.
+
+    A trial takes the first that are found, unless it `has_rivals` that they are compared with.
+    """
     if len(items) <= pinned.EVERY_SUBSET:
         for kept in _subsets(items, limit, key):
             packer = packer_for(bounds, kept, key)
@@ -153,6 +161,8 @@ def dropped(bounds: Bounds, items: Ints, batches: int, limit: int, key: int) -> 
     best = _fullest(bounds, items, batches, key)
     if best is None or len(items) - len(best.members) > limit:
         best = None
+    elif bounds.is_trial and not has_rivals:
+        return best
     else:
         limit = len(items) - len(best.members) - 1
     for kept in _without_large(bounds, items, batches, limit, key):
@@ -208,10 +218,12 @@ def _without_large(
 ) -> Iterator[Ints]:
     """The items less ever more large ones: first a random choice that suffices, then the top."""
     items = items[stable_order(bounds.share[items])[::-1]]
+    demands = list(bounds.demands(bounds.load[items]))
+    running = np.stack([offsets_of(taken) for taken, _ in demands], axis=1)
+    excess = np.array([max(int(taken.sum()) - batches * room, 0) for taken, room in demands])
 
     def suffices(start: int, drops: int) -> bool:
-        kept = np.delete(items, slice(start, start + drops))
-        return bounds.fewest(bounds.load[kept]) <= batches
+        return bool((running[start + drops] - running[start] >= excess).all())
 
     least = max(bisect.bisect(range(len(items)), False, key=lambda k: suffices(0, k)), 1)
     for drops in (least + extra for extra in (0, 1, 2, 4, 8, 16)):

@@ -102,7 +102,7 @@ def _calculated_steps(
 def _on_one_rank(problem: Problem, samples: Ints, salt: int) -> Problem:
     """There the steps are the batches, with no rounding to hide how many are needed."""
     options = dataclasses.replace(problem.options, num_replicas=1, accumulation_steps=1)
-    return problem.with_options(options).subset(samples, salt)
+    return problem.with_options(options).subset(samples, salt).as_trial()
 
 
 def _steps_for(batches: int, options: Options, trials: list[Problem]) -> int:
@@ -132,8 +132,8 @@ def checked_steps(
     problem.shapes = shapes
     bounds, classes, steps = ProblemBounds(problem), draws.classes(epochs), {}
     for part in estimate:
-        hardest = {0, *_hardest(bounds, classes[part])}
-        trials = [problem.subset(draws.of(e)[part], derive(e, part)) for e in sorted(hardest)]
+        hardest = sorted({0, *_hardest(bounds, classes[part])})
+        trials = [problem.subset(draws.of(e)[part], derive(e, part)).as_trial() for e in hardest]
         with _quiet():
             steps[part] = _nearest_count(plan, trials, estimate[part], fewest[part])
     return steps
@@ -149,7 +149,7 @@ def _hardest(bounds: ProblemBounds, classes: Ints) -> Iterator[int]:
     for rating in (*load.T, WHOLE_CAP // together):
         order = stable_order(rating[classes].sum(axis=1))
         yield from order[-pinned.HARDEST_EPOCHS :].tolist()
-        if bounds.floors.any():
+        if bounds.has_floor:
             yield from order[: pinned.HARDEST_EPOCHS].tolist()
 
 

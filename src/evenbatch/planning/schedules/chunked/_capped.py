@@ -1,6 +1,8 @@
 """The schedule under `max_total`, with chunks."""
 
+import copy
 import functools
+from collections.abc import Callable
 
 from ....support import PlanError
 from ...base import Ints, ceil_div, derive, in_blocks, pinned
@@ -19,6 +21,9 @@ class ChunkCappedSchedule:
     def __init__(self, problem: Problem, steps: int | None = None) -> None:
         nodes = pinned.POOL_NODES if problem.options.algorithm > 1 else None
         self._problem, self._bounds = problem, ProblemBounds(problem, nodes)
+        self._trial_bounds = copy.copy(self._bounds)
+        # Even in a trial, an epoch that is asked for must have its batches.
+        self._trial_bounds.is_trial, self._bounds.is_trial = True, False
         bounds, options, samples = self._bounds, problem.options, int(problem.counts.sum())
         step_batches, most = options.step_batches, bounds.most_batches()
         fewest = bounds.fewest(bounds.load, problem.counts)
@@ -33,6 +38,7 @@ class ChunkCappedSchedule:
                 self._batches -= self._drops
             if not 0 < self._batches <= most:
                 break
+            self._readers = Readers.of(options, self._batches)
             try:
                 self._first = self._probed(min(pinned.PROBED_CHUNK_SAMPLES // samples + 1, 4))
             except Missed as missed:
@@ -62,24 +68,33 @@ class ChunkCappedSchedule:
                 return self._laid_out(derive(self._problem.key(number), attempt // 2), attempt % 2)
             except Missed:
                 continue
-        return self._first
+        return self._first()
 
-    def _probed(self, orders: int) -> ListedEpoch:
+    def _probed(self, orders: int) -> Callable[[], ListedEpoch]:
         """Epoch 0, if this many orders work. Under a floor, where some fail, if one does."""
         keys = [derive(self._problem.key(0), order) for order in range(pinned.CHUNK_ORDERS * 2)]
-        if not self._bounds.floors.any():
-            return [self._laid_out(key, False) for key in keys[:orders]][0]  # noqa: RUF015
+        if not self._bounds.has_floor:
+            return [self._tried(key) for key in keys[:orders]][0]  # noqa: RUF015
         for key in keys[:-1]:
             try:
-                return self._laid_out(key, False)
+                return self._tried(key)
             except Missed:
                 continue
-        return self._laid_out(keys[-1], False)
+        return self._tried(keys[-1])
+
+    def _tried(self, key: int) -> Callable[[], ListedEpoch]:
+        """Return a function that gives the epoch of this order, or raise `Missed`."""
+        problem = self._problem
+        if problem.is_large or problem.counts.sum() > pinned.PROBED_CHUNK_SAMPLES:
+            epoch = self._laid_out(key, False)
+            return lambda: epoch
+        # A small input tries many orders and serves one, so they are only counted for now.
+        self._packed(self._trial_bounds, *chunk_order(problem, self._drops, key), False, key)
+        return functools.cache(lambda: self._laid_out(key, False))
 
     def _laid_out(self, key: int, greedy: int) -> ListedEpoch:
-        problem = self._problem
+        problem, readers = self._problem, self._readers
         order, ends = chunk_order(problem, self._drops, key)
-        readers = Readers.of(problem.options, self._batches)
         period = self._batches * (problem.options.in_memory or 1) // len(ends)
         priorities = readers.priorities(problem.options, period, True, key)
         if suits_a_run(self._bounds, self._batches) and (
@@ -87,9 +102,14 @@ class ChunkCappedSchedule:
         ):
             source = matched(found[2], found[1], priorities)
             return ListedEpoch(problem, in_places(problem, *found, readers, source))
-        classes_of = problem.samples.classes_of
-        classes = in_blocks(len(order), len(problem.counts), lambda at: classes_of(order[at]))
-        packing = ChunkPacking(self._bounds, classes, ends, self._batches, bool(greedy), key)
-        made, groups = packing.run(readers.counts)
-        del packing, classes
+        made, groups = self._packed(self._bounds, order, ends, bool(greedy), key).made()
         return ListedEpoch(problem, in_steps(problem, order, made, groups, readers, priorities))
+
+    def _packed(
+        self, bounds: ProblemBounds, order: Ints, ends: Ints, greedy: bool, key: int
+    ) -> ChunkPacking:
+        classes_of = self._problem.samples.classes_of
+        classes = in_blocks(len(order), len(bounds.load), lambda at: classes_of(order[at]))
+        packing = ChunkPacking(bounds, classes, ends, self._batches, greedy, key)
+        packing.run(self._readers.counts)
+        return packing

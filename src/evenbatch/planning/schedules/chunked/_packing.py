@@ -39,9 +39,11 @@ class ChunkPacking:
         self._volume = self._volume_of(everything)  # not yet in a closed batch
         self._samples, self._batches = len(classes), batches
         self._made: list[Batches] = []
+        # Without a floor, a tight packing can always be spread, so a trial need not do that.
+        self._is_sure = bounds.is_trial and not bounds.has_floor
 
-    def run(self, readers: Ints) -> tuple[Batches, Ints]:
-        """The batches of readers of these lengths, and the group that each may move in."""
+    def run(self, readers: Ints) -> None:
+        """Make the batches of readers of these lengths."""
         for length in readers.tolist():
             stop, carried = self._batches - length, None
             while self._batches > stop:
@@ -54,6 +56,9 @@ class ChunkPacking:
                     carried = self._pack_pool(self._batches - stop)
         if self._samples:
             raise Missed(int(self._needs(self._volume)) + 1)
+
+    def made(self) -> tuple[Batches, Ints]:
+        """Return the batches, and the group that each may move in. A trial keeps none."""
         groups = np.repeat(arange(len(self._made)), [len(part.counts) for part in self._made])
         return join(self._made), groups
 
@@ -68,7 +73,7 @@ class ChunkPacking:
         return self._samples - self._batches
 
     def _volume_of(self, samples: Ints) -> Ints:
-        volume = np.zeros_like(self._bounds.caps)
+        volume = np.zeros(len(self._bounds.caps), np.int64)
         for start in range(0, len(samples), BLOCK):
             volume += self._load_of(samples[start : start + BLOCK]).sum(axis=0)
         return volume
@@ -77,13 +82,22 @@ class ChunkPacking:
         return self._bounds.load.take(self._classes.take(samples), axis=0)
 
     def _needs(self, volume: Ints) -> float:
-        return float((volume / self._bounds.caps).max())
+        return float(max((volume / self._bounds.caps).tolist()))
 
-    def _close(self, batches: Batches) -> None:
-        self._made.append(batches)
-        self._volume -= self._volume_of(batches.members)
-        self._samples -= len(batches.members)
-        self._batches -= len(batches.counts)
+    def _count_off(self, samples: Ints, batches: int) -> None:
+        self._volume -= self._volume_of(samples)
+        self._samples -= len(samples)
+        self._batches -= batches
+
+    def _close(self, samples: Ints, packer: Packer, tight: Packing, batches: int) -> bool:
+        """Close exactly `batches` batches of the packer's `samples`, if those are found."""
+        if not self._is_sure:
+            if (packing := packer.fit(tight, batches)) is None:
+                return False
+            if not self._bounds.is_trial:
+                self._made.append(group(samples, *packing))
+        self._count_off(samples, batches)
+        return True
 
     def _top_up(self, carried: Ints) -> None:
         """Fill the carried batch from the next chunks, and close it."""
@@ -101,7 +115,8 @@ class ChunkPacking:
         batch = Batches(carried, offsets_of(np.array([len(carried)])))
         if not bounds.hold(Batches(self._classes[carried], batch.offsets)).all():
             raise Missed
-        self._close(batch)
+        self._made.append(batch)
+        self._count_off(carried, 1)
 
     def _take(self, batch: Ints, offered: Ints, aim: float) -> tuple[Ints, Ints]:
         """Add `offered` samples in their order, skipping those that do not fit, until `aim`."""
@@ -134,11 +149,9 @@ class ChunkPacking:
             needs = (self._load_of(pool).cumsum(0) / self._bounds.caps).max(1)
             # Take a little more than the share: later pools may pad more than this one.
             lead = (
-                pinned.PADDED_LEAD
-                if self._bounds.total.pads and not self._bounds.floors.any()
-                else 1
+                pinned.PADDED_LEAD if self._bounds.total.pads and not self._bounds.has_floor else 1
             )
-            size = int(np.searchsorted(needs, left * pace * lead + 1e-9, side="right"))
+            size = int(needs.searchsorted(left * pace * lead + 1e-9, side="right"))
             size = min(max(size, left), left + self._spare, len(pool))
         while True:
             items = self._classes.take(pool[:size]).astype(np.int64)
@@ -149,7 +162,8 @@ class ChunkPacking:
             paced = min(
                 max(int(needs_now / max(pace, 1e-9) + 1e-6), size - self._spare), size, left
             )
-            tight = packer.tight(max(paced, packer.fewest))
+            # Padded batches are cut in one way, whatever number is asked for.
+            tight = packer.tight(paced if self._bounds.total.pads else max(paced, packer.fewest))
             if tight.batches <= left:
                 break
             # Too many batches: give back about the share of samples that the extra ones hold.
@@ -157,17 +171,17 @@ class ChunkPacking:
                 size - 1 - size * (4 * (tight.batches - left) - 3) // (4 * tight.batches), left
             )
         # What was not taken goes back, to be the next reader's first chunks.
-        for end, chunk in reversed([*zip(np.cumsum([*map(len, chunks)]), chunks, strict=True)]):
-            if end > size:
-                self._chunks.append(chunk[max(len(chunk) - (end - size), 0) :])
+        unused = len(pool) - size
+        for chunk in reversed(chunks):
+            if unused > 0:
+                self._chunks.append(chunk[-unused:])
+            unused -= len(chunk)
 
         samples = pool[:size][packer.order]
         wanted = left if size < len(pool) or not self._chunks else paced
-        packing = packer.fit(tight, min(wanted, size)) if wanted >= tight.batches else None
-        if packing is None:
-            return self._close_but_lightest(samples, packer, tight)
-        self._close(group(samples, *packing))
-        return None
+        if wanted >= tight.batches and self._close(samples, packer, tight, min(wanted, size)):
+            return None
+        return self._close_but_lightest(samples, packer, tight)
 
     def _close_but_lightest(self, samples: Ints, packer: Packer, tight: Packing) -> Ints:
         bounds = self._bounds
@@ -176,13 +190,16 @@ class ChunkPacking:
         else:
             lightest = int(np.bincount(tight.owner, bounds.share[packer.items]).argmin())
         carried = tight.owner == lightest
-        if tight.batches > 1:
-            closed = packer_for(bounds, packer.items[~carried], self._next_key())
-            owner = (tight.owner - (tight.owner > lightest))[~carried][closed.order]
-            packing = closed.fit(Packing(owner, tight.batches - 1), tight.batches - 1)
-            if packing is None:
-                raise Missed
-            self._close(group(samples[~carried][closed.order], *packing))
+        if others := tight.batches - 1:
+            key = self._next_key()
+            if self._is_sure:
+                self._count_off(samples[~carried], others)
+            else:
+                closed = packer_for(bounds, packer.items[~carried], key)
+                owner = (tight.owner - (tight.owner > lightest))[~carried][closed.order]
+                rest = samples[~carried][closed.order]
+                if not self._close(rest, closed, Packing(owner, others), others):
+                    raise Missed
         result: Ints = samples[carried]
         return result
 

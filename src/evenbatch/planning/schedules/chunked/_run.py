@@ -22,7 +22,7 @@ from ._readers import Readers, pool_ends
 
 
 def suits_a_run(bounds: ProblemBounds, batches: int) -> bool:
-    plain = len(bounds.caps) == 1 and not bounds.total.pads and not bounds.floors.any()
+    plain = len(bounds.caps) == 1 and not bounds.total.pads and not bounds.has_floor
     many = bounds.problem.counts.sum() >= pinned.RUN_PER_BATCH * batches
     return bool(bounds.problem.is_large and plain and many)
 

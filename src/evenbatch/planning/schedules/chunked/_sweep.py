@@ -112,7 +112,7 @@ class _Order:
         bounds, problem, wanted = self._bounds, self._bounds.problem, len(readers.places)
         made, groups = self._swept(readers, self._marks(readers))
         if len(groups) < wanted or made.offsets[-1] < len(made.members):
-            if not bounds.floors.any() or not (mended := self._with_end_repacked(made, wanted)):
+            if not bounds.has_floor or not (mended := self._with_end_repacked(made, wanted)):
                 return None
             made, kept = mended
             groups = np.append(groups[:kept], groups.max(initial=0) + 1 + arange(wanted - kept))
