@@ -13,7 +13,18 @@ import numpy as np
 
 from ..support import PlanError
 from ._stats import Stats, StepTotals, summarise
-from .base import Batches, Ints, arange, expect_work, offsets_of, owners_of, ranges, union
+from .base import (
+    Batches,
+    Ints,
+    arange,
+    expect_work,
+    in_turns,
+    offsets_of,
+    owners_of,
+    ranges,
+    threads_for,
+    union,
+)
 from .inputs import ALGORITHM, BatchTotals, Options, Problem, Samples, whole
 from .schedules import (
     CutEpoch,
@@ -156,8 +167,14 @@ class PlanView:
         return itertools.chain.from_iterable(cut)
 
     def _served(self, epoch: int, laid_out: Epoch, rank: int, first: int) -> Iterator[Batches]:
-        for start, stop in self.step_runs(laid_out, rank, first):
-            batches = laid_out.batches(start, stop, rank)
+        def made(run: tuple[int, int]) -> tuple[int, int, Batches]:
+            return *run, laid_out.batches(*run, rank)
+
+        options = self.options
+        # The epochs of a fixed count keep their latest blocks, and have threads of their own.
+        is_dealt = options.max_total and not (options.cuts_steps or options.has_widths)
+        threads = threads_for(len(self.samples) // options.num_replicas) if is_dealt else 1
+        for start, stop, batches in in_turns(made, self.step_runs(laid_out, rank, first), threads):
             if (counts := batches.counts).all():
                 yield batches
                 continue

@@ -6,6 +6,7 @@ from ._arrays import (
     Ints,
     arange,
     ceil_div,
+    descending_in_runs,
     descending_within,
     even_parts,
     group,
@@ -32,8 +33,8 @@ from ._pinned import (
     SWEEP_SWAPPED,
 )
 from ._random import derive, hashed, permuted, shuffle_runs, shuffled, shuffled_runs
-from ._random_kernels import below, draw, mix
-from ._threads import cores, on_threads, threads_for
+from ._random_kernels import NOT_NEGATIVE, below, draw, mix
+from ._threads import cores, in_turns, on_threads, threads_for
 from ._tuning import AHEAD_SAMPLES, BLOCK, KEPT_SAMPLES, MAPPED, RUN_SAMPLES
 
 __all__ = [
@@ -41,6 +42,7 @@ __all__ = [
     "BLOCK",
     "KEPT_SAMPLES",
     "MAPPED",
+    "NOT_NEGATIVE",
     "RUN_LOOKAHEAD",
     "RUN_SAMPLES",
     "RUN_SWAPPED",
@@ -56,6 +58,7 @@ __all__ = [
     "ceil_div",
     "cores",
     "derive",
+    "descending_in_runs",
     "descending_within",
     "draw",
     "even_parts",
@@ -64,6 +67,7 @@ __all__ = [
     "hashed",
     "helper",
     "in_blocks",
+    "in_turns",
     "join",
     "kernel",
     "kernel_or",

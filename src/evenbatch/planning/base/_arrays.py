@@ -135,5 +135,19 @@ def descending_within(groups: Ints, keys: Ints) -> Ints:
     return np.lexsort((top - keys, groups))  # not pinned: it takes billions of samples
 
 
+def descending_in_runs(counts: Ints, keys: Ints) -> Ints:
+    """The same where the groups are consecutive runs of these lengths."""
+    width, top = int(counts.max(initial=0)), int(keys.max(initial=0))
+    shift = width.bit_length()
+    if not 0 < len(keys) == width * len(counts) or top.bit_length() + shift > 31:
+        return descending_within(owners_of(counts), keys)
+    # Short rows of narrow numbers are sorted several times as fast as one long array.
+    tagged = (top - keys).astype(np.int32).reshape(-1, width) << shift
+    tagged |= np.arange(width, dtype=np.int32)
+    tagged.sort()
+    order: Ints = (tagged & (1 << shift) - 1) + arange(0, len(keys), width)[:, None]
+    return order.ravel()
+
+
 def ceil_div(a: int, b: int) -> int:
     return -(-a // b)

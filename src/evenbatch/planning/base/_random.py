@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from . import _random_kernels as kernels
-from ._arrays import Ints, arange
+from ._arrays import Ints, arange, spans
 from ._pinned import TRACKED
+from ._threads import on_threads, threads_for
 
 
 def derive(*parts: int | str) -> int:
@@ -68,5 +69,14 @@ def shuffled_runs(ends: Ints, key: int) -> Ints:
 
 def shuffle_runs(values: Ints, ends: Ints, key: int) -> Ints:
     """Apply the permutation of `shuffled_runs` to `values`, in place."""
-    kernels.shuffle_runs(values, ends, key)
+    if (threads := threads_for(len(values))) == 1:
+        kernels.shuffle_runs(values, 0, ends, key)
+        return values
+    offsets = np.append(0, ends)
+
+    def shuffle(span: tuple[int, int]) -> None:
+        first, stop = span
+        kernels.shuffle_runs(values, offsets[first], ends[first:stop], key)
+
+    on_threads(shuffle, spans(offsets, len(values) // threads + 1), threads)
     return values

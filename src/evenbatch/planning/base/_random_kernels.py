@@ -9,7 +9,7 @@ from ._compiler import helper, wrapping_product
 from ._jit import kernel, kernel_or
 from ._pinned import TRACKED
 
-NOT_NEGATIVE = (1 << 63) - 1  # a mask that spares the compiler a check of an index's sign
+NOT_NEGATIVE = (1 << 63) - 1  # a mask that spares compiled code a check of an index's sign
 TURNS = 4  # of two rounds each
 
 
@@ -154,9 +154,8 @@ def look_up(values: Ints, tables: Ints, size: int, out: Ints) -> None:
 
 
 @kernel
-def shuffle_runs(values: Ints, ends: Ints, key: int) -> None:
-    """Shuffle each run of `values` in place; run `r` stops before `ends[r]`."""
-    start = 0
+def shuffle_runs(values: Ints, start: int, ends: Ints, key: int) -> None:
+    """Shuffle each run of `values` from `start` on, in place; run `r` stops before `ends[r]`."""
     for run in range(len(ends)):
         for i in range(start + 1, ends[run]):
             j = start + below(draw(key, i), i - start + 1)

@@ -1,11 +1,12 @@
 """Work on several cores, for large plans. It changes no batch."""
 
+import itertools
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
-from ._tuning import MAX_THREADS, THREADED_SAMPLES
+from ._tuning import AHEAD_RUNS, MAX_THREADS, THREADED_SAMPLES
 
 _T = TypeVar("_T")
 _R = TypeVar("_R")
@@ -28,3 +29,12 @@ def on_threads(work: Callable[[_T], _R], items: Iterable[_T], threads: int) -> l
     # The threads end with the call, so a later fork cannot inherit one's lock.
     with ThreadPoolExecutor(threads) as pool:
         return list(pool.map(work, items))
+
+
+def in_turns(work: Callable[[_T], _R], items: Iterator[_T], threads: int) -> Iterator[_R]:
+    """Yield `work` of each item. The first come one by one, and later ones ever more at once."""
+    at_once = 1
+    while some := list(itertools.islice(items, at_once)):
+        yield from on_threads(work, some, threads)
+        if threads > 1:
+            at_once = min(2 * at_once, AHEAD_RUNS)

@@ -12,3 +12,5 @@ THREADED_SAMPLES, MAX_THREADS = 1 << 19, 4
 """From this many samples on, a plan is made on up to this many threads."""
 AHEAD_SAMPLES = 1 << 19
 """The threads make the batches of a fixed count for about this many samples at once."""
+AHEAD_RUNS = 16
+"""Under a cap, they make up to this many runs of steps at once."""

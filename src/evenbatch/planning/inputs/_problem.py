@@ -179,7 +179,15 @@ class Problem:
             parts = np.split(ascending, np.searchsorted(ascending, np.cumsum(sources)))
         if groups is None:
             return parts
-        return [piece for part in parts for piece in split_by(groups.take(part), part)]
+        return [part.take(piece) for part in parts for piece in split_by(groups.take(part))]
+
+    def scheduled_apart(self) -> list[Ints]:
+        """`apart` for all samples that are not skipped, in a problem that draws none."""
+        samples, wanted = self.samples, self.counts > 0
+        if self.labels is not None and self.counts.sum() == len(samples):
+            return split_by(self.labels)
+        is_in = in_blocks(len(samples), 1, lambda at: wanted[samples.classes_of(at)])
+        return self.apart(np.flatnonzero(is_in))
 
     def merged(self, firsts: Ints) -> "Problem":
         """The classes from each of `firsts` on as one class, of their largest sizes and cost."""

@@ -78,13 +78,13 @@ def sorted_indices(codes: Ints, table: Ints) -> Ints:
     return order
 
 
-def split_by(labels: Ints, values: Ints) -> list[Ints]:
-    """Return the `values` of each label that occurs, from the lowest label up."""
-    if not len(values):
-        return [values]
+def split_by(labels: Ints) -> list[Ints]:
+    """Return the positions of each label that occurs, from the lowest label up."""
+    if not len(labels):
+        return [arange(0)]
     codes, present, tally, _ = encoded(labels)
     ends = np.cumsum(tally.sum(axis=0)[present])
-    return np.split(values.take(sorted_indices(codes, tally)), ends[:-1])
+    return np.split(sorted_indices(codes, tally).astype(np.int64, copy=False), ends[:-1])
 
 
 def _each_stretch(codes: Ints, parts: int, work: Callable[[int, Ints, int], None]) -> None:

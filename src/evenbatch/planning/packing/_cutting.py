@@ -8,7 +8,7 @@ from ..base import (
     Batches,
     Ints,
     arange,
-    descending_within,
+    descending_in_runs,
     hashed,
     offsets_of,
     owners_of,
@@ -53,7 +53,7 @@ class Cutter:
     def _summed(self, classes: Ints, counts: Ints, keys: Ints) -> Cut | None:
         ranks, dims = self._ranks, self._load.shape[1]
         cost, given = self._bounds.cost[classes], np.full(len(classes), -1, np.int64)
-        order = descending_within(owners_of(counts), cost)
+        order = descending_in_runs(counts, cost)
         if ranks > pinned.SCANNED_RANKS:
             shares = split_sums(cost[order], counts, ranks, False, self._least)
             given[shares.members] = owners_of(shares.counts) % ranks
@@ -85,7 +85,7 @@ class Cutter:
 
     def _padded(self, classes: Ints, counts: Ints, keys: Ints) -> Cut | None:
         ranks = self._ranks
-        order = descending_within(owners_of(counts), self._bounds.length_rank[classes])
+        order = descending_in_runs(counts, self._bounds.length_rank[classes])
         load = self._load.take(classes[order], axis=0)
         held, turns = np.empty(len(classes) + ranks * len(counts), np.int64), np.empty_like(counts)
         tops = np.empty(load.shape[1], np.int64)

@@ -16,6 +16,7 @@ import numpy as np
 from ..base import Ints, arange, pinned, stable_order
 from ..inputs import HIGHEST_BOUND, Bounds
 from . import _levelling_kernels as kernels
+from ._heap_kernels import ENTRY
 
 
 def begun_batches(bounds: Bounds, waited: int, batches: int) -> Ints | None:
@@ -42,7 +43,7 @@ def begun_batches(bounds: Bounds, waited: int, batches: int) -> Ints | None:
             break
         kernels.fill_to(*tables, first, first + each, left[0])
         first += each
-    kernels.level(*tables, arange(first, batches), *np.zeros((2, batches), np.int64))
+    kernels.level(*tables, first, batches, np.empty(ENTRY * batches, np.int64))
     begun = np.full(len(of_all), -1, np.int64)
     begun[items] = owner
     return begun

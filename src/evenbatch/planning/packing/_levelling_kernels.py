@@ -4,7 +4,7 @@ An item whose `owner` is -1 is still free. `room` has what is left under each ca
 """
 
 from ..base import Ints, helper, kernel
-from ._splitting_kernels import sift
+from ._heap_kernels import PART, add_to_root, fill_heap, remove_root
 
 
 @helper
@@ -34,22 +34,19 @@ def fill_to(
 
 @kernel
 def level(
-    excess: Ints, load: Ints, room: Ints, owner: Ints, heap: Ints, totals: Ints, counts: Ints
+    excess: Ints, load: Ints, room: Ints, owner: Ints, first: int, stop: int, heap: Ints
 ) -> None:
-    """Give each item to the batch in `heap` that has the least excess.
+    """Give each item to that one of these batches which has the least excess.
 
     A batch that lacks room for an item gets no more, unless it is the last.
     """
-    size = len(heap)
+    size = stop - first
+    fill_heap(heap, first, stop)
     for item in range(len(excess)):
         while owner[item] < 0:
-            batch = heap[0]
-            if take(item, batch, load, room, owner):
-                totals[batch] += excess[item]
-                counts[batch] += 1
+            if take(item, heap[PART], load, room, owner):
+                add_to_root(heap, size, excess[item])
             elif size == 1:
                 break
             else:
-                size -= 1
-                heap[0] = heap[size]
-            sift(heap, size, totals, counts)
+                size = remove_root(heap, size)

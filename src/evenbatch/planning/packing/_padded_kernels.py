@@ -3,7 +3,7 @@
 `load` holds the items' lengths row by row, a column for each entry of `caps`.
 """
 
-from ..base import Ints, below, draw, helper, kernel
+from ..base import NOT_NEGATIVE, Ints, below, draw, helper, kernel
 
 
 @helper
@@ -131,13 +131,15 @@ def blend(
     """
     count = len(members)
     for tick in range(2 * count):
-        here = tick if tick < count else 2 * count - 1 - tick
-        there = here + below(draw(key, tick), reach[here] + 1)
-        if there < count and reach[there] >= 0 and owner[there] != owner[here]:
-            mine, theirs = members[here], members[there]
-            fits = True
-            for d in range(dims):
-                fits &= load[mine * dims + d] <= widths[owner[there] * dims + d]
-                fits &= load[theirs * dims + d] <= widths[owner[here] * dims + d]
-            if fits:
-                members[here], members[there] = theirs, mine
+        here = min(tick, 2 * count - 1 - tick) & NOT_NEGATIVE
+        wanted = here + below(draw(key, tick), reach[here] + 1)
+        there = min(wanted, count - 1) & NOT_NEGATIVE
+        mine, theirs = members[here] & NOT_NEGATIVE, members[there] & NOT_NEGATIVE
+        first, second = (owner[here] * dims) & NOT_NEGATIVE, (owner[there] * dims) & NOT_NEGATIVE
+        # Whether a swap fits is a toss-up, so arithmetic is quicker than a branch.
+        fits = (wanted < count) & (reach[there] >= 0) & (first != second)
+        for d in range(dims):
+            fits &= load[(mine * dims + d) & NOT_NEGATIVE] <= widths[second + d]
+            fits &= load[(theirs * dims + d) & NOT_NEGATIVE] <= widths[first + d]
+        change = (theirs - mine) * fits
+        members[here], members[there] = mine + change, theirs - change

@@ -6,14 +6,15 @@ from ..base import (
     Batches,
     Ints,
     arange,
+    descending_in_runs,
     descending_within,
     hashed,
     offsets_of,
-    owners_of,
     stable_order,
 )
 from ..inputs import Options
 from . import _splitting_kernels as kernels
+from ._heap_kernels import ENTRY
 
 
 def even_counts(counts: Ints, parts: int, least: int = 1) -> Ints:
@@ -54,10 +55,10 @@ def split_sums(cost: Ints, counts: Ints, parts: int, equal: bool, least: int = 1
     """Each step's positions in `parts` batches of like cost; if `equal`, of like count too."""
     if parts == 1:
         return Batches(arange(len(cost)), offsets_of(counts))
-    order = descending_within(owners_of(counts), cost)
+    order = descending_in_runs(counts, cost)
     members = np.empty(len(cost), np.int64)
     offsets = np.zeros(len(counts) * parts + 1, np.int64)
-    scratch = np.empty(3 * parts + len(cost), np.int64)
+    scratch = np.empty((2 + ENTRY) * parts + len(cost), np.int64)
     kernels.split_sums(
         cost[order], offsets_of(counts), parts, equal, least, members, offsets, scratch
     )

@@ -1,22 +1,7 @@
 """Splitting each step's items, which come costliest first, into parts of like cost."""
 
-from ..base import Ints, helper, kernel
-
-
-@helper
-def sift(heap: Ints, size: int, loads: Ints, counts: Ints) -> None:
-    """Sink the root of a heap of parts, ordered by load and then by count."""
-    part, at = heap[0], 0
-    while 2 * at + 1 < size:
-        child = 2 * at + 1
-        if child + 1 < size:
-            left, right = heap[child], heap[child + 1]
-            child += (loads[right], counts[right]) < (loads[left], counts[left])
-        if (loads[part], counts[part]) <= (loads[heap[child]], counts[heap[child]]):
-            break
-        heap[at] = heap[child]
-        at = child
-    heap[at] = part
+from ..base import NOT_NEGATIVE, Ints, helper, kernel
+from ._heap_kernels import COUNT, ENTRY, PART, add_to_root, fill_heap, remove_root
 
 
 @helper
@@ -47,35 +32,32 @@ def split_sums(
 
     A step has `places` parts of `floor` items or more, and the last are empty if items run out.
     With `equal`, their counts differ by one at most.
-    `scratch` has room for three numbers a part and one for each item.
+    `scratch` has room for two numbers and an entry of the heap a part, and one for each item.
     """
-    heap, loads = scratch[:places], scratch[places : 2 * places]
-    counts, owner = scratch[2 * places : 3 * places], scratch[3 * places :]
+    loads, counts = scratch[:places], scratch[places : 2 * places]
+    heap, owner = scratch[2 * places :], scratch[(2 + ENTRY) * places :]
     for step in range(len(steps) - 1):
         start, stop, base = steps[step], steps[step + 1], step * places
         items = stop - start
         parts = max(min(places, items // floor), 1)
         least = items // parts if equal else floor
         most = (items + parts - 1) // parts if equal else items
+        fill_heap(heap, 0, parts)
         for part in range(places):
-            heap[part] = part
             loads[part] = counts[part] = 0
         size, owed, total = parts, least * parts, 0
         for item in range(start, stop):
             part = item - start
             if items > parts:
-                part = heap[0]
-                while counts[part] >= most or (counts[part] >= least and stop - item <= owed):
-                    size -= 1
-                    heap[0] = heap[size]
-                    sift(heap, size, loads, counts)
-                    part = heap[0]
+                while heap[COUNT] >= most or (heap[COUNT] >= least and stop - item <= owed):
+                    size = remove_root(heap, size)
+                part = heap[PART] & NOT_NEGATIVE
+                add_to_root(heap, size, cost[item])
             owed -= counts[part] < least
             owner[item] = part
             counts[part] += 1
             loads[part] += cost[item]
             total += cost[item]
-            sift(heap, size, loads, counts)
         for part in range(places):
             offsets[base + part + 1] = offsets[base + part] + counts[part]
             counts[part] = offsets[base + part]

@@ -27,7 +27,9 @@ def place(queue: Ints, where: Ints, item: int, position: int) -> None:
 @helper
 def last_run_within(widths: Ints, room: int) -> int:
     """By bisection. The first is known to be."""
-    low, high = 0, len(widths)
+    # Widths are distinct whole numbers, which bounds the run. Small ones often leave none out.
+    high = min(len(widths), room - widths[0] + 1)
+    low = high - 1 if widths[high - 1] <= room else 0
     while high - low > 1:
         middle = (low + high) >> 1
         if widths[middle] <= room:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from ...support import PlanError, count_of
-from ..base import Ints, derive, in_blocks
+from ..base import Ints, derive
 from ..inputs import Problem
 from ._parts import Part, PartsSchedule, filler_at
 from ._schedule import PartPlanner
@@ -13,11 +13,9 @@ class GroupedSchedule:
     """It also serves a fixed count that skips samples, whose others then form one group."""
 
     def __init__(self, problem: Problem, plan: PartPlanner) -> None:
-        samples, scheduled = problem.samples, problem.counts > 0
-        wanted = in_blocks(len(samples), 1, lambda at: scheduled[samples.classes_of(at)])
         self._problem, self._parts, withheld = problem, [], [np.empty(0, np.int64)]
         refusal = None
-        for number, group in enumerate(problem.apart(np.flatnonzero(wanted))):
+        for number, group in enumerate(problem.scheduled_apart()):
             try:
                 self._parts.append(Part(group, plan(problem.subset(group, derive(number)), None)))
             except PlanError as error:

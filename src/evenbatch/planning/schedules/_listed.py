@@ -10,20 +10,25 @@ from ._schedule import places_in, places_of
 
 
 class ListedEpoch:
-    """`batches` holds indices of samples, in step order, with missing ones at the end left off."""
+    """`batches` holds indices of samples, with missing ones at the end left off.
 
-    def __init__(self, problem: Problem, batches: Batches) -> None:
-        missing = -len(batches.counts) % problem.options.step_batches
+    They are in step order, unless `source` says which of them each place has.
+    """
+
+    def __init__(self, problem: Problem, batches: Batches, source: Ints | None = None) -> None:
+        count = len(batches.counts)
+        missing = -count % problem.options.step_batches
         self._problem = problem
         self._batches = Batches(batches.members, np.pad(batches.offsets, (0, missing), "edge"))
+        self._source = source if source is None else np.append(source, count + arange(missing))
 
     def run_end(self, start: int, rank: int | None) -> int:
         samples = len(places_of(self._problem.options, rank)) * len(self._batches.members)
         return start + max(RUN_SAMPLES * len(self._batches.offsets) // samples, 1)
 
     def batches(self, start: int, stop: int, rank: int | None) -> Batches:
-        step_batches = places_in(arange(start, stop), self._problem.options, rank)
-        members, offsets = self._batches.take(step_batches)
+        places = places_in(arange(start, stop), self._problem.options, rank)
+        members, offsets = self._taken(places if self._source is None else self._source[places])
         return Batches(members.astype(np.int64, copy=False), offsets)
 
     def totals_of(self, start: int, stop: int, rank: int | None) -> BatchTotals:
@@ -38,6 +43,9 @@ class ListedEpoch:
 
     def scheduled(self) -> Ints:
         return self._problem.all_but(self.left_out())
+
+    def _taken(self, which: Ints) -> Batches:
+        return self._batches.take(which)
 
 
 class ListedSchedule:

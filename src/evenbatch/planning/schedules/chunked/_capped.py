@@ -100,10 +100,11 @@ class ChunkCappedSchedule:
         if suits_a_run(self._bounds, self._batches) and (
             found := packed_in_a_run(self._bounds, order, ends, readers, key)
         ):
-            source = matched(found[2], found[1], priorities)
-            return ListedEpoch(problem, in_places(problem, *found, readers, source))
+            made, cost, groups = found
+            source = matched(groups, cost, priorities)
+            return ListedEpoch(problem, made, in_places(problem, cost, groups, readers, source))
         made, groups = self._packed(self._bounds, order, ends, bool(greedy), key).made()
-        return ListedEpoch(problem, in_steps(problem, order, made, groups, readers, priorities))
+        return in_steps(problem, order, made, groups, readers, priorities)
 
     def _packed(
         self, bounds: ProblemBounds, order: Ints, ends: Ints, greedy: bool, key: int

@@ -79,9 +79,7 @@ class ChunkCountedSchedule:
         # A batch that spans pools keeps its place. The others trade with those of their count.
         groups = first * (made.counts.max() + 1) + made.counts
         groups = np.where(first == last, groups, groups.max() + 1 + arange(len(first)))
-        return ListedEpoch(
-            problem, in_steps(problem, order, made, groups, self._readers, priorities)
-        )
+        return in_steps(problem, order, made, groups, self._readers, priorities)
 
     def _window_ends(self) -> Ints:
         options = self._problem.options

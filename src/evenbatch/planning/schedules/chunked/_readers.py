@@ -18,7 +18,6 @@ from ...base import (
     descending_within,
     hashed,
     in_blocks,
-    offsets_of,
     on_threads,
     owners_of,
     permuted,
@@ -31,6 +30,7 @@ from ...base import (
     union,
 )
 from ...inputs import Options, Problem
+from .._listed import ListedEpoch
 
 _LEVELS = 1 << 12  # of a priority, and of what breaks its ties
 _TO_LEVEL = 63 - 12  # the shift from a hash to a level
@@ -102,22 +102,34 @@ def pool_ends(chunk_ends: Ints, reader_ends: Ints, in_memory: int) -> Ints:
     return union(pieces[nth % min(in_memory, len(pieces) + 1) == 0], reader_ends)
 
 
+class ChunkEpoch(ListedEpoch):
+    """The batches are `made` of positions in `order`. A rank looks up only its own samples."""
+
+    def __init__(self, problem: Problem, order: Ints, made: Batches, source: Ints) -> None:
+        super().__init__(problem, Batches(order, made.offsets), source)
+        self._positions = Batches(made.members, self._batches.offsets)
+
+    def _taken(self, which: Ints) -> Batches:
+        """Each batch lists the samples of older chunks first."""
+        taken, order = self._positions.take(which), self._batches.members
+        batch = owners_of(taken.counts) * len(order)
+        return Batches(order.take(np.sort(batch + taken.members) - batch), taken.offsets)
+
+
 def in_steps(
     problem: Problem, order: Ints, made: Batches, groups: Ints, readers: Readers, priorities: Ints
-) -> Batches:
-    """In step order, the batches `made` reader by reader from positions in `order`.
+) -> ChunkEpoch:
+    """The epoch of the batches `made` reader by reader from positions in `order`.
 
-    Batches of one group may change places, and do so to match the other ranks' costs. `made`
-    is overwritten.
+    Batches of one group may change places, and do so to match the other ranks' costs.
     """
-    cost = name_samples(problem, order, made)
-    return in_places(problem, made, cost, groups, readers, matched(groups, cost, priorities))
+    cost = costs_of(problem, order, made)
+    source = in_places(problem, cost, groups, readers, matched(groups, cost, priorities))
+    return ChunkEpoch(problem, order, made, source)
 
 
-def in_places(
-    problem: Problem, made: Batches, cost: Ints, groups: Ints, readers: Readers, source: Ints
-) -> Batches:
-    """The same from a first choice: entry `i` of the readers' places has batch `source[i]`."""
+def in_places(problem: Problem, cost: Ints, groups: Ints, readers: Readers, source: Ints) -> Ints:
+    """Return the batch of each place, from a first choice for each of the readers' places."""
     ranks = problem.options.num_replicas
     turn, rank = np.divmod(readers.places, ranks)
     edges = np.searchsorted(rank, arange(ranks + 1))
@@ -134,29 +146,20 @@ def in_places(
             earlier = np.maximum(earlier, table[this])
     by_place = np.empty_like(source)
     by_place[readers.places] = source
-    ordered = Batches(np.empty_like(made.members), offsets_of(made.counts[by_place]))
-
-    def copy(span: tuple[int, int]) -> None:
-        first, stop = span
-        held = slice(ordered.offsets[first], ordered.offsets[stop])
-        ordered.members[held] = made.take(by_place[first:stop]).members
-
-    on_threads(copy, spans(ordered.offsets), threads_for(len(made.members)))
-    return ordered
+    return by_place
 
 
-def name_samples(problem: Problem, order: Ints, made: Batches) -> Ints:
-    """Replace positions by their samples, older chunks first, and return the batches' costs."""
+def costs_of(problem: Problem, order: Ints, made: Batches) -> Ints:
+    """Return the cost of each batch of positions in `order`."""
 
-    def name(span: tuple[int, int]) -> Ints:
+    def of_span(span: tuple[int, int]) -> Ints:
         first, stop = span
         offsets = made.offsets[first : stop + 1]
-        members = made.members[offsets[0] : offsets[-1]]
-        batch = owners_of(np.diff(offsets)) * len(order)
-        members[:] = order.take(np.sort(batch + members) - batch)
-        return problem.totals_of_samples(Batches(members, offsets - offsets[0])).cost
+        classes = problem.samples.classes_of(order.take(made.members[offsets[0] : offsets[-1]]))
+        batches = Batches(classes, offsets - offsets[0])
+        return problem.options.total.of(batches, problem.cost.take(classes))
 
-    return np.concatenate(on_threads(name, spans(made.offsets), threads_for(len(order))))
+    return np.concatenate(on_threads(of_span, spans(made.offsets), threads_for(len(order))))
 
 
 def matched(groups: Ints, cost: Ints, priorities: Ints) -> Ints:

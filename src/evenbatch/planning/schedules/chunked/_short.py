@@ -26,7 +26,7 @@ from .._counts import counted_filler
 from .._listed import ListedEpoch
 from .._schedule import NotFound
 from . import _short_kernels as kernels
-from ._readers import Readers, chunk_order, in_places, in_steps, name_samples, positions
+from ._readers import ChunkEpoch, Readers, chunk_order, costs_of, in_places, in_steps, positions
 
 
 class ShortBatchSchedule:
@@ -98,14 +98,14 @@ class ShortBatchSchedule:
         period = int(np.sort(batches[pool])[len(pool) // 2])
         made = self._cut(order, held, batches, key)
         if period <= pinned.FEW_POOL_BATCHES and options.num_replicas > 1:
-            return ListedEpoch(problem, self._matched(order, made, batches, key))
+            return ChunkEpoch(problem, order, made, self._matched(order, made, batches, key))
         priorities = readers.priorities(options, period, False, key)
         made = made.take(np.argsort(descending_within(pool, priorities)))
-        return ListedEpoch(problem, in_steps(problem, order, made, pool, readers, priorities))
+        return in_steps(problem, order, made, pool, readers, priorities)
 
-    def _matched(self, order: Ints, made: Batches, batches: Ints, key: int) -> Batches:
-        """The batches in step order, where a pool has so few that each one's step matters."""
-        cost, pool = name_samples(self._problem, order, made), owners_of(batches)
+    def _matched(self, order: Ints, made: Batches, batches: Ints, key: int) -> Ints:
+        """The batch of each place, where a pool has so few that each one's step matters."""
+        cost, pool = costs_of(self._problem, order, made), owners_of(batches)
         by_cost, offsets = descending_within(pool, cost), offsets_of(batches)
         pools, source = np.concatenate([pool, pool]), np.full(len(pool), -1, np.int64)
         pools[self._readers.places] = pool
@@ -121,7 +121,7 @@ class ShortBatchSchedule:
             self._problem.options.num_replicas,
         )
         source = by_cost[source[self._readers.places]]
-        return in_places(self._problem, made, cost, pool, self._readers, source)
+        return in_places(self._problem, cost, pool, self._readers, source)
 
     def _pools(self, chunks: Ints) -> tuple[Ints, Ints]:
         """The samples and the batches of each pool, where each chunk is one."""

@@ -81,8 +81,8 @@ class ChunkSweepSchedule:
         readers = Readers.of(self._problem.options, self._batches)
         for attempt in range(2 * pinned.CHUNK_ORDERS):
             order = _Order(self._bounds, self._drops, derive(self._problem.key(number), attempt))
-            if batches := order.in_steps(readers):
-                return ListedEpoch(self._problem, batches)
+            if epoch := order.in_steps(readers):
+                return epoch
         return None
 
 
@@ -107,8 +107,8 @@ class _Order:
         """The fewest batches that a sweep makes, with readers of about these lengths."""
         return len(self._marks(readers)) - 1
 
-    def in_steps(self, readers: Readers) -> Batches | None:
-        """The batches in step order, if as many as `readers` has are found."""
+    def in_steps(self, readers: Readers) -> ListedEpoch | None:
+        """The epoch, if as many batches as `readers` has are found."""
         bounds, problem, wanted = self._bounds, self._bounds.problem, len(readers.places)
         made, groups = self._swept(readers, self._marks(readers))
         if len(groups) < wanted or made.offsets[-1] < len(made.members):
