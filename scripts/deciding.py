@@ -41,6 +41,7 @@ REFUSALS = (
 DECIDE_NOTHING_EITHER = {
     *("from_arrays", "as_arrays", "cost_digest", "segment", "segments", "batches_in"),
     *("check_company", "_refuse_possible_fillers", "is_slow_in_algorithm_1"),
+    "runs_are_independent",
     *("formula_of", "__str__", "save", "load", "_is_saved_cost"),
 }
 MARK = "# not pinned"  # on a statement that no known input reaches, with the reason

@@ -32,6 +32,7 @@ from .schedules import (
     Schedule,
     algorithms_may_differ,
     is_slow_in_algorithm_1,
+    runs_are_independent,
     schedule_for,
 )
 
@@ -170,10 +171,8 @@ class PlanView:
         def made(run: tuple[int, int]) -> tuple[int, int, Batches]:
             return *run, laid_out.batches(*run, rank)
 
-        options = self.options
-        # The epochs of a fixed count keep their latest blocks, and have threads of their own.
-        is_dealt = options.max_total and not (options.cuts_steps or options.has_widths)
-        threads = threads_for(len(self.samples) // options.num_replicas) if is_dealt else 1
+        own_share = len(self.samples) // self.options.num_replicas
+        threads = threads_for(own_share) if runs_are_independent(self.options) else 1
         for start, stop, batches in in_turns(made, self.step_runs(laid_out, rank, first), threads):
             if (counts := batches.counts).all():
                 yield batches

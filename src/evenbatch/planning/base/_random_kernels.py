@@ -93,12 +93,13 @@ def _permute_in_numpy(values: Ints, sizes: Ints, keys: Ints, out: Ints, grids: I
 def permute(values: Ints, sizes: Ints, keys: Ints, out: Ints, grids: Ints) -> None:
     """Send each value through the permutation of `range(sizes[i])` that `keys[i]` selects."""
     # Round by round over all values, the processor works on many at once.
+    halves, rows = grids[: len(values)], grids[len(values) :]
     for i in range(len(values)):
         out[i] = values[i]
-        grids[2 * i], grids[2 * i + 1] = grid_of(sizes[i])
+        halves[i], rows[i] = grid_of(sizes[i])
     for turn in range(TURNS):
         for i in range(len(values)):
-            out[i] = two_rounds(out[i], grids[2 * i], grids[2 * i + 1], keys[i], turn)
+            out[i] = two_rounds(out[i], halves[i], rows[i], keys[i], turn)
     for i in range(len(values)):
         size = sizes[i]
         if size <= TRACKED:

@@ -13,4 +13,4 @@ THREADED_SAMPLES, MAX_THREADS = 1 << 19, 4
 AHEAD_SAMPLES = 1 << 19
 """The threads make the batches of a fixed count for about this many samples at once."""
 AHEAD_RUNS = 16
-"""Under a cap, they make up to this many runs of steps at once."""
+"""Under a cap or with chunks, they make up to this many runs of steps at once."""

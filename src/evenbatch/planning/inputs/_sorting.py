@@ -42,6 +42,8 @@ def sorted_sparse(column: Ints) -> tuple[Ints, Ints, Ints] | None:
 
     It needs far less memory than `encoded`.
     """
+    if column.dtype == np.uint16:
+        return None
     top, shift = int(column.max()), len(column).bit_length()
     if top < max(1 << 16, len(column)) or top.bit_length() + shift > 63 or shift > 32:
         return None

@@ -101,13 +101,13 @@ def blended(
     widths = longest + (longest * np.minimum(padding, widening)).astype(np.int64)
     if bounds is not None:
         widths = np.minimum(widths, bounds.caps // counts[:, None])
-    reach = 2 * counts[owner]
+    reach = (2 * counts).repeat(counts)
     if stops is not None:
         reach = np.minimum(reach, stops - 1 - arange(len(owner)))
     for d in np.flatnonzero(bounds.floors) if bounds else ():
         # A batch keeps one of its longest members, so that its total cannot fall.
         tops = np.flatnonzero(lengths[:, d] == longest[owner, d])
         reach[tops[np.diff(owner[tops], prepend=-1) > 0]] = -1
-    members = batches.members.copy()
-    kernels.blend(members, owner, reach, load.ravel(), widths.ravel(), load.shape[1], key)
-    return members
+    origins = arange(len(owner))
+    kernels.blend(origins, owner, reach, lengths.ravel(), widths.ravel(), load.shape[1], key)
+    return batches.members.take(origins)

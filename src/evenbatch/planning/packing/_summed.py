@@ -73,14 +73,14 @@ class SumPacker(Packer):
     def filled(self, openers: Ints, effort: int) -> Packing:
         """One run of `kernels.fill`. `openers` are positions among the sorted items."""
         count, dims = self.load.shape
-        caps = self.bounds.caps
+        caps, volume = self.bounds.caps, [column.sum() for column in self.load.T]
         owner = np.empty(count, np.int64)
         batches = kernels.fill(
             arange(count),
             arange(count),
             arange(-1, count - 1),
             np.append(self.load, np.zeros(dims, np.int64)),
-            np.concatenate([caps, self.scales, self.load.sum(axis=0), caps, caps]),
+            np.concatenate([caps, self.scales, volume, caps, caps]),
             self.load[self.ends - 1, 0],
             self.ends,
             openers,

@@ -5,6 +5,7 @@ from ._choose import (
     is_slow_in_algorithm_1,
     part_schedule,
     planned_as,
+    runs_are_independent,
     schedule_for,
     served_as,
 )
@@ -29,6 +30,7 @@ __all__ = [
     "part_schedule",
     "places_in",
     "planned_as",
+    "runs_are_independent",
     "schedule_for",
     "served_as",
 ]

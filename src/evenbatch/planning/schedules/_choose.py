@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Callable
 from typing import NamedTuple
 
-from ..inputs import Problem, check_company, check_range, memory_for_draws
+from ..inputs import Options, Problem, check_company, check_range, memory_for_draws
 from ._capped import CappedSchedule
 from ._counted import CountedSchedule
 from ._cut import CutSchedule
@@ -139,6 +139,15 @@ def _chosen(problem: Problem, steps: int | None, whole_epoch: bool) -> Schedule:
             if steps in (None, schedule.steps):
                 return schedule
     return last(problem, steps)
+
+
+def runs_are_independent(options: Options) -> bool:
+    """Whether threads may ask an epoch for several runs of steps at once.
+
+    Epochs of counted steps keep their latest blocks, and have threads of their own.
+    """
+    has_blocks = options.cuts_steps or options.has_widths
+    return bool(options.max_total or options.in_memory) and not has_blocks
 
 
 def algorithms_may_differ(problem: Problem) -> bool:

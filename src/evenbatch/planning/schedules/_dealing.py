@@ -3,7 +3,7 @@
 import numpy as np
 
 from ..base import (
-    RUN_SAMPLES,
+    BLOCK,
     Batches,
     Ints,
     arange,
@@ -47,7 +47,7 @@ class DealtEpoch:
     def run_end(self, start: int, rank: int | None) -> int:
         samples = len(places_of(self._problem.options, rank)) * len(self._problem.samples)
         # The first blocks are short: in a saved plan, each sample may cost a read from the disk.
-        return start + max(min(2 * RUN_SAMPLES * self._batches // samples, 8 * start), 1)
+        return start + max(min(BLOCK * self._batches // samples, 8 * start), 1)
 
     def batches(self, start: int, stop: int, rank: int | None) -> Batches:
         pattern, copy, real = self._locate(start, stop, rank)

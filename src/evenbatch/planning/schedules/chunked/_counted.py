@@ -104,7 +104,8 @@ class ChunkCountedSchedule:
             start, end = edges[first], edges[stop]
             members = made.members[start:end]
             classes = problem.samples.classes_of(order.take(members))
-            pool = owners_of(np.diff(edges[first : stop + 1]))
+            held = np.diff(edges[first : stop + 1])
+            pool = owners_of(held)
             cuts = all_cuts[np.searchsorted(all_cuts, start) : np.searchsorted(all_cuts, end) + 1]
             batch = np.searchsorted(made.offsets, cuts[:-1], side="right") - 1
             pieces = descending_within(pool[cuts[:-1] - start], priorities[batch])
@@ -113,7 +114,7 @@ class ChunkCountedSchedule:
                 descending_within(pool, problem.length_rank[classes]), offsets_of(counts)
             )
             load = np.ascontiguousarray(problem.lengths.take(classes, axis=1).T)
-            stops = sorted_ends[first + pool] - start
+            stops = (sorted_ends[first:stop] - start).repeat(held)
             mixed = blended(runs, load, derive(key, "blend") ^ first, problem.widening, stops=stops)
             made.members[ranges(cuts[pieces], counts)] = members[mixed]
 
