@@ -51,12 +51,21 @@ def sorted_sparse(column: Ints) -> tuple[Ints, Ints, Ints] | None:
     for start in range(0, len(column), BLOCK):
         block = column[start : start + BLOCK].astype(np.int64)
         tagged[start : start + BLOCK] = block << shift | arange(start, start + len(block))
-    tagged.sort()
+    _sort_in_place(tagged)
     order, counts = np.empty(len(column), np.uint32), np.zeros(len(column), np.int64)
     distinct = kernels.untag(tagged, shift, order, counts)
     if 2 * distinct < len(column):  # copies, so that the long arrays are freed
         return order, tagged[:distinct].copy(), counts[:distinct].copy()
     return order, tagged[:distinct], counts[:distinct]
+
+
+def _sort_in_place(values: Ints) -> None:
+    if threads_for(len(values)) == 1:
+        values.sort()
+        return
+    middle = len(values) // 2
+    values.partition(middle)
+    on_threads(np.ndarray.sort, np.split(values, [middle]), 2)
 
 
 def counted(codes: Ints, width: int) -> Ints:

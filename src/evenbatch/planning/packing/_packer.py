@@ -76,6 +76,10 @@ class Packer(abc.ABC):
             return None
         return Packing(np.array(owner, np.int64), batches)
 
+    def ties_matter(self) -> bool:
+        """Whether a packing may no longer fit once items of equal rank change places."""
+        return False
+
     def mend(self, tight: Packing) -> Packing:
         """As many of these batches as possible brought up to the floors."""
         return tight

@@ -30,6 +30,12 @@ class PaddedPacker(Packer):
         owner[members] = owners_of(batches.counts)
         return Packing(owner, packing.batches)
 
+    def ties_matter(self) -> bool:
+        # Batches are runs of the sorted items, and one rank may hold several lengths.
+        changes = (self.load[1:] != self.load[:-1]).any(axis=1)
+        changes[self.ends[:-1] - 1] = False
+        return bool(changes.any())
+
     def _cut(self, caps: Ints) -> Packing:
         owner = np.empty(len(self.items), np.int64)
         return Packing(owner, kernels.cut(owner, self.load.ravel(), caps, caps.copy()))

@@ -78,7 +78,7 @@ def merged_schedule(problem: Problem, steps: int | None = None) -> MergedSchedul
     kernels.mark_merged(
         opens, sizes, problem.cost, samples.counts, limits.astype(np.int64), frequent, cap
     )
-    firsts = np.flatnonzero(opens)
+    firsts = np.flatnonzero(opens.view(np.bool_))
     if 3 * len(firsts) > 2 * classes:
         raise NotFound
     try:

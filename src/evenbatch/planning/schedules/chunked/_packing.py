@@ -91,11 +91,10 @@ class ChunkPacking:
 
     def _close(self, samples: Ints, packer: Packer, tight: Packing, batches: int) -> bool:
         """Close exactly `batches` batches of the packer's `samples`, if those are found."""
-        if not self._is_sure:
-            if (packing := packer.fit(tight, batches)) is None:
-                return False
-            if not self._bounds.is_trial:
-                self._made.append(group(samples, *packing))
+        if (packing := packer.fit(tight, batches)) is None:
+            return False
+        if not self._bounds.is_trial:
+            self._made.append(group(samples, *packing))
         self._count_off(samples, batches)
         return True
 
@@ -179,6 +178,9 @@ class ChunkPacking:
 
         samples = pool[:size][packer.order]
         wanted = left if size < len(pool) or not self._chunks else paced
+        if wanted >= tight.batches and self._is_sure:
+            self._count_off(samples, min(wanted, size))
+            return None
         if wanted >= tight.batches and self._close(samples, packer, tight, min(wanted, size)):
             return None
         return self._close_but_lightest(samples, packer, tight)
@@ -192,7 +194,7 @@ class ChunkPacking:
         carried = tight.owner == lightest
         if others := tight.batches - 1:
             key = self._next_key()
-            if self._is_sure:
+            if self._is_sure and not packer.ties_matter():
                 self._count_off(samples[~carried], others)
             else:
                 closed = packer_for(bounds, packer.items[~carried], key)
