@@ -199,6 +199,15 @@ def test_a_missing_library_comes_with_its_command(tmp_path, monkeypatch):
         read_sizes(tmp_path / "a.h5")
 
 
+def test_a_library_that_is_installed_but_broken_is_not_called_missing(tmp_path, monkeypatch):
+    write_mace(tmp_path / "a.h5")
+    (tmp_path / "h5py.py").write_text("raise ImportError('built for another NumPy')")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "h5py")
+    with pytest.raises(PlanError, match=r"another NumPy\. It is installed, so install another"):
+        read_sizes(tmp_path / "a.h5")
+
+
 def test_atoms_and_edges_come_from_one_pass_and_one_index(tmp_path, capsys):
     cells = [ase.build.bulk("Cu", a=3.3 + n / 10) * (1 + n % 3, 2, 1) for n in range(9)]
     ase.io.write(path := tmp_path / "cells.extxyz", cells)

@@ -15,9 +15,13 @@ def need(module: str, purpose: str, extra: str | None = None) -> Any:
         return importlib.import_module(module)
     except ImportError as error:
         named = "" if extra == "" else f" (evenbatch's extra {extra or library!r})"
-        raise PlanError(
-            f"{purpose} needs {library}{named}, which could not be imported: {error}. "
+        fix = (
             f"Install it with: pip install {library}"
+            if isinstance(error, ModuleNotFoundError)
+            else f"It is installed, so install another version of {library} or of what it needs."
+        )
+        raise PlanError(
+            f"{purpose} needs {library}{named}, which could not be imported: {error}. {fix}"
         ) from error
 
 
