@@ -1,14 +1,25 @@
 """`EvenBatchTrainer` gives one process's gradient for every kind of head, and checks its input."""
 
+import os
+from unittest import mock
+
 import heads
 import pytest
 import torch
+import transformers as hf
 
 from evenbatch import PlanError
 from evenbatch.integrations.transformers import EvenBatchTrainer
 
 pytestmark = pytest.mark.frameworks
 TOLERANCE = 1e-5
+
+
+@pytest.fixture(autouse=True)
+def _environment_kept():
+    """An older transformers notes bf16=True there, for every later run and its processes."""
+    with mock.patch.dict(os.environ):
+        yield
 
 
 def test_a_subclass_with_its_own_loss_is_weighted_too():
@@ -127,7 +138,7 @@ def test_a_training_step_that_passes_ours_by_is_warned_of(tmp_path):
 
 def test_running_out_of_memory_ends_at_the_largest_sample(tmp_path, caplog):
     def collate(samples):
-        raise torch.OutOfMemoryError("CUDA out of memory.")
+        raise torch.cuda.OutOfMemoryError("CUDA out of memory.")
 
     batching = {"sizes": LENGTHS, "max_total": 60, "padded": True}
     with pytest.raises(PlanError, match="no smaller"):
@@ -198,3 +209,42 @@ def test_the_trial_of_the_loss_finds_the_same_in_bfloat16(head, tmp_path):
         return trainer._unit.name
 
     assert unit(torch.float32, False) == unit(torch.float32, True) == unit(torch.bfloat16, False)
+
+
+@pytest.mark.parametrize("is_causal", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_unit_is_found_where_padding_changes_the_kernel_of_attention(
+    is_causal, dtype, tmp_path, monkeypatch
+):
+    """transformers drops a mask that hides nothing, and a GPU then takes another kernel."""
+    attention = torch.nn.functional.scaled_dot_product_attention
+
+    def by_mask(*args, **kwargs):
+        torch.backends.cuda.enable_flash_sdp(kwargs.get("attn_mask") is None)  # the CPU's too
+        try:
+            return attention(*args, **kwargs)
+        finally:
+            torch.backends.cuda.enable_flash_sdp(True)
+
+    class Uncounted(EvenBatchTrainer):
+        def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+            return model(**inputs).loss
+
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", by_mask)
+    config = heads.BERT | {"hidden_size": 32, "num_hidden_layers": 2}
+    for seed in range(8):
+        torch.manual_seed(seed)
+        if is_causal:
+            model = hf.LlamaForCausalLM(hf.LlamaConfig(**config, num_key_value_heads=1))
+        else:
+            model = hf.BertForMaskedLM(hf.BertConfig(**config))
+        lengths = torch.randint(5, 60, (30,)).tolist()
+        trainer = Uncounted(
+            model.to(dtype),
+            heads.arguments(tmp_path, bf16=dtype == torch.float32),
+            heads.collate,
+            [heads.tokens(n) for n in lengths],
+            batching={"sizes": lengths, "max_total": 240, "padded": True},
+        )
+        trainer.train()
+        assert trainer._unit.name == ("shifted_labels" if is_causal else "labels")
