@@ -22,15 +22,6 @@ def _environment_kept():
         yield
 
 
-@pytest.fixture(autouse=True)
-def _one_thread():
-    """With both cores busy, torch's threads make tiny models in 16 bits many times slower."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(threads)
-
-
 def test_a_subclass_with_its_own_loss_is_weighted_too():
     class Own(EvenBatchTrainer):
         def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):

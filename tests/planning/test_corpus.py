@@ -36,6 +36,7 @@ def test_a_last_step_that_can_need_a_filler_is_refused_under_error(entry):
         corpus.check(entry)
 
 
+@pytest.mark.slow
 def test_tuning_constants_decide_nothing(monkeypatch):
     for name, value in vars(_tuning).copy().items():
         if name.isupper():

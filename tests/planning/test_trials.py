@@ -25,7 +25,7 @@ def outcome(case, algorithm):
     return plan.num_steps, digest(plan.batches(0)), digest(plan.batches(1))
 
 
-@pytest.mark.parametrize("algorithm", [1, 2])
+@pytest.mark.parametrize("algorithm", [pytest.param(1, marks=pytest.mark.slow), 2])
 def test_trials_decide_as_real_packings_do(algorithm, monkeypatch):
     monkeypatch.setenv("EVENBATCH_COMPILE", "always")
     warnings.simplefilter("ignore")
