@@ -3,6 +3,7 @@ import os
 import signal
 
 import datasets
+import launch
 import numpy as np
 import pytest
 import torch
@@ -195,6 +196,18 @@ def test_one_process_scans_and_another_takes_over_if_it_dies(files):
     assert sorted(rank.exitcode for rank in ranks) == [-signal.SIGKILL, 0, 0]
     assert results.get() == results.get() == sum(1 + i % 7 for i in range(200))
     assert len(loads(files)) < 200 + 32 + 3 * 9
+
+
+def test_a_scan_does_not_hang_once_torch_has_used_threads():
+    program = """
+import torch, evenbatch
+torch.set_num_threads(2)
+def measure(n):
+    return n * int(torch.ones(200_000).exp().bool().all())
+measure(1)
+print(evenbatch.sizes_of(list(range(200)), measure, workers=2, cache=False).sum())
+"""
+    assert launch.python("-c", program, timeout=60).stdout.strip() == str(sum(range(200)))
 
 
 def test_a_dead_worker_or_a_failing_measure_is_an_error(files):
