@@ -22,13 +22,14 @@ def _environment_kept():
         yield
 
 
-def test_a_subclass_with_its_own_loss_is_weighted_too():
-    class Own(EvenBatchTrainer):
-        def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
-            return model(**inputs).loss
+class Uncounted(EvenBatchTrainer):
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        return model(**inputs).loss
 
+
+def test_a_subclass_with_its_own_loss_is_weighted_too():
     for head in ("causal", "bert classes"):
-        assert heads.gradient_error(head, "accumulation", trainer_class=Own) < TOLERANCE
+        assert heads.gradient_error(head, "accumulation", trainer_class=Uncounted) < TOLERANCE
 
 
 def test_a_loss_that_is_no_mean_needs_its_unit():
@@ -225,10 +226,6 @@ def test_the_unit_is_found_where_padding_changes_the_kernel_of_attention(
             return attention(*args, **kwargs)
         finally:
             torch.backends.cuda.enable_flash_sdp(True)
-
-    class Uncounted(EvenBatchTrainer):
-        def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
-            return model(**inputs).loss
 
     monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", by_mask)
     config = heads.BERT | {"hidden_size": 32, "num_hidden_layers": 2}
