@@ -3,10 +3,12 @@
 It is imported at first use, since planning works without torch.
 """
 
+import atexit
 import datetime
 import functools
 import importlib
 import sys
+import time
 from typing import Any, TypeVar
 
 from ._errors import PlanError
@@ -14,6 +16,8 @@ from ._errors import PlanError
 _T = TypeVar("_T")
 # In seconds. A rank may wait for another's checkpoint, and one that dies is noticed at once anyway.
 _LONGEST_WAIT = 6 * 3600
+# In seconds. Many times as long as a busy machine keeps a thread waiting for a core.
+_PAUSE_AT_EXIT = 0.25
 
 
 def _dist() -> Any:
@@ -21,9 +25,22 @@ def _dist() -> Any:
 
 
 def is_started() -> bool:
-    return sys.modules.get("torch") is not None and bool(
+    """Return whether there is a process group. Once there is, the process will pause at exit."""
+    started = sys.modules.get("torch") is not None and bool(
         _dist().is_available() and _dist().is_initialized()
     )
+    if started:
+        _pause_at_exit()
+    return started
+
+
+@functools.cache
+def _pause_at_exit() -> None:
+    """Make this process pause once before Python shuts down, so that gloo's threads can finish."""
+    # They free a collective's tensors after it has returned, and need the GIL for that. If Python
+    # is shutting down by then, torch aborts a job that has succeeded. They cannot be joined:
+    # destroy_process_group leaves them running while anything still refers to the group.
+    atexit.register(time.sleep, _PAUSE_AT_EXIT)
 
 
 def world_size(group: Any) -> int:
