@@ -248,7 +248,7 @@ def gradient_error(head, kind, ranks=1, trainer_class=EvenBatchTrainer, **given)
             train_dataset=samples,
             compute_loss_func=options.get("compute_loss_func"),
             batching=batching,
-            **given,
+            **({"loss_unit": "labels"} if "compute_loss_func" in options else {}) | given,
         )
         trainer.train()
     assert trainer.batch_sampler.plan.stats().fillers == (kind == "filler")

@@ -28,7 +28,8 @@ trainer = EvenBatchTrainer(
     arguments,
     data_collator=toy.collate,
     train_dataset=toy.Sequences(),
-    batching={"max_total": toy.CAP},
+    batching={"max_total": toy.CAP, "padded": False},  # the toy's collator does not pad
+    loss_unit="samples",  # what the model's own loss is a mean over
 )
 
 

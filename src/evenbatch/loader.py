@@ -13,6 +13,11 @@ from .support import PlanError
 
 __all__ = ["BatchInfo", "Predictions", "WeightedLoader"]
 
+# The attributes of a DataLoader, but for its dataset and its samplers.
+_SETTINGS = {"collate_fn", "batch_size", "drop_last", "generator", "in_order", "timeout"}
+_SETTINGS |= {"num_workers", "persistent_workers", "prefetch_factor", "worker_init_fn"}
+_SETTINGS |= {"multiprocessing_context", "pin_memory", "pin_memory_device"}
+
 
 class WeightedLoader:
     """Yields `(batch, BatchInfo)` from a loader whose `batch_sampler` is ours, or of a `Stream`.
@@ -77,6 +82,12 @@ class WeightedLoader:
         over, checks = self._over or "epoch", self._spot_check and has_samples
         return PlannedSource(self.loader, inner, sampler, cursor, over, self._across_ranks, checks)
 
+    def __getattr__(self, name: str) -> Any:
+        """Give the settings of the DataLoader, such as `collate_fn`."""
+        if name not in _SETTINGS:
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        return getattr(self.loader, name)
+
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_source"}
 
@@ -95,9 +106,10 @@ class WeightedLoader:
 
     def __len__(self) -> int:
         """This rank's batches in the whole epoch. A stream raises `TypeError`."""
-        source = self._source
+        source, host = self._source, self._host or find_host()
+        host.note_length()
         is_cut = source.steps is not None and source.options.cuts_steps
-        if is_cut and (self._host or find_host()).takes_whole_steps(self):
+        if is_cut and host.takes_whole_steps(self):
             return source.steps or 0
         return source.length()
 

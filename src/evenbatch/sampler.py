@@ -220,6 +220,12 @@ class DistributedBatchSampler(Sampler[list[int]]):
         """
         check_agreement(self._cursor.facts(), self.rank, process_group)
 
+    def __copy__(self) -> "DistributedBatchSampler":
+        """Return a sampler of the same plan, whose position is its own."""
+        other = object.__new__(type(self))
+        vars(other).update(vars(self), _cursor=self._cursor.copy())
+        return other
+
     def __getstate__(self) -> dict[str, Any]:
         """The plan's inputs, the stored state, and whatever a subclass has added."""
         cursor = self._cursor

@@ -68,7 +68,7 @@ class Recorder:
         self._file = self._path.open("a", buffering=1)
         self._numbers = itertools.count()
         self._in_model = self._in_backward = False
-        self._steps, self._first_weights = 0, None
+        self._steps, self._first_weights, self._rate = 0, None, None
 
     def note(self, event, **facts):
         self._file.write(json.dumps({"event": event, **facts}) + "\n")
@@ -83,6 +83,7 @@ class Recorder:
         _wrap(warnings, "_showwarnmsg", self._warn)
         warnings.simplefilter("always", UserWarning)
         optimisers.register_optimizer_step_pre_hook(_with_weights(self.before_step))
+        optimisers.register_optimizer_step_pre_hook(self._note_rate)
         optimisers.register_optimizer_step_post_hook(_with_weights(self.after_step))
         handler = logging.Handler(logging.WARNING)
         handler.emit = lambda record: self.note("warning", text=record.getMessage())
@@ -142,6 +143,9 @@ class Recorder:
             self.note("warning", text=str(warning.message))
         stock(warning)
 
+    def _note_rate(self, optimiser, *_):
+        self._rate = float(optimiser.param_groups[0]["lr"])
+
     def before_step(self, weights):
         if self._first_weights is None and not _pauses:
             self._first_weights = weights()
@@ -153,7 +157,7 @@ class Recorder:
         ):
             return
         self._steps += 1
-        self.note("step")
+        self.note("step", rate=self._rate)
         torch.save([self._first_weights, weights()], self._path.with_suffix(".pt"))
 
 

@@ -51,15 +51,13 @@ def test_the_trainers_own_batches_on_request_and_single_samples_where_sizes_are_
     )
 
 
-def test_an_output_that_is_not_by_sample_is_kept_with_a_warning(tmp_path):
-    def with_extra(logits, labels):
-        return logits, torch.zeros(7)
-
-    with pytest.warns(UserWarning, match="no row for each sample"):
-        output, _ = evaluations.predicted(
-            "causal", tmp_path, True, preprocess_logits_for_metrics=with_extra
-        )
-    assert len(output.predictions[0]) == len(LENGTHS) and len(output.predictions[1]) % 7 == 0
+def test_an_output_that_is_not_by_sample_is_refused_with_a_way_to_keep_it(tmp_path):
+    options = {"preprocess_logits_for_metrics": lambda logits, _: (logits, torch.zeros(17))}
+    with pytest.raises(PlanError, match=r"no row for each.*'max_samples': 1"):
+        evaluations.predicted("causal", tmp_path, True, **options)
+    options["eval_batching"] = {"max_samples": 1}
+    output, _ = evaluations.predicted("causal", tmp_path, True, **options)
+    assert [len(part) for part in output.predictions] == [len(LENGTHS), 17 * len(LENGTHS)]
 
 
 def test_packed_rows_give_a_row_for_each_sample(tmp_path):

@@ -108,8 +108,10 @@ def test_the_trainer(options, tmp_path):
             disable_tqdm=True,
         )
         data = [{"index": index} for index in range(300)]
-        batching = {"sizes": SIZES, **options, **named}
-        trainer = EvenBatchTrainer(Model(), arguments, train_dataset=data, batching=batching)
+        batching = {"sizes": SIZES, "padded": False, **options, **named}
+        trainer = EvenBatchTrainer(
+            Model(), arguments, train_dataset=data, batching=batching, loss_unit="samples"
+        )
         trainer.train(resume)
         return trainer.model.seen
 

@@ -56,7 +56,9 @@ mesh = init_device_mesh("cpu", (2,), mesh_dim_names=("tp",))
 Accelerator.torch_device_mesh = property(lambda _: mesh)
 record["accelerate"] = [info.indices for _, info in prepare(Accelerator(cpu=True), new_loader())]
 ours = EvenBatchTrainer(
-    heads.llama(), heads.arguments(sys.argv[1]), batching={"sizes": SIZES, "max_total": 90}
+    heads.llama(),
+    heads.arguments(sys.argv[1]),
+    batching={"sizes": SIZES, "max_total": 90, "padded": False},
 )
 record["trainer"] = list(ours.batch_sampler)
 Path(sys.argv[1], f"{dist.get_rank()}.json").write_text(json.dumps(record))

@@ -164,14 +164,16 @@ def trainer():
     import transformers
 
     from evenbatch.integrations.transformers import EvenBatchTrainer
+    from evenbatch.integrations.transformers._steps import Steps
 
-    class Noting(EvenBatchTrainer):
-        def _shares_of(self, unit, batches, infos, *others):
-            die_at(self.state.global_step)
-            for batch, info in zip(batches, infos, strict=True):
-                note(batch, info.filler, info.epoch, info.step)
-            return super()._shares_of(unit, batches, infos, *others)
+    counted = Steps._counted
 
+    def noting(steps, batch, info):
+        die_at(run.state.global_step)
+        note(batch, info.filler, info.epoch, info.step)
+        return counted(steps, batch, info)
+
+    Steps._counted = noting
     how = {"max_steps": TRAINER_STEPS, "gradient_accumulation_steps": ACCUMULATED}
     how |= {"save_strategy": "steps", "save_steps": 1, "save_total_limit": 1}
     arguments = heads.arguments(RUN, dataloader_num_workers=2, learning_rate=0.01, **how)
@@ -181,7 +183,7 @@ def trainer():
         | {"padded": True}
         | ({"measure": lambda s: len(tokens(s))} if KIND == "lhotse" else {})
     )
-    run = Noting(model, arguments, collate, source(), batching=batching)
+    run = EvenBatchTrainer(model, arguments, collate, source(), batching=batching)
     run.train(transformers.trainer_utils.get_last_checkpoint(RUN))
     return model
 

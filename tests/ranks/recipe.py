@@ -34,5 +34,6 @@ def new_trainer(folder, batching=BATCHING, **arguments):
         TrainingArguments(str(folder), **usual | quiet | arguments),
         data_collator=toy.collate,
         train_dataset=toy.Sequences(),
-        batching=batching,
+        batching={"padded": False, **batching},
+        loss_unit="samples",
     )

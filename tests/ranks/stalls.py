@@ -8,6 +8,7 @@ from pathlib import Path
 import accelerate
 import datasets
 import lightning
+import own_losses
 import second_device
 import torch
 import torch.distributed as dist
@@ -60,7 +61,7 @@ class Tally(transformers.TrainerCallback):
         self.totals.append((counts.reads, counts.collectives, len(exchanges)))
 
     def of_last_step(self):
-        """The first steps try the loss, and DDP rebuilds its buckets in them."""
+        """DDP rebuilds its buckets in the first steps."""
         before, after = self.totals[STEPS - 2 : STEPS]
         names = "reads", "collectives", "exchanges"
         return {name: b - a for name, a, b in zip(names, before, after, strict=True)}
@@ -88,7 +89,7 @@ def loss_of(model, item):
     return item[1].weights["labels"] * text.mean_loss(model, item[0])
 
 
-def in_trainer(way, tally, model="llama"):
+def in_trainer(way, tally, model="llama", loss=None):
     arguments = transformers.TrainingArguments(
         FOLDER,
         **{"max_steps": STEPS, "optim": "sgd", "per_device_train_batch_size": 2},
@@ -101,6 +102,12 @@ def in_trainer(way, tally, model="llama"):
     kind, ours = (EvenBatchTrainer, {"batching": WAYS[way]}) if way else (transformers.Trainer, {})
     network = families.model_for(model)
     network.accepts_loss_kwargs = model == "llama"
+    if loss:
+        mixins, _ = loss.set_up(network, is_stock=not way)
+        kind, ours = (
+            type("Own", (*mixins, kind), {}),
+            ours | ({"loss_unit": loss.unit} if way else {}),
+        )
     kind(network, arguments, text.collate, data, callbacks=[tally], **ours).train()
 
 
@@ -167,5 +174,8 @@ with hardware.set_up(JOB):
     }
     for way in (None, "cap"):
         record[f"encoder, {way or 'stock'}"] = counted(in_trainer, way, model="bert tags")
+    for way in (None, "cap", "count"):
+        loss = own_losses.LOSSES["two tokens ahead"]
+        record[f"terms, {way or 'stock'}"] = counted(in_trainer, way, loss=loss)
     record["largest"] = largest_tensor_in_prediction()
 (FOLDER / f"{dist.get_rank()}.json").write_text(json.dumps(record))

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from ..sizes import random_state_kept
-from ..support import PlanError, gathered, is_out_of_memory
+from ..support import PlanError, gathered, is_out_of_memory, modes_kept
 
 _TIMINGS = 3
 _NO_LOG = "6"  # above every level of the profiler's messages
@@ -163,10 +163,13 @@ def preserved(state: Sequence[Any], device: torch.device) -> Iterator[None]:
         for part in parts
         for name, b in part.named_buffers(recurse=False)
     ]
-    training = [part.training for part in parts]
     try:
         devices = [] if device.type == "cpu" else [device]
-        with random_state_kept(), torch.random.fork_rng(devices, device_type=device.type):
+        with (
+            modes_kept(modules),
+            random_state_kept(),
+            torch.random.fork_rng(devices, device_type=device.type),
+        ):
             yield
     finally:
         with torch.no_grad():
@@ -175,8 +178,6 @@ def preserved(state: Sequence[Any], device: torch.device) -> Iterator[None]:
                 parameter.grad = None if gradient is None else gradient.to(parameter.device)
             for part, name, buffer, value in buffers:
                 setattr(part, name, buffer.copy_(value))
-        for part, mode in zip(parts, training, strict=True):
-            part.training = mode
         for item, data in zip(others, saved, strict=True):
             item.load_state_dict(data)
 

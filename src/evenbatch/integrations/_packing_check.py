@@ -11,7 +11,6 @@ to the last digit, in any precision. So the trials avoid all else that would cha
 
 import dataclasses
 import itertools
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -43,10 +42,10 @@ def check_packing(model: Any, collator: Any) -> None:
         return
     # Under flash attention, some models drop the offsets. The positions then serve only one row.
     if fault := _fault(model, _for_trials(collator, 2), 2):
-        message = f"With several rows in a batch, {name} {fault}. One row works: plan without rows"
-        if collator.rows:
-            raise PlanError(f"{message}, and pass PackedCollator(rows=1).")
-        warnings.warn(f"{message}, and make sure by PackedCollator(rows=1).", stacklevel=2)
+        raise PlanError(
+            f"With several rows in a batch, {name} {fault}. One row works: plan without rows, and "
+            "pass PackedCollator(rows=1)."
+        )
 
 
 def _for_trials(collator: PackedCollator, rows: int) -> PackedCollator:
@@ -70,13 +69,11 @@ def _fault(model: Any, collator: Any, rows: int) -> str | None:
             for before, after in ((a, b), (a, b), (b, a), (c, d), (d, c))
         ]
     except (KeyError, TypeError, AttributeError) as error:
-        warnings.warn(
-            f"The collator cannot pack plain lists of input_ids and labels ({error!r:.200}), so "
-            "it is not checked that the model keeps packed samples apart. In EvenBatchTrainer, "
-            "spot_check=False says that you have.",
-            stacklevel=3,
-        )
-        return None
+        raise PlanError(
+            f"The collator cannot pack plain lists of input_ids and labels ({error!r:.200}), so it "
+            "cannot be checked that the model keeps packed samples apart. Let it take such samples "
+            "too. Or check that yourself, and in EvenBatchTrainer pass spot_check=False."
+        ) from error
     alone = {"input_ids": torch.tensor([sample])}
     alone |= {name: batches[0][name] for name in {"use_cache"} & batches[0].keys()}
     plain = [alone, alone | {"input_ids": torch.tensor([sample + a, sample + b])}]

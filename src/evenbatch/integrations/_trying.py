@@ -8,22 +8,18 @@ from typing import Any
 import torch
 
 from ..sizes import random_state_kept
+from ..support import modes_kept
 
 
 @contextlib.contextmanager
 def trying(model: Any) -> Iterator[None]:
     """Run the model without dropout or gradients, and leave no trace in it."""
-    modes = [(module, module.training) for module in model.modules()]
-    model.eval()
-    try:
-        with torch.no_grad(), random_state_kept(), _uncompiled():
-            yield
-    finally:
-        for module, training in modes:
-            module.training = training
+    with modes_kept([model]), torch.no_grad(), random_state_kept(), uncompiled():
+        model.eval()
+        yield
 
 
-def _uncompiled() -> Any:
+def uncompiled() -> Any:
     """Return a context without `torch.compile`, which would compile anew for each trial's shape."""
     if "torch._dynamo" in sys.modules and hasattr(torch.compiler, "set_stance"):  # from torch 2.6
         return torch.compiler.set_stance("force_eager")

@@ -2,19 +2,22 @@
 
 import collections
 import functools
-import warnings
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import torch
 
 from ..planning import ceil_div
 from ..sizes import sizes_of
-from ..support import PlanError, gathered
+from ..support import PlanError, gathered, is_a
 from ._patching import Hook, check_trainer, replaced
+from .accelerate._prepare import data_parallel_ranks
 from .transformers import EvenBatchTrainer
+from .transformers._authors import has_prompt_in_rows
 from .transformers._batching import columns_of, has_cap
-from .transformers._reduction import SAMPLES, SHIFTED_LABELS, Unit
+from .transformers._collators import is_known_to_pack
+from .transformers._units import BATCH, LABELS, SAMPLES, SHIFTED_LABELS, Loss, count_in
 
 check_trainer("trl", [Hook(f"trl:{n}Trainer.compute_loss", ["inputs"]) for n in ("SFT", "DPO")])
 if TYPE_CHECKING:
@@ -28,7 +31,7 @@ __all__ = ["EvenBatchDPOTrainer", "EvenBatchRewardTrainer", "EvenBatchSFTTrainer
 
 _TOKENS = "num_tokens"  # TRL's one figure that is a total
 _EXTREMES = {"min_reward": min, "max_reward": max}  # all its other figures are means
-_LOSSES_OF_A_BATCH = {"aot", "aot_unpaired", "sft"}  # they are no mean over pairs
+_SORTING_LOSSES = {"aot", "aot_unpaired"}  # those of DPO that compare a batch's pairs
 
 
 class _WithExactFigures(EvenBatchTrainer):
@@ -61,26 +64,24 @@ class _WithExactFigures(EvenBatchTrainer):
         ):
             result = super().compute_loss(model, inputs, *args, **kwargs)
             tokens = self._total_train_tokens
-        if self._batch_counts():
+        if not self._is_on_filler:
             self._new_tokens += tokens
             for name in noted[mode].keys() - {_TOKENS}:
                 value, units = noted[mode][name][-1], self._units_of(name, batch)
                 self._figures[mode].setdefault(name, []).append((value, units))
         return result
 
-    def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
-        """Combine all ranks' figures since the last log, for TRL to add to this one."""
-        if any(name.endswith(("loss", "runtime")) for name in logs):  # all ranks log those
-            mode = self._mode
-            ranks = gathered((_on_host(self._figures[mode]), self._new_tokens), None)
-            sharing = len(ranks) // self._replicas  # processes that hold the same batches
-            self._total_train_tokens += sum(tokens for _, tokens in ranks) // sharing
-            self._figures[mode], self._new_tokens = {}, 0
-            for name in sorted({name for figures, _ in ranks for name in figures}):
-                batches = [batch for figures, _ in ranks for batch in figures.get(name, ())]
-                self._metrics[mode][name] = [_combined(name, batches)]
-                self._metrics[mode][_TOKENS] = [self._total_train_tokens]
-        super().log(logs, *args, **kwargs)
+    def _combine_figures(self, mode: str) -> None:
+        """Combine all ranks' figures since the last log, for TRL to add to the next one."""
+        ranks = gathered((_on_host(self._figures[mode]), self._new_tokens), None)
+        # The processes of one replica hold the same batches.
+        sharing = len(ranks) // data_parallel_ranks(self.accelerator)[0]
+        self._total_train_tokens += sum(tokens for _, tokens in ranks) // sharing
+        self._figures[mode], self._new_tokens = {}, 0
+        for name in sorted({name for figures, _ in ranks for name in figures}):
+            batches = [batch for figures, _ in ranks for batch in figures.get(name, ())]
+            self._metrics[mode][name] = [_combined(name, batches)]
+            self._metrics[mode][_TOKENS] = [self._total_train_tokens]
 
     @property
     def _mode(self) -> str:
@@ -108,9 +109,15 @@ def _combined(figure: str, batches: list[tuple[float, int]]) -> float:
 class EvenBatchSFTTrainer(_WithExactFigures, SFTTrainer):
     """TRL's `SFTTrainer`. `batching={"max_total": N}` caps a batch's tokens, padding included."""
 
+    _known_parents = (SFTTrainer,)
+
+    def _known_loss(self) -> Loss:
+        # After virtual tokens, a row's first label is predicted too.
+        return Loss.of(LABELS if has_prompt_in_rows(self) else SHIFTED_LABELS)
+
     def _padding(self) -> dict[str, Any]:
-        # A collator of the user's, which has neither attribute, may pad or not.
-        if getattr(self.data_collator, "padding_free", not self._has_images):
+        is_trls = self._has_images or hasattr(self.data_collator, "padding_free")
+        if not is_trls or is_known_to_pack(self.data_collator):
             return {}
         return {"padded": True, "pad_to_multiple_of": self._multiple}
 
@@ -147,11 +154,13 @@ class EvenBatchSFTTrainer(_WithExactFigures, SFTTrainer):
             ) from error
 
     def _units_of(self, figure: str, inputs: Any) -> Any:
-        return Unit(SHIFTED_LABELS).count_in(inputs, {})
+        return count_in(SHIFTED_LABELS, inputs, {})
 
     @property
     def _has_images(self) -> bool:
-        return type(self.data_collator).__name__ == "DataCollatorForVisionLanguageModeling"
+        return is_a(
+            self.data_collator, "trl.trainer.sft_trainer", "DataCollatorForVisionLanguageModeling"
+        )
 
     @property
     def _multiple(self) -> int | None:
@@ -167,13 +176,16 @@ class _OnPairs(_WithExactFigures):
 
     _columns: list[str]  # of tokens: any that both rows begin with, the chosen and the rejected
 
-    def __init__(self, *args: Any, loss_unit: str = SAMPLES, **kwargs: Any) -> None:
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
         if kwargs.get("batching", {}).get("shapes"):
             raise PlanError(
                 f"{type(self).__name__} cannot take fixed shapes, since its loss would count the "
                 "empty rows. Remove shapes. For fewer widths, set pad_to_multiple_of in its config."
             )
-        super().__init__(*args, loss_unit=loss_unit, **kwargs)
+        super().__init__(*args, **kwargs)
+
+    def _known_loss(self) -> Loss:
+        return Loss.of(SAMPLES)
 
     def _padding(self) -> dict[str, Any]:
         return {"padded": True}
@@ -208,14 +220,52 @@ class EvenBatchDPOTrainer(_OnPairs, DPOTrainer):
 
     _columns = ["prompt_ids", "chosen_ids", "rejected_ids"]  # noqa: RUF012
 
-    def __init__(self, *args: Any, loss_unit: str = SAMPLES, **kwargs: Any) -> None:
-        super().__init__(*args, loss_unit=loss_unit, **kwargs)
-        if odd := sorted(_LOSSES_OF_A_BATCH & set(getattr(self, "loss_types", ()))):
-            warnings.warn(
-                f"The loss {odd} is no mean over pairs, so it depends on which pairs share a "
-                "batch. Each batch is weighted by its pairs.",
-                stacklevel=2,
-            )
+    _known_parents = (DPOTrainer,)
+    _LOSS_METHODS = ("compute_loss", "_compute_loss")
+    loss_types: list[str]
+    loss_weights: list[Any]
+
+    def _known_loss(self) -> Loss:
+        kinds = set(self.loss_types)
+        if kinds & _SORTING_LOSSES:
+            return Loss.of(BATCH)
+        if self._has_two_terms:
+            return Loss({"preference": SAMPLES, "sft": _chosen_tokens})
+        return Loss.of(_chosen_tokens if "sft" in kinds else SAMPLES)
+
+    def _mixer_of_terms(self) -> str | None:
+        # It then multiplies a mean over tokens by a mean over pairs.
+        if "sft" in self.loss_types and self.args.use_weighting:  # type: ignore[attr-defined]
+            return "DPOTrainer with 'sft' and use_weighting"
+        stated = self._stated_loss
+        if self._has_two_terms and self._author_of_loss() and not (stated and stated.has_terms):
+            return "DPOTrainer with 'sft'"
+        return None
+
+    @property
+    def _has_two_terms(self) -> bool:
+        """Whether `compute_loss` returns a mean over pairs and one over tokens, as a dict."""
+        kinds, stated = set(self.loss_types), self._stated_loss
+        is_by_batch = kinds & _SORTING_LOSSES or (stated and stated.units == Loss.of(BATCH).units)
+        return "sft" in kinds and len(kinds) > 1 and not is_by_batch
+
+    def compute_loss(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        """Compute TRL's loss. With "sft" among others, return the terms "preference" and "sft"."""
+        if not self._has_two_terms:
+            return super().compute_loss(model, inputs, *args, **kwargs)
+        # `DPOTrainer._compute_loss` (1.20) adds up each loss times its weight. With vectors as
+        # weights, the sum is a vector too: all but "sft", "sft" alone, and nothing. A router's loss
+        # is then added to all three.
+        places = torch.eye(3, device=self.args.device)
+        weights = [
+            weight * places[1 if kind == "sft" else 0]
+            for kind, weight in zip(self.loss_types, self.loss_weights, strict=True)
+        ]
+        with replaced(self, loss_weights=weights):
+            result = super().compute_loss(model, inputs, *args, **kwargs)
+        sums, *outputs = result if isinstance(result, tuple) else (result,)
+        terms = {"preference": sums[0], "sft": sums[1] - sums[2]}
+        return (terms, *outputs) if outputs else terms
 
     def _precompute_ref_logps(self, dataset: Any, name: str, batch_size: int) -> Any:
         """Run the reference model on as many pairs at a time as keep the cap, were all the largest.
@@ -236,10 +286,16 @@ class EvenBatchDPOTrainer(_OnPairs, DPOTrainer):
         return tokens.get(figure, len(inputs["completion_mask"]) // 2)
 
 
+def _chosen_tokens(batch: Any) -> Any:
+    """Count the tokens of the chosen completions, which are the first half of a batch's rows."""
+    return batch["completion_mask"].chunk(2)[0][:, 1:].sum()
+
+
 class EvenBatchRewardTrainer(_OnPairs, RewardTrainer):
     """TRL's `RewardTrainer`. `max_total` caps the tokens in both rows of all pairs."""
 
     _columns = ["chosen_ids", "rejected_ids"]  # noqa: RUF012
+    _known_parents = (RewardTrainer,)
 
     def _units_of(self, figure: str, inputs: Any) -> Any:
         return len(inputs["input_ids"]) // 2

@@ -2,18 +2,20 @@
 
 `_cursor` is a sampler's position. `_source` says what a source of batches is, and `_planned` is the
 one that follows a plan. `_host` stands for the framework that drives the loop, and `_steps` groups
-batches into optimiser steps. `_predictions` collects outputs, which `_cutting` cuts by sample. The
-other modules check a run at its start.
+batches into optimiser steps. `_counts` gives each batch its share of a step. `_predictions`
+collects outputs, which `_cutting` cuts by sample. The other modules check a run at its start.
 """
 
 from . import _spot_check as spot_check
 from ._agreement import check_agreement, refuse_differences
 from ._arguments import MEASURING, SAMPLER_OPTIONS, plan_arguments, refuse_unknown_options
 from ._batch_info import BatchInfo, Coverage, carrying
+from ._collated import PaddingWatch, padding_advice
+from ._counts import shares_of_step
 from ._cursor import Cursor, Provenance
 from ._cutting import BatchOutputs, Cutter, kept
 from ._host import Host, IfHostExpects, find_host
-from ._loaders import loader_like
+from ._loaders import loader_for_a_look, loader_like
 from ._planned import PlannedSource, infos_of_pass
 from ._position import EpochUse, Phase, Position
 from ._predictions import Predictions
@@ -33,6 +35,7 @@ __all__ = [
     "HoldBack",
     "Host",
     "IfHostExpects",
+    "PaddingWatch",
     "Phase",
     "Place",
     "PlannedSource",
@@ -48,9 +51,12 @@ __all__ = [
     "in_steps",
     "infos_of_pass",
     "kept",
+    "loader_for_a_look",
     "loader_like",
+    "padding_advice",
     "plan_arguments",
     "refuse_differences",
     "refuse_unknown_options",
+    "shares_of_step",
     "spot_check",
 ]

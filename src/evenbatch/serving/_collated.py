@@ -5,9 +5,7 @@ import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
-from ..planning import Problem
+from ..planning import Options, ceil_div
 
 _BATCHES = 16  # that are looked at
 _MULTIPLES = (8, 16, 32, 64, 128, 256, 512)
@@ -19,31 +17,28 @@ class PaddingWatch:
     def __init__(self) -> None:
         self._left = _BATCHES
 
-    def check(self, problem: Problem, indices: Sequence[int], batch: Any) -> None:
-        caps, names = problem.options.max_total or {}, problem.samples.names
-        name = "input_ids" if "input_ids" in caps else next(iter(caps), None)
-        if not self._left or name is None or (len(caps) > 1 and name != "input_ids"):
+    def check(self, options: Options, sizes: Mapping[str, Sequence[int]], batch: Any) -> None:
+        """Look at one batch, whose samples have these sizes."""
+        caps = options.max_total or {}
+        name = "input_ids" if "input_ids" in caps else next(iter(caps), "")
+        if not self._left or name not in sizes or (len(caps) > 1 and name != "input_ids"):
             return
-        if problem.options.shapes or problem.options.rows or _is_packed(batch):
+        if options.shapes or options.rows or _is_packed(batch):
             return  # its shape is meant to be larger than its samples
         self._left -= 1
-        classes = problem.samples.classes_of(np.asarray(indices))
-        lengths = problem.lengths[names.index(name), classes]
-        longest, padded = (
-            int(problem.samples.sizes[names.index(name), classes].max()),
-            problem.options.padded,
-        )
-        if not (shape := _padded_shape(batch, len(indices), longest, padded)):
+        count, longest, padded = len(sizes[name]), max(sizes[name]), options.padded
+        if not (shape := _padded_shape(batch, count, longest, padded)):
             return
         rows, width = shape
-        assumed = int(problem.options.total.running(lengths[:, None])[-1, 0])
+        multiple = options.pad_to_multiple_of
+        assumed = count * ceil_div(longest, multiple) * multiple if padded else sum(sizes[name])
         # Short of the cap, a few special tokens do no harm.
         if rows * width > assumed and (rows * width > caps[name] or width in _rounded(longest)):
             self._left = 0
             warnings.warn(
                 f"A collated batch holds {rows:,} × {width:,} = {rows * width:,} values, but the "
                 f"plan assumed {assumed:,}, under a cap of {caps[name]:,}. "
-                f"{_advice(len(indices), longest, rows, width, padded)} If that much fits in "
+                f"{padding_advice(count, longest, rows, width, padded)} If that much fits in "
                 "memory, pass spot_check=False.",
                 stacklevel=3,
             )
@@ -85,7 +80,8 @@ def _rounded(length: int) -> list[int]:
     return [-(-length // multiple) * multiple for multiple in _MULTIPLES]
 
 
-def _advice(count: int, longest: int, rows: int, width: int, padded: bool) -> str:
+def padding_advice(count: int, longest: int, rows: int, width: int, padded: bool) -> str:
+    """Say how to plan for a collator that has made `rows` × `width` values of `count` samples."""
     if rows > count:
         return (
             f"Each sample makes {rows / count:g} rows, so its size is that many times its longest "

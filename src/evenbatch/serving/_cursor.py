@@ -3,6 +3,7 @@
 The sampler, the loader and the integrations all work through this one object.
 """
 
+import copy
 import dataclasses
 import itertools
 import logging
@@ -80,6 +81,13 @@ class Cursor:
     @property
     def epoch(self) -> int:
         return self.position.epoch_plan.epoch
+
+    def copy(self) -> "Cursor":
+        """Return a cursor at the start of this one's next pass. Moving one leaves the other."""
+        other, position = copy.copy(self), self.next_pass()
+        other.position = Position.at(position.epoch_plan, position.start)
+        other.epoch_use = EpochUse.USED  # its pass is no repeat to warn of
+        return other
 
     def settled(self) -> "Cursor":
         """Move to the plan for the true number of ranks, and return this cursor."""

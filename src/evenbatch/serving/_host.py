@@ -41,6 +41,9 @@ class Host:
         """Return attributes that the framework takes every loader or sampler to have."""
         return {}
 
+    def note_length(self) -> None:
+        """Hear that a loader's length is asked for."""
+
     def takes_whole_steps(self, loader: Any) -> bool:
         """Return whether steps that differ in their batches must each be handed out as one item."""
         return False

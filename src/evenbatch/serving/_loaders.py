@@ -20,3 +20,12 @@ def loader_like(loader: Any, dataset: Any, **changes: Any) -> Any:
 
     options = {name: getattr(loader, name) for name in _HOW_IT_LOADS}
     return DataLoader(dataset, **options | changes)
+
+
+def loader_for_a_look(loader: Any, dataset: Any, **changes: Any) -> Any:
+    """Return such a DataLoader for a single pass, which leaves all random generators alone."""
+    import torch
+
+    return loader_like(
+        loader, dataset, persistent_workers=False, generator=torch.Generator(), **changes
+    )

@@ -13,6 +13,7 @@ from ._agreement import check_agreement
 from ._batch_info import BatchInfo, Coverage, carrying
 from ._collated import PaddingWatch
 from ._cursor import Cursor
+from ._loaders import loader_for_a_look
 from ._position import Phase, Position
 from ._ranks import Ranks
 from ._source import Place
@@ -83,9 +84,20 @@ class PlannedSource:
             infos = infos or self._infos()
             info = next(infos)
             if self._padding_watch:
-                self._padding_watch.check(cursor.plan_so_far.problem, info.indices, batch)
+                self._padding_watch.check(self.options, info.sizes, batch)
             yield batch, info
         self._is_finished = True
+
+    def look(self, **loading: Any) -> Iterator[tuple[Any, BatchInfo]]:
+        inner, cursor = self._inner, self._cursor.settled().copy()
+        batches = cursor.batches(cursor.position)
+        if self._sampler is inner.batch_sampler:
+            loading |= {"batch_sampler": batches}
+        else:  # the dataset gets each whole batch
+            loading |= {"sampler": batches, "batch_size": None}
+        loader = loader_for_a_look(inner, inner.dataset, **loading)
+        infos = (info for _, info in infos_of_pass(cursor, self.over, self._across_ranks))
+        return zip(loader, infos, strict=True)
 
     def _infos(self) -> Iterator[BatchInfo]:
         """Yield what each batch of the pass under way is, and note that it was handed out."""

@@ -55,6 +55,12 @@ class Source(Protocol):
     def pairs(self) -> Iterator[tuple[Any, BatchInfo]]:
         """Yield the next pass. Nothing happens before the first batch is asked for."""
 
+    def look(self, **loading: Any) -> Iterator[tuple[Any, BatchInfo]]:
+        """Yield batches of the current epoch, without moving the position or asking any rank.
+
+        `loading` has arguments of the DataLoader, in place of its own.
+        """
+
     def place(self) -> Place:
         """Return where the next pass begins."""
 

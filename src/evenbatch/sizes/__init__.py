@@ -1,7 +1,7 @@
 """Sizes from datasets and from files, and the index that keeps them."""
 
 from ._columns import frames
-from ._dataset import check_sizes, described_sizes_of, fields_sizes, sizes_of
+from ._dataset import check_sizes, described_sizes_of, fields_sizes, guessed_column, sizes_of
 from ._edges import atoms_and_edges
 from ._export import export_fairchem
 from ._format import COUNTED_EDGES, measure_for_caps
@@ -11,7 +11,6 @@ from ._protocols import (
     NoSizes,
     chunk_sizes,
     graph_sizes,
-    is_a,
     is_concatenation,
     is_sizes,
     is_stream,
@@ -41,7 +40,7 @@ __all__ = [
     "fields_sizes",
     "frames",
     "graph_sizes",
-    "is_a",
+    "guessed_column",
     "is_concatenation",
     "is_sizes",
     "is_stream",

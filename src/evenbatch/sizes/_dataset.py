@@ -1,5 +1,6 @@
 """`sizes_of` and `check_sizes`: sizes from a dataset object."""
 
+import contextlib
 import functools
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -99,6 +100,14 @@ def _stored_columns(dataset: Any, column: Any, notes: list[Note]) -> Columns:
             raise PlanError(f"The dataset has no size {name!r}. Choose from {list(found)}.")
         columns[PLAIN if isinstance(column, str) else name] = found.get(name, found.get(PLAIN))
     return cast(Columns, columns)
+
+
+def guessed_column(dataset: Any) -> str | None:
+    """Return the column that `sizes_of(dataset)` would take in spite of doubts, if there is one."""
+    notes: list[Note] = []
+    with contextlib.suppress(NoSizes):  # then it takes none
+        stored_sizes(dataset, None, notes)
+    return next((note.column for note in notes if note.column and note.doubts), None)
 
 
 def fields_sizes(column: Any, sample: Any) -> Any:

@@ -5,7 +5,6 @@ Frameworks are found in `sys.modules`: a dataset of one that is not imported can
 
 import inspect
 import numbers
-import sys
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -14,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from ..planning import PLAIN, Ints, as_column, as_columns
-from ..support import PlanError
+from ..support import PlanError, is_a
 from ._columns import NoColumn
 from ._format import ATOMS_AND_EDGES, COUNTED_EDGES, Note
 from ._read import read_sizes
@@ -186,11 +185,6 @@ def fairchem_atoms(dataset: Any, wanted: Ints) -> Columns:
 def has(value: Any, name: str) -> bool:
     """Without `__getattr__`, through which wrappers hand out the sizes of other samples."""
     return inspect.getattr_static(value, name, None) is not None
-
-
-def is_a(value: Any, module: str, name: str) -> bool:
-    kind = getattr(sys.modules.get(module), name, None)
-    return isinstance(kind, type) and isinstance(value, kind)
 
 
 def _answer(dataset: Any, method: str, answer: Any, expected: int) -> Columns:

@@ -219,8 +219,8 @@ class _Window:
             )
             items = [(samples[turns.span_of(number)], turns, number) for number in span]
             before, own_uses = position._replace(served=0), uses[span.start : span.stop]
-            number, nearby = position.step + done, self._held.samples
-            yield Step(items, number, position.served, before, after, None, seat, own_uses, nearby)
+            number = position.step + done
+            yield Step(items, number, position.served, before, after, None, seat, own_uses)
             position = after
 
     def _turns_of(self, batches: list[Ints]) -> tuple[Turns, list[Any], list[list[Use]]]:

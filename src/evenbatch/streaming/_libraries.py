@@ -10,8 +10,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from ..planning import derive
-from ..sizes import is_a
-from ..support import attributes_of
+from ..support import attributes_of, is_a
 
 # The attributes in which a part of WebDataset or lhotse holds the parts before it.
 _LISTS, _SINGLE = ("pipeline", "datasets", "iterators"), ("iterator", "cuts", "source")

@@ -112,7 +112,7 @@ class _Collator:
         self._collate = loader.collate_fn
 
     def __getitem__(self, samples: list[Any]) -> Any:
-        return self._collate(unpickled(samples))
+        return self._collate(_unpickled(samples))
 
 
 class _Pickle(bytes):
@@ -144,7 +144,7 @@ def _pickle_of(sample: Any) -> _Pickle:
     return _Pickle(file.getvalue())
 
 
-def unpickled(samples: Sequence[Any]) -> list[Any]:
+def _unpickled(samples: Sequence[Any]) -> list[Any]:
     """Return the samples of a step as the source gave them."""
     return [pickle.loads(each) if isinstance(each, _Pickle) else each for each in samples]
 

@@ -102,6 +102,12 @@ class Progress:
         """Whatever the ranks are."""
         return self._recipe
 
+    def for_a_look(self) -> "Progress":
+        """Return the start of this epoch for a single rank, which needs no other rank to read."""
+        source = self._recipe.source.for_a_look()
+        recipe = dataclasses.replace(self._recipe, source=source, ranks=1, rank=0)
+        return Progress(recipe, Ranks(1, 0, None), None, self._names_algorithm)
+
     def settled(self) -> Recipe:
         """Return the recipe for this job's ranks, checked."""
         return self._settled(self._recipe, self._is_as_in_0_2)

@@ -60,6 +60,9 @@ class Shards:
     def as_in_0_2(self) -> "Shards":
         return self
 
+    def for_a_look(self) -> "Shards":
+        return self  # each reading opens its shards anew
+
     def own_epochs(self) -> list[int]:
         return []
 

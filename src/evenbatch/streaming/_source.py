@@ -59,6 +59,20 @@ class Source:
             older.splits_workers = _libraries.split_workers_in_0_2(self._given)
         return older
 
+    def for_a_look(self) -> "Source":
+        """Return a source of the same samples, whose reading does not move this one."""
+        if self.is_read_once:
+            raise PlanError(
+                f"The source is a {type(self._given).__name__}, which can be read only once, so a "
+                "look at its batches would take samples from training. Pass the function that "
+                "makes it instead."
+            )
+        has_position = _has_state(self._given) or isinstance(self._given, Iterator)
+        # Each pass over one of Hugging Face's datasets has its own copy already.
+        if has_position and not _libraries.is_hugging_face(self._given):
+            return Source(copy.deepcopy(self._given), self._stated)
+        return Source(self._given, self._stated)
+
     @property
     def is_read_once(self) -> bool:
         """As a generator or a file is. A class of the user's may start anew in its `__iter__`."""

@@ -24,7 +24,6 @@ class Step(NamedTuple):
         tables: `units`, `real` and `cost`, as in `Turns`. None if the items have all ranks'.
         seat: this rank's place in those.
         uses: with shards, for each turn: the real batches of all ranks that the position is for.
-        nearby: under a fixed count, this rank's samples of the steps around this one.
     """
 
     items: Sequence[Item]
@@ -35,7 +34,6 @@ class Step(NamedTuple):
     tables: tuple[Ints, Ints, Ints] | None
     seat: int
     uses: Sequence[Sequence[Use]] = ()
-    nearby: Sequence[Any] = ()
 
     def units_and_real(self) -> tuple[Ints, Ints]:
         """As in `Turns`, with a row for each of the step's turns."""

@@ -1,5 +1,6 @@
 """`Stream`: batches from an iterable of unknown length."""
 
+import copy
 import dataclasses
 import inspect
 import numbers
@@ -257,3 +258,10 @@ Stream.__module__ = "evenbatch"  # its public path, which pickles then name
 def progress_of(stream: Stream) -> Progress:
     """Return a stream's position. This is for the rest of the package, and is not public."""
     return stream._progress  # noqa: SLF001
+
+
+def copy_for_a_look(stream: Stream) -> Stream:
+    """Return a stream of the same epoch, whose reading leaves this one alone. It is not public."""
+    other = copy.copy(stream)
+    vars(other)["_progress"] = progress_of(stream).for_a_look()
+    return other

@@ -1,18 +1,18 @@
 """The source of batches that serves a stream, through a DataLoader's workers if it has any."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from ..planning import Options
-from ..serving import BatchInfo, Coverage, Place, Ranks, carrying
+from ..serving import BatchInfo, Coverage, Place, Ranks, carrying, loader_for_a_look
 from ..support import PlanError
-from ._loading import loading_of, unpickled
+from ._loading import loading_of
 from ._progress import Loading
 from ._recipe import Recipe
 from ._steps import Step
-from ._stream import Stream, progress_of
+from ._stream import Stream, copy_for_a_look, progress_of
 from ._turns import End, Item, Mark
 
 
@@ -44,7 +44,6 @@ class StreamedSource:
         self._move = move
         self._stream, self._progress, self._across_ranks = stream, progress_of(stream), across_ranks
         self._loader = None if loader is stream else loader
-        self._nearby: Sequence[Any] = ()
 
     @property
     def ranks(self) -> Ranks:
@@ -73,7 +72,6 @@ class StreamedSource:
         for item, step, place in progress.serve(_noting_ends(loading_of(self._loader), coverage)):
             if step is not weighted_step:
                 weighted_step, table = step, _weights(step, self._across_ranks).tolist()
-                self._nearby = step.nearby
             batch, turns, number = item
             span = turns.span_of(number)
             indices, ends_step = turns.indices[span].tolist(), place == len(step.items) - 1
@@ -86,9 +84,11 @@ class StreamedSource:
             yield self._move(batch) if self._move else batch, info
         coverage.is_finished = True
 
-    def samples_nearby(self, count: int) -> list[Any]:
-        """Under a fixed count, return some of this rank's samples from around the current step."""
-        return unpickled(self._nearby[:count])
+    def look(self, **loading: Any) -> Iterator[tuple[Any, BatchInfo]]:
+        stream = loader = copy_for_a_look(self._stream)
+        if self._loader is not None:
+            loader = loader_for_a_look(self._loader, stream, batch_size=None, **loading)
+        return StreamedSource(stream, loader, self._across_ranks, self._move).pairs()
 
     def place(self) -> Place:
         return Place(self.epoch, self._progress.start.step, None)

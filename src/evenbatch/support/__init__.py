@@ -7,6 +7,8 @@ from ._checksums import mapping_of, verify
 from ._distributed import gathered, is_started, own_rank, side_group, world_size
 from ._errors import PlanError, add_note
 from ._extras import imported_late, is_tensor, need
+from ._identity import is_a, is_exactly, package_of, packages_behind
+from ._modes import modes_kept
 from ._objects import attributes_of, held_by, replaced, running_methods
 from ._out_of_memory import is_out_of_memory
 from ._versions import OLDEST, VERSION, check_version, is_too_old
@@ -23,13 +25,18 @@ __all__ = [
     "gathered",
     "held_by",
     "imported_late",
+    "is_a",
+    "is_exactly",
     "is_out_of_memory",
     "is_started",
     "is_tensor",
     "is_too_old",
     "mapping_of",
+    "modes_kept",
     "need",
     "own_rank",
+    "package_of",
+    "packages_behind",
     "progress_bar",
     "replaced",
     "running_methods",

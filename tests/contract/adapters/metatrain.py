@@ -155,19 +155,6 @@ def _arguments(name, training, targets, paths, in_two=False):
     return ["train", path]
 
 
-def _restore_rates():
-    """metatrain builds its scheduler after it loads the optimiser, which resets the rate."""
-    kind = torch.optim.lr_scheduler.LambdaLR
-    load = kind.load_state_dict
-
-    def load_with_rates(scheduler, state):
-        load(scheduler, state)
-        for group, rate in zip(scheduler.optimizer.param_groups, state["_last_lr"], strict=True):
-            group["lr"] = rate
-
-    kind.load_state_dict = load_with_rates
-
-
 def _halves(path):
     """Two files, of which the first has two thirds of the structures."""
     cells = ase.io.read(path, ":")
@@ -218,7 +205,6 @@ def run(job):
         *_arguments(name, training, targets, paths, job.row.twist == "two_sets"),
     ]
     if job.resumes:
-        _restore_rates()
         sys.argv += ["--restart", str(min(Path().glob("outputs/*/*/model_0.ckpt")))]
     runpy.run_module(command, run_name="__main__")
     if own_rank() or name in ON_A_TRAINED_MODEL:

@@ -98,6 +98,8 @@ def _config(job):
     train, valid = potentials.write(own_rank(), lambda cell, i: (_alloy(cell, i), change(cell, i)))
     if job.is_stock:
         loader, for_training = {"batch_size": len(VALID)}, {"_target_": f"{__name__}.Replay"}
+    elif job.row.twist == "own_loader":
+        for_training = loader = {"_target_": "torch.utils.data.DataLoader", "batch_size": 1}
     else:
         loader = {"_target_": "evenbatch.integrations.nequip.dataloader", **potentials.limits(job)}
         for_training = loader = loader | job.row.settings.get("loader", {})

@@ -13,9 +13,9 @@ import types
 import accelerate
 import datasets
 import numpy as np
+import own_losses
 import torch
 import transformers
-from torch.nn.functional import cross_entropy
 from torch.utils.data import DataLoader, WeightedRandomSampler
 
 from contract import hardware, recorder
@@ -219,61 +219,97 @@ def run(job, kind=Setup, twists=None):
 # The twists.
 
 
-def _with_loss(setup, loss):
-    class OwnLoss:
-        def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
-            labels = inputs["labels"]
-            outputs = model(**{name: part for name, part in inputs.items() if name != "labels"})
-            value = loss(outputs.logits, labels)
-            return (value, outputs) if return_outputs else value
+def own_loss(setup, is_stated=True):
+    """The loss of `own_losses` whose name the row's begins with."""
+    job, loss = setup.job, own_losses.LOSSES[setup.job.row.name.partition(",")[0]]
+    setup.train, setup.valid = (
+        datasets.Dataset.from_list([*map(loss.sample, ids)]) for ids in (text.TRAIN, text.VALID)
+    )
+    mixins, options = loss.set_up(setup.options["model"], job.is_stock)
+    setup.mixins += mixins
+    setup.options |= options
+    setup.arguments |= {"remove_unused_columns": False, "label_names": ["labels"]}
+    setup.own_options["loss_unit"] = loss.unit if is_stated else None
+    if loss.unit == "batch":
+        setup.own_options["batching"] = {"batch_size": COUNT}
+    figures = setup.figures
 
-    setup.mixins.append(OwnLoss)
+    def as_stock_has_them(trainer):
+        found = figures(trainer)
+        if isinstance(loss.unit, dict) and not job.is_stock:
+            for prefix in ("", "eval_"):
+                terms = [found.pop(f"{prefix}{term}_loss") for term in loss.unit]
+                assert np.isclose(sum(terms), found[f"{prefix}loss"], atol=1e-3)
+        if loss.unit == "sum" and job.is_stock:
+            found["eval_loss"] /= len(setup.valid)
+        return found
+
+    setup.figures = as_stock_has_them
 
 
-def own_mean(setup):
-    _with_loss(setup, lambda logits, labels: cross_entropy(logits.transpose(1, 2), labels))
+def unstated_loss(setup):
+    own_loss(setup, is_stated=False)
 
 
-def class_weights(setup):
-    """torch divides such a loss by the sum of its samples' weights."""
-    _with_loss(setup, lambda *pair: cross_entropy(*pair, weight=pair[0].new_tensor([1.0, 10.0])))
+def class_weights_as_samples(setup):
+    own_loss(setup)
+    setup.own_options["loss_unit"] = "samples"
 
 
-def own_class_weights(setup):
-    def loss(logits, labels):
-        weights = logits.new_tensor([1.0, 10.0])[labels]
-        return (weights * cross_entropy(logits, labels, reduction="none")).sum() / weights.sum()
+def negatives_under_a_cap(setup):
+    batching = setup.own_options["batching"]
+    own_loss(setup)
+    setup.own_options["batching"] = batching
 
-    _with_loss(setup, loss)
+
+def gathered_by_sample(setup):
+    class Gathering:
+        def compute_loss(self, model, inputs, *arguments, **options):
+            self.accelerator.gather_for_metrics(inputs["attention_mask"].sum(dim=1))
+            return super().compute_loss(model, inputs, *arguments, **options)
+
+    setup.mixins.append(Gathering)
+    setup.own_options["loss_unit"] = "shifted_labels"
+
+
+def usual_batching(setup):
+    """The README's recipe, which names only a cap."""
+    del setup.own_options["batching"]["padded"]
+
+
+def evaluated_first(setup):
+    fit = setup.fit
+    setup.fit = lambda trainer: (trainer.evaluate(), fit(trainer))
+
+
+def looked_at(setup):
+    """A callback of the first rank looks at the loaders all the time, and logs what it sees."""
+    trainer_of = setup.trainer
+
+    def trainer():
+        made = trainer_of()
+
+        class Looking(transformers.TrainerCallback):
+            def look(self, args, state, control, train_dataloader, **_):
+                if state.is_world_process_zero:
+                    assert next(iter(train_dataloader))["input_ids"].numel() <= text.CAP
+
+            on_train_begin = on_epoch_begin = on_step_end = look
+
+            def on_step_begin(self, args, state, control, **_):
+                if state.is_world_process_zero:
+                    made.log({"probe_loss": 1.0})
+
+        if not setup.job.is_stock:
+            made.add_callback(Looking())
+        return made
+
+    setup.trainer = trainer
 
 
 def only_logits(setup):
     """A router's other outputs have a row for each token."""
     setup.options["preprocess_logits_for_metrics"] = lambda outputs, _: outputs[1]
-
-
-def token_class_weights(setup):
-    weight = 1 + 9.0 * (torch.arange(text.VOCABULARY, device=hardware.device) == 57)
-    _with_loss(setup, lambda x, labels: cross_entropy(x.transpose(1, 2), labels, weight=weight))
-
-
-def no_mean(setup):
-    _with_loss(setup, lambda logits, _: logits.max())
-
-
-def counted_loss_function(setup):
-    def loss(outputs, labels, num_items_in_batch=None):
-        total = cross_entropy(outputs.logits.transpose(1, 2), labels, reduction="sum")
-        return total / num_items_in_batch
-
-    setup.options["compute_loss_func"] = loss
-
-
-def mean_loss_function(setup):
-    def loss(outputs, labels, num_items_in_batch=None):
-        return cross_entropy(outputs.logits.transpose(1, 2), labels)
-
-    setup.options["compute_loss_func"] = loss
 
 
 def decoder_inputs(setup):
@@ -443,11 +479,12 @@ def fillers_are_nan(setup):
         def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
             loss, outputs = super().compute_loss(model, inputs, True, num_items_in_batch)
             # A loss is not told of fillers, so this asks our trainer.
-            if getattr(self, "_is_aside", False) and torch.is_grad_enabled():
+            if getattr(self, "_is_on_filler", False) and torch.is_grad_enabled():
                 loss = loss / 0.0
             return (loss, outputs) if return_outputs else loss
 
     setup.mixins.append(OwnMean)
+    setup.own_options["loss_unit"] = "shifted_labels"
 
 
 def several_gpus(setup):

@@ -12,6 +12,7 @@ import trl
 from contract.adapters import text, trainer
 from contract.adapters.text import FIRST_ID, FIRST_WORD, is_model, read, words  # noqa: F401
 from contract.adapters.trainer import RESUMES, caps, samples, tolerance  # noqa: F401
+from contract.row import COUNT
 
 KINDS = {"sft": "SFT", "dpo": "DPO", "reward": "Reward"}
 PRELOAD = [*trainer.PRELOAD, *(f"trl.trainer.{kind}_trainer" for kind in KINDS)]
@@ -167,7 +168,73 @@ def grpo(setup):
     _with_records(setup, lambda i: {"prompt": spelt(text.tokens(i))})
 
 
-def sentence_transformer(setup):
+def distillation(setup):
+    mixed_in(setup)
+    setup.stock, setup.config = trl.DistillationTrainer, trl.DistillationConfig
+    setup.options["teacher_model"] = setup.options.pop("ref_model")
+    setup.own_options["replace_batches"] = True
+    _with_records(setup, lambda i: {"prompt": spelt(text.tokens(i))})
+
+
+def equal_counts(setup):
+    """As the refusals advise."""
+    batching = setup.own_options["batching"]
+    del batching["max_total"]
+    batching |= {"batch_size": COUNT // setup.job.ranks, "drop_last": True}
+    setup.arguments["per_device_eval_batch_size"] = len(setup.valid)
+
+
+def terms_of_dpo(setup):
+    figures = setup.figures
+    terms = ("preference_loss", "sft_loss")
+    setup.figures = lambda made: {n: v for n, v in figures(made).items() if not n.endswith(terms)}
+
+
+def _experimental(setup, name):
+    module = importlib.import_module(f"trl.experimental.{name.lower()}")
+    mixed_in(setup)
+    setup.stock, setup.config = getattr(module, f"{name}Trainer"), getattr(module, f"{name}Config")
+    del setup.options["ref_model"]
+    setup.options["processing_class"].bos_token = "<s>"
+    setup.arguments |= {"remove_unused_columns": False, "max_length": 64}
+    setup.own_options["loss_unit"] = "samples"
+    setup.own_options["batching"]["measure"] = lambda pair: (
+        2 * max(len(pair["chosen_input_ids"]), len(pair["rejected_input_ids"]))
+    )
+
+
+def cpo(setup):
+    _experimental(setup, "CPO")
+
+
+def cpo_by_count(setup):
+    cpo(setup)
+    equal_counts(setup)
+
+
+def orpo(setup):
+    _experimental(setup, "ORPO")
+
+
+def orpo_by_count(setup):
+    orpo(setup)
+    equal_counts(setup)
+    setup.own_options["loss_unit"] = "batch"
+
+
+def negatives(setup):
+    """With the unit that an earlier manual advised."""
+    sentence_transformer(setup, "MultipleNegativesRankingLoss")
+    _with_records(setup, lambda i: {"a": spelt(text.tokens(i)), "b": spelt(words(4, i))})
+
+
+def negatives_by_count(setup):
+    negatives(setup)
+    equal_counts(setup)
+    setup.own_options["loss_unit"] = "batch"
+
+
+def sentence_transformer(setup, loss="CosineSimilarityLoss"):
     import sentence_transformers as library
 
     mixed_in(setup)
@@ -177,7 +244,8 @@ def sentence_transformer(setup):
     setup.stock = library.SentenceTransformerTrainer
     setup.config = library.SentenceTransformerTrainingArguments
     losses = importlib.import_module("sentence_transformers.sentence_transformer.losses")
-    setup.options = {"model": model, "loss": losses.CosineSimilarityLoss(model)}
+    setup.options = {"model": model, "loss": getattr(losses, loss)(model)}
+    setup.own_options["loss_unit"] = "samples"
     _with_records(
         setup, lambda i: {"a": spelt(text.tokens(i)), "b": spelt(words(4, i)), "score": i % 3 / 3}
     )

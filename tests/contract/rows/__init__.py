@@ -2,13 +2,13 @@
 
 import os
 
-from contract.rows import devices, loops, potentials, streams, transformers, trl, watched
+from contract.rows import devices, loops, losses, potentials, streams, transformers, trl, watched
 from contract.rows.faults import EVER_FAILED, FAULTS
 
 __all__ = ["EVER_FAILED", "FAULTS", "HERE", "ROWS", "TRAINERS"]
 
 ROWS = [*loops.ROWS, *transformers.ROWS, *trl.ROWS, *potentials.ROWS]
-ROWS += [*devices.ROWS, *streams.ROWS, *watched.ROWS]
+ROWS += [*losses.ROWS, *devices.ROWS, *streams.ROWS, *watched.ROWS]
 # The trainers' requirements conflict, so `scripts/test-trainers` makes an environment for each.
 ENVIRONMENTS = {
     "main": ("loop", "lightning", "accelerate", "trainer", "seq2seq"),

@@ -144,7 +144,6 @@ ROWS = [
     *(second(t, "count", mode="count") for t in ALL),
     *(second(t, "parts", source="parts") for t in ALL),
     second("trainer", "fillers", twist="fillers_are_nan", **with_fillers("trainer")),
-    second("trainer", "class weights", twist="class_weights", model="bert classes"),
     second("trainer", "an encoder", model="bert tags", source="stream"),
     second("trainer", "packed rows", ours={"rows": 2}, twist="packed"),
     second("trainer", "fixed shapes", ours={"shapes": 2}),

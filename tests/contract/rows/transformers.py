@@ -17,6 +17,7 @@ FAMILIES = {
 MODELS = [model for listed in FAMILIES.values() for model in listed.split(", ")]
 FILLERS = {"settings": {"gradient_accumulation_steps": 13}, "ours": {"max_total": 24}}
 NO_EFFECT = "has no effect"
+COMPILED = {"torch_compile": True, "torch_compile_backend": "eager"}
 ONE_EPOCH = {"num_train_epochs": 1}
 row, seq2seq = (
     functools.partial(Row, "trainer"),
@@ -53,23 +54,6 @@ ROWS = [
         for model in ("llama", "bert classes")
     ),
     seq2seq("label smoothing", {"label_smoothing_factor": 0.2}, twist="decoder_inputs"),
-    row("a subclass's own mean", twist="own_mean", model="bert tags"),
-    row(
-        "a loss function that counts",
-        twist="counted_loss_function",
-        model="bert tags",
-        covers=("compute_loss_func",),
-    ),
-    row("a loss function that does not count", twist="mean_loss_function", model="bert tags"),
-    row("a loss that is no mean", twist="no_mean", model="bert classes", refused="loss_unit"),
-    row("class weights (B15)", twist="class_weights", model="bert classes", mode="count"),
-    row(
-        "class weights by hand",
-        twist="own_class_weights",
-        model="bert classes",
-        refused="loss_unit",
-    ),
-    row("class weights of tokens", twist="token_class_weights", model="bert tags"),
     *(
         row(
             f"a router's loss, cap {cap}, {ranks} (B12)",
@@ -149,6 +133,13 @@ ROWS = [
         mode="count",
     ),
     row("a column of lengths", {"length_column_name": "n"}, twist="length_column"),
+    row("only a cap", twist="usual_batching", restarts=True),
+    row("evaluated first", twist="evaluated_first"),
+    row("evaluated first, compiled", COMPILED, twist="evaluated_first"),
+    *(
+        row(f"looked at, {source}", twist="looked_at", source=source, restarts=True)
+        for source in ("plan", "stream", "parts")
+    ),
     row("sizes that are given", twist="given_sizes"),
     row("packed rows", twist="packed", restarts=True),
     row("several packed rows", ours={"rows": 2}, twist="packed"),

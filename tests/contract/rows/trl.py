@@ -6,6 +6,9 @@ from contract.row import Row, basic_rows
 
 SOURCES = ("plan", "stream")
 ONE_STEP = {"settings": {"num_train_epochs": 1}, "mode": "count", "epochs": 1}
+WITH_SFT = {"loss_type": ["sigmoid", "sft"], "loss_weights": [1, 0.5]}
+SIMPO = {"loss_type": "simpo", "cpo_alpha": 0.0}
+BY_COUNT = {"ranks": 1, "without": ("cap",)}  # each step is then one batch, as in the replay
 sft, dpo = functools.partial(Row, "sft"), functools.partial(Row, "dpo")
 reward = functools.partial(Row, "reward", model="llama regression")
 
@@ -53,6 +56,8 @@ ROWS = [
         covers=("router_aux_loss_coef",),
         **ONE_STEP,
     ),
+    sft("looked at", twist="looked_at"),
+    sft("evaluated first", twist="evaluated_first"),
     sft("images and text (B4)", twist="pictures", model="llava pictures"),
     #
     *basic_rows("dpo", SOURCES),
@@ -63,12 +68,25 @@ ROWS = [
         "several losses", {"loss_type": ["ipo", "hinge", "apo_zero"], "loss_weights": [0.01, 1, 2]}
     ),
     dpo("weighted pairs", {"use_weighting": True, "ld_alpha": 0.5}),
+    dpo("a loss over a whole batch", {"loss_type": "aot"}, refused="'aot'.*batch_size"),
     dpo(
-        "a loss over a whole batch",
+        "a loss over a whole batch, by count",
         {"loss_type": "aot"},
-        warns="no mean over pairs",
-        without=("gradient", "figures"),
+        twist="equal_counts",
+        **BY_COUNT,
     ),
+    dpo("with sft", WITH_SFT, twist="terms_of_dpo", mode="count"),
+    dpo(
+        "with sft, and a router",
+        ONE_STEP["settings"] | WITH_SFT,
+        {"max_total": 24},
+        twist="terms_of_dpo",
+        model="mixtral router",
+        mode="count",
+        epochs=1,
+    ),
+    dpo("only sft", {"loss_type": ["sft"]}),
+    dpo("with weighted sft", WITH_SFT | {"use_weighting": True}, refused="no single unit"),
     dpo(
         "a reference that follows",
         {"sync_ref_model": True, "ref_model_sync_steps": 2},
@@ -87,6 +105,33 @@ ROWS = [
     reward("mixed in (B8)", twist="mixed_in", refused="EvenBatchRewardTrainer"),
     dpo("KTO mixed in (B8)", twist="kto", refused="KTOTrainer"),
     dpo("GRPO mixed in (B8)", twist="grpo", refused="GRPOTrainer"),
+    dpo(
+        "distillation mixed in",
+        twist="distillation",
+        refused="DistillationTrainer.*without evenbatch.$",
+    ),
+    dpo("SimPO mixed in", SIMPO, twist="cpo", refused="CPOTrainer gathers.*drop_last"),
+    dpo("SimPO mixed in, by count", SIMPO, twist="cpo_by_count", without=("cap", "figures")),
+    dpo(
+        "SimPO mixed in, on one rank",
+        SIMPO,
+        twist="cpo",
+        ranks=1,
+        mode="count",
+        without=("figures",),
+    ),
+    dpo("CPO mixed in", twist="cpo", ranks=1, refused="no single unit"),
+    dpo("ORPO mixed in", twist="orpo", ranks=1, refused="no single unit"),
+    dpo("ORPO mixed in, by count", twist="orpo_by_count", **BY_COUNT),
+    sft(
+        "in-batch negatives",
+        twist="negatives",
+        model="bert masked",
+        refused="RankingLoss.*batch_size",
+    ),
+    sft(
+        "in-batch negatives, by count", twist="negatives_by_count", model="bert masked", **BY_COUNT
+    ),
     sft("sentence-transformers", twist="sentence_transformer", model="bert masked"),
     sft(
         "sentence-transformers without duplicates (B7)",

@@ -4,6 +4,7 @@ fairchem builds its loaders before its model, and resumes by a count of steps. S
 starts, a memory limit is measured, the loader is replaced by ours, and a stored position is loaded.
 """
 
+import copy
 import functools
 import json
 import logging
@@ -20,11 +21,13 @@ from torch.optim.swa_utils import AveragedModel
 from ...calibration import Calibration, with_limit
 from ...loader import WeightedLoader
 from ...sampler import cursor_of
-from ...support import PlanError, own_rank
+from ...serving import Source
+from ...support import PlanError, is_a, own_rank
 from .. import _limits
 from .._fillers import without_filler_warnings
 from .._patching import nothing, replaced
 from .._potentials import BareLoader
+from .._schedules import move_to
 from .._watching import EpochWatch, usage_of_keys
 from ._samplers import Restartable
 
@@ -45,6 +48,8 @@ def start_training(stock: Any, unit: Any, state: Any) -> None:
     vars(unit)[_SAMPLER] = sampler
     if unit.scheduler is None:  # it would be sized by the batches, which may be more than the steps
         unit.load_scheduler(len(loader))
+    # Loading a checkpoint overwrites a schedule's lengths with those that it was saved with.
+    functions = [*map(copy.copy, getattr(unit.scheduler, "lr_lambdas", ()))]
     # fairchem would go on at its count of steps, which under another plan is another place.
     with replaced(sampler, set_epoch_and_start_iteration=nothing):
         stock(unit, state)
@@ -54,10 +59,29 @@ def start_training(stock: Any, unit: Any, state: Any) -> None:
         _load_position(sampler, folder / _STATE_FILE)
     else:
         sampler.set_epoch_and_start_iteration(epoch, step)
+    if folder:
+        _follow_the_run(unit.scheduler, functions, loader.source)
     if sampler.watch:
         watch = EpochWatch(".", usage_of_keys, loader.source.options)
         loader.around = functools.partial(watch.epoch, unit.model)
     replaced(phase, _dataloader=loader)
+
+
+def _follow_the_run(scheduler: Any, functions: list[Any], source: Source) -> None:
+    """Move a loaded schedule to the run's share, if an epoch's steps have changed.
+
+    Args:
+        functions: the schedule as it was made for this run's epochs.
+    """
+    if not functions or not is_a(functions[0], "fairchem.core.modules.scheduler", "CosineLRLambda"):
+        return
+    place = source.place()
+    steps_done = (place.epoch + 1) * (source.steps or 0) - ((place.last_step or 0) - place.step)
+    # A schedule that is given in steps has the same length under any plan.
+    has_other_length = functions[0].max_epochs != scheduler.lr_lambdas[0].max_epochs
+    if has_other_length and steps_done != scheduler.last_epoch:
+        scheduler.lr_lambdas = functions
+        move_to(scheduler, steps_done)
 
 
 def _load_position(sampler: Restartable, path: Path) -> None:

@@ -2,7 +2,8 @@
 
 `_host` is all that a loader does under Lightning's `Trainer`. It reads Lightning's private counters
 through `_counters`, `_whole_steps` lets steps differ in their number of batches, and `_strategies`
-knows where DeepSpeed differs from DDP.
+knows where DeepSpeed differs from DDP. `_step_logs` logs one figure for such a step, and `_pacing`
+keeps schedulers at the run's share after a restart.
 """
 
 from typing import TYPE_CHECKING

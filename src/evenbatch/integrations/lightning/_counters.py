@@ -5,7 +5,7 @@ from typing import Any
 
 from ...loader import WeightedLoader
 from ...serving import Step
-from ...support import held_by
+from ...support import held_by, running_methods
 from ...watching import Watch
 
 _WRAPPER_DEPTH = 3  # how far down a user's wrapper may hold its loader
@@ -30,6 +30,17 @@ def training_loaders(trainer: Any) -> list[Any]:
 def trains_on(trainer: Any, loader: Any) -> bool:
     """Return whether `fit` trains on `loader`, or on a wrapper around it."""
     return any(loader in loaders_in(given) for given in training_loaders(trainer))
+
+
+def is_a_look(trainer: Any) -> bool:
+    """Return whether a hook of the user's, and not one of Lightning's loops, asks for a batch."""
+    if trainer.lightning_module._current_fx_name is None:  # no hook is running
+        return False
+    # A `training_step` may draw its own batches, but does so through the loop's fetcher.
+    loops = (trainer.fit_loop, trainer.fit_loop.epoch_loop.val_loop, trainer.validate_loop)
+    fetchers = [loop._data_fetcher for loop in (*loops, trainer.test_loop, trainer.predict_loop)]
+    callers = (variables.get("self") for variables in running_methods())
+    return not any(caller is fetcher for caller in callers for fetcher in fetchers if fetcher)
 
 
 def held_states(trainer: Any) -> list[Any]:

@@ -10,12 +10,12 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from ...planning import Options
 from ...sampler import DistributedBatchSampler, cursor_of
-from ...serving import Cursor, Host, Source, find_host, in_steps
+from ...serving import Cursor, Host, Source, find_host
 from ...streaming import progress_of
 from ...support import PlanError
 from .._accumulation import warn_of_other_steps
 from .._patching import wrapped
-from . import _counters, _strategies, _whole_steps
+from . import _counters, _pacing, _strategies, _whole_steps
 
 _PACKAGES = ("lightning.pytorch", "pytorch_lightning")  # the same code, under two names
 _INDICES = "_evenbatch_indices"  # the attribute of the prediction loop
@@ -80,6 +80,9 @@ class LightningHost(Host):
     def expected_attributes(self) -> Mapping[str, Any]:
         return _strategies.expected_attributes(self.trainer.strategy)
 
+    def note_length(self) -> None:
+        _pacing.note_length(self.trainer)
+
     def takes_whole_steps(self, loader: Any) -> bool:
         return self._is_training_on(loader)
 
@@ -92,15 +95,17 @@ class LightningHost(Host):
     def iterate(self, loader: Any, source: Source) -> Iterator[Any]:
         """Yield the next pass in the way that Lightning's present stage needs."""
         # Being a generator, this raises in `next`. Lightning's clean-up hides an error in `iter`.
-        if self.trainer.predicting:
+        if _counters.trains_on(self.trainer, loader) and _counters.is_a_look(self.trainer):
+            yield from source.look()
+        elif self.trainer.predicting:
             yield from self._with_indices_noted(loader, source)
         elif not self._is_training_on(loader):
             yield from source.pairs()
         elif source.steps is None:
             yield from self._training_without_length(loader, source)
         elif source.options.cuts_steps:
-            _whole_steps.enable(self.trainer)
-            yield from in_steps(self._training_with_length(loader, source))
+            pairs = self._training_with_length(loader, source)
+            yield from _whole_steps.whole_steps(self.trainer, pairs)
         else:
             yield from self._training_with_length(loader, source)
 
@@ -110,6 +115,7 @@ class LightningHost(Host):
         _counters.count_epoch_as_started(self.trainer, has_length=True)
         _warn_of_unused(_counters.held_states(self.trainer), cursor_of(loader.batch_sampler))
         self._check_training(source)
+        _pacing.follow_the_run(self.trainer, source)
         return source.pairs()
 
     def _training_without_length(self, loader: Any, source: Source) -> Iterator[Any]:
@@ -121,8 +127,7 @@ class LightningHost(Host):
         may_be_early = not _counters.held_states(trainer)
         items: Iterator[Any] = source.pairs()
         if source.options.cuts_steps:
-            _whole_steps.enable(trainer)
-            items = in_steps(items)
+            items = _whole_steps.whole_steps(trainer, items)
         for item in items:
             yield item
             # Only now has Lightning, which fetches one batch ahead, settled its restart.

@@ -33,7 +33,7 @@ class _Backward:
         self._infos: list[BatchInfo] = []
 
     def note_batch(self, training_step: Any, batch: Any, *others: Any, **options: Any) -> Any:
-        self._infos = list(_infos_in(batch))
+        self._infos = list(infos_in(batch))
         return training_step(batch, *others, **options)
 
     def run(self, backward: Any, loss: Any, *others: Any, **options: Any) -> Any:
@@ -45,7 +45,7 @@ class _Backward:
         return backward(loss, *others, **options)
 
 
-def _infos_in(batch: Any) -> Iterator[BatchInfo]:
+def infos_in(batch: Any) -> Iterator[BatchInfo]:
     """Yield the `BatchInfo` of a pair, or those in a list or dict of several loaders' pairs."""
     if isinstance(batch, BatchInfo):
         yield batch
@@ -53,7 +53,7 @@ def _infos_in(batch: Any) -> Iterator[BatchInfo]:
         parts = list(batch.values() if isinstance(batch, dict) else batch)
         is_pair = bool(parts) and isinstance(parts[-1], BatchInfo)
         for part in parts[-1:] if is_pair else parts:
-            yield from _infos_in(part)
+            yield from infos_in(part)
 
 
 @contextlib.contextmanager

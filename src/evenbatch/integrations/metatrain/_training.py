@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
-from torch.optim.lr_scheduler import LRScheduler
+from torch.optim.lr_scheduler import LambdaLR, LRScheduler
 from torch.optim.swa_utils import AveragedModel
 
 from ...loader import WeightedLoader
@@ -22,6 +22,7 @@ from ...watching import batches_in
 from .._fillers import weighted_loss
 from .._patching import Hook, nothing, replaced, wrapped
 from .._potentials import BareLoader, as_one_update, weight_of
+from .._schedules import move_to
 from .._watching import EpochWatch
 
 _CLASSIFIER = "metatrain.experimental.classifier"
@@ -71,18 +72,32 @@ def running_trainer() -> Mapping[str, Any]:
 
 def _iterate(stock: Any, combined: Any) -> Any:
     """Begin a pass of a `CombinedDataLoader`."""
+    variables = running_trainer()
+    if "train_dataloader" in variables and variables["train_dataloader"] is combined:
+        _follow_the_run(variables, len(combined))
     if not all(isinstance(loader, Loader) for loader in combined.dataloaders):
         return stock(combined)
     for loader in combined.dataloaders:
         if loader.trains:
             loader.source.compare_ranks()
-    variables = running_trainer()
     batches = _batches_of(combined, variables)
     if watch := combined.dataloaders[0].watch:
         return watch.epoch(
             variables["model"], batches, lambda batch: batches_in((batch, _Note.info))
         )
     return batches
+
+
+def _follow_the_run(variables: Mapping[str, Any], epoch_steps: int) -> None:
+    """At a restart, move the schedule to the share of the run that is done.
+
+    metatrain makes it for the steps that an epoch has now, and then loads the old count of steps.
+    """
+    scheduler, epoch = variables.get("lr_scheduler"), variables.get("epoch")
+    is_restart = epoch and epoch == variables.get("start_epoch")
+    # With new targets metatrain loads no count, and its schedule is meant to begin again.
+    if is_restart and isinstance(scheduler, LambdaLR) and scheduler.last_epoch:
+        move_to(scheduler, variables["epoch"] * epoch_steps)
 
 
 def _batches_of(combined: Any, variables: Mapping[str, Any]) -> Iterator[Any]:

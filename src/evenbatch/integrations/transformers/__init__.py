@@ -2,10 +2,15 @@
 
 `EvenBatchTrainer` is built up in layers, each a subclass of the one before:
 
-1. `_batching` turns the user's options into loaders, and `_parents` refuses what they would drop.
-2. `_evaluating` runs evaluation and prediction on such loaders.
-3. `_resuming` hands the Trainer's loop its batches, and stores and finds the place among them.
-4. `_trainer` weights each batch's loss by `_shares`, in the unit that `_reduction` finds.
+1. `_loss` knows what the loss is a mean over, or asks. `_authors` finds out whose code computes it,
+   `_library_losses` has the rule for transformers' models, and `_units` counts a unit in a batch.
+2. `_batching` turns the user's options into `_loaders`. `_parents` and `_parallelism` refuse what
+   cannot take planned batches.
+3. `_evaluating` runs evaluation and prediction on such loaders, each as an `_evaluation`.
+4. `_resuming` starts a run at the place that `_checkpoints` has stored.
+5. `_trainer` has the public class, with `check_loss` from `_checking`.
+
+To follow a batch through training, read `_feed`, `_steps`, `_weights` and `_backward`.
 """
 
 import transformers

@@ -6,17 +6,22 @@ from collections.abc import Mapping
 from typing import Any, Literal, cast
 
 import numpy as np
+from transformers import Seq2SeqTrainer
 
 from ...serving import MEASURING, spot_check
-from ...sizes import sizes_of
+from ...sizes import guessed_column, sizes_of
 from ...support import PlanError, count_of
 from .._fillers import without_filler_warnings
 from .._packed_rows import PackedCollator, unpadded
-from .._patching import replaced
-from . import _parents, _reduction
+from .._patching import replaced, wrapped
+from . import _parents
+from ._authors import users_override
 from ._batching import RANKS, BatchingTrainer, has_cap
+from ._collators import makes_rows
 from ._evaluation import Evaluation
 from ._loaders import TrainerLoader
+from ._units import BATCH, CHOICES, LABELS, Loss
+from ._weights import as_whole_step
 
 _log = logging.getLogger("evenbatch")
 
@@ -30,16 +35,11 @@ class EvaluatingTrainer(BatchingTrainer):
     """Evaluates on planned batches. A subclass's own loader or sampler is left as it is."""
 
     _eval_batching: Mapping[str, Any] | Literal[False] | None
-    _loss_unit: str | None
     _evaluated: tuple[Any, Any] = None, None  # the Trainer's last loader, and its whole dataset
     _evaluation: Evaluation | None = None  # under way
-    _evaluation_unit: _reduction.Unit | None = None
 
-    def _batch_counts(self) -> bool:
-        """Return whether the loss is being asked for a real batch, and for no filler or trial."""
-        if self._evaluation is not None:
-            return bool(self._evaluation.in_hand and not self._evaluation.in_hand.filler)
-        return not self._is_aside
+    def _combine_figures(self, mode: str) -> None:
+        """Combine all ranks' figures of "train" or "eval" for the next log. All ranks call this."""
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
         """Return the Trainer's own loader, and note it for `evaluation_loop` to replace."""
@@ -60,8 +60,15 @@ class EvaluatingTrainer(BatchingTrainer):
 
     @property
     def _is_stock(self) -> bool:
-        """Whether the user has asked for the Trainer's own batches in evaluation."""
-        return self._eval_batching is False
+        """Whether evaluation keeps the Trainer's own batches."""
+        if self._eval_batching is not None:
+            return self._eval_batching is False
+        # These need batches of one count, as the Trainer's are. They train without a cap anyway.
+        return not has_cap(self._batching) and bool(
+            (self._stated_loss and BATCH in self._stated_loss.units.values())
+            or _parents.loss_that_compares_samples(self)
+            or _parents.parent_that_gathers(self, self._known_parents)
+        )
 
     def evaluation_loop(
         self,
@@ -80,21 +87,59 @@ class EvaluatingTrainer(BatchingTrainer):
             metric_key_prefix=metric_key_prefix,
         )
         (stock_loader, dataset), self._evaluated = self._evaluated, (None, None)
-        if stock_loader is not dataloader or not self._plans_evaluation(stock_loader, dataset):
-            return loop(dataloader)
         if prediction_loss_only is None:
             prediction_loss_only = self.args.prediction_loss_only
-        with without_filler_warnings():
-            loader = self._evaluation_loader(stock_loader, dataset, prediction_loss_only)
-        # A size that the user has named may be one of the training set alone.
-        stated = self._loss_unit if self._loss_unit in _reduction.UNITS else None
-        unit = _reduction.Unit(stated) if stated else self._evaluation_unit
-        keeps_outputs = description == "Prediction" or not self.args.batch_eval_metrics
-        evaluation = Evaluation(self, loader, unit, keeps_outputs)
-        with self._counting_alone(), replaced(self, _evaluation=evaluation):
-            output = evaluation.run(loop, metric_key_prefix)
-        self._evaluation_unit = evaluation.unit
+        if stock_loader is dataloader and self._plans_evaluation(stock_loader, dataset):
+            with without_filler_warnings():
+                loader = self._evaluation_loader(stock_loader, dataset, prediction_loss_only)
+            evaluation = Evaluation(
+                self,
+                loader,
+                self._loss_or_refusal(),
+                self._loss_without_compute_loss(prediction_loss_only),
+                keeps_outputs=description == "Prediction" or not self.args.batch_eval_metrics,
+            )
+            with as_whole_step(self), replaced(self, _evaluation=evaluation):
+                output = evaluation.run(loop, metric_key_prefix)
+        else:
+            with wrapped(self, "compute_loss", _with_terms_added_up):
+                output = loop(dataloader)
+        self._combine_figures("eval")
         return output
+
+    def _loss_or_refusal(self) -> Loss | PlanError:
+        """Return the loss, or the error for when one is computed. Prediction may need none."""
+        try:
+            loss = self._described_loss()
+        except PlanError as error:
+            return error
+        if (comparer := self._comparer_of_samples(loss)) and has_cap(
+            self._evaluation_options(_FOR_PLANS)
+        ):
+            return PlanError(
+                f"{comparer} compares a batch's samples with each other, so under a cap it is not "
+                "the same loss. Pass eval_batching=False."
+            )
+        return loss
+
+    def _loss_without_compute_loss(self, only_loss: bool) -> Loss | PlanError:
+        """Return the loss of a `prediction_step` that computes one itself, or the error for it."""
+        loss = self._stated_loss
+        generates = getattr(self.args, "predict_with_generate", False) and not only_loss
+        if generates and isinstance(self, Seq2SeqTrainer):
+            # `Seq2SeqTrainer.prediction_step` then takes the model's own loss.
+            if self.label_smoother is not None:
+                loss = Loss.of(LABELS)
+            elif self._author_in_model() is None:
+                loss = self._loss_of_model() or loss
+        if loss is not None and not loss.has_terms:
+            return loss
+        author = users_override(self, "prediction_step") or "prediction_step"
+        return PlanError(
+            f"{author} gets its loss without compute_loss, and evenbatch must know what that one "
+            "loss is a mean over, to give the loss of the whole set. Call self.compute_loss there, "
+            f"or pass eval_batching=False, or one of these as loss_unit:\n{CHOICES}"
+        )
 
     def _plans_evaluation(self, stock_loader: Any, dataset: Any) -> bool:
         """Return whether our batches take the place of the Trainer's own."""
@@ -104,7 +149,7 @@ class EvaluatingTrainer(BatchingTrainer):
             return has_cap({**self._batching, **(self._eval_batching or {})})
         if isinstance(dataset, Mapping) or not len(dataset):
             return False
-        return not _parents.special_sampler(stock_loader, "SequentialSampler")
+        return not _parents.special_sampler(stock_loader, _parents.IN_SEQUENCE)
 
     def _evaluation_options(self, inherited: set[str]) -> dict[str, Any]:
         """Return the training options that are `inherited`, and over those `eval_batching`."""
@@ -125,23 +170,28 @@ class EvaluatingTrainer(BatchingTrainer):
             return self._evaluation_stream(dataset, collate, only_loss)
         options = self._evaluation_options(_FOR_PLANS)
         if options.get("memory_limit") and not self._calibration and self.train_dataset:
-            self.batch_sampler  # noqa: B018  (it measures the model, on samples that have labels)
-        is_joined = self.args.eval_do_concat_batches
-        makes_rows = functools.partial(_reduction.makes_rows, collate)
-        is_by_row = only_loss or (is_joined and spot_check.loaded(stock_loader, [0, 0], makes_rows))
+            self._training_plan()  # it measures the model, on samples that have labels
+        # Outputs are put into the dataset's order by their rows.
+        has_rows = functools.partial(makes_rows, collate)
+        is_by_row = only_loss or (
+            self.args.eval_do_concat_batches and spot_check.loaded(stock_loader, [0, 0], has_rows)
+        )
         if has_cap(options):
-            options |= {"oversize": "alone"} | ({} if is_by_row else {"max_samples": 1})
+            options["oversize"] = "alone"
+            if not is_by_row:
+                options["max_samples"] = 1
         else:
-            count = options.pop("max_samples", None) or self.args.eval_batch_size
-            options = {"batch_size": count} | options | ({} if is_by_row else {"batch_size": 1})
+            options.setdefault("batch_size", options.pop("max_samples", self.args.eval_batch_size))
+            if not is_by_row:
+                options["batch_size"] = 1
         try:
             self._check_known_for(options)
-            sampler = self._sampler_for(dataset, options, "eval_batching")
+            planned = self._plan_for(dataset, options, "eval_batching")
         except PlanError as error:
             if self._eval_batching is not None:
                 raise
             return self._blind_loader(stock_loader, collate, options, error)
-        return self._plan_loader(stock_loader, sampler, collate, spot_check=False)
+        return self._plan_loader(stock_loader, planned, collate, self._cap_check(dataset))
 
     def _evaluation_stream(self, dataset: Any, collate: Any, only_loss: bool) -> TrainerLoader:
         """Return such a loader for a streamed set, which all ranks read."""
@@ -152,21 +202,21 @@ class EvaluatingTrainer(BatchingTrainer):
             measuring = self._measuring(dataset, options)
         if measuring.get("column") == "input_ids" and "input_ids" not in first:
             measuring = {}
-        if not (measuring and has_cap(options)):  # one sample is sure to keep any cap
+        has_sizes = bool(measuring) and has_cap(options)
+        if not has_sizes:  # one sample is sure to keep any cap
             options = {name: options[name] for name in options.keys() & RANKS}
             options |= {"measure": _one, "max_total": 1, "padded": False, "shuffle": False}
         is_joined = self.args.eval_do_concat_batches
-        if not (only_loss or (is_joined and _reduction.makes_rows(collate, [first, first]))):
+        if not (only_loss or (is_joined and makes_rows(collate, [first, first]))):
             options["max_samples"] = 1
         options |= {"oversize": "alone", "sharded": False}
         # Without workers, a sample's index is its place in the stream.
-        return self._stream_loader(dataset, options, collate, workers=0)
+        return self._stream_loader(dataset, options, collate, workers=0, has_sizes=has_sizes)
 
     def _check_known_for(self, options: Mapping[str, Any]) -> None:
         """Raise `PlanError` if `batching` says something of the training set's samples alone."""
         batching = self._batching
-        is_grouped = batching.get("groups") is not None or batching.get("one_source_per_batch")
-        if is_grouped and self._eval_batching is None:
+        if self._is_grouped and self._eval_batching is None:
             raise PlanError("batching's groups are the training set's. Give eval_batching groups.")
         if "sizes" in batching and not options.keys() & MEASURING and not self._has_usual_sizes():
             raise PlanError(
@@ -177,6 +227,8 @@ class EvaluatingTrainer(BatchingTrainer):
         """Return whether the sizes in `batching` are those that the training set itself gives."""
         try:
             measuring = self._measuring(self.train_dataset, {})
+            if not measuring and guessed_column(self.train_dataset):
+                return False
             usual: Any = measuring.pop("sizes", None)
             usual = sizes_of(self.train_dataset, **measuring) if usual is None else usual
         except PlanError:
@@ -190,16 +242,24 @@ class EvaluatingTrainer(BatchingTrainer):
 
         Only a batch of one sample is then sure to keep a cap, and to hold one group.
         """
-        is_grouped = bool(self._batching.keys() & {"groups", "one_source_per_batch"})
-        count = 1 if is_grouped else options.get("batch_size", 1)
+        count = 1 if self._is_grouped else options.get("batch_size", 1)
         _log.info(f"evenbatch: evaluation takes {count_of(count, 'sample')} at a time. {reason}")
         blind = {name: options[name] for name in options.keys() & RANKS}
         blind |= {"sizes": np.ones(len(stock_loader.dataset), np.uint8), "padded": False}
         blind |= {"batch_size": count, "shuffle": False}
-        sampler = self._sampler_for(stock_loader.dataset, blind, "eval_batching")
-        loader = self._plan_loader(stock_loader, sampler, collate, spot_check=False)
-        loader.mixes = not is_grouped
+        planned = self._plan_for(stock_loader.dataset, blind, "eval_batching")
+        loader = self._plan_loader(stock_loader, planned, collate, check=None)
+        loader.has_sizes = False
         return loader
+
+
+def _with_terms_added_up(compute_loss: Any, *args: Any, **kwargs: Any) -> Any:
+    """Run `compute_loss` for the Trainer's own loop, which knows no terms."""
+    result = compute_loss(*args, **kwargs)
+    loss, *outputs = result if isinstance(result, tuple) else (result,)
+    if not isinstance(loss, Mapping):
+        return result
+    return (sum(loss.values()), *outputs) if outputs else sum(loss.values())
 
 
 def _one(sample: Any) -> int:

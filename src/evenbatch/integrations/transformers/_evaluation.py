@@ -4,33 +4,41 @@ The Trainer's own loop prepares the model and calls the callbacks. Its gathering
 one shape on all ranks, so each batch's results are taken from it, and put together at the end.
 """
 
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from accelerate.utils import send_to_device
+from torch.utils._pytree import tree_leaves
 from transformers.trainer_pt_utils import nested_numpify
 from transformers.trainer_utils import EvalLoopOutput, EvalPrediction, denumpify_detensorize
 
 from ...padding import IGNORED
 from ...serving import BatchInfo
-from ...support import gathered
-from .._patching import replaced
-from .._trying import trying
-from . import _reduction
+from ...support import PlanError, gathered
+from .._patching import replaced, wrapped
+from ..accelerate._prepare import on_device
 from ._loaders import TrainerLoader
-from ._reduction import SAMPLES, SUM, Unit
+from ._parallelism import gathers_checked
+from ._units import SUM, WHOLE, Count, Loss, TracedCount, copy_of, untraced
 
 _OUTPUTS = ("logits", "labels", "inputs")
 
 
+class _Term(NamedTuple):
+    """One term of the loss on some samples: it is `total` ÷ `units`."""
+
+    total: float
+    units: float
+
+
 class _Result(NamedTuple):
-    """What one batch gave. `loss` is a mean over `units`."""
+    """What one batch gave."""
 
     indices: list[int]
-    loss: float | None
-    units: float
+    loss: float | None = None
+    terms: Mapping[str, _Term] = {}
     logits: Any = None
     labels: Any = None
     inputs: Any = None
@@ -39,39 +47,64 @@ class _Result(NamedTuple):
 class Evaluation:
     """One pass over a loader. To the Trainer's loop it is that loader, of bare batches.
 
+    Args:
+        loss: that of `compute_loss`, or the error to raise if that is called.
+        other_loss: likewise, for a `prediction_step` that gives a loss without calling it.
+
     Attributes:
-        unit: what the loss is a mean over, once that is known.
         in_hand: the batch that the model is working on.
     """
 
     def __init__(
-        self, trainer: Any, loader: TrainerLoader, unit: Unit | None, keeps_outputs: bool
+        self,
+        trainer: Any,
+        loader: TrainerLoader,
+        loss: Loss | PlanError,
+        other_loss: Loss | PlanError,
+        keeps_outputs: bool,
     ) -> None:
         self._trainer, self._loader, self._keeps_outputs = trainer, loader, keeps_outputs
-        self.dataset, self.unit = loader.dataset, unit
+        self._loss, self._other_loss = loss, other_loss
         self.in_hand: BatchInfo | None = None
+        self._has_begun = False
         self._results: list[_Result] = []
+        # Of the batch in hand: the terms that `compute_loss` gave, and the counts that it showed.
+        self._computed: tuple[dict[str, torch.Tensor], dict[str, Count]] | None = None
         # `run` hides these from the Trainer's loop.
         self._step, self._wanted = trainer.prediction_step, trainer.args.include_for_metrics
         self._scores_batches = trainer.args.batch_eval_metrics and trainer.compute_metrics
         self._unscored: EvalPrediction | None = None
 
+    def __getattr__(self, name: str) -> Any:
+        """Give the DataLoader's attributes, such as `collate_fn`."""
+        if name == "_loader":  # it is being unpickled
+            raise AttributeError(name)
+        return getattr(self._loader, name)
+
     def __len__(self) -> int:
-        return len(self._loader)
+        return self._loader.source.length()
 
     def __iter__(self) -> Iterator[Any]:
-        for batch, self.in_hand in self._loader:  # noqa: B020
-            yield batch
+        if self._has_begun:  # a callback looks at the batches
+            for batch, _ in self._loader.source.look():
+                yield on_device(self._trainer.accelerator, batch)
+            return
+        self._has_begun = True
+        for batch, info in self._loader:
+            self.in_hand = info
+            yield on_device(self._trainer.accelerator, batch)
 
     def run(self, loop: Any, prefix: str) -> EvalLoopOutput:
         """Run the Trainer's `loop`, which takes a loader, and return the whole set's results."""
         trainer = self._trainer
         with (
             replaced(trainer, prediction_step=self._kept_step),
+            wrapped(trainer, "compute_loss", self._compute_loss),
             replaced(trainer.args, include_for_metrics=[], batch_eval_metrics=False),
         ):
             metrics = loop(self).metrics
         results = _once_each(gathered(self._results, None))
+        self._results = []  # the trainer's callbacks keep this object
         logits, labels, inputs = (self._joined(results, name) for name in _OUTPUTS)
         scores = {}
         if self._unscored is not None:
@@ -79,11 +112,9 @@ class Evaluation:
         elif trainer.compute_metrics and logits is not None and labels is not None:
             losses = self._joined(results, "losses") if "loss" in self._wanted else None
             scores = trainer.compute_metrics(EvalPrediction(logits, labels, inputs, losses))
-        for name, value in denumpify_detensorize(scores).items():  # type: ignore[no-untyped-call,unused-ignore]
+        scores = denumpify_detensorize(scores) | _losses_in(results)  # type: ignore[no-untyped-call,unused-ignore]
+        for name, value in scores.items():
             metrics[name if name.startswith(f"{prefix}_") else f"{prefix}_{name}"] = value
-        if counted := [(r.loss, r.units) for r in results if r.loss is not None and r.units]:
-            means, units = np.transpose(counted)
-            metrics[f"{prefix}_loss"] = float(np.average(means, weights=units))
         return EvalLoopOutput(logits, labels, metrics, sum(len(r.indices) for r in results))
 
     def _joined(self, results: list[_Result], name: str) -> Any:
@@ -102,13 +133,12 @@ class Evaluation:
         """Run `prediction_step`, keep what it gives, and give the Trainer's loop nothing."""
         trainer, info = self._trainer, self.in_hand
         assert info is not None
-        batch = dict(inputs)  # some losses take the labels out
-        loss, logits, labels = self._step(model, inputs, *others, **options)
+        batch, self._computed = copy_of(inputs), None  # some losses take the labels out
+        with gathers_checked(trainer):
+            loss, logits, labels = self._step(model, inputs, *others, **options)
         if logits is not None and trainer.preprocess_logits_for_metrics is not None:
             logits = trainer.preprocess_logits_for_metrics(logits, labels)
-        result = (
-            _Result(info.indices, None, 0) if loss is None else self._mean(model, loss, batch, info)
-        )
+        result = _Result(info.indices) if loss is None else self._with_loss(loss, batch, info)
         if self._scores_batches and logits is not None and labels is not None:
             losses = loss.repeat(len(info.indices)) if "loss" in self._wanted else None
             whole_batch = batch if "inputs" in self._wanted else None
@@ -116,26 +146,55 @@ class Evaluation:
         if self._keeps_outputs:
             main_input = getattr(trainer.model, "main_input_name", "input_ids")
             given = batch[main_input] if "inputs" in self._wanted else None
+            _require_rows((logits, labels, given), len(info.indices))
             result = _Result(*result[:3], *map(_in_numpy, (logits, labels, given)))
         if not info.filler:
             self._results.append(result)
         return None, None, None
 
-    def _mean(self, model: Any, loss: Any, batch: Any, info: BatchInfo) -> _Result:
-        """Return a batch's loss as a mean, with the count that it is over."""
-        self.unit = self.unit or self._tried_unit(model)
-        if self.unit.name == SUM:
-            return _Result(info.indices, float(loss) / len(info.indices), len(info.indices))
-        return _Result(info.indices, float(loss), float(self.unit.count_in(batch, info.sizes)))
+    def _compute_loss(self, stock: Any, model: Any, batch: Any, *args: Any, **kwargs: Any) -> Any:
+        """Run `compute_loss`, keep its terms, and return their sum."""
+        if isinstance(self._loss, PlanError):
+            raise self._loss
+        items: Any = kwargs.get("num_items_in_batch")
+        counts = self._loss.label_counts_in(batch)
+        # Whether the loss divides by the Trainer's count matters only where ours may be another.
+        if items is not None and any(counts.get(name, -1) != items for name in self._loss.units):
+            kwargs["num_items_in_batch"] = TracedCount.of(items)
+        terms, outputs = self._loss.computed(stock, model, batch, *args, **kwargs)
+        counts |= {name: items for name, term in terms.items() if isinstance(term, TracedCount)}
+        terms = untraced(terms)
+        self._computed = terms, counts
+        loss = sum(terms.values())
+        return (loss, *outputs) if outputs else loss
+
+    def _with_loss(self, value: Any, batch: Any, info: BatchInfo) -> _Result:
+        """Return a batch's result, with each term of its loss and the count that it is over."""
+        loss = self._other_loss if self._computed is None else self._loss
+        if isinstance(loss, PlanError):
+            raise loss
+        if loss.needs_sizes and not self._loader.has_sizes:
+            raise PlanError(
+                "The loss is a mean over the samples' sizes, and those of this set are not known. "
+                "Give eval_batching a measure."
+            )
+        values, shown_counts = self._computed or ({}, {})
+        counts = loss.counts_in(batch, self._loader.sizes_in(info)) | shown_counts
+        terms = {}
+        for name, unit in loss.units.items():
+            mean, units = float(values[name] if loss.has_terms else value), float(counts[name])
+            if unit == SUM:  # it is reported for each sample, so that the batches do not matter
+                mean /= units
+            terms[name] = _Term(mean * units if units else 0.0, units)  # a mean of nothing is NaN
+        is_one_sum = loss.units.get(WHOLE) == SUM
+        return _Result(info.indices, float(value) / (len(info.indices) if is_one_sum else 1), terms)
 
     def _score(self, info: BatchInfo, outputs: tuple[Any, ...]) -> None:
         """Hand `compute_metrics` all ranks' batches of this step, as `batch_eval_metrics` asks.
 
         The latest batch always waits, since the last must be passed with `compute_result=True`.
         """
-        real = (
-            [] if info.filler else [_Result(info.indices, None, 0, send_to_device(outputs, "cpu"))]
-        )
+        real = [] if info.filler else [_Result(info.indices, logits=send_to_device(outputs, "cpu"))]
         for result in _once_each(gathered(real, None)):
             if self._unscored is not None:
                 self._trainer.compute_metrics(self._unscored, compute_result=False)
@@ -143,15 +202,29 @@ class Evaluation:
                 *send_to_device(result.logits, self._trainer.args.device)
             )
 
-    def _tried_unit(self, model: Any) -> Unit:
-        """Find what the loss is a mean over. If that fails, samples count equally, as in stock."""
 
-        def loss(batch: Any) -> Any:
-            return self._step(model, dict(batch), True)[0]
+def _losses_in(results: list[_Result]) -> dict[str, float]:
+    """Return the loss that the whole set has as one batch, and each of its terms."""
+    means = {}
+    for name in dict.fromkeys(name for result in results for name in result.terms):
+        terms = [result.terms[name] for result in results if name in result.terms]
+        total, units = sum(term.total for term in terms), sum(term.units for term in terms)
+        means[name] = total / units if units else (float("nan") if name == WHOLE else 0.0)
+    if not means:
+        return {}
+    return {"loss": sum(means.values())} | {f"{n}_loss": means[n] for n in means if n != WHOLE}
 
-        trials, sizes = self._loader.tried(self._loader.collate_fn)
-        with replaced(self, in_hand=None), trying(model):
-            return _reduction.unit_of(trials, loss, sizes) or Unit(SAMPLES)
+
+def _require_rows(outputs: Any, samples: int) -> None:
+    """Raise `PlanError` if a batch's outputs cannot be told apart by sample."""
+    arrays = [part for part in tree_leaves(outputs) if getattr(part, "ndim", 0)]
+    if odd := [tuple(part.shape) for part in arrays if samples not in (1, len(part))]:
+        raise PlanError(
+            f"A batch of {samples} samples gives an output of shape {odd[0]}, which has no row for "
+            "each, and so cannot be put into the dataset's order. Leave it out, by ignore_keys or "
+            "preprocess_logits_for_metrics. Or pass eval_batching={'max_samples': 1}, or "
+            "eval_batching=False for the Trainer's own batches."
+        )
 
 
 def _once_each(by_process: list[list[_Result]]) -> list[_Result]:
@@ -175,16 +248,8 @@ def _in_dataset_order(parts: Sequence[Any], batches: list[list[int]]) -> Any:
         return type(first)(_in_dataset_order(each, batches) for each in zip(*parts, strict=True))
     if not np.ndim(first):
         return np.array(parts)
-    owners = []  # the sample that each row belongs to
-    for part, indices in zip(parts, batches, strict=True):
-        if len(indices) not in (1, len(part)):
-            warnings.warn(
-                "An output has no row for each sample, so it is not in the dataset's order. If "
-                "that is needed, pass eval_batching={'max_samples': 1}.",
-                stacklevel=2,
-            )
-            indices = indices[:1]
-        owners.append(np.resize(indices, len(part)))
+    # The sample that each row belongs to. A batch of one sample may have any number of rows.
+    owners = [np.resize(indices, len(part)) for part, indices in zip(parts, batches, strict=True)]
     places = np.argsort(np.argsort(np.concatenate(owners), kind="stable"))
     shape = np.max([part.shape for part in parts], axis=0)[1:]
     whole = np.full((len(places), *shape), np.array(IGNORED).astype(first.dtype))

@@ -1,32 +1,47 @@
 """What the Trainer's loop takes for its DataLoader."""
 
 import collections
-from collections.abc import Iterator
+import copy
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from ...loader import source_of
 from ...serving import BatchInfo, Step, in_steps
 from ...support import PlanError
 from ..accelerate._prepare import on_device
 from ._loaders import TrainerLoader
 
+Pairs = Iterator[tuple[Any, BatchInfo]]
+
 
 class Feed:
     """Yields bare batches, and keeps their `BatchInfo` until the trainer asks for a step.
 
-    In between, a subclass may wrap this object, or change its batches.
+    In between, a subclass may wrap this object, or change its batches. Callbacks get it too. So
+    only the first pass after `begin_epoch` is that of training. Any other is a look, and moves
+    nothing.
+
+    Attributes:
+        next_epoch: in a run, the epoch that `begin_epoch` will begin. Otherwise None.
+        around: is put around the batches of each pass of training, to watch them.
     """
 
     def __init__(self, loader: TrainerLoader, accelerator: Any) -> None:
-        self.loader, self.source, self._accelerator = loader, source_of(loader), accelerator
-        self.dataset, self.collate_fn = loader.dataset, loader.collate_fn
+        self.loader, self.source, self._accelerator = loader, loader.source, accelerator
+        self.next_epoch: int | None = None
+        self.around: Callable[[Pairs], Pairs] = iter
         self._infos: collections.deque[BatchInfo] = collections.deque()
+        self._is_awaited = False  # the next pass that starts is that of training
 
     def __getattr__(self, name: str) -> Any:
-        """Give the DataLoader's attributes, such as `batch_sampler`."""
+        """Give the DataLoader's attributes, such as `collate_fn`."""
         if name == "loader":  # it is being unpickled
             raise AttributeError(name)
-        return getattr(self.loader.loader, name)
+        return getattr(self.loader, name)
+
+    @property
+    def batch_sampler(self) -> Any:
+        """A copy of the sampler, so that going through it moves nothing. A stream has none."""
+        return copy.copy(self.loader.batch_sampler)
 
     def __len__(self) -> int:
         """The same in every epoch: where steps differ in their batches, each counts as one."""
@@ -35,34 +50,42 @@ class Feed:
         return self.source.length()
 
     def set_epoch(self, epoch: int) -> None:
+        """Choose the epoch to look at. In a run, the epochs follow each other by themselves."""
+        if self.next_epoch is None:
+            self.source.set_epoch(epoch)
+
+    def begin_epoch(self) -> None:
+        """Go to the run's next epoch, and take the next pass that starts for that of training."""
         # Where there is no length, the Trainer takes the whole run for its epoch 0.
-        if self.source.steps is not None:
-            self.loader.set_epoch(epoch)
+        if self.source.steps is not None and self.next_epoch is not None:
+            self.source.set_epoch(self.next_epoch)
+            self.next_epoch += 1
+        self.source.compare_ranks()
+        self._is_awaited = True
 
     def __iter__(self) -> Iterator[Any]:
+        if not self._is_awaited:
+            for batch, _ in self.source.look():
+                yield on_device(self._accelerator, batch)
+            return
+        self._is_awaited = False
         self._infos.clear()
-        for batch, info in self._endless() if self.source.steps is None else self.loader:
+        pairs = self._endless() if self.source.steps is None else iter(self.loader)
+        for batch, info in self.around(pairs):
             self._infos.append(info)
             yield on_device(self._accelerator, batch)
 
-    def _endless(self) -> Iterator[tuple[Any, BatchInfo]]:
-        """Yield one epoch after another."""
+    def _endless(self) -> Pairs:
+        """Yield one epoch of a stream after another."""
         empty_passes = 0  # the rest of a resumed epoch may be one
         while empty_passes < 2:
             empty_passes += 1
             for pair in self.loader:
                 empty_passes = 0
                 yield pair
-            self.loader.set_epoch(self.loader.epoch + 1)
-            self.source.compare_ranks()  # the trainer does it for the pass that it begins
+            self.source.set_epoch(self.source.epoch + 1)
+            self.source.compare_ranks()
         raise PlanError("The training stream gives no whole step. Check that it has samples.")
-
-    @property
-    def latest_info(self) -> BatchInfo:
-        """That of the batch which was yielded last."""
-        if not self._infos:
-            raise foreign_batches()
-        return self._infos[-1]
 
     def next_step(self, batches: Iterator[Any]) -> Step:
         """Take one step from the Trainer's iterator. It is empty at the end of an epoch."""

@@ -1,149 +1,122 @@
-"""Loaders for the Trainer, which can also give a few samples to try the loss on."""
+"""A loader of the Trainer's batches, which holds each of them against the cap."""
 
-import collections
-import copy
-import functools
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple
+import dataclasses
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
 
-import numpy as np
+import torch
 
 from ...loader import WeightedLoader, source_of
-from ...planning import PLAIN, Options
-from ...sampler import cursor_of
-from ...serving import spot_check
-from ...streaming import StreamedSource
-from ...support import gathered
-from ._reduction import Trial, trials_of
-
-Collate = Callable[[list[Any]], Any]
-
-_CANDIDATES = 64  # samples whose sizes are looked at
-_TRIED = 5  # of those
+from ...planning import PLAIN, ceil_div
+from ...serving import BatchInfo, PaddingWatch, padding_advice
+from ...support import PlanError
+from ._collators import Collate, is_packed
+from ._units import Sizes
 
 
-class Tried(NamedTuple):
-    """Batches of a few samples, and those samples' sizes by name. All ranks have the same."""
-
-    trials: list[Trial]
-    sizes: dict[str, list[int]]
-
-
-class TrainerLoader(WeightedLoader):
-    """A `WeightedLoader` whose collate function is known."""
-
-    collate_fn: Collate
-
-    def tried(self, collate: Collate) -> Tried:
-        """Collate a few samples for the trials of the loss. All ranks must call this."""
-        raise NotImplementedError
-
-
-class PlanLoader(TrainerLoader):
-    """Of a dataset with an index.
+@dataclasses.dataclass(frozen=True)
+class VirtualTokens:
+    """The tokens that PEFT puts before each row. The plan counts them, and no batch shows them.
 
     Attributes:
-        mixes: the collate function may get any two samples of one group of the plan.
+        count: in each row.
+        added: what has been added to each sample's sizes for them, by the size's name.
     """
 
-    mixes = True
+    count: int = 0
+    added: Mapping[str, int] = dataclasses.field(default_factory=dict)
 
-    def tried(self, collate: Collate) -> Tried:
-        problem = cursor_of(self.batch_sampler).plan.problem
-        spots = np.array(spot_check.spots_of(problem.samples, _CANDIDATES))
-        groups, sources = problem.grouping.groups, problem.grouping.sources
-        kinds = np.zeros(len(spots)) if groups is None else groups[spots]
-        if problem.options.one_source_per_batch and sources is not None:
-            kinds = np.searchsorted(np.cumsum(sources), spots, side="right")
-        ((commonest, _),) = collections.Counter(kinds.tolist()).most_common(1)
-        spots = spots[kinds == commonest] if self.mixes else spots[:1]
-        chosen = _chosen(spot_check.sizes_at(problem.samples, spots.tolist()), problem.options)
-        indices = spots[chosen].tolist()
-        trials = spot_check.loaded(
-            self.loader, indices, functools.partial(trials_of, collate=collate)
-        )
-        return Tried(trials, spot_check.sizes_at(problem.samples, indices))
+    @classmethod
+    def under(cls, count: int, options: Mapping[str, Any]) -> "VirtualTokens":
+        """Count so many tokens towards each cap among these options."""
+        cap, multiple = options.get("max_total"), options.get("pad_to_multiple_of") or 1
+        if not (count and cap):
+            return cls()
+        # The collator rounds a row up before they are added. Whole multiples leave room for that.
+        added = ceil_div(count, multiple) * multiple
+        return cls(count, dict.fromkeys(cap if isinstance(cap, Mapping) else [PLAIN], added))
+
+    def with_them(self, sizes: Any) -> Any:
+        """Return a size or an array of sizes, or a dict of either, with these tokens counted."""
+        if isinstance(sizes, Mapping):
+            return {name: size + self._added_to(name, sizes) for name, size in sizes.items()}
+        return sizes + self.added.get(PLAIN, 0)
+
+    def without_them(self, sizes: Sizes) -> Sizes:
+        """Return the samples' own sizes, from those that were planned."""
+        if not self.count:
+            return sizes
+        return {name: [n - self._added_to(name, sizes) for n in sizes[name]] for name in sizes}
+
+    def _added_to(self, name: str, sizes: Mapping[str, Any]) -> int:
+        # A plain cap is for the only size, whatever that is called.
+        return self.added.get(name, self.added.get(PLAIN, 0) if len(sizes) == 1 else 0)
 
 
-class FirstSamples:
-    """Stands in for a stream's measure and collate function, and keeps its first few samples.
-
-    A stream may be readable only once, and only in a loader worker. So those samples travel with
-    the first batches.
+class TrainerLoader:
+    """Yields batches with their `BatchInfo`, and has the attributes of the DataLoader inside.
 
     Attributes:
-        options: the stream's, once it exists.
-        carriers: how many more batches bring the samples. Any of those may be served first.
+        collate_fn: the trainer's collator, as that DataLoader calls it.
+        check: what to do about a batch above the cap: "error", "warn", or None for nothing.
+        column: the one that the user has named as the size, if any.
+        has_sizes: the samples' sizes are known. Otherwise each is planned as 1.
     """
 
-    options: Options
-    carriers = 0
+    has_sizes = True
 
-    def __init__(self, measure: Callable[[Any], Any], collate: Collate) -> None:
-        self._measure, self._collate = measure, collate
-        self._kept: list[tuple[Any, Any]] = []
+    def __init__(
+        self, loader: Any, virtual: VirtualTokens, check: str | None, column: Any = None
+    ) -> None:
+        self.loader, self.virtual, self.check, self.column = loader, virtual, check, column
+        self.source = source_of(WeightedLoader(loader, "step", spot_check=False))
+        self.collate_fn: Collate = loader.collate_fn
+        self._padding_watch = PaddingWatch()
 
-    def measure(self, sample: Any) -> Any:
-        """Measure a sample, and keep it if it is among the first."""
-        sizes = self._measure(sample)
-        if len(self._kept) < _CANDIDATES and self.carriers > 0:
-            self._kept.append((copy.copy(sample), sizes))  # some collators edit their samples
-        return sizes
+    def __getattr__(self, name: str) -> Any:
+        if name == "loader":  # it is being unpickled
+            raise AttributeError(name)
+        return getattr(self.loader, name)
 
-    def collate(self, samples: list[Any]) -> tuple[Any, Any]:
-        """Return the batch, and for an early one also the chosen samples with their sizes."""
-        self.carriers -= 1
-        if self.carriers < 0 or not self._kept:
-            return self._collate(samples), None
-        return self._collate(samples), self._chosen_of(self._kept)
-
-    def chosen_of(self, samples: list[Any]) -> Any:
-        """Return a few of these samples with their sizes, or None if there are none."""
-        return (
-            self._chosen_of([(each, self._measure(each)) for each in samples]) if samples else None
-        )
-
-    def _chosen_of(self, kept: list[tuple[Any, Any]]) -> tuple[list[Any], dict[str, list[int]]]:
-        named = [s if isinstance(s, Mapping) else {PLAIN: s} for _, s in kept]
-        sizes = {name: [int(each[name]) for each in named] for name in named[0]}
-        chosen = _chosen(sizes, self.options)
-        by_name = {name: [column[at] for at in chosen] for name, column in sizes.items()}
-        return [kept[at][0] for at in chosen], by_name
-
-
-class StreamLoader(TrainerLoader):
-    """Of a stream whose measure and collate function are those of a `FirstSamples`."""
-
-    first: FirstSamples
-    _first_samples: Any = None
-
-    def __iter__(self) -> Iterator[Any]:
-        for (batch, first_samples), info in source_of(self).pairs():
-            self._first_samples = self._first_samples or first_samples
+    def __iter__(self) -> Iterator[tuple[Any, BatchInfo]]:
+        options = self.source.options  # a stream works these out at each call
+        for batch, info in self.source.pairs():
+            if self.check and options.max_total:
+                self._hold_against_cap(batch, info, options)
             yield batch, info
 
-    def tried(self, collate: Collate) -> Tried:
-        source = source_of(self)
-        assert isinstance(source, StreamedSource)
-        # Under a fixed count, the workers that collate are not those that measure.
-        own = self._first_samples or self.first.chosen_of(source.samples_nearby(_CANDIDATES))
-        samples, sizes = next(filter(None, gathered(own, None)))
-        return Tried(trials_of(samples, collate), sizes)
+    def sizes_in(self, info: BatchInfo) -> Sizes:
+        """Return the sizes of a batch's samples."""
+        return self.virtual.without_them(info.sizes)
 
+    def _hold_against_cap(self, batch: Any, info: BatchInfo, options: Any) -> None:
+        """Raise `PlanError` if a batch has more tokens than the cap. Of other excess, warn."""
+        name = "input_ids" if "input_ids" in options.max_total else PLAIN
+        tokens = batch.get("input_ids") if isinstance(batch, Mapping) else None
+        is_capped = isinstance(tokens, torch.Tensor) and name in options.max_total
+        if is_capped and isinstance(self.column, str) and self.column != "input_ids":
+            is_capped = self.column not in batch  # or the cap is on that other entry
+        # With padded=False and a collator that pads, the user has chosen not to count the padding.
+        counts_all = options.padded or is_packed(batch, len(info.indices))
+        if tokens is None or not (is_capped and counts_all and self.check == "error"):
+            self._padding_watch.check(options, info.sizes, batch)
+            return
 
-def _chosen(sizes: Mapping[str, list[int]], options: Options) -> list[int]:
-    """Choose samples from small to large, of which any two keep the caps together.
-
-    Only samples of different sizes show what a loss is a mean over. If no two such fit, the
-    smallest two are taken all the same: a trial keeps no gradients, and so needs little memory.
-    """
-    multiple = options.pad_to_multiple_of
-    caps = {name: cap for name, cap in (options.max_total or {}).items() if name in sizes}
-    columns = {name: -(-np.array(sizes[name]) // multiple) * multiple for name in caps}
-    first = np.array(next(iter(sizes.values())))
-    shares = np.max([0 * first, *(columns[name] / cap for name, cap in caps.items())], axis=0)
-    order = np.lexsort((first, shares))
-    first_larger = int(np.argmax(first[order] != first[order[0]]))
-    order = order[: max(int((shares <= 0.5).sum()), first_larger + 1, 2)]
-    spread: list[int] = order[np.unique(np.linspace(0, len(order) - 1, _TRIED, dtype=int))].tolist()
-    return spread
+        cap = options.max_total[name] * (options.rows or 1)
+        rows, width = math.prod(tokens.shape[:-1]), tokens.shape[-1]
+        total = rows * (width + self.virtual.count)
+        name = name if name in info.sizes else next(iter(info.sizes))
+        is_oversize_sample = max(info.sizes[name]) > cap  # which was allowed a batch to itself
+        if total <= cap or is_oversize_sample:
+            return
+        sizes = self.sizes_in(info)[name]
+        advice = padding_advice(len(sizes), max(sizes), rows, width, options.padded)
+        if not options.padded:
+            advice = f"Its samples' sizes add up to {sum(sizes):,}."
+        raise PlanError(
+            f"A batch has {rows:,} × {width + self.virtual.count:,} = {total:,} tokens, above the "
+            f"cap of {cap:,}. {advice} The sizes must count each sample's tokens: batching takes "
+            "'column': 'input_ids', or a 'measure'. If they are in another unit, or that much fits "
+            "in memory, pass spot_check=False."
+        )

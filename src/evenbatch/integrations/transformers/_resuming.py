@@ -1,33 +1,33 @@
 """Start each run of the Trainer's loop at the right place, and keep that place in checkpoints."""
 
-import json
+import contextlib
+import dataclasses
 import logging
 import math
 import shutil
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import torch
 import transformers
 from accelerate.utils.memory import clear_device_cache
+from torch.optim.lr_scheduler import LambdaLR
 from transformers import Trainer
-from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
-from ...calibration import Calibration
 from ...planning import PLAIN
-from ...sampler import cursor_of
-from ...serving import Place
-from ...support import PlanError, is_out_of_memory
+from ...sampler import DistributedBatchSampler, cursor_of
+from ...serving import Place, Source
+from ...support import PlanError, is_a, is_out_of_memory
+from .. import _schedules
 from .._deepspeed import check_deepspeed
 from .._fillers import without_filler_warnings
 from .._patching import replaced
 from ..accelerate._prepare import deepspeed_config
+from ._authors import users_override
+from ._checkpoints import Checkpoint, RunRecord
 from ._evaluating import EvaluatingTrainer
 from ._feed import Feed
 
-_STATE_FILE, _CALIBRATION_FILE = "evenbatch.json", "evenbatch-calibration.json"
-_STREAM_FILE = "evenbatch-stream.pt"  # a source's state need not be JSON
 _RETRY_FOLDER = "evenbatch-retry"
 _LOWERED = 0.8  # the share of a cap that is kept after running out of memory
 # Before this method came, the Trainer's count of steps in an epoch could not be corrected.
@@ -40,16 +40,23 @@ class _Restart(NamedTuple):
     Attributes:
         global_step: the optimiser steps that were taken before, in all epochs.
         epoch_steps: those of an ordinary epoch from now on.
+        repeated: the steps of its epoch that count as done, though the epoch begins anew.
     """
 
     place: Place
     global_step: int
     epoch_steps: int
+    repeated: int = 0
 
     @property
     def steps_left(self) -> int:
         """The steps that remain of the checkpoint's epoch."""
         return (self.place.last_step or 0) - self.place.step
+
+    @property
+    def steps_done(self) -> int:
+        """The steps that would have been taken by now, had all epochs been as they are now."""
+        return (self.place.epoch + 1) * self.epoch_steps - self.steps_left + self.repeated
 
     @property
     def next_place(self) -> tuple[int, int]:
@@ -60,19 +67,31 @@ class _Restart(NamedTuple):
     def is_in_step(self) -> bool:
         """Whether the Trainer finds the place by itself, by dividing its count of steps."""
         has_usual_end = not self.steps_left or self.place.last_step == self.epoch_steps
-        return has_usual_end and divmod(self.global_step, self.epoch_steps) == self.next_place
+        return has_usual_end and self.global_step == self.steps_done
 
 
 class ResumingTrainer(EvaluatingTrainer):
     """Plans each run anew, and lets it go on from a checkpoint under any options.
 
     The Trainer takes all epochs to be equally long. After a change of options they were not, so
-    this corrects its total of steps, its place, and the length of the epoch that is under way.
+    this corrects its total of steps, its place, the length of the epoch that is under way, and the
+    pace of the learning rate's schedule.
     """
 
     _feed: Feed | None = None  # of the run under way
     _restart: _Restart | None = None
-    _fetched = (0, 0)  # `global_step` when the last step was fetched, and that step's batches
+    _run_hooks: contextlib.ExitStack  # undoes all that the run under way has stepped into
+
+    @property
+    def batch_sampler(self) -> DistributedBatchSampler:
+        """The sampler of the training batches, for the present dataset and arguments.
+
+        During a run it is a copy, so that going through it takes no batch from training.
+        """
+        if self._feed is not None and self._feed.source.steps is not None:
+            sampler: DistributedBatchSampler = self._feed.batch_sampler
+            return sampler
+        return self._training_plan().sampler
 
     def get_train_dataloader(self) -> Any:
         """Return the batches of the run under way, or outside a run those that one would have."""
@@ -90,62 +109,105 @@ class ResumingTrainer(EvaluatingTrainer):
             self._calibration = self._planned = None
         try:
             while True:
-                self._begin_run(Path(checkpoint) if checkpoint else None)
-                try:
-                    # The source starts at its stored place, so no batch is to be skipped.
-                    with replaced(transformers.trainer, skip_first_batches=_unskipped):
+                with contextlib.ExitStack() as self._run_hooks:
+                    self._begin_run(Checkpoint(checkpoint) if checkpoint else None)
+                    try:
                         return super()._inner_training_loop(
                             batch_size, resume_from_checkpoint=checkpoint, **arguments
                         )
-                except Exception as error:
-                    if not (self.args.auto_find_batch_size and is_out_of_memory(error)):
-                        raise
-                    self._lowered = self._lower_limits()
-                # Only outside the handler has the error let go of the failed batch's tensors.
-                checkpoint = self._saved_for_retry() or checkpoint
+                    except Exception as error:
+                        if not (self.args.auto_find_batch_size and is_out_of_memory(error)):
+                            raise
+                        self._lowered = self._lower_limits()
+                    # Only outside the handler has the error let go of the failed batch's tensors.
+                    checkpoint = self._saved_for_retry() or checkpoint
         finally:
             self._feed = None
             if self._lowered and self.args.should_save:
                 shutil.rmtree(Path(self.args.output_dir or "", _RETRY_FOLDER), ignore_errors=True)
 
-    def _begin_run(self, checkpoint: Path | None) -> None:
+    def _begin_run(self, checkpoint: Checkpoint | None) -> None:
         """Make the run's loader, and move it to the checkpoint's place."""
-        self._feed, self._restart, self._fetched = None, None, (0, 0)
-        if checkpoint and (checkpoint / _CALIBRATION_FILE).is_file():
-            stored = Calibration.load(checkpoint / _CALIBRATION_FILE)
-            if stored != self._calibration:
-                self._calibration, self._planned = stored, None
+        self._feed, self._restart = None, None
+        self._record = checkpoint.record() if checkpoint else RunRecord()
+        if self._skips_position(checkpoint):  # the data may be new, and is planned as such
+            self._record = dataclasses.replace(self._record, began_before_0_4=False)
+        elif checkpoint and (stored := checkpoint.calibration()) not in (None, self._calibration):
+            self._calibration, self._planned = stored, None
         feed = self._feed = ResumingTrainer.get_train_dataloader(self)
-        source = feed.source
         if (config := deepspeed_config(self.accelerator)) is not None:
-            check_deepspeed(config, source.options)
-        if checkpoint is None:
-            if source.steps is not None:  # an earlier run may have left the sampler anywhere
-                source.set_epoch(0, 0)
-            return
-        with without_filler_warnings():
-            source.load_state_dict(self._state_in(checkpoint, is_stream=source.steps is None))
-        if source.steps is None:
-            return
-        global_step = json.loads((checkpoint / TRAINER_STATE_NAME).read_text())["global_step"]
-        self._restart = _Restart(source.place(), global_step, source.steps)
-        if not (self._restart.is_in_step or _IS_ELASTIC):
+            check_deepspeed(config, feed.source.options)
+        # The source starts at its stored place, so no batch is to be skipped.
+        self._run_hooks.enter_context(replaced(transformers.trainer, skip_first_batches=_unskipped))
+        if checkpoint is not None:
+            self._restart = self._resumed(feed.source, checkpoint)
+        elif feed.source.steps is not None:  # an earlier run may have left the sampler anywhere
+            feed.source.set_epoch(0, 0)
+        feed.next_epoch = self._restart.next_place[0] if self._restart else 0
+        if checkpoint is not None and self._restart is not None:
+            self._note_scale_of_schedule(self._restart, checkpoint)
+
+    def _skips_position(self, checkpoint: Checkpoint | None) -> bool:
+        """Return whether the user has asked not to go on from a checkpoint's place in the data."""
+        # A retry after running out of memory goes on from our own checkpoint, whatever was asked.
+        is_retry = checkpoint is not None and checkpoint.folder.parent.name == _RETRY_FOLDER
+        return self.args.ignore_data_skip and not is_retry
+
+    def _resumed(self, source: Source, checkpoint: Checkpoint) -> _Restart | None:
+        """Move the source to where a checkpoint goes on. For a stream, return None."""
+        global_step, epochs_done = checkpoint.progress()
+        steps, begins_anew = source.steps, self._skips_position(checkpoint)
+        position = None if begins_anew else checkpoint.position(of_stream=steps is None)
+        # The stock Trainer does not store its place. Only an epoch's end needs none.
+        is_at_end = steps is not None and not checkpoint.is_ours and epochs_done % 1 == 0
+        if position is None and not (begins_anew or is_at_end):
             raise PlanError(
-                f"{checkpoint} has other steps than this run, and transformers "
+                f"{checkpoint.folder} does not say which samples of its epoch were trained on. "
+                "Resume from a checkpoint at the end of an epoch, as save_strategy='epoch' makes. "
+                "Or set ignore_data_skip=True: the optimiser goes on, and the epoch begins anew."
+            )
+        if position is not None:
+            self._load_position(source, position)
+        if steps is None:
+            return None
+        repeated = 0
+        if position is None:
+            if begins_anew and not _IS_ELASTIC:  # such a Trainer goes by its own count
+                epochs_done = global_step / steps
+            source.set_epoch(int(epochs_done), 0)
+            repeated = round(epochs_done % 1 * steps)
+        restart = _Restart(source.place(), global_step, steps, repeated)
+        if not (restart.is_in_step or _IS_ELASTIC):
+            raise PlanError(
+                f"{checkpoint.folder} has other steps than this run, and transformers "
                 f"{transformers.__version__} finds its place from the step count alone. Resume "
                 "with the same options and ranks × accumulation, or upgrade transformers."
             )
+        return restart
 
-    def _state_in(self, checkpoint: Path, is_stream: bool) -> Any:
-        """Read our state from a checkpoint, or say why the run cannot go on from it."""
-        path = checkpoint / (_STREAM_FILE if is_stream else _STATE_FILE)
-        if self.args.ignore_data_skip or not path.is_file():
-            fact = "ignore_data_skip is set" if path.is_file() else f"{path} is missing"
+    def _load_position(self, source: Source, position: Any) -> None:
+        """Load a stored position, or say how the Trainer goes on without it."""
+        try:
+            with without_filler_warnings():
+                source.load_state_dict(position)
+        except PlanError as error:
             raise PlanError(
-                f"The position in the epoch would be lost: {fact}. Resume from a checkpoint of "
-                "EvenBatchTrainer without ignore_data_skip, or train anew from the weights."
-            )
-        return torch.load(path, weights_only=True) if is_stream else json.loads(path.read_text())
+                f"{error}\nIn the Trainer, set ignore_data_skip=True to go on without the "
+                "position: the optimiser is kept, and the epoch begins anew."
+            ) from error
+
+    def _note_scale_of_schedule(self, restart: _Restart, checkpoint: Checkpoint) -> None:
+        """Record the steps of the schedule's epochs, once the run's epochs have other steps."""
+        if self._record.schedule_epoch_steps or restart.is_in_step or self.args.max_steps > 0:
+            return
+        global_step, epochs_done = checkpoint.progress()
+        if global_step and epochs_done:
+            steps = max(round(global_step / epochs_done), 1)
+            self._record = dataclasses.replace(self._record, schedule_epoch_steps=steps)
+
+    def _batches_ahead(self) -> int:
+        """Return how many batches have been fetched for a step that is not taken yet."""
+        raise NotImplementedError
 
     def save_model(self, output_dir: Any = None, _internal_call: bool = False) -> None:
         """Save the model, and into a checkpoint our position too.
@@ -156,24 +218,16 @@ class ResumingTrainer(EvaluatingTrainer):
         folder = Path(output_dir or "")
         is_checkpoint = _internal_call and folder.name.startswith(f"{PREFIX_CHECKPOINT_DIR}-")
         if is_checkpoint and self._feed is not None and self.args.should_save:
-            folder.mkdir(parents=True, exist_ok=True)
+            source = self._feed.source
             # A checkpoint on SIGTERM may come in mid-step. That step is then still to be taken.
-            global_step, batches = self._fetched
-            state = self._feed.source.state_dict(
-                batches if global_step == self.state.global_step else 0
-            )
-            if self._feed.source.steps is None:
-                torch.save(state, folder / _STREAM_FILE)
-            else:
-                (folder / _STATE_FILE).write_text(json.dumps(state))
-            if self._calibration:
-                self._calibration.save(folder / _CALIBRATION_FILE)
+            position = source.state_dict(self._batches_ahead())
+            Checkpoint(folder).save(self._record, position, source.steps is None, self._calibration)
         super().save_model(output_dir, _internal_call=_internal_call)
 
     def _lower_limits(self) -> dict[str, Any]:
         """Return the options for the next try after running out of memory, and log them."""
         assert self._feed is not None
-        options, sampler = self._feed.source.options, self._feed.loader.batch_sampler
+        options, sampler = self._feed.source.options, self._feed.batch_sampler
         lowered: dict[str, Any] = {}
         if (options.batch_size or 0) > 1:
             lowered = {"batch_size": int(_LOWERED * (options.batch_size or 0))}
@@ -217,12 +271,12 @@ class ResumingTrainer(EvaluatingTrainer):
         if (restart := self._restart) is None or restart.is_in_step:
             return values
         epochs, *others, max_steps = values
-        begun, each = restart.place.epoch + 1, restart.epoch_steps
-        at_its_end = restart.global_step + restart.steps_left
+        begun = restart.place.epoch + 1
         if args.max_steps > 0:
-            epochs = begun + math.ceil((max_steps - at_its_end) / each)
+            after_epoch = max_steps - restart.global_step - restart.steps_left
+            epochs = begun + math.ceil(after_epoch / restart.epoch_steps)
         else:
-            max_steps = at_its_end + math.ceil((args.num_train_epochs - begun) * each)
+            max_steps += restart.global_step - restart.steps_done
         return max(epochs, begun), *others, max_steps
 
     def _init_training_state(self, *arguments: Any, **kwargs: Any) -> Any:
@@ -233,12 +287,51 @@ class ResumingTrainer(EvaluatingTrainer):
         epoch, step = self._restart.next_place
         return epoch, step * self.args.gradient_accumulation_steps
 
+    def _prepare_for_training(self, max_steps: int, *arguments: Any, **kwargs: Any) -> Any:
+        """Make the schedule for the steps that the run began with, and pace it."""
+        restart, own_steps = self._restart, self._record.schedule_epoch_steps
+        prepare: Any = super()._prepare_for_training
+        if restart is None or own_steps is None:
+            return prepare(max_steps, *arguments, **kwargs)
+        if self.args.max_steps > 0:  # the run is now counted in steps, and so is its schedule
+            self._record = dataclasses.replace(self._record, schedule_epoch_steps=None)
+            prepared = prepare(max_steps, *arguments, **kwargs)
+            if isinstance(self.lr_scheduler, LambdaLR):
+                _schedules.move_to(self.lr_scheduler, restart.global_step)
+            return prepared
+        prepared = prepare(math.ceil(self.args.num_train_epochs * own_steps), *arguments, **kwargs)
+        self._pace_schedule(restart, own_steps)
+        return prepared
+
+    def _pace_schedule(self, restart: _Restart, own_steps: int) -> None:
+        """Let a schedule that was made for epochs of `own_steps` follow the epochs of this run."""
+        scheduler: Any = self.lr_scheduler
+        if is_a(scheduler, "accelerate.utils.deepspeed", "DeepSpeedSchedulerWrapper"):
+            scheduler = scheduler.scheduler  # DeepSpeed's engine steps this one
+        elif not _schedules.counts_steps(scheduler):
+            return
+        is_trainers = self._created_lr_scheduler and not users_override(self, "create_scheduler")
+        if not self._created_lr_scheduler and _schedules.was_made_anew(scheduler):
+            # The user has made it for this run's steps.
+            own_steps = restart.epoch_steps
+            self._record = dataclasses.replace(self._record, schedule_epoch_steps=own_steps)
+            _schedules.move_to(scheduler, restart.steps_done)
+        rate, is_smooth = (
+            own_steps / restart.epoch_steps,
+            is_trainers and type(scheduler) is LambdaLR,
+        )
+        pace = _schedules.paced(scheduler, restart.steps_done * rate, rate, is_smooth)
+        self._run_hooks.enter_context(pace)
+
     def _run_epoch(self, **arguments: Any) -> Any:  # type: ignore[override]
         """Run an epoch. That of a restart has the steps that were done, and those that are left."""
         if self._restart and self._restart.place.epoch == arguments["epoch"]:
             steps = arguments["num_update_steps_per_epoch"] = self._restart.place.last_step or 0
             arguments["steps_in_epoch"] = steps * self.args.gradient_accumulation_steps
-        return super()._run_epoch(**arguments)  # type: ignore[no-untyped-call,unused-ignore]
+        # A retry after running out of memory goes on in mid-epoch, whatever this setting says.
+        begins_anew = self.args.ignore_data_skip and not arguments["steps_trained_in_current_epoch"]
+        with replaced(self.args, ignore_data_skip=begins_anew):
+            return super()._run_epoch(**arguments)  # type: ignore[no-untyped-call,unused-ignore]
 
 
 def _unskipped(loader: Any, batches: int) -> Any:

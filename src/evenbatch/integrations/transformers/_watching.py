@@ -1,5 +1,6 @@
 """`watch`: measure any Trainer's batches, ours or its own."""
 
+import functools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -10,6 +11,7 @@ from ...support import PlanError
 from ...watching import Batch, batches_in
 from .._patching import wrapped
 from .._watching import EpochWatch
+from ._feed import Feed
 
 
 def watch(trainer: Trainer) -> None:
@@ -42,19 +44,19 @@ class _Watching(TrainerCallback):
 
     def get_batch_samples(self, stock: Any, batches: Any, *others: Any, **options: Any) -> Any:
         """Fetch a step's batches through the watch."""
-        if self._watch is None:  # someone calls it outside a run
+        # Our own trainer's batches are watched in its feed, where each still has its `BatchInfo`.
+        if self._watch is None or self._feed is not None:
             return stock(batches, *others, **options)
         if self._watched is None:
-            feed = getattr(self._trainer, "_feed", None)
-            self._watch.options = None if feed is None else feed.source.options
-            self._watched = self._watch.watched(
-                self._trainer.model_wrapped, batches, self._describe
-            )
+            model = self._trainer.model_wrapped
+            self._watched = self._watch.watched(model, batches, self._describe)
         return stock(self._watched, *others, **options)
 
+    @property
+    def _feed(self) -> Feed | None:
+        return getattr(self._trainer, "_feed", None)
+
     def _describe(self, batch: Any) -> list[Batch]:
-        if (feed := getattr(self._trainer, "_feed", None)) is not None:
-            return batches_in((batch, feed.latest_info))
         mask = batch.get("attention_mask") if isinstance(batch, Mapping) else None
         if isinstance(mask, torch.Tensor) and mask.ndim == 2:
             return batches_in(mask, lambda mask: (mask != 0).sum(dim=1))
@@ -62,6 +64,10 @@ class _Watching(TrainerCallback):
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._watch, self._watched = EpochWatch(args.output_dir, _usage), None
+        if (feed := self._feed) is not None:
+            self._watch.options = feed.source.options
+            model = self._trainer.model_wrapped
+            feed.around = functools.partial(self._watch.watched, model, describe=batches_in)
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._watched = None

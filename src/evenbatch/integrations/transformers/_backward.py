@@ -1,0 +1,208 @@
+"""Put one batch's weight on every backward pass that the trainer makes for that batch.
+
+The weight goes on at the backward pass, and not into `compute_loss`. So the user's code sees its
+own loss, and an override of `training_step` may run as many passes as it likes.
+"""
+
+import contextlib
+import sys
+from collections.abc import Callable, Collection
+from typing import Any
+
+import torch
+from transformers import Trainer
+
+from ...support import PlanError
+from .._fillers import weighted_loss
+from .._patching import replaced, wrapped
+from ._authors import users_override
+from ._loss_graph import CLASS_WEIGHTS_UNIT, has_class_weights, keep_gradient_finite
+from ._parallelism import gathers_checked, was_loaded_sharded
+from ._units import BATCH, CHOICES, OF_LABELS, WHOLE, Loss, TracedCount, untraced
+from ._weights import BatchWeights, as_whole_step, weighted
+
+
+class WeightedBackward:
+    """Runs `training_step` on one batch after another, each with its weights.
+
+    Attributes:
+        in_hand: the weights of the batch that is being trained on.
+        term_totals: each term's weighted values on this rank, added up since they were last logged.
+    """
+
+    def __init__(self, trainer: Any, loss: Loss, known: Collection[type]) -> None:
+        """`known` are the trainer's parents that only pass a batch on to the stock Trainer."""
+        self._trainer, self._loss = trainer, loss
+        self._own_step = users_override(trainer, "training_step", known)
+        self._editor = self._own_step or users_override(trainer, "_prepare_inputs", known)
+        self.in_hand: BatchWeights | None = None
+        self.term_totals: dict[str, torch.Tensor] = {}
+        self._is_first_batch = True
+        self._has_logged_terms = False  # of the batch in hand
+        self._is_in_backward = False
+        self._has_seen_backward = False
+
+    def installed(self) -> contextlib.ExitStack:
+        """Step into the trainer's loss and its backward pass, until the result is closed."""
+        undo = wrapped(self._trainer, "compute_loss", self._compute_loss)
+        undo.enter_context(wrapped(self._trainer.accelerator, "backward", self._backward))
+        return undo
+
+    def train_on(
+        self, training_step: Callable[..., Any], model: Any, batch: Any, weights: BatchWeights
+    ) -> torch.Tensor:
+        """Run `training_step` on a batch, and return its weighted loss for the log."""
+        self.in_hand, self._has_logged_terms = weights, False
+        try:
+            with as_whole_step(self._trainer) as undo:
+                if self._own_step or self._loss.is_stated:  # the user's code runs
+                    undo.enter_context(self._direct_passes_weighted())
+                    undo.enter_context(gathers_checked(self._trainer))
+                loss = training_step(model, batch, weights.items)
+        finally:
+            self.in_hand = None
+        if not self._has_seen_backward:
+            self._refuse_unseen_gradients(weights)
+        self._is_first_batch = False
+        return weighted(loss, weights.overall)
+
+    def _compute_loss(self, stock: Any, model: Any, batch: Any, *args: Any, **kwargs: Any) -> Any:
+        """Run `compute_loss`. If it gives terms, return their sum, which still needs `overall`."""
+        weights = self.in_hand
+        if weights is None:
+            return stock(model, batch, *args, **kwargs)
+        edited = self._terms_with_edited_labels(batch, weights)
+        if edited and (items := kwargs.get("num_items_in_batch")) is not None:
+            kwargs["num_items_in_batch"] = TracedCount.of(items)
+        terms, outputs = self._loss.computed(stock, model, batch, *args, **kwargs)
+        if edited:
+            self._refuse_edits(edited, terms)
+            terms = untraced(terms)
+        loss = self._sum_of(terms, weights) if self._loss.has_terms else terms[WHOLE]
+        return (loss, *outputs) if outputs else loss
+
+    def _sum_of(self, terms: dict[str, torch.Tensor], weights: BatchWeights) -> torch.Tensor:
+        """Add the terms up, each with the part of its weight that `overall` will not give it."""
+        if weights.is_filler:
+            return torch.stack([term.sum().to(weights.overall) for term in terms.values()]).sum()
+        parts = [self._weighted_term(name, term, weights).sum() for name, term in terms.items()]
+        if not self._has_logged_terms:  # a second pass over the same batch would count it twice
+            self._has_logged_terms = True
+            for name, part in zip(terms, parts, strict=True):
+                self.term_totals[name] = part.detach() + self.term_totals.get(name, 0)
+        return torch.stack(parts).sum() / weights.overall
+
+    def _weighted_term(self, name: str, term: torch.Tensor, weights: BatchWeights) -> torch.Tensor:
+        """Return one term times its weight, after checking it in the first batch."""
+        unit, weight = self._loss.units[name], weights.of_terms[name]
+        is_users_function = self._loss.is_stated and callable(unit)
+        if self._is_first_batch and unit != BATCH and not is_users_function:
+            _refuse_class_weights(name, term)
+        # The libraries' own losses cope with a batch that has no labels.
+        if self._loss.is_stated and (is_users_function or unit in OF_LABELS):
+            keep_gradient_finite(term, weight != 0)
+        return weighted(term, weight)
+
+    def _backward(self, stock: Any, loss: torch.Tensor, **options: Any) -> Any:
+        """Run `accelerator.backward` on the weighted loss."""
+        weights = self.in_hand
+        if weights is None or self._is_in_backward:
+            return stock(loss, **options)
+        if self._own_step and sys._getframe(1).f_code is not Trainer.training_step.__code__:
+            self._require_stated_unit()
+        if weights.is_filler:
+            loss = weighted_loss(loss, 0)
+        elif self._loss.has_terms:
+            loss = weighted(loss, weights.overall)
+        else:
+            loss = self._weighted_term(WHOLE, loss, weights)
+        if self._trainer.is_deepspeed_enabled:  # it would divide by the batches of a step too
+            options["scale_wrt_gas"] = False
+        self._has_seen_backward = True
+        with replaced(self, _is_in_backward=True):
+            return stock(loss, **options)
+
+    def _direct_passes_weighted(self) -> contextlib.ExitStack:
+        """Weight `loss.backward()` too, until the result is closed."""
+        stock = torch.autograd.backward
+        return replaced(
+            torch.autograd, backward=lambda *args, **kwargs: self._direct(stock, *args, **kwargs)
+        )
+
+    def _direct(self, stock: Any, *args: Any, **kwargs: Any) -> Any:
+        """Run a backward pass that the user has started, and weight what reaches the parameters.
+
+        Weighting its start would be wrong where one pass goes on from the result of another, as in
+        a loss that is computed in chunks.
+        """
+        weights, trainer = self.in_hand, self._trainer
+        if weights is None or self._is_in_backward:
+            return stock(*args, **kwargs)
+        self._require_stated_unit()
+        if trainer.is_fsdp_enabled or was_loaded_sharded(trainer):
+            raise PlanError(
+                "On a sharded model, loss.backward() cannot be given its batch's weight. Call "
+                "self.accelerator.backward(loss) in its place."
+            )
+
+        def weighted_gradient(gradient: torch.Tensor) -> torch.Tensor:
+            weight = weights.overall.to(gradient.device, gradient.dtype)
+            return gradient * weight if gradient.is_sparse else weighted(gradient, weight)
+
+        self._has_seen_backward = True
+        with replaced(self, _is_in_backward=True) as undo:
+            for parameter in self._trained_parameters():
+                undo.callback(parameter.register_hook(weighted_gradient).remove)
+            return stock(*args, **kwargs)
+
+    def _trained_parameters(self) -> set[Any]:
+        """Return those of the model, and any others that the optimiser moves."""
+        groups = self._trainer.optimizer.param_groups
+        parameters = [*self._trainer.model.parameters(), *(p for g in groups for p in g["params"])]
+        return {parameter for parameter in parameters if parameter.requires_grad}
+
+    def _require_stated_unit(self) -> None:
+        """Raise `PlanError` if the user's own backward pass has a loss whose unit is not stated."""
+        if not self._loss.is_stated:
+            raise PlanError(
+                f"{self._own_step} makes a backward pass of its own, and evenbatch must know what "
+                f"its loss is a mean over. Pass the trainer one of these as loss_unit:\n{CHOICES}"
+            )
+
+    def _refuse_unseen_gradients(self, weights: BatchWeights) -> None:
+        """Raise `PlanError` if the parameters have got gradients without a backward pass."""
+        has_gradients = any(each.grad is not None for each in self._trained_parameters())
+        if has_gradients and float(weights.overall) != 1:
+            raise PlanError(
+                f"{self._own_step} sets gradients without a backward pass, so they cannot be given "
+                "their batch's weight. Call self.accelerator.backward(loss) there. Or let every "
+                "batch have the weight 1: pass loss_unit='batch', give batching batch_size and "
+                "drop_last, and leave gradient_accumulation_steps at 1."
+            )
+
+    def _terms_with_edited_labels(self, batch: Any, weights: BatchWeights) -> list[str]:
+        """Return the terms whose count of labels the user's code has changed since the count."""
+        if not self._editor or weights.is_filler:
+            return []
+        counts = self._loss.label_counts_in(batch)
+        return [name for name, count in counts.items() if count != weights.batch.counts[name]]
+
+    def _refuse_edits(self, edited: list[str], terms: dict[str, torch.Tensor]) -> None:
+        """Raise `PlanError` unless these terms divide by the count from before the edit."""
+        if not all(isinstance(terms[name], TracedCount) for name in edited):
+            raise PlanError(
+                f"{self._editor} changes how many labels a batch has. The loss is a mean over "
+                "those, and they were counted before, for the whole step. Make that change in the "
+                "collator, or pass as loss_unit a function that counts the labels that will remain."
+            )
+
+
+def _refuse_class_weights(name: str, term: torch.Tensor) -> None:
+    """Raise `PlanError` if a term divides by class weights, which only a function can count."""
+    if has_class_weights(term):
+        raise PlanError(
+            f"{f'The term {name!r}' if name else 'The loss'} has a cross-entropy with class "
+            "weights. torch divides that by the sum of its labels' weights, so that sum is its "
+            "unit. With those weights as `weight`, give this in loss_unit:\n"
+            f"  {CLASS_WEIGHTS_UNIT}"
+        )

@@ -1,0 +1,380 @@
+"""`check_loss`: see whether a batch's gradient is the same whole and cut in two.
+
+This is the only place that runs a loss to learn about it, and it runs only when the user asks.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import torch
+
+from ...padding import IGNORED
+from ...planning import PLAIN, Options, ceil_div
+from ...support import PlanError, modes_kept
+from ..accelerate._prepare import on_device
+from ._authors import layers_of
+from ._collators import Collate, has_rows
+from ._loaders import TrainerLoader
+from ._loss_graph import CLASS_WEIGHTS_UNIT, has_class_weights
+from ._units import (
+    LABELS,
+    SAMPLES,
+    SHIFTED_LABELS,
+    SUM,
+    WHOLE,
+    Batch,
+    Count,
+    Loss,
+    Sizes,
+    Unit,
+    count_in,
+)
+from ._weights import CountedBatch, weights_of_step
+
+_BATCHES, _SAMPLES = 8, 128  # that are read at least, as far as an epoch has them
+_GROUPS, _GROUP_SAMPLES = 8, 12  # that are tried at most
+_ENTRIES = 1024  # of each parameter's gradient that are compared, to save memory
+# How far the two gradients may differ, as a share of the whole one: in 32 bits, and in 16.
+_TOLERANCE, _LOW_TOLERANCE = 2e-3, 5e-2
+
+Gradients = dict[str, torch.Tensor]
+"""Some entries of the gradient of each term."""
+TermsOf = Callable[[Batch, Count | None], dict[str, torch.Tensor]]
+"""Computes the loss's terms on a batch, with this `num_items_in_batch` or else the batch's own."""
+
+
+class _Sample(NamedTuple):
+    data: Any
+    planned_sizes: dict[str, int]
+
+
+class _Collated(NamedTuple):
+    batch: Batch
+    sizes: Sizes
+
+
+class _Cut(NamedTuple):
+    """Some samples as one batch, and the same as two."""
+
+    whole: _Collated
+    parts: list[_Collated]
+
+
+@dataclasses.dataclass
+class LossCheck:
+    """One call of `check_loss`.
+
+    Attributes:
+        items_in: gives the Trainer's `num_items_in_batch` for a batch alone.
+        keeps_batches: samples of different batches must not be collated together.
+    """
+
+    trainer: Any
+    loader: TrainerLoader
+    collate: Collate
+    terms_of: TermsOf
+    items_in: Callable[[Batch], Count | None]
+    keeps_batches: bool
+
+    def run(self, loss: Loss | None) -> None:
+        """Raise `PlanError` unless `loss` is right. The error names the unit that fits."""
+        groups = _groups(self._some_batches(), self.loader.source.options, self.keeps_batches)
+        wholes = [self._collated(group) for group in groups]
+        # A collator that masks at random would give the parts other labels than the whole.
+        is_random = not all(
+            _are_equal(whole.batch, self._collated(group).batch)
+            for whole, group in zip(wholes, groups, strict=True)
+        )
+        by_rows = [_cut_by_rows(whole) for whole in wholes]
+        if not is_random:
+            cuts = [self._cut(group) for group in groups]
+        elif all(by_rows):
+            cuts = [cut for cut in by_rows if cut]
+        else:
+            raise PlanError(
+                "The collator draws random numbers, and its batches have no row for each sample, "
+                "so none can be cut. For this check, give the trainer a collator that draws none."
+            )
+        with self._repeatable(cuts[0].whole.batch):
+            error = self._error_of(loss, cuts) if loss else None
+            if error is not None and error <= self._tolerance:
+                return
+            advice = self._advice(cuts)
+            if loss and all(by_rows) and not is_random:
+                advice = self._advice_on_padding(loss, [cut for cut in by_rows if cut]) or advice
+        fact = "The loss needs a loss_unit."
+        if error is not None:
+            fact = f"The gradient of a batch changes by {error:.1%} when it is cut in two."
+        raise PlanError(f"{fact} {advice}")
+
+    def _some_batches(self) -> list[list[_Sample]]:
+        """Return the samples of the first few batches."""
+        batches: list[list[_Sample]] = []
+        for samples, info in self.loader.source.look(collate_fn=list):
+            if not info.filler:
+                sizes = [
+                    dict(zip(info.sizes, own, strict=True))
+                    for own in zip(*info.sizes.values(), strict=True)
+                ]
+                batches.append([*map(_Sample, samples, sizes)])
+            if len(batches) >= _BATCHES and sum(map(len, batches)) >= _SAMPLES:
+                break
+        return batches
+
+    def _collated(self, samples: list[_Sample]) -> _Collated:
+        # Some collators edit the samples that they are given.
+        copies = [dict(s.data) if isinstance(s.data, dict) else s.data for s in samples]
+        batch = on_device(self.trainer.accelerator, self.collate(copies))
+        return _Collated(batch, self.loader.virtual.without_them(_sizes_of(samples)))
+
+    def _cut(self, samples: list[_Sample]) -> _Cut:
+        """Collate the samples as one batch, and as two."""
+        parts = [self._collated(samples[part]) for part in _two_parts(len(samples))]
+        return _Cut(self._collated(samples), parts)
+
+    @contextlib.contextmanager
+    def _repeatable(self, batch: Batch) -> Iterator[None]:
+        """Turn dropout off, so that the same batch gives the same gradient."""
+        model = self.trainer.model
+        with modes_kept([model]), torch.enable_grad():
+            model.eval()
+            # A loss may have a term for training alone, and asks the outermost modules about that.
+            for outer in (model, *layers_of(self.trainer)):
+                outer.training = True
+            if not self._repeats_on(batch):  # those modules draw random numbers themselves
+                model.eval()
+                if not self._repeats_on(batch):
+                    raise PlanError(
+                        "The loss draws random numbers, even in evaluation mode, so two gradients "
+                        "of it cannot be compared. For this check, turn that noise off."
+                    )
+            yield
+
+    def _repeats_on(self, batch: Batch) -> bool:
+        first, second = self._gradients(batch), self._gradients(batch)
+        return all(_error(first[name], second[name]) <= self._tolerance / 2 for name in first)
+
+    @functools.cached_property
+    def _parameters(self) -> list[torch.Tensor]:
+        return [each for each in self.trainer.model.parameters() if each.requires_grad]
+
+    @functools.cached_property
+    def _tolerance(self) -> float:
+        has_16_bits = any(each.element_size() < 4 for each in self._parameters)
+        # Accelerate leaves this attribute on a model that it has put under autocast.
+        is_cast = any("_original_forward" in vars(layer) for layer in layers_of(self.trainer))
+        return _LOW_TOLERANCE if has_16_bits or is_cast else _TOLERANCE
+
+    def _gradients(self, batch: Batch, items: Count | None = None) -> Gradients:
+        """Return evenly spaced entries of each term's gradient."""
+        found = {}
+        for name, term in self.terms_of(batch, items).items():
+            gradients: Any = [None] * len(self._parameters)
+            if getattr(term, "requires_grad", False):
+                gradients = torch.autograd.grad(
+                    term.sum(), self._parameters, retain_graph=True, allow_unused=True
+                )
+            pairs = zip(self._parameters, gradients, strict=True)
+            found[name] = torch.cat([_some_entries(*pair) for pair in pairs])
+        return found
+
+    def _error_of(self, loss: Loss, cuts: list[_Cut]) -> float:
+        """Return the largest error of any term, with the parts weighted as in training."""
+        errors = [0.0]
+        for whole, parts in cuts:
+            counted = [
+                CountedBatch(_samples_in(part), loss.counts_in(*part), self.items_in(part.batch))
+                for part in parts
+            ]
+            items = self.items_in(whole.batch)
+            weights, _ = weights_of_step(loss, counted, items, self.trainer.args.device)
+            of_parts = [
+                self._gradients(p.batch, w.items) for p, w in zip(parts, weights, strict=True)
+            ]
+            for name, expected in self._gradients(whole.batch).items():
+                shares = [float(each.of_terms[name]) for each in weights]
+                errors.append(_error(expected, _mixed([each[name] for each in of_parts], shares)))
+        return max(errors)
+
+    def _advice_on_padding(self, loss: Loss, cuts_by_rows: list[_Cut]) -> str | None:
+        """Return advice if the loss is right where the parts keep the padding of the whole."""
+        if self._error_of(loss, cuts_by_rows) > self._tolerance:
+            return None
+        return (
+            "It does not change if both parts keep the batch's padding, so the loss depends on "
+            "padding, with or without evenbatch. Leave the padded places out of it."
+        )
+
+    def _advice(self, cuts: list[_Cut]) -> str:
+        """Name the unit that fits each term, or say what to do if none does."""
+        wholes = [self._gradients(cut.whole.batch) for cut in cuts]
+        parts = [[self._gradients(part.batch) for part in cut.parts] for cut in cuts]
+        candidates, fitting = _candidates(cuts[0].whole), {}
+        for name, term in self.terms_of(cuts[0].whole.batch, None).items():
+            errors = {
+                text: max(
+                    _error(whole[name], _mixed([each[name] for each in own], _shares(unit, cut)))
+                    for cut, whole, own in zip(cuts, wholes, parts, strict=True)
+                )
+                for text, unit in candidates.items()
+            }
+            # Of units that fit about equally well, the first is the plainest.
+            near_best = min(2 * min(errors.values()) + 1e-6, self._tolerance)
+            fitting[name] = next((text for text in errors if errors[text] <= near_best), None)
+            if fitting[name] is None and torch.is_tensor(term) and has_class_weights(term):
+                fitting[name] = CLASS_WEIGHTS_UNIT
+        return _in_words(fitting)
+
+
+def _in_words(fitting: Mapping[str, str | None]) -> str:
+    """Say which `loss_unit` to pass, from the unit that fits each term as it would be typed."""
+    if unfit := [name for name, text in fitting.items() if text is None]:
+        subject = "it" if unfit == [WHOLE] else f"the terms {unfit}"
+        return (
+            f"No usual unit fits {subject}. If it adds up means over different things, return each "
+            "as a term of a dict, and give loss_unit a unit for each. If it divides by something "
+            "else, pass a function that counts that in a batch. If it compares a batch's samples "
+            "with each other, its unit is 'batch'."
+        )
+    terms = ", ".join(f"{name!r}: {text}" for name, text in fitting.items())
+    unit = fitting.get(WHOLE) or f"{{{terms}}}"
+    note = (
+        "\n`weight` stands for your class weights."
+        if CLASS_WEIGHTS_UNIT in fitting.values()
+        else ""
+    )
+    return f"On the batches that were tried, this fits:\n  loss_unit={unit}{note}"
+
+
+def _groups(
+    batches: list[list[_Sample]], options: Options, keeps_batches: bool
+) -> list[list[_Sample]]:
+    """Return the samples of a few batches to try, each within the cap and from small to large.
+
+    Planned batches may hold samples of one size, on which all units agree. So they are dealt anew.
+    """
+    if keeps_batches:
+        groups = [batch[:_GROUP_SAMPLES] for batch in batches]
+    else:
+        groups = []
+        in_turn = itertools.chain.from_iterable(itertools.zip_longest(*batches))
+        for sample in filter(None, in_turn):
+            with_room = (group for group in groups if _fits([*group, sample], options))
+            if (group := next(with_room, None)) is None:
+                groups.append([sample])
+            else:
+                group.append(sample)
+    groups = [group for group in groups if len(group) > 1][:_GROUPS]
+    if not groups:
+        raise PlanError("No two samples fit into one batch, so none can be cut. Raise the cap.")
+    return [sorted(group, key=lambda sample: [*sample.planned_sizes.values()]) for group in groups]
+
+
+def _fits(samples: list[_Sample], options: Options) -> bool:
+    """Return whether a batch of these samples needs no more memory than training's may."""
+    if len(samples) > min(
+        max(options.max_samples or options.batch_size or _GROUP_SAMPLES, 2), _GROUP_SAMPLES
+    ):
+        return False
+    sizes, multiple = _sizes_of(samples), options.pad_to_multiple_of
+    for name, cap in (options.max_total or {}).items():
+        own = sizes[name] if name in sizes else next(iter(sizes.values()))
+        total = len(own) * ceil_div(max(own), multiple) * multiple if options.padded else sum(own)
+        if total > cap:
+            return False
+    return True
+
+
+def _sizes_of(samples: list[_Sample]) -> Sizes:
+    return {
+        name: [each.planned_sizes[name] for each in samples] for name in samples[0].planned_sizes
+    }
+
+
+def _samples_in(collated: _Collated) -> int:
+    return len(next(iter(collated.sizes.values())))
+
+
+def _two_parts(samples: int) -> tuple[slice, slice]:
+    """Return the smaller third of the samples, and the rest. Unequal parts tell units apart."""
+    first = max(samples // 3, 1)
+    return slice(first), slice(first, None)
+
+
+def _cut_by_rows(whole: _Collated) -> _Cut | None:
+    """Cut a collated batch in two, or return None if it has no row for each sample."""
+    if not has_rows(whole.batch, _samples_in(whole)):
+        return None
+
+    def rows_of(entry: Any, rows: slice) -> Any:
+        return entry[rows] if isinstance(entry, list) or getattr(entry, "ndim", 0) > 0 else entry
+
+    parts = [
+        _Collated(
+            {name: rows_of(entry, rows) for name, entry in whole.batch.items()},
+            {name: sizes[rows] for name, sizes in whole.sizes.items()},
+        )
+        for rows in _two_parts(_samples_in(whole))
+    ]
+    return _Cut(whole, parts)
+
+
+def _are_equal(first: Batch, second: Batch) -> bool:
+    tensors = [name for name, entry in first.items() if isinstance(entry, torch.Tensor)]
+    return all(torch.equal(first[name].nan_to_num(), second[name].nan_to_num()) for name in tensors)
+
+
+def _candidates(collated: _Collated) -> dict[str, Unit]:
+    """Return the units that a loss on such a batch may have, each under the text that gives it."""
+    batch, names = collated.batch, [SAMPLES]
+    if isinstance(labels := batch.get("labels"), torch.Tensor):
+        names += [LABELS, SHIFTED_LABELS] if labels.ndim > 1 else [LABELS]
+    names += [SUM, *([PLAIN] if len(collated.sizes) == 1 else collated.sizes)]
+    candidates: dict[str, Unit] = {repr(name): name for name in names}
+    for name, entry in batch.items():
+        if isinstance(entry, torch.Tensor) and entry.ndim:
+            candidates[f"lambda batch: batch[{name!r}].sum()"] = functools.partial(_sum_of, name)
+            counted = functools.partial(_not_ignored, name)
+            candidates[f"lambda batch: (batch[{name!r}] != -100).sum()"] = counted
+    return candidates
+
+
+def _sum_of(name: str, batch: Batch) -> Any:
+    return batch[name].sum() if name in batch else 0
+
+
+def _not_ignored(name: str, batch: Batch) -> Any:
+    return (batch[name] != IGNORED).sum() if name in batch else 0
+
+
+def _shares(unit: Unit, cut: _Cut) -> list[float]:
+    """Return the weight that each part would have under this unit."""
+    if unit == SUM:
+        return [1.0] * len(cut.parts)
+    counts = [float(count_in(unit, *part)) for part in cut.parts]
+    return [count / (sum(counts) or 1) for count in counts]
+
+
+def _some_entries(parameter: torch.Tensor, gradient: torch.Tensor | None) -> torch.Tensor:
+    stride = ceil_div(parameter.numel(), _ENTRIES) | 1  # an even one would keep to a few columns
+    if gradient is None:
+        return torch.zeros(ceil_div(parameter.numel(), stride), dtype=torch.float64)
+    return gradient.to_dense().flatten()[::stride].cpu().double()
+
+
+def _mixed(gradients: list[torch.Tensor], shares: list[float]) -> torch.Tensor:
+    """Return the weighted sum. A part of weight 0 is left out, since its gradient may be NaN."""
+    parts = (share * gradient for gradient, share in zip(gradients, shares, strict=True) if share)
+    return sum(parts, torch.zeros_like(gradients[0]))
+
+
+def _error(expected: torch.Tensor, found: torch.Tensor) -> float:
+    """Return how far two gradients differ, as a share of the first. NaN is infinitely far."""
+    if not expected.isfinite().all():  # the whole batch has nothing to compare with
+        return 0.0
+    gap = float((found - expected).norm().nan_to_num(torch.inf))
+    return gap and gap / (float(expected.norm()) or gap)

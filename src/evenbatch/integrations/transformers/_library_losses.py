@@ -1,0 +1,207 @@
+"""What the losses of transformers' own models are means over.
+
+The unit follows from the model's head, with the exceptions that are listed here. The names are
+those of transformers' classes: `_authors` has made sure that the model is such a class.
+`tests/integrations/test_library_losses.py` holds all this to the gradient of each model.
+
+It does not matter here whether a model divides by `num_items_in_batch`. `_weights` hands it a
+count that is right either way.
+"""
+
+import functools
+import inspect
+import re
+from typing import Any
+
+import torch
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+from ...padding import IGNORED
+from ...support import PlanError
+from ._units import BATCH, LABELS, SAMPLES, SHIFTED_LABELS, SUM, Batch, Loss, Unit, labels_in
+
+# Heads, as patterns for the end of a class's name.
+_OF_LANGUAGE = (
+    "For(CausalLM|ConditionalGeneration|CausalImageModeling|VisionText2Text|ProteinText2Text"
+    "|SpeechToText|TextToText)|LMHead(Model)?|DoubleHeadsModel|EncoderDecoderModel|MTModel"
+    "|BertGenerationDecoder|SeamlessM4T(v2)?(Model|ForTextToSpeech|ForSpeechToSpeech)"
+)
+_OF_TOKENS = "For(MaskedLM|TokenClassification)"
+_OF_CLASSES = (
+    r"For(Sequence|Image|Video|Audio|Entity\w*|ImagesAndText)Classification\w*"
+    "|For(MultipleChoice|NextSentencePrediction|XVector|VisualReasoning)"
+)
+_OF_SPANS = "ForQuestionAnswering(Simple)?"
+
+
+def _classes(batch: Batch) -> Any:
+    """Count the samples that have a class. Scores, or several classes each, count for all."""
+    labels = labels_in(batch)
+    return labels.numel() if labels.is_floating_point() else (labels >= 0).sum()
+
+
+def _spans(batch: Batch) -> Any:
+    """Count the answers that start inside the text. The loss skips the others."""
+    return (batch["start_positions"] < batch["input_ids"].shape[-1]).sum()
+
+
+def _attended(unit: str, batch: Batch) -> Any:
+    """Count the labels at the tokens that `attention_mask` keeps."""
+    counts = labels_in(batch, unit) != IGNORED
+    if (mask := batch.get("attention_mask")) is not None:
+        counts = counts & (mask[..., -counts.shape[-1] :] != 0)
+    return counts.sum()
+
+
+def _all_labels(batch: Batch) -> Any:
+    return labels_in(batch).numel()
+
+
+def _masked_patches(batch: Batch) -> Any:
+    return batch["bool_masked_pos"].sum()
+
+
+def _labelled_pixels(ignored: int, batch: Batch) -> Any:
+    return (labels_in(batch) != ignored).sum()
+
+
+# Models whose unit is not that of their head.
+_EXCEPTIONS: dict[Unit, str] = {
+    # These expect labels that are shifted already.
+    LABELS: "(Bart|BigBirdPegasus|Blenderbot|BlenderbotSmall|CpmAnt|MBart|Marian|Mvp|PLBart|Pegasus"
+    "|ProphetNet|TrOCR|Whisper)ForCausalLM|(Flaubert|XLM)WithLMHeadModel|XLNetLMHeadModel"
+    "|Pix2StructTextModel|BeitForMaskedImageModeling",
+    SHIFTED_LABELS: "BlipForQuestionAnswering",
+    SAMPLES: "(Flaubert|XLM|XLNet|Vilt|VisualBert)ForQuestionAnswering|ViTMAEForPreTraining",
+    _classes: "LxmertForQuestionAnswering",
+    _masked_patches: "VideoMAEForPreTraining",
+    functools.partial(_attended, LABELS): "(BioGpt|Mra|XLMRobertaXL|Yoso)ForTokenClassification"
+    "|(Electra|Funnel)ForPreTraining",
+    functools.partial(_attended, SHIFTED_LABELS): "(GraniteSpeech|GraniteSpeechPlus|Qwen2Audio)"
+    "ForConditionalGeneration",
+}
+# Models with a usual head and a loss of their own kind, for which there is no rule.
+_WITHOUT_RULE = r"(Bros|Clvp|Tapas|PocketTTS|GradiumPhononTTS)\w*(Token|Question|Conditional)\w+"
+# Models that add up means over different things, and return only the sum.
+_MIXED = (
+    r"Musicgen\w+|(Csm|HiggsAudioV2|Moshi|VibeVoice)ForConditionalGeneration"
+    "|(Flava|Lxmert|RoCBert)ForPreTraining"
+)
+# Models that do so only if a batch has this entry.
+_MIXED_WITH = {
+    "LukeForMaskedLM": "entity_labels",
+    "GraniteDoclingForConditionalGeneration": "router_labels",
+}
+# Models that predict masked tokens and one class for each sample: that class's labels and scores.
+_WITH_SENTENCE_TASK = {
+    "AlbertForPreTraining": ("sentence_order_label", "sop_logits"),
+    "VisualBertForPreTraining": ("sentence_image_labels", "seq_relationship_logits"),
+    **{
+        f"{family}ForPreTraining": ("next_sentence_label", "seq_relationship_logits")
+        for family in ("Bert", "BigBird", "Ernie", "FNet", "MegatronBert", "MobileBert")
+    },
+}
+
+
+def loss_of_model(kind: type, config: Any, has_prompt: bool = False) -> Loss | None:
+    """Return the loss that this class of transformers computes, or None if there is no rule.
+
+    Args:
+        has_prompt: PEFT puts virtual tokens before each row, so its first label is predicted too.
+    """
+    name = kind.__name__
+    if name in _WITH_SENTENCE_TASK:
+        return _pretraining_loss(*_WITH_SENTENCE_TASK[name])
+    unit = _unit_of(kind, config)
+    if unit is None or has_mixed_terms(kind, config):
+        return None
+    if has_prompt and unit == SHIFTED_LABELS:
+        unit = LABELS
+    if name in _MIXED_WITH:
+        return Loss.of(functools.partial(_unless_mixed, name, str(unit)))
+    return Loss.of(unit)
+
+
+def _unit_of(kind: type, config: Any) -> Unit | None:
+    """Return the unit of a model whose loss is a single term, or None if there is no rule."""
+    name = kind.__name__
+
+    def has_head(pattern: str) -> bool:
+        return re.search(f"({pattern})$", name) is not None
+
+    for unit, pattern in _EXCEPTIONS.items():
+        if re.fullmatch(pattern, name):
+            return unit
+    if re.fullmatch(_WITHOUT_RULE, name):
+        return None
+    if has_head(_OF_LANGUAGE):
+        # An encoder-decoder shifts its decoder's inputs, and leaves the labels as they are.
+        is_decoder_only = getattr(config, "use_decoder_only_language_model", True)
+        return SHIFTED_LABELS if is_decoder_only and not config.is_encoder_decoder else LABELS
+    if has_head(_OF_TOKENS):
+        return LABELS
+    if has_head(_OF_CLASSES):
+        is_regression = getattr(config, "problem_type", None) == "regression"
+        return SAMPLES if is_regression or config.num_labels == 1 else _classes
+    if has_head(_OF_SPANS):
+        return _spans
+    if has_head("ForCTC"):
+        return SUM if config.ctc_loss_reduction == "sum" else SAMPLES
+    if has_head("ForAudioFrameClassification"):
+        return _all_labels
+    if has_head("ForMaskedImageModeling"):
+        return _masked_patches
+    if has_head("ForSemanticSegmentation") and hasattr(config, "semantic_loss_ignore_index"):
+        return functools.partial(_labelled_pixels, config.semantic_loss_ignore_index)
+    # CLIP and its kin take no labels, and match each sample against the others.
+    arguments = inspect.signature(kind.forward).parameters  # type: ignore[attr-defined]
+    return BATCH if has_head("Model") and "return_loss" in arguments else None
+
+
+def has_mixed_terms(kind: type, config: Any) -> bool:
+    """Return whether a model adds up means over different things, and returns only their sum."""
+    # Bamba's z-loss is a mean over all places, padding included.
+    has_z_loss = kind.__name__ == "BambaForCausalLM" and config.z_loss_coefficient > 0
+    return has_z_loss or re.fullmatch(_MIXED, kind.__name__) is not None
+
+
+def mixed_terms_error(author: str) -> PlanError:
+    """Return the error for a loss that no single unit fits."""
+    return PlanError(
+        f"The loss of {author} adds up means over different things, so no single unit is right for "
+        "it. Either keep batches of one count, which then count equally as they do without "
+        "evenbatch: pass loss_unit='batch', and give batching batch_size in place of a cap. Or "
+        "compute the terms in a compute_loss of your own, return them as a dict, and give "
+        "loss_unit a unit for each."
+    )
+
+
+def _unless_mixed(name: str, unit: str, batch: Batch) -> Any:
+    """Count a batch's labels, or raise `PlanError` if that batch gives the model a second term."""
+    if batch.get(_MIXED_WITH[name]) is not None:
+        raise mixed_terms_error(f"{name} with {_MIXED_WITH[name]}")
+    return (labels_in(batch, unit) != IGNORED).sum()
+
+
+def _pretraining_loss(label_name: str, scores_name: str) -> Loss:
+    """Describe the loss of BERT's pretraining: masked tokens, plus one class for each sample."""
+
+    def sentences(batch: Batch) -> Any:
+        labels = batch.get(label_name)
+        return 0 if labels is None else (labels != IGNORED).sum()
+
+    def split(loss: torch.Tensor, outputs: Any, batch: Batch) -> dict[str, torch.Tensor]:
+        if (labels := batch.get(label_name)) is None:
+            return {"tokens": loss, "sentences": torch.zeros_like(loss)}
+        scores = outputs[scores_name]
+        by_sentence = torch.nn.functional.cross_entropy(scores, labels.flatten().to(scores.device))
+        return {"tokens": loss - by_sentence, "sentences": by_sentence}
+
+    return Loss({"tokens": LABELS, "sentences": sentences}, split=split)
+
+
+def smoothed_loss(model: Any) -> Loss:
+    """Return the loss that the Trainer computes from any model's logits, under label smoothing."""
+    # `Trainer.compute_loss` decides by this name whether it shifts the labels.
+    is_causal = type(model).__name__ in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()
+    return Loss.of(SHIFTED_LABELS if is_causal else LABELS)

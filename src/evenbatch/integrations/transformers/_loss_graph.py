@@ -1,0 +1,62 @@
+"""Look at the last operations of a loss, in the graph that autograd has built for it anyway."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+# The kinds of node that only add up, scale or reshape. A loss ends in a few of these.
+_ARITHMETIC = {"Sum", "Mean", "Add", "Sub", "Rsub", "Neg", "Mul", "Div", "Where", "MaskedFill"}
+_ARITHMETIC |= {"View", "Squeeze", "Unsqueeze", "Stack", "Select", "ToCopy", "Clone", "Alias"}
+_MEAN = 1  # torch's number for reduction="mean"
+
+CLASS_WEIGHTS_UNIT = (
+    'lambda batch: (weight[batch["labels"].clamp(min=0)] * (batch["labels"] >= 0)).sum()'
+)
+"""The `loss_unit` of a cross-entropy with the class weights `weight`, as a user would type it."""
+
+
+def has_class_weights(loss: torch.Tensor) -> bool:
+    """Return whether a loss holds a cross-entropy that torch divides by its labels' weights."""
+    for node in _last_nodes(loss):
+        if _kind_of(node) in ("NllLoss", "NllLoss2D") and node._saved_reduction == _MEAN:
+            weights = node._saved_weight
+            if weights is not None and bool(weights.min() != weights.max()):
+                return True
+    return False
+
+
+def keep_gradient_finite(loss: torch.Tensor, has_units: torch.Tensor) -> None:
+    """Keep NaN out of a loss's gradient, in case its batch has none of the loss's unit.
+
+    Such a loss divides by zero, and 0 × NaN is NaN, so a weight of 0 is not enough. The step as
+    one batch would have been fine. `has_units` is on the device, so the choice is made there.
+    """
+
+    def finite(gradients: tuple[Any, ...], _: Any) -> tuple[Any, ...]:
+        return tuple(
+            None if each is None else each.where(has_units, each.nan_to_num(0, 0, 0))
+            for each in gradients
+        )
+
+    for node in _last_nodes(loss):
+        if _kind_of(node) in ("Div", "Mul"):
+            node.register_hook(finite)
+
+
+def _last_nodes(loss: torch.Tensor) -> Iterator[Any]:
+    """Yield the nodes that only arithmetic separates from the loss."""
+    waiting: list[Any] = [] if loss.grad_fn is None else [loss.grad_fn]
+    seen = set(waiting)
+    while waiting:
+        node = waiting.pop()
+        yield node
+        if _kind_of(node) in _ARITHMETIC:
+            earlier = {other for other, _ in node.next_functions if other is not None} - seen
+            seen |= earlier
+            waiting += earlier
+
+
+def _kind_of(node: Any) -> str:
+    """Return a node's operation: "Div" for `DivBackward0`."""
+    return str(node.name()).partition("Backward")[0]

@@ -1,0 +1,112 @@
+"""What the Trainer's ways of using several devices mean for batches that differ in count."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils._pytree import tree_leaves
+
+from ...support import PlanError, gathered
+from .._patching import wrapped
+from ..accelerate._prepare import unsupported_splitting
+
+INSIST = "To train on planned batches all the same, pass replace_batches=True."
+EQUAL_COUNTS = "give batching batch_size and drop_last=True in place of a cap"
+
+
+def was_loaded_sharded(trainer: Any) -> bool:
+    """Return whether `from_pretrained` has sharded the model, by a `distributed_config`."""
+    return getattr(trainer, "is_distributed_loading_by_transformers", False)
+
+
+def is_sharded(trainer: Any) -> bool:
+    """Return whether one rank cannot run the model without the others."""
+    return trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled or was_loaded_sharded(trainer)
+
+
+def refuse_data_parallel(trainer: Any) -> None:
+    """Raise `PlanError` if the Trainer would split each batch over the GPUs of one process."""
+    gpus = trainer.args.n_gpu
+    # The Trainer leaves a quantised model on the GPU that it is on.
+    is_quantised = any(getattr(trainer.model, f"is_loaded_in_{n}bit", False) for n in (4, 8))
+    if gpus > 1 and not is_quantised:
+        raise PlanError(
+            f"This process sees {gpus} GPUs, so the Trainer would use nn.DataParallel, which cuts "
+            "each batch by its rows and averages their losses. Start one process for each GPU, "
+            f"with torchrun --nproc-per-node={gpus}, or choose one with CUDA_VISIBLE_DEVICES=0."
+        )
+
+
+def refuse_split_batches(trainer: Any) -> None:
+    """Raise `PlanError` if the ranks of one replica would each get only a part of a batch."""
+    way = unsupported_splitting(trainer.accelerator)
+    if getattr(getattr(trainer.accelerator, "parallelism_config", None), "cp_size", 1) > 1:
+        way = "context parallelism (cp_size)"
+    loaded_with = getattr(getattr(trainer.model, "config", None), "distributed_config", None)
+    if (getattr(loaded_with, "pp_size", None) or 1) > 1:
+        way = "pipeline parallelism (pp_size)"
+    if way:
+        raise PlanError(
+            f"evenbatch does not support {way} in the Trainer: its loss weights are for ranks that "
+            f"each run a whole batch. Use FSDP, ZeRO or tensor parallelism. {INSIST}"
+        )
+
+
+def forget_preparation_for_evaluation(trainer: Any) -> None:
+    """Let a model that has only been evaluated so far be wrapped in DDP for training.
+
+    `Accelerator.prepare_model` (1.16) marks a model as prepared also when it is only for
+    evaluation, and then returns it as it is. Each rank would train a model of its own.
+    """
+    if trainer.accelerator.num_processes == 1 or is_sharded(trainer):
+        return
+    if any(isinstance(part, DistributedDataParallel) for part in trainer.model_wrapped.modules()):
+        return
+    model = getattr(trainer.model, "_orig_mod", trainer.model)  # inside the compiler's wrapper
+    if vars(model).pop("_is_accelerate_prepared", False):
+        # This takes off its autocast, which it is about to get again.
+        trainer.accelerator.unwrap_model(model, keep_fp32_wrapper=False)
+        trainer.model_wrapped = trainer.model
+
+
+@contextlib.contextmanager
+def holding_back(trainer: Any, model: Any) -> Iterator[None]:
+    """Let gradients only add up, as `Trainer._run_epoch` does for all but a step's last batch."""
+    accelerator = trainer.accelerator
+    syncs_each_batch = accelerator.gradient_state.plugin_kwargs.get("sync_each_batch")
+    context: contextlib.AbstractContextManager[Any]
+    if syncs_each_batch or trainer.is_deepspeed_enabled:  # which goes by sync_gradients alone
+        context = contextlib.nullcontext()
+    elif was_loaded_sharded(trainer) and hasattr(trainer.model, "set_requires_gradient_sync"):
+        context = trainer._defer_fsdp_gradient_reduction()
+    else:
+        context = accelerator.no_sync(model)
+    accelerator.sync_gradients = False
+    with context:
+        yield
+    accelerator.sync_gradients = True
+
+
+def gathers_checked(trainer: Any) -> contextlib.AbstractContextManager[Any]:
+    """Return a context in which gathering tensors of different shapes raises `PlanError`.
+
+    A loss may gather a value for each sample. If the ranks' counts differ, gloo aborts the
+    process, and NCCL hangs or returns nonsense.
+    """
+    if trainer.accelerator.num_processes == 1:
+        return contextlib.nullcontext()
+    return wrapped(trainer.accelerator, "gather", _checked_gather)
+
+
+def _checked_gather(gather: Any, tensor: Any) -> Any:
+    shapes = [tuple(part.shape) for part in tree_leaves(tensor) if isinstance(part, torch.Tensor)]
+    # A single number has the same shape on every rank, and so needs no exchange.
+    if any(shapes) and any(theirs != shapes for theirs in gathered(shapes, None)):
+        raise PlanError(
+            f"The loss gathers a tensor of shape {max(shapes)} from all ranks, and on another rank "
+            "it has another shape, since planned batches differ in their counts. Gather a sum and "
+            f"a count in its place. Or {EQUAL_COUNTS}, and pass eval_batching=False."
+        )
+    return gather(tensor)

@@ -1,0 +1,194 @@
+"""Hand the Trainer's loop one step after another, and train on each batch with its weights."""
+
+import collections
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from transformers import Trainer
+
+from ...padding import pad_sequences
+from ...serving import BatchInfo, Step
+from ...support import PlanError, gathered
+from .._patching import wrapped
+from ._backward import WeightedBackward
+from ._collators import is_known_to_pack, is_packed
+from ._feed import Feed
+from ._parallelism import holding_back
+from ._units import OF_LABELS, Count, Loss
+from ._weights import BatchWeights, CountedBatch, counting_alone, leading_term, weights_of_step
+
+
+class _WholeStep(dict[str, Any]):
+    """A step's batches as one, for the Trainer's loop, which can only add up a fixed number.
+
+    Its entries are those that the loop counts tokens in. No override ever sees it.
+    """
+
+    def __init__(self, batches: list[Any], main_input: str) -> None:
+        super().__init__(
+            (name, torch.cat([batch[name].flatten() for batch in batches]))
+            for name in (main_input, "attention_mask")
+            if all(isinstance(batch.get(name), torch.Tensor) for batch in batches)
+        )
+        self.step = Step(batches)
+
+
+class Steps:
+    """The steps of one run.
+
+    It wraps `get_batch_samples` and `training_step` on the trainer itself, and so stands outside
+    any subclass's overrides. Those get the real batches.
+
+    Args:
+        check_packing: raises `PlanError` if packed samples leak. None if that is not checked.
+
+    Attributes:
+        samples_done: on all ranks, in this run.
+        fetched: `global_step` when the last step was fetched, and that step's number of batches.
+    """
+
+    def __init__(
+        self,
+        trainer: Any,
+        feed: Feed,
+        loss: Loss,
+        backward: WeightedBackward,
+        check_packing: Callable[[], None] | None,
+    ) -> None:
+        self._trainer, self._feed, self._loss, self.backward = trainer, feed, loss, backward
+        self._options, self._replicas = feed.source.options, feed.source.ranks.likely_size
+        self._check_packing = check_packing
+        self._waiting: collections.deque[BatchWeights] = collections.deque()
+        self.samples_done: torch.Tensor | int = 0
+        self.fetched = (0, 0)
+
+    def installed(self) -> contextlib.ExitStack:
+        """Step into the trainer, until the result is closed."""
+        trainer = self._trainer
+        undo = self.backward.installed()
+        undo.enter_context(wrapped(trainer, "get_batch_samples", self._fetch_step))
+        undo.enter_context(wrapped(trainer, "training_step", self._training_step))
+        undo.enter_context(wrapped(trainer.callback_handler, "on_epoch_begin", self._begin_epoch))
+        return undo
+
+    def _begin_epoch(self, call_callbacks: Any, *args: Any, **kwargs: Any) -> Any:
+        """Begin the feed's epoch after the callbacks. None runs again until the pass has begun."""
+        control = call_callbacks(*args, **kwargs)
+        self._feed.begin_epoch()
+        return control
+
+    def _fetch_step(
+        self, stock: Any, batches: Iterator[Any], _: int, *args: Any, **kwargs: Any
+    ) -> Any:
+        """Fetch the batches of one step, and work out the weights of each."""
+        trainer = self._trainer
+        step = self._feed.next_step(batches)
+        if not step:
+            return [], None
+        self.fetched = trainer.state.global_step, len(step)
+        self._check_if_packed(step)
+
+        def fetch(method: Any, some: list[Any]) -> Any:
+            with counting_alone(trainer):
+                return method(iter(some), len(some), *args, **kwargs)
+
+        infos = [info for _, info in step]
+        shaped = [self._in_shape(batch, info) for batch, info in step]
+        fetched, items = fetch(stock, shaped)  # a subclass may change the batches here
+        infos = _infos_of(fetched, shaped, infos)
+        fillers = [batch for batch, info in zip(fetched, infos, strict=True) if info.filler]
+        if items is not None and fillers:
+            items = items - fetch(stock, fillers)[1]
+
+        counted = [self._counted(batch, info) for batch, info in zip(fetched, infos, strict=True)]
+        if items is not None and leading_term(self._loss) is None:
+            count_alone = functools.partial(Trainer.get_batch_samples, trainer)
+            counted = [
+                each._replace(items=fetch(count_alone, [batch])[1])
+                for each, batch in zip(counted, fetched, strict=True)
+            ]
+        weights, samples = weights_of_step(
+            self._loss, counted, items, trainer.args.device, self._replicas, self._sum_over_replicas
+        )
+        self._waiting = collections.deque(weights)
+        self.samples_done = self.samples_done + samples
+        if self._options.cuts_steps and len(fetched) > 1:
+            fetched = [_WholeStep(fetched, getattr(trainer.model, "main_input_name", "input_ids"))]
+        return fetched, items
+
+    def _counted(self, batch: Any, info: BatchInfo) -> CountedBatch:
+        """Count each term's unit in a batch."""
+        counts: dict[str, Count] = self._loss.counts_in(batch, self._feed.loader.sizes_in(info))
+        if info.filler:  # it was counted all the same, so that a mistake stops every rank
+            return CountedBatch(0, dict.fromkeys(counts, 0))
+        return CountedBatch(len(info.indices), counts)
+
+    def _sum_over_replicas(self, counts: torch.Tensor) -> torch.Tensor:
+        """Add counts up over the model's replicas. The processes of one hold the same batches."""
+        accelerator = self._trainer.accelerator
+        if accelerator.num_processes == 1:
+            return counts
+        by_process: torch.Tensor = accelerator.gather(counts).view(-1, len(counts))
+        return by_process.sum(dim=0) / int(accelerator.num_processes // self._replicas)
+
+    def _training_step(self, stock: Any, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        """Run the trainer's `training_step` on a batch, or on each batch of a whole step."""
+        if not self._waiting or self.backward.in_hand:  # the user's code calls it, not the loop
+            return stock(model, inputs, *args, **kwargs)
+        if not isinstance(inputs, _WholeStep):
+            return self.backward.train_on(stock, model, inputs, self._waiting.popleft())
+        batches = inputs.step.in_turn(lambda: holding_back(self._trainer, model))
+        return sum(
+            self.backward.train_on(stock, model, batch, self._waiting.popleft())
+            for batch in batches
+        )
+
+    def _check_if_packed(self, step: Step) -> None:
+        """Check the model against leaks once a batch shows that the collator packs samples."""
+        if self._check_packing is None:
+            return
+        found = [is_packed(batch, len(info.indices)) for batch, info in step]
+        if is_known_to_pack(self._trainer.data_collator):
+            found = [True]
+        elif 1 in (self._options.batch_size, self._options.max_samples):
+            found = [False]
+        # The ranks of a sharded model can only run it together, so they decide together.
+        verdicts = {verdict for of_rank in gathered(found, None) for verdict in of_rank}
+        if True in verdicts:
+            self._check_packing()
+        if verdicts != {None}:
+            self._check_packing = None
+
+    def _in_shape(self, batch: Any, info: BatchInfo) -> Any:
+        """Pad a batch to its planned shape, if it has one."""
+        if not isinstance(info.shape, tuple):
+            return batch
+        rows, width = info.shape
+        shape = rows, width - max(self._feed.loader.virtual.added.values(), default=0)
+        if tuple(getattr(batch.get("input_ids"), "shape", shape)) == shape:
+            return batch
+        # Empty rows are harmless only where the loss is known to skip the label -100.
+        is_by_token = isinstance(batch, Mapping) and getattr(batch.get("labels"), "ndim", 0) == 2
+        if not (is_by_token and all(unit in OF_LABELS for unit in self._loss.units.values())):
+            raise PlanError(
+                "With shapes, batches are padded with empty rows, and this loss is not known to "
+                "skip those. Pad and mask in the collator, with evenbatch.padding.pad_sequences "
+                "and trainer.batch_sampler.plan.shape_of, or remove shapes."
+            )
+        token = getattr(getattr(self._trainer.model, "config", None), "pad_token_id", None)
+        return pad_sequences(batch, shape, token or 0)[0]
+
+
+def _infos_of(fetched: list[Any], given: list[Any], infos: list[BatchInfo]) -> list[BatchInfo]:
+    """Return the `BatchInfo` of each batch that `get_batch_samples` has made of `given`."""
+    if len(fetched) != len(given):
+        raise PlanError(
+            f"This trainer's get_batch_samples makes {len(fetched)} batches of a step's "
+            f"{len(given)}. Let it return one for each, and say how to batch in batching={{...}}."
+        )
+    # It may return the same batches in another order, or new ones in their place.
+    by_identity = {id(batch): info for batch, info in zip(given, infos, strict=True)}
+    return [by_identity.get(id(batch), info) for batch, info in zip(fetched, infos, strict=True)]

@@ -1,0 +1,304 @@
+"""A user's overrides and callbacks run in our trainer as they do in the stock one."""
+
+import functools
+import itertools
+
+import datasets
+import one_step
+import pytest
+import torch
+import transformers
+from contract.adapters import families, text
+from one_step import TOLERANCE, error_of, trainer_for
+from torch.utils.data import SequentialSampler
+
+import evenbatch
+from evenbatch import PlanError
+from evenbatch.integrations.transformers import PackedCollator, check_packing
+
+pytestmark = pytest.mark.frameworks
+CAP = {"max_total": text.CAP, "column": "input_ids"}
+
+
+def error_with(folder, model, *mixins, **options):
+    return error_of(lambda stock: trainer_for(folder, model, *mixins, is_stock=stock, **options))
+
+
+def ids_in(batch):
+    return (batch["input_ids"][:, 0] - text.FIRST_ID).tolist()
+
+
+def test_nothing_runs_the_model_or_the_loss_but_once_for_each_batch(tmp_path):
+    class Counting:
+        def compute_loss(self, model, inputs, *args, **kwargs):
+            losses.append(ids_in(inputs))
+            return super().compute_loss(model, inputs, *args, **kwargs)
+
+    for mixins, unit in [((), None), ((Counting,), "shifted_labels")]:
+        losses, passes = [], []
+        trainer = trainer_for(tmp_path, "llama", *mixins, loss_unit=unit)
+        trainer.model.register_forward_pre_hook(
+            lambda model, _, batch, passes=passes: passes.append((model.training, ids_in(batch))),
+            with_kwargs=True,
+        )
+        trainer.train()
+        planned = [batch.tolist() for batch in trainer.batch_sampler.plan.batches()]
+        assert passes == [(True, batch) for batch in planned]
+        assert losses == (planned if mixins else [])
+
+
+@pytest.mark.parametrize("model", ["llama", "bert tags"])
+def test_training_step_gets_each_real_batch(model, tmp_path):
+    class Editing:
+        def training_step(self, model, inputs, num_items_in_batch=None):
+            inputs["input_ids"] = inputs["input_ids"].masked_fill(inputs["labels"] % 5 == 1, 3)
+            return super().training_step(model, inputs, num_items_in_batch)
+
+    assert error_with(tmp_path, model, Editing) < TOLERANCE
+
+
+class DroppingLabels:
+    def training_step(self, model, inputs, num_items_in_batch=None):
+        inputs["labels"][inputs["labels"] % 3 == 0] = -100
+        return super().training_step(model, inputs, num_items_in_batch)
+
+
+def test_labels_that_are_dropped_after_the_count_are_exact_or_refused(tmp_path):
+    assert error_with(tmp_path, "llama", DroppingLabels) < TOLERANCE
+    with pytest.raises(PlanError, match=r"DroppingLabels\.training_step changes how many labels"):
+        trainer_for(tmp_path, "bert tags", DroppingLabels).train()
+
+    def remaining(batch):
+        return ((batch["labels"] != -100) & (batch["labels"] % 3 != 0)).sum()
+
+    assert error_with(tmp_path, "bert tags", DroppingLabels, loss_unit=remaining) < TOLERANCE
+
+
+@pytest.mark.parametrize("model", ["llama", "bert tags"])
+def test_every_backward_pass_gets_its_batchs_weight(model, tmp_path):
+    class Twice:
+        def training_step(self, model, inputs, *args):
+            loss = super().training_step(model, dict(inputs), *args)
+            changed = inputs | {"input_ids": inputs["input_ids"].clamp(max=50)}
+            return loss + super().training_step(model, changed)
+
+    assert error_with(tmp_path, model, Twice) < TOLERANCE
+
+
+class OwnBackward:
+    def training_step(self, model, inputs, num_items_in_batch=None):
+        self.backward(loss := model(**inputs).loss)
+        return loss.detach()
+
+
+def in_chunks(trainer, loss):
+    cut = loss.detach().requires_grad_()
+    (2 * cut).backward()
+    loss.backward(cut.grad)
+
+
+@pytest.mark.parametrize(
+    "backward",
+    [lambda t, loss: t.accelerator.backward(loss), lambda _, loss: loss.backward(), in_chunks],
+)
+def test_a_step_with_its_own_backward_pass_needs_a_unit_and_is_then_exact(backward, tmp_path):
+    own = type("Own", (OwnBackward,), {"backward": backward})
+    with pytest.raises(PlanError, match=r"OwnBackward\.training_step makes a backward pass"):
+        trainer_for(tmp_path, "bert tags", own).train()
+    assert error_with(tmp_path, "bert tags", own, loss_unit="labels") < TOLERANCE
+
+
+def test_gradients_that_are_set_by_hand_are_refused_unless_they_need_no_weight(tmp_path):
+    class ByHand(OwnBackward):
+        def backward(self, loss):
+            parameters = [*self.model.classifier.parameters()]
+            for each, gradient in zip(
+                parameters, torch.autograd.grad(loss, parameters), strict=True
+            ):
+                each.grad = gradient
+
+    with pytest.raises(PlanError, match="without a backward pass"):
+        trainer_for(tmp_path, "bert tags", ByHand, loss_unit="labels").train()
+    advised = {"batch_size": text.SAMPLES, "drop_last": True, "column": "input_ids"}
+    assert (
+        error_with(tmp_path, "bert tags", ByHand, loss_unit="batch", batching=advised) < TOLERANCE
+    )
+
+
+def test_an_override_of_get_batch_samples_gets_the_real_batches_and_may_count_anew(tmp_path):
+    class Halving:
+        def get_batch_samples(self, *arguments):
+            batches, _ = super().get_batch_samples(*arguments)
+            for batch in batches:
+                batch["labels"][:, 1::2] = -100
+            return batches[::-1], sum(batch["attention_mask"].sum() for batch in batches)
+
+    assert error_with(tmp_path, "llama", Halving) < TOLERANCE
+    assert error_with(tmp_path, "bert masked", Halving) < TOLERANCE
+
+
+def test_a_sampler_is_not_trusted_for_its_name(tmp_path):
+    class LengthGroupedSampler(SequentialSampler):
+        """As LLaVA's, which keeps samples with and without images apart."""
+
+    class Sampling:
+        def _get_train_sampler(self, *_):
+            return LengthGroupedSampler(self.train_dataset)
+
+    with pytest.raises(PlanError, match=r"Sampling\._get_train_sampler.*LengthGroupedSampler"):
+        trainer_for(tmp_path, "llama", Sampling).train()
+
+
+class Wrapper:
+    """It fetches ahead as soon as it is iterated, and passes no `set_epoch` on."""
+
+    def __init__(self, loader):
+        self.loader = loader
+
+    def __len__(self):
+        return len(self.loader)
+
+    def __iter__(self):
+        batches = iter(self.loader)
+        return itertools.chain([next(batches)], batches)
+
+
+class Wrapping:
+    def get_train_dataloader(self):
+        return Wrapper(super().get_train_dataloader())
+
+
+class Looking(transformers.TrainerCallback):
+    def look(self, args, state, control, train_dataloader, **_):
+        assert next(iter(train_dataloader))["input_ids"].numel() <= text.CAP
+        if getattr(train_dataloader, "batch_sampler", None):
+            train_dataloader.batch_sampler.set_epoch(7)
+            assert sum(map(len, self.trainer.batch_sampler)) <= text.SAMPLES
+
+    on_train_begin = on_epoch_begin = on_step_begin = on_step_end = on_save = look
+
+
+class Counting:
+    """A source that keeps its own position."""
+
+    place = 0
+
+    def __iter__(self):
+        while True:
+            self.place += 1
+            yield text.causal_sample(self.place % text.SAMPLES)
+
+    def state_dict(self):
+        return {"place": self.place}
+
+    def load_state_dict(self, state):
+        self.place = state["place"]
+
+
+SOURCES = {
+    "plan": lambda: one_step.samples_for("llama"),
+    "stream": lambda: datasets.Dataset.from_list(
+        one_step.samples_for("llama")
+    ).to_iterable_dataset(),
+    "position": Counting,
+}
+
+
+@pytest.mark.parametrize(
+    ("source", "mixins", "workers"),
+    [
+        ("plan", (), 0),
+        ("plan", (), 1),
+        ("plan", (Wrapping,), 0),
+        ("stream", (), 0),
+        ("position", (), 0),
+    ],
+)
+def test_a_look_at_the_loader_moves_nothing(source, mixins, workers, tmp_path):
+    def batches(looks, resumes=None):
+        settings = {"max_steps": 9, "save_strategy": "steps", "save_steps": 2}
+        settings |= {
+            "dataloader_num_workers": workers,
+            "dataloader_persistent_workers": workers > 0,
+        }
+        batching = CAP if source == "plan" else CAP | {"buffer": 8}
+        options = {"settings": settings, "samples": SOURCES[source](), "batching": batching}
+        trainer, seen = trainer_for(tmp_path, "llama", *mixins * looks, **options), []
+        trainer.model.register_forward_pre_hook(
+            lambda _, __, batch: seen.append(ids_in(batch)), with_kwargs=True
+        )
+        if looks:
+            trainer.add_callback(callback := Looking())
+            callback.trainer = trainer
+        trainer.train(resumes and str(tmp_path / f"checkpoint-{resumes}"))
+        return seen
+
+    whole = batches(looks=False)
+    assert batches(looks=True) == whole
+    assert batches(looks=True, resumes=2) == whole[2:]
+    assert batches(looks=False, resumes=4) == whole[4:]
+
+
+def test_a_look_at_a_source_that_can_be_read_only_once_is_refused(tmp_path):
+    samples = iter(one_step.samples_for("llama"))
+    trainer = trainer_for(tmp_path, "llama", samples=samples, batching=CAP, callbacks=[Looking()])
+    with pytest.raises(PlanError, match="would take samples from training"):
+        trainer.train()
+
+
+@pytest.mark.parametrize("source", ["plan", "stream"])
+def test_our_loaders_have_a_dataloaders_attributes(source, tmp_path):
+    names = "dataset collate_fn batch_size sampler batch_sampler num_workers pin_memory drop_last"
+    found = []
+
+    class Reading(transformers.TrainerCallback):
+        def on_prediction_step(self, *_, train_dataloader, eval_dataloader, **__):
+            for loader in (train_dataloader, eval_dataloader):
+                found.append([getattr(loader, name) for name in names.split()])
+                assert (
+                    loader.collate_fn([text.causal_sample(0)]).keys() == next(iter(loader)).keys()
+                )
+
+    options = {"samples": SOURCES[source](), "batching": CAP}
+    settings = {"eval_strategy": "steps", "eval_steps": 1}
+    looked, plain = (
+        trainer_for(tmp_path, "llama", callbacks=callbacks, settings=settings, **options)
+        for callbacks in ([Reading()], [])
+    )
+    for trainer in (looked, plain):
+        trainer.train()
+    assert (
+        found
+        and looked.state.log_history[0]["eval_loss"] == plain.state.log_history[0]["eval_loss"]
+    )
+
+
+class Swapping(transformers.LlamaForCausalLM):
+    """As with `use_kernels=True`, a change of mode swaps a kernel."""
+
+    kernel = "training"
+
+    def train(self, mode=True):
+        self.kernel = "training" if mode else "inference"
+        return super().train(mode)
+
+
+def test_whatever_runs_a_model_leaves_its_mode_and_its_kernels(tmp_path):
+    model, samples = Swapping(families.config_of("llama")), one_step.samples_for("llama")
+    model.lm_head.eval()
+
+    def step(batch):
+        model.eval()(**batch).loss.backward()
+
+    sizes = [len(sample["input_ids"]) for sample in samples]
+    for run in (
+        functools.partial(check_packing, model, PackedCollator()),
+        trainer_for(tmp_path, model, samples=samples).check_loss,
+        lambda: evenbatch.calibrate(step, samples, text.collate, "2MB", state=model, sizes=sizes),
+    ):
+        run()
+        assert (model.kernel, model.model.training, model.lm_head.training) == (
+            "training",
+            True,
+            False,
+        )
