@@ -4,11 +4,14 @@ python benchmarks/trainer.py [--only steps|start]
 """
 
 import argparse
+import os
 import statistics
 import subprocess
 import sys
 import tempfile
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import datasets
 import numpy as np
@@ -18,7 +21,7 @@ import transformers
 from torch.nn.functional import cross_entropy
 from torch.utils.data import DataLoader
 
-VOCABULARY, CAP, ROUNDS, STEPS = 256, 256, 12, 60
+VOCABULARY, CAP, STEPS = 256, 960, 1000
 QUIET = {"use_cpu": True, "report_to": [], "disable_tqdm": True, "save_strategy": "no"}
 QUIET |= {"logging_strategy": "no"}
 
@@ -79,18 +82,43 @@ def trainer_of(bases, dataset, steps, accumulation=1, **options):
     return trainer
 
 
-def step_times(trainer):
-    trainer.add_callback(clock := Clock())
-    trainer.train()
-    trainer.remove_callback(clock)
-    return np.diff(clock.times)
+class Turns(transformers.TrainerCallback):
+    """Times a trainer's steps, and lets another trainer take a step after each."""
+
+    def __init__(self):
+        self.may_go, self.seconds = threading.Semaphore(0), []
+
+    def wait(self):
+        self.may_go.acquire()
+        self.start = time.perf_counter()
+
+    def on_step_end(self, *_, **__):
+        self.seconds.append(time.perf_counter() - self.start)
+        self.other.may_go.release()
+        self.wait()
+
+    def train(self, trainer):
+        trainer.add_callback(self)
+        self.wait()
+        trainer.train()
+        self.other.may_go.release()
+
+
+def step_times(*trainers):
+    """Train both, a step of each in turn, so that the machine's changes of pace reach both."""
+    first, second = turns = Turns(), Turns()
+    first.other, second.other = second, first
+    first.may_go.release()
+    with ThreadPoolExecutor(2) as threads:
+        list(threads.map(Turns.train, turns, trainers))
+    return [1e3 * np.array(each.seconds[1:]) for each in turns]
 
 
 def compare_steps(name, loss_unit=None, returns=None, accumulation=1):
-    """Time both trainers on the same batches, in turn, and take each step's shortest time."""
+    """Time both trainers on the same batches, and take the median of their steps' ratios."""
     from evenbatch.integrations.transformers import EvenBatchTrainer
 
-    dataset, mixins = tokenised(5000), (OwnLoss,) if loss_unit else ()
+    dataset, mixins = tokenised(40_000), (OwnLoss,) if loss_unit else ()
     options = {"batching": {"max_total": CAP // accumulation}, "loss_unit": loss_unit}
     ours = trainer_of((*mixins, EvenBatchTrainer), dataset, STEPS, accumulation, **options)
     batches = [batch.tolist() for batch in ours.batch_sampler.plan.batches()]
@@ -103,9 +131,9 @@ def compare_steps(name, loss_unit=None, returns=None, accumulation=1):
 
     stock = trainer_of((*mixins, Replaying), dataset, STEPS, accumulation)
     ours.returns, stock.returns = returns, "sum" if returns == "terms" else returns
-    rounds = [[step_times(each) for each in (stock, ours)] for _ in range(ROUNDS)]
-    theirs, own = 1e3 * np.min(rounds, axis=0).mean(axis=1)
-    print(f"| {name} | {theirs:.2f} ms | {own:.2f} ms | {own / theirs - 1:+.1%} |", flush=True)
+    theirs, own = step_times(stock, ours)
+    figures = f"{np.median(theirs):.2f} ms | {np.median(own / theirs) - 1:+.1%}"
+    print(f"| {name} | {figures} |", flush=True)
 
 
 def time_to_first_step(kind, rows):
@@ -141,17 +169,18 @@ def main():
     if flags.start_of:
         time_to_first_step(flags.start_of, flags.rows[0])
         return
+    if flags.only != "steps":
+        print("| To the first step, on rows | stock | evenbatch | more |\n|---|---|---|---|")
+        for rows in flags.rows:
+            compare_starts(rows)
     if flags.only != "start":
         torch.set_num_threads(1)
-        print("| A step | stock | evenbatch | more |\n|---|---|---|---|")
+        os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])  # both trainers on one core
+        print("\n| A step | stock | evenbatch takes more |\n|---|---|---|")
         compare_steps("the model's own loss")
         compare_steps("the same, in two batches", accumulation=2)
         compare_steps("a loss of the user's", "shifted_labels", "one")
         compare_steps("two terms", {"words": "shifted_labels", "penalty": "samples"}, "terms")
-    if flags.only != "steps":
-        print("\n| To the first step, on rows | stock | evenbatch | more |\n|---|---|---|---|")
-        for rows in flags.rows:
-            compare_starts(rows)
 
 
 if __name__ == "__main__":

@@ -48,4 +48,4 @@ def shares_of_step(
 
     table = torch.stack([as_scalar(count) for row in counts for count in row]).view(len(counts), -1)
     totals = sum_over_ranks(table.sum(dim=0))
-    return StepShares(table / torch.where(totals != 0, totals, 1), totals)
+    return StepShares((table / totals).nan_to_num(0, 0, 0), totals)

@@ -1,12 +1,13 @@
 """The source of batches that follows a plan."""
 
 import collections
+import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
-from ..planning import Options
+from ..planning import Options, Samples
 from ..support import is_started
 from . import _spot_check
 from ._agreement import check_agreement
@@ -17,6 +18,8 @@ from ._loaders import loader_for_a_look
 from ._position import Phase, Position
 from ._ranks import Ranks
 from ._source import Place
+
+_BLOCK = 32  # batches whose sizes are looked up at once
 
 
 class PlannedSource:
@@ -141,16 +144,31 @@ def infos_of_pass(cursor: Cursor, over: str, across_ranks: bool) -> Iterator[tup
     }
     last = len(table["samples"]) - 1
     coverage = _coverage_of_pass(cursor)
-    batches = zip(position.after_each_batch(), cursor.batches(position), strict=False)
-    for number, (after, indices) in enumerate(batches):
+    sized = _with_sizes(samples, cursor.batches(position))
+    batches = zip(position.after_each_batch(), sized, strict=False)
+    for number, (after, (indices, sizes)) in enumerate(batches):
         weights = {unit: column[number] for unit, column in table.items()}
         is_filler, ends_step = not weights["samples"], after % stride == 0 or number == last
-        sizes = samples.sizes[:, samples.classes_of(np.array(indices))]
-        by_name = dict(zip(samples.names, sizes.tolist(), strict=True))
-        shape = shapes.of(dict(zip(samples.names, sizes, strict=True))) if shapes else None
-        step = carrying((after - 1) // stride, by_name, shape, coverage)
+        shape = shapes.of({name: np.array(sizes[name]) for name in sizes}) if shapes else None
+        step = carrying((after - 1) // stride, sizes, shape, coverage)
         coverage.is_finished = number == last
         yield after, BatchInfo(indices, weights, is_filler, epoch, step, ends_step)
+
+
+def _with_sizes(
+    samples: Samples, batches: Iterator[list[int]]
+) -> Iterator[tuple[list[int], dict[str, list[int]]]]:
+    """Yield each batch with its samples' sizes by name."""
+    # NumPy takes about as long for one batch as for many.
+    while block := list(itertools.islice(batches, _BLOCK)):
+        indices = np.array([*itertools.chain.from_iterable(block)])
+        rows, end = samples.sizes[:, samples.classes_of(indices)].tolist(), 0
+        for batch in block:
+            start, end = end, end + len(batch)
+            yield (
+                batch,
+                {name: row[start:end] for name, row in zip(samples.names, rows, strict=True)},
+            )
 
 
 def _coverage_of_pass(cursor: Cursor) -> Coverage:

@@ -1,12 +1,12 @@
 """Look into other libraries' objects, and change them, where they offer no way to."""
 
 import contextlib
-import functools
 import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 _MOST_PARTS = 64  # of a list or dict. A longer one holds data, and no wrapped object.
+_MISSING = object()
 
 
 def running_methods() -> Iterator[Mapping[str, Any]]:
@@ -40,17 +40,24 @@ def held_by(value: Any, depth: int) -> Iterator[Any]:
 
 def replaced(owner: Any, **values: Any) -> contextlib.ExitStack:
     """Give an object, a class or a module these attributes, until the result is closed."""
-    undo, attributes = contextlib.ExitStack(), vars(owner)
-    put: Any
-    remove: Any
-    if isinstance(owner, type):
-        put, remove = functools.partial(setattr, owner), functools.partial(delattr, owner)
-    else:  # its own dict, since `Module.__setattr__` would register a value as a submodule
-        put, remove = attributes.__setitem__, attributes.__delitem__
-    for name, value in values.items():
-        if name in attributes:
-            undo.callback(put, name, attributes[name])
-        else:
-            undo.callback(remove, name)
-        put(name, value)
+    attributes = vars(owner)
+    before = {name: attributes.get(name, _MISSING) for name in values}
+    _assign(owner, values)
+    undo = contextlib.ExitStack()
+    undo.callback(_assign, owner, before)
     return undo
+
+
+def _assign(owner: Any, values: Mapping[str, Any]) -> None:
+    """Set these attributes, and remove those whose value is `_MISSING`."""
+    for name, value in values.items():
+        if isinstance(owner, type):
+            if value is _MISSING:
+                delattr(owner, name)
+            else:
+                setattr(owner, name, value)
+        # In its own dict, since `Module.__setattr__` would register a value as a submodule.
+        elif value is _MISSING:
+            del vars(owner)[name]
+        else:
+            vars(owner)[name] = value

@@ -5,8 +5,9 @@ own loss, and an override of `training_step` may run as many passes as it likes.
 """
 
 import contextlib
+import functools
 import sys
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 import torch
@@ -36,7 +37,8 @@ class WeightedBackward:
         self._own_step = users_override(trainer, "training_step", known)
         self._editor = self._own_step or users_override(trainer, "_prepare_inputs", known)
         self.in_hand: BatchWeights | None = None
-        self.term_totals: dict[str, torch.Tensor] = {}
+        names = loss.units if loss.has_terms else ()
+        self.term_totals = {name: torch.zeros((), device=trainer.args.device) for name in names}
         self._is_first_batch = True
         self._has_logged_terms = False  # of the batch in hand
         self._is_in_backward = False
@@ -84,24 +86,26 @@ class WeightedBackward:
     def _sum_of(self, terms: dict[str, torch.Tensor], weights: BatchWeights) -> torch.Tensor:
         """Add the terms up, each with the part of its weight that `overall` will not give it."""
         if weights.is_filler:
-            return torch.stack([term.sum().to(weights.overall) for term in terms.values()]).sum()
-        parts = [self._weighted_term(name, term, weights).sum() for name, term in terms.items()]
+            return _sum(terms.values())
+        for name, term in terms.items():
+            self._prepare_term(name, term, weights)
+        parts = [weighted(term, weights.of_terms[name]) for name, term in terms.items()]
         if not self._has_logged_terms:  # a second pass over the same batch would count it twice
             self._has_logged_terms = True
             for name, part in zip(terms, parts, strict=True):
-                self.term_totals[name] = part.detach() + self.term_totals.get(name, 0)
-        return torch.stack(parts).sum() / weights.overall
+                self.term_totals[name] = self.term_totals[name] + part.detach().sum()
+        return _sum(parts) / weights.overall
 
-    def _weighted_term(self, name: str, term: torch.Tensor, weights: BatchWeights) -> torch.Tensor:
-        """Return one term times its weight, after checking it in the first batch."""
+    def _prepare_term(self, name: str, term: torch.Tensor, weights: BatchWeights) -> None:
+        """Check a term in the first batch, and make it safe to weight by 0."""
         unit, weight = self._loss.units[name], weights.of_terms[name]
         is_users_function = self._loss.is_stated and callable(unit)
         if self._is_first_batch and unit != BATCH and not is_users_function:
             _refuse_class_weights(name, term)
         # The libraries' own losses cope with a batch that has no labels.
-        if self._loss.is_stated and (is_users_function or unit in OF_LABELS):
-            keep_gradient_finite(term, weight != 0)
-        return weighted(term, weight)
+        may_lack_units = self._loss.is_stated and (is_users_function or unit in OF_LABELS)
+        if may_lack_units and isinstance(weight, torch.Tensor):
+            keep_gradient_finite(term, weight)
 
     def _backward(self, stock: Any, loss: torch.Tensor, **options: Any) -> Any:
         """Run `accelerator.backward` on the weighted loss."""
@@ -112,15 +116,19 @@ class WeightedBackward:
             self._require_stated_unit()
         if weights.is_filler:
             loss = weighted_loss(loss, 0)
-        elif self._loss.has_terms:
-            loss = weighted(loss, weights.overall)
         else:
-            loss = self._weighted_term(WHOLE, loss, weights)
+            if not self._loss.has_terms:
+                self._prepare_term(WHOLE, loss, weights)
+            if isinstance(weights.overall, torch.Tensor) or weights.overall != 1:
+                loss = loss * weights.overall  # it may be NaN: only the gradient counts here
         if self._trainer.is_deepspeed_enabled:  # it would divide by the batches of a step too
             options["scale_wrt_gas"] = False
         self._has_seen_backward = True
-        with replaced(self, _is_in_backward=True):
+        self._is_in_backward = True
+        try:
             return stock(loss, **options)
+        finally:
+            self._is_in_backward = False
 
     def _direct_passes_weighted(self) -> contextlib.ExitStack:
         """Weight `loss.backward()` too, until the result is closed."""
@@ -146,7 +154,7 @@ class WeightedBackward:
             )
 
         def weighted_gradient(gradient: torch.Tensor) -> torch.Tensor:
-            weight = weights.overall.to(gradient.device, gradient.dtype)
+            weight = torch.as_tensor(weights.overall).to(gradient.device, gradient.dtype)
             return gradient * weight if gradient.is_sparse else weighted(gradient, weight)
 
         self._has_seen_backward = True
@@ -195,6 +203,10 @@ class WeightedBackward:
                 "those, and they were counted before, for the whole step. Make that change in the "
                 "collator, or pass as loss_unit a function that counts the labels that will remain."
             )
+
+
+def _sum(terms: Iterable[torch.Tensor]) -> torch.Tensor:
+    return functools.reduce(torch.add, terms)
 
 
 def _refuse_class_weights(name: str, term: torch.Tensor) -> None:

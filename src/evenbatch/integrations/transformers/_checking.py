@@ -187,11 +187,15 @@ class LossCheck:
         errors = [0.0]
         for whole, parts in cuts:
             counted = [
-                CountedBatch(_samples_in(part), loss.counts_in(*part), self.items_in(part.batch))
+                CountedBatch(
+                    loss.counts_in(*part),
+                    _samples_in(part) / _samples_in(whole),
+                    self.items_in(part.batch),
+                )
                 for part in parts
             ]
             items = self.items_in(whole.batch)
-            weights, _ = weights_of_step(loss, counted, items, self.trainer.args.device)
+            weights = weights_of_step(loss, counted, items, self.trainer.args.device)
             of_parts = [
                 self._gradients(p.batch, w.items) for p, w in zip(parts, weights, strict=True)
             ]

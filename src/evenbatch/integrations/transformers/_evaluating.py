@@ -99,7 +99,9 @@ class EvaluatingTrainer(BatchingTrainer):
                 self._loss_without_compute_loss(prediction_loss_only),
                 keeps_outputs=description == "Prediction" or not self.args.batch_eval_metrics,
             )
-            with as_whole_step(self), replaced(self, _evaluation=evaluation):
+            # A process that sees several GPUs would cut each batch by `nn.DataParallel`.
+            one_gpu = replaced(self.args, _n_gpu=min(self.args.n_gpu, 1))
+            with one_gpu, as_whole_step(self), replaced(self, _evaluation=evaluation):
                 output = evaluation.run(loop, metric_key_prefix)
         else:
             with wrapped(self, "compute_loss", _with_terms_added_up):

@@ -73,16 +73,16 @@ class Feed:
         pairs = self._endless() if self.source.steps is None else iter(self.loader)
         for batch, info in self.around(pairs):
             self._infos.append(info)
-            yield on_device(self._accelerator, batch)
+            yield batch
 
     def _endless(self) -> Pairs:
         """Yield one epoch of a stream after another."""
         empty_passes = 0  # the rest of a resumed epoch may be one
         while empty_passes < 2:
             empty_passes += 1
-            for pair in self.loader:
+            for batch, info in self.loader:
                 empty_passes = 0
-                yield pair
+                yield on_device(self._accelerator, batch), info  # a plan's loader does this itself
             self.source.set_epoch(self.source.epoch + 1)
             self.source.compare_ranks()
         raise PlanError("The training stream gives no whole step. Check that it has samples.")

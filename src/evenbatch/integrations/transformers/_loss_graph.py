@@ -26,12 +26,14 @@ def has_class_weights(loss: torch.Tensor) -> bool:
     return False
 
 
-def keep_gradient_finite(loss: torch.Tensor, has_units: torch.Tensor) -> None:
+def keep_gradient_finite(loss: torch.Tensor, weight: torch.Tensor) -> None:
     """Keep NaN out of a loss's gradient, in case its batch has none of the loss's unit.
 
     Such a loss divides by zero, and 0 × NaN is NaN, so a weight of 0 is not enough. The step as
-    one batch would have been fine. `has_units` is on the device, so the choice is made there.
+    one batch would have been fine. `weight` is on the device, so the choice is made there.
     """
+
+    has_units = weight != 0
 
     def finite(gradients: tuple[Any, ...], _: Any) -> tuple[Any, ...]:
         return tuple(

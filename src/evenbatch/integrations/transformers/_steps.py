@@ -46,7 +46,7 @@ class Steps:
         check_packing: raises `PlanError` if packed samples leak. None if that is not checked.
 
     Attributes:
-        samples_done: on all ranks, in this run.
+        samples_done: by this rank, in this run.
         fetched: `global_step` when the last step was fetched, and that step's number of batches.
     """
 
@@ -59,10 +59,10 @@ class Steps:
         check_packing: Callable[[], None] | None,
     ) -> None:
         self._trainer, self._feed, self._loss, self.backward = trainer, feed, loss, backward
-        self._options, self._replicas = feed.source.options, feed.source.ranks.likely_size
+        self._options, self.replicas = feed.source.options, feed.source.ranks.likely_size
         self._check_packing = check_packing
         self._waiting: collections.deque[BatchWeights] = collections.deque()
-        self.samples_done: torch.Tensor | int = 0
+        self.samples_done = 0
         self.fetched = (0, 0)
 
     def installed(self) -> contextlib.ExitStack:
@@ -110,11 +110,11 @@ class Steps:
                 each._replace(items=fetch(count_alone, [batch])[1])
                 for each, batch in zip(counted, fetched, strict=True)
             ]
-        weights, samples = weights_of_step(
-            self._loss, counted, items, trainer.args.device, self._replicas, self._sum_over_replicas
+        weights = weights_of_step(
+            self._loss, counted, items, trainer.args.device, self.replicas, self._sum_over_replicas
         )
         self._waiting = collections.deque(weights)
-        self.samples_done = self.samples_done + samples
+        self.samples_done += sum(len(info.indices) for info in infos if not info.filler)
         if self._options.cuts_steps and len(fetched) > 1:
             fetched = [_WholeStep(fetched, getattr(trainer.model, "main_input_name", "input_ids"))]
         return fetched, items
@@ -123,8 +123,8 @@ class Steps:
         """Count each term's unit in a batch."""
         counts: dict[str, Count] = self._loss.counts_in(batch, self._feed.loader.sizes_in(info))
         if info.filler:  # it was counted all the same, so that a mistake stops every rank
-            return CountedBatch(0, dict.fromkeys(counts, 0))
-        return CountedBatch(len(info.indices), counts)
+            return CountedBatch(dict.fromkeys(counts, 0), 0)
+        return CountedBatch(counts, info.weight)
 
     def _sum_over_replicas(self, counts: torch.Tensor) -> torch.Tensor:
         """Add counts up over the model's replicas. The processes of one hold the same batches."""
@@ -132,7 +132,7 @@ class Steps:
         if accelerator.num_processes == 1:
             return counts
         by_process: torch.Tensor = accelerator.gather(counts).view(-1, len(counts))
-        return by_process.sum(dim=0) / int(accelerator.num_processes // self._replicas)
+        return by_process.sum(dim=0) / int(accelerator.num_processes // self.replicas)
 
     def _training_step(self, stock: Any, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         """Run the trainer's `training_step` on a batch, or on each batch of a whole step."""

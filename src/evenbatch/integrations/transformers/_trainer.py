@@ -10,7 +10,7 @@ import torch
 import transformers
 
 from ...sizes import random_state_kept
-from ...support import PlanError
+from ...support import PlanError, gathered
 from .._fillers import without_filler_warnings
 from .._packed_rows import PackedCollator, unpadded
 from .._packing_check import check_packing
@@ -59,6 +59,7 @@ class EvenBatchTrainer(ResumingTrainer):
     """
 
     _steps: Steps | None = None  # of the run under way
+    _samples_in_run = 0.0  # on all ranks, once a run has ended
 
     def __init__(
         self,
@@ -125,6 +126,7 @@ class EvenBatchTrainer(ResumingTrainer):
         check = functools.partial(self._check_packed_batches, self._feed)
         steps = Steps(self, self._feed, loss, backward, check if self._spot_check else None)
         self._run_hooks.enter_context(replaced(self, _steps=steps, _loss_in_run=loss))
+        self._samples_in_run = 0.0
         self._run_hooks.enter_context(steps.installed())
         given = _parents.overridden_settings(self.args)
         if given and self.is_world_process_zero() and not self._lowered:
@@ -190,6 +192,10 @@ class EvenBatchTrainer(ResumingTrainer):
             totals.update({name: torch.zeros_like(total) for name, total in totals.items()})
         if is_logged or self.control.should_training_stop:
             self._combine_figures("train")
+        if self.control.should_training_stop and self._steps:
+            # The processes of one replica have trained on the same samples.
+            by_process = gathered(self._steps.samples_done, None)
+            self._samples_in_run = sum(by_process) * self._steps.replicas / len(by_process)
         return super()._maybe_log_save_evaluate(*args, **kwargs)
 
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
@@ -197,9 +203,10 @@ class EvenBatchTrainer(ResumingTrainer):
         logs.update(self._term_figures)
         self._term_figures = {}
         # The Trainer would estimate this from per_device_train_batch_size.
-        if self._steps and "train_samples_per_second" in logs and logs.get("train_runtime"):
-            samples = float(self._steps.samples_done)
-            logs["train_samples_per_second"] = round(samples / logs["train_runtime"], 3)
+        if "train_samples_per_second" in logs and logs.get("train_runtime"):
+            logs["train_samples_per_second"] = round(
+                self._samples_in_run / logs["train_runtime"], 3
+            )
         super().log(logs, *args, **kwargs)
 
 

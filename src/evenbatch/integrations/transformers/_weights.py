@@ -15,37 +15,44 @@ from ...serving import shares_of_step
 from .._patching import replaced
 from ._units import OF_LABELS, SUM, WHOLE, Count, Loss
 
+Weight = torch.Tensor | float
+"""A tensor is on the device. It is a plain number where that is known without counting."""
+
 
 class CountedBatch(NamedTuple):
-    """What one batch holds. A filler holds nothing.
+    """What one batch holds.
 
     Attributes:
-        counts: how many of each term's unit.
+        counts: how many of each term's unit. A filler holds none.
+        weight: its weight for a mean over samples, which its source knows. That of a filler is 0.
         items: its `num_items_in_batch` by the Trainer's own count, where that is needed.
     """
 
-    samples: int
     counts: dict[str, Count]
+    weight: float
     items: Count | None = None
 
 
 class BatchWeights(NamedTuple):
-    """How one batch counts in its step. The tensors are on the device.
+    """How one batch counts in its step.
 
     Attributes:
-        overall: the factor for each backward pass. With several terms, it is that of the samples.
-        of_terms: the factor for each term, `overall` included.
+        of_terms: the factor for each term.
         items: what the loss is handed as `num_items_in_batch`.
     """
 
     batch: CountedBatch
-    overall: torch.Tensor
-    of_terms: dict[str, torch.Tensor]
-    items: torch.Tensor | None
+    of_terms: dict[str, Weight]
+    items: Count | None
+
+    @property
+    def overall(self) -> Weight:
+        """The factor for each backward pass. With several terms, it is that of the samples."""
+        return self.of_terms.get(WHOLE, self.batch.weight)
 
     @property
     def is_filler(self) -> bool:
-        return not self.batch.samples
+        return not self.batch.weight
 
 
 def weights_of_step(
@@ -55,35 +62,50 @@ def weights_of_step(
     device: torch.device,
     replicas: int = 1,
     sum_over_ranks: Callable[[torch.Tensor], torch.Tensor] = lambda counts: counts,
-) -> tuple[list[BatchWeights], torch.Tensor]:
-    """Return the weights of this rank's batches, and the step's samples on all ranks.
+) -> list[BatchWeights]:
+    """Return the weights of this rank's batches.
 
     Args:
         items: the Trainer's count in this rank's real batches, or None if it counts nothing.
     """
     names = list(loss.units)
-    # The columns are the terms, the samples, and the Trainer's count. The first batch carries that.
-    rows = [[*(batch.counts[name] for name in names), batch.samples, 0] for batch in batches]
+    if len(batches) == replicas == 1 and batches[0].weight:  # it is the whole step
+        return [BatchWeights(batches[0], dict.fromkeys(names, 1.0), items)]
+
+    # There is a column for each term, and a last for the Trainer's count, in the first row.
+    rows = [[*(batch.counts[name] for name in names), 0] for batch in batches]
     rows[0][-1] = 0 if items is None else items
     shares, totals = shares_of_step(rows, device, sum_over_ranks)
-    *_, step_samples, step_items = totals.unbind()
-
-    weights, leading = [], leading_term(loss)
-    for batch, row in zip(batches, shares * replicas, strict=True):
-        *by_term, by_samples, _ = row.unbind()
-        of_terms = dict(zip(names, by_term, strict=True))
-        for name in names:
+    handed = [None] * len(batches) if items is None else _handed(loss, batches, shares, totals[-1])
+    weights, table = [], shares * replicas
+    for row, batch in enumerate(batches):
+        of_terms: dict[str, Weight] = {}
+        for column, name in enumerate(names):
             if loss.units[name] == SUM:  # the batches' sums simply add up
-                of_terms[name] = torch.full_like(by_samples, replicas if batch.samples else 0)
-        handed = None
-        if items is not None and leading is None:
-            handed = _as_divisor(torch.as_tensor(batch.items, device=device))
-        elif items is not None and leading is not None:
-            # A loss that divides by this, and is then weighted, has divided by the step's count, as
-            # in the stock Trainer. So it is right whether or not the loss uses the count.
-            handed = _as_divisor(step_items * of_terms[leading] / replicas)
-        weights.append(BatchWeights(batch, of_terms.get(WHOLE, by_samples), of_terms, handed))
-    return weights, step_samples
+                of_terms[name] = replicas if batch.weight else 0
+            else:
+                of_terms[name] = table[row, column]
+        weights.append(BatchWeights(batch, of_terms, handed[row]))
+    return weights
+
+
+def _handed(
+    loss: Loss, batches: Sequence[CountedBatch], shares: torch.Tensor, step_items: torch.Tensor
+) -> Sequence[torch.Tensor]:
+    """Return each batch's `num_items_in_batch`, from the Trainer's count in the whole step.
+
+    It is the batch's share of that count. A loss that divides by it, and is then weighted by the
+    same share, has divided by the step's count, as in the stock Trainer. So the result is right
+    whether or not the loss uses the count.
+    """
+    leading = leading_term(loss)
+    if leading is None:
+        counts = torch.stack([torch.as_tensor(batch.items).to(shares) for batch in batches])
+    elif loss.units[leading] == SUM:
+        counts = step_items.expand(len(batches))
+    else:
+        counts = shares[:, list(loss.units).index(leading)] * step_items
+    return counts.masked_fill(counts == 0, 1).float().unbind()
 
 
 def leading_term(loss: Loss) -> str | None:
@@ -97,34 +119,36 @@ def leading_term(loss: Loss) -> str | None:
     return next(iter(by_unit.values())) if len(by_unit) == 1 else None
 
 
-def _as_divisor(count: torch.Tensor) -> torch.Tensor:
-    """Return a count as the stock Trainer hands one over, but with 1 in place of 0."""
-    return torch.where(count != 0, count, 1).float()
-
-
-def weighted(loss: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+def weighted(loss: torch.Tensor, weight: Weight) -> torch.Tensor:
     """Return `loss × weight`. For a weight of 0 that is 0, though a mean of nothing is NaN."""
-    return torch.where(weight != 0, loss.to(weight.device) * weight, 0)
+    if isinstance(weight, torch.Tensor):
+        return (loss * weight.to(loss.device)).masked_fill(weight == 0, 0)
+    if weight == 1:
+        return loss
+    return loss * weight if weight else torch.zeros_like(loss)
 
 
-def counting_alone(trainer: Any) -> contextlib.ExitStack:
-    """Make the Trainer count labels, and scale its loss, as a single process does, until closed.
+def counting_alone(trainer: Any) -> contextlib.AbstractContextManager[Any]:
+    """Return a context in which the Trainer counts labels as a single process does.
 
     It would add the count up over all processes, and divide it by those that share a replica under
-    tensor parallelism. With one GPU for each process, it does not use `nn.DataParallel` either.
+    tensor parallelism.
     """
-    args = trainer.args
-    undo = replaced(args, average_tokens_across_devices=False, _n_gpu=min(args.n_gpu, 1))
-    undo.enter_context(replaced(trainer, get_tp_size=lambda: 1))
+    if trainer.accelerator.num_processes == 1:
+        return contextlib.nullcontext()
+    undo = replaced(trainer.args, average_tokens_across_devices=False)
+    undo.push(replaced(trainer, get_tp_size=lambda: 1))
     return undo
 
 
 def as_whole_step(trainer: Any) -> contextlib.ExitStack:
-    """Make the batch in hand look like a whole step on a single rank, until closed.
+    """Make the batch in hand look like a whole step on a single rank, until the result is closed.
 
-    The Trainer, TRL and many users' losses divide by the batches of a step. The weights do that.
+    The Trainer, TRL and many users' losses divide by the batches of a step, and multiply by the
+    processes. The weights do both.
     """
-    undo = counting_alone(trainer)
-    undo.enter_context(replaced(trainer.args, gradient_accumulation_steps=1))
-    undo.enter_context(replaced(trainer, current_gradient_accumulation_steps=1))
+    undo = replaced(
+        trainer.args, gradient_accumulation_steps=1, average_tokens_across_devices=False
+    )
+    undo.push(replaced(trainer, current_gradient_accumulation_steps=1, get_tp_size=lambda: 1))
     return undo
