@@ -48,6 +48,7 @@ nav:
       - checks.md
   - Trainers:
       - frameworks.md
+      - your-own-loss.md
       - devices.md
       - mace.md
       - nequip.md

@@ -46,7 +46,10 @@ def training_files(training_file, tmp_path, monkeypatch):
 @pytest.mark.usefixtures("training_files")
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_manual(page, monkeypatch):
-    """Blocks marked `python` are whole programs. Fragments are marked `py`, and must parse."""
+    """Blocks marked `python` run. One that imports nothing goes on from the one before.
+
+    Fragments are marked `py`, and must parse.
+    """
     monkeypatch.setattr(_registry, "_FORMATS", list(_registry._FORMATS))
     for kind, code in re.findall(r"```(python|py|bash)\n(.*?)```", page.read_text(), re.S):
         if kind == "bash":
@@ -54,7 +57,9 @@ def test_the_manual(page, monkeypatch):
             continue
         compiled = compile(code, str(page), "exec")
         if kind == "python":
-            exec(compiled, {"__name__": "example"})
+            if re.search("^(from|import) ", code, re.M):
+                names = {"__name__": "example"}
+            exec(compiled, names)
 
 
 def test_the_links_of_the_readme():

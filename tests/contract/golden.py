@@ -1,8 +1,9 @@
 """Checkpoints that a release wrote inside each trainer, with the steps that it took from them.
 
-    EVENBATCH_RELEASE=CHECKOUT/src python -m contract.golden COMMIT
+    EVENBATCH_RELEASE=CHECKOUT/src python -m contract.golden COMMIT [PATTERN]
 
-records those that are missing for the trainers of this environment. Run it in `tests`.
+records those that are missing for the trainers of this environment: the basic rows, or those whose
+names match the pattern. Run it in `tests`.
 """
 
 import json
@@ -58,10 +59,10 @@ def check(row, path, folder):
 
 
 if __name__ == "__main__":
+    pattern = sys.argv[2] if sys.argv[2:] else "2 ranks$|^a memory limit$"
     for row in HERE:
-        is_basic = row.name.endswith("2 ranks") or row.name == "a memory limit"
         path = FOLDER / sys.argv[1] / f"{name_of(row)}.zip"
-        if is_basic and row.restarts and not path.exists():
+        if re.search(pattern, row.name) and row.restarts and not path.exists():
             try:
                 record(row, path)
             except (AssertionError, IndexError):

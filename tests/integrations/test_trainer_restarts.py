@@ -7,6 +7,7 @@ import os
 import random
 
 import datasets
+import launch
 import numpy as np
 import pytest
 import torch
@@ -168,6 +169,16 @@ def test_under_max_steps_a_schedule_counts_steps_as_before(tmp_path):
     assert (
         runs[0].rates + runs[1].rates == Run(tmp_path / "a", 150, max_steps=20).train(False).rates
     )
+
+
+def test_the_golden_record_of_a_run(tmp_path):
+    """It was written after one epoch under a cap of 150, and another under a cap of 50."""
+    Run(tmp_path, 150, stop=len(Run(tmp_path, 150).trainer.batch_sampler)).train(False)
+    steps = len(Run(tmp_path, 50).trainer.batch_sampler)
+    run = Run(tmp_path, 50, stop=steps).train()
+    path = tmp_path / f"checkpoint-{run.trainer.state.global_step}" / "evenbatch-run.json"
+    path.write_bytes((launch.ROOT / "tests/golden/trainer_run_v1.json").read_bytes())
+    assert Run(tmp_path, 50).train().rates[0] == pytest.approx((1 / 3) / 0.75, abs=0.02)
 
 
 def test_a_record_that_is_damaged_or_newer_is_refused(tmp_path):

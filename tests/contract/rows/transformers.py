@@ -134,6 +134,7 @@ ROWS = [
     ),
     row("a column of lengths", {"length_column_name": "n"}, twist="length_column"),
     row("only a cap", twist="usual_batching", restarts=True),
+    row("only a cap, for a stream", twist="usual_batching", source="stream", restarts=True),
     row("evaluated first", twist="evaluated_first"),
     row("evaluated first, compiled", COMPILED, twist="evaluated_first"),
     *(
