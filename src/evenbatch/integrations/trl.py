@@ -233,12 +233,12 @@ class EvenBatchDPOTrainer(_OnPairs, DPOTrainer):
             return Loss({"preference": SAMPLES, "sft": _chosen_tokens})
         return Loss.of(_chosen_tokens if "sft" in kinds else SAMPLES)
 
-    def _mixer_of_terms(self) -> str | None:
+    def _mixed_loss_name(self) -> str | None:
         # It then multiplies a mean over tokens by a mean over pairs.
         if "sft" in self.loss_types and self.args.use_weighting:  # type: ignore[attr-defined]
             return "DPOTrainer with 'sft' and use_weighting"
         stated = self._stated_loss
-        if self._has_two_terms and self._author_of_loss() and not (stated and stated.has_terms):
+        if self._has_two_terms and self._users_loss_code() and not (stated and stated.has_terms):
             return "DPOTrainer with 'sft'"
         return None
 

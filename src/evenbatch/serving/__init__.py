@@ -9,7 +9,7 @@ collects outputs, which `_cutting` cuts by sample. The other modules check a run
 from . import _spot_check as spot_check
 from ._agreement import check_agreement, refuse_differences
 from ._arguments import MEASURING, SAMPLER_OPTIONS, plan_arguments, refuse_unknown_options
-from ._batch_info import BatchInfo, Coverage, carrying
+from ._batch_info import BatchInfo, Coverage, with_details
 from ._collated import PaddingWatch, padding_advice
 from ._counts import shares_of_step
 from ._cursor import Cursor, Provenance
@@ -45,7 +45,6 @@ __all__ = [
     "Ranks",
     "Source",
     "Step",
-    "carrying",
     "check_agreement",
     "find_host",
     "in_steps",
@@ -59,4 +58,5 @@ __all__ = [
     "refuse_unknown_options",
     "shares_of_step",
     "spot_check",
+    "with_details",
 ]

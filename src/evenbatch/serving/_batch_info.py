@@ -89,13 +89,13 @@ class BatchInfo(_Fields):
 BatchInfo.__module__ = "evenbatch.loader"  # its public path, which pickles then name
 
 
-def carrying(
-    step: int, sizes: Mapping[str, list[int]], shape: Shape | None, coverage: Coverage
-) -> int:
-    """Return what a `BatchInfo` takes as its `step`, so that it has the other three too."""
-    carrier = _Carrier(step)
+def with_details(
+    info: BatchInfo, sizes: Mapping[str, list[int]], shape: Shape | None, coverage: Coverage
+) -> BatchInfo:
+    """Return `info` with its batch's sizes and shape, and the coverage of its pass."""
+    carrier = _Carrier(info.step)
     carrier.sizes, carrier.shape, carrier.coverage = sizes, shape, coverage
-    return carrier
+    return info._replace(step=carrier)
 
 
 def coverage_of(info: BatchInfo) -> Coverage | None:

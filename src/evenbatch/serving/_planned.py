@@ -11,7 +11,7 @@ from ..planning import Options, Samples
 from ..support import is_started
 from . import _spot_check
 from ._agreement import check_agreement
-from ._batch_info import BatchInfo, Coverage, carrying
+from ._batch_info import BatchInfo, Coverage, with_details
 from ._collated import PaddingWatch
 from ._cursor import Cursor
 from ._loaders import loader_for_a_look
@@ -135,24 +135,37 @@ class PlannedSource:
 
 
 def infos_of_pass(cursor: Cursor, over: str, across_ranks: bool) -> Iterator[tuple[int, BatchInfo]]:
-    """Yield, for each batch of the pass under way, the position after it and what it is."""
+    """Yield a pair for each of this rank's batches in the pass under way.
+
+    The first entry is the position after that batch: each step of the epoch takes `stride` of
+    those. The second is the batch's `BatchInfo`, with the weights that `over` and `across_ranks`
+    choose.
+    """
     position, samples = cursor.position, cursor.plan.samples
-    shapes, epoch, stride = cursor.plan.problem.shapes, position.epoch_plan.epoch, position.stride
-    table = {
+    shapes, epoch = cursor.plan.problem.shapes, position.epoch_plan.epoch
+    weights_by_unit = {
         unit: cursor.loss_weights(position, unit, over, across_ranks).tolist()
         for unit in ("samples", *samples.names)
     }
-    last = len(table["samples"]) - 1
+    count = len(weights_by_unit["samples"])
     coverage = _coverage_of_pass(cursor)
-    sized = _with_sizes(samples, cursor.batches(position))
-    batches = zip(position.after_each_batch(), sized, strict=False)
-    for number, (after, (indices, sizes)) in enumerate(batches):
-        weights = {unit: column[number] for unit, column in table.items()}
-        is_filler, ends_step = not weights["samples"], after % stride == 0 or number == last
+    batches = _with_sizes(samples, cursor.batches(position))
+    for number, (done, (indices, sizes)) in enumerate(
+        zip(position.after_each_batch(), batches, strict=False)
+    ):
+        weights = {unit: column[number] for unit, column in weights_by_unit.items()}
+        is_last = number == count - 1
+        info = BatchInfo(
+            indices,
+            weights,
+            filler=not weights["samples"],
+            epoch=epoch,
+            step=(done - 1) // position.stride,
+            ends_step=is_last or done % position.stride == 0,
+        )
         shape = shapes.of({name: np.array(sizes[name]) for name in sizes}) if shapes else None
-        step = carrying((after - 1) // stride, sizes, shape, coverage)
-        coverage.is_finished = number == last
-        yield after, BatchInfo(indices, weights, is_filler, epoch, step, ends_step)
+        coverage.is_finished = is_last  # all of the pass's batches share this object
+        yield done, with_details(info, sizes, shape, coverage)
 
 
 def _with_sizes(

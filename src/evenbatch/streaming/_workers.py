@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ..planning import Options
-from ..serving import BatchInfo, Coverage, Place, Ranks, carrying, loader_for_a_look
+from ..serving import BatchInfo, Coverage, Place, Ranks, loader_for_a_look, with_details
 from ..support import PlanError
 from ._loading import loading_of
 from ._progress import Loading
@@ -79,8 +79,8 @@ class StreamedSource:
             is_filler = not weights["samples"]
             sizes = dict(zip(turns.names, turns.sizes[:, span].tolist(), strict=True))
             shape = stream.shape_of(sizes) if stream.shapes else None
-            carrier = carrying(step.number, sizes, shape, coverage)
-            info = BatchInfo(indices, weights, is_filler, progress.epoch, carrier, ends_step)
+            info = BatchInfo(indices, weights, is_filler, progress.epoch, step.number, ends_step)
+            info = with_details(info, sizes, shape, coverage)
             yield self._move(batch) if self._move else batch, info
         coverage.is_finished = True
 

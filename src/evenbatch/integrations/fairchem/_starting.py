@@ -60,14 +60,14 @@ def start_training(stock: Any, unit: Any, state: Any) -> None:
     else:
         sampler.set_epoch_and_start_iteration(epoch, step)
     if folder:
-        _follow_the_run(unit.scheduler, functions, loader.source)
+        _move_schedule(unit.scheduler, functions, loader.source)
     if sampler.watch:
         watch = EpochWatch(".", usage_of_keys, loader.source.options)
         loader.around = functools.partial(watch.epoch, unit.model)
     replaced(phase, _dataloader=loader)
 
 
-def _follow_the_run(scheduler: Any, functions: list[Any], source: Source) -> None:
+def _move_schedule(scheduler: Any, functions: list[Any], source: Source) -> None:
     """Move a loaded schedule to the run's share, if an epoch's steps have changed.
 
     Args:

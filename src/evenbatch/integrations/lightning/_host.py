@@ -115,7 +115,7 @@ class LightningHost(Host):
         _counters.count_epoch_as_started(self.trainer, has_length=True)
         _warn_of_unused(_counters.held_states(self.trainer), cursor_of(loader.batch_sampler))
         self._check_training(source)
-        _pacing.follow_the_run(self.trainer, source)
+        _pacing.keep_schedules_in_place(self.trainer, source)
         return source.pairs()
 
     def _training_without_length(self, loader: Any, source: Source) -> Iterator[Any]:

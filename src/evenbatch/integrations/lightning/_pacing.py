@@ -25,7 +25,7 @@ def note_length(trainer: Any) -> None:
         vars(trainer)[_SIZED] = True
 
 
-def follow_the_run(trainer: Any, source: Source) -> None:
+def keep_schedules_in_place(trainer: Any, source: Source) -> None:
     """At the first pass of `fit`, move or pace each scheduler whose epochs were of other steps."""
     # Under max_steps a restart does not change the run's steps. Under manual optimisation, nothing
     # says how often a scheduler steps.

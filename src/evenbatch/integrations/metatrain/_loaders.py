@@ -143,7 +143,7 @@ class _Builder:
 
     def _measure(self, datasets: Any) -> None:
         """Find the cutoff of the model that is being trained, and measure it if that is asked."""
-        variables = _training.running_trainer()
+        variables = _training.variables_of_train()
         lists = _neighbour_lists(variables["model"]) if "model" in variables else []
         if not lists:
             raise PlanError(
@@ -171,7 +171,7 @@ class _Builder:
     def for_llpr(self, stock: Any, model: Any, *others: Any, **options: Any) -> Any:
         """Return the loader on which a model of uncertainties is fitted, within the limits."""
         combined = stock(model, *others, **options)
-        hypers = getattr(_training.running_trainer().get("self"), "hypers", {})
+        hypers = getattr(_training.variables_of_train().get("self"), "hypers", {})
         if not self._take_cap(hypers.get("max_atoms_per_batch") or self._limits.max_atoms):
             return combined
         return type(combined)([self._in_order(each, model) for each in combined.dataloaders], False)

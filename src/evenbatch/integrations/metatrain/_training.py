@@ -64,17 +64,20 @@ class Loader(BareLoader):
                 _Note.info = None
 
 
-def running_trainer() -> Mapping[str, Any]:
+def variables_of_train() -> Mapping[str, Any]:
     """Return the variables of the `train` method that is running. It keeps its model only there."""
     kind = importlib.import_module("metatrain.utils.abc").TrainerInterface
     return next((dict(each) for each in running_methods() if isinstance(each["self"], kind)), {})
 
 
 def _iterate(stock: Any, combined: Any) -> Any:
-    """Begin a pass of a `CombinedDataLoader`."""
-    variables = running_trainer()
+    """Stand in for `CombinedDataLoader.__iter__`, which is `stock`, and so begin an epoch.
+
+    The schedule is moved for any loader, since a run may also leave evenbatch's batches.
+    """
+    variables = variables_of_train()
     if "train_dataloader" in variables and variables["train_dataloader"] is combined:
-        _follow_the_run(variables, len(combined))
+        _move_schedule(variables, len(combined))
     if not all(isinstance(loader, Loader) for loader in combined.dataloaders):
         return stock(combined)
     for loader in combined.dataloaders:
@@ -88,7 +91,7 @@ def _iterate(stock: Any, combined: Any) -> Any:
     return batches
 
 
-def _follow_the_run(variables: Mapping[str, Any], epoch_steps: int) -> None:
+def _move_schedule(variables: Mapping[str, Any], epoch_steps: int) -> None:
     """At a restart, move the schedule to the share of the run that is done.
 
     metatrain makes it for the steps that an epoch has now, and then loads the old count of steps.

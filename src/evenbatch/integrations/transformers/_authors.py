@@ -30,8 +30,8 @@ def users_override(trainer: Any, method: str, known: Collection[type] = ()) -> s
     return None
 
 
-def layers_of(trainer: Any) -> list[Any]:
-    """Return the trainer's model without DDP or the compiler, and under PEFT the model inside."""
+def wrappers_and_model(trainer: Any) -> list[Any]:
+    """Return PEFT's wrapper, if there is one, and the model itself. Other wrappers are left out."""
     model = trainer.accelerator.unwrap_model(trainer.model)
     model = trainer.accelerator.unwrap_model(getattr(model, "_orig_mod", model))
     if is_a(model, "peft.peft_model", "PeftModel"):
@@ -39,6 +39,11 @@ def layers_of(trainer: Any) -> list[Any]:
     if is_a(model, "peft.mixed_model", "PeftMixedModel"):
         return [model, model.base_model.model]
     return [model]
+
+
+def inner_model(trainer: Any) -> Any:
+    """Return the trainer's model without the wrappers of DDP, the compiler and PEFT."""
+    return wrappers_and_model(trainer)[-1]
 
 
 def library_class_of(model: Any) -> type | None:
@@ -73,7 +78,7 @@ def users_code_in(model: Any) -> str | None:
 
 def prompt_config_of(trainer: Any) -> Any:
     """Return PEFT's config, if it learns virtual tokens that go before each row. Else None."""
-    model = layers_of(trainer)[0]
+    model = wrappers_and_model(trainer)[0]
     config = model.active_peft_config if is_a(model, "peft.peft_model", "PeftModel") else None
     return config if config is not None and config.is_prompt_learning else None
 

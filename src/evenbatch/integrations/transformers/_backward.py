@@ -34,8 +34,11 @@ class WeightedBackward:
     def __init__(self, trainer: Any, loss: Loss, known: Collection[type]) -> None:
         """`known` are the trainer's parents that only pass a batch on to the stock Trainer."""
         self._trainer, self._loss = trainer, loss
-        self._own_step = users_override(trainer, "training_step", known)
-        self._editor = self._own_step or users_override(trainer, "_prepare_inputs", known)
+        self._users_training_step = users_override(trainer, "training_step", known)
+        # The name of an override that gets a batch after its labels have been counted.
+        self._label_editing_method = self._users_training_step or users_override(
+            trainer, "_prepare_inputs", known
+        )
         self.in_hand: BatchWeights | None = None
         names = loss.units if loss.has_terms else ()
         self.term_totals = {name: torch.zeros((), device=trainer.args.device) for name in names}
@@ -57,7 +60,7 @@ class WeightedBackward:
         self.in_hand, self._has_logged_terms = weights, False
         try:
             with as_whole_step(self._trainer) as undo:
-                if self._own_step or self._loss.is_stated:  # the user's code runs
+                if self._users_training_step or self._loss.is_stated:  # the user's code runs
                     undo.enter_context(self._direct_passes_weighted())
                     undo.enter_context(gathers_checked(self._trainer))
                 loss = training_step(model, batch, weights.items)
@@ -112,7 +115,10 @@ class WeightedBackward:
         weights = self.in_hand
         if weights is None or self._is_in_backward:
             return stock(loss, **options)
-        if self._own_step and sys._getframe(1).f_code is not Trainer.training_step.__code__:
+        if (
+            self._users_training_step
+            and sys._getframe(1).f_code is not Trainer.training_step.__code__
+        ):
             self._require_stated_unit()
         if weights.is_filler:
             loss = weighted_loss(loss, 0)
@@ -173,8 +179,9 @@ class WeightedBackward:
         """Raise `PlanError` if the user's own backward pass has a loss whose unit is not stated."""
         if not self._loss.is_stated:
             raise PlanError(
-                f"{self._own_step} makes a backward pass of its own, and evenbatch must know what "
-                f"its loss is a mean over. Pass the trainer one of these as loss_unit:\n{CHOICES}"
+                f"{self._users_training_step} makes a backward pass of its own, and evenbatch must "
+                "know what its loss is a mean over. Pass the trainer one of these as "
+                f"loss_unit:\n{CHOICES}"
             )
 
     def _refuse_unseen_gradients(self, weights: BatchWeights) -> None:
@@ -182,15 +189,15 @@ class WeightedBackward:
         has_gradients = any(each.grad is not None for each in self._trained_parameters())
         if has_gradients and float(weights.overall) != 1:
             raise PlanError(
-                f"{self._own_step} sets gradients without a backward pass, so they cannot be given "
-                "their batch's weight. Call self.accelerator.backward(loss) there. Or let every "
-                "batch have the weight 1: pass loss_unit='batch', give batching batch_size and "
-                "drop_last, and leave gradient_accumulation_steps at 1."
+                f"{self._users_training_step} sets gradients without a backward pass, so they "
+                "cannot be given their batch's weight. Call self.accelerator.backward(loss) there. "
+                "Or let every batch have the weight 1: pass loss_unit='batch', give batching "
+                "batch_size and drop_last, and leave gradient_accumulation_steps at 1."
             )
 
     def _terms_with_edited_labels(self, batch: Any, weights: BatchWeights) -> list[str]:
-        """Return the terms whose count of labels the user's code has changed since the count."""
-        if not self._editor or weights.is_filler:
+        """Return the terms that have other labels now than when the step's weights were made."""
+        if not self._label_editing_method or weights.is_filler:
             return []
         counts = self._loss.label_counts_in(batch)
         return [name for name, count in counts.items() if count != weights.batch.counts[name]]
@@ -199,9 +206,10 @@ class WeightedBackward:
         """Raise `PlanError` unless these terms divide by the count from before the edit."""
         if not all(isinstance(terms[name], TracedCount) for name in edited):
             raise PlanError(
-                f"{self._editor} changes how many labels a batch has. The loss is a mean over "
-                "those, and they were counted before, for the whole step. Make that change in the "
-                "collator, or pass as loss_unit a function that counts the labels that will remain."
+                f"{self._label_editing_method} changes how many labels a batch has. The loss is a "
+                "mean over those, and they were counted before, for the whole step. Make that "
+                "change in the collator, or pass as loss_unit a function that counts the labels "
+                "that will remain."
             )
 
 

@@ -292,18 +292,22 @@ class BatchingTrainer(LossTrainer):
         limit = bytes_in(options["memory_limit"])
         if self._calibration is None:
             stock_loader = super().get_test_dataloader(dataset)
-            self._calibration = self._measured(stock_loader, sizes, limit, options.get("padded"))
+            self._calibration = self._calibration_of_model(
+                stock_loader, sizes, limit, options.get("padded")
+            )
         found = calibration.with_limit(self._calibration, limit)
         return options | {"sizes": sizes, "calibration": found}
 
-    def _measured(self, stock_loader: Any, sizes: Any, limit: int, padded: Any) -> Calibration:
-        """Run a few dozen batches through the training loss."""
+    def _calibration_of_model(
+        self, stock_loader: Any, sizes: Any, limit: int, padded: Any
+    ) -> Calibration:
+        """Measure the memory of a few dozen batches, and return which fit into `limit` bytes."""
         model: Any = self.model
 
         def loss_of(batch: Any) -> Any:
-            model.train()
+            model.train()  # `calibrate_model` puts the mode back
             with self.accelerator.autocast():
-                return sum(self._terms_aside(batch).values())
+                return sum(self._terms_without_training(batch).values())
 
         dataset, collate = stock_loader.dataset, stock_loader.collate_fn
         with self._leaving_no_trace():

@@ -16,7 +16,7 @@ from ...padding import IGNORED
 from ...planning import PLAIN, Options, ceil_div
 from ...support import PlanError, modes_kept
 from ..accelerate._prepare import on_device
-from ._authors import layers_of
+from ._authors import wrappers_and_model
 from ._collators import Collate, has_rows
 from ._loaders import TrainerLoader
 from ._loss_graph import CLASS_WEIGHTS_UNIT, has_class_weights
@@ -143,7 +143,7 @@ class LossCheck:
         with modes_kept([model]), torch.enable_grad():
             model.eval()
             # A loss may have a term for training alone, and asks the outermost modules about that.
-            for outer in (model, *layers_of(self.trainer)):
+            for outer in (model, *wrappers_and_model(self.trainer)):
                 outer.training = True
             if not self._repeats_on(batch):  # those modules draw random numbers themselves
                 model.eval()
@@ -166,7 +166,9 @@ class LossCheck:
     def _tolerance(self) -> float:
         has_16_bits = any(each.element_size() < 4 for each in self._parameters)
         # Accelerate leaves this attribute on a model that it has put under autocast.
-        is_cast = any("_original_forward" in vars(layer) for layer in layers_of(self.trainer))
+        is_cast = any(
+            "_original_forward" in vars(layer) for layer in wrappers_and_model(self.trainer)
+        )
         return _LOW_TOLERANCE if has_16_bits or is_cast else _TOLERANCE
 
     def _gradients(self, batch: Batch, items: Count | None = None) -> Gradients:

@@ -65,10 +65,10 @@ class Checkpoint:
         path = self.folder / _CALIBRATION_FILE
         return Calibration.load(path) if path.is_file() else None
 
-    def record(self) -> RunRecord:
+    def run_record(self) -> RunRecord:
         """Return what the checkpoint's run began with."""
         path = self.folder / _RUN_FILE
-        if not path.is_file():
+        if not path.is_file():  # releases before 0.4 stored a position, and no record
             return RunRecord(began_before_0_4=self.is_ours)
         try:
             data = json.loads(path.read_text())
@@ -116,7 +116,7 @@ _DATA = {
 
 
 class _DataUnpickler(pickle.Unpickler):
-    """Builds data, records and enumerations, and what the user has told torch is safe."""
+    """Builds plain data, classes that only hold data, and what the user has told torch is safe."""
 
     def find_class(self, module: str, name: str) -> Any:
         # Under torch's protocol, Python's own names are written as they were in Python 2.
@@ -128,7 +128,7 @@ class _DataUnpickler(pickle.Unpickler):
         allowed: list[Any] = getattr(
             torch.serialization, "get_safe_globals", list
         )()  # from torch 2.4
-        if _is_record(found) or any(found is each for each in allowed):
+        if _is_plain_data_class(found) or any(found is each for each in allowed):
             return found
         raise PlanError(
             f"The stream's state in this checkpoint holds a {module}.{name}, which could run code "
@@ -137,8 +137,11 @@ class _DataUnpickler(pickle.Unpickler):
         )
 
 
-def _is_record(kind: Any) -> bool:
-    """Return whether this is a dataclass, a named tuple or an enumeration."""
+def _is_plain_data_class(kind: Any) -> bool:
+    """Return whether this is a dataclass, a named tuple or an enumeration.
+
+    Only classes of modules that the program has imported itself are offered here.
+    """
     if not isinstance(kind, type):
         return False
     is_named_tuple = issubclass(kind, tuple) and hasattr(kind, "_fields")

@@ -51,7 +51,7 @@ def is_packed(batch: Any, samples: int) -> bool | None:
     return None if samples == 1 else tokens.ndim == 2 and len(tokens) < samples
 
 
-def collated_aside(collate: Collate, samples: list[Any], seed: int = 0) -> Batch:
+def collated_without_side_effects(collate: Collate, samples: list[Any], seed: int = 0) -> Batch:
     """Collate the samples under a seed, and leave them and all random states as they were."""
     with random_state_kept(collate):
         torch.default_generator.manual_seed(seed)
@@ -61,7 +61,7 @@ def collated_aside(collate: Collate, samples: list[Any], seed: int = 0) -> Batch
 
 def makes_rows(collate: Collate, samples: list[Any]) -> bool:
     """Return whether the collated samples each have a row of their own."""
-    return has_rows(collated_aside(collate, samples), len(samples))
+    return has_rows(collated_without_side_effects(collate, samples), len(samples))
 
 
 def has_rows(batch: Batch, samples: int) -> bool:

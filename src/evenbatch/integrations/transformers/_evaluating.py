@@ -115,12 +115,12 @@ class EvaluatingTrainer(BatchingTrainer):
             loss = self._described_loss()
         except PlanError as error:
             return error
-        if (comparer := self._comparer_of_samples(loss)) and has_cap(
+        if (in_batch_loss := self._in_batch_loss_name(loss)) and has_cap(
             self._evaluation_options(_FOR_PLANS)
         ):
             return PlanError(
-                f"{comparer} compares a batch's samples with each other, so under a cap it is not "
-                "the same loss. Pass eval_batching=False."
+                f"{in_batch_loss} compares a batch's samples with each other, so under a cap it is "
+                "not the same loss. Pass eval_batching=False."
             )
         return loss
 
@@ -132,15 +132,15 @@ class EvaluatingTrainer(BatchingTrainer):
             # `Seq2SeqTrainer.prediction_step` then takes the model's own loss.
             if self.label_smoother is not None:
                 loss = Loss.of(LABELS)
-            elif self._author_in_model() is None:
+            elif self._users_loss_code_in_model() is None:
                 loss = self._loss_of_model() or loss
         if loss is not None and not loss.has_terms:
             return loss
-        author = users_override(self, "prediction_step") or "prediction_step"
+        code_name = users_override(self, "prediction_step") or "prediction_step"
         return PlanError(
-            f"{author} gets its loss without compute_loss, and evenbatch must know what that one "
-            "loss is a mean over, to give the loss of the whole set. Call self.compute_loss there, "
-            f"or pass eval_batching=False, or one of these as loss_unit:\n{CHOICES}"
+            f"{code_name} gets its loss without compute_loss, and evenbatch must know what that "
+            "one loss is a mean over, to give the loss of the whole set. Call self.compute_loss "
+            f"there, or pass eval_batching=False, or one of these as loss_unit:\n{CHOICES}"
         )
 
     def _plans_evaluation(self, stock_loader: Any, dataset: Any) -> bool:

@@ -47,10 +47,11 @@ def _spans(batch: Batch) -> Any:
 
 def _attended(unit: str, batch: Batch) -> Any:
     """Count the labels at the tokens that `attention_mask` keeps."""
-    counts = labels_in(batch, unit) != IGNORED
+    is_counted = labels_in(batch, unit) != IGNORED
     if (mask := batch.get("attention_mask")) is not None:
-        counts = counts & (mask[..., -counts.shape[-1] :] != 0)
-    return counts.sum()
+        # Shifted labels lack each row's first place, so the mask is lined up with their end.
+        is_counted = is_counted & (mask[..., -is_counted.shape[-1] :] != 0)
+    return is_counted.sum()
 
 
 def _all_labels(batch: Batch) -> Any:
@@ -165,11 +166,11 @@ def has_mixed_terms(kind: type, config: Any) -> bool:
     return has_z_loss or re.fullmatch(_MIXED, kind.__name__) is not None
 
 
-def mixed_terms_error(author: str) -> PlanError:
+def mixed_terms_error(code_name: str) -> PlanError:
     """Return the error for a loss that no single unit fits."""
     return PlanError(
-        f"The loss of {author} adds up means over different things, so no single unit is right for "
-        "it. Either keep batches of one count, which then count equally as they do without "
+        f"The loss of {code_name} adds up means over different things, so no single unit is right "
+        "for it. Either keep batches of one count, which then count equally as they do without "
         "evenbatch: pass loss_unit='batch', and give batching batch_size in place of a cap. Or "
         "compute the terms in a compute_loss of your own, return them as a dict, and give "
         "loss_unit a unit for each."

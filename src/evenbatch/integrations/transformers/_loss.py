@@ -35,40 +35,44 @@ class LossTrainer(Trainer):
         """Return the loss's terms and units, or raise `PlanError` to ask the user for them."""
         if self._loss_in_run is not None:
             return self._loss_in_run
-        stated, author = self._stated_loss, self._author_of_loss()
+        stated, code_name = self._stated_loss, self._users_loss_code()
         is_by_batch = stated is not None and BATCH in stated.units.values()
-        if (mixer := self._mixer_of_terms()) and not (is_by_batch or (stated and stated.has_terms)):
-            raise _library_losses.mixed_terms_error(mixer)
-        known = None if author else self._known_loss()
+        if (mixed_loss := self._mixed_loss_name()) and not (
+            is_by_batch or (stated and stated.has_terms)
+        ):
+            raise _library_losses.mixed_terms_error(mixed_loss)
+        known = None if code_name else self._known_loss()
         if stated and known and known.has_terms and not is_by_batch:
             raise PlanError(
                 f"This loss has the terms {list(known.units)}, each with a unit of its own, which "
                 "evenbatch knows. Remove loss_unit."
             )
         if (loss := stated or known) is None:
-            raise PlanError(self._request_for_unit(author))
+            raise PlanError(self._request_for_unit(code_name))
         return loss
 
     def _needs_loss_unit(self) -> bool:
         """Return whether a `loss_unit` is all that is missing to describe the loss."""
-        if self._stated_loss or self._mixer_of_terms():
+        if self._stated_loss or self._mixed_loss_name():
             return False
-        return bool(self._author_of_loss()) or self._known_loss() is None
+        return bool(self._users_loss_code()) or self._known_loss() is None
 
-    def _request_for_unit(self, author: str | None) -> str:
+    def _request_for_unit(self, code_name: str | None) -> str:
         """Return the message that asks the user for `loss_unit`."""
-        name = type(_authors.layers_of(self)[-1]).__name__
-        fact = f"{author} computes the loss" if author else f"There is no rule for {name}'s loss"
+        name = type(_authors.inner_model(self)).__name__
+        fact = (
+            f"{code_name} computes the loss" if code_name else f"There is no rule for {name}'s loss"
+        )
         hint = "A loss that divides by num_items_in_batch is a mean over labels."
-        if comparer := _parents.loss_that_compares_samples(self):
-            hint = f"{comparer} compares a batch's samples, so its unit is 'batch'."
+        if in_batch_loss := _parents.loss_that_compares_samples(self):
+            hint = f"{in_batch_loss} compares a batch's samples, so its unit is 'batch'."
         return (
             f"{fact}, and evenbatch must know what that is a mean over, to weight batches that "
             f"differ in size. Pass the trainer one of these as loss_unit:\n{CHOICES}\n{hint} If in "
             "doubt, call trainer.check_loss(): it tries a few batches, and names one that fits."
         )
 
-    def _author_of_loss(self) -> str | None:
+    def _users_loss_code(self) -> str | None:
         """Return the name of the user's code that computes the loss, or None if a library does."""
         for method in self._LOSS_METHODS:
             if override := _authors.users_override(self, method, self._known_parents):
@@ -79,19 +83,21 @@ class LossTrainer(Trainer):
             return "The trainer's label_smoother"
         if self._known_parents or self.label_smoother is not None:
             return None  # the model gives only logits
-        return self._author_in_model()
+        return self._users_loss_code_in_model()
 
-    def _author_in_model(self) -> str | None:
+    def _users_loss_code_in_model(self) -> str | None:
         """Return the name of the user's code that computes the loss which the model returns."""
-        return next(filter(None, map(_authors.users_code_in, _authors.layers_of(self))), None)
+        return next(
+            filter(None, map(_authors.users_code_in, _authors.wrappers_and_model(self))), None
+        )
 
-    def _mixer_of_terms(self) -> str | None:
+    def _mixed_loss_name(self) -> str | None:
         """Return the name of a library's loss that adds up terms which cannot be parted."""
         if parent := _parents.parent_with_mixed_terms(self, self._known_parents):
             return parent
-        if self._known_parents or self.label_smoother is not None or self._author_of_loss():
+        if self._known_parents or self.label_smoother is not None or self._users_loss_code():
             return None
-        model = _authors.layers_of(self)[-1]
+        model = _authors.inner_model(self)
         kind = _authors.library_class_of(model)
         return (
             kind.__name__ if kind and _library_losses.has_mixed_terms(kind, model.config) else None
@@ -100,25 +106,25 @@ class LossTrainer(Trainer):
     def _known_loss(self) -> Loss | None:
         """Return the loss, given that no code of the user's computes it. None if it has no rule."""
         if self.label_smoother is not None:
-            return _library_losses.smoothed_loss(_authors.layers_of(self)[-1])
+            return _library_losses.smoothed_loss(_authors.inner_model(self))
         return self._loss_of_model()
 
     def _loss_of_model(self) -> Loss | None:
         """Return the loss that a library's model computes. None if it has no rule."""
-        model, prompt = _authors.layers_of(self)[-1], _authors.prompt_config_of(self)
+        model, prompt = _authors.inner_model(self), _authors.prompt_config_of(self)
         kind = _authors.library_class_of(model)
         # PEFT's context-aware prompt tuning has a loss of its own.
         if kind is None or (prompt is not None and prompt.peft_type == "CPT"):
             return None
         return _library_losses.loss_of_model(kind, model.config, _authors.has_prompt_in_rows(self))
 
-    def _comparer_of_samples(self, loss: Loss) -> str | None:
+    def _in_batch_loss_name(self, loss: Loss) -> str | None:
         """Return the name of a loss that needs batches of one count, or None for any other."""
-        if comparer := _parents.loss_that_compares_samples(self):
-            return comparer
+        if in_batch_loss := _parents.loss_that_compares_samples(self):
+            return in_batch_loss
         if BATCH not in loss.units.values():
             return None
-        model = type(_authors.layers_of(self)[-1]).__name__
+        model = type(_authors.inner_model(self)).__name__
         return "A loss whose unit is 'batch'" if loss.is_stated else f"The loss of {model}"
 
     def _items_in(self, batch: Any) -> Count | None:
@@ -130,7 +136,7 @@ class LossTrainer(Trainer):
             count: Count | None = Trainer.get_batch_samples(self, *arguments)[1]
         return count
 
-    def _terms_aside(
+    def _terms_without_training(
         self, batch: Any, items: Count | None = None, loss: Loss | None = None
     ) -> dict[str, Any]:
         """Return the terms of the loss on a batch that is not trained on.

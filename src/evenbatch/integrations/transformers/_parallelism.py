@@ -57,7 +57,7 @@ def refuse_split_batches(trainer: Any) -> None:
 def forget_preparation_for_evaluation(trainer: Any) -> None:
     """Let a model that has only been evaluated so far be wrapped in DDP for training.
 
-    `Accelerator.prepare_model` (1.16) marks a model as prepared also when it is only for
+    In Accelerate 1.16, `prepare_model` marks a model as prepared also when it is only for
     evaluation, and then returns it as it is. Each rank would train a model of its own.
     """
     if trainer.accelerator.num_processes == 1 or is_sharded(trainer):
@@ -65,10 +65,12 @@ def forget_preparation_for_evaluation(trainer: Any) -> None:
     if any(isinstance(part, DistributedDataParallel) for part in trainer.model_wrapped.modules()):
         return
     model = getattr(trainer.model, "_orig_mod", trainer.model)  # inside the compiler's wrapper
-    if vars(model).pop("_is_accelerate_prepared", False):
-        # This takes off its autocast, which it is about to get again.
-        trainer.accelerator.unwrap_model(model, keep_fp32_wrapper=False)
-        trainer.model_wrapped = trainer.model
+    if not vars(model).get("_is_accelerate_prepared"):
+        return
+    del vars(model)["_is_accelerate_prepared"]
+    # This takes its autocast off, in place. It is about to get that again.
+    trainer.accelerator.unwrap_model(model, keep_fp32_wrapper=False)
+    trainer.model_wrapped = trainer.model  # only then does the Trainer prepare a model
 
 
 @contextlib.contextmanager

@@ -129,7 +129,7 @@ class ResumingTrainer(EvaluatingTrainer):
     def _begin_run(self, checkpoint: Checkpoint | None) -> None:
         """Make the run's loader, and move it to the checkpoint's place."""
         self._feed, self._restart = None, None
-        self._record = checkpoint.record() if checkpoint else RunRecord()
+        self._record = checkpoint.run_record() if checkpoint else RunRecord()
         if self._skips_position(checkpoint):  # the data may be new, and is planned as such
             self._record = dataclasses.replace(self._record, began_before_0_4=False)
         elif checkpoint and (stored := checkpoint.calibration()) not in (None, self._calibration):

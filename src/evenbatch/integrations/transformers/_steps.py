@@ -22,7 +22,7 @@ from ._weights import BatchWeights, CountedBatch, counting_alone, leading_term, 
 
 
 class _WholeStep(dict[str, Any]):
-    """A step's batches as one, for the Trainer's loop, which can only add up a fixed number.
+    """A step's batches as one, for the Trainer's loop, whose steps all have equally many.
 
     Its entries are those that the loop counts tokens in. No override ever sees it.
     """

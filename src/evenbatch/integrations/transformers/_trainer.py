@@ -96,14 +96,14 @@ class EvenBatchTrainer(ResumingTrainer):
         if self._feed is not None:
             raise PlanError("check_loss cannot run during training. Call it before train().")
         loss = None if self._needs_loss_unit() else self._described_loss()
-        if loss and self._comparer_of_samples(loss):
+        if loss and self._in_batch_loss_name(loss):
             self._require_equal_counts(loss)  # then no batch is ever cut
             return
         with without_filler_warnings():
             loader = self._training_loader()
         collator: Any = self.data_collator
         collate = unpadded(collator) if isinstance(collator, PackedCollator) else loader.collate_fn
-        terms_of = functools.partial(self._terms_aside, loss=loss)
+        terms_of = functools.partial(self._terms_without_training, loss=loss)
         check = LossCheck(self, loader, collate, terms_of, self._items_in, self._is_grouped)
         with (
             self._leaving_no_trace(),
@@ -137,18 +137,18 @@ class EvenBatchTrainer(ResumingTrainer):
 
     def _require_equal_counts(self, loss: Loss) -> None:
         """Raise `PlanError` if a loss compares a batch's samples, and batches differ in count."""
-        comparer, batching = self._comparer_of_samples(loss), self._batching
+        in_batch_loss, batching = self._in_batch_loss_name(loss), self._batching
         has_one_batch_a_step = self.args.world_size * self.args.gradient_accumulation_steps == 1
         has_count = batching.get("batch_size") or (
             batching.get("global_batch_size") and has_one_batch_a_step
         )
-        if comparer and (has_cap(batching) or not has_count):
+        if in_batch_loss and (has_cap(batching) or not has_count):
             fix = "Give batching batch_size in place of a cap or of global_batch_size"
             if self._is_streamed(self.train_dataset):
                 fix = "A stream has no batch_size. Load it as a dataset, and give batching that"
             raise PlanError(
-                f"{comparer} compares a batch's samples with each other, so it changes with their "
-                f"number, and these batches differ in that. {fix}, with loss_unit={BATCH!r}."
+                f"{in_batch_loss} compares a batch's samples with each other, so it changes with "
+                f"their number, and these batches differ in that. {fix}, with loss_unit={BATCH!r}."
             )
 
     def _check_packed_batches(self, feed: Feed) -> None:
