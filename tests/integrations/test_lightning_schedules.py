@@ -6,11 +6,12 @@ import lightning
 import numpy as np
 import pytest
 import torch
-from lightning.pytorch.callbacks import ModelCheckpoint
+import torchmetrics
+from lightning.pytorch.callbacks import ModelCheckpoint, StochasticWeightAveraging
 from torch.optim import lr_scheduler
 from torch.utils.data import DataLoader
 
-from evenbatch import DistributedBatchSampler, Stream, WeightedLoader
+from evenbatch import DistributedBatchSampler, PlanError, Stream, WeightedLoader
 from evenbatch.integrations.lightning import ElasticResume
 
 pytestmark = pytest.mark.frameworks
@@ -34,6 +35,8 @@ class Stopped(Exception):
 
 
 class Module(lightning.LightningModule):
+    frequency = 1
+
     def __init__(self, scheduler=None, path=None, stop=None):
         super().__init__()
         self.weight = torch.nn.Parameter(torch.ones(()))
@@ -50,7 +53,11 @@ class Module(lightning.LightningModule):
         if self.scheduler is None:
             return optimiser
         return [optimiser], [
-            {"scheduler": self.scheduler(optimiser, self.trainer), "interval": "step"}
+            {
+                "scheduler": self.scheduler(optimiser, self.trainer),
+                "interval": "step",
+                "frequency": self.frequency,
+            }
         ]
 
     def training_step(self, item):
@@ -125,6 +132,43 @@ def test_a_stock_run_moves_to_us_at_an_epochs_end(name, tmp_path):
     assert_follows([first, rest], unbroken)
 
 
+@pytest.mark.parametrize("cap", [40, 240])
+@pytest.mark.parametrize("case", ["an unused length", "max_steps out of reach", "every other step"])
+def test_so_does_one_in_other_settings(case, cap, tmp_path, monkeypatch):
+    scheduler, options, path = SCHEDULERS["sized by Lightning"], {}, tmp_path / "last.ckpt"
+
+    def with_unused_length(optimiser, trainer):
+        assert trainer.estimated_stepping_batches
+        return SCHEDULERS["a constant length"](optimiser, trainer)
+
+    if case == "an unused length":
+        scheduler = with_unused_length
+    elif case == "max_steps out of reach":
+        options = {"max_steps": 1000}
+    else:
+        monkeypatch.setattr(Module, "frequency", 2)
+        scheduler = lambda o, _: lr_scheduler.LinearLR(o, 1, 0, STEPS // 2)  # noqa: E731
+    runs = [fit(Module(scheduler, path, 14), planned(max_total=120), **options)]
+    runs.append(fit(Module(scheduler), planned(max_total=cap), path, **options))
+    assert_follows(runs, fit(Module(scheduler), planned(max_total=120), **options))
+
+
+def test_a_stock_checkpoint_in_mid_epoch_is_refused(tmp_path):
+    path = tmp_path / "last.ckpt"
+    fit(Module(None, path, 15), DataLoader(range(len(SIZES)), 10), callbacks=[])
+    with pytest.raises(PlanError, match="end of an epoch"):
+        fit(Module(), planned(max_total=120), path)
+
+
+@pytest.mark.filterwarnings("error:::evenbatch")
+@pytest.mark.parametrize("options", [{}, {"global_batch_size": 20}])
+def test_weight_averaging_gets_its_last_pass_for_statistics(options):
+    module = Module()
+    module.norm = torch.nn.BatchNorm1d(1)
+    fit(module, planned(max_total=120, **options), callbacks=[StochasticWeightAveraging(0.1, 1)])
+    assert sum(map(len, module.batches)) == (EPOCHS + 1) * len(SIZES)
+
+
 class Looking(lightning.Callback):
     def look(self, trainer, *_):
         batch, info = next(iter(trainer.train_dataloader))
@@ -153,6 +197,9 @@ def test_a_step_that_is_cut_logs_the_steps_figures(is_manual):
             by_size = self.weight * (sizes[indices] * indices).sum() / sizes[indices].sum()
             loss = info.weights["size"] * by_size
             self.log("loss", loss)
+            self.log("with a count", loss, batch_size=len(indices))
+            self.metric(indices.float())
+            self.log("metric", self.metric, on_step=True)
             self.log("as a number", loss.item(), True)
             self.log_dict({"mean by size": by_size, "mean": indices.double().mean()})
             self.log(
@@ -173,15 +220,16 @@ def test_a_step_that_is_cut_logs_the_steps_figures(is_manual):
             return torch.optim.SGD(self.parameters(), 0.0)
 
     module = Logging()
+    module.metric = torchmetrics.MeanMetric()
     module.automatic_optimization = not is_manual
     fit(module, planned(max_total=70, global_batch_size=30), max_epochs=1)
     assert len(logged) == 4
     for step, metrics in logged:
         own = sizes[step]
         loss = (own * step).sum() / own.sum()
-        expected = dict.fromkeys(("loss", "as a number", "mean by size"), loss)
+        expected = dict.fromkeys(("loss", "with a count", "as a number", "mean by size"), loss)
         expected |= {"mean": step.double().mean(), "stated": own.square().sum() / own.sum()}
-        expected |= {"count": 30, "largest": step.max()}
+        expected |= {"metric": step.double().mean(), "count": 30, "largest": step.max()}
         assert {n: float(v) for n, v in metrics.items()} == pytest.approx(
             {n: float(v) for n, v in expected.items()}, 1e-5
         )

@@ -68,10 +68,14 @@ def test_labels_that_are_dropped_after_the_count_are_exact_or_refused(tmp_path):
     with pytest.raises(PlanError, match=r"DroppingLabels\.training_step changes how many labels"):
         trainer_for(tmp_path, "bert tags", DroppingLabels).train()
 
-    def remaining(batch):
-        return ((batch["labels"] != -100) & (batch["labels"] % 3 != 0)).sum()
+    class DroppingEarlier:
+        def get_batch_samples(self, *arguments):
+            batches, count = super().get_batch_samples(*arguments)
+            for batch in batches:
+                batch["labels"][batch["labels"] % 3 == 0] = -100
+            return batches, count
 
-    assert error_with(tmp_path, "bert tags", DroppingLabels, loss_unit=remaining) < TOLERANCE
+    assert error_with(tmp_path, "bert tags", DroppingEarlier) < TOLERANCE
 
 
 @pytest.mark.parametrize("model", ["llama", "bert tags"])
@@ -135,6 +139,66 @@ def test_an_override_of_get_batch_samples_gets_the_real_batches_and_may_count_an
 
     assert error_with(tmp_path, "llama", Halving) < TOLERANCE
     assert error_with(tmp_path, "bert masked", Halving) < TOLERANCE
+
+
+def test_a_loss_that_divides_by_a_kept_count_of_the_step_is_refused_or_a_sum(tmp_path):
+    class Keeping:
+        def get_batch_samples(self, *arguments):
+            batches, self.count = super().get_batch_samples(*arguments)
+            return batches, self.count
+
+        def compute_loss(self, model, inputs, *_, **__):
+            logits, labels = model(**inputs).logits[:, :-1], inputs["labels"][:, 1:]
+            return (
+                torch.nn.functional.cross_entropy(logits.mT, labels, reduction="sum") / self.count
+            )
+
+    with pytest.raises(PlanError, match="own count"):
+        trainer_for(tmp_path, "llama", Keeping, loss_unit="shifted_labels").train()
+    assert error_with(tmp_path, "llama", Keeping, loss_unit="sum") < TOLERANCE
+
+
+@pytest.mark.parametrize("is_stream", [False, True])
+@pytest.mark.parametrize("way", ["prediction_step", "hook", "callback"])
+def test_what_the_users_code_collects_in_an_evaluation_is_in_order(way, is_stream, tmp_path):
+    seen = []
+
+    class Collecting:
+        def prediction_step(self, model, inputs, *arguments, **options):
+            assert inputs["input_ids"].numel() <= text.CAP
+            seen.extend(ids_in(inputs))
+            return super().prediction_step(model, inputs, *arguments, **options)
+
+    class Looping(transformers.TrainerCallback):
+        def on_evaluate(self, *_, eval_dataloader, **__):
+            seen.extend(i for batch in eval_dataloader for i in ids_in(batch))
+
+    trainer = trainer_for(
+        tmp_path, "llama", *[Collecting] * (way == "prediction_step"), batching=CAP
+    )
+    if way == "hook":
+        trainer.model.register_forward_pre_hook(
+            lambda _, __, batch: seen.extend(ids_in(batch)), with_kwargs=True
+        )
+    if way == "callback":
+        trainer.add_callback(Looping())
+    dataset = datasets.Dataset.from_list(trainer.eval_dataset)
+    trainer.evaluate(dataset.to_iterable_dataset() if is_stream else dataset)
+    assert seen == list(text.TRAIN)
+
+
+def test_a_dataset_that_grows_during_a_run_is_refused(tmp_path):
+    samples = one_step.samples_for("llama")
+
+    class Growing(transformers.TrainerCallback):
+        def on_epoch_end(self, *_, **__):
+            samples.append(samples[0])
+
+    settings = {"max_steps": -1, "num_train_epochs": 2}
+    with pytest.raises(PlanError, match="had 24 samples and now has 25"):
+        trainer_for(
+            tmp_path, "llama", samples=samples, settings=settings, callbacks=[Growing()]
+        ).train()
 
 
 def test_a_sampler_is_not_trusted_for_its_name(tmp_path):

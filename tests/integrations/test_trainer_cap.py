@@ -142,6 +142,12 @@ def test_virtual_tokens_count_towards_the_cap(batching, tmp_path):
     assert CAP / 2 < max(totals) <= CAP
 
 
+def test_the_cap_holds_for_a_decoder_too(tmp_path):
+    rows = [{"input_ids": [5, 6, 7], "labels": [8] * length} for length in LENGTHS]
+    trainer = capped(tmp_path, "t5 pairs", datasets.Dataset.from_list(rows))
+    assert max(batch["labels"].numel() for batch in trainer.get_train_dataloader()) <= CAP
+
+
 def test_no_column_is_guessed(tmp_path):
     dataset = datasets.Dataset.from_dict(
         {"name": [*map(str, text.TRAIN)], "y": [1 + i % 2 for i in text.TRAIN]}

@@ -171,6 +171,12 @@ def test_under_max_steps_a_schedule_counts_steps_as_before(tmp_path):
     )
 
 
+def test_an_interval_that_is_a_share_of_the_run_follows_its_steps(tmp_path):
+    Run(tmp_path, 150, stop=3, logging_steps=0.25).train(False)
+    trainer = Run(tmp_path, 50, stop=1, logging_steps=0.25).train().trainer
+    assert trainer.state.logging_steps == np.ceil(EPOCHS * len(trainer.batch_sampler) / 4)
+
+
 def test_the_golden_record_of_a_run(tmp_path):
     """It was written after one epoch under a cap of 150, and another under a cap of 50."""
     Run(tmp_path, 150, stop=len(Run(tmp_path, 150).trainer.batch_sampler)).train(False)

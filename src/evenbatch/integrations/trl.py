@@ -17,7 +17,7 @@ from .transformers import EvenBatchTrainer
 from .transformers._authors import has_prompt_in_rows
 from .transformers._batching import columns_of, has_cap
 from .transformers._collators import is_known_to_pack
-from .transformers._units import BATCH, LABELS, SAMPLES, SHIFTED_LABELS, Loss, count_in
+from .transformers._units import BATCH, LABELS, SAMPLES, SHIFTED_LABELS, WHOLE, Loss
 
 check_trainer("trl", [Hook(f"trl:{n}Trainer.compute_loss", ["inputs"]) for n in ("SFT", "DPO")])
 if TYPE_CHECKING:
@@ -154,7 +154,7 @@ class EvenBatchSFTTrainer(_WithExactFigures, SFTTrainer):
             ) from error
 
     def _units_of(self, figure: str, inputs: Any) -> Any:
-        return count_in(SHIFTED_LABELS, inputs, {})
+        return self._known_loss().counts_in(inputs, {})[WHOLE]
 
     @property
     def _has_images(self) -> bool:

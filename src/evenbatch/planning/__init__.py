@@ -7,6 +7,7 @@ before it: `base`, `inputs`, `packing`, `schedules`, and then the files here.
 
 from ._buffers import BufferPlan, BufferPlanner
 from ._counted_buffers import CountPlanner
+from ._in_order import batches_in_order, plan_in_order
 from ._loss_weights import loss_weights
 from ._old_pickles import position_data
 from ._plan import Plan, plan_of, view_of
@@ -83,6 +84,7 @@ __all__ = [
     "as_column",
     "as_columns",
     "as_cost",
+    "batches_in_order",
     "bytes_in",
     "caps_of",
     "ceil_div",
@@ -101,6 +103,7 @@ __all__ = [
     "names_of",
     "owners_of",
     "permuted",
+    "plan_in_order",
     "plan_of",
     "position_data",
     "position_in",

@@ -3,12 +3,13 @@
 import collections
 import itertools
 from collections.abc import Iterator, Mapping
+from operator import length_hint
 from typing import Any
 
 import numpy as np
 
 from ..planning import Options, Samples
-from ..support import is_started
+from ..support import PlanError, is_started
 from . import _spot_check
 from ._agreement import check_agreement
 from ._batch_info import BatchInfo, Coverage, with_details
@@ -51,6 +52,7 @@ class PlannedSource:
         self._pass: Position | None = None  # the one that batches were last handed out from
         self._recent: collections.deque[int] = collections.deque()  # positions after those
         self._is_finished = False
+        self._dataset_length: int | None = None  # at the first pass
 
     @property
     def ranks(self) -> Ranks:
@@ -76,6 +78,7 @@ class PlannedSource:
 
     def pairs(self) -> Iterator[tuple[Any, BatchInfo]]:
         cursor, infos, self._pass = self._cursor, None, None
+        self._refuse_changed_dataset()
         if self._checks_samples:
             _spot_check.spot_check(cursor.plan.samples, self._inner)
             self._checks_samples = False
@@ -90,6 +93,17 @@ class PlannedSource:
                 self._padding_watch.check(self.options, info.sizes, batch)
             yield batch, info
         self._is_finished = True
+
+    def _refuse_changed_dataset(self) -> None:
+        """Raise `PlanError` if the dataset has grown or shrunk since the first pass."""
+        length = length_hint(self._inner.dataset)
+        if self._dataset_length not in (None, length):
+            raise PlanError(
+                f"The dataset had {self._dataset_length:,} samples and now has {length:,}, but its "
+                "batches were planned for the first. Make a new sampler and loader for the new "
+                "data. In a trainer, start a new run for it."
+            )
+        self._dataset_length = length
 
     def look(self, **loading: Any) -> Iterator[tuple[Any, BatchInfo]]:
         inner, cursor = self._inner, self._cursor.settled().copy()

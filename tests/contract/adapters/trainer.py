@@ -272,6 +272,27 @@ def gathered_by_sample(setup):
     setup.own_options["loss_unit"] = "shifted_labels"
 
 
+def counted_over_ranks(setup):
+    class Counting:
+        def get_batch_samples(self, *arguments):
+            batches, _ = super().get_batch_samples(*arguments)
+            own = sum((batch["labels"][:, 1:] != -100).sum() for batch in batches)
+            return batches, self.accelerator.gather(own).sum()
+
+    setup.mixins.append(Counting)
+
+
+def divided_by_all_ranks(setup):
+    class Reducing:
+        def compute_loss(self, model, inputs, *_, **__):
+            logits, labels = model(**inputs).logits[:, :-1], inputs["labels"][:, 1:]
+            total = torch.nn.functional.cross_entropy(logits.mT, labels, reduction="sum")
+            return total / self.accelerator.reduce((labels != -100).sum().float(), "mean").item()
+
+    setup.mixins.append(Reducing)
+    setup.own_options["loss_unit"] = "shifted_labels"
+
+
 def usual_batching(setup):
     """The README's recipe, which names only a cap."""
     del setup.own_options["batching"]["padded"]

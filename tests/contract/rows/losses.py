@@ -59,6 +59,8 @@ ROWS = [
         for loss in ("class weights", "intent and slots", "a term that most batches lack")
     ),
     row("class weights", "as samples", "class_weights_as_samples", refused="class weights.*lambda"),
+    Row("trainer", "a count of all ranks", twist="counted_over_ranks", refused="average_tokens"),
+    Row("trainer", "a divisor of all ranks", twist="divided_by_all_ranks", refused="own count"),
     negatives("one count", ranks=1, without=("cap",)),
     negatives("under a cap", "negatives_under_a_cap", refused="batch_size"),
     Row(

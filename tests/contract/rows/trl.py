@@ -13,6 +13,7 @@ sft, dpo = functools.partial(Row, "sft"), functools.partial(Row, "dpo")
 reward = functools.partial(Row, "reward", model="llama regression")
 
 ROWS = [
+    *(row("a streamed evaluation set", twist="streamed_evaluation") for row in (sft, dpo, reward)),
     *basic_rows("sft", SOURCES),
     sft("fillers", {"gradient_accumulation_steps": 13}, {"max_total": 24}),
     sft("lora", model="llama lora", mode="count"),

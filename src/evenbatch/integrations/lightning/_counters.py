@@ -59,6 +59,18 @@ def load_forgotten_state(trainer: Any, loader: Any) -> None:
         loader.set_epoch(trainer.fit_loop.epoch_progress.current.processed)
 
 
+def batches_before_restart(trainer: Any) -> int:
+    """Return the batches that Lightning counts as done, if it is just resuming in mid-epoch."""
+    loop = trainer.fit_loop.epoch_loop
+    is_mid_epoch = trainer.ckpt_path and loop.restarting and not loop.batch_progress.is_last_batch
+    return int(loop.batch_progress.current.processed) if is_mid_epoch else 0
+
+
+def only_updates_statistics(trainer: Any) -> bool:
+    """Return whether this epoch takes no step, as the last of `StochasticWeightAveraging`."""
+    return bool(trainer.fit_loop._skip_backward)
+
+
 def count_epoch_as_started(trainer: Any, has_length: bool) -> None:
     """Count the current epoch as started, if Lightning has not.
 

@@ -113,6 +113,14 @@ class LightningHost(Host):
         """Begin a plan's pass. Lightning has set the epoch before it asks for a batch."""
         _counters.load_forgotten_state(self.trainer, loader)
         _counters.count_epoch_as_started(self.trainer, has_length=True)
+        position = cursor_of(loader.batch_sampler).position
+        has_place = position.start or position.epoch_plan.earlier
+        if (done := _counters.batches_before_restart(self.trainer)) and not has_place:
+            raise PlanError(
+                f"This checkpoint was saved after {done:,} batches of an epoch, by another loader, "
+                "and does not say which samples those held. Resume from a checkpoint at the end of "
+                "an epoch. If there is none, finish this epoch with the loader that began it."
+            )
         _warn_of_unused(_counters.held_states(self.trainer), cursor_of(loader.batch_sampler))
         self._check_training(source)
         _pacing.keep_schedules_in_place(self.trainer, source)
@@ -144,7 +152,8 @@ class LightningHost(Host):
         _strategies.prepare(self.trainer.strategy, source.options)
         _counters.warn_of_lost_batch(self.trainer)
         # Under manual optimisation the user decides where steps end.
-        if self.trainer.lightning_module.automatic_optimization:
+        is_automatic = self.trainer.lightning_module.automatic_optimization
+        if is_automatic and not _counters.only_updates_statistics(self.trainer):
             accumulated = self.trainer.accumulate_grad_batches
             warn_of_other_steps(source, "accumulate_grad_batches", accumulated)
         source.compare_ranks()

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ...serving import BatchInfo
+from ...support import is_a
 from .._patching import replaced, wrapped
 
 _EXTREMES = {"max": torch.max, "min": torch.min, torch.max: torch.max, torch.min: torch.min}
@@ -36,6 +37,7 @@ class StepLogs:
     def __init__(self, module: Any, infos: list[BatchInfo], has_weights: bool) -> None:
         self._module, self._infos, self._has_weights = module, infos, has_weights
         self._logged: dict[str, list[_Logged]] = collections.defaultdict(list)
+        self._metrics: dict[str, Any] = {}  # those of torchmetrics, by the name in the log
         self._losses: list[Any] = []  # that `training_step` has returned so far
 
     @contextlib.contextmanager
@@ -48,23 +50,30 @@ class StepLogs:
             for name, calls in self._logged.items():
                 samples = sum(self._count_of(call) for call in calls)
                 options = calls[-1].options | {"batch_size": max(samples, 1)}
-                self._module.log(name, self._figure_of(calls), **options)
+                figure = self._figure_of(calls)
+                if (metric := self._metrics.get(name)) is not None:
+                    metric._forward_cache = figure  # Lightning logs that as the step's value
+                self._module.log(name, figure if metric is None else metric, **options)
 
     def end_batch(self, loss: Any) -> None:
         """Note what `training_step` has returned for the batch in hand."""
         self._losses.append(loss)
 
     def _note(self, log: Any, name: str, value: Any, *args: Any, **kwargs: Any) -> None:
-        is_number = isinstance(value, (int, float)) or (
-            isinstance(value, torch.Tensor) and value.numel() == 1
+        # A metric adds up its epoch by itself, and keeps its value on the latest batch.
+        is_metric = is_a(value, "torchmetrics", "Metric")
+        number = value._forward_cache if is_metric else value
+        is_number = isinstance(number, (int, float)) or (
+            isinstance(number, torch.Tensor) and number.numel() == 1
         )
-        # A metric of torchmetrics adds its batches up by itself.
         if not is_number or self._module._current_fx_name != "training_step":
             log(name, value, *args, **kwargs)
             return
         positional = list(inspect.signature(log).parameters)[2:] if args else []
         options = dict(zip(positional, args, strict=False)) | kwargs
-        self._logged[name].append(_Logged(len(self._losses), self._as_tensor(value), options))
+        self._logged[name].append(_Logged(len(self._losses), self._as_tensor(number), options))
+        if is_metric:
+            self._metrics[name] = value
 
     def _as_tensor(self, value: Any) -> torch.Tensor:
         if isinstance(value, torch.Tensor):
@@ -91,8 +100,6 @@ class StepLogs:
             return _EXTREMES[reduce](values)
         if reduce in ("sum", torch.sum):
             return values.sum()
-        if options.get("batch_size"):
-            return _mean(values, [self._count_of(call) for call in real])
 
         def mean_over(unit: str) -> torch.Tensor:
             weights = [self._infos[call.batch].weights[unit] for call in real]
@@ -100,11 +107,13 @@ class StepLogs:
             return _total(values, weights) if options.get("sync_dist") else _mean(values, weights)
 
         figure, losses = mean_over("samples"), [self._losses[call.batch] for call in real]
+        if options.get("batch_size"):
+            figure = _mean(values, [self._count_of(call) for call in real])
         if not self._has_weights or any(loss is None for loss in losses):
             return figure
         # The loss itself shows in being what `training_step` returned, with or without a weight.
         returned = torch.stack([self._as_tensor(loss) for loss in losses]).to(values.dtype)
-        for unit in self._infos[0].weights:
+        for unit in () if options.get("batch_size") else self._infos[0].weights:
             weights = [self._infos[call.batch].weights[unit] for call in real]
             is_its_mean = torch.isclose(_each(values, weights), returned).all()
             figure = torch.where(is_its_mean, mean_over(unit), figure)

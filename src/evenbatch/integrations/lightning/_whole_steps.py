@@ -13,7 +13,7 @@ from ...serving import BatchInfo, Step, in_steps
 from ...support import PlanError
 from .._accumulation import CAP_DECIDES, refuse_accumulation
 from .._patching import wrapped
-from ._counters import training_loaders
+from ._counters import only_updates_statistics, training_loaders
 from ._step_logs import StepLogs
 from ._strategies import holding_back, infos_in
 
@@ -33,7 +33,8 @@ def whole_steps(trainer: Any, pairs: Iterator[tuple[Any, BatchInfo]]) -> Iterato
 
 def _enable(trainer: Any) -> None:
     """Wrap both of the trainer's optimisation loops, unless that was done before."""
-    refuse_accumulation("accumulate_grad_batches", trainer.accumulate_grad_batches)
+    if not only_updates_statistics(trainer):
+        refuse_accumulation("accumulate_grad_batches", trainer.accumulate_grad_batches)
     if len(training_loaders(trainer)) > 1:
         raise PlanError(f"{CAP_DECIDES} Train on this loader alone.")
     if not is_enabled(trainer):

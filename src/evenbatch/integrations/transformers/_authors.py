@@ -30,6 +30,12 @@ def users_override(trainer: Any, method: str, known: Collection[type] = ()) -> s
     return None
 
 
+def users_counter(trainer: Any) -> str | None:
+    """Return the name of the user's method that counts `num_items_in_batch`, if there is one."""
+    counter = users_override(trainer, "_get_num_items_in_batch")
+    return counter or users_override(trainer, "get_batch_samples")
+
+
 def wrappers_and_model(trainer: Any) -> list[Any]:
     """Return PEFT's wrapper, if there is one, and the model itself. Other wrappers are left out."""
     model = trainer.accelerator.unwrap_model(trainer.model)
@@ -74,6 +80,15 @@ def users_code_in(model: Any) -> str | None:
     if getattr(model, "_modules", {}).keys() & {"loss_function", "_loss_function"}:
         return f"The module that was assigned to {name}.loss_function"
     return None
+
+
+def has_users_hooks(model: Any) -> bool:
+    """Return whether a forward hook of the user's is on the model, or on one of its parts."""
+    for part in model.modules():
+        for hook in (*part._forward_hooks.values(), *part._forward_pre_hooks.values()):
+            if not packages_behind(hook) <= _OF_MODELS | {"evenbatch", "deepspeed"}:
+                return True
+    return False
 
 
 def prompt_config_of(trainer: Any) -> Any:

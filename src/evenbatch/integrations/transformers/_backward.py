@@ -19,7 +19,8 @@ from .._patching import replaced, wrapped
 from ._authors import users_override
 from ._loss_graph import CLASS_WEIGHTS_UNIT, has_class_weights, keep_gradient_finite
 from ._parallelism import gathers_checked, was_loaded_sharded
-from ._units import BATCH, CHOICES, OF_LABELS, WHOLE, Loss, TracedCount, untraced
+from ._shared_counts import refuse_shared_divisor
+from ._units import BATCH, CHOICES, OF_LABELS, SUM, WHOLE, Loss, TracedCount, untraced
 from ._weights import BatchWeights, as_whole_step, weighted
 
 
@@ -28,6 +29,7 @@ class WeightedBackward:
 
     Attributes:
         in_hand: the weights of the batch that is being trained on.
+        shared_counts: in the first step, for each term, the counts that span several batches.
         term_totals: each term's weighted values on this rank, added up since they were last logged.
     """
 
@@ -42,6 +44,7 @@ class WeightedBackward:
         self.in_hand: BatchWeights | None = None
         names = loss.units if loss.has_terms else ()
         self.term_totals = {name: torch.zeros((), device=trainer.args.device) for name in names}
+        self.shared_counts: dict[str, set[float]] = {}
         self._is_first_batch = True
         self._has_logged_terms = False  # of the batch in hand
         self._is_in_backward = False
@@ -105,6 +108,9 @@ class WeightedBackward:
         is_users_function = self._loss.is_stated and callable(unit)
         if self._is_first_batch and unit != BATCH and not is_users_function:
             _refuse_class_weights(name, term)
+        if name in self.shared_counts and unit not in (SUM, BATCH):
+            own = [float(weights.batch.counts[name]), float(weights.items or 0)]
+            refuse_shared_divisor(term, own, self.shared_counts[name])
         # The libraries' own losses cope with a batch that has no labels.
         may_lack_units = self._loss.is_stated and (is_users_function or unit in OF_LABELS)
         if may_lack_units and isinstance(weight, torch.Tensor):
@@ -208,8 +214,7 @@ class WeightedBackward:
             raise PlanError(
                 f"{self._label_editing_method} changes how many labels a batch has. The loss is a "
                 "mean over those, and they were counted before, for the whole step. Make that "
-                "change in the collator, or pass as loss_unit a function that counts the labels "
-                "that will remain."
+                "change in the collator, or in get_batch_samples."
             )
 
 

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch.utils.data import DataLoader
+from transformers import GenerationMixin
 
 from ... import calibration
 from ...calibration import Calibration
@@ -30,12 +31,13 @@ from .._accumulation import refuse_accumulation
 from .._packed_rows import PackedCollator
 from ..accelerate._prepare import data_parallel_ranks, unshared
 from . import _parallelism, _parents
-from ._authors import prompt_config_of
+from ._authors import inner_model, prompt_config_of
 from ._checkpoints import RunRecord
 from ._collators import Collate, padding_of
 from ._loaders import TrainerLoader, VirtualTokens
 from ._loss import LossTrainer
 
+_BOTH_SIDES = ("input_ids", "labels")
 RANKS = {"num_replicas", "rank", "process_group"}
 _OF_STREAMS = set(inspect.signature(Stream).parameters) - {"source"}
 
@@ -72,10 +74,25 @@ class BatchingTrainer(LossTrainer):
 
     def _measuring(self, dataset: Any, options: Mapping[str, Any]) -> dict[str, Any]:
         """Return the option that gives a dataset's sizes, for a user who has given none."""
+        cap, sides = options.get("max_total"), [n for n in _BOTH_SIDES if n in columns_of(dataset)]
+        # A calibration of padded batches is for one size.
+        is_calibrated = options.keys() & {"calibration", "memory_limit"}
+        has_padded_cap = cap and options.get("padded") and not is_calibrated
+        if has_padded_cap and "input_ids" in sides and self._caps_labels(dataset):
+            if isinstance(cap, Mapping) and "labels" not in sides:  # a set to predict on
+                cap = {name: limit for name, limit in cap.items() if name != "labels"}
+            return {"column": sides, "max_total": cap}
         if self._is_streamed(dataset):
             return {"column": "input_ids"}
         name = self.args.length_column_name
         return {"column": name} if name in columns_of(dataset) else {}
+
+    def _caps_labels(self, dataset: Any) -> bool:
+        """Return whether the labels are a text of their own, which a decoder runs on."""
+        model = inner_model(self)
+        has_decoder = getattr(getattr(model, "config", None), "is_encoder_decoder", False)
+        writes_text = has_decoder and isinstance(model, GenerationMixin)
+        return writes_text and not self._keeps_old_defaults(dataset)
 
     def _completed(self, dataset: Any, options: Mapping[str, Any]) -> dict[str, Any]:
         """Return the user's options for a dataset, with all that they leave to the trainer."""
@@ -267,7 +284,8 @@ class BatchingTrainer(LossTrainer):
         except PlanError as error:
             raise PlanError(
                 f"{error}\nWith EvenBatchTrainer, the sampler's arguments go into "
-                f"{argument}={{...}}, and an array of sizes into its entry 'sizes'."
+                f"{argument}={{...}}, and an array of sizes into its entry 'sizes'. For samples "
+                "that are dicts of tokens, 'column': 'input_ids' will do."
             ) from error
         cursor = cursor_of(sampler)
         cursor.provenance.measured |= is_measured

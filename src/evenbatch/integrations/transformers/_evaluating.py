@@ -1,5 +1,6 @@
 """Choose the batches of the Trainer's evaluations and predictions."""
 
+import dataclasses
 import functools
 import logging
 from collections.abc import Mapping
@@ -8,15 +9,18 @@ from typing import Any, Literal, cast
 import numpy as np
 from transformers import Seq2SeqTrainer
 
+from ...planning import plan_in_order
+from ...sampler import DistributedBatchSampler
 from ...serving import MEASURING, spot_check
 from ...sizes import guessed_column, sizes_of
 from ...support import PlanError, count_of
 from .._fillers import without_filler_warnings
 from .._packed_rows import PackedCollator, unpadded
 from .._patching import replaced, wrapped
+from ..accelerate._prepare import data_parallel_ranks
 from . import _parents
-from ._authors import users_override
-from ._batching import RANKS, BatchingTrainer, has_cap
+from ._authors import has_users_hooks, users_override
+from ._batching import RANKS, BatchingTrainer, Planned, has_cap
 from ._collators import makes_rows
 from ._evaluation import Evaluation
 from ._loaders import TrainerLoader
@@ -103,6 +107,8 @@ class EvaluatingTrainer(BatchingTrainer):
             one_gpu = replaced(self.args, _n_gpu=min(self.args.n_gpu, 1))
             with one_gpu, as_whole_step(self), replaced(self, _evaluation=evaluation):
                 output = evaluation.run(loop, metric_key_prefix)
+            # A callback that goes through this loader expects the dataset's order.
+            self.callback_handler.eval_dataloader = stock_loader
         else:
             with wrapped(self, "compute_loss", _with_terms_added_up):
                 output = loop(dataloader)
@@ -120,7 +126,8 @@ class EvaluatingTrainer(BatchingTrainer):
         ):
             return PlanError(
                 f"{in_batch_loss} compares a batch's samples with each other, so under a cap it is "
-                "not the same loss. Pass eval_batching=False."
+                "not the same loss. Give batching batch_size in place of a cap. If you only "
+                "evaluate, eval_batching=False will do."
             )
         return loss
 
@@ -193,7 +200,27 @@ class EvaluatingTrainer(BatchingTrainer):
             if self._eval_batching is not None:
                 raise
             return self._blind_loader(stock_loader, collate, options, error)
+        planned = self._ordered_if_seen(planned)
         return self._plan_loader(stock_loader, planned, collate, self._cap_check(dataset))
+
+    @property
+    def _shows_order(self) -> bool:
+        """Whether the user's code gets each batch of an evaluation, and so may collect them."""
+        return bool(
+            users_override(self, "prediction_step", self._known_parents)
+            or self._users_loss_code()
+            or self.args.batch_eval_metrics
+            or has_users_hooks(self.model)
+        )
+
+    def _ordered_if_seen(self, planned: Planned) -> Planned:
+        """Return batches in the dataset's order, if the user's code could tell the difference."""
+        if not self._shows_order:
+            return planned
+        old = planned.sampler
+        ranks: Any = {"num_replicas": old.num_replicas, "rank": old.rank}
+        sampler = DistributedBatchSampler(plan_in_order(old.plan), **ranks)
+        return dataclasses.replace(planned, sampler=sampler)
 
     def _evaluation_stream(self, dataset: Any, collate: Any, only_loss: bool) -> TrainerLoader:
         """Return such a loader for a streamed set, which all ranks read."""
@@ -212,6 +239,8 @@ class EvaluatingTrainer(BatchingTrainer):
         if not (only_loss or (is_joined and makes_rows(collate, [first, first]))):
             options["max_samples"] = 1
         options |= {"oversize": "alone", "sharded": False}
+        if self._shows_order:  # with one sample for each rank in its buffer, a stream cannot sort
+            options["buffer"] = data_parallel_ranks(self.accelerator)[0]
         # Without workers, a sample's index is its place in the stream.
         return self._stream_loader(dataset, options, collate, workers=0, has_sizes=has_sizes)
 
@@ -249,7 +278,9 @@ class EvaluatingTrainer(BatchingTrainer):
         blind = {name: options[name] for name in options.keys() & RANKS}
         blind |= {"sizes": np.ones(len(stock_loader.dataset), np.uint8), "padded": False}
         blind |= {"batch_size": count, "shuffle": False}
-        planned = self._plan_for(stock_loader.dataset, blind, "eval_batching")
+        planned = self._ordered_if_seen(
+            self._plan_for(stock_loader.dataset, blind, "eval_batching")
+        )
         loader = self._plan_loader(stock_loader, planned, collate, check=None)
         loader.has_sizes = False
         return loader

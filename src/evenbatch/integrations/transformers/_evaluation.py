@@ -19,8 +19,10 @@ from ...serving import BatchInfo
 from ...support import PlanError, gathered
 from .._patching import replaced, wrapped
 from ..accelerate._prepare import on_device
+from ._authors import users_override
 from ._loaders import TrainerLoader
 from ._parallelism import gathers_checked
+from ._shared_counts import RankCounts, refuse_count_of_all_ranks
 from ._units import SUM, WHOLE, Count, Loss, TracedCount, copy_of, untraced
 
 _OUTPUTS = ("logits", "labels", "inputs")
@@ -67,6 +69,7 @@ class Evaluation:
         self._loss, self._other_loss = loss, other_loss
         self.in_hand: BatchInfo | None = None
         self._has_begun = False
+        self._first_counts: RankCounts | None = None
         self._results: list[_Result] = []
         # Of the batch in hand: the terms that `compute_loss` gave, and the counts that it showed.
         self._computed: tuple[dict[str, torch.Tensor], dict[str, Count]] | None = None
@@ -103,6 +106,8 @@ class Evaluation:
             replaced(trainer.args, include_for_metrics=[], batch_eval_metrics=False),
         ):
             metrics = loop(self).metrics
+        if self._first_counts and (counter := users_override(trainer, "_get_num_items_in_batch")):
+            refuse_count_of_all_ranks(gathered(self._first_counts, None), counter)
         results = _once_each(gathered(self._results, None))
         self._results = []  # the trainer's callbacks keep this object
         logits, labels, inputs = (self._joined(results, name) for name in _OUTPUTS)
@@ -158,6 +163,9 @@ class Evaluation:
             raise self._loss
         items: Any = kwargs.get("num_items_in_batch")
         counts = self._loss.label_counts_in(batch)
+        if self._first_counts is None and items is not None:
+            own = {name: [float(count)] for name, count in counts.items()}
+            self._first_counts = RankCounts(own, float(items))
         # Whether the loss divides by the Trainer's count matters only where ours may be another.
         if items is not None and any(counts.get(name, -1) != items for name in self._loss.units):
             kwargs["num_items_in_batch"] = TracedCount.of(items)

@@ -66,6 +66,8 @@ class LossTrainer(Trainer):
         hint = "A loss that divides by num_items_in_batch is a mean over labels."
         if in_batch_loss := _parents.loss_that_compares_samples(self):
             hint = f"{in_batch_loss} compares a batch's samples, so its unit is 'batch'."
+        if ready := _parents.ready_class_for(self, self._known_parents):
+            hint = f"Or inherit from {ready}, which knows TRL's loss and weights its figures too."
         return (
             f"{fact}, and evenbatch must know what that is a mean over, to weight batches that "
             f"differ in size. Pass the trainer one of these as loss_unit:\n{CHOICES}\n{hint} If in "

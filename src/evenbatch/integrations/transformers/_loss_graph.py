@@ -26,6 +26,21 @@ def has_class_weights(loss: torch.Tensor) -> bool:
     return False
 
 
+def divisors_of_sums(loss: torch.Tensor) -> set[float]:
+    """Return the numbers by which a loss divides a sum. Reading them waits for the device."""
+    divisors = set()
+    for node in _last_nodes(loss):
+        if _kind_of(node) == "Div" and not any(map(_is_mean, _nodes_from(node))):
+            divisor = torch.as_tensor(node._saved_other)
+            if divisor.numel() == 1:
+                divisors.add(float(divisor.detach()))
+    return divisors
+
+
+def _is_mean(node: Any) -> bool:
+    return _kind_of(node) == "Mean" or getattr(node, "_saved_reduction", None) == _MEAN
+
+
 def keep_gradient_finite(loss: torch.Tensor, weight: torch.Tensor) -> None:
     """Keep NaN out of a loss's gradient, in case its batch has none of the loss's unit.
 
@@ -48,8 +63,12 @@ def keep_gradient_finite(loss: torch.Tensor, weight: torch.Tensor) -> None:
 
 def _last_nodes(loss: torch.Tensor) -> Iterator[Any]:
     """Yield the nodes that only arithmetic separates from the loss."""
-    waiting: list[Any] = [] if loss.grad_fn is None else [loss.grad_fn]
-    seen = set(waiting)
+    return iter(()) if loss.grad_fn is None else _nodes_from(loss.grad_fn)
+
+
+def _nodes_from(last: Any) -> Iterator[Any]:
+    """Yield this node, and the earlier ones that only arithmetic separates from it."""
+    waiting, seen = [last], {last}
     while waiting:
         node = waiting.pop()
         yield node

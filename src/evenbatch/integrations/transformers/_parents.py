@@ -93,6 +93,14 @@ def refuse_gathering_parent(
     )
 
 
+def ready_class_for(trainer: Any, known: Collection[type]) -> str | None:
+    """Return the path of our class for a parent of TRL, if the trainer does without that class."""
+    for kind in _classes_from("trl", trainer, known):
+        if kind.__name__ in ("SFTTrainer", "DPOTrainer", "RewardTrainer"):
+            return f"evenbatch.integrations.trl.EvenBatch{kind.__name__}"
+    return None
+
+
 def parent_with_mixed_terms(trainer: Any, known: Collection[type]) -> str | None:
     """Return the name of a parent of TRL whose loss adds a mean over tokens to one over pairs."""
     for kind in _classes_from("trl", trainer, known):

@@ -284,8 +284,20 @@ class ResumingTrainer(EvaluatingTrainer):
         place = super()._init_training_state(*arguments, **kwargs)
         if self._restart is None:
             return place
+        if not self._restart.is_in_step:
+            # Intervals such as eval_steps=0.25 were worked out for the checkpoint's total of steps.
+            for name in ("logging_steps", "eval_steps", "save_steps"):
+                if 0 < (share := getattr(self.args, name) or 0) < 1:
+                    setattr(self.state, name, math.ceil(share * self._steps_at_this_pace()))
         epoch, step = self._restart.next_place
         return epoch, step * self.args.gradient_accumulation_steps
+
+    def _steps_at_this_pace(self) -> float:
+        """Return the steps that the whole run would take under the present options."""
+        assert self._restart is not None
+        if self.args.max_steps > 0:
+            return self.args.max_steps
+        return self.args.num_train_epochs * self._restart.epoch_steps
 
     def _prepare_for_training(self, max_steps: int, *arguments: Any, **kwargs: Any) -> Any:
         """Make the schedule for the steps that the run began with, and pace it."""

@@ -13,10 +13,12 @@ from ...padding import pad_sequences
 from ...serving import BatchInfo, Step
 from ...support import PlanError, gathered
 from .._patching import wrapped
+from ._authors import users_counter
 from ._backward import WeightedBackward
 from ._collators import is_known_to_pack, is_packed
 from ._feed import Feed
 from ._parallelism import holding_back
+from ._shared_counts import RankCounts, refuse_count_of_all_ranks, shared_counts
 from ._units import OF_LABELS, Count, Loss
 from ._weights import BatchWeights, CountedBatch, counting_alone, leading_term, weights_of_step
 
@@ -62,6 +64,8 @@ class Steps:
         self._options, self.replicas = feed.source.options, feed.source.ranks.likely_size
         self._check_packing = check_packing
         self._waiting: collections.deque[BatchWeights] = collections.deque()
+        self._users_counter = users_counter(trainer)
+        self._has_compared_counts = False
         self.samples_done = 0
         self.fetched = (0, 0)
 
@@ -113,11 +117,28 @@ class Steps:
         weights = weights_of_step(
             self._loss, counted, items, trainer.args.device, self.replicas, self._sum_over_replicas
         )
+        if not self._has_compared_counts:
+            self._compare_counts(counted, items)
+        else:
+            self.backward.shared_counts = {}
         self._waiting = collections.deque(weights)
         self.samples_done += sum(len(info.indices) for info in infos if not info.filler)
         if self._options.cuts_steps and len(fetched) > 1:
             fetched = [_WholeStep(fetched, getattr(trainer.model, "main_input_name", "input_ids"))]
         return fetched, items
+
+    def _compare_counts(self, counted: list[CountedBatch], items: Count | None) -> None:
+        """Look for counts of the user's that span several batches, in the first step."""
+        self._has_compared_counts = True
+        if not (self._users_counter or self._loss.is_stated):
+            return
+        of_terms = {name: [float(b.counts[name]) for b in counted] for name in self._loss.units}
+        ranks = gathered(RankCounts(of_terms, None if items is None else float(items)), None)
+        if self._users_counter:
+            refuse_count_of_all_ranks(ranks, self._users_counter)
+        if self._loss.is_stated:
+            rank = self._trainer.args.process_index
+            self.backward.shared_counts = {n: shared_counts(ranks, rank, n) for n in of_terms}
 
     def _counted(self, batch: Any, info: BatchInfo) -> CountedBatch:
         """Count each term's unit in a batch."""

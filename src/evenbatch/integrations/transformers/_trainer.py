@@ -18,7 +18,7 @@ from .._patching import replaced
 from .._trying import uncompiled
 from . import _parallelism, _parents, _watching
 from ._backward import WeightedBackward
-from ._batching import columns_of, has_cap
+from ._batching import has_cap
 from ._checking import LossCheck
 from ._checkpoints import Checkpoint
 from ._feed import Feed
@@ -26,7 +26,6 @@ from ._resuming import ResumingTrainer
 from ._steps import Steps
 from ._units import BATCH, Loss
 
-_BOTH_SIDES = ("input_ids", "labels")
 _log = logging.getLogger("evenbatch")
 
 _Unit = str | Callable[[Any], Any]
@@ -173,7 +172,7 @@ class EvenBatchTrainer(ResumingTrainer):
     @property
     def _is_on_filler(self) -> bool:
         """Whether the batch in hand only keeps the ranks in step, and so belongs in no figure."""
-        in_hand = self._evaluation.in_hand if self._evaluation else None
+        in_hand = None if self._evaluation is None else self._evaluation.in_hand
         if in_hand is not None:
             return in_hand.filler
         weights = self._steps.backward.in_hand if self._steps else None
@@ -222,13 +221,5 @@ class EvenBatchSeq2SeqTrainer(EvenBatchTrainer, transformers.Seq2SeqTrainer):
         multiple = getattr(self.data_collator, "pad_to_multiple_of", None)
         return {"padded": True, "pad_to_multiple_of": multiple}
 
-    def _measuring(self, dataset: Any, options: Mapping[str, Any]) -> dict[str, Any]:
-        """Measure the inputs and the labels, as far as the dataset has them."""
-        cap, sides = options.get("max_total"), [n for n in _BOTH_SIDES if n in columns_of(dataset)]
-        # A calibration of padded batches is for one size.
-        is_calibrated = options.keys() & {"calibration", "memory_limit"}
-        if is_calibrated or not (cap and options.get("padded")) or "input_ids" not in sides:
-            return super()._measuring(dataset, options)
-        if isinstance(cap, Mapping) and "labels" not in sides:  # a set to predict on
-            cap = {name: limit for name, limit in cap.items() if name != "labels"}
-        return {"column": sides, "max_total": cap}
+    def _caps_labels(self, dataset: Any) -> bool:
+        return True

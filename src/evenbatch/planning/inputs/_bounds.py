@@ -99,6 +99,20 @@ class Bounds:
         """A row for each batch of classes, a column for each dimension."""
         return self.total.of(batches, self.load.take(batches.members, axis=0).T).T
 
+    def run_starts(self, classes: Ints) -> list[int]:
+        """Cut these classes into the longest runs under the caps, and return where each begins."""
+        starts, start, reach = [], 0, 1
+        while start < len(classes):
+            # Only so many are tried at once, since a run's length is not known beforehand.
+            load = self.load[classes[start : start + reach]]
+            fitting = int((self.total.running(load) <= self.caps).all(axis=1).sum())
+            if fitting == reach:
+                reach *= 2
+                continue
+            starts.append(start)
+            start += max(fitting, 1)
+        return starts
+
     def hold(self, batches: Batches) -> Ints:
         """Which batches of classes are within every bound."""
         totals = self.totals(batches)
