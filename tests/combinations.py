@@ -6,10 +6,13 @@ from cases import column
 
 KINDS = ("equal", "uniform", "distinct", "bimodal", "heavy", "zeros")
 COUNTS = (1, 2, 3, 5, 8, 12, 19, 30, 60, 60, 120, 120, 300, 700)
+PADDED_PER = 1_000_000  # seeds from here on give cases with that option
 
 
 def random_case(seed, counts=COUNTS):
     """A case for `cases.arguments`, with the changes of options at each of a few restarts."""
+    if seed >= PADDED_PER:
+        return _padded_per_case(seed, counts)
     pick = random.Random(seed)
     count = pick.choice(counts)
     names = ["size"] if pick.random() < 0.7 else ["a", "b"]
@@ -46,6 +49,59 @@ def random_case(seed, counts=COUNTS):
         options["shuffle"] = False
     if pick.random() < 0.3:
         options |= _shapes_or_rows(pick, options, names)
+    restarts = [_restart(pick, options) for _ in range(pick.randrange(1, 4))]
+    return {"sizes": sizes, "options": options, "epoch": pick.randrange(9), "restarts": restarts}
+
+
+def _padded_per_case(seed, counts):
+    pick = random.Random(seed)
+    count, names = pick.choice(counts), ["b"] if pick.random() < 0.7 else ["b", "c"]
+    sizes = {name: _spec(pick, count) for name in names}
+    sizes["a"] = {
+        **_spec(pick, count),
+        "top": pick.choice([2, 10, 60]),
+        "least": pick.choice([0, 1]),
+    }
+    entries = column(sizes["a"])
+    options = {"seed": pick.randrange(100), "padded_per": "a", **_ranks(pick)}
+    options["remainder"] = pick.choice(["fill", "fill", "fill", "drop", "drop", "uneven", "error"])
+    mode = pick.choice(["cap", "cap", "count", "count under a cap", "filled steps"])
+    if mode != "count":
+        capped = pick.choice([["a"], names, names[:1], ["a", *names]])
+        room = pick.choice([0.7, 1, 1.2, 2, 3.5, 8, 30])
+        options["max_total"] = {
+            name: int((entries * (1 if name == "a" else column(sizes[name]))).max() * room) + 1
+            for name in {*capped, *["a"] * (mode == "filled steps")}
+        }
+        if room < 1.2:
+            options["oversize"] = pick.choice(["alone", "skip"])
+        if pick.random() < 0.2:
+            options["max_samples"] = pick.choice([1, 2, 5, 12])
+    if mode in ("count under a cap", "filled steps"):
+        options |= {
+            "accumulation_steps": 1,
+            "remainder": options["remainder"].replace("uneven", "fill"),
+        }
+        if pick.random() < 0.5:
+            options["batch_overhead"] = pick.choice([0, 0.3, 5])
+    if mode == "filled steps":
+        options["window"] = 1
+        if pick.random() < 0.3:
+            options["min_total"] = {"a": int(options["max_total"]["a"] * pick.choice([0.1, 0.5]))}
+    elif mode != "cap":
+        lanes = options["num_replicas"] * options["accumulation_steps"]
+        options["global_batch_size"] = pick.choice([1, 2, 3, 8]) * lanes + pick.randrange(3)
+        options |= {"window": pick.choice([2, 64])} if pick.random() < 0.3 else {}
+    for option, values in {"pad_to_multiple_of": [2, 8], "min_samples": [2]}.items():
+        options |= {option: pick.choice(values)} if pick.random() < 0.12 else {}
+    if pick.random() < 0.3 or (
+        len(names) > 1 and not set(names) & set(options.get("max_total", ()))
+    ):
+        options["cost"] = pick.choice(["b", {**_spec(pick, count), "per": 3}])
+    if pick.random() < 0.15:
+        options["groups"] = {**_spec(pick, count), "top": pick.choice([2, 3, 5]), "least": 0}
+    if pick.random() < 0.2:
+        options |= _draws(pick, count)
     restarts = [_restart(pick, options) for _ in range(pick.randrange(1, 4))]
     return {"sizes": sizes, "options": options, "epoch": pick.randrange(9), "restarts": restarts}
 
@@ -154,7 +210,7 @@ def _restart(pick, options):
             },
         ]
     )
-    if "max_total" in options and "global_batch_size" in options:
+    if "max_total" in options and options.keys() & {"global_batch_size", "window"}:
         changes["accumulation_steps"] = 1
     if pick.random() < 0.25:
         if "max_total" in options:

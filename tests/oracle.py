@@ -20,15 +20,18 @@ def named(value):
     return value if isinstance(value, dict) else {} if value is None else {"size": value}
 
 
-def total(column, batch, options):
-    multiple = options.get("pad_to_multiple_of", 1)
-    lengths = [-(-int(column[i]) // multiple) * multiple for i in batch]
-    return len(lengths) * max(lengths) if options.get("padded") else sum(lengths)
+def total(sizes, name, batch, options):
+    per = options.get("padded_per")
+    multiple = 1 if name == per else options.get("pad_to_multiple_of", 1)
+    lengths = [-(-int(named(sizes)[name][i]) // multiple) * multiple for i in batch]
+    if per not in (None, name):
+        return sum(int(sizes[per][i]) for i in batch) * max(lengths)
+    return len(lengths) * max(lengths) if options.get("padded") and not per else sum(lengths)
 
 
 def under_caps(sizes, batch, options):
     caps = named(options.get("max_total"))
-    return all(total(named(sizes)[name], batch, options) <= cap for name, cap in caps.items())
+    return all(total(sizes, name, batch, options) <= cap for name, cap in caps.items())
 
 
 def rows_of(sizes, batch, options):
@@ -54,7 +57,7 @@ def in_bounds(sizes, batch, options):
     if not under_caps(sizes, batch, options):
         return len(batch) == 1 and options.get("oversize") == "alone"
     floors = named(options.get("min_total"))
-    return all(total(named(sizes)[name], batch, options) >= floor for name, floor in floors.items())
+    return all(total(sizes, name, batch, options) >= floor for name, floor in floors.items())
 
 
 def count_of(sizes):

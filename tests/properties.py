@@ -63,7 +63,7 @@ def draws(options):
 
 
 def cuts_steps(options):
-    return "max_total" in options and "global_batch_size" in options
+    return "max_total" in options and bool(options.keys() & {"global_batch_size", "window"})
 
 
 def check_steps(passes, turns, sizes, options):
@@ -107,7 +107,9 @@ def passes_of(plan, options, epoch):
 
 
 def check_steps_are_those_without_the_cap(plan, sizes, options, epoch):
-    caps = ("max_total", "max_samples", "oversize", "shapes")
+    if "global_batch_size" not in options:
+        return
+    caps = ("max_total", "max_samples", "oversize", "shapes", "batch_overhead")
     uncapped = {name: value for name, value in options.items() if name not in caps}
     if options.get("oversize") == "skip" or (isinstance(sizes, dict) and "cost" not in options):
         return
@@ -145,7 +147,7 @@ def check_epochs(plan, sizes, options, heard):
         assert stats.lower_bound <= stats.steps == plan.num_steps
         said = " ".join(str(warning.message) for warning in heard)
         if "repeats epoch 0" in said:
-            assert "min_samples" in options and cuts_steps(options)
+            assert has_floor(options) and cuts_steps(options)
             continue
         if cuts_steps(options) and epoch < 2:
             check_steps_are_those_without_the_cap(plan, sizes, options, epoch)

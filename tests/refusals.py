@@ -59,13 +59,17 @@ def has_oversize(sizes, options):
     return not fits.all() if "oversize" not in options else not scheduled(sizes, options).any()
 
 
+def alone(sizes, name, options):
+    return np.array([total(sizes, name, [i], options) for i in range(count_of(sizes))])
+
+
 def has_lonely_sample(sizes, options):
     """Whether some sample exceeds a cap even with the smallest others as its company."""
     wanted = np.flatnonzero(scheduled(sizes, options))
     for name, cap in named(options["max_total"]).items():
-        column = named(sizes)[name]
+        column = alone(sizes, name, options)
         small, large = wanted[column[wanted].argmin()], wanted[column[wanted].argmax()]
-        if total(column, [large] + [small] * (least(options) - 1), options) > cap:
+        if total(sizes, name, [large] + [small] * (least(options) - 1), options) > cap:
             return True
     return False
 
@@ -74,8 +78,10 @@ def sure_count(sizes, options):
     """How many samples fit a batch, whichever they are."""
     wanted, counts = np.flatnonzero(scheduled(sizes, options)), [options.get("max_samples", 10**9)]
     for name, cap in named(options["max_total"]).items():
-        column = named(sizes)[name]
-        largest = total(column, [wanted[column[wanted].argmax()]], options)
+        largest = alone(sizes, name, options)[wanted].max()
+        if per := options.get("padded_per"):  # one sample's entries may meet another's length
+            largest = total(sizes, name, wanted, options) // max(sizes[per][wanted].sum(), 1)
+            largest *= sizes[per][wanted].max()
         counts.append(max(cap // max(largest, 1), 1))
     return min(counts)
 
@@ -121,7 +127,10 @@ CONFLICTS = {
     r"min_samples=\d is impossible under": has_lonely_sample,
     "large samples could need": a_step_may_need_a_filler,
     # Were any 2 × min_samples − 1 samples to fit a batch, any step could be cut.
-    "A cut of every step": lambda s, o: sure_count(s, o) < 2 * least(o) - 1,
+    "A cut of every step": lambda s, o: "min_total" in o or sure_count(s, o) < 2 * least(o) - 1,
+    "under the padded caps than": lambda _, o: (
+        o["remainder"] == "error" and len(o["max_total"]) > 1
+    ),
     "keeps to the chunks is not found": needs_a_filler,
     "would never be drawn": has_rare_part,
 }
@@ -196,6 +205,9 @@ def _possible_steps(samples, sizes, options):
     each, remainder = step_batches(options), options["remainder"]
     if step_samples(options):
         return _counted_steps(len(samples), options)
+    if "window" in options:  # its steps are filled by the entries alone, and cut afterwards
+        per = options["padded_per"]
+        options = options | {"max_total": {per: options["max_total"][per]}}
     by_row = {name: value for name, value in options.items() if name != "rows"}
     own = {name: column[samples] for name, column in named(sizes).items()}
     found = ways(own, by_row) if len(samples) <= SEARCHED else _greedy_ways(own, by_row)

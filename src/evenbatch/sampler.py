@@ -2,7 +2,7 @@
 
 import importlib.util
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
@@ -69,7 +69,7 @@ class DistributedBatchSampler(Sampler[list[int]]):
         dataset_or_sizes: a dataset that `sizes_of` understands, sizes as for `Plan`, a path for
             `read_sizes`, or a `Plan`, which is adapted if it is for another number of ranks.
         measure: for any other dataset, a function that gives a sample's size; see `sizes_of`.
-            For a path, the `measure` of `read_sizes`.
+            For a path, or for ASE's `Atoms`, the `measure` of `read_sizes`.
         calibration: the result of `calibrate`, or the path of a saved one. It gives the cap, the
             cost and `padded`.
         num_replicas: the number of ranks. By default that of `process_group`, else of a
@@ -88,7 +88,7 @@ class DistributedBatchSampler(Sampler[list[int]]):
         self,
         dataset_or_sizes: Any,
         *,
-        measure: Callable[[Any], Any] | str | None = None,
+        measure: Callable[[Any], Any] | str | Sequence[str] | None = None,
         calibration: Calibration | str | os.PathLike[str] | None = None,
         num_replicas: int | None = None,
         rank: int | None = None,

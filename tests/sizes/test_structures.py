@@ -1,6 +1,5 @@
 """Formats of atoms, each written with its own library, and edges counted against ASE."""
 
-import io
 import json
 import os
 import pickle
@@ -10,96 +9,28 @@ import zipfile
 import ase.build
 import ase.db
 import ase.io
-import h5py
 import lmdb
 import numpy as np
 import pytest
 import torch
-from ase.build import bulk, fcc111, molecule
+from ase.build import bulk, molecule
 from ase.neighborlist import neighbor_list
-from torch_geometric.data import Data
+from atom_files import (
+    ATOMS,
+    WRITERS,
+    npy,
+    write_database,
+    write_lmdb,
+    write_mace,
+    write_ocp,
+    write_zip,
+)
 
 from evenbatch import DistributedBatchSampler, Plan, PlanError, read_sizes, sizes_of
 from evenbatch.cli import main
 from evenbatch.sizes import _format
 
 CUTOFF = 4.1
-ATOMS = [bulk("Cu").repeat((n, 1, 1)) for n in range(1, 11)]
-ATOMS += [molecule("C6H6"), fcc111("Pt", (2, 1, 2))]
-
-
-def write_ase(path):
-    ase.io.write(path, ATOMS)
-
-
-def write_database(path):
-    with ase.db.connect(path) as database:
-        for atoms in [ATOMS[5], *ATOMS]:
-            database.write(atoms)
-    database = ase.db.connect(path)
-    database.delete([1])
-
-
-def write_lmdb(path, values):
-    with lmdb.open(str(path), subdir=False) as environment, environment.begin(write=True) as txn:
-        for key, value in values.items():
-            txn.put(str(key).encode(), pickle.dumps(value))
-
-
-def write_ocp(path):
-    graphs = [
-        Data(
-            pos=torch.tensor(a.positions).T.contiguous().T,
-            cell=torch.tensor(a.cell.array)[None],
-            pbc=torch.tensor(a.pbc),
-            natoms=torch.tensor([len(a)]),
-        )
-        for a in ATOMS
-    ]
-    write_lmdb(path, {**dict(enumerate(graphs)), "length": len(graphs)})
-
-
-def write_mace(path, batch=1, nested=False):
-    with h5py.File(path, "w") as file:
-        for i, atoms in enumerate(ATOMS):
-            group = file.create_group(f"config_batch_{i // batch}/config_{i % batch}")
-            group.update(atomic_numbers=atoms.numbers, positions=atoms.positions)
-            group.update(cell=atoms.cell.array, pbc=atoms.pbc)
-            group["properties/energy" if nested else "energy"] = 1.0
-
-
-def npy(save, *arguments, **arrays):
-    save(buffer := io.BytesIO(), *arguments, **arrays)
-    return buffer.getvalue()
-
-
-def write_zip(path):
-    with zipfile.ZipFile(path, "w") as archive:
-        for i, a in reversed(list(enumerate(ATOMS))):
-            arrays = {"types": a.numbers, "positions": a.positions, "cell": a.cell, "pbc": a.pbc}
-            archive.writestr(f"{i}/system.mta", npy(np.savez, **arrays))
-
-
-def write_memmap(path):
-    path.mkdir()
-    np.save(path / "ns.npy", len(ATOMS))
-    np.save(path / "na.npy", np.cumsum([0, *map(len, ATOMS)]))
-    np.concatenate([a.positions for a in ATOMS]).astype("f4").tofile(path / "x.bin")
-    np.array([a.cell * a.pbc[:, None] for a in ATOMS], "f4").tofile(path / "c.bin")
-
-
-WRITERS = {
-    "a.extxyz": write_ase,
-    "a.extxyz.gz": write_ase,
-    "a.traj": write_ase,
-    "a.db": write_database,
-    "a.aselmdb": write_database,
-    "a.lmdb": write_ocp,
-    "old.h5": write_mace,
-    "new.h5": lambda path: write_mace(path, len(ATOMS), nested=True),
-    "a.zip": write_zip,
-    "memmap": write_memmap,
-}
 
 
 @pytest.fixture(params=[False, True], ids=["whole", "in spans"])
@@ -124,6 +55,9 @@ def test_atoms_and_edges_in_dataset_order(tmp_path, name):
     assert read_sizes(path, "edges", CUTOFF).tolist() == [n.sum() for n in neighbours]
     capped = read_sizes(path, "edges", CUTOFF, max_neighbors=10, workers=1)
     assert capped.tolist() == [n.clip(max=10).sum() for n in neighbours]
+    named = read_sizes(path, ["neighbors", "atoms", "edges"], CUTOFF)
+    assert named["neighbors"].tolist() == [n.max() for n in neighbours]
+    assert named["edges"].tolist() == [n.sum() for n in neighbours]
     assert before == {file: file.stat().st_mtime_ns for file in tmp_path.rglob("*")}
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ..planning import Ints, Plan, as_columns, bytes_in, derive, hashed, permuted, terms_of
+from ..planning import Form, Ints, Plan, as_columns, bytes_in, derive, hashed, permuted, terms_of
 from ..sizes import refuse_stream, sizes_of
 from ..support import PlanError, own_rank, progress_bar, world_size
 from ._fit import fit
@@ -21,12 +21,14 @@ from ._meter import (
     parameters_of,
     preserved,
 )
-from ._result import MEMORY, Calibration, calibrated_arguments, warn_of_bad_time_fit
+from ._result import MEMORY, Calibration, bytes_alone, calibrated_arguments, warn_of_bad_time_fit
 
 _POOL = 20_000  # samples that probes are made of, beside the largest
 _MAX_COUNT = 1 << 14
 _SHARES = (0.4, 0.65, 0.9)
 _CHECKS = 8
+_NO_ERROR = 0.002  # a relative error of memory that tells no form from another
+_WORST_MISS = 0.4  # of the room for a batch. A fit that misses by more does not hold.
 
 
 def calibrate(
@@ -37,7 +39,8 @@ def calibrate(
     *,
     state: Any,
     sizes: Any = None,
-    padded: bool = False,
+    padded: bool | None = None,
+    padded_per: str | None = None,
     headroom: float = 0.05,
     process_group: Any = None,
 ) -> Calibration:
@@ -54,15 +57,55 @@ def calibrate(
             changes. They are put back as they were, as is the random state. The model's device is
             the one that is measured.
         sizes: by default, `sizes_of(dataset)`.
-        padded: `collate_fn` pads to the longest sample.
+        padded: whether `collate_fn` pads to the longest sample.
+        padded_per: as for `Plan`. If neither is given, each way of counting is tried, and the one
+            that fits the memory is kept.
         headroom: the share of the limit to leave free.
         process_group: all of whose ranks must call this, and get the same result. By default, all
             ranks of the job.
 
     Raises:
-        PlanError: if not even the smallest sample fits.
+        PlanError: if not even the smallest sample fits, or the memory does not follow the sizes.
     """
     refuse_stream(dataset)
+    columns = as_columns(sizes_of(dataset) if sizes is None else sizes)
+    found = calibrate_within(
+        step,
+        dataset,
+        collate_fn,
+        bytes_in(memory_limit),
+        state=state,
+        sizes=columns,
+        padded=padded,
+        padded_per=padded_per,
+        headroom=headroom,
+        process_group=process_group,
+    )
+    if over := int((bytes_alone(found, columns) > found.cap).sum()):
+        warnings.warn(
+            f"{over:,} samples are predicted not to fit even alone. Raise memory_limit, or pass "
+            "oversize='skip' to the sampler.",
+            stacklevel=2,
+        )
+    warn_of_bad_time_fit(found)
+    return found
+
+
+def calibrate_within(
+    step: Callable[[Any], Any],
+    dataset: Any,
+    collate_fn: Callable[[list[Any]], Any],
+    memory_limit: int,
+    *,
+    state: Any,
+    sizes: Any,
+    padded: bool | None = None,
+    padded_per: str | None = None,
+    headroom: float = 0.05,
+    process_group: Any = None,
+    reserved: int = 0,
+) -> Calibration:
+    """Do the work of `calibrate`. `reserved` bytes of the limit are kept for what `step` omits."""
     state = list(state) if isinstance(state, (list, tuple)) else [state]
     if not all(hasattr(item, "state_dict") for item in state) or not parameters_of(state):
         raise PlanError("state must list the model and optimiser: state=[model, optimiser].")
@@ -70,12 +113,12 @@ def calibrate(
     allocator_of(device)  # which refuses a device that has no meter, before sizes are scanned
     if not isinstance(headroom, numbers.Real) or not 0 <= headroom < 1:
         raise PlanError(f"headroom must be a share from 0 to below 1, not {headroom!r}.")
-    limit = bytes_in(memory_limit)
-    columns = as_columns(sizes_of(dataset) if sizes is None else sizes)
+    columns = as_columns(sizes)
     if len(next(iter(columns.values()))) != len(dataset) or not len(dataset):
         raise PlanError(f"sizes must have one entry for each of the {len(dataset):,} samples.")
-    if {MEMORY, "batch"} & set(columns) or (padded and len(columns) > 1):
-        raise PlanError("Name no size 'memory' or 'batch', and with padded give only one size.")
+    if {MEMORY, "batch"} & set(columns):
+        raise PlanError("A calibration uses the names 'memory' and 'batch'. Rename that size.")
+    forms = _forms_to_try(tuple(columns), padded, padded_per)
 
     def load(indices: Sequence[int]) -> Callable[[], Any]:
         samples = [dataset[int(index)] for index in indices]
@@ -87,32 +130,51 @@ def calibrate(
         progress_bar("calibrating", "probe", quiet=own_rank(process_group) > 0) as advance,
     ):
         meter = Meter(step, load, state, device, process_group, advance)
-        found = _Prober(meter, columns, padded, limit, headroom).run()
-    if over := int((found.sizes(columns)[MEMORY] > found.cap).sum()):
-        warnings.warn(
-            f"{over:,} samples are predicted not to fit even alone. Raise memory_limit, or pass "
-            "oversize='skip' to the sampler.",
-            stacklevel=2,
-        )
+        found = _Prober(meter, columns, forms, memory_limit, reserved, headroom).run()
     facts: Any = {"probes": meter.probes, "out_of_memory": meter.out_of_memory}
     facts |= {"gradients": gradient_bytes(state), "ranks": world_size(process_group)}
-    warn_of_bad_time_fit(found)
-    return dataclasses.replace(found, device=str(device), **facts)
+    return dataclasses.replace(found, device=str(device), memory_limit=memory_limit, **facts)
+
+
+def _forms_to_try(
+    names: tuple[str, ...], padded: bool | None, padded_per: str | None
+) -> list[Form]:
+    """Return the form that the user has stated, or else all that these sizes can have."""
+    # With several padded sizes, the largest of each may belong to another sample.
+    possible = [f for f in Form.all_for(names) if f.padded_per or not f.padded or len(names) == 1]
+    if padded is None and padded_per is None:
+        return possible
+    if (stated := Form(bool(padded or padded_per), padded_per)) not in possible:
+        raise PlanError(
+            f"The sizes are {list(names)}. With padded, give only one size. With padded_per, give "
+            "two or more, and name the one that counts a sample's entries."
+        )
+    return [stated]
 
 
 class _Prober:
     """Samples are named by their positions in `_pool`."""
 
     def __init__(
-        self, meter: Meter, columns: dict[str, Ints], padded: bool, limit: int, headroom: float
+        self,
+        meter: Meter,
+        columns: dict[str, Ints],
+        forms: list[Form],
+        limit: int,
+        reserved: int,
+        headroom: float,
     ) -> None:
-        self._meter, self._padded, self._limit, self._headroom = meter, padded, limit, headroom
+        self._meter, self._forms, self._headroom = meter, forms, headroom
+        self._limit, self._reserved = max(limit - reserved, 1), reserved
         count = len(next(iter(columns.values())))
         random = permuted(np.arange(min(count, _POOL)), count, derive("pool"))
         ends = [pick(sizes) for sizes in columns.values() for pick in (np.argmin, np.argmax)]
+        for form in forms:
+            if form.padded_per:  # the samples that are heaviest alone
+                entries = columns[form.padded_per].astype(np.float64)
+                ends += [np.argmax(entries * sizes) for sizes in columns.values()]
         self._pool = np.union1d(random, ends)
         self._columns = {name: sizes[self._pool] for name, sizes in columns.items()}
-        self._terms = terms_of(self._columns)
         self._readings: list[tuple[Ints, Reading]] = []
         self._failed: list[Ints] = []
 
@@ -122,10 +184,12 @@ class _Prober:
         self._read(smallest, timed=False)  # optimisers allocate their state in the first step
         first = self._read(smallest)
         if first is None or first.memory >= self._limit * (1 - self._headroom):
-            needs = "runs out of memory" if first is None else f"needs {first.memory:,} bytes"
+            needs = "runs out of memory"
+            if first is not None:
+                needs = f"needs {first.memory + self._reserved:,} bytes"
             raise PlanError(
-                f"A batch of one small sample {needs}, and memory_limit is {self._limit:,}. "
-                "Raise the limit, or make the model smaller."
+                f"A batch of one small sample {needs}, and the memory limit is "
+                f"{self._limit + self._reserved:,}. Raise the limit, or make the model smaller."
             )
         for queue in kinds[:3]:
             self._grow(queue, first.memory)
@@ -175,10 +239,12 @@ class _Prober:
     def _filled(self, queue: Ints, found: Calibration, share: float) -> Ints:
         queue = np.resize(queue, _MAX_COUNT)
         added = found.sizes(self._of(queue))[MEMORY]
-        counts = np.arange(1, len(queue) + 1)
-        totals = np.maximum.accumulate(added) * counts if self._padded else added.cumsum()
+        held = np.arange(1, len(queue) + 1)
+        if found.padded_per:
+            held = self._columns[found.padded_per][queue].cumsum()
+        totals = np.maximum.accumulate(added) * held if found.padded else added.cumsum()
         fitting = int(np.searchsorted(totals, share * found.cap, side="right"))
-        return queue[: max(fitting, int(added[0] <= found.cap))]
+        return queue[: max(fitting, int(totals[0] <= found.cap))]
 
     def _read(self, batch: Ints, timed: bool = True) -> Reading | None:
         if not len(batch):
@@ -191,22 +257,37 @@ class _Prober:
         return reading
 
     def _fitted(self) -> Calibration:
-        table = np.array(
-            [[1, *(self._total(t[b]) for t in self._terms.values())] for b, _ in self._readings]
-        )
+        """Fit each form. A later one must halve the error of a plainer one, to take its place."""
+        best, least = self._fitted_as(self._forms[0])
+        for form in self._forms[1:]:
+            found, error = self._fitted_as(form)
+            if error < least / 2 - _NO_ERROR:
+                best, least = found, error
+        return best
+
+    def _fitted_as(self, form: Form) -> tuple[Calibration, float]:
+        """Return the fit in one form, and the root mean square of its errors in memory."""
+        table = np.array([[1, *form.term_totals(self._of(b))] for b, _ in self._readings])
         memory, seconds = np.array([reading for _, reading in self._readings], np.float64).T
         # A small batch's peak may come from another phase, such as the optimiser's step.
         large = memory - memory.min() >= 0.2 * np.ptp(memory)
         large |= large.sum() < 2 * table.shape[1]
-        names, timed = ["batch", *self._terms], seconds > 0
+        names, timed = ["batch", *terms_of(self._of(self._pool[:0]))], seconds > 0
         coefficients = [fit(table[large], memory[large]), fit(table[timed], seconds[timed])]
         bytes_, times = (dict(zip(names, c.tolist(), strict=True)) for c in coefficients)
         found = Calibration(
-            tuple(self._columns), self._padded, bytes_, times, self._limit, self._headroom, cap=1
+            tuple(self._columns),
+            form.padded,
+            bytes_,
+            times,
+            self._limit,
+            self._headroom,
+            cap=1,
+            padded_per=form.padded_per,
         )
-        return self._capped(
-            found, [pair for pair, use in zip(self._readings, large, strict=True) if use]
-        )
+        evidence = [pair for pair, use in zip(self._readings, large, strict=True) if use]
+        errors = [found.predict(self._of(batch))[0] / r.memory - 1 for batch, r in evidence]
+        return self._capped(found, evidence), float(np.sqrt(np.mean(np.square(errors))))
 
     def _capped(self, found: Calibration, evidence: list[tuple[Ints, Reading]]) -> Calibration:
         """With a cap that allows for the worst miss, and stays under what has failed."""
@@ -223,6 +304,8 @@ class _Prober:
     def _checked(self, found: Calibration) -> Calibration:
         """Run batches of a real plan, the heaviest among them, until none of them fails."""
         for _ in range(12):
+            if not (bytes_alone(found, self._columns) <= found.cap).any():
+                raise self._bad_fit()
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
                 sizes, options = calibrated_arguments(found, self._columns, {"oversize": "skip"})
@@ -239,6 +322,7 @@ class _Prober:
                 errors = abs(predicted / np.array([reading for _, reading in checks]) - 1)
                 median, worst = np.median(errors, axis=0).tolist(), errors.max(axis=0).tolist()
                 capped = min(found, self._capped(found, checks), key=lambda c: c.cap)
+                self._require_sound(capped, checks)
                 return dataclasses.replace(
                     capped,
                     memory_error=median[0],
@@ -248,12 +332,27 @@ class _Prober:
                 )
             found = self._fitted()
         raise PlanError(
-            "Batches keep running out of memory far below memory_limit. Lower the limit to what is "
-            "really free, or give the size that memory depends on, such as edges."
+            "Batches keep running out of memory far below the memory limit. Lower the limit to "
+            "what is really free, or give the size that memory depends on, such as edges."
         )
 
     def _of(self, batch: Ints) -> dict[str, Ints]:
         return {name: sizes[batch] for name, sizes in self._columns.items()}
 
-    def _total(self, values: Any) -> float:
-        return float(values.max() * len(values) if self._padded else values.sum())
+    def _require_sound(self, found: Calibration, checks: list[tuple[Ints, Reading]]) -> None:
+        """Raise `PlanError` if the fit misses real batches by much of the room that they have."""
+        room = self._limit - found.memory["batch"]
+        misses = [abs(found.predict(self._of(b))[0] - reading.memory) for b, reading in checks]
+        # Batches that ran out of memory lower the cap for a reason of their own.
+        is_starved = (
+            found.cap < (1 - _WORST_MISS) * (1 - self._headroom) * room and not self._failed
+        )
+        if is_starved or max(misses) > _WORST_MISS * room:
+            raise self._bad_fit()
+
+    def _bad_fit(self) -> PlanError:
+        return PlanError(
+            f"The model's memory does not follow the sizes {list(self._columns)} closely enough "
+            "for a cap. Give the size that it depends on too, such as edges or the most neighbours "
+            "of an atom. Or give a cap in place of the memory limit."
+        )

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ..support import own_rank
-from ._calibrate import calibrate
+from ._calibrate import calibrate_within
 from ._result import Calibration
 
 _OPTIMISER_COPIES = 3  # of the parameters: Adam's two moments, and the maximum that AMSGrad keeps
@@ -34,9 +34,11 @@ def calibrate_model(
             loss.backward()
 
     weights = sum(p.numel() * p.element_size() for p in model.parameters() if p.requires_grad)
-    room = max(memory_limit - _OPTIMISER_COPIES * weights, 1)
-    found = calibrate(step, dataset, collate, room, state=model, **options)
+    reserved = _OPTIMISER_COPIES * weights
+    found = calibrate_within(
+        step, dataset, collate, memory_limit, state=model, reserved=reserved, **options
+    )
     if own_rank(None) == 0:
         logging.getLogger("evenbatch").info(f"evenbatch: {found}")
     gradients = found.gradients if trains else 0
-    return dataclasses.replace(found, memory_limit=memory_limit, gradients=gradients)
+    return dataclasses.replace(found, gradients=gradients)

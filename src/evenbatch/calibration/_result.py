@@ -12,11 +12,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..planning import as_columns, formula_of, terms_of, whole
+from ..planning import Form, as_columns, formula_of, terms_of, whole
 from ..support import PlanError, writing
 
 _HEAD_BYTES = 1 << 16  # more than a calibration has
-VERSION = 2
+VERSION = 3
 MEMORY = "memory"
 _WORST_TIME_ERROR = 0.4  # at the median. Beyond it, the fit says less than the sizes do.
 
@@ -43,6 +43,8 @@ class Calibration:
         device: where they ran.
         gradients: the bytes of one copy of the gradients, which DDP and accumulation each add.
         ranks: of the job that calibrated.
+        padded_per: the size that counts a sample's padded entries, if one does. The coefficients
+            are then those of one entry.
     """
 
     names: tuple[str, ...]
@@ -61,6 +63,12 @@ class Calibration:
     device: str = "cpu"
     gradients: int = 0
     ranks: int = 1
+    padded_per: str | None = None
+
+    @property
+    def form(self) -> Form:
+        """How the samples' bytes and seconds add up in a batch."""
+        return Form(self.padded, self.padded_per)
 
     @property
     def max_total(self) -> dict[str, int]:
@@ -78,7 +86,7 @@ class Calibration:
         return {MEMORY: self.cap - reserved}
 
     def sizes(self, sizes: Any) -> dict[str, NDArray[Any]]:
-        """Return the sizes by name, and "memory": the bytes that each sample should add."""
+        """Return the sizes by name, and "memory": the bytes that a sample or entry should add."""
         columns = as_columns(sizes)
         if tuple(columns) != self.names:
             raise PlanError(
@@ -102,7 +110,7 @@ class Calibration:
         """Return the peak bytes and the seconds of a batch whose samples have these sizes."""
         columns = self.sizes(sizes)
         added = np.array([columns[MEMORY], self.seconds_of(columns)])
-        memory, seconds = added.max(axis=1) * added.shape[1] if self.padded else added.sum(axis=1)
+        memory, seconds = self.form.total(added, columns)
         return round(self.memory["batch"] + memory), float(self.seconds["batch"] + seconds)
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -124,7 +132,7 @@ class Calibration:
         return (
             f"A full batch is predicted to leave {self.headroom:.1%} of {self.memory_limit:,} "
             f"bytes free on {self.device}.\nbytes = {formula_of(self.memory)}\n"
-            f"seconds = {formula_of(self.seconds)}\n"
+            f"seconds = {formula_of(self.seconds)}\nThe terms are counted {self.form}.\n"
             "On batches that were not fitted, memory is off by "
             f"{self.memory_error:.1%} at the median and {self.worst_memory_error:.1%} at worst, "
             f"time by {self.time_error:.1%} and {self.worst_time_error:.1%}.\n"
@@ -134,6 +142,12 @@ class Calibration:
     def _per_sample(self, fit: dict[str, float], sizes: Mapping[str, Any]) -> NDArray[np.float64]:
         terms = terms_of({name: sizes[name] for name in self.names})
         return sum((fit[term] * values for term, values in terms.items()), 0 * terms["samples"])
+
+
+def bytes_alone(found: Calibration, sizes: Any) -> NDArray[Any]:
+    """Return the bytes that each sample should add to an empty batch."""
+    columns = found.sizes(sizes)
+    return columns[MEMORY] * columns[found.padded_per] if found.padded_per else columns[MEMORY]
 
 
 def as_calibration(given: Any) -> Calibration | None:
@@ -158,7 +172,12 @@ def with_limit(found: Calibration, memory_limit: int) -> Calibration:
 
 
 def calibration_data(found: Calibration) -> dict[str, Any]:
-    return {"kind": "calibration", "version": VERSION, **dataclasses.asdict(found)}
+    """Return a calibration as JSON data, in the oldest format that can hold it."""
+    data = {"kind": "calibration", "version": VERSION, **dataclasses.asdict(found)}
+    if found.padded_per is None:
+        del data["padded_per"]
+        data["version"] = 2
+    return data
 
 
 def calibration_from(
@@ -208,6 +227,11 @@ def calibrated_arguments(
             f"The calibration has padded={found.padded} and knows of no rounding. Remove padded "
             "and pad_to_multiple_of; round the sizes that you calibrate and plan with instead."
         )
+    if options.get("padded_per") not in (None, found.padded_per):
+        raise PlanError(
+            f"The calibration has padded_per={found.padded_per!r}. Remove padded_per, or calibrate "
+            f"again with padded_per={options['padded_per']!r}."
+        )
     if options.get("cost") is None:
         warn_of_bad_time_fit(found)
     if options.get("shapes") is not None or options.get("rows") not in (None, 1):
@@ -216,9 +240,10 @@ def calibrated_arguments(
             "Remove calibration, and give max_total."
         )
     accumulation = whole("accumulation_steps", options.get("accumulation_steps", 1), 1)
-    # A step of a fixed count may be cut into several batches.
-    memory = found.max_total_for(ranks, 2 if options.get("global_batch_size") else accumulation)
-    own = {"max_total": {**memory, **caps}, "padded": found.padded}
+    # A step that is drawn first may be cut into several batches.
+    cuts_steps = options.get("global_batch_size") or (found.padded_per and options.get("window"))
+    memory = found.max_total_for(ranks, 2 if cuts_steps else accumulation)
+    own = {"max_total": {**memory, **caps}, "padded": found.padded, "padded_per": found.padded_per}
     return found.sizes(sizes), {"cost": found.cost, **options, **own}
 
 

@@ -12,6 +12,7 @@ import numpy as np
 from ..planning import MODES, Chunks, Options, Plan, view_of, whole_in
 from ..report import Survey, html, text
 from ..sizes import (
+    by_name,
     columns_in,
     describe,
     described_sizes,
@@ -21,10 +22,11 @@ from ..sizes import (
     scanned,
     shown,
     text_lines,
-    unpaired,
+    usual_cost,
 )
 from ..support import PlanError
 
+_USUAL_ENTRIES, _USUAL_RANKS = 512, 8
 _OF_CHUNKS = ("in_memory", "loader_workers", "short_batches")
 _READING = (
     "measure",
@@ -46,12 +48,15 @@ def plan(arguments: argparse.Namespace) -> None:
     if arguments.sources:
         title = " ".join(arguments.sources)
         reading = _reading(arguments)
-        if arguments.max_total and not any(map(_name_of, arguments.sources)):
-            caps = _bound("--max-total", arguments.max_total)
-            reading["measure"] = measure_for_caps(reading["measure"], arguments.cutoff, caps)
+        if arguments.padded_per and all(getattr(arguments, mode) is None for mode in MODES):
+            title += _assume_a_job(arguments)
+        if not any(map(_name_of, arguments.sources)):
+            caps = arguments.max_total and _bound("--max-total", arguments.max_total)
+            asked = reading["measure"], arguments.cutoff, caps, arguments.padded_per
+            reading["measure"] = measure_for_caps(*asked)
         sizes, counts, source = _sizes(arguments.sources, reading, apart=mixes)
         if isinstance(reading["measure"], (list, tuple)):
-            arguments.cost = arguments.cost or "edges"
+            arguments.cost = arguments.cost or usual_cost(sizes, arguments.padded_per)
     else:
         example = json.loads(
             resources.files("evenbatch").joinpath("mptrj_histogram.json").read_text()
@@ -61,11 +66,17 @@ def plan(arguments: argparse.Namespace) -> None:
         counts, source = [len(sizes)], "the built-in histogram (atoms)"
         if all(getattr(arguments, mode) is None for mode in MODES):
             arguments.max_total = ["1024"]
-            arguments.num_replicas = 8 if arguments.num_replicas is None else arguments.num_replicas
+            arguments.num_replicas = (
+                _USUAL_RANKS if arguments.num_replicas is None else arguments.num_replicas
+            )
     options = {name: getattr(arguments, name) for name in Options.declared()}
     options = {name: value for name, value in options.items() if value is not None}
     for name in options.keys() & {"max_total", "min_total"}:
         options[name] = _bound("--" + name.replace("_", "-"), options[name])
+        if arguments.padded_per and isinstance(
+            options[name], int
+        ):  # a plain bound is on the entries
+            options[name] = {arguments.padded_per: options[name]}
     of_chunks = {name: options.pop(name) for name in _OF_CHUNKS if name in options}
     if arguments.samples_per_chunk is not None:
         options["chunks"] = Chunks(arguments.samples_per_chunk, **of_chunks)
@@ -86,6 +97,14 @@ def plan(arguments: argparse.Namespace) -> None:
         if arguments.json
         else text.as_text(survey, title)
     )
+
+
+def _assume_a_job(arguments: argparse.Namespace) -> str:
+    """Fill in a usual cap and number of ranks, and return words that name them."""
+    arguments.max_total = [f"{arguments.padded_per}={_USUAL_ENTRIES}"]
+    arguments.num_replicas = arguments.num_replicas or _USUAL_RANKS
+    arguments.oversize = arguments.oversize or "alone"
+    return f", taking --max-total {arguments.max_total[0]} --ranks {arguments.num_replicas}"
 
 
 def _refuse_idle_flags(arguments: argparse.Namespace) -> None:
@@ -111,8 +130,8 @@ def index(arguments: argparse.Namespace) -> None:
     for name in names:
         reading["column"] = name
         found = scanned(arguments.sources, **reading, index=arguments.output or True, renew=True)
-        both = unpaired(joined(found.pieces)) if found.paired else None
-        sizes = both["atoms"] if both else joined(found.pieces)
+        named = by_name(joined(found.pieces), found.names) if found.names else {}
+        sizes = next(iter(named.values())) if named else joined(found.pieces)
         print(
             f"{len(sizes):,} sizes from {sizes.min():,} to {sizes.max():,}; "
             f"{found.read:,} file(s) read"
@@ -121,8 +140,10 @@ def index(arguments: argparse.Namespace) -> None:
         print(text.printable(f"Index: {found.stored}"))
     if export:
         columns = {"natoms": sizes}
-        if both:
-            columns["neighbors"] = both["edges"]
+        if "neighbors" in (arguments.measure or ""):
+            raise PlanError("fairchem's metadata has atoms and edges. Give --measure atoms,edges.")
+        if named:
+            columns["neighbors"] = named["edges"]
         elif arguments.measure == "edges":
             atoms = scanned(arguments.sources, **_without_edges(reading), index=True)
             columns = {"natoms": joined(atoms.pieces), "neighbors": sizes}
@@ -162,7 +183,8 @@ def _sizes(sources: list[str], reading: dict[str, Any], apart: bool) -> tuple[An
     words = []
     for name, paths in named.items():
         # Beside a size named "edges", the others are in their own units.
-        own_unit = "edges" in named and name != "edges"
+        searched = {"edges", "neighbors"} & set(named)
+        own_unit = bool(searched) and name not in searched
         options = _without_edges(reading) if own_unit else reading
         found = [described_sizes(part, **options) for part in (paths if apart else [paths])]
         parts = [part if isinstance(part, dict) else {name: part} for part, _ in found]

@@ -83,7 +83,7 @@ def _add_reading_options(parser: argparse.ArgumentParser) -> None:
     add(
         "--measure",
         metavar="UNIT",
-        help="'edges' for neighbour pairs or 'atoms,edges' for both, with --cutoff",
+        help="with --cutoff: 'edges', 'neighbors' (the most of an atom), or a list: 'atoms,edges'",
     )
     add("--cutoff", type=float, metavar="DISTANCE", help="below which atoms are neighbours")
     add("--max-neighbors", type=_whole, metavar="N", help="the most edges that count for one atom")
@@ -124,7 +124,9 @@ def _parsing(option: Declared) -> dict[str, Any]:
     if option.takes is list:
         return {"type": _count_or_list, "metavar": "N[,N...]"}
     if option.takes is float:
-        return {"type": float, "metavar": "SHARE"}
+        return {"type": float, "metavar": "NUMBER"}
+    if option.takes is str:
+        return {"metavar": "NAME"}
     return {"type": _whole, "metavar": "N"} if option.takes is int else {"choices": option.takes}
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from ..planning import Options
+from ..planning import Form, Options
 from ..support import own_rank
 from ..watching import Describe, Recorder, batches_in, report_of
 
@@ -34,7 +34,7 @@ class EpochWatch:
 
     def watched(self, model: Any, items: Iterable[Any], describe: Describe) -> Iterator[Any]:
         """Yield the items of an epoch. Call `end_epoch` after it."""
-        self._recorder.padded = bool(self.options and self.options.padded)
+        self._recorder.form = Form.of(self.options)
         return self._recorder.watched(model, items, describe)
 
     def epoch(

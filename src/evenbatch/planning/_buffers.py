@@ -29,7 +29,20 @@ from .base import (
     shuffled_runs,
     stable_order,
 )
-from .inputs import HIGHEST_BOUND, Bounds, Options, class_costs, curve_rank
+from .inputs import (
+    HIGHEST_BOUND,
+    Bounds,
+    Options,
+    check_entries,
+    class_costs,
+    curve_rank,
+    entries_in,
+    entries_table,
+    lengths_of_entry,
+    padded_lengths,
+    rounded_lengths,
+    totals_alone,
+)
 from .packing import fitted, fullness_of, levelled_buffer, packed_buffer
 
 _LEVELS_FROM = 3  # the first algorithm that does
@@ -71,17 +84,22 @@ class BufferPlanner:
 
     def lengths_of(self, sizes: Ints) -> Ints:
         """The sizes as the caps count them: rounded up, and padded to their width."""
-        multiple = self.options.pad_to_multiple_of
-        lengths: Ints = -(-sizes // multiple) * multiple
+        lengths = rounded_lengths(sizes, self.names, self.options).copy()
         if len(self._widths):
             own = lengths[self._capped[0]]
             fitting = np.append(self._widths, HIGHEST_BOUND + 1)[np.searchsorted(self._widths, own)]
             lengths[self._capped[0]] = fitting
         return lengths
 
+    def totals_alone(self, sizes: Ints) -> Ints:
+        """Return each total of a batch that holds only this sample."""
+        return totals_alone(self.lengths_of(sizes), self.names, self.options)
+
     def over(self, sizes: Ints) -> Ints:
         """Which samples exceed a cap, or the largest width."""
-        return np.asarray((self.lengths_of(sizes)[self._capped] > self._caps[:, None]).any(axis=0))
+        return np.asarray(
+            (self.totals_alone(sizes)[self._capped] > self._caps[:, None]).any(axis=0)
+        )
 
     def plan(self, sizes: Ints, waited: int, key: int, is_last: bool) -> BufferPlan:
         """`sizes` has a column for each sample. The first `waited` are from the buffer before."""
@@ -93,7 +111,7 @@ class BufferPlanner:
         if len(rows.counts) < turns * ranks:
             rows = _spread(bounds, rows, turns * ranks, key)
         batches = self._dealt(bounds, rows, turns, key)
-        cost = bounds.total.of(batches, bounds.cost[batches.members])
+        cost = bounds.costs(batches)
         if self._has_peers:
             order = _evenly_mixed(cost)
             batches, cost = batches.take(order), cost[order]
@@ -118,16 +136,24 @@ class BufferPlanner:
         self._planned += sizes.shape[1]
         expect_work(self._planned)
         options, lengths, count = self.options, self.lengths_of(sizes), sizes.shape[1]
-        load, caps, over = lengths[self._capped], self._caps, self.over(sizes)
-        several = options.padded and len(load) > 1
-        length_rank = curve_rank(load, np.maximum(load.mean(axis=1), 1)) if several else load[0]
+        names, caps, over = self.names, self._caps, self.over(sizes)
+        check_entries(lengths, names, options, count)
+        load = lengths_of_entry(lengths, names, options)[self._capped]
+        own_entries = entries_in(lengths, names, options)
+        cost = class_costs(self._cost, names, lengths, options, count)
+        alike = (
+            load if own_entries is None else padded_lengths(lengths, cost.values, names, options)
+        )
+        several = options.padded and len(alike) > 1
+        length_rank = curve_rank(alike, np.maximum(alike.mean(axis=1), 1)) if several else alike[0]
         # Samples of size 0 would fit beside an oversize one, unless the count keeps them out.
-        if options.max_samples or (over.any() and not load.all()):
+        has_empty = not (load if own_entries is None else own_entries).all()
+        if options.max_samples or (over.any() and has_empty):
             most = min(options.max_samples or count, HIGHEST_BOUND) // (options.rows or 1)
             load, caps = np.vstack([load, np.ones(count, np.int64)]), np.append(caps, most)
         load[:, over] = caps[:, None]
         binding = np.argsort(-(load.sum(axis=1) / caps), kind="stable")
-        cost = class_costs(self._cost, self.names, lengths, options, count)
+        entries = entries_table(own_entries, load.T.shape, len(self._capped), over)
         bounds = Bounds(
             np.ascontiguousarray(load[binding].T),
             caps[binding],
@@ -135,8 +161,10 @@ class BufferPlanner:
             options.total,
             cost.values,
             length_rank,
-            one_length=not several,
+            one_length=not several and entries is None,
             step_batches=options.num_replicas,
+            entries=None if entries is None else np.ascontiguousarray(entries[:, binding]),
+            cost_entries=own_entries,
         )
         return bounds, cost.unit if options.algorithm >= _LEVELS_FROM else 1
 
@@ -162,7 +190,7 @@ class BufferPlanner:
         ranks, each = self.options.num_replicas, self.options.rows or 1
         mixed = shuffled(len(rows.counts), derive(key, "rows"))
         if ranks > 1:
-            cost = bounds.total.of(rows, bounds.cost[rows.members])
+            cost = bounds.costs(rows)
             mixed = mixed[stable_order(cost[mixed])[::-1]]
         # Where rows are lacking, every batch gets its first before any gets its second.
         lap, place = np.divmod(arange(turns * ranks * each), turns * ranks)

@@ -38,7 +38,7 @@ class CountPlanner(BufferPlanner):
         `measured` sizes count, since a calibration adds one.
         """
         steps = Batches(shuffled(sizes.shape[1], key), offsets_of(counts))
-        if self.options.padded:
+        if self.options.padded and not self.options.padded_per:  # those steps stay random
             lengths = sizes[:measured, steps.members]
             typical = np.maximum(lengths.mean(axis=1), 1)
             rank = lengths[0] if measured == 1 else curve_rank(lengths, typical)
@@ -46,7 +46,9 @@ class CountPlanner(BufferPlanner):
         if not self._has_peers:
             return steps
         # Other ranks sort their shares of these steps too, so heavy ones meet.
-        cost = steps.reduce(np.add, self._bounds(sizes)[0].cost[steps.members])
+        bounds = self._bounds(sizes)[0]
+        alone = bounds.cost if bounds.cost_entries is None else bounds.cost * bounds.cost_entries
+        cost = steps.reduce(np.add, alone[steps.members])
         return splitting.by_cost(steps, cost, 0 * counts, 1)
 
     def cut(self, sizes: Ints, steps: Batches, key: int) -> Cut:
@@ -58,7 +60,12 @@ class CountPlanner(BufferPlanner):
             positions, offsets = cut.batches
             return Cut(Batches(steps.members[positions], offsets), cut.turns)
         members, parts = steps.members, options.step_batches
-        if options.padded:
+        if options.padded_per:
+            bounds.step_batches = parts
+            cut = Cutter(bounds, 1).cut(members, steps.counts, hashed(key, numbers))
+            assert cut is not None
+            split = cut.batches
+        elif options.padded:
             members = members[
                 descending_within(owners_of(steps.counts), bounds.length_rank[members])
             ]
@@ -66,6 +73,6 @@ class CountPlanner(BufferPlanner):
         else:
             split = splitting.split_sums(bounds.cost[members], steps.counts, parts, False)
         batches = split._replace(members=members[split.members])
-        cost = bounds.total.of(batches, bounds.cost[batches.members])
+        cost = bounds.costs(batches)
         places = splitting.into_places(cost, options, numbers, derive(key, "ranks"))
         return Cut(batches.take(places), np.full(len(numbers), options.accumulation_steps))

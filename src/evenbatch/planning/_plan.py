@@ -52,6 +52,12 @@ class Plan:
         max_samples: a cap on a batch's count, beside `max_total`.
         min_samples: a floor on a batch's count, as batch normalisation needs.
         padded: a batch's total is `count × longest`, so samples of like length go together.
+        padded_per: the size that counts a sample's padded entries, such as its atoms or its rows.
+            A batch's total of that size is their sum. Its total of any other size, and its cost,
+            are that sum × the largest. It implies `padded`.
+        batch_overhead: with `padded_per`, where steps are cut: what a batch costs beyond its
+            samples, counted in samples of mean cost. A step then takes more batches than it needs,
+            where those pad so much less that it pays.
         pad_to_multiple_of: with `padded`, lengths count as rounded up to this.
         extra_padding: with `padded`, the share of padding that may be spent on changing batches
             between epochs, where lengths tie too seldom. By default 0.03 under a cap, else 0.
@@ -64,6 +70,8 @@ class Plan:
             several, the sum of their shares of their caps.
         window: with a fixed count, how many steps' samples may be regrouped together. By
             default 1, so that each step is a uniformly random draw; with `padded`, very many.
+            With `padded_per` and `max_total` alone, 1 fills each step at random up to the cap on
+            the entries, and sorts only inside it.
         accumulation_steps: batches for each rank in one optimiser step.
         chunks: samples lie in files, and batches keep to those that a loader worker holds.
         groups: a label for each sample. A step, fillers included, holds only one label.
@@ -98,6 +106,8 @@ class Plan:
         max_samples: int | None = None,
         min_samples: int | None = None,
         padded: bool = False,
+        padded_per: str | None = None,
+        batch_overhead: float | None = None,
         pad_to_multiple_of: int | None = None,
         extra_padding: float | None = None,
         shapes: int | Sequence[int] | None = None,
@@ -127,7 +137,7 @@ class Plan:
         cost = as_cost(cost)
         check_cost(cost, names, options)
         per_sample = not (cost is None or isinstance(cost, str) or callable(cost))
-        samples = Samples.of(sizes, cost if per_sample else None)
+        samples = Samples.of(sizes, cost if per_sample else None, options.padded_per)
         grouping = check_grouping(len(samples), options, chunks, sources, weights, groups)
         table = cost if samples.cost is None else Cost(samples.cost)
         origin: Origin = "default" if algorithm is None else "named"

@@ -59,7 +59,7 @@ def _with_the_same_steps(
 ) -> tuple[Schedule, Ints] | None:
     """Under one `global_batch_size`, other ranks or another cap need not change any step."""
     now, then, steps = problem.options, unseen.options, unseen.steps
-    recipe = ("global_batch_size", "window", "remainder", "padded", "min_samples")
+    recipe = ("global_batch_size", "window", "remainder", "padded", "padded_per", "min_samples")
     if not now.global_batch_size or any(getattr(now, n) != getattr(then, n) for n in recipe):
         return None
     if now.algorithm == 1 or now.in_memory or now.has_widths or not len(steps.counts):

@@ -78,10 +78,10 @@ def summarise(problem: Problem, blocks: Iterable[StepTotals], left_out: int = 0)
         real += int(np.count_nonzero(block.counts))
         scheduled += int(block.counts.sum())
         most = max(most, int(block.counts.max()))
-        sizes += block.totals.sum(axis=1)
+        sizes += block.unpadded.sum(axis=1)
         padded += block.padded.sum(axis=1)
         # An oversize sample fills its batch, and no more.
-        filled += np.minimum(block.totals, caps[:, None]).sum(axis=1)
+        filled += np.minimum(block.unpadded, caps[:, None]).sum(axis=1)
         heaviest = np.maximum(heaviest, options.total.pick(block.totals, block.padded).max(1))
         by_rank = held.cost_by_rank()
         cost += int(by_rank.sum())
@@ -155,4 +155,9 @@ def lower_bound(problem: Problem, samples: int, totals: Ints) -> int:
     per_step = options.step_samples or (options.max_samples or samples) * options.step_batches
     pairs = zip(totals.tolist(), caps_of(problem).tolist(), strict=True)
     needs = [ceil_div(total, cap * options.step_batches) for total, cap in pairs if cap]
-    return max([ceil_div(samples, per_step), *([] if options.cuts_steps else needs)])
+    if options.fills_steps and options.padded_per and options.max_total:
+        entries = int(totals[problem.samples.names.index(options.padded_per)])
+        needs = [ceil_div(entries, options.max_total[options.padded_per] * options.step_batches)]
+    elif options.cuts_steps:
+        needs = []
+    return max([ceil_div(samples, per_step), *needs])

@@ -239,7 +239,13 @@ class PlanView:
         """A step number, unlike a state, does not say which algorithm planned the earlier steps."""
         options, groups = self.options, self._problem.grouping.groups
         newer = (options.min_samples, options.shapes, options.rows, options.short_batches)
-        if any(newer) or options.cuts_steps or options.extra_padding or groups is not None:
+        if (
+            any(newer)
+            or options.padded_per
+            or options.cuts_steps
+            or options.extra_padding
+            or groups is not None
+        ):
             return  # no release that began with algorithm 1 had these
         if self._origin == "default" and self.depends_on_algorithm(epoch, _COMPARED_RUNS):
             newest = self.options.algorithm

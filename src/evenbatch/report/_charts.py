@@ -79,7 +79,7 @@ def counts(survey: Survey) -> str:
 
 def padding(survey: Survey) -> str:
     def percent(held: BatchTotals) -> Any:
-        return (100 * (held.padded - held.totals) // np.maximum(held.padded, 1)).max(0)
+        return (100 * (held.padded - held.unpadded) // np.maximum(held.padded, 1)).max(0)
 
     def draw(axes: Any) -> None:
         _compared(axes, survey, percent)

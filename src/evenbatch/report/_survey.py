@@ -15,6 +15,7 @@ from ..planning import (
     caps_of,
     lower_bound,
     summarise,
+    totals_alone,
 )
 from ._baseline import random_batches
 
@@ -81,7 +82,11 @@ class Survey:
             lower_bound=lower_bound(
                 problem,
                 int(scheduled.sum()),
-                np.minimum(problem.samples.sizes, caps_of(problem)[:, None]) @ scheduled,
+                np.minimum(
+                    totals_alone(problem.samples.sizes, problem.samples.names, problem.options),
+                    caps_of(problem)[:, None],
+                )
+                @ scheduled,
             ),
             batches=places - missing + fillers,
             fillers=fillers,

@@ -16,6 +16,7 @@ from ..calibration import Calibration, calibrated_arguments
 from ..planning import Chunks, Plan
 from ..sizes import (
     COUNTED_EDGES,
+    STRUCTURE_SIZES,
     NoSizes,
     chunk_sizes,
     described_sizes,
@@ -26,6 +27,7 @@ from ..sizes import (
     measure_for_caps,
     random_state_kept,
     read_sizes,
+    usual_cost,
 )
 from ..support import PlanError
 
@@ -34,7 +36,7 @@ MEASURING = {"sizes", "measure", "column"}
 
 _FOR_PLANS = set(inspect.signature(Plan).parameters) - {"sizes"}
 _FOR_FILES = tuple(set(inspect.signature(read_sizes).parameters) - {"source", "measure"})
-_FOR_DATASETS = ("column", "cache", "workers")
+_FOR_DATASETS = ("column", "cache", "workers", "cutoff", "max_neighbors")
 SAMPLER_OPTIONS = {*_FOR_PLANS, *_FOR_FILES, *_FOR_DATASETS}
 SAMPLER_OPTIONS |= {"measure", "calibration", "rank", "process_group"}
 
@@ -57,8 +59,10 @@ def plan_arguments(
         sizes, options = calibrated_arguments(calibration, sizes, options, ranks)
     elif source and isinstance(sizes, dict) and set(sizes) == {"nodes", "edges"}:
         options |= _on_nodes(options)
-    elif source and isinstance(sizes, dict) and set(sizes) == {"atoms", "edges"}:
-        options |= _on_atoms(options) if COUNTED_EDGES in source else {}
+    elif (
+        source and isinstance(sizes, dict) and "atoms" in sizes and set(sizes) <= {*STRUCTURE_SIZES}
+    ):
+        options |= _on_atoms(options, sizes) if COUNTED_EDGES in source else {}
     return Arguments(sizes, options, source)
 
 
@@ -75,9 +79,10 @@ def _with_sizes(given: Any, measure: Any, options: dict[str, Any]) -> Arguments:
     reading = {name: value for name, value in options.items() if name in _FOR_FILES + _FOR_DATASETS}
     options = {name: value for name, value in options.items() if name not in reading}
     reading = {name: value for name, value in reading.items() if value is not None}
+    caps, padded_per = options.get("max_total"), options.get("padded_per")
+    measure = measure_for_caps(measure, reading.get("cutoff"), caps, padded_per)
     if _is_path(given) or (_is_list_of_paths(given) and not callable(measure)):
         _refuse_others(reading, _FOR_FILES, "files")
-        measure = measure_for_caps(measure, reading.get("cutoff"), options.get("max_total"))
         sizes, source = described_sizes(given, measure=measure, **reading)
         return Arguments(sizes, options, source)
     if measure is None and is_sizes(given) and "column" not in reading:
@@ -136,8 +141,8 @@ def _on_nodes(options: dict[str, Any]) -> dict[str, Any]:
     return {"cost": "nodes"} if cap is None and options.get("cost") is None else {}
 
 
-def _on_atoms(options: dict[str, Any]) -> dict[str, Any]:
-    """Return options that put a plain cap on atoms, and balance on edges, where the work is."""
+def _on_atoms(options: dict[str, Any], sizes: dict[str, Any]) -> dict[str, Any]:
+    """Return options that put a plain cap on atoms, and balance on the pairs, where the work is."""
     cap, cost = options.get("max_total"), options.get("cost")
     caps = {"max_total": {"atoms": cap}} if isinstance(cap, numbers.Real) else {}
-    return caps | {"cost": "edges" if cost is None else cost}
+    return caps | {"cost": usual_cost(sizes, options.get("padded_per")) if cost is None else cost}

@@ -23,7 +23,7 @@ class PaddingWatch:
         name = "input_ids" if "input_ids" in caps else next(iter(caps), "")
         if not self._left or name not in sizes or (len(caps) > 1 and name != "input_ids"):
             return
-        if options.shapes or options.rows or _is_packed(batch):
+        if options.shapes or options.rows or options.padded_per or _is_packed(batch):
             return  # its shape is meant to be larger than its samples
         self._left -= 1
         count, longest, padded = len(sizes[name]), max(sizes[name]), options.padded

@@ -2,9 +2,9 @@
 
 from ._columns import frames
 from ._dataset import check_sizes, described_sizes_of, fields_sizes, guessed_column, sizes_of
-from ._edges import atoms_and_edges
+from ._edges import StructureMeasure, as_measure, structure_in
 from ._export import export_fairchem
-from ._format import COUNTED_EDGES, measure_for_caps
+from ._format import ATOMS_AND_EDGES, COUNTED_EDGES, STRUCTURE_SIZES, measure_for_caps, usual_cost
 from ._measure import SPOTS
 from ._notes import describe
 from ._protocols import (
@@ -17,19 +17,23 @@ from ._protocols import (
     refuse_stream,
 )
 from ._random_state import random_state_kept
-from ._read import columns_in, described_sizes, joined, read_sizes, scanned, shown, unpaired
+from ._read import by_name, columns_in, described_sizes, joined, read_sizes, scanned, shown
 from ._recognising import TEXT, measure_for, seen_sizes, usual_size
 from ._registry import register_format
 from ._sources import ORDERS
 from ._text import lines as text_lines
 
 __all__ = [
+    "ATOMS_AND_EDGES",
     "COUNTED_EDGES",
     "ORDERS",
     "SPOTS",
+    "STRUCTURE_SIZES",
     "TEXT",
     "NoSizes",
-    "atoms_and_edges",
+    "StructureMeasure",
+    "as_measure",
+    "by_name",
     "check_sizes",
     "chunk_sizes",
     "columns_in",
@@ -55,7 +59,8 @@ __all__ = [
     "seen_sizes",
     "shown",
     "sizes_of",
+    "structure_in",
     "text_lines",
-    "unpaired",
+    "usual_cost",
     "usual_size",
 ]

@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from ..planning import PLAIN, as_columns, cores, whole
 from ..support import PlanError
+from ._edges import StructureMeasure, as_measure
 from ._format import Note
 from ._measure import SPOTS, first_mismatch, measured
 from ._notes import describe, warn_of_doubts
@@ -24,8 +25,10 @@ Sizes = NDArray[np.int64] | dict[str, NDArray[np.int64]]
 
 def sizes_of(
     dataset: Any,
-    measure: Callable[[Any], Any] | None = None,
+    measure: Callable[[Any], Any] | str | Sequence[str] | None = None,
+    cutoff: float | None = None,
     *,
+    max_neighbors: int | None = None,
     column: str | Sequence[str] | None = None,
     cache: bool | str = True,
     workers: int | None = None,
@@ -42,27 +45,32 @@ def sizes_of(
     Args:
         dataset: map-style.
         measure: scan every sample with this function, which returns a size or a dict of sizes.
+            For ASE's `Atoms`, it may be what `read_sizes` takes, such as "edges".
+        cutoff: as for `read_sizes`, as is `max_neighbors`.
         column: the field that holds the size, or a list of several. Where the dataset does not
             store it, as behind a transform, every sample is scanned for it.
         cache: keep the scan under a digest of the dataset and of `measure`; or under this name,
             which you change when they change; or, if False, not at all.
         workers: processes to scan with. By default, one for each core.
     """
-    return cast(
-        Sizes, described_sizes_of(dataset, measure, column=column, cache=cache, workers=workers)[0]
-    )
+    reading: Any = {"column": column, "cache": cache, "workers": workers}
+    reading |= {"cutoff": cutoff, "max_neighbors": max_neighbors}
+    return cast(Sizes, described_sizes_of(dataset, measure, **reading)[0])
 
 
 def described_sizes_of(
     dataset: Any,
-    measure: Callable[[Any], Any] | None = None,
+    measure: Any = None,
     *,
+    cutoff: float | None = None,
+    max_neighbors: int | None = None,
     column: Any = None,
     cache: bool | str = True,
     workers: int | None = None,
 ) -> tuple[Any, str]:
     """`sizes_of`, and a line that says where they come from."""
-    if measure is not None and (not callable(measure) or column is not None):
+    measure = as_measure(measure, cutoff, max_neighbors)
+    if measure is not None and column is not None:
         raise PlanError("measure must be a function of a sample, such as len, without column.")
     refuse_stream(dataset)
     notes: list[Note] = []
@@ -77,8 +85,12 @@ def described_sizes_of(
         # Once polars has run, it hangs in a forked process.
         usual = 1 if "polars" in sys.modules else cores()
         processes = usual if workers is None else whole("workers", workers, 1)
+        if isinstance(measure, StructureMeasure) and isinstance(dataset, (list, tuple)):
+            cache = cache if isinstance(cache, str) else False  # a digest would take as long
         columns = measured(dataset, measure, cache, processes)
-        notes = [Note(name, "measured") for name in columns_in(column)]
+        is_searched = isinstance(measure, StructureMeasure) and measure.query.counted
+        unit = measure.query.unit if is_searched else "measured"
+        notes = [Note(name, unit) for name in columns_in(column)]
     for name, sizes in columns.items():
         if len(sizes) and not sizes.any():
             warn_all_zero(type(dataset).__name__ + f" in {name!r}" * (name != PLAIN))

@@ -1,55 +1,112 @@
-"""Count neighbour pairs."""
+"""Count a structure's pairs of neighbours, in a file or in memory."""
 
-from collections.abc import Iterable, Iterator
+import dataclasses
+import threading
 from typing import Any
 
 import numpy as np
 
-from ..support import need
-from ._format import ATOMS_AND_EDGES, Query, Structure
+from ..support import PlanError, need
+from ._format import ATOMS, EDGES, NEIGHBORS, Query, Structure
+
+_LEAST_VOLUME = 1e-9
+_finders = threading.local()  # each keeps its buffers between calls, so threads cannot share one
 
 
-def count_edges(structures: Iterable[Structure], query: Query) -> Iterator[int]:
-    """Directed pairs closer than the cutoff in each structure, periodic images included.
+def counts_of(structure: Structure, query: Query) -> list[int]:
+    """Return the sizes of `query.counted`.
 
-    With `query.with_atoms`, the structure's atoms come before each count.
+    Edges are the directed pairs closer than the cutoff, periodic images included. Neighbours are
+    the most of those that any one atom has.
     """
-    vesin = need("vesin", "measure='edges'", "edges")
-    # The scan's processes fill the cores already. Half a list is half the work.
-    finder = vesin.NeighborList(cutoff=query.cutoff, full_list=False, n_threads=1)
-    for structure in structures:
-        positions = np.array(structure.positions, np.float64).reshape(-1, 3)
-        cell = np.array(structure.cell, np.float64).reshape(3, 3)
-        periodic = np.broadcast_to(np.asarray(structure.pbc, bool).ravel(), 3)
-        if not (np.isfinite(positions).all() and np.isfinite(cell).all()):
-            raise ValueError("a position or the cell is not finite")
-        if query.with_atoms:
-            yield len(positions)
-        if not len(positions):
-            yield 0
-            continue
+    positions = np.asarray(structure.positions, np.float64).reshape(-1, 3)
+    cell = np.array(structure.cell, np.float64).reshape(3, 3)
+    periodic = np.ravel(structure.pbc).astype(bool).tolist()
+    periodic = periodic * 3 if len(periodic) == 1 else periodic
+    if not np.isfinite(positions.sum() + cell.sum()):
+        raise ValueError("a position or the cell is not finite")
+    sizes = {ATOMS: len(positions), EDGES: 0, NEIGHBORS: 0}
+    if len(positions):
         box = _completed(cell, periodic)
-        (pairs,) = finder.compute(positions, box, periodic.tolist(), "P", copy=False)
-        if query.max_neighbors is None:
-            yield 2 * len(pairs)
-        else:
-            neighbours = np.bincount(pairs.ravel().astype(np.int64))
-            yield int(np.minimum(neighbours, query.max_neighbors).sum())
+        (pairs,) = _finder(query.cutoff).compute(positions, box, periodic, "P", copy=False)
+        sizes[EDGES] = 2 * len(pairs)
+        if len(pairs) and (query.max_neighbors or NEIGHBORS in query.counted):
+            by_atom = np.bincount(pairs.ravel().astype(np.int64))
+            if query.max_neighbors:
+                by_atom = np.minimum(by_atom, query.max_neighbors)
+                sizes[EDGES] = int(by_atom.sum())
+            sizes[NEIGHBORS] = int(by_atom.max())
+    return [sizes[name] for name in query.counted]
 
 
-def atoms_and_edges(
-    positions: Any, cell: Any, pbc: Any, cutoff: float, max_neighbors: int | None = None
-) -> dict[str, int]:
-    """The sizes of one structure."""
-    query = Query.checked(ATOMS_AND_EDGES, cutoff, max_neighbors, None, None, None)
-    counts = count_edges([Structure(positions, cell, pbc)], query)
-    return dict(zip(ATOMS_AND_EDGES, counts, strict=True))
+@dataclasses.dataclass(frozen=True)
+class StructureMeasure:
+    """A `measure` for structures in memory, which counts what `read_sizes` counts in files."""
+
+    query: Query
+
+    @classmethod
+    def of(cls, measure: Any, cutoff: Any, max_neighbors: Any = None) -> "StructureMeasure":
+        """Make one from the arguments of `read_sizes`, or raise `PlanError`."""
+        query = Query.checked(measure, cutoff, max_neighbors)
+        if not (query.counted or measure == ATOMS):
+            raise PlanError(
+                "measure must be a function of a sample, such as len; or for structures 'atoms', "
+                f"'edges', 'neighbors' or a list of those. This one is {measure!r:.60}."
+            )
+        return cls(query)
+
+    def __call__(self, sample: Any) -> int | dict[str, int]:
+        """Measure ASE's `Atoms`, or a sample of fairchem or metatrain."""
+        structure = structure_in(sample)
+        if not self.query.counted:
+            return len(structure.positions)
+        counts = counts_of(structure, self.query)
+        return (
+            dict(zip(self.query.counted, counts, strict=True)) if self.query.is_named else counts[0]
+        )
 
 
-def _completed(cell: np.ndarray, periodic: np.ndarray) -> np.ndarray:
-    """The cell with unit vectors across its open directions, which files often leave zero."""
-    if periodic.any() and not periodic.all():
-        cell[~periodic] = np.linalg.svd(cell[periodic])[2][periodic.sum() :]
-    if periodic.any() and abs(np.linalg.det(cell)) < 1e-9:
+def as_measure(measure: Any, cutoff: Any, max_neighbors: Any) -> Any:
+    """Return the function of a sample that these arguments stand for, or None if there is none."""
+    if cutoff is None and max_neighbors is None and (measure is None or callable(measure)):
+        return measure
+    return StructureMeasure.of(measure, cutoff, max_neighbors)
+
+
+def structure_in(sample: Any) -> Structure:
+    """Return the geometry of ASE's `Atoms`, or of a sample of fairchem or metatrain."""
+    system = getattr(sample, "system", sample)
+    positions = getattr(system, "positions", None)
+    try:
+        parts = system.pos if positions is None else positions, system.cell, system.pbc
+    except AttributeError:
+        raise TypeError(
+            f"a {type(sample).__name__} has no positions, cell and pbc, as ASE's Atoms have"
+        ) from None
+    return Structure(
+        *(part.detach().cpu().numpy() if hasattr(part, "detach") else part for part in parts)
+    )
+
+
+def _finder(cutoff: float | None) -> Any:
+    """Return this thread's search for neighbours under a cutoff."""
+    finders: dict[float | None, Any] = vars(_finders).setdefault("by_cutoff", {})
+    if cutoff not in finders:
+        vesin = need("vesin", "Counting edges or neighbours", "edges")
+        # The scan's processes fill the cores already. Half a list is half the work.
+        finders[cutoff] = vesin.NeighborList(cutoff=cutoff, full_list=False, n_threads=1)
+    return finders[cutoff]
+
+
+def _completed(cell: np.ndarray, periodic: list[bool]) -> np.ndarray:
+    """Return the cell with unit vectors in its open directions, which files often leave zero."""
+    if not any(periodic):
+        return cell
+    if not all(periodic):
+        is_periodic = np.array(periodic)
+        cell[~is_periodic] = np.linalg.svd(cell[is_periodic])[2][sum(periodic) :]
+    (a, b, c), (d, e, f), (g, h, i) = cell.tolist()  # NumPy's determinant takes ten times as long
+    if abs(a * (e * i - f * h) - b * (d * i - f * g) + c * (d * h - e * g)) < _LEAST_VOLUME:
         raise ValueError("it is periodic, but its cell has no volume")
     return cell

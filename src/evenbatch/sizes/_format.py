@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import numbers
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -16,53 +16,108 @@ Span = tuple[int, int] | None
 """A part of a file, in records or bytes as its format likes. None is the whole."""
 
 MAX_SPANS = 256
-ATOMS_AND_EDGES = ("atoms", "edges")
-COUNTED_EDGES = "atoms, and edges"  # how a note's unit begins where both were counted
+ATOMS, EDGES, NEIGHBORS = STRUCTURE_SIZES = ("atoms", "edges", "neighbors")
+ATOMS_AND_EDGES = (ATOMS, EDGES)
+COUNTED_EDGES = "atoms, and "  # how a note's unit begins where atoms and their pairs were counted
 
 
 @dataclasses.dataclass(frozen=True)
 class Query:
-    """What to read. An index is only ever used for the very same query."""
+    """What to read. An index is only ever used for the very same query.
 
-    edges: bool = False
+    Attributes:
+        counted: the sizes that need a neighbour search, in the order of `STRUCTURE_SIZES`. Each
+            structure gives an entry for each of them in turn.
+        is_named: the user has listed them, and so gets a dict.
+    """
+
+    counted: tuple[str, ...] = ()
     cutoff: float | None = None
     max_neighbors: int | None = None
     column: str | None = None
     table: tuple[str, ...] | None = None
     truth_table: str | None = None
-    with_atoms: bool = False  # each structure gives two entries: its atoms, then its edges
+    is_named: bool = dataclasses.field(default=False, compare=False)
+
+    @property
+    def edges(self) -> bool:
+        """Whether the structures' geometry must be read."""
+        return bool(self.counted)
 
     def as_data(self) -> dict[str, Any]:
-        """Without an unused `with_atoms`, so that indexes from before it are still found."""
-        data = dataclasses.asdict(self)
-        return data if self.with_atoms else {k: v for k, v in data.items() if k != "with_atoms"}
+        """Return it as an index stores it. `counted_in` reads the counted sizes back."""
+        fields = ("cutoff", "max_neighbors", "column", "table", "truth_table")
+        data = {"edges": self.edges} | {name: getattr(self, name) for name in fields}
+        if self.counted == ATOMS_AND_EDGES:
+            data["with_atoms"] = True
+        elif NEIGHBORS in self.counted:
+            data["counted"] = self.counted
+        return data
 
     @classmethod
     def checked(
-        cls, measure: Any, cutoff: Any, max_neighbors: Any, column: Any, table: Any, truth: Any
+        cls,
+        measure: Any,
+        cutoff: Any,
+        max_neighbors: Any,
+        column: Any = None,
+        table: Any = None,
+        truth: Any = None,
     ) -> "Query":
-        both = isinstance(measure, (list, tuple))
-        if both and sorted(map(str, measure)) != list(ATOMS_AND_EDGES):
-            raise PlanError(f"A list for measure must be ['atoms', 'edges'], not {measure!r:.60}.")
-        measure = "edges" if both else measure
-        if measure == "edges":
+        """Make a query of what a user gave, or raise `PlanError`."""
+        is_named = isinstance(measure, (list, tuple))
+        names = [*measure] if is_named else [measure]
+        counted = tuple(name for name in STRUCTURE_SIZES if name in names)
+        needs_search = EDGES in counted or NEIGHBORS in counted
+        if is_named and not (needs_search and len(counted) == len(names)):
+            raise PlanError(
+                f"A list for measure holds 'edges' or 'neighbors', and any others of "
+                f"{list(STRUCTURE_SIZES)}, once each. This one is {measure!r:.60}."
+            )
+        if needs_search:
             if isinstance(cutoff, bool) or not isinstance(cutoff, numbers.Real):
-                raise PlanError("measure='edges' needs a cutoff, such as cutoff=5.0.")
+                raise PlanError(f"measure={counted[-1]!r} needs a cutoff, such as cutoff=5.0.")
             cutoff = float(cutoff)
             if not 0 < cutoff < math.inf:
                 raise PlanError(f"cutoff must be a positive distance, not {cutoff}.")
         elif cutoff is not None or max_neighbors is not None:
-            raise PlanError("cutoff and max_neighbors apply only with measure='edges'. Add that.")
+            raise PlanError(
+                "cutoff and max_neighbors apply only with measure='edges' or 'neighbors'. Add that."
+            )
         if max_neighbors is not None:
             max_neighbors = whole("max_neighbors", max_neighbors, 1)
         tables = (table,) if isinstance(table, str) else tuple(table or ()) or None
-        return cls(measure == "edges", cutoff, max_neighbors, column, tables, truth, both)
+        counted = counted if needs_search else ()
+        return cls(counted, cutoff, max_neighbors, column, tables, truth, is_named)
+
+    @property
+    def unit(self) -> str:
+        """What was counted, in words, such as "atoms, and edges under 5"."""
+        searched = " and ".join(name for name in self.counted if name != ATOMS)
+        return f"{COUNTED_EDGES if ATOMS in self.counted else ''}{searched} under {self.cutoff:g}"
 
 
-def measure_for_caps(measure: Any, cutoff: Any, caps: Any) -> Any:
-    """A cutoff beside named caps asks for atoms and edges, unless the user named a measure."""
-    named = isinstance(caps, Mapping) and bool(caps) and set(caps) <= set(ATOMS_AND_EDGES)
-    return ATOMS_AND_EDGES if measure is None and cutoff is not None and named else measure
+def counted_in(stored_query: Mapping[str, Any]) -> tuple[str, ...]:
+    """Return the sizes that take turns in an index, or none if it holds a single size."""
+    if stored_query.get("with_atoms"):
+        return ATOMS_AND_EDGES
+    counted = tuple(stored_query.get("counted", ()))
+    return counted if len(counted) > 1 else ()
+
+
+def usual_cost(names: Collection[str], padded_per: str | None) -> str:
+    """Return the size of structures that a model's time follows best."""
+    return NEIGHBORS if NEIGHBORS in names and (padded_per or EDGES not in names) else EDGES
+
+
+def measure_for_caps(measure: Any, cutoff: Any, caps: Any, padded_per: Any = None) -> Any:
+    """Return the sizes that a cutoff asks for, going by the options, unless `measure` is given."""
+    capped = set(caps) if isinstance(caps, Mapping) else set()
+    if measure is not None or cutoff is None or not capped <= set(STRUCTURE_SIZES):
+        return measure
+    if padded_per == ATOMS or NEIGHBORS in capped:
+        return tuple(name for name in STRUCTURE_SIZES if name != EDGES or EDGES in capped)
+    return ATOMS_AND_EDGES if capped else None
 
 
 class Note(NamedTuple):

@@ -4,8 +4,7 @@ import contextlib
 import hashlib
 import json
 import os
-import shutil
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +13,8 @@ import numpy as np
 from ..planning import Ints
 from ..support import PlanError, stored
 
-KIND, VERSION = "size index", 2
+KIND, VERSION = "size index", 3
+CHECKED_VERSION = 2  # the first with checksums. An index without "neighbors" is still written so.
 SUFFIX = ".sizes"
 _REMEDY = "Run `evenbatch index` on the data again."
 _HEAD_BYTES = 128
@@ -46,7 +46,8 @@ def name_of(*parts: Any) -> str:
 def write(path: Path, content: Any, columns: Mapping[str, Sequence[Ints]]) -> None:
     # 64 bits, so that what is mapped is as safe to compute with as what a scan returns.
     arrays = {name: (np.int64, pieces) for name, pieces in columns.items()}
-    stored.write(path, KIND, VERSION, content, arrays)
+    has_neighbors = isinstance(content, dict) and "counted" in (content.get("query") or ())
+    stored.write(path, KIND, VERSION if has_neighbors else CHECKED_VERSION, content, arrays)
 
 
 def read(path: Path, in_full: bool = False) -> stored.Stored:
@@ -75,46 +76,3 @@ def is_index(path: Path) -> bool:
     with path.open("rb") as file:  # what is left of one whose start is damaged
         start = file.read(_HEAD_BYTES)
     return path.suffix == SUFFIX and (not any(start) or KIND.encode() in start)
-
-
-class Journal:
-    """The finished parts of a scan towards `target`, so that another run can go on from them."""
-
-    def __init__(self, target: Path | None) -> None:
-        self._folder = target and target.with_name(f".{target.name}.parts")
-
-    def get(self, name: str) -> dict[str, Ints] | None:
-        return (self.get_noted(name) or (None, None))[0]
-
-    def get_noted(self, name: str) -> tuple[dict[str, Ints], Any] | None:
-        found = self._folder and read_if_sound(self._folder / name)
-        return (
-            ({key: a.copy() for key, a in found.arrays.items()}, found.content) if found else None
-        )
-
-    def put(self, name: str, columns: Mapping[str, Ints], note: Any = None) -> None:
-        if self._folder:
-            with contextlib.suppress(FileNotFoundError):  # another writer has just finished
-                self._folder.mkdir(exist_ok=True)
-                write(self._folder / name, note, {key: [array] for key, array in columns.items()})
-
-    def discard(self) -> None:
-        if self._folder:
-            shutil.rmtree(self._folder, ignore_errors=True)
-
-
-@contextlib.contextmanager
-def sole_writer(target: Path | None) -> Iterator[None]:
-    """Wait until no other process is making `target`.
-
-    The system frees the lock when its holder dies, and forked workers do not inherit this kind.
-    Where there are no locks, every process scans: that is slower, and just as safe.
-    """
-    with contextlib.ExitStack() as stack:
-        with contextlib.suppress(ImportError, OSError):
-            import fcntl
-
-            if target:
-                lock = stack.enter_context(target.with_name(f".{target.name}.lock").open("a"))
-                fcntl.lockf(lock, fcntl.LOCK_EX)
-        yield

@@ -18,6 +18,7 @@ from ._digest import Undigestible, digests_of
 from ._protocols import Columns
 from ._random_state import is_generator, random_state_kept
 from ._recognising import measure_for
+from ._sharing import FinishedElsewhere, Part, SharedScan
 
 Measure = Callable[[Any], Any]
 SPOTS = 8
@@ -27,7 +28,7 @@ _GPU_AFTER_FORK = ("in forked subprocess", "initialization error")  # as torch a
 
 
 def measured(dataset: Any, measure: Measure, cache: bool | str, workers: int) -> Columns:
-    """Every sample's sizes. One process scans, and those that share its cache folder wait."""
+    """Return every sample's sizes. Processes that share a cache folder share the scan."""
     if not len(dataset):
         raise PlanError("There are no samples: the dataset is empty.")
     with random_state_kept(dataset):
@@ -72,20 +73,21 @@ def _cached(path: Path, dataset: Any, measure: Measure) -> Columns | None:
 def _scanned(
     dataset: Any, measure: Measure, target: Path | None, workers: int, may_appear: bool
 ) -> Columns:
-    with _index.sole_writer(target):
-        if target and may_appear and (found := _index.read_if_sound(target)):
-            return found.arrays  # another process has just scanned and checked it
-        columns = _scan(dataset, measure, target, workers)
-        _index.Journal(target).discard()
-        if mismatch := first_mismatch(dataset, columns, measure, SPOTS):
-            raise PlanError(
-                f"The scan cannot be repeated: {mismatch}. Measure the samples before any random "
-                "transform, or give an upper bound for each."
-            )
-        if target:
-            content: Any = {"query": None, "files": []}
-            _index.write(target, content, {name: [sizes] for name, sizes in columns.items()})
-        return columns
+    shared = SharedScan(target)
+    if target and may_appear and (found := _index.read_if_sound(target)):
+        return found.arrays  # another process has just scanned and checked it
+    try:
+        columns = _scan(dataset, measure, shared, workers)
+    except FinishedElsewhere:
+        return _scanned(dataset, measure, target, workers, may_appear=True)
+    if mismatch := first_mismatch(dataset, columns, measure, SPOTS):
+        shared.discard()
+        raise PlanError(
+            f"The scan cannot be repeated: {mismatch}. Measure the samples before any random "
+            "transform, or give an upper bound for each."
+        )
+    shared.finish({"query": None, "files": []}, {name: [sizes] for name, sizes in columns.items()})
+    return columns
 
 
 def _warn_if_all_equal(columns: Columns, measure: Measure, first: Callable[[], Any]) -> None:
@@ -161,26 +163,31 @@ def _may_be_scratch(value: Any) -> bool:
     return value is None or empty or isinstance(value, (int, float)) or is_generator(value)
 
 
-def _scan(dataset: Any, measure: Measure, target: Path | None, workers: int) -> Columns:
-    count, journal = len(dataset), _index.Journal(target)
+def _scan(dataset: Any, measure: Measure, shared: SharedScan, workers: int) -> Columns:
+    """Measure all samples, part by part."""
+    count = len(dataset)
     stride = max(ceil_div(count, _MAX_PARTS), _LEAST_PART)
-    spans = [range(start, min(start + stride, count)) for start in range(0, count, stride)]
-    parts = {span: found for span in spans if (found := journal.get(str(span.start)))}
-    todo = [span for span in spans if span not in parts]
-    tasks = [functools.partial(_measure_span, dataset, measure, span) for span in todo]
-    with _workers.progress(sum(map(len, todo)), "sample", always=True) as advance:
-        for number, columns in _workers.run(tasks, workers):
-            parts[todo[number]] = columns
-            journal.put(str(todo[number].start), columns)
-            advance(len(todo[number]))
-    _same_names([(span.start, parts[span]) for span in spans])
-    return {name: np.concatenate([parts[span][name] for span in spans]) for name in parts[spans[0]]}
+    spans = {
+        str(start): range(start, min(start + stride, count)) for start in range(0, count, stride)
+    }
+    tasks = {
+        name: functools.partial(_measure_span, dataset, measure, spans[name]) for name in spans
+    }
+    parts = {}
+    with _workers.progress(count, "sample") as advance:
+        for name, part in shared.parts(tasks, workers):
+            assert part is not None
+            parts[name] = part.columns
+            advance(len(spans[name]))
+    _same_names([(span.start, parts[name]) for name, span in spans.items()])
+    return {size: np.concatenate([parts[name][size] for name in spans]) for size in parts["0"]}
 
 
-def _measure_span(dataset: Any, measure: Measure, span: range) -> Columns:
+def _measure_span(dataset: Any, measure: Measure, span: range) -> Part:
     rows = [(index, _measure_one(dataset, measure, index)) for index in span]
     _same_names(rows)
-    return {name: np.array([row[name] for _, row in rows], np.int64) for name in sorted(rows[0][1])}
+    names = sorted(rows[0][1])
+    return Part({name: np.array([row[name] for _, row in rows], np.int64) for name in names})
 
 
 def _measure_one(dataset: Any, measure: Measure, index: int) -> dict[str, int]:
@@ -194,14 +201,22 @@ def _measure_one(dataset: Any, measure: Measure, index: int) -> dict[str, int]:
             f"Sample {index} could not be loaded and measured: {type(error).__name__}: {error}. "
             + fix
         ) from error
-    if type(result) is int and 0 <= result < 1 << 32:
+    if _is_plain_size(result):
         return {PLAIN: result}
+    is_plain_dict = type(result) is dict and all(type(name) is str for name in result)
+    if is_plain_dict and result and all(map(_is_plain_size, result.values())):
+        return dict(result)
     named = result if isinstance(result, Mapping) else {PLAIN: result}
     plain = {
         name: [v.item() if hasattr(v, "shape") and math.prod(v.shape) == 1 else v]
         for name, v in named.items()
     }
     return {name: int(c[0]) for name, c in as_columns(plain, f"measure(sample {index})").items()}
+
+
+def _is_plain_size(value: Any) -> bool:
+    """Return whether a value is a size as it stands, and so needs no slow conversion."""
+    return type(value) is int and 0 <= value < 1 << 32
 
 
 def _same_names(rows: list[tuple[int, Any]]) -> None:

@@ -90,7 +90,7 @@ def stored_sizes(
         notes.append(Note(unit="pulses"))
         return _at(_answer(dataset, "(pulses)", _pulses(dataset), len(dataset)), indices)
     if (found := _of_atomistic_libraries(dataset, wanted)) is not None:
-        notes.append(Note(unit=COUNTED_EDGES if len(found) > 1 else "atoms"))
+        notes.append(Note(unit=f"{COUNTED_EDGES}edges" if len(found) > 1 else "atoms"))
         return found
     notes.append(Note(unit="atoms"))
     if has(dataset, "get_metadata"):

@@ -15,7 +15,7 @@ from ..support import PlanError, verify, writing
 from ..support import stored as _stored
 from . import _index, _registry, _workers
 from ._digest import identity
-from ._format import ATOMS_AND_EDGES, Format, Query
+from ._format import Format, Query, counted_in
 from ._notes import describe, warn_of_doubts
 from ._scan import Scan, Scanned, notes_in
 from ._sources import items_in, names_in
@@ -47,10 +47,11 @@ def read_sizes(
 
     Args:
         source: a file, a folder, a glob, a list of those, or an index.
-        measure: "edges" counts directed neighbour pairs in the stored geometry, and `["atoms",
-            "edges"]` gives both in one pass. By default, the format's own unit.
-        cutoff: with "edges", the distance below which atoms are neighbours.
-        max_neighbors: with "edges", the most that count for one atom.
+        measure: "edges" counts directed neighbour pairs in the stored geometry, and "neighbors"
+            the most that any one atom has. A list such as `["atoms", "edges"]` gives several in
+            one pass. By default, the format's own unit.
+        cutoff: with those, the distance below which atoms are neighbours.
+        max_neighbors: with those, the most that count for one atom.
         column: of a table, or a list of several. By default, one with a known name.
         table: GraphNeT's pulse table, or several to add up, where several fit.
         truth_table: GraphNeT's truth table, where several fit.
@@ -79,15 +80,16 @@ def described_sizes(source: Any, dtype: Any = None, **options: Any) -> tuple[Any
     words = describe(
         shown(source), [note for found in scans.values() for note in found.notes.values()]
     )
-    if (found := next(iter(scans.values()))).paired:
-        return unpaired(joined(found.pieces, dtype)), words
+    if (found := next(iter(scans.values()))).names:
+        return by_name(joined(found.pieces, dtype), found.names), words
     several = not (options.get("column") is None or isinstance(options["column"], str))
     return sizes if several else next(iter(sizes.values())), words
 
 
-def unpaired(sizes: Ints) -> dict[str, Ints]:
+def by_name(sizes: Ints, names: tuple[str, ...]) -> dict[str, Ints]:
+    """Part an array in which the sizes of these names take turns."""
     verify(sizes)
-    return {name: sizes[first::2].copy() for first, name in enumerate(ATOMS_AND_EDGES)}
+    return {name: sizes[first :: len(names)].copy() for first, name in enumerate(names)}
 
 
 def columns_in(column: Any, index: Any = None) -> list[Any]:
@@ -150,6 +152,7 @@ def _scanned(source: Any, options: dict[str, Any]) -> Scanned:
     asked = ("measure", "cutoff", "max_neighbors", "column", "table", "truth_table")
     query = Query.checked(*map(get, asked))
     workers = cores() if get("workers") is None else whole("workers", get("workers"), 1)
+    named = query.counted if query.is_named else ()
     names = names_in(source)
     paths = [Path(name) for name in names]
     with _registry.explained(source, "a source of sizes"):
@@ -158,24 +161,24 @@ def _scanned(source: Any, options: dict[str, Any]) -> Scanned:
             notes = {
                 name: note for index in opened for name, note in notes_in(index.content).items()
             }
-            paired = {bool(index.content["query"].get("with_atoms")) for index in opened}
-            if len(paired) > 1:
-                raise PlanError("Only some of the indexes hold atoms and edges. Make them alike.")
+            held = {counted_in(index.content["query"]) for index in opened}
+            if len(held) > 1:
+                raise PlanError("The indexes hold different sizes. Make them with one measure.")
             pieces = [index.arrays[PLAIN] for index in opened]
-            return Scanned(pieces, paths[0], 0, notes, paired.pop())
+            return Scanned(pieces, paths[0], 0, notes, named or held.pop())
     items = items_in(names, get("format"), get("order"))
     for form, path in {item.format: item.path for item in items}.items():
-        _check_fits(path, form, query, "edges" if query.edges else get("measure"))
+        _check_fits(path, form, query, query.counted[-1] if query.edges else get("measure"))
     scan, target = Scan(paths, items, query, get("format")), get("index") or None
     in_full, newest = not get("lazily"), bool(get("renew"))
     if target in (None, True) and (found := scan.current_index(in_full, newest)):
-        return found._replace(paired=query.with_atoms)
+        return found._replace(names=named)
     if target is True:
         target = scan.default_index()
     elif target is not None:
         target = Path(target)
         writing.check_replaceable(target, "index", _index.is_index)
-    return scan.run(target, workers, get("ray"))._replace(paired=query.with_atoms)
+    return scan.run(target, workers, get("ray"))._replace(names=named)
 
 
 def _is_index(path: Path) -> bool:
@@ -224,7 +227,13 @@ def _files_of(path: Path, format_name: str) -> list[Path]:
 
 
 def _check_fits(path: Path, form: Format, query: Query, measure: Any) -> None:
-    allowed = [form.unit, "edges"] if form.unit == "atoms" else [form.unit] if form.unit else []
+    allowed = (
+        [form.unit, "edges", "neighbors"]
+        if form.unit == "atoms"
+        else [form.unit]
+        if form.unit
+        else []
+    )
     if measure is not None and measure not in allowed:
         choices = f"Choose from {allowed}." if allowed else "Remove it."
         hint = " To pick a column, use column=." * ("column" in form.options)

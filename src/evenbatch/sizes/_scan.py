@@ -1,5 +1,6 @@
 """Read the sizes of files, taking from indexes whatever has not changed."""
 
+import contextlib
 import functools
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,9 +12,10 @@ from ..planning import PLAIN, Ints, as_column
 from ..support import PlanError
 from . import _index, _workers
 from ._digest import identity, let_settle
-from ._edges import count_edges
-from ._format import COUNTED_EDGES, Note, Query, Reading, Span
+from ._edges import counts_of
+from ._format import Note, Query, Reading, Span
 from ._registry import explained
+from ._sharing import FinishedElsewhere, Part, SharedScan
 from ._sources import Item
 
 _WORTH_WORKERS = 8 << 20  # bytes
@@ -22,14 +24,14 @@ _WORTH_WORKERS = 8 << 20  # bytes
 class Scanned(NamedTuple):
     """The sizes in pieces, the index that holds them if any does, and how many files were read.
 
-    `notes` say how each file was read. If `paired`, atoms and edges take turns in the pieces.
+    `notes` say how each file was read. If there are `names`, those sizes take turns in the pieces.
     """
 
     pieces: list[Ints]
     stored: Path | None
     read: int
     notes: dict[str, Note]
-    paired: bool = False
+    names: tuple[str, ...] = ()
 
 
 class Scan:
@@ -58,43 +60,45 @@ class Scan:
 
     def run(self, target: Path | None, workers: int, ray: str | None) -> Scanned:
         """Scan what no index has, and store it all in `target` if that is given."""
-        with _index.sole_writer(target):
-            if target:
-                let_settle(file for path, form in self._items for file in form.files(path))
-            keys, known = self._keys(), {}
-            for path, entries, sizes, notes in self._indexes(target, True, target is not None):
-                if path == target and [entry[:3] for entry in entries] == keys:
-                    return Scanned([sizes], path, 0, notes)
-                ends = np.cumsum([entry[3] for entry in entries]).tolist()
-                for entry, end in zip(entries, ends, strict=True):
-                    known[tuple(entry[:3])] = [
-                        Reading(sizes[end - entry[3] : end], notes[entry[0]])
-                    ]
-            wanted = dict(zip(map(tuple, keys), self._items, strict=True))
-            missing = {key: item for key, item in wanted.items() if key not in known}
-            journal = _index.Journal(target)
-            known |= self._read(missing, journal, workers, ray)
-            for key, now in zip(keys, self._keys(), strict=True):
-                if key != now:
-                    raise PlanError(
-                        f"{key[0]} changed while it was read. Try again once it is whole."
-                    )
-            pieces = [piece for key in keys for piece, _ in known[tuple(key)]]
-            notes = {key[0]: known[tuple(key)][0].note for key in keys}
-            if not sum(map(len, pieces)):
-                raise PlanError(f"{self._items[0].path} holds no samples. Check the path.")
-            if target:
-                files = [[*key, sum(len(piece) for piece, _ in known[tuple(key)])] for key in keys]
-                content: dict[str, Any] = {
-                    "query": self._query.as_data(),
-                    "files": files,
-                    **self._source,
-                }
-                content["notes"] = [notes[key[0]] for key in keys]
-                _index.write(target, content, {PLAIN: pieces})
-                journal.discard()
-                pieces = [_index.read(target).arrays[PLAIN]]
-            return Scanned(pieces, target, len(missing), notes)
+        if target:
+            let_settle(file for path, form in self._items for file in form.files(path))
+        while True:
+            with contextlib.suppress(FinishedElsewhere):  # the next round finds it in the index
+                return self._run(target, workers, ray)
+
+    def _run(self, target: Path | None, workers: int, ray: str | None) -> Scanned:
+        shared, keys, known = SharedScan(target), self._keys(), {}
+        for path, entries, sizes, notes in self._indexes(target, True, target is not None):
+            if path == target and [entry[:3] for entry in entries] == keys:
+                return Scanned([sizes], path, 0, notes)
+            ends = np.cumsum([entry[3] for entry in entries]).tolist()
+            for entry, end in zip(entries, ends, strict=True):
+                known[tuple(entry[:3])] = [Reading(sizes[end - entry[3] : end], notes[entry[0]])]
+        wanted = dict(zip(map(tuple, keys), self._items, strict=True))
+        missing = {key: item for key, item in wanted.items() if key not in known}
+        known |= self._read(missing, shared, workers, ray)
+        for key, now in zip(keys, self._keys(), strict=True):
+            if key != now:
+                raise PlanError(f"{key[0]} changed while it was read. Try again once it is whole.")
+        pieces = [piece for key in keys for piece, _ in known[tuple(key)]]
+        notes = {key[0]: known[tuple(key)][0].note for key in keys}
+        if not sum(map(len, pieces)):
+            raise PlanError(f"{self._items[0].path} holds no samples. Check the path.")
+        if target:
+            files = [[*key, sum(len(piece) for piece, _ in known[tuple(key)])] for key in keys]
+            content: dict[str, Any] = {
+                "query": self._query.as_data(),
+                "files": files,
+                **self._source,
+            }
+            content["notes"] = [notes[key[0]] for key in keys]
+            shared.finish(content, {PLAIN: pieces})
+            index = _index.read(target)
+            # A named index may have been written meanwhile by a scan of something else.
+            if _index.name_of(index.content) != _index.name_of(content):
+                raise FinishedElsewhere
+            pieces = [index.arrays[PLAIN]]
+        return Scanned(pieces, target, len(missing), notes)
 
     def _keys(self) -> list[list[str]]:
         return [
@@ -110,13 +114,13 @@ class Scan:
         paths.sort(key=lambda path: path.stem != self._name)
         for path in dict.fromkeys([target, *paths] if target else paths):
             found = _index.read_if_sound(path, in_full)
-            if found and newest and found.version < _index.VERSION:
+            if found and newest and found.version < _index.CHECKED_VERSION:
                 continue
             if found and found[0] and _index.name_of(found[0].get("query")) == self._prefix:
                 yield path, found[0]["files"], found[1][PLAIN], notes_in(found[0])
 
     def _read(
-        self, items: dict[Any, Item], journal: _index.Journal, workers: int, ray: str | None
+        self, items: dict[Any, Item], shared: SharedScan, workers: int, ray: str | None
     ) -> dict[Any, list[Reading]]:
         spans = {}
         for key, (path, form) in items.items():
@@ -129,26 +133,22 @@ class Scan:
             for key in items
             for span in spans[key]
         }
-        journaled = {part: journal.get_noted(name) for part, name in names.items()}
-        done = {
-            part: Reading(found[0][PLAIN], _note(found[1]))
-            for part, found in journaled.items()
-            if found
-        }
-        todo = [part for part in names if part not in done]
         size = sum(
             file.stat().st_size for path, form in items.values() for file in form.files(path)
         )
         if len(names) == len(items) and size < _WORTH_WORKERS and not self._query.edges:
             workers = 1
-        tasks = [functools.partial(_attempt, items[key], self._query, span) for key, span in todo]
-        with _workers.progress(len(todo), "part", always=False) as advance:
-            for number, reading in _workers.run(tasks, workers, ray):
-                if reading is not None:
-                    done[todo[number]] = reading
-                    if len(names) > 1:
-                        journal.put(names[todo[number]], {PLAIN: reading.sizes}, reading.note)
+        tasks = {
+            name: functools.partial(_attempt, items[key], self._query, span)
+            for (key, span), name in names.items()
+        }
+        by_name = {}
+        with _workers.progress(len(tasks), "part") as advance:
+            for name, part in shared.parts(tasks, workers, ray):
+                if part is not None:
+                    by_name[name] = Reading(part.columns[PLAIN], _note(part.note))
                 advance(1)
+        done = {part: by_name[name] for part, name in names.items() if name in by_name}
         return {
             key: [done[key, span] for span in spans[key]]
             if all((key, span) in done for span in spans[key])
@@ -167,10 +167,11 @@ def _note(stored: Any) -> Note:
     return Note(stored[0], stored[1], tuple(stored[2])) if stored else Note()
 
 
-def _attempt(item: Item, query: Query, span: Span) -> Reading | None:
+def _attempt(item: Item, query: Query, span: Span) -> Part | None:
     """None if a span fails: only a read from the start can tell the line, or that it was sound."""
     try:
-        return _read_part(item, query, span)
+        sizes, note = _read_part(item, query, span)
+        return Part({PLAIN: sizes}, note)
     except PlanError:
         if span is None or not item.format.guesses_spans:
             raise
@@ -187,17 +188,16 @@ def _read_part(item: Item, query: Query, span: Span) -> Reading:
             return Reading(as_column(sizes, f"{path}"), note._replace(unit=note.unit or form.unit))
         counts: list[int] = []
         try:
-            for edges in count_edges(form.structures(path, span), query):
-                counts.append(edges)
+            for structure in form.structures(path, span):
+                counts += counts_of(structure, query)
         except PlanError:
             raise
         except (ValueError, RuntimeError, OSError, KeyError) as error:
-            record = first + len(counts) // (1 + query.with_atoms)
+            record = first + len(counts) // len(query.counted)
             raise PlanError(
                 f"{path}, record {record:,}: its edges cannot be counted: {error}. "
                 "Correct or remove that structure."
             ) from error
         # Whatever makes the count of structures doubtful holds for their edges too.
         doubts = form.doubts(path, span)
-        unit = f"{COUNTED_EDGES if query.with_atoms else 'edges'} under {query.cutoff:g}"
-        return Reading(as_column(counts, f"{path}"), Note(None, unit, doubts))
+        return Reading(as_column(counts, f"{path}"), Note(None, query.unit, doubts))

@@ -47,10 +47,9 @@ def in_new_interpreter(task: Task) -> Any:
     return result
 
 
-def progress(total: int, unit: str, always: bool) -> AbstractContextManager[Callable[[int], Any]]:
-    """Return a bar for a scan. It is shown on a terminal, or `always`."""
-    is_shown = (always or sys.stderr.isatty()) and total > 1
-    return progress_bar("scanning", unit, total, quiet=not is_shown)
+def progress(total: int, unit: str) -> AbstractContextManager[Callable[[int], Any]]:
+    """Return a bar for a scan."""
+    return progress_bar("scanning", unit, total, quiet=total <= 1)
 
 
 def _on_cores(tasks: Sequence[Task], workers: int) -> Iterator[tuple[int, Any]]:

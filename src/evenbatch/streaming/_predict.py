@@ -5,7 +5,6 @@ import itertools
 import logging
 import operator
 import os
-import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
@@ -28,11 +27,14 @@ def predict(
     run: Callable[[list[Any]], Any],
     samples: Iterable[Any],
     *,
-    measure: Callable[[Any], Any],
+    measure: Callable[[Any], Any] | str | Sequence[str],
+    cutoff: float | None = None,
+    max_neighbors: int | None = None,
     max_total: int | Mapping[str, int] | None = None,
     calibration: Calibration | str | os.PathLike[str] | None = None,
     max_samples: int | None = None,
     padded: bool = False,
+    padded_per: str | None = None,
     pad_to_multiple_of: int | None = None,
     shapes: Sequence[int] | None = None,
     rows: int | None = None,
@@ -52,8 +54,9 @@ def predict(
     Args:
         run: takes a list of samples, and returns what `Predictions.add` takes as `outputs`.
         samples: any iterable. It may be endless.
-        measure: gives a sample's size, or a dict of sizes.
-        max_total: as for `Stream`, as are `calibration`, `max_samples`, `padded`,
+        measure: gives a sample's size, or a dict of sizes. For ASE's `Atoms`, it may be what
+            `read_sizes` takes, with its `cutoff` and `max_neighbors`.
+        max_total: as for `Stream`, as are `calibration`, `max_samples`, `padded`, `padded_per`,
             `pad_to_multiple_of`, `shapes`, `rows` and `buffer`.
         oversize: a sample above the cap is an "error", runs "alone", or is skipped. With "skip" it
             yields None, and so does one that runs out of memory alone.
@@ -78,10 +81,10 @@ def predict(
 def _outputs(
     run: Callable[[list[Any]], Any], samples: Iterable[Any], recipe: Recipe, by: Any
 ) -> Iterator[Any]:
-    total, quiet = operator.length_hint(samples) or None, not sys.stderr.isatty()
+    total = operator.length_hint(samples) or None
     source = iter(samples)
     measurer = Measurer(recipe.measure, recipe.calibration, lambda index: f"position {index:,}")
-    with progress_bar("predicting", "sample", total, quiet=quiet, delay=_BAR_DELAY) as advance:
+    with progress_bar("predicting", "sample", total, delay=_BAR_DELAY) as advance:
         runner = Runner(run, recipe, measurer, by, advance)
         try:
             yield from _in_order(runner, source, measurer, recipe.buffer)

@@ -24,6 +24,7 @@ from ._ledger import Leg
 from ._shards import Shards
 from ._source import Seeds, Source
 
+_UNMEASURED = "..."  # stands for the sizes that only a measured sample can name
 FIRST_ALGORITHM = 2  # that has streams
 # `Plan`'s options that a stream does not have.
 _ABSENT = dict.fromkeys([*Options.declared(), "chunks"])
@@ -92,7 +93,10 @@ class Recipe:
         if self.calibration:
             return (*self.calibration.names, MEMORY)
         caps = self.packing["max_total"]
-        return tuple(sorted(caps, key=str)) if isinstance(caps, Mapping) else (PLAIN,)
+        names = {*caps} if isinstance(caps, Mapping) else {PLAIN}
+        if isinstance(padded_per := self.packing.get("padded_per"), str):
+            names |= {padded_per, _UNMEASURED}  # it needs a size to pad, which may have no cap
+        return tuple(sorted(names, key=str))
 
     def serves_every_index(self, workers: int) -> bool:
         """Return whether indices have no gaps, as they have where parts differ in length."""

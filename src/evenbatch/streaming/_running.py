@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..planning import PLAIN, BufferPlanner, Ints
+from ..planning import PLAIN, BufferPlanner, Form, Ints
 from ..serving import BatchOutputs, Cutter, kept
 from ..support import PlanError, add_note, count_of, is_out_of_memory
 from ._falling_cap import FallingCap
@@ -208,8 +208,7 @@ class Runner:
         """Return the share of the user's fullest cap that a batch of these sizes takes."""
         options = self._stated.options
         lengths = self._stated.lengths_of(np.maximum(sizes, 1))
-        totals = lengths.max(axis=1) * lengths.shape[1] if options.padded else lengths.sum(axis=1)
-        by_name = dict(zip(self._stated.names, totals.tolist(), strict=True))
+        by_name = Form.of(options).size_totals(dict(zip(self._stated.names, lengths, strict=True)))
         load: float = max(by_name[name] / cap for name, cap in self._caps(1).items())
         return load / (options.rows or 1)
 

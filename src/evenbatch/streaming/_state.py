@@ -67,6 +67,8 @@ def settings_of(recipe: Recipe, workers: str, position: Position) -> dict[str, A
         settings |= options.as_data() | {"num_replicas": recipe.ranks}
     if recipe.step_samples:
         settings |= {"global_batch_size": recipe.step_samples, "padded": options.padded}
+        if options.padded_per:
+            settings["padded_per"] = options.padded_per
         if options.oversize == "skip":  # the cap then decides which samples share a step
             settings["max_total"] = options.max_total
     if found := recipe.calibration:

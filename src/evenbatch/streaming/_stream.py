@@ -21,6 +21,7 @@ from ..planning import (
     whole,
 )
 from ..serving import Ranks
+from ..sizes import as_measure
 from ..support import PlanError
 from ._progress import Loading, Progress
 from ._reader import Reader
@@ -45,8 +46,9 @@ class Stream(TorchIterable):
             a function that takes one shard and returns such an iterable.
         shards: a list of them, such as paths, or a mapping from each to its rough size. The stream
             shuffles them, deals them to ranks and workers, and can go on under other ones.
-        measure: gives a sample's size, or a dict of sizes.
-        max_total: as for `Plan`, as are `global_batch_size`, `max_samples`, `padded`,
+        measure: gives a sample's size, or a dict of sizes. For ASE's `Atoms`, it may be what
+            `read_sizes` takes, with its `cutoff` and `max_neighbors`.
+        max_total: as for `Plan`, as are `global_batch_size`, `max_samples`, `padded`, `padded_per`,
             `pad_to_multiple_of`, `rows`, `oversize`, `accumulation_steps`, `drop_last`, `seed`,
             `shuffle` and `algorithm`.
         calibration: as for `DistributedBatchSampler`.
@@ -71,7 +73,9 @@ class Stream(TorchIterable):
         self,
         source: Iterable[Any] | Callable[..., Iterable[Any]],
         *,
-        measure: Callable[[Any], Any],
+        measure: Callable[[Any], Any] | str | Sequence[str],
+        cutoff: float | None = None,
+        max_neighbors: int | None = None,
         max_total: int | Mapping[str, int] | None = None,
         global_batch_size: int | None = None,
         calibration: Calibration | str | os.PathLike[str] | None = None,
@@ -80,6 +84,7 @@ class Stream(TorchIterable):
         sharded: bool | None = None,
         max_samples: int | None = None,
         padded: bool = False,
+        padded_per: str | None = None,
         pad_to_multiple_of: int | None = None,
         shapes: Sequence[int] | None = None,
         rows: int | None = None,
@@ -98,7 +103,7 @@ class Stream(TorchIterable):
         rank: int | None = None,
         process_group: Any = None,
     ) -> None:
-        cost = as_cost(cost)
+        cost, measure = as_cost(cost), as_measure(measure, cutoff, max_neighbors)
         given = dict(locals())
         _check_arguments(given)
         given |= {"remainder": remainder_in(given), "algorithm": algorithm or NEWEST_ALGORITHM}
@@ -107,7 +112,7 @@ class Stream(TorchIterable):
             cost = found.cost
         recipe = Recipe(
             Source(source, splits_workers) if shards is None else Shards(source, shards),
-            measure,
+            given["measure"],
             cost,
             {name: given[name] for name in _PACKING},
             min(whole("buffer", buffer, 1), _ENDLESS),

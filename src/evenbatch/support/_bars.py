@@ -1,20 +1,24 @@
 """Progress bars on stderr."""
 
 import contextlib
+import sys
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
 
 @contextlib.contextmanager
 def progress_bar(
-    task: str, unit: str, total: int | None = None, *, quiet: bool, delay: float = 0
+    task: str, unit: str, total: int | None = None, *, quiet: bool = False, delay: float = 0
 ) -> Iterator[Callable[[int], Any]]:
-    """Yield a function that advances a bar, which appears after `delay` seconds."""
-    if quiet:
+    """Yield a function that advances a bar, which appears on a terminal after `delay` seconds."""
+    if quiet or sys.stderr is None or not sys.stderr.isatty():
         yield lambda _: None
         return
     from tqdm import tqdm  # only here, since it takes a fifth as long as importing all else
 
+    # tqdm's own lock is one of multiprocessing, and making that fixes the start method.
+    kind: Any = type("Bar", (tqdm,), {"_lock": threading.RLock(), "monitor_interval": 0})
     title = f"evenbatch: {task}"
-    with tqdm(desc=title, total=total, unit=f" {unit}s", mininterval=0.5, delay=delay) as bar:
+    with kind(desc=title, total=total, unit=f" {unit}s", mininterval=0.5, delay=delay) as bar:
         yield bar.update

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..calibration import fit
-from ..planning import LearntCost, terms_of
+from ..planning import Form, LearntCost, terms_of
 from ._timings import Floats, Timings
 
 _MOST_FITTED = 20_000  # batches
@@ -25,7 +25,7 @@ class Fit(NamedTuple):
 
     Attributes:
         cost: the formula, however bad it is.
-        padded: it is for batches whose samples are padded to the largest.
+        form: how its terms add up in a batch.
         seconds: what it gives each batch, on a usual rank.
         slowness: for each rank, the factor by which it is slower; 1 unless that is certain.
         error: the median relative error.
@@ -33,7 +33,7 @@ class Fit(NamedTuple):
     """
 
     cost: LearntCost
-    padded: bool
+    form: Form
     seconds: Floats
     slowness: Floats
     error: float
@@ -47,17 +47,17 @@ class Fit(NamedTuple):
 
 
 def fit_of(timings: Timings) -> Fit:
-    """Fit summed sizes and padded ones, and return the better."""
-    summed = _fit(timings, padded=False)
-    if not timings.names:
-        return summed
-    padded = _fit(timings, padded=True)
-    is_better = padded.error < _SIMPLER_WINS * summed.error and padded.explained > summed.explained
-    return padded if is_better else summed
+    """Fit the times in each form, and return the best. A plainer one wins unless clearly worse."""
+    best = _fit(timings, Form())
+    for form in timings.forms[1:] if timings.names else ():
+        other = _fit(timings, form)
+        if other.error < _SIMPLER_WINS * best.error and other.explained > best.explained:
+            best = other
+    return best
 
 
-def _fit(timings: Timings, padded: bool) -> Fit:
-    totals = timings.padded if padded else timings.summed
+def _fit(timings: Timings, form: Form) -> Fit:
+    totals = timings.totals_in(form)
     features = np.column_stack([np.ones(len(totals)), totals])
     slowness, usual = np.ones(timings.ranks), np.ones(len(totals), np.bool_)
     for _ in range(_ROUNDS):
@@ -73,8 +73,10 @@ def _fit(timings: Timings, padded: bool) -> Fit:
         usual = errors <= max(limit, _LEAST_OUTLIER)
     explained = 1 - np.var((own - seconds)[usual]) / np.var(own[usual]) if np.ptp(own[usual]) else 0
     terms = ["batch", *terms_of({name: [] for name in timings.names or ("",)})]
-    cost = LearntCost(timings.names, dict(zip(terms, coefficients.tolist(), strict=False)))
-    return Fit(cost, padded, seconds, slowness, float(np.median(errors)), float(explained))
+    cost = LearntCost(
+        timings.names, dict(zip(terms, coefficients.tolist(), strict=False)), form.padded_per
+    )
+    return Fit(cost, form, seconds, slowness, float(np.median(errors)), float(explained))
 
 
 def _slowness(timings: Timings, ratios: Floats) -> Floats:

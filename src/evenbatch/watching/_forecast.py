@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..planning import PLAIN, Options, Plan, view_of
+from ..planning import PLAIN, Form, Options, Plan, view_of
 from ..support import PlanError
 from ._causes import busy_share
 from ._fitting import Fit
@@ -21,7 +21,7 @@ _WORTH_REGROUPING = 0.03  # in gain
 _USUAL_COUNT = 0.8  # the share of batches that must be equally long, for the count to be fixed
 # The options of our own loader that decide how even its steps are.
 _KEPT = {"max_total", "batch_size", "global_batch_size", "max_samples", "padded", "window"}
-_KEPT |= {"pad_to_multiple_of", "accumulation_steps", "rows"}
+_KEPT |= {"pad_to_multiple_of", "accumulation_steps", "rows", "padded_per", "batch_overhead"}
 
 
 class Forecast(NamedTuple):
@@ -38,8 +38,7 @@ def forecast_of(
     """Try the options of our own loader, or else those that come nearest to the watched batches."""
     if options is not None and set(options.max_total or ()) <= set(timings.pool):
         # Where time follows the padding, only a plan that knows of it can be even.
-        padding = {"padded": True} if fit.padded else {}
-        return _tried(timings, fit, _as_arguments(options) | padding)
+        return _tried(timings, fit, _as_arguments(options) | fit.form.options())
     nearest = _nearest_options(timings, fit)
     plain = _tried(timings, fit, nearest)
     if plain is None or not may_regroup or "global_batch_size" not in nearest:
@@ -60,19 +59,18 @@ def _as_arguments(options: Options) -> dict[str, Any]:
 
 def _nearest_options(timings: Timings, fit: Fit) -> dict[str, Any]:
     """Keep a step's count of samples if it is fixed, and else the largest totals that were seen."""
-    counts = timings.summed[:, 0]
+    counts = timings.totals_in(Form())[:, 0]
     count, batches = int(np.median(counts)), int(np.median(timings.table(np.ones(len(counts)))))
     options: dict[str, Any] = {}
     if (counts == count).mean() < _USUAL_COUNT:
-        totals = (timings.padded if fit.padded else timings.summed)[:, 1::2].max(axis=0)
+        totals = timings.size_totals_in(fit.form).max(axis=0)
         caps = dict(zip(timings.names, map(int, totals), strict=True))
         options["max_total"] = caps[PLAIN] if timings.names == (PLAIN,) else caps
-    elif fit.padded:
+    elif fit.form.padded and not fit.form.padded_per:
         options["batch_size"] = count
     else:
         options["global_batch_size"] = count * batches * timings.ranks
-    if fit.padded:
-        options["padded"] = True
+    options |= fit.form.options()
     if batches > 1:
         options["accumulation_steps"] = batches
     return options
@@ -100,8 +98,12 @@ def _tried(timings: Timings, fit: Fit, options: dict[str, Any]) -> Forecast | No
     planned = np.resize(planned, (rows, timings.ranks)) * np.resize(ratios, (rows, timings.ranks))
 
     # The pool and the watched steps are not quite the same samples, so compare by work done.
-    terms = np.array([*fit.cost.seconds.values()][1:])
-    scale = (timings.summed @ terms).sum() / fit.cost(sizes).sum() * plan.num_steps / rows
+    if per := fit.form.padded_per:  # without the padding, only the entries are known of the steps
+        share = timings.totals_in(fit.form)[:, 0].sum() / timings.pool[per].sum()
+    else:
+        terms = np.array([*fit.cost.seconds.values()][1:])
+        share = (timings.totals_in(Form()) @ terms).sum() / fit.cost(sizes).sum()
+    scale = share * plan.num_steps / rows
     busy_now = timings.table(timings.own).max(axis=1).sum()
     busy_then = planned.max(axis=1).sum() * scale / busy_now
     busy = busy_share(timings)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from ..calibration import MEMORY
-from ..planning import PLAIN
+from ..planning import PLAIN, Form
 from ..support import count_of
 from ._batches import Batch
 
@@ -38,25 +38,21 @@ def _wrap_excepthook() -> None:
     sys.excepthook = excepthook
 
 
-def totals_of(batch: Batch, padded: bool) -> dict[str, int]:
+def totals_of(batch: Batch, form: Form) -> dict[str, int]:
     """Return what a cap counts of each size."""
-    return {
-        name: int(len(sizes) * sizes.max(initial=0) if padded else sizes.sum())
-        for name, sizes in batch.columns().items()
-        if name != MEMORY
-    }
+    return form.size_totals({n: sizes for n, sizes in batch.columns().items() if n != MEMORY})
 
 
-def note_for(failed: Batch, fitted: Iterable[Batch], padded: bool) -> str:
+def note_for(failed: Batch, fitted: Iterable[Batch], form: Form) -> str:
     """Return the note for a batch that ran out of memory after others had fitted."""
     if not failed.sizes:
         return "evenbatch: give the Watch sizes=, and it says here which batch did not fit."
-    totals, columns = totals_of(failed, padded), failed.columns()
+    totals, columns = totals_of(failed, form), failed.columns()
     count = count_of(len(next(iter(columns.values()))), "sample")
     longest = {name: int(columns[name].max()) for name in totals}
     note = f"evenbatch: the latest batch had {count}, of {_listed(totals)} in all"
-    note += f"{', padded' if padded else ''}; its largest sample had {_listed(longest)}. "
-    earlier = [totals_of(batch, padded) for batch in fitted]
+    note += f"{', padded' if form.padded else ''}; its largest sample had {_listed(longest)}. "
+    earlier = [totals_of(batch, form) for batch in fitted]
     most = {name: max((each[name] for each in earlier), default=0) for name in totals}
     if earlier:
         note += f"Of the batches that had fitted, the largest had {_listed(most)}. "
@@ -65,7 +61,8 @@ def note_for(failed: Batch, fitted: Iterable[Batch], padded: bool) -> str:
     caps = most
     if not earlier or all(totals[name] <= most[name] for name in totals):
         caps = {name: max(int(_LOWERED * total), 1) for name, total in totals.items()}
-    note += f"Try max_total={caps.get(PLAIN, caps)}{', padded=True' if padded else ''}"
+    note += f"Try max_total={caps.get(PLAIN, caps)}"
+    note += "".join(f", {name}={value!r}" for name, value in form.options().items())
     if any(longest[name] > caps[name] for name in caps):
         note += ", with oversize='skip' for the samples above that"
     return note + "."

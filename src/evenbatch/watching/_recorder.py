@@ -9,6 +9,7 @@ import contextlib
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
+from ..planning import Form
 from ..support import PlanError, add_note, is_out_of_memory, world_size
 from ._batches import Batch, Describe, check_sizes
 from ._clock import Clock, Mark, Span, clock_of
@@ -61,12 +62,12 @@ class Recorder:
 
     Attributes:
         obstacle: why the model's own time cannot be measured, if it cannot.
-        padded: batches are known to be padded, which a cap must count.
+        form: how a cap counts the batches, as far as that is known.
     """
 
     def __init__(self) -> None:
         self.obstacle: str | None = None
-        self.padded = False
+        self.form = Form()
         self._rows: collections.deque[Row] = collections.deque(maxlen=KEPT_BATCHES)
         self._unread: collections.deque[_Unread] = collections.deque(maxlen=KEPT_BATCHES)
         self._fetched: collections.deque[_Fetched] = collections.deque(maxlen=KEPT_BATCHES)
@@ -203,4 +204,4 @@ class Recorder:
             batches = [each.batch for each in self._fetched]
             fitted = [row.batch for row in self._rows] + [row.batch for row in self._unread]
             fitted += batches[:done]
-            add_note(error, note_for(batches[done], fitted, self.padded))
+            add_note(error, note_for(batches[done], fitted, self.form))

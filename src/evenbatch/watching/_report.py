@@ -142,7 +142,7 @@ class WatchReport:
                 f"The fit of time to sizes is bad, so no cost is offered: it {quality}.",
                 "Watch for longer, or add the size that time depends on, such as edges.",
             ]
-        padded = ", with samples padded to the largest" if fit.padded else ""
+        padded = f", {fit.form}" if fit.form.padded else ""
         lines = [f"Cost: {fit.cost}{padded}. It {quality}."]
         if forecast is None:
             return lines
@@ -172,7 +172,7 @@ class WatchReport:
         slowest = sorted(np.argsort(-seconds.sum(axis=0))[:_DRAWN_RANKS].tolist())
         sections = {"Each rank's time, step by step": [charts.measured_steps(seconds, slowest)]}
         drawn = slice(None, None, len(timings.own) // _DRAWN_BATCHES + 1)
-        totals = (timings.padded if fit.padded else timings.summed)[drawn, 1::2]
+        totals = timings.size_totals_in(fit.form)[drawn]
         fitted = fit.seconds[drawn] if fit.is_good else None
         if timings.names:
             sections["Time against size"] = [

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..calibration import MEMORY
-from ..planning import Ints, terms_of
+from ..planning import Form, Ints
 from ..support import PlanError, gathered, world_size
 from ._recorder import Recorder, Row, StepKey
 
@@ -32,8 +32,7 @@ class _Summary(NamedTuple):
     steps: list[StepKey]
     times: Floats  # own, loading and wall
     names: tuple[str, ...]
-    summed: Floats
-    padded: Floats
+    totals: Floats
     pool: dict[str, Ints]
 
 
@@ -47,8 +46,7 @@ class Timings:
         step, rank: where each batch was. Steps count from 0.
         own, loading, wall: as in `Row`.
         names: of the sizes, if any are known.
-        summed: a column for each of `terms_of`, with its sum over the batch.
-        padded: the same, as if all samples were as large as the largest.
+        totals: for each batch and each of `forms`, its total of each of `terms_of`.
         pool: the sizes of the latest samples.
     """
 
@@ -61,9 +59,24 @@ class Timings:
     loading: Floats
     wall: Floats
     names: tuple[str, ...]
-    summed: Floats
-    padded: Floats
+    totals: Floats
     pool: dict[str, Ints]
+
+    @property
+    def forms(self) -> list[Form]:
+        """The ways in which the batches' sizes could add up."""
+        return Form.all_for(self.names)
+
+    def totals_in(self, form: Form) -> Floats:
+        """Return a row for each batch, with its total of each term in this form."""
+        return self.totals[:, self.forms.index(form)]
+
+    def size_totals_in(self, form: Form) -> Floats:
+        """Return a row for each batch, with what a cap on each size would count."""
+        totals = self.totals_in(form)[:, 1::2].copy()
+        if form.padded_per:
+            totals[:, self.names.index(form.padded_per)] = self.totals_in(form)[:, 0]
+        return totals
 
     @property
     def steps(self) -> int:
@@ -104,8 +117,7 @@ def timings_of(recorder: Recorder, group: Any) -> Timings:
         loading=loading,
         wall=wall,
         names=seen[0].names,
-        summed=np.concatenate([rank.summed for rank in seen]),
-        padded=np.concatenate([rank.padded for rank in seen]),
+        totals=np.concatenate([rank.totals for rank in seen]),
         pool={name: np.concatenate([rank.pool[name] for rank in seen]) for name in seen[0].pool},
     ).from_step(0)
     return timings.from_step(_warm_up_of(timings))
@@ -133,14 +145,13 @@ def _summary_of(recorder: Recorder, pool_size: int) -> _Summary:
     columns = [row.batch.columns() for row in rows]
     # Predicted bytes are made of the other sizes, so they would only confuse a fit.
     names = tuple(sorted(columns[0].keys() - {MEMORY})) if rows else ()
-    summed, padded = np.zeros((2, len(rows), 1 + 2 * len(names)))
+    forms = Form.all_for(names)
+    totals = np.zeros((len(rows), len(forms), 1 + 2 * len(names)))
     for number, sizes in enumerate(columns if names else ()):
-        terms = np.array([*terms_of({name: sizes[name] for name in names}).values()])
-        summed[number] = terms.sum(axis=1)
-        padded[number] = terms.max(axis=1, initial=0) * terms.shape[1]
+        totals[number] = [form.term_totals({n: sizes[n] for n in names}) for form in forms]
     times = np.array([(row.own, row.loading, row.wall) for row in rows]).reshape(-1, 3)
     pool = _latest_samples(rows, columns, pool_size) if names else {}
-    return _Summary(obstacle, [row.step for row in rows], times, names, summed, padded, pool)
+    return _Summary(obstacle, [row.step for row in rows], times, names, totals, pool)
 
 
 def _latest_samples(rows: list[Row], columns: list[dict[str, Ints]], most: int) -> dict[str, Ints]:

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from ..planning import Form
 from ..serving import find_host
 from ..support import PlanError
 from ._batches import batches_in, options_of
@@ -79,7 +80,7 @@ class Watch:
     def __iter__(self) -> Iterator[Any]:
         find_host().check_wrapped(self.loader)
         options = options_of(self.loader)
-        self._recorder.padded = bool(options and options.padded)
+        self._recorder.form = Form.of(options)
         # The loader begins at once, so that it draws its seed when it would without the watch.
         return self._recorder.watched(self._model, iter(self.loader), self._describe)
 

@@ -1,6 +1,5 @@
 """Samplers with the names and signatures of fairchem's."""
 
-import functools
 import sys
 import warnings
 from collections.abc import Iterator
@@ -12,7 +11,7 @@ import numpy as np
 from ...calibration import Calibration
 from ...planning import LearntCost, bytes_in, whole
 from ...sampler import DistributedBatchSampler, cursor_of
-from ...sizes import NoSizes, atoms_and_edges, sizes_of
+from ...sizes import ATOMS_AND_EDGES, NoSizes, sizes_of
 from ...support import PlanError
 from .._drop_ins import Lenient, MaxAtoms, atoms_in, remainders_for, single_size
 from .._fillers import without_filler_warnings
@@ -157,12 +156,7 @@ def _atoms(dataset: Any) -> Any:
 
 
 def _sizes_at(dataset: Any, cutoff: float, max_neighbors: int | None) -> Any:
-    return sizes_of(dataset, functools.partial(_atoms_and_edges, cutoff, max_neighbors))
-
-
-def _atoms_and_edges(cutoff: float, max_neighbors: int | None, sample: Any) -> dict[str, int]:
-    positions, cell, pbc = (part.numpy() for part in (sample.pos, sample.cell, sample.pbc))
-    return atoms_and_edges(positions, cell, pbc, cutoff, max_neighbors)
+    return sizes_of(dataset, ATOMS_AND_EDGES, cutoff, max_neighbors=max_neighbors)
 
 
 class BalancedBatchSampler(Restartable, Lenient):

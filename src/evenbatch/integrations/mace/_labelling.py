@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from ...calibration import Calibration
-from ...sizes import atoms_and_edges
+from ...sizes import ATOMS_AND_EDGES, StructureMeasure
 from ...streaming import predict
 from ...support import PlanError
 from .. import _limits
@@ -88,7 +88,7 @@ class _Labeller:
         with wrapped(self._command, "get_model_output", self._keep_model):
             self._run([first])
         options.enable_cueq = False  # the model that is kept has been converted
-        self._cutoff = float(self._model.r_max)
+        self.sizes_of: Any = StructureMeasure.of(ATOMS_AND_EDGES, float(self._model.r_max))
 
     def _keep_model(self, stock: Any, model: Any, *arguments: Any, **options: Any) -> Any:
         self._model = model
@@ -109,10 +109,6 @@ class _Labeller:
         ):
             self._command.run(self._options)
         return written
-
-    def sizes_of(self, structure: Any) -> dict[str, int]:
-        """Return a structure's atoms, and its edges at the model's cutoff."""
-        return atoms_and_edges(structure.positions, structure.cell, structure.pbc, self._cutoff)
 
     def calibrated(self, structures: list[Any], memory_limit: int) -> Calibration:
         """Measure the memory that labelling needs, on batches of these structures."""

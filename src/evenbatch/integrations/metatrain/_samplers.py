@@ -1,10 +1,9 @@
 """Samplers with the names and signatures of metatrain's."""
 
-import functools
 from typing import Any
 
 from ...calibration import Calibration
-from ...sizes import NoSizes, atoms_and_edges, sizes_of
+from ...sizes import ATOMS_AND_EDGES, NoSizes, sizes_of
 from .._drop_ins import MaxAtoms, atoms_in, single_size
 
 
@@ -53,17 +52,9 @@ class MaxAtomBatchSampler(MaxAtomDistributedBatchSampler):
 def sizes_in(dataset: Any, cutoff: float | None) -> Any:
     """Return each structure's atoms, or with a cutoff a dict of its atoms and edges."""
     if cutoff is not None:
-        return sizes_of(dataset, functools.partial(_atoms_and_edges, cutoff), workers=1)
+        return sizes_of(dataset, ATOMS_AND_EDGES, cutoff, workers=1)
     try:
         return single_size(sizes_of(dataset))
     except NoSizes:
         # metatrain's systems are opaque to the cache's digest, and mostly in memory anyway.
         return single_size(sizes_of(dataset, atoms_in, cache=False, workers=1))
-
-
-def _atoms_and_edges(cutoff: float, sample: Any) -> dict[str, int]:
-    system = sample.system
-    positions, cell, pbc = (
-        part.detach().cpu().numpy() for part in (system.positions, system.cell, system.pbc)
-    )
-    return atoms_and_edges(positions, cell, pbc, cutoff)

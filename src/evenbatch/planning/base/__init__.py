@@ -24,6 +24,9 @@ from ._arrays import (
 from ._compiler import helper, large_helper
 from ._jit import expect_work, kernel, kernel_or
 from ._pinned import (
+    LEVELLED_MEMBERS,
+    LEVELLING_MOVES,
+    LEVELLING_REACH,
     RUN_LOOKAHEAD,
     RUN_SWAPPED,
     STEP_MOVES,
@@ -41,6 +44,9 @@ __all__ = [
     "AHEAD_SAMPLES",
     "BLOCK",
     "KEPT_SAMPLES",
+    "LEVELLED_MEMBERS",
+    "LEVELLING_MOVES",
+    "LEVELLING_REACH",
     "MAPPED",
     "NOT_NEGATIVE",
     "RUN_LOOKAHEAD",

@@ -149,6 +149,18 @@ SHORT_BATCH_BALANCE, BALANCE_STEPS, SECOND_BATCH_GROWTH = 0.92, 256, 1.1
 SHORT_BATCH_GROWTH = 1.5
 """`short_batches` is not used where it would make this many times the batches."""
 
+# Padding for each entry
+
+ENTRY_LOOKAHEAD, LONG_ENTRY_LOOKAHEAD = 8, 64
+"""Samples that a batch passes over to close its gap: at first, and if that makes too many."""
+
+LEVELLING_MOVES, LEVELLING_REACH, LEVELLED_MEMBERS = 256, 12, 64
+"""For levelling a step's ranks: the most moves, the neighbours on each side that a sample may swap
+with, and the samples in a batch above which a cut into runs is even enough."""
+
+MOST_EXTRA_TURNS = 7
+"""Batches for each rank that a step may take beyond those that it needs."""
+
 # Fixed shapes
 
 WIDTH_CANDIDATES = 2560

@@ -1,12 +1,29 @@
 """What the user gave, checked and put into tables: options, samples, cost and bounds."""
 
-from ._bounds import HIGHEST_BOUND, WHOLE_CAP, Bounds, ProblemBounds, check_company, check_range
+from ._bounds import (
+    HIGHEST_BOUND,
+    WHOLE_CAP,
+    Bounds,
+    ProblemBounds,
+    check_company,
+    check_range,
+    entries_table,
+)
 from ._budget import NODES
 from ._checks import bytes_in, whole, whole_in
 from ._columns import as_column, as_columns, names_of
 from ._conflicts import Request, refuse_uneven_parts
 from ._cost import Cost, check_cost, class_costs
 from ._curve import curve_rank
+from ._entries import (
+    check_entries,
+    entries_in,
+    lengths_of_entry,
+    padded_lengths,
+    rounded_lengths,
+    totals_alone,
+)
+from ._forms import Form
 from ._grouping import Chunks, Grouping, check_grouping
 from ._learnt_cost import LearntCost, as_cost, formula_of, terms_of
 from ._memory import memory_for_draws
@@ -46,6 +63,7 @@ __all__ = [
     "Coding",
     "Cost",
     "Declared",
+    "Form",
     "Grouping",
     "LearntCost",
     "Options",
@@ -62,24 +80,31 @@ __all__ = [
     "bytes_in",
     "check_company",
     "check_cost",
+    "check_entries",
     "check_grouping",
     "check_options",
     "check_range",
     "class_costs",
     "curve_rank",
     "encoded",
+    "entries_in",
+    "entries_table",
     "expected_counts",
     "formula_of",
     "known_algorithm",
     "length_row",
     "lengths_of",
+    "lengths_of_entry",
     "memory_for_draws",
     "names_of",
+    "padded_lengths",
     "refuse_uneven_parts",
     "remainder_in",
+    "rounded_lengths",
     "rows_of",
     "sorted_indices",
     "terms_of",
+    "totals_alone",
     "whole",
     "whole_in",
 ]

@@ -17,23 +17,30 @@ _PRICE_UNIT = 256.0
 
 
 def band_starts(
-    lengths: Ints, counts: Ints, batch: Ints, walls: Ints, budget: float, thinning: float
+    lengths: Ints,
+    counts: Ints,
+    entries: Ints,
+    batch: Ints,
+    walls: Ints,
+    budget: float,
+    thinning: float,
 ) -> Ints | None:
     """Where bands begin among classes in their order. None if ties mix well, or none can be had.
 
     Args:
         lengths: a row for each padded length.
+        counts, entries: each class's samples, and all their padded entries.
         batch: for each class, the samples in a batch of it.
         walls: true at the classes that must begin a band.
         budget: the share of padding that the bands may add.
         thinning: the share of the samples that are sorted together.
     """
-    totals = np.maximum(lengths @ counts, 1)
+    totals = np.maximum(lengths @ entries, 1)
     # In the kernel, each length counts in units that give it the same total.
     alike = np.ascontiguousarray((lengths * (totals.max() / totals)[:, None]).astype(np.int64).T)
 
     def padding(starts: Ints) -> float:
-        padded = np.maximum.reduceat(lengths, starts, axis=1) @ np.add.reduceat(counts, starts)
+        padded = np.maximum.reduceat(lengths, starts, axis=1) @ np.add.reduceat(entries, starts)
         return float(1 - (totals / np.maximum(padded, 1)).min())
 
     # With several lengths, even bands of a single batch pad. That is not charged to the budget.

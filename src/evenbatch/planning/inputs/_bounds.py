@@ -7,6 +7,7 @@ import numpy as np
 
 from ...support import PlanError
 from ..base import Batches, Ints, ceil_div, pinned
+from ._entries import lengths_of_entry
 from ._options import ALGORITHM, MAX_DRAWS, bound_words
 from ._problem import Problem
 from ._totals import Total
@@ -23,6 +24,9 @@ class Bounds:
     Attributes:
         load: `load[c, d]` is what a sample of class `c` takes up in dimension `d`. An oversize
             sample takes up exactly the whole of every cap, which keeps it alone.
+        lengths, entries: under `padded_per`, `load` is their product: what each entry takes, and
+            how many there are. Otherwise `lengths` is `load`, and `entries` is None.
+        cost_entries: under `padded_per`, the entries that a class's `cost` is multiplied by.
         share: each class's largest share of a cap, in parts of `WHOLE_CAP`.
         cost: each class's.
         length_rank: orders the classes from short to long. Only padded totals need it.
@@ -47,7 +51,13 @@ class Bounds:
         step_batches: int = 1,
         nodes: int | None = None,
         algorithm: int = ALGORITHM,
+        entries: Ints | None = None,
+        cost_entries: Ints | None = None,
     ) -> None:
+        """With `entries`, `load` is that of one entry."""
+        self.lengths, self.entries, self.cost_entries = load, entries, cost_entries
+        if entries is not None:
+            load = load * entries
         self.algorithm, self.widening = algorithm, pinned.MAX_EXTRA_PADDING
         self.is_quick = self.is_trial = False
         self.has_floor = bool(floors.any())
@@ -97,15 +107,26 @@ class Bounds:
 
     def totals(self, batches: Batches) -> Ints:
         """A row for each batch of classes, a column for each dimension."""
-        return self.total.of(batches, self.load.take(batches.members, axis=0).T).T
+        lengths, entries = self.tables_of(batches.members)
+        return self.total.of(batches, lengths.T, None if entries is None else entries.T).T
+
+    def costs(self, batches: Batches) -> Ints:
+        """Return the cost of each batch of classes."""
+        entries = None if self.cost_entries is None else self.cost_entries[batches.members]
+        return self.total.of(batches, self.cost[batches.members], entries)
+
+    def tables_of(self, classes: Ints) -> tuple[Ints, Ints | None]:
+        """Return the rows of `lengths` and of `entries` for these classes."""
+        entries = None if self.entries is None else self.entries.take(classes, axis=0)
+        return self.lengths.take(classes, axis=0), entries
 
     def run_starts(self, classes: Ints) -> list[int]:
         """Cut these classes into the longest runs under the caps, and return where each begins."""
         starts, start, reach = [], 0, 1
         while start < len(classes):
             # Only so many are tried at once, since a run's length is not known beforehand.
-            load = self.load[classes[start : start + reach]]
-            fitting = int((self.total.running(load) <= self.caps).all(axis=1).sum())
+            totals = self.total.running(*self.tables_of(classes[start : start + reach]))
+            fitting = int((totals <= self.caps).all(axis=1).sum())
             if fitting == reach:
                 reach *= 2
                 continue
@@ -128,6 +149,20 @@ def _sum(values: Ints, counts: Ints | None) -> int:
     return int(np.count_nonzero(values) if values.dtype == np.bool_ else values.sum())
 
 
+def entries_table(
+    entries: Ints | None, shape: tuple[int, ...], sizes: int, over: Ints
+) -> Ints | None:
+    """Return `Bounds.entries`, where the first `sizes` columns are sizes and any other the count.
+
+    A sample that is `over` a cap counts as one entry that takes up all of it.
+    """
+    if entries is None:
+        return None
+    table = np.ones(shape, np.int64)
+    table[~over, :sizes] = entries[~over, None]
+    return table
+
+
 class ProblemBounds(Bounds):
     """The bounds that a problem's options set. The dimension that binds most comes first."""
 
@@ -138,7 +173,8 @@ class ProblemBounds(Bounds):
         if budget:
             caps, most = budget.totals, budget.most_samples
         bounded = [name for name in names if name in caps or name in floors]
-        rows = [problem.lengths[names.index(name)] for name in bounded]
+        of_entry = lengths_of_entry(problem.lengths, names, options)
+        rows = [of_entry[names.index(name)] for name in bounded]
         count = len(problem.samples)
         tops = [
             caps.get(name, max(count * int(row.max()), floors.get(name, 1)))
@@ -149,9 +185,10 @@ class ProblemBounds(Bounds):
             at = bounded.index(budget.nodes)
             rows[at], tops[at] = np.maximum(rows[at] - 1, 0), tops[at] - budget.slots
         # Samples of size 0 would fit beside an oversize one, unless the count keeps them out.
-        counted = most or options.min_samples
-        if counted or (problem.over.any() and min(row.min() for row in rows) == 0):
-            rows.append(np.ones_like(rows[0]))
+        sizes = rows if problem.entries is None else [problem.entries]
+        counted = most or options.min_samples or not rows
+        if counted or (problem.over.any() and min(row.min() for row in sizes) == 0):
+            rows.append(np.ones_like(problem.cost))
             tops.append(min(most or count, count))
             bottoms.append(options.min_samples or 0)
         limits = np.array(
@@ -159,7 +196,12 @@ class ProblemBounds(Bounds):
         )
         load = np.stack(rows, axis=1)
         load[problem.over] = limits[0]
-        order = np.argsort(-(problem.counts @ load / limits[0]), kind="stable")
+        entries = entries_table(problem.entries, load.shape, len(bounded), problem.over)
+        if entries is not None:
+            # A band's length may take a sample above a cap that its own length keeps.
+            load = np.where(entries, np.minimum(load, limits[0] // np.maximum(entries, 1)), load)
+        alone = load if entries is None else load * entries
+        order = np.argsort(-(problem.counts @ alone / limits[0]), kind="stable")
         super().__init__(
             np.ascontiguousarray(load[:, order]),
             limits[0, order],
@@ -171,6 +213,8 @@ class ProblemBounds(Bounds):
             step_batches=options.step_batches,
             nodes=nodes,
             algorithm=options.algorithm,
+            entries=None if entries is None else np.ascontiguousarray(entries[:, order]),
+            cost_entries=problem.entries,
         )
         self.problem, self.widening = problem, problem.widening
         self.is_quick, self.is_trial = problem.is_large and len(caps) > 1, problem.is_trial
@@ -195,7 +239,10 @@ def check_range(problem: Problem) -> None:
     options = problem.options
     caps, floors = options.max_total or {}, options.min_total or {}
     count = min(options.max_samples or MAX_DRAWS, options.num_samples or len(problem.samples))
-    for name, lengths in zip(problem.samples.names, problem.lengths, strict=True):
+    if problem.entries is not None:
+        count *= int(problem.entries.max())
+    names = problem.samples.names
+    for name, lengths in zip(names, lengths_of_entry(problem.lengths, names, options), strict=True):
         reach = count * int(lengths.max())
         if not (options.total.pads or problem.draws):
             reach = min(reach, int(lengths @ problem.counts))
@@ -214,10 +261,11 @@ def check_company(problem: Problem) -> None:
     if least == 1:
         return
     for name, cap in (options.max_total or {}).items():
-        lengths = problem.lengths[samples.names.index(name)]
+        lengths = problem.totals_alone[samples.names.index(name)]
         scheduled = lengths[problem.counts > 0]
         largest, smallest = int(scheduled.max()), int(scheduled.min())
-        total = largest + (least - 1) * (largest if options.padded else smallest)
+        pads_all = options.padded and not options.padded_per
+        total = largest + (least - 1) * (largest if pads_all else smallest)
         may_drop = options.remainder == "drop" and not options.cuts_steps
         if total > cap and (largest > cap or not may_drop):
             drop = "" if options.cuts_steps or largest > cap else ", or pass remainder='drop'"

@@ -51,8 +51,17 @@ def refuse_uneven_parts(options: "Options") -> None:
 
 
 def refuse_conflicts(options: "Options") -> None:
+    if options.padded_per:
+        _with_padded_per(options)
+    if options.batch_overhead is not None and not (options.padded_per and options.cuts_steps):
+        raise PlanError(
+            "batch_overhead decides into how many batches a step is cut. It needs padded_per and "
+            "max_total, with global_batch_size or window=1. Add those, or remove it."
+        )
     if options.max_total is None:
         _without_a_cap(options)
+    elif options.fills_steps:
+        _filled_steps(options)
     elif options.cuts_steps:
         _steps_under_a_cap(options)
     elif options.window is not None:
@@ -135,6 +144,52 @@ def _steps_under_a_cap(options: "Options") -> None:
             "remainder='uneven' would put the ranks out of step in mid-epoch. Pass "
             "remainder='fill'; for evaluation, max_total alone is enough",
         ),
+    )
+
+
+def _with_padded_per(options: "Options") -> None:
+    _refuse_first(
+        "padded_per",
+        (
+            options.batch_size,
+            "batches of one count differ widely in their entries. Give global_batch_size "
+            "(batch_size × ranks) in its place",
+        ),
+        (options.shapes, "a batch's entries vary, so it has no fixed shape. Remove shapes"),
+        (options.rows, "samples are padded, and do not lie end to end. Remove rows"),
+        (options.in_memory, f"a batch takes its samples from all files. {CHUNKS_OFF}"),
+        (
+            options.min_total and not options.fills_steps,
+            "a floor needs steps that are filled at random. Pass window=1 beside max_total alone, "
+            "or remove min_total",
+        ),
+    )
+
+
+def _filled_steps(options: "Options") -> None:
+    name = options.padded_per
+    _refuse_first(
+        "padded_per, max_total and window",
+        (options.window != 1, "each step is regrouped alone. Pass window=1, or remove window"),
+        (
+            name not in (options.max_total or {}),
+            f"the cap on {name!r} decides how much a step holds. Cap that too, or remove window",
+        ),
+        (
+            set(options.min_total or ()) - {name},
+            f"only {name!r} can have a floor. Pass min_total={{{name!r}: ...}}",
+        ),
+        (
+            options.accumulation_steps > 1,
+            "each step takes as many batches as it needs. Leave accumulation_steps at 1, and step "
+            "where info.ends_step or batches_per_step says so",
+        ),
+        (
+            options.remainder == "uneven",
+            "remainder='uneven' would put the ranks out of step in mid-epoch. Pass "
+            "remainder='fill', or remove window",
+        ),
+        (options.extra_padding, "steps are random already. Remove extra_padding"),
     )
 
 

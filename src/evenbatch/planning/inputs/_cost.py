@@ -9,6 +9,7 @@ import numpy as np
 from ...support import PlanError
 from ..base import Ints
 from ._columns import as_numbers
+from ._learnt_cost import LearntCost
 from ._options import PLAIN, Options
 
 _CUBE_OVERFLOWS = 1 << 21  # from this size on, algorithm 1 notices an overflow too
@@ -35,26 +36,48 @@ class Cost(NamedTuple):
 def check_cost(cost: Any, names: tuple[str, ...], options: Options) -> None:
     if isinstance(cost, str) and cost not in names:
         raise PlanError(f"cost={cost!r} is not among the sizes {list(names)}. Name one.")
-    if cost is None and len(names) > 1 and options.max_total is None:
+    if isinstance(cost, LearntCost) and cost.padded_per != options.padded_per:
+        fix = f"Pass padded_per={cost.padded_per!r}" if cost.padded_per else "Remove padded_per"
+        raise PlanError(
+            f"The cost was learnt with padded_per={cost.padded_per!r}, and means something else "
+            f"under padded_per={options.padded_per!r}. {fix}, or watch the run again."
+        )
+    if isinstance(cost, str) and cost == options.padded_per:
+        raise PlanError(
+            f"With padded_per={cost!r}, the cost is that of one entry, and is multiplied by the "
+            f"{cost}. Name another size, or remove cost."
+        )
+    names, caps = _sizes_with_a_cost(names, options)
+    if cost is None and len(names) > 1 and not caps:
         raise PlanError(
             f"With several sizes ({', '.join(names)}) and no max_total, say what to balance: "
             f"pass cost={names[0]!r}, an array or a function."
         )
 
 
+def _sizes_with_a_cost(
+    names: tuple[str, ...], options: Options
+) -> tuple[tuple[str, ...], dict[str, int]]:
+    """Return the sizes that the default cost may go by, and their caps: all but `padded_per`."""
+    others = tuple(name for name in names if name != options.padded_per)
+    return others, {name: cap for name, cap in (options.max_total or {}).items() if name in others}
+
+
 def class_costs(
     cost: Any, names: tuple[str, ...], lengths: Ints, options: Options, samples: int
 ) -> Cost:
     """The cost of each column of `lengths`, where `cost` is None, a name or a function."""
+    if options.padded_per:  # a cost is added up over all entries
+        samples *= max(int(lengths[names.index(options.padded_per)].max()), 1)
     if callable(cost):
         return _of_function(cost, names, lengths, samples)
-    if cost is not None or len(names) == 1:
-        values = lengths[names.index(cost or names[0])]
+    others, caps = _sizes_with_a_cost(names, options)
+    if cost is not None or len(others) == 1:
+        values = lengths[names.index(cost or others[0])]
         if values.max() < 1 << _cost_bits(samples):  # no copy, since classes may be millions
             return Cost(values, default=cost is None)
     else:
         check_cost(cost, names, options)
-        caps = options.max_total or {}
         values = sum(lengths[names.index(name)] / cap for name, cap in caps.items())
     table = quantised(values, "cost", len(values), samples)
     return Cost(table, default=cost is None, unit=_unit_of(table, values))
@@ -87,7 +110,7 @@ def quantised(values: Any, label: str, expected: int, samples: int) -> Ints:
 
 
 def _cost_bits(samples: int) -> int:
-    return min(36, 60 - samples.bit_length())
+    return max(min(36, 60 - samples.bit_length()), 1)
 
 
 def _of_function(

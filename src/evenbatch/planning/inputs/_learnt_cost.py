@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from ...support import PlanError, writing
 from ._options import PLAIN
 
-_KIND, _VERSION = "cost", 1
+_KIND, _VERSION = "cost", 2
 _HEAD_BYTES = 1 << 16  # more than a saved cost has
 
 
@@ -50,10 +50,12 @@ class LearntCost:
         names: of the sizes that were watched.
         seconds: coefficients: of "batch" (the constant), "samples", each size and its square,
             such as "atoms^2".
+        padded_per: if it was learnt under that option. The seconds are then those of one entry.
     """
 
     names: tuple[str, ...]
     seconds: dict[str, float]
+    padded_per: str | None = None
 
     def __call__(self, sizes: Any) -> NDArray[np.float64]:
         """Return each sample's seconds, for an array of sizes or a dict of arrays."""
@@ -80,6 +82,9 @@ class LearntCost:
         """Store it as JSON, for `LearntCost.load`."""
         writing.check_replaceable(Path(path), "saved cost", _is_saved_cost)
         data = {"kind": _KIND, "version": _VERSION, **dataclasses.asdict(self)}
+        if self.padded_per is None:  # then earlier releases can read it too
+            del data["padded_per"]
+            data["version"] = 1
         with writing.replacing(Path(path)) as file:
             file.write(json.dumps(data, indent=1).encode() + b"\n")
 
@@ -92,7 +97,7 @@ class LearntCost:
                 raise ValueError(f"it holds a {data['kind']}")
             if is_known := data["version"] <= _VERSION:
                 seconds = {term: float(value) for term, value in data["seconds"].items()}
-                cost = cls(tuple(data["names"]), seconds)
+                cost = cls(tuple(data["names"]), seconds, data.get("padded_per"))
                 cost({name: [1] for name in cost.names})
         except (OSError, ValueError, KeyError, TypeError, AttributeError, StopIteration) as error:
             raise PlanError(

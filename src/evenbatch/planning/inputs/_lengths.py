@@ -8,6 +8,7 @@ import numpy as np
 from ..base import Ints, owners_of, pinned, stable_order
 from ._bands import band_starts
 from ._curve import curve_rank
+from ._entries import lengths_of_entry
 
 if TYPE_CHECKING:
     from ._problem import Problem
@@ -29,29 +30,40 @@ class LengthOrder:
 
     @functools.cached_property
     def rank(self) -> Ints:
-        problem, rows = self._problem, self._padded_rows
+        problem = self._problem
+        if problem.entries is not None:
+            lengths = problem.padded_lengths
+            means = lengths @ problem.samples.counts // len(problem.samples) + 1
+            return lengths[0] if len(lengths) == 1 else curve_rank(lengths, means)
+        rows = self._padded_rows
         if not (problem.options.padded and problem.has_several_lengths):
             return problem.size_rank
         return curve_rank(problem.lengths[rows], problem.means[rows])
 
     @functools.cached_property
     def bands(self) -> Bands | None:
-        problem, options, rows = self._problem, self._problem.options, self._padded_rows
-        budget = options.extra_padding
+        problem, options = self._problem, self._problem.options
+        padded, budget = problem.padded_lengths, options.extra_padding
         if budget is None:
-            budget = pinned.EXTRA_PADDING if len(rows) == 1 and options.algorithm > 1 else 0
+            is_new = options.algorithm > 1 or problem.entries is not None
+            budget = pinned.EXTRA_PADDING if len(padded) == 1 and is_new else 0
         if not budget:
             return None
         ascending, samples = stable_order(self.rank), int(problem.counts.sum())
         count = options.step_samples // options.step_batches or options.max_samples or samples
         batch = np.full(len(ascending), min(count, samples), np.int64)
+        names = problem.samples.names
+        amounts = problem.counts if problem.entries is None else problem.counts * problem.entries
+        mean_entries = max(int(amounts.sum()) // samples, 1)
+        of_sample = lengths_of_entry(problem.lengths, names, options) * mean_entries
         for name, cap in (options.max_total or {}).items():
-            lengths = problem.lengths[problem.samples.names.index(name), ascending]
+            lengths = of_sample[names.index(name), ascending]
             batch = np.minimum(batch, min(cap, 1 << 62) // np.maximum(lengths, 1)).clip(1)
         over = problem.over[ascending]
         starts = band_starts(
-            problem.lengths[rows][:, ascending],
+            padded[:, ascending],
             problem.counts[ascending],
+            amounts[ascending],
             batch,
             over | np.roll(over, 1),
             budget,
@@ -76,6 +88,6 @@ class LengthOrder:
         pool = int(self._problem.counts.sum())
         if chunks is not None:
             pool = min(pool, int(chunks.max()) * (options.in_memory or 1))
-        if window := 1 if options.cuts_steps else options.window:
+        if window := 1 if options.cuts_steps else options.steps_in_window:
             return min(pool, window * options.step_samples)
         return min(pool, pinned.WIDE_SAMPLES) if options.step_samples else pool

@@ -3,6 +3,8 @@
 import dataclasses
 import functools
 import itertools
+import math
+import numbers
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -28,7 +30,7 @@ class Declared(NamedTuple):
         help: for its flag.
         check: from its name and the given value to the value that is kept. None where
             `check_options` must look at other options too.
-        takes: on the command line: `int`, `float`, `bool`, `dict` for `[NAME=]N`, `list` for
+        takes: on the command line: `int`, `float`, `bool`, `str`, `dict` for `[NAME=]N`, `list` for
             `N[,N...]`, or the choices.
         flags: if they are not simply its name.
     """
@@ -60,6 +62,18 @@ def _above_one(option: str, value: Any) -> int | None:
     """1 means the same as leaving the option out, and so gives the same plan."""
     number = positive_or_none(option, value)
     return None if number == 1 else number
+
+
+def _amount_or_none(option: str, value: Any) -> float | None:
+    if value is None:
+        return None
+    if (
+        isinstance(value, bool)
+        or not isinstance(value, numbers.Real)
+        or not 0 <= float(value) < math.inf
+    ):
+        raise PlanError(f"{option} must be a number from 0 up, not {value!r}.")
+    return float(value)
 
 
 def _count_or_widths(option: str, value: Any) -> int | tuple[int, ...] | None:
@@ -98,6 +112,14 @@ class Options:
     )
     min_samples: int | None = _option("floor on a batch's count", _above_one)
     padded: bool = _option("a batch's total is count x longest", truth, bool)
+    padded_per: str | None = _option(
+        "the size that counts a sample's padded entries, such as atoms", None, str
+    )
+    batch_overhead: float | None = _option(
+        "with --padded-per: what a batch costs beyond its samples, in mean samples",
+        _amount_or_none,
+        float,
+    )
     pad_to_multiple_of: int = _option("round lengths up to this, with --padded", _multiple)
     extra_padding: float | None = _option(
         "padding that may be spent on changing batches between epochs", share_or_none, float
@@ -172,8 +194,18 @@ class Options:
 
     @property
     def cuts_steps(self) -> bool:
-        """Whether steps of a fixed count are cut into as many batches as a cap needs."""
-        return bool(self.global_batch_size and self.max_total)
+        """Whether steps are drawn first, and each is then cut into as many batches as it needs."""
+        return bool(self.global_batch_size and self.max_total) or self.fills_steps
+
+    @property
+    def fills_steps(self) -> bool:
+        """Whether such steps are filled up to the cap on `padded_per`, and have no fixed count."""
+        return bool(self.padded_per and self.window and not self.step_samples)
+
+    @property
+    def steps_in_window(self) -> int | None:
+        """`window`, or None where that is left to the planner. Under `padded_per` it is 1."""
+        return self.window or (1 if self.padded_per and self.step_samples else None)
 
     @property
     def has_widths(self) -> bool:
@@ -183,7 +215,9 @@ class Options:
     @property
     def stride(self) -> int:
         """A position in an epoch is `steps × stride` plus a rank's batches of the next step."""
-        return self.step_samples if self.cuts_steps else self.accumulation_steps
+        if self.cuts_steps:  # no rank has more batches in a step than this
+            return self.step_samples or MAX_STEP_BATCHES
+        return self.accumulation_steps
 
     def row_by_row(self) -> "Options":
         """With each of a batch's `rows` as a batch of its own."""
@@ -194,6 +228,21 @@ class Options:
             accumulation_steps=self.accumulation_steps * rows,
             max_samples=self.max_samples and self.max_samples // rows,
             remainder="drop" if self.remainder == "drop" else "fill",
+        )
+
+    def before_cutting(self) -> "Options":
+        """Return the options under which the steps are drawn, where `cuts_steps` holds."""
+        if not self.fills_steps:
+            return self.without_cap()
+        assert self.max_total and self.padded_per
+        return dataclasses.replace(
+            self,
+            max_total={self.padded_per: self.max_total[self.padded_per]},
+            padded=False,
+            padded_per=None,
+            batch_overhead=None,
+            pad_to_multiple_of=1,
+            window=None,
         )
 
     def without_cap(self) -> "Options":
@@ -257,11 +306,14 @@ def check_options(names: tuple[str, ...], given: Mapping[str, Any]) -> Options:
             f"got {' and '.join(modes) or 'none'}.{hint}"
         )
 
-    given = {**given, "remainder": remainder_in(given)}
+    padded_per = _counting_size(given["padded_per"], names)
+    padded = truth("padded", given["padded"]) or padded_per is not None
+    given = {**given, "remainder": remainder_in(given), "padded": padded}
     declared, chunks = Options.declared().items(), given["chunks"]
     caps = _bounds("max_total", given["max_total"], names, names, least=1)
     options = Options(
         max_total=caps,
+        padded_per=padded_per,
         min_total=_bounds("min_total", given["min_total"], names, tuple(caps or names), least=0),
         in_memory=chunks and int(chunks.in_memory),
         loader_workers=chunks and int(chunks.loader_workers),
@@ -270,6 +322,20 @@ def check_options(names: tuple[str, ...], given: Mapping[str, Any]) -> Options:
     )
     _refuse_senseless(options)
     return options
+
+
+def _counting_size(name: Any, names: tuple[str, ...]) -> str | None:
+    """Return the size that `padded_per` names, after checking that there is another to pad."""
+    if name is None:
+        return None
+    if not isinstance(name, str) or name not in names or len(names) < 2:
+        have = "one plain array" if names == (PLAIN,) else str(list(names))
+        raise PlanError(
+            f"padded_per={name!r} must name one of two or more sizes, but the sizes are {have}. "
+            "Give them as a mapping, such as {'atoms': atoms, 'neighbors': most_neighbours}, with "
+            "padded_per='atoms'."
+        )
+    return name
 
 
 def remainder_in(given: Mapping[str, Any]) -> Any:

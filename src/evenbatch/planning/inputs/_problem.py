@@ -11,6 +11,14 @@ from ...support import PlanError
 from ..base import Batches, Ints, arange, derive, in_blocks, owners_of, pinned, ranges
 from ._conflicts import Request
 from ._cost import Cost, class_costs
+from ._entries import (
+    check_entries,
+    entries_in,
+    lengths_of_entry,
+    padded_lengths,
+    rounded_lengths,
+    totals_alone,
+)
 from ._grouping import Grouping
 from ._lengths import LengthOrder
 from ._options import Options, bound_words
@@ -24,8 +32,9 @@ class BatchTotals(NamedTuple):
 
     counts: Ints
     totals: Ints  # a row for each size
-    padded: Ints  # count × longest, a row for each size
+    padded: Ints  # entries × longest, a row for each size
     cost: Ints
+    unpadded: Ints  # the part of `padded` that is no padding
 
     def take(self, which: Ints) -> "BatchTotals":
         return BatchTotals(*(field[..., which] for field in self))
@@ -36,7 +45,8 @@ class Problem:
 
     Attributes:
         lengths: the sizes as bounds count them, that is rounded up to `pad_to_multiple_of`.
-        cost: what ranks are balanced on.
+        entries: each class's under `padded_per`. Otherwise None, and each sample is one.
+        cost: what ranks are balanced on. Under `padded_per` it is that of one entry.
         over: whether a class is above a cap.
         counts: the samples to schedule, which leaves out those that `oversize` skips.
         request: what the user asked for. A problem that is made from another keeps it.
@@ -69,8 +79,9 @@ class Problem:
         self._salt, self._given_means = salt, means
         has_parts = grouping.groups is not None or bool(options.one_source_per_batch)
         self.request = Request(options, has_parts)
-        multiple = options.pad_to_multiple_of
-        self.lengths = -(-samples.sizes // multiple) * multiple if multiple > 1 else samples.sizes
+        self.lengths = rounded_lengths(samples.sizes, samples.names, options)
+        self.entries = entries_in(samples.sizes, samples.names, options)
+        check_entries(self.lengths, samples.names, options, options.num_samples or len(samples))
         if not isinstance(cost, Cost):
             cost = class_costs(cost, samples.names, self.lengths, options, len(samples))
         self.given_cost: Cost = cost
@@ -79,13 +90,24 @@ class Problem:
         if options.algorithm == 1 and cost.wrapped is not None:
             self.cost = cost.wrapped
         self.over = np.zeros(len(samples.counts), np.bool_)
+        alone = self.totals_alone
         for name, cap in (options.max_total or {}).items():
-            self.over |= self.lengths[samples.names.index(name)] > min(cap, 1 << 62)
+            self.over |= alone[samples.names.index(name)] > min(cap, 1 << 62)
         self.counts = samples.counts
         if options.oversize == "skip":
             self.counts = np.where(self.over, 0, samples.counts)
         if (options.oversize == "error" and self.over.any()) or not self.counts.any():
             raise PlanError(self._oversize_words())
+
+    @property
+    def totals_alone(self) -> Ints:
+        """Each total of a batch that holds only one sample of the class."""
+        return totals_alone(self.lengths, self.samples.names, self.options)
+
+    @property
+    def padded_lengths(self) -> Ints:
+        """The rows in which a padded batch's samples should be alike."""
+        return padded_lengths(self.lengths, self.cost, self.samples.names, self.options)
 
     @property
     def draws(self) -> bool:
@@ -101,6 +123,8 @@ class Problem:
     @property
     def has_several_lengths(self) -> bool:
         """Whether padded batches are grouped on several lengths at once."""
+        if self.entries is not None:
+            return len(self.padded_lengths) > 1
         return self.options.algorithm > 1 and len(self.options.max_total or self.lengths) > 1
 
     @property
@@ -146,10 +170,12 @@ class Problem:
         problem.is_trial = True
         return problem
 
-    def uncapped(self) -> "Problem":
-        """The same samples and cost under the fixed count alone. Skipped samples stay skipped."""
-        options = self.options.without_cap()
-        problem = Problem(self.samples, options, Cost(self.cost), self.grouping, self._salt)
+    def before_cutting(self) -> "Problem":
+        """Return the problem whose steps are then cut. Skipped samples stay skipped."""
+        options = self.options.before_cutting()
+        # Steps that are filled are balanced only afterwards, so that they stay random.
+        cost = self.options.padded_per if self.options.fills_steps else Cost(self.cost)
+        problem = Problem(self.samples, options, cost, self.grouping, self._salt)
         problem.counts, problem.request = self.counts, self.request
         return problem
 
@@ -167,6 +193,8 @@ class Problem:
         ascending, starts, band = found
         problem = copy.copy(self)
         problem.lengths = np.maximum.reduceat(self.lengths[:, ascending], starts, axis=1)[:, band]
+        if self.entries is not None and self.options.padded_per:
+            problem.lengths[self.samples.names.index(self.options.padded_per)] = self.entries
         problem.length_rank = band
         problem.banded = np.diff(starts, append=len(band))[band] > 1
         return problem
@@ -212,11 +240,17 @@ class Problem:
     def totals_of(self, batches: Batches) -> BatchTotals:
         """Of batches whose members are classes."""
         classes, counts = batches.members, batches.counts
-        cost = self.options.total.of(batches, self.cost[classes])
+        names, options = self.samples.names, self.options
         sizes = self.samples.sizes.take(classes, axis=1)
-        multiple = self.options.pad_to_multiple_of
-        longest = -(-batches.reduce(np.maximum, sizes) // multiple) * multiple
-        return BatchTotals(counts, batches.reduce(np.add, sizes), counts * longest, cost)
+        entries = entries_in(sizes, names, options)
+        totals = batches.reduce(np.add, sizes)
+        longest = rounded_lengths(batches.reduce(np.maximum, sizes), names, options)
+        cost = options.total.of(batches, self.cost[classes], entries)
+        if (held := entries_in(totals, names, options)) is None:
+            return BatchTotals(counts, totals, counts * longest, cost, totals)
+        padded = held * lengths_of_entry(longest, names, options)
+        unpadded = batches.reduce(np.add, totals_alone(sizes, names, options))
+        return BatchTotals(counts, totals, padded, cost, unpadded)
 
     def totals_of_samples(self, batches: Batches) -> BatchTotals:
         return self.totals_of(Batches(self.samples.classes_of(batches.members), batches.offsets))
@@ -286,18 +320,24 @@ class Problem:
         means: Ints = self.lengths @ self.samples.counts // len(self.samples) + 1
         return means
 
+    @property
+    def cost_alone(self) -> Ints:
+        """The cost of a batch that holds only one sample of the class."""
+        return self.cost if self.entries is None else self.cost * self.entries
+
     def smallest_sample(self, allowed: Ints | bool = True) -> Ints:
         """A batch of the cheapest sample of the `allowed` classes, not empty if that can be had."""
         allowed = (self.counts > 0) & allowed
         for preferred in (~self.over, (self.samples.sizes > 0).all(axis=0)):
             if (allowed & preferred).any():
                 allowed = allowed & preferred
-        cheapest = allowed & (self.cost == self.cost[allowed].min())
+        cost = self.cost_alone
+        cheapest = allowed & (cost == cost[allowed].min())
         return np.array([self.samples.first_of(cheapest)], np.int64)
 
     def _oversize_words(self) -> str:
         samples = self.samples
-        rows = {name: self.lengths[samples.names.index(name)] for name in self.samples.names}
+        rows = dict(zip(samples.names, self.totals_alone, strict=True))
         name, cap = next(
             (name, cap)
             for name, cap in (self.options.max_total or {}).items()
@@ -305,6 +345,8 @@ class Problem:
         )
         largest = int(rows[name].max())
         rounded = " once padded" if self.options.pad_to_multiple_of > 1 else ""
+        if self.options.padded_per not in (None, name):
+            rounded += f" ({self.options.padded_per} × {name})"
         ways = ("alone",) if self.over.all() else ("alone", "skip")
         advice = self.request.advice("oversize", *ways)
         return (

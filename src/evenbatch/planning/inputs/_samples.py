@@ -65,15 +65,16 @@ class Samples:
         self._coding, self._known_digest, self._count = coding, digest, int(counts.sum())
 
     @classmethod
-    def of(cls, sizes: Any, cost: Any = None) -> "Samples":
-        """From what the user gave."""
+    def of(cls, sizes: Any, cost: Any = None, padded_per: str | None = None) -> "Samples":
+        """Sort the sizes and any cost array that the user gave into classes."""
         named = as_columns(sizes)
         columns = list(named.values())
         count = len(columns[0])
         if not count:
             raise PlanError("There are no samples: sizes is empty. Give one size a sample.")
         if cost is not None:
-            columns.append(quantised(cost, "cost", count, count))
+            entries = max(int(named[padded_per].max()), 1) if padded_per else 1
+            columns.append(quantised(cost, "cost", count, count * entries))
         expect_work(count)
         if len(columns) == 1 and (sparse := sorted_sparse(columns[0])):
             coding, table, counts = Coding(None, None, order=sparse[0]), sparse[1][None], sparse[2]

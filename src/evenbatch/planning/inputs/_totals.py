@@ -1,4 +1,8 @@
-"""How a batch's total is counted: by adding its sizes up, or as a padded rectangle."""
+"""How a batch's total is counted: by adding its sizes up, or as a padded rectangle.
+
+A padded batch has a row for each *entry* of its samples, and every row is as long as the longest.
+A sample is one entry, unless the option `padded_per` names a size that counts its entries.
+"""
 
 import abc
 
@@ -17,11 +21,11 @@ class Total(abc.ABC):
     pads: bool
 
     @abc.abstractmethod
-    def of(self, batches: Batches, values: Ints) -> Ints:
-        """Each batch's total of `values`, which has an entry for each member on its last axis."""
+    def of(self, batches: Batches, values: Ints, entries: Ints | None = None) -> Ints:
+        """Each batch's total of `values`, which like `entries` has the members on its last axis."""
 
     @abc.abstractmethod
-    def running(self, load: Ints) -> Ints:
+    def running(self, load: Ints, entries: Ints | None = None) -> Ints:
         """The totals of the first row of `load`, of the first two, and so on."""
 
     @abc.abstractmethod
@@ -36,10 +40,10 @@ class Total(abc.ABC):
 class _Summed(Total):
     pads = False
 
-    def of(self, batches: Batches, values: Ints) -> Ints:
+    def of(self, batches: Batches, values: Ints, entries: Ints | None = None) -> Ints:
         return batches.reduce(np.add, values)
 
-    def running(self, load: Ints) -> Ints:
+    def running(self, load: Ints, entries: Ints | None = None) -> Ints:
         return load.cumsum(axis=0)
 
     def joined(self, total: int, count: int, size: int) -> int:
@@ -52,12 +56,14 @@ class _Summed(Total):
 class _Padded(Total):
     pads = True
 
-    def of(self, batches: Batches, values: Ints) -> Ints:
-        totals: Ints = batches.reduce(np.maximum, values) * batches.counts
+    def of(self, batches: Batches, values: Ints, entries: Ints | None = None) -> Ints:
+        held = batches.counts if entries is None else batches.reduce(np.add, entries)
+        totals: Ints = batches.reduce(np.maximum, values) * held
         return totals
 
-    def running(self, load: Ints) -> Ints:
-        totals: Ints = np.maximum.accumulate(load) * arange(1, len(load) + 1)[:, None]
+    def running(self, load: Ints, entries: Ints | None = None) -> Ints:
+        held = arange(1, len(load) + 1)[:, None] if entries is None else entries.cumsum(axis=0)
+        totals: Ints = np.maximum.accumulate(load) * held
         return totals
 
     def joined(self, total: int, count: int, size: int) -> int:

@@ -274,11 +274,20 @@ def cut_sums(
 
 @large_helper
 def cut_runs(
-    load: Ints, limits: Ints, tops: Ints, counts: Ints, batches: int, bound: int, least: int
+    load: Ints,
+    entries: Ints,
+    limits: Ints,
+    tops: Ints,
+    counts: Ints,
+    batches: int,
+    bound: int,
+    least: int,
 ) -> int:
     """Cut into runs as long as the caps and a `bound` on the cost allow; return how many.
 
     With `batches`, each later run is left `least` items, and -1 says that this many do not fit.
+    `entries` is laid out as `load`, or is empty where every item is one. `tops` has room for the
+    run's longest length and its entries in each dimension.
     """
     dims = len(limits) // 3
     items, start, runs = len(load) // dims, 0, 0
@@ -288,7 +297,9 @@ def cut_runs(
             fits = True
             for d in range(dims):
                 tops[d] = max(tops[d] if stop > start else 0, load[stop * dims + d])
-                fits &= tops[d] * (stop - start + 1) <= (limits[d] if d < dims - 1 else bound)
+                held = tops[dims + d] if stop > start else 0
+                tops[dims + d] = held + (entries[stop * dims + d] if len(entries) else 1)
+                fits &= tops[d] * tops[dims + d] <= (limits[d] if d < dims - 1 else bound)
             if not fits:
                 break
             stop += 1
@@ -301,35 +312,49 @@ def cut_runs(
 
 @kernel
 def cut_padded(
-    counts: Ints, loads: Ints, limits: Ints, steps: Ints, tops: Ints, ranks: int, turns: Ints
-) -> bool:
-    """The same for steps that are sorted by length. `counts` gets the samples in each place.
+    counts: Ints,
+    loads: Ints,
+    all_entries: Ints,
+    limits: Ints,
+    steps: Ints,
+    tops: Ints,
+    ranks: int,
+    extra: int,
+    turns: Ints,
+) -> None:
+    """Cut steps that are sorted by length into runs. `counts` gets the samples in each place.
 
-    The batches are runs, cut so that the largest `count × costliest` is least, by bisection.
+    The largest `entries × costliest` is made least, by bisection. Each rank gets the fewest
+    batches that fit, and up to `extra` more. A step that misses the floor on the count gets empty
+    batches only.
     """
     dims, done = len(limits) // 3, 0
     least = limits[dims + dims - 2]
     for step in range(len(turns)):
-        load, mine = loads[steps[step] * dims : steps[step + 1] * dims], counts[done:]
-        items, total, high = steps[step + 1] - steps[step], 0, 0
+        first, stop = steps[step] * dims, steps[step + 1] * dims
+        load, entries, mine = loads[first:stop], all_entries[first:stop], counts[done:]
+        items, total, held, top = steps[step + 1] - steps[step], 0, 0, 0
         for item in range(items):
-            total += load[item * dims + dims - 1]
-            high = max(high, load[item * dims + dims - 1] * items)
-        count = (cut_runs(load, limits, tops, mine, 0, high, 1) + ranks - 1) // ranks
+            own = entries[item * dims + dims - 1] if len(entries) else 1
+            total += load[item * dims + dims - 1] * own
+            held, top = held + own, max(top, load[item * dims + dims - 1])
+        high = top * held
+        count = (cut_runs(load, entries, limits, tops, mine, 0, high, 1) + ranks - 1) // ranks
+        count = max(count, min(count + extra, items // (least * ranks)))
         batches = min(count * ranks, items // least)
         # not pinned: no recorded epoch misses the floor
-        if cut_runs(load, limits, tops, mine, batches, high, least) < 0:
-            return False
-        low = (total - 1) // batches
-        while batches > 1 and high - low > 1 + (high >> 10):
+        if cut_runs(load, entries, limits, tops, mine, batches, high, least) < 0:
+            batches = 0
+        low = (total - 1) // max(batches, 1)
+        # Single entries are cut to within a thousandth of the best, and others exactly.
+        while batches > 1 and high - low > 1 + (0 if len(entries) else high >> 10):
             bound = (low + high) >> 1
-            if cut_runs(load, limits, tops, mine, batches, bound, least) < 0:
+            if cut_runs(load, entries, limits, tops, mine, batches, bound, least) < 0:
                 low = bound
             else:
                 high = bound
-        cut_runs(load, limits, tops, mine, batches, high, least)
+        cut_runs(load, entries, limits, tops, mine, batches, high, least)
         for place in range(batches, count * ranks):
             mine[place] = 0
         turns[step] = count
         done += count * ranks
-    return True

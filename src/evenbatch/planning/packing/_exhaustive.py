@@ -2,7 +2,7 @@
 
 import functools
 
-from ..base import below, draw
+from ..base import Ints, below, draw
 from ..inputs import Bounds
 
 
@@ -10,12 +10,16 @@ class Undecided(Exception):
     """The search ran out of its budget."""
 
 
-def search(bounds: Bounds, load: list[list[int]], batches: int, key: int) -> list[int] | None:
-    """A batch number for each row of `load`, with exactly `batches` batches; None if impossible."""
+def search(bounds: Bounds, classes: Ints, batches: int, key: int) -> list[int] | None:
+    """Return a batch number for each item, with exactly `batches` batches; None if impossible."""
+    load = bounds.load[classes].tolist()
+    lengths, entries = bounds.tables_of(classes)
     caps, floors = bounds.caps.tolist(), bounds.floors.tolist()
     items = sorted(range(len(load)), key=load.__getitem__, reverse=True)
-    # A batch is its count, then its total in each dimension.
-    state = [(0,) * (len(caps) + 1)] * batches
+    # A batch is its count, then its total in each dimension. Where items differ in their entries,
+    # its longest length and its entries in each dimension follow.
+    dims = len(caps)
+    state = [(0,) * (1 + dims * (1 if entries is None else 3))] * batches
     owner = [0] * len(load)
     dead_ends: set[tuple[tuple[int, ...], ...]] = set()
     firsts = [below(draw(key, depth), batches) for depth in range(len(items))]
@@ -27,8 +31,14 @@ def search(bounds: Bounds, load: list[list[int]], batches: int, key: int) -> lis
     @functools.cache
     def joined(batch: tuple[int, ...], depth: int) -> tuple[tuple[int, ...], int] | None:
         """The batch with this item, and 1 if that ends its want; None if it does not fit."""
-        sizes = zip(batch[1:], load[items[depth]], strict=True)
-        after = (batch[0] + 1, *(bounds.total.joined(n, batch[0], size) for n, size in sizes))
+        item = items[depth]
+        if entries is None:
+            sizes = zip(batch[1:], load[item], strict=True)
+            after = (batch[0] + 1, *(bounds.total.joined(n, batch[0], size) for n, size in sizes))
+        else:
+            longest = [*map(max, batch[1 + dims : -dims], lengths[item].tolist())]
+            held = [*map(int.__add__, batch[-dims:], entries[item].tolist())]
+            after = (batch[0] + 1, *map(int.__mul__, longest, held), *longest, *held)
         fits = all(map(int.__le__, after[1:], caps))
         return (after, is_wanting(batch) - is_wanting(after)) if fits else None
 

@@ -68,7 +68,7 @@ class Packer(abc.ABC):
         if len(self.items) > pinned.SEARCHED_ITEMS:
             return None
         try:
-            owner = exhaustive.search(self.bounds, self.load.tolist(), batches, self.key)
+            owner = exhaustive.search(self.bounds, self.items, batches, self.key)
         except exhaustive.Undecided:
             return None
         if owner is None:

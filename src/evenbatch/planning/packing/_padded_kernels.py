@@ -1,50 +1,72 @@
-"""Cutting items, longest first, into batches whose total is `count × longest`.
+"""Cutting items, longest first, into batches whose total is `entries × longest`.
 
-`load` holds the items' lengths row by row, a column for each entry of `caps`.
+`load` holds the items' lengths row by row, a column for each of the `caps`. `entries` has the same
+layout, or is empty where every item is one entry.
 """
 
 from ..base import NOT_NEGATIVE, Ints, below, draw, helper, kernel
 
 
 @helper
-def grow(load: Ints, caps: Ints, longest: Ints, start: int, item: int) -> bool:
-    """Extend the batch from `start` by `item`, and say whether it stays under the caps."""
+def joins(load: Ints, entries: Ints, caps: Ints, batch: Ints, item: int, opens: bool) -> bool:
+    """Add `item` to the open batch if it fits or `opens` it, and say whether it was added.
+
+    `batch` holds that batch's longest length in each dimension, and then its entries in each.
+    """
     dims = len(caps)
-    fits = True
     for d in range(dims):
-        length = load[item * dims + d]
-        longest[d] = length if item == start else max(longest[d], length)
-        fits &= longest[d] * (item - start + 1) <= caps[d]
-    return fits
+        if opens:
+            batch[d] = batch[dims + d] = 0
+        held = batch[dims + d] + (entries[item * dims + d] if len(entries) else 1)
+        if max(batch[d], load[item * dims + d]) * held > caps[d] and not opens:
+            return False
+    for d in range(dims):
+        batch[d] = max(batch[d], load[item * dims + d])
+        batch[dims + d] += entries[item * dims + d] if len(entries) else 1
+    return True
 
 
 @helper
-def cut_greedily(owner: Ints, load: Ints, caps: Ints, longest: Ints) -> int:
-    batches = start = 0
+def cut_greedily(
+    owner: Ints, load: Ints, entries: Ints, caps: Ints, batch: Ints, lookahead: int
+) -> int:
     for item in range(len(owner)):
-        if not grow(load, caps, longest, start, item) and item > start:
-            start = item
-            batches += 1
-            grow(load, caps, longest, start, item)
-        owner[item] = batches
-    return batches + 1
+        owner[item] = -1
+    batches = 0
+    for first in range(len(owner)):
+        if owner[first] >= 0:
+            continue
+        item, misses = first, 0
+        while item < len(owner) and misses <= lookahead:
+            if owner[item] < 0 and joins(load, entries, caps, batch, item, item == first):
+                owner[item] = batches
+            elif owner[item] < 0:
+                misses += 1
+            item += 1
+        batches += 1
+    return max(batches, 1)
 
 
 @kernel
-def cut(owner: Ints, load: Ints, caps: Ints, longest: Ints) -> int:
-    """Make each batch as long as the caps allow, and return how many there are."""
-    return cut_greedily(owner, load, caps, longest)
+def cut(owner: Ints, load: Ints, entries: Ints, caps: Ints, batch: Ints, lookahead: int) -> int:
+    """Make each batch as long as the caps allow, and return how many there are.
+
+    A batch passes over up to `lookahead` items that do not fit, for later ones with fewer entries.
+    """
+    return cut_greedily(owner, load, entries, caps, batch, lookahead)
 
 
 @kernel
-def lowest_caps(owner: Ints, load: Ints, lowered: Ints, longest: Ints, batches: int) -> int:
+def lowest_caps(
+    owner: Ints, load: Ints, entries: Ints, lowered: Ints, batch: Ints, lookahead: int, batches: int
+) -> int:
     """Bisect the rising rows of `lowered` caps, for the lowest that makes at most `batches`."""
-    dims = len(longest)
+    dims = len(batch) // 2
     low, high = 0, len(lowered) // dims - 1
     while high - low > 1:
         middle = (low + high) >> 1
         caps = lowered[middle * dims : (middle + 1) * dims]
-        if cut_greedily(owner, load, caps, longest) <= batches:
+        if cut_greedily(owner, load, entries, caps, batch, lookahead) <= batches:
             high = middle
         else:
             low = middle
@@ -52,8 +74,10 @@ def lowest_caps(owner: Ints, load: Ints, lowered: Ints, longest: Ints, batches: 
 
 
 @kernel
-def longest_runs(lengths: Ints, bound: int, stops: Ints, queue: Ints) -> None:
-    """For each start, the last stop up to which `count × longest` stays within `bound`.
+def longest_runs(lengths: Ints, before: Ints, bound: int, stops: Ints, queue: Ints) -> None:
+    """For each start, the last stop up to which `entries × longest` stays within `bound`.
+
+    `before[i]` counts the entries of the items before item `i`.
 
     The stops ascend, so one sweep finds them all. `queue[head:tail]` holds the run's items that
     no later one exceeds, so its head is the longest.
@@ -65,7 +89,7 @@ def longest_runs(lengths: Ints, bound: int, stops: Ints, queue: Ints) -> None:
             head += 1
         while stop < len(lengths):
             longest = max(lengths[stop], lengths[queue[head]] if head < tail else 0)
-            if longest * (stop - start + 1) > bound:
+            if longest * (before[stop + 1] - before[start]) > bound:
                 break
             while head < tail and lengths[queue[tail - 1]] <= lengths[stop]:
                 tail -= 1
@@ -123,11 +147,20 @@ def cut_between(
 
 @kernel
 def blend(
-    members: Ints, owner: Ints, reach: Ints, load: Ints, widths: Ints, dims: int, key: int
+    members: Ints,
+    owner: Ints,
+    reach: Ints,
+    load: Ints,
+    widths: Ints,
+    entries: Ints,
+    room: Ints,
+    dims: int,
+    key: int,
 ) -> None:
     """Swap near members of different batches, where each fits the widths of the other's batch.
 
-    A position whose `reach` is -1 keeps its member.
+    A position whose `reach` is -1 keeps its member. With `entries`, each batch also has only so
+    much `room` for more of them.
     """
     count = len(members)
     for tick in range(2 * count):
@@ -141,5 +174,13 @@ def blend(
         for d in range(dims):
             fits &= load[(mine * dims + d) & NOT_NEGATIVE] <= widths[second + d]
             fits &= load[(theirs * dims + d) & NOT_NEGATIVE] <= widths[first + d]
+        if len(entries):
+            for d in range(dims):
+                gain = entries[theirs * dims + d] - entries[mine * dims + d]
+                fits &= -room[second + d] <= gain <= room[first + d]
+            for d in range(dims):
+                gain = (entries[theirs * dims + d] - entries[mine * dims + d]) * fits
+                room[first + d] -= gain
+                room[second + d] += gain
         change = (theirs - mine) * fits
         members[here], members[there] = mine + change, theirs - change

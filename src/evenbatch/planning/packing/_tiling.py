@@ -9,7 +9,9 @@ import numpy as np
 
 from ..base import Batches, Ints, ceil_div, derive, join, offsets_of, owners_of, pinned, shuffled
 from ..inputs import ProblemBounds
+from ._packer import Packer
 from ._summed import SumPacker
+from ._whole_steps import packer_for
 
 
 class Tiling(NamedTuple):
@@ -29,7 +31,9 @@ def tiling_of(bounds: ProblemBounds, spare: int, key: int) -> Tiling:
     counts = bounds.problem.counts
     found = None
     if counts.sum() >= 4 * bounds.problem.tile_items:
-        found = _pure(bounds, spare) if bounds.total.pads else _tiled(bounds, spare, key)
+        # Samples of one class fill a padded batch well only if each is a single entry.
+        is_pure = bounds.total.pads and bounds.entries is None
+        found = _pure(bounds, spare) if is_pure else _tiled(bounds, spare, key)
     nothing = np.empty(0, np.int64)
     patterns, repeats = found or (Batches(nothing, offsets_of(nothing)), nothing)
     left = counts.copy()
@@ -59,7 +63,7 @@ def _piecemeal(
     return pieces, np.concatenate(rest)
 
 
-def _packed(packer: SumPacker) -> tuple[Batches, Ints]:
+def _packed(packer: Packer) -> tuple[Batches, Ints]:
     """A tight packing, and which batches to keep: not the last, which is partly empty."""
     spare = packer.fewest // packer.bounds.negligible if packer.bounds.is_quick else 0
     batches = packer.classes(packer.mend(packer.tight(packer.fewest + 1 + spare)))
@@ -79,7 +83,7 @@ def _tiled(bounds: ProblemBounds, spare: int, key: int) -> tuple[Batches, Ints] 
     repeats = tiles - ceil_div(spare * tiles, batches)
     if repeats < 3 or counts.max() < tiles:
         return None
-    batches_of_tile, sound = _packed(SumPacker(bounds, owners_of(counts // tiles), key))
+    batches_of_tile, sound = _packed(packer_for(bounds, owners_of(counts // tiles), key))
     patterns = batches_of_tile.take(np.flatnonzero(sound))
     return patterns, np.full(len(patterns.counts), repeats)
 

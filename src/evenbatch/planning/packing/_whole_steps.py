@@ -99,6 +99,8 @@ class Fitting:
         sound = self._bounds.hold(packer.classes(packer.mend(self._tight))).sum()
         best = None
         wanted = [*options, self._whole(int(sound) + 1) - self._step_batches]
+        if self._bounds.entries is not None:  # another order of the ties may have fewer of those
+            wanted += [self._whole(int(sound * s) + 1) - self._step_batches for s in (0.9, 0.5)]
         counts = [batches for batches in dict.fromkeys(wanted) if batches > 0]
         for batches in counts:
             limit = len(packer.items) - (len(best.members) if best else 0) - 1

@@ -98,7 +98,7 @@ def planned_as(problem: Problem) -> Problem:
     """What is planned first, where a later stage changes the batches."""
     if problem.options.rows:
         return problem.row_by_row()
-    return problem.uncapped() if problem.options.cuts_steps else problem
+    return problem.before_cutting() if problem.options.cuts_steps else problem
 
 
 def served_as(problem: Problem, planned: Schedule) -> Schedule:
@@ -115,7 +115,8 @@ def part_schedule(problem: Problem, steps: int | None = None) -> Schedule:
 
 def _chosen(problem: Problem, steps: int | None, whole_epoch: bool) -> Schedule:
     options, chunks = problem.options, problem.grouping.chunks is not None
-    skips = not options.max_total and int(problem.counts.sum()) < len(problem.samples)
+    # Samples may be skipped for a cap that only a later stage has.
+    skips = bool(((problem.counts < problem.samples.counts) & ~problem.over).any())
     facts = _Facts(
         draws=whole_epoch and problem.draws,
         groups=whole_epoch and (problem.grouping.groups is not None or skips),

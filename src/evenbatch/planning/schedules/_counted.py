@@ -19,8 +19,8 @@ from ..base import (
     permuted,
     pinned,
 )
-from ..inputs import BatchTotals, Problem
-from ..packing import blended
+from ..inputs import BatchTotals, Problem, ProblemBounds
+from ..packing import Cutter, blended
 from ..packing import splitting as balancing
 from ._ahead import Blocks
 from ._counts import counted_filler, missing_in, step_counts
@@ -38,7 +38,7 @@ class CountedSchedule:
         self.steps = len(self.starts) - 1
         self.missing = missing_in(int(self.starts[-1] - self.starts[-2]), options)
         window = options.window or 1
-        if options.total.pads and options.window is None:
+        if options.total.pads and options.steps_in_window is None:
             window = max(
                 pinned.WIDE_SAMPLES // options.step_samples,
                 pinned.WIDE_BATCHES // options.step_batches,
@@ -135,7 +135,15 @@ def arranged(
     options = problem.options
     step_batches, equal = options.step_batches, options.batch_size is not None
     classes, least = problem.samples.classes_of(samples), options.least_samples
-    if options.total.pads:
+    if problem.entries is not None:
+        order = arange(len(samples))
+        if window[-1] + 1 < len(window):
+            order = descending_within(np.repeat(window, counts), problem.length_rank[classes])
+        cutter = Cutter(ProblemBounds(problem), least)
+        cut = cutter.cut(classes[order], counts, steps)
+        assert cut is not None  # without a cap, every floor on the count can be met
+        split = cut.batches
+    elif options.total.pads:
         order = descending_within(np.repeat(window, counts), problem.length_rank[classes])
         # A short step takes the longest samples, where like lengths are hardest to find.
         counts = counts[descending_within(window, counts.max() - counts)]

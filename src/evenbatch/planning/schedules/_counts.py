@@ -36,7 +36,7 @@ def counted_filler(problem: Problem) -> Ints:
     least = problem.options.least_samples
     if least == 1:
         return problem.smallest_sample()
-    cheapest = stable_order(problem.cost)
+    cheapest = stable_order(problem.cost_alone)
     counts = np.diff(np.minimum(np.cumsum(problem.counts[cheapest]), least), prepend=0)
     classes = np.repeat(cheapest, counts)
     return problem.samples.deal(classes, np.concatenate([*map(np.arange, counts[counts > 0])]), 0)

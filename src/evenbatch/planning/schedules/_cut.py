@@ -1,4 +1,8 @@
-"""The schedule under `global_batch_size` and `max_total`: the count's steps, each cut to fit."""
+"""The schedule whose steps are drawn first, and then each cut to fit the caps.
+
+The steps are those of `global_batch_size`, or under `padded_per` and `window=1` those that the cap
+on the entries gives.
+"""
 
 import functools
 import warnings
@@ -26,6 +30,8 @@ from ._counted import CountedEpoch
 from ._counts import step_counts
 from ._schedule import Epoch, NotFound, Schedule
 
+_MOST_OVERHEAD = 1 << 40  # times a step's batches, it must fit into 64 bits
+
 
 class CutSchedule:
     """`uncut` plans the steps. `missing` counts only the places that it leaves empty."""
@@ -33,7 +39,7 @@ class CutSchedule:
     def __init__(self, problem: Problem, uncut: Schedule) -> None:
         options, bounds = problem.options, ProblemBounds(problem)
         self._problem, self._uncut = problem, uncut
-        self._cutter = Cutter(bounds, options.least_samples)
+        self._cutter = Cutter(bounds, options.least_samples, _overhead_of(problem))
         self.steps, self.missing = uncut.steps, uncut.missing
         if options.remainder == "error":
             _refuse_possible_fillers(bounds)
@@ -42,16 +48,18 @@ class CutSchedule:
         except NotFound:
             raise PlanError(
                 f"A cut of every step under {bounds.words()} is not found: some steps have too few "
-                "small samples to keep the large ones company. Raise the cap or lower min_samples."
+                "small samples to keep the large ones company. Raise the cap or lower "
+                f"{options.floor_words()}."
             ) from None
 
     def epoch(self, number: int) -> "CutEpoch":
         try:
             return self._checked(number) if number else self._first
         except NotFound:
+            floor = self._problem.options.floor_words()
             warnings.warn(
-                f"A step of epoch {number} cannot be cut into batches of min_samples or more under "
-                "the cap, so the epoch repeats epoch 0. Raise the cap or lower min_samples.",
+                f"A step of epoch {number} cannot be cut into batches of {floor} or more under "
+                f"the cap, so the epoch repeats epoch 0. Raise the cap or lower {floor}.",
                 stacklevel=2,
             )
             return self._first
@@ -64,7 +72,7 @@ class CutSchedule:
         """Without a floor every step can be cut, so none is until it is needed."""
         key = derive(self._problem.key(number), "cut")
         epoch = CutEpoch(self._problem, self._uncut, number, self._cutter, key)
-        if self._problem.options.min_samples:
+        if self._problem.options.has_floor:
             epoch.turns(0, self.steps)
         return epoch
 
@@ -77,7 +85,9 @@ class CutEpoch:
     ) -> None:
         self._problem, self._uncut, self._number = problem, uncut, number
         self._cutter, self._key = cutter, key
-        self._span = max(BLOCK // problem.options.step_samples, 1)
+        scheduled = int(problem.options.num_samples or problem.counts.sum())
+        self._step_samples = problem.options.step_samples or ceil_div(scheduled, uncut.steps)
+        self._span = max(BLOCK // self._step_samples, 1)
         self._blocks: dict[int, Cut] = {}
         self._turns = np.zeros(uncut.steps, np.int64)  # 0 until a step has been cut
         self._warned = False
@@ -122,7 +132,7 @@ class CutEpoch:
     def _cuts(self) -> Blocks[Cut | None]:
         steps = len(self._turns)
         # Other epochs keep what they have made last, so only one thread may ask them.
-        threaded = steps * self._problem.options.step_samples if self._drawn else 0
+        threaded = steps * self._step_samples if self._drawn else 0
         return Blocks(ceil_div(steps, self._span), threaded)
 
     @functools.cached_property
@@ -135,13 +145,15 @@ class CutEpoch:
         """Return a block's batches, or None if a floor is missed."""
         first = number * self._span
         stop = min(first + self._span, len(self._turns))
+        given = None
         if self._drawn:
             steps = self._drawn.samples_of(first, stop)
         else:
             members, offsets = self._steps.batches(first, stop, None)
             steps = Batches(members, offsets[:: self._problem.options.step_batches])
+            given = offsets if self._problem.options.fills_steps else None
         classes = self._problem.samples.classes_of(steps.members)
-        cut = self._cutter.cut(classes, steps.counts, hashed(self._key, arange(first, stop)))
+        cut = self._cutter.cut(classes, steps.counts, hashed(self._key, arange(first, stop)), given)
         if cut is None:
             return None
         (positions, offsets), turns = cut
@@ -155,7 +167,7 @@ class CutEpoch:
             raise NotFound
         self._turns[first : first + self._span] = found.turns
         self._warn_of_fillers(found)
-        if len(self._turns) * self._problem.options.step_samples > KEPT_SAMPLES:
+        if len(self._turns) * self._step_samples > KEPT_SAMPLES:
             # not pinned: it only frees memory
             self._blocks = {}
         self._blocks[first] = found
@@ -176,10 +188,28 @@ class CutEpoch:
             )
 
 
+def _overhead_of(problem: Problem) -> int | None:
+    """Return `batch_overhead` in the unit of the problem's cost."""
+    if problem.options.batch_overhead is None:
+        return None
+    mean = int(problem.cost_alone @ problem.counts) / int(problem.counts.sum())
+    return int(min(problem.options.batch_overhead * mean, _MOST_OVERHEAD))
+
+
 def _refuse_possible_fillers(bounds: ProblemBounds) -> None:
+    """Raise `PlanError` unless every step is sure to have samples for all of its batches."""
     problem, options = bounds.problem, bounds.problem.options
+    if options.fills_steps:
+        if len(options.max_total or ()) > 1:
+            raise PlanError(
+                "A step could need more batches under the padded caps than it has samples for. "
+                "Pass remainder='fill' (filler batches of weight 0), or remove window."
+            )
+        return
+    lengths, entries = bounds.tables_of(np.flatnonzero(problem.counts))
+    largest = lengths.max(axis=0) * (1 if entries is None else entries.max(axis=0))
     # Any samples fit this many to a batch.
-    surely = int((bounds.caps // np.maximum(bounds.load[problem.counts > 0], 1)).min())
+    surely = max(int((bounds.caps // np.maximum(largest, 1)).min()), 1)
     in_an_epoch = options.num_samples or int(problem.counts.sum())
     for samples in union(step_counts(in_an_epoch, options, problem.request)).tolist():
         turns = ceil_div(ceil_div(samples, surely), options.num_replicas)

@@ -25,7 +25,10 @@ Steps = dict[int, int]
 def in_steps(plan: PartPlanner, problem: Problem, steps: int) -> Schedule:
     """A schedule of exactly `steps` steps, with fillers if the bounds allow too few batches."""
     with contextlib.suppress(PlanError):
-        if (schedule := plan(problem, steps)).steps == steps:
+        schedule = plan(problem, steps)
+        if schedule.steps == steps and not (
+            schedule.missing and problem.options.remainder == "error"
+        ):
             return schedule
     return _with_fillers(plan, problem, steps)
 
@@ -63,7 +66,8 @@ def estimated_steps(
     """
     options, names = problem.options, problem.samples.names
     caps = options.max_total or {}
-    share = np.max([problem.lengths[names.index(n)] / cap for n, cap in caps.items()], axis=0)
+    alone = problem.totals_alone
+    share = np.max([alone[names.index(n)] / cap for n, cap in caps.items()], axis=0)
     share = np.ceil(np.minimum(share, 1) * WHOLE_CAP).astype(np.int64)
     if isinstance(draws, FreshDraws) and draws.count >= pinned.MANY_DRAWS:
         return _calculated_steps(plan, problem, first, draws.spread(share), least)

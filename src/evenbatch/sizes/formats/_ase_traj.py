@@ -20,8 +20,13 @@ class AseTrajectory(Format):
 
     def structures(self, path: Path, span: Span) -> Iterator[Structure]:
         with _open(path) as frames:
-            for atoms in each_record(path, range(len(frames))[within(span)], frames.__getitem__):
-                yield Structure(atoms.positions, atoms.cell.array, atoms.pbc)
+
+            def read(number: int) -> Structure:
+                # Making `Atoms` of a frame, with its calculator, would take five times as long.
+                frame = frames.backend[number]
+                return Structure(frame.positions, frame.cell, frame.get("pbc", frames.pbc))
+
+            yield from each_record(path, range(len(frames))[within(span)], read)
 
 
 def _open(path: Path) -> Any:

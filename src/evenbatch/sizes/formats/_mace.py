@@ -1,6 +1,7 @@
 """MACE's HDF5: `config_batch_<i>/config_<j>`, with the labels beside the atoms or below them."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -22,16 +23,52 @@ class MaceHdf5(Format):
             return record_spans(len(file), query, max(4096 // batch, 1))
 
     def sizes(self, path: Path, query: Query, span: Span) -> Any:
-        return list(_each(path, span, lambda config: len(config["atomic_numbers"])))
+        return list(_each(path, span, lambda config: _dataset(config, b"atomic_numbers").shape[0]))
 
     def structures(self, path: Path, span: Span) -> Iterator[Structure]:
         def read(config: Any) -> Structure:
-            cell, pbc = (config[name][()] for name in ("cell", "pbc"))
-            if isinstance(cell, bytes) or isinstance(pbc, bytes):  # MACE writes None as text
-                cell, pbc = np.zeros((3, 3)), False
-            return Structure(config["positions"][()], cell, pbc)
+            positions = _values(_dataset(config, b"positions"), np.float64)
+            cell, pbc = _dataset(config, b"cell"), _dataset(config, b"pbc")
+            try:
+                return Structure(
+                    positions, _values(cell, np.float64, (3, 3)), _values(pbc, np.bool_, (3,))
+                )
+            except (OSError, TypeError, ValueError):
+                if cell.dtype.kind in "OS" or pbc.dtype.kind in "OS":  # MACE writes None as text
+                    return Structure(positions, np.zeros((3, 3)), False)
+                return Structure(positions, _values(cell, np.float64), _values(pbc, pbc.dtype))
 
         return _each(path, span, read)
+
+
+# h5py's groups and datasets take several times as long to make as to read. These use its handles.
+def _dataset(config: Any, name: bytes) -> Any:
+    return _h5py().h5d.open(config, name)
+
+
+def _values(dataset: Any, dtype: Any, shape: tuple[int, ...] | None = None) -> Any:
+    """Read a dataset. HDF5 raises an error if it does not have the `shape` that is given."""
+    values = np.empty(dataset.shape if shape is None else shape, dtype)
+    whole = _h5py().h5s.ALL
+    dataset.read(
+        whole if shape is None else _space_of(shape), whole, values, _type_of(values.dtype)
+    )
+    return values
+
+
+@functools.cache
+def _space_of(shape: tuple[int, ...]) -> Any:
+    return _h5py().h5s.create_simple(shape)
+
+
+@functools.cache
+def _type_of(dtype: Any) -> Any:
+    return _h5py().h5t.py_create(dtype)
+
+
+@functools.cache
+def _h5py() -> Any:
+    return need("h5py", "Reading HDF5", "hdf5")
 
 
 def _open(path: Path) -> Any:
@@ -50,8 +87,8 @@ def _each(path: Path, span: Span, read: Callable[[Any], Any]) -> Iterator[Any]:
             raise ValueError(f"it has no group 'config_batch_0', but {list(file)[:5]}")
         outer, inner = (None, span) if len(file) == 1 else (span, None)
         names = [f"config_batch_{i}" for i in range(len(file))[within(outer)]]
-        for name, configs in zip(
-            names, each_record(path, names, lambda n: len(file[n])), strict=True
-        ):
+        root, open_group = file.id, _h5py().h5g.open
+        counts = each_record(path, names, lambda name: len(open_group(root, name.encode())))
+        for name, configs in zip(names, counts, strict=True):
             records = (f"{name}/config_{j}" for j in range(configs)[within(inner)])
-            yield from each_record(path, records, lambda record: read(file[record]))
+            yield from each_record(path, records, lambda r: read(open_group(root, r.encode())))

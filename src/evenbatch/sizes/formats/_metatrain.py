@@ -1,5 +1,6 @@
 """metatrain's zip and memory-mapped datasets."""
 
+import functools
 import io
 import re
 import zipfile
@@ -11,6 +12,7 @@ import numpy as np
 
 from .._format import Format, Query, Span, Structure, each_record, record_spans, within
 
+_NPY_PREFIX = 12  # bytes, after which only the end of its header is a line feed
 _COUNTS = "metadata/atom_counts.npy"
 
 
@@ -31,13 +33,13 @@ class MetatrainZip(Format):
             if (stored := _stored_counts(archive, count)) is not None:
                 return stored[within(span)]
             numbers = range(count)[within(span)]
-            return list(_each(path, archive, numbers, lambda system: len(system["types"])))
+            return list(_each(path, archive, numbers, lambda array: len(array("types"))))
 
     def structures(self, path: Path, span: Span) -> Iterator[Structure]:
         with zipfile.ZipFile(path) as archive:
             numbers = range(_count(archive))[within(span)]
             yield from _each(
-                path, archive, numbers, lambda s: Structure(s["positions"], s["cell"], s["pbc"])
+                path, archive, numbers, lambda array: Structure(*map(array, Structure._fields))
             )
 
 
@@ -85,11 +87,31 @@ def _stored_counts(archive: zipfile.ZipFile, count: int) -> Any:
 
 
 def _each(path: Path, archive: Any, numbers: range, read: Callable[[Any], Any]) -> Iterator[Any]:
+    """Yield `read` of each system. It gets a function that gives the system's array of a name."""
+
     def system(number: int) -> Any:
-        with np.lib.npyio.NpzFile(io.BytesIO(archive.read(f"{number}/system.mta"))) as arrays:
-            return read(arrays)
+        arrays = zipfile.ZipFile(io.BytesIO(archive.read(f"{number}/system.mta")))
+        return read(lambda name: _array_in(arrays.read(f"{name}.npy")))
 
     return each_record(path, numbers, system)
+
+
+def _array_in(content: bytes) -> Any:
+    """Read a .npy file. `np.load` would parse each header anew, which takes most of its time."""
+    start = content.index(b"\n", _NPY_PREFIX) + 1
+    shape, is_by_column, dtype = _parsed_header(content[:start])
+    return np.frombuffer(content, dtype, offset=start).reshape(
+        shape, order="F" if is_by_column else "C"
+    )
+
+
+@functools.lru_cache(1024)
+def _parsed_header(header: bytes) -> Any:
+    file, npy = io.BytesIO(header), np.lib.format
+    read = (
+        npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
+    )
+    return read(file)
 
 
 def _offsets(path: Path) -> Any:

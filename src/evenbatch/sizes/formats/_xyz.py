@@ -1,6 +1,5 @@
 """XYZ and extended XYZ: a count line, a comment line, then one line an atom."""
 
-import io
 import itertools
 import re
 from array import array
@@ -9,9 +8,10 @@ from pathlib import Path
 
 import numpy as np
 
-from ...support import PlanError, need
+from ...support import PlanError
 from .._format import MAX_SPANS, Format, Note, Query, Reading, Span, Structure
 from .._text import blocks, is_plain, lines
+from ._xyz_frames import structure_of
 
 MAX_ATOMS = 100_000_000
 _SHORTEST_ATOM = len(b"H 0 0 0\n")
@@ -42,19 +42,16 @@ class Xyz(Format):
         return _atoms(path, span).note.doubts
 
     def structures(self, path: Path, span: Span) -> Iterator[Structure]:
-        reader = need("ase.io.extxyz", "Reading positions from XYZ", "edges")
         rest = lines(path, span)
         following = next(rest, "")
         for atoms in _atoms(path, span).sizes.tolist():
             while not following.strip():
                 following = next(rest)
-            frame = [f"{atoms}\n", *itertools.islice(rest, atoms + 1)]
+            comment, *rows = itertools.islice(rest, atoms + 1)
+            vectors = []
             while (following := next(rest, "")).lstrip().startswith("VEC"):
-                frame.append(following)
-            if "=" not in frame[1]:  # free text, which ASE would try to parse
-                frame[1] = "\n"
-            (found,) = reader.read_xyz(io.StringIO("".join(frame)), 0)
-            yield Structure(found.positions, found.cell.array, found.pbc)
+                vectors.append(following)
+            yield structure_of(comment, rows, vectors)
 
 
 def _atoms(path: Path, span: Span) -> Reading:

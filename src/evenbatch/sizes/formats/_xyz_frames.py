@@ -1,0 +1,55 @@
+"""The geometry in one frame of an XYZ file, as ASE reads it.
+
+ASE's own reader converts every column and every entry of the comment, which takes five times as
+long as the search for neighbours. Only the positions, the cell and its periodicity are read here.
+"""
+
+import functools
+import re
+
+import numpy as np
+
+from .._format import Structure
+
+# A word of the comment: any run of quoted or bracketed text, escapes and other characters.
+_WORD = (
+    r"""(?:[^\s="'{\[\\]+|"(?:[^"\\]+|\\.)*"?|'(?:[^'\\]+|\\.)*'?|\{[^}]*\}?|\[[^\]]*\]?|\\.)+"""
+)
+_ENTRY = re.compile(rf"({_WORD})((?:\s*=\s*{_WORD})*)")
+_ITEM = re.compile(r"""[^\s,="'{}\[\]]+""")  # of a value, which may be a list
+_TRUTHS = dict.fromkeys(("T", "True", "true", "TRUE"), True)
+_TRUTHS |= dict.fromkeys(("F", "False", "false", "FALSE"), False)
+_PLAIN_COLUMNS = "species:S:1:pos:R:3"
+
+
+def structure_of(comment: str, rows: list[str], vectors: list[str]) -> Structure:
+    """Read a frame from its comment line, its atoms' lines, and any lines that begin with VEC."""
+    entries = {}
+    if "=" in comment and not vectors:
+        entries = {key.strip("\"'"): value for key, value in _ENTRY.findall(comment)}
+    cell, pbc = np.zeros((3, 3)), [False] * 3
+    if "Lattice" in entries:
+        cell, pbc = np.array(_ITEM.findall(entries["Lattice"]), float).reshape(3, 3), [True] * 3
+    if "pbc" in entries:
+        items = _ITEM.findall(entries["pbc"]) or ["T"]
+        pbc = [_TRUTHS[item] if item in _TRUTHS else bool(float(item)) for item in items]
+    for axis, line in enumerate(vectors):
+        name, *vector = line.split()
+        if name != f"VEC{axis + 1}" or axis > 2:
+            raise ValueError(f"the cell's vectors must be VEC1 to VEC3 in order, not {name}")
+        cell[axis], pbc[axis] = np.array(vector, float), True
+    first = _first_position_column(entries.get("Properties", _PLAIN_COLUMNS))
+    positions = [row.split(None, first + 3)[first : first + 3] for row in rows]
+    return Structure(np.array(positions, float).reshape(len(rows), 3), cell, pbc)
+
+
+@functools.lru_cache
+def _first_position_column(properties: str) -> int:
+    """Return the column of x, from a value such as "species:S:1:pos:R:3"."""
+    fields = properties.strip("=\"' \t").split(":")
+    column = 0
+    for name, width in zip(fields[::3], fields[2::3], strict=False):
+        if name in ("pos", "positions"):
+            return column
+        column += int(width)
+    raise ValueError(f"its Properties name no positions: {':'.join(fields)!r:.80}")
