@@ -213,6 +213,7 @@ def test_a_bad_time_fit_gives_way_to_the_sizes():
 
 def test_it_shows_progress_and_not_the_profiler():
     code = "import test_calibration as t; s, d, o = t.small()\n"
+    code += "import sys; sys.stderr.isatty = lambda: True\n"
     code += "t.calibrate(s, d, t.torch.cat, 10**6, **o)"
     path = os.pathsep.join(str(launch.ROOT / name) for name in ("tests", "examples", "benchmarks"))
     lines = launch.python("-W", "ignore", "-c", code, env={"PYTHONPATH": path}).stderr.splitlines()

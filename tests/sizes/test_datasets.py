@@ -159,7 +159,8 @@ def loads(dataset):
     return pids
 
 
-def test_a_scan_is_parallel_and_cached_until_data_or_measure_change(files, capfd):
+def test_a_scan_is_parallel_and_cached_until_data_or_measure_change(files, capfd, monkeypatch):
+    monkeypatch.setattr("sys.stderr.isatty", lambda: True)
     expected = [1 + i % 7 for i in range(200)]
     assert sizes_of(files, len, workers=2).tolist() == expected
     assert sum(pid != str(os.getpid()) for pid in loads(files)) == 200

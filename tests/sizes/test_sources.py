@@ -42,7 +42,7 @@ def test_lists_of_fairchem_metadata_are_sorted_as_fairchem_does(tmp_path):
         ({"measure": "edges"}, "needs a cutoff"),
         ({"measure": "edges", "cutoff": -1}, "positive distance"),
         ({"cutoff": 5}, "only with measure='edges'"),
-        ({"measure": "pulses"}, r"Choose from \['atoms', 'edges'\]"),
+        ({"measure": "pulses"}, r"Choose from \['atoms', 'edges', 'neighbors'\]"),
         ({"column": "a"}, "column does not apply"),
         ({"format": "pdb"}, "format='pdb' is unknown"),
         ({"workers": 0}, "workers must be at least 1"),

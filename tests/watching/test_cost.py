@@ -58,7 +58,7 @@ def test_a_file_that_an_editor_has_saved(tmp_path, encoding):
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        ({"version": 2}, "newer format"),
+        ({"version": 3}, "newer format"),
         ({"kind": "calibration"}, "holds a calibration"),
         ({"seconds": {"bonds": 1}}, "no whole saved cost"),
         ({"seconds": {"edges": "a"}}, "no whole saved cost"),
