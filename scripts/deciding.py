@@ -25,7 +25,7 @@ DECIDE_NOTHING = {
     *("__init__", "_tuning", "_jit", "_compiler", "_machine_code", "_sorting", "_sorting_kernels"),
     *("_plan", "_view", "_options", "_checks", "_columns", "_grouping", "_loss_weights", "_stats"),
     *("_saving", "_state", "_witness", "_pickling", "_old_pickles", "_conflicts", "_memory"),
-    *("_ahead", "_threads"),
+    *("_ahead", "_threads", "_forms", "_in_order"),
 }
 # Cases reach these only compiled, where no line can be traced.
 ALWAYS_COMPILED = {"_sweep_kernels", "_run_kernels", "_merged_kernels"}
@@ -41,7 +41,7 @@ REFUSALS = (
 DECIDE_NOTHING_EITHER = {
     *("from_arrays", "as_arrays", "cost_digest", "segment", "segments", "batches_in"),
     *("check_company", "_refuse_possible_fillers", "is_slow_in_algorithm_1"),
-    "runs_are_independent",
+    *("runs_are_independent", "run_starts"),
     *("formula_of", "__str__", "save", "load", "_is_saved_cost"),
 }
 MARK = "# not pinned"  # on a statement that no known input reaches, with the reason

@@ -79,7 +79,8 @@ def test_a_filler_counts_for_nothing():
     loss, found = LossAggregator({"energy": energy}, {}), []
     for rank in range(2):
         ranks, errors = [DistributedSampler(dataset, 2, rank)], RMSEAccumulator()
-        for _ in dataloaders.build_val_dataloaders([dataset], ranks, list, 1, 40, 0)[0]:
+        loaders = dataloaders.build_val_dataloaders([dataset], ranks, list, 1, 40, 0)
+        for _ in CombinedDataLoader(loaders, shuffle=False):
             errors.update(one, zero)
             found.append((float(loss(one, zero)), errors.information))
     assert found == [(1.0, {"energy": (1.0, 1)}), (0.0, {})]

@@ -8,10 +8,11 @@ import numpy as np
 
 from ..calibration import Calibration, as_calibration
 from ..planning import whole
-from ..sampler import DistributedBatchSampler, cursor_of
+from ..sampler import DistributedBatchSampler
+from ..serving import DatasetSizes
 from ..sizes import usual_size
 from ..support import PlanError
-from ._limits import Limits, balanced_by
+from ._limits import Limits, Sizes, in_trainers_words
 
 
 class Lenient(DistributedBatchSampler):
@@ -50,13 +51,26 @@ class MaxAtoms(Lenient):
         calibration: Calibration | str | None = None,
         batch_size: int | None = None,
         cost: Any = None,
+        name: str = "the dataset",
+        skips_above_max_atoms: bool = True,
         **options: Any,
     ) -> None:
-        """`sizes` are the atoms, or a dict of atoms and edges. `batch_size` is for one rank."""
+        """Plan the batches.
+
+        Args:
+            sizes: the atoms, or a dict of them and the edges or the neighbours.
+            batch_size: for one rank.
+            name: of the dataset, for the log.
+            skips_above_max_atoms: as the originals do. Above any other limit, a structure gets a
+                batch to itself.
+        """
         self.dataset, self.shuffle, self.drop_last = dataset, shuffle, drop_last
-        if not (max_edges or calibration):
+        if not (max_edges or calibration or batch_size):
             max_atoms = whole("max_atoms", max_atoms, 1)
-        limits = Limits.checked(max_atoms, max_edges, None, cost)
+        limits, found = (
+            Limits.checked(max_atoms, max_edges, None, cost),
+            as_calibration(calibration),
+        )
         self.max_atoms = limits.max_atoms
         self.min_atoms = whole("min_atoms", min_atoms, 0, max_atoms)
         if batch_size is not None:
@@ -66,39 +80,43 @@ class MaxAtoms(Lenient):
                 )
             ranks = options["num_replicas"]
             options["global_batch_size"] = whole("batch_size", batch_size, 1) * ranks
-        caps = limits.caps
         if isinstance(sizes, dict):
-            options |= {"max_total": caps, "min_total": {"atoms": min_atoms} if min_atoms else None}
-            options |= balanced_by(as_calibration(calibration), limits.cost)
+            columns = sizes
+            options |= limits.options(sizes, found)
+            options["min_total"] = {"atoms": min_atoms} if min_atoms else None
         elif max_edges or calibration:
             raise PlanError("max_edges and calibration need the model's cutoff. Give cutoff too.")
         else:
+            columns = {"atoms": sizes}
             options |= {"max_total": max_atoms, "min_total": min_atoms, "cost": limits.cost}
-        super().__init__(
-            sizes, remainders_for(drop_last), shuffle=shuffle, oversize="skip", **options
-        )
-        columns = sizes if isinstance(sizes, dict) else {"atoms": sizes}
-        if found := options.get("calibration"):
-            columns, caps = found.sizes(columns), dict(cursor_of(self).plan.options.max_total or {})
-        self._warn_of_skipped(columns, caps)
 
-    def _warn_of_skipped(self, columns: dict[str, Any], caps: dict[str, int]) -> None:
-        """Say how many structures are too large for a cap, and how many the floor leaves out."""
-        atoms, min_atoms, over = columns["atoms"], self.min_atoms, np.empty(0, np.int64)
-        for name, cap in caps.items():
-            above = np.flatnonzero(columns[name] > cap)
-            over = np.union1d(over, above)
-            if len(above):
-                warnings.warn(
-                    f"{len(above):,} of {len(atoms):,} structures exceed max_{name}={cap} and are "
-                    f"skipped; the largest is {columns[name].argmax()}, with "
-                    f"{columns[name].max()} {name}.",
-                    stacklevel=4,
-                )
-        if min_atoms and (short := len(self.plan.left_out()) - len(over)):
+        exceeded = limits.exceeded(columns, found, options)
+        skipped = exceeded.pop("atoms", None) if skips_above_max_atoms else None
+        if skipped is not None:
+            exceeded = {size: is_over & ~skipped for size, is_over in exceeded.items()}
+        if exceeded or skipped is not None:
+            options["oversize"] = _oversize(skipped, exceeded)
+        with in_trainers_words():
+            named = DatasetSizes(sizes, name)
+            super().__init__(named, remainders_for(drop_last), shuffle=shuffle, **options)
+        limits.warn_of_lone(exceeded, columns, name)
+        self._warn_of_skipped(columns, 0 if skipped is None else int(skipped.sum()), name)
+
+    def _warn_of_skipped(self, sizes: Sizes, too_large: int, name: str) -> None:
+        """Say how many structures are above `max_atoms`, and how many the floor leaves out."""
+        atoms = sizes["atoms"]
+        if too_large:
+            warnings.warn(
+                f"{too_large:,} of {len(atoms):,} structures exceed max_atoms={self.max_atoms} and "
+                f"are skipped; the largest of {name} is {atoms.argmax()}, with {atoms.max()} "
+                "atoms.",
+                stacklevel=4,
+            )
+        if self.min_atoms and (short := len(self.plan.left_out()) - too_large):
             warnings.warn(
                 f"{short:,} of {len(atoms):,} structures are skipped in each epoch, to give every "
-                f"rank batches of min_atoms={min_atoms} or more. Lower min_atoms to keep them.",
+                f"rank batches of min_atoms={self.min_atoms} or more. Lower min_atoms to keep "
+                "them.",
                 stacklevel=4,
             )
 
@@ -119,6 +137,13 @@ class MaxAtoms(Lenient):
         real = [self.plan.loss_weights(self.epoch, rank) > 0 for rank in range(self.num_replicas)]
         batches = (batch for step in zip(*ranks, strict=True) for batch in step)
         return [batch.tolist() for batch in itertools.compress(batches, np.ravel(real, "F"))]
+
+
+def _oversize(skipped: Any, exceeded: dict[str, Any]) -> Any:
+    """Return the plainest `oversize` that leaves out `skipped`, and runs the `exceeded` alone."""
+    if not any(is_over.any() for is_over in exceeded.values()):
+        return "skip"
+    return "alone" if skipped is None else {"atoms": "skip"}
 
 
 def single_size(sizes: Any) -> Any:

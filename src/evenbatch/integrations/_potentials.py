@@ -1,11 +1,12 @@
 """How the trainers of interatomic potentials take our weights and our steps.
 
 Their loops want bare batches, and clear, step and clip after each. Their losses are sums of terms,
-each a mean over the atoms or the structures of one output.
+each a mean over the labelled values of one output. Every trainer multiplies each term by a weight.
+`planned_weight` gives it where all values are labelled, and `step_weights` where some may not be.
 """
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,7 +14,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ..loader import WeightedLoader, source_of
 from ..planning import PLAIN
-from ..serving import BatchInfo, Step, in_steps
+from ..serving import BatchInfo, Step, in_steps, shares_of_step
+from ..support import world_size
 from ._patching import nothing, replaced
 
 
@@ -47,25 +49,37 @@ class BareLoader:
             yield batch
 
 
-def weight_of(info: BatchInfo, by_atom: bool, is_sum: bool = False) -> float:
-    """Return the weight of one term of a batch's loss."""
-    if is_sum:  # it counts every atom or structure equally already
-        return 0.0 if info.filler else 1.0
-    if by_atom:
-        return info.weights["atoms" if "atoms" in info.weights else PLAIN]
-    return info.weight
+def planned_weight(info: BatchInfo, unit: str) -> float:
+    """Return the weight of a mean over all of a batch's "samples", "atoms" or "edges"."""
+    is_plain = unit == "atoms" and unit not in info.weights  # then atoms are the plan's only size
+    return info.weights[PLAIN if is_plain else unit]
 
 
-def with_gradient_scaled(value: Any, weight: float) -> Any:
-    """Return the same value, but so that a term of the loss over it counts `weight` times.
+def step_weights(
+    counts: Sequence[Sequence[Any]], planned: Sequence[Sequence[Any]], device: torch.device
+) -> torch.Tensor:
+    """Return each term's weight in each batch of a step. All ranks must call this.
 
-    This reaches the terms of a loss that returns only their sum.
+    The step as a whole weighs what the plan says. Its batches share that by the values that they
+    count, so the gradient is that of the step as one batch.
+
+    Args:
+        counts: a row for each of this rank's batches, with the values that each term is a mean
+            over. A filler has none.
+        planned: likewise, each term's `planned_weight`.
     """
-    if not getattr(value, "requires_grad", False):
-        return value
-    # Unlike a product with 0, `where` also stops the NaN of a filler that has no targets.
-    counts = torch.zeros_like(value, dtype=torch.bool) | (weight != 0)
-    return value.detach() + weight * torch.where(counts, value - value.detach(), 0)
+    rows = [[*own, *weights] for own, weights in zip(counts, planned, strict=True)]
+    shares, totals = shares_of_step(rows, device, summed_over_ranks)
+    terms = len(counts[0])
+    return shares[:, :terms] * totals[terms:]
+
+
+def summed_over_ranks(values: torch.Tensor) -> torch.Tensor:
+    """Return the sum of a tensor over all ranks."""
+    if world_size(None) > 1:
+        values = values.clone()
+        torch.distributed.all_reduce(values)
+    return values
 
 
 def as_one_update(

@@ -81,6 +81,7 @@ class Plan:
             default, as many as there are samples of positive weight.
         one_source_per_batch: each step, and so each batch, comes from a single source.
         oversize: a sample above a cap is an "error", goes "alone", or is left out ("skip").
+            `{"atoms": "skip"}` skips only those above that cap, and the others go alone.
         remainder: if the ranks cannot get equal shares: "fill" (the default) adds filler
             batches of loss weight 0, "drop" leaves samples out, "uneven" lets ranks differ in
             length, and "error" refuses.
@@ -121,7 +122,7 @@ class Plan:
         sources: ArrayLike | None = None,
         num_samples: int | None = None,
         one_source_per_batch: bool = False,
-        oversize: Literal["error", "alone", "skip"] = "error",
+        oversize: Literal["error", "alone", "skip"] | Mapping[str, str] = "error",
         remainder: Literal["fill", "drop", "uneven", "error"] | None = None,
         drop_last: bool = False,
         num_replicas: int = 1,

@@ -8,7 +8,13 @@ collects outputs, which `_cutting` cuts by sample. The other modules check a run
 
 from . import _spot_check as spot_check
 from ._agreement import check_agreement, refuse_differences
-from ._arguments import MEASURING, SAMPLER_OPTIONS, plan_arguments, refuse_unknown_options
+from ._arguments import (
+    MEASURING,
+    SAMPLER_OPTIONS,
+    DatasetSizes,
+    plan_arguments,
+    refuse_unknown_options,
+)
 from ._batch_info import BatchInfo, Coverage, with_details
 from ._collated import PaddingWatch, padding_advice
 from ._counts import shares_of_step
@@ -31,6 +37,7 @@ __all__ = [
     "Coverage",
     "Cursor",
     "Cutter",
+    "DatasetSizes",
     "EpochUse",
     "HoldBack",
     "Host",

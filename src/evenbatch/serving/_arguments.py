@@ -49,6 +49,13 @@ class Arguments(NamedTuple):
     source: str | None
 
 
+class DatasetSizes(NamedTuple):
+    """Sizes with the name of their dataset, such as "the validation set", for the log."""
+
+    sizes: Any
+    dataset: str
+
+
 def plan_arguments(
     given: Any, measure: Any, options: dict[str, Any], calibration: Calibration | None, ranks: int
 ) -> Arguments:
@@ -76,6 +83,8 @@ def refuse_unknown_options(given: Iterable[str], known: Collection[str]) -> None
 
 def _with_sizes(given: Any, measure: Any, options: dict[str, Any]) -> Arguments:
     """Read the sizes. The options lose those for reading, and gain the dataset's chunks."""
+    if isinstance(given, DatasetSizes):
+        return Arguments(given.sizes, options, given.dataset)
     reading = {name: value for name, value in options.items() if name in _FOR_FILES + _FOR_DATASETS}
     options = {name: value for name, value in options.items() if name not in reading}
     reading = {name: value for name, value in reading.items() if value is not None}

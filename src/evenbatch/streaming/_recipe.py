@@ -120,6 +120,8 @@ class Recipe:
             num_replicas=self.sharing,
             algorithm=self.algorithm,
         )
+        if not isinstance(options.oversize, str):
+            raise PlanError("A stream has one oversize for all caps: 'error', 'alone' or 'skip'.")
         if options.shapes and self.step_samples:
             raise PlanError("A stream's shapes need max_total alone. Remove global_batch_size.")
         if self.step_samples and self.sharded and options.remainder == "uneven":

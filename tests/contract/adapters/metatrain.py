@@ -78,15 +78,19 @@ def _without_slurm(job):
 
 def _wrap_before_calibration():
     """dpa3 puts its model into DDP before it builds its loaders. It needs further libraries."""
-    from evenbatch.integrations.metatrain import _loaders
+    from evenbatch.integrations.metatrain import _training
 
-    stock = _loaders._calibrated
+    stock, wrapped = _training.variables_of_train, {}
 
-    def calibrated(variables, *others):
-        model = distributed_data_parallel.DistributedDataParallel(variables["model"])
-        return stock({**variables, "model": model}, *others)
+    def variables_of_train():
+        variables = stock()
+        if "train_samplers" not in variables or "train_dataloader" in variables:
+            return variables
+        if not wrapped:
+            wrapped["model"] = distributed_data_parallel.DistributedDataParallel(variables["model"])
+        return variables | wrapped
 
-    _loaders._calibrated = calibrated
+    _training.variables_of_train = variables_of_train
 
 
 def _replace_everywhere(function, new):
@@ -168,11 +172,20 @@ def _label(cell, i):
     cell.info["kind"] = np.eye(2)[int(i % 3 == 0)]
 
 
+def _unlabel(cell, i):
+    if i % 3:
+        cell.info["stress"] = np.full((3, 3), np.nan)
+
+
 def run(job):
     name = job.row.model if job.row.model in MODELS else "soap_bpnn"
     training = USUAL | job.row.settings | {"batch_size": len(VALID)}
-    targets = {"energy": {"key": "energy", "unit": "eV", "stress": job.row.twist == "stress"}}
-    paths = potentials.write(own_rank(), _label)
+    targets = {
+        "energy": {"key": "energy", "unit": "eV", "stress": "stress" in (job.row.twist or "")}
+    }
+    paths = potentials.write(own_rank(), _unlabel if job.row.twist == "missing_stress" else _label)
+    if job.row.twist == "adaptive":
+        MODELS["pet"]["num_neighbors_adaptive"] = 4
     # Adam would hide a wrong scale of the gradient, and random rotations have no oracle.
     torch.optim.Adam = torch.optim.AdamW = torch.optim.SGD
     for kind in vars(importlib.import_module("metatrain.utils.augmentation")).values():
@@ -199,7 +212,8 @@ def run(job):
         training["max_atoms_per_batch"] = limits.pop("max_atoms", None)
         flags = [f"--{n.replace('_', '-')}" + f"={v}" * (v is not True) for n, v in limits.items()]
         if job.row.mode == "count":
-            training["batch_size"], flags = COUNT // job.ranks, [*flags, "--keep-batch-size"]
+            training["batch_size"] = COUNT // job.ranks
+            flags += [] if job.row.twist == "no_flag" else ["--keep-batch-size"]
     sys.argv[1:] = [
         *flags,
         *_arguments(name, training, targets, paths, job.row.twist == "two_sets"),

@@ -148,7 +148,10 @@ def _config(job):
         given = dict(job.row.settings.get(section, {}))
         config["trainer"]["callbacks"] += given.pop("callbacks", [])
         config[section] |= given
-    if job.row.twist == "missing_forces":  # the statistic of the forces would be NaN
+    if job.row.twist in (
+        "missing_forces",
+        "few_forces",
+    ):  # the statistic of the forces would be NaN
         config["training_module"]["model"]["per_type_energy_scales"] = 1.0
     if job.is_stock:
         config["trainer"] |= {"max_epochs": 1, "accumulate_grad_batches": 1, "strategy": "auto"}
@@ -164,6 +167,16 @@ def _alloy(cell, i):
 def missing_forces(cell, i):
     if i % 3 == 0:
         cell.arrays["forces"][1:] = np.nan
+
+
+def few_forces(cell, i):
+    if i % 2:
+        cell.arrays["forces"][:] = np.nan
+
+
+def rare_type(cell, i):
+    if i % 5:
+        cell.symbols[:] = "Cu"
 
 
 def run(job):

@@ -26,6 +26,7 @@ class Restartable(DistributedBatchSampler):
     start_iter = 0
     weighted = watch = False
     _is_in_unit = False  # a unit that we have stepped into has started with it
+    _may_change_algorithm = False  # the user has named none
     _unplanned: dict[str, Any] | None = None  # its arguments, until the model is measured
     _memory_limit: int | None = None
     _measured: Calibration | None = None
@@ -39,12 +40,25 @@ class Restartable(DistributedBatchSampler):
             try:
                 _units.install()
             except PlanError as error:
-                if is_needed:
-                    raise
-                warnings.warn(f"{error} Until then, losses are not weighted.", stacklevel=3)
-            else:
-                return without_filler_warnings() if weighted else nullcontext()
+                advice = "" if is_needed else " Or give weighted: false, to train without weights."
+                raise PlanError(f"{error}{advice}") from None
+            if weighted:
+                return without_filler_warnings()
         return nullcontext()
+
+    def _take_algorithm(self, algorithm: int) -> None:
+        """Plan with the algorithm of the run that is starting, unless the user has named one.
+
+        Only a training unit knows whether the run is new. Until then the first algorithm holds.
+        """
+        if not self._may_change_algorithm:
+            return
+        if self._unplanned:
+            self._unplanned["algorithm"] = algorithm
+        elif algorithm != cursor_of(self).plan.options.algorithm:
+            ranks: Any = {"num_replicas": self.num_replicas, "rank": self.rank}
+            with self._join_units(self.weighted):
+                DistributedBatchSampler.__init__(self, self.plan, algorithm=algorithm, **ranks)
 
     def set_epoch_and_start_iteration(self, epoch: int, start_iter: int) -> None:
         """Every pass starts at step `start_iter` of `epoch`, until either is set again."""
@@ -108,9 +122,8 @@ class MaxAtomDistributedBatchSampler(Restartable, MaxAtoms):
         ranks: Any = {"num_replicas": num_replicas, "rank": rank}
         options = ranks | {"sizes": sizes, "max_atoms": max_atoms, "max_edges": max_edges}
         options |= {"min_atoms": min_atoms, "shuffle": shuffle, "drop_last": drop_last}
-        # A checkpoint may hold only a count of steps, so what a release could run keeps its plan.
         if algorithm is None and batch_size is None:
-            algorithm = 1
+            algorithm, self._may_change_algorithm = 1, True
         options |= {"seed": seed, "algorithm": algorithm, "batch_size": batch_size, "cost": cost}
         with self._join_units(weighted, is_needed=bool(memory_limit or batch_size or watch)):
             if memory_limit is None:
@@ -175,7 +188,7 @@ class BalancedBatchSampler(Restartable, Lenient):
         shuffle: bool = True,
         on_error: Literal["warn_and_balance", "warn_and_no_balance", "raise"] = "raise",
         drop_last: bool = False,
-        algorithm: int = 1,
+        algorithm: int | None = None,
         weighted: bool = True,
         cutoff: float | None = None,
         max_neighbors: int | None = None,
@@ -199,6 +212,8 @@ class BalancedBatchSampler(Restartable, Lenient):
         elif cost or isinstance(atoms, dict):
             count["cost"] = learnt_cost(cost) or "edges"
         options = {"num_replicas": num_replicas, "rank": rank, "seed": seed, "shuffle": shuffle}
+        if algorithm is None:
+            algorithm, self._may_change_algorithm = 1, True
         with self._join_units(weighted, is_needed=watch):
             Lenient.__init__(
                 self, atoms, remainders_for(drop_last), algorithm=algorithm, **count, **options

@@ -20,6 +20,7 @@ from torch.optim.swa_utils import AveragedModel
 
 from ...calibration import Calibration, with_limit
 from ...loader import WeightedLoader
+from ...planning import NEWEST_ALGORITHM
 from ...sampler import cursor_of
 from ...serving import Source
 from ...support import PlanError, is_a, own_rank
@@ -44,6 +45,7 @@ def start_training(stock: Any, unit: Any, state: Any) -> None:
         return
     location = getattr(unit, "lazy_state_location", None)  # of the checkpoint to go on from
     folder = Path(location) if location else None
+    sampler._take_algorithm(_algorithm_of_run(folder))
     loader = _our_loader(unit, phase.dataloader, folder, trains=True)
     vars(unit)[_SAMPLER] = sampler
     if unit.scheduler is None:  # it would be sized by the batches, which may be more than the steps
@@ -65,6 +67,15 @@ def start_training(stock: Any, unit: Any, state: Any) -> None:
         watch = EpochWatch(".", usage_of_keys, loader.source.options)
         loader.around = functools.partial(watch.epoch, unit.model)
     replaced(phase, _dataloader=loader)
+
+
+def _algorithm_of_run(checkpoint: Path | None) -> int:
+    """Return the newest algorithm for a new run, and otherwise the one that it began with."""
+    if checkpoint is None:
+        return NEWEST_ALGORITHM
+    if not (path := checkpoint / _STATE_FILE).is_file():
+        return 1  # it holds only a count of steps, which is one of the first algorithm's
+    return int(json.loads(path.read_text()).get("algorithm", 1))
 
 
 def _move_schedule(scheduler: Any, functions: list[Any], source: Source) -> None:
@@ -136,8 +147,7 @@ def _our_loader(unit: Any, stock_loader: Any, checkpoint: Path | None, trains: b
         logging.getLogger("evenbatch").info(f"evenbatch: the loader now has {steps:,} steps")
     options = cursor_of(sampler).plan.options
     over: Any = "epoch" if options.max_total and not options.cuts_steps else "step"
-    # fairchem's losses are means over all ranks' atoms or structures.
-    weighted = WeightedLoader(stock_loader, over, across_ranks=True, spot_check=False)
+    weighted = WeightedLoader(stock_loader, over, spot_check=False)
     return BareLoader(weighted, whole_steps=trains and options.cuts_steps)
 
 

@@ -9,12 +9,12 @@ from typing import Any
 
 import torch
 
-from ...serving import Step
-from ...support import gathered
+from ...serving import BatchInfo, Step
+from ...support import gathered, is_a
 from .. import _patching
 from .._fillers import weighted_loss
-from .._patching import Hook, nothing, replaced, wrapped
-from .._potentials import BareLoader, as_one_update, weight_of
+from .._patching import Hook, nothing, replaced
+from .._potentials import BareLoader, as_one_update, planned_weight, step_weights
 from . import _starting
 
 _UNITS = "fairchem.core.units.mlip_unit.mlip_unit"
@@ -76,33 +76,28 @@ def _next_batch(stock: Any, unit: Any, state: Any, data_iter: Any) -> Any:
 
 
 def _train_step(stock: Any, unit: Any, state: Any, data: Any) -> Any:
-    """Train on a batch with each task's loss weighted, or on a whole step."""
+    """Train on a batch, or on each batch of a whole step, with each task's loss weighted."""
     if isinstance(data, Step):
-        return _train_whole_step(functools.partial(stock, unit, state), unit, data)
-    if not (info := _weighted_batch(state.train_state)):
+        step = data
+    elif info := _weighted_batch(state.train_state):
+        step = Step([(data, info)])
+    else:
         return stock(unit, state, data)
-
-    def weighted(task: Any, loss: Callable[[], Any]) -> Any:
-        reduction = getattr(task.loss_fn, "reduction", "mean")
-        by_atom = task.level == "atom" and reduction == "mean"
-        return weighted_loss(loss(), weight_of(info, by_atom, is_sum=reduction == "sum"))
-
-    with _each_loss(weighted):
-        return stock(unit, state, data)
-
-
-def _train_whole_step(train_step: Callable[[Any], None], unit: Any, step: Step) -> None:
-    """Run `train_step` on each batch, with each task's loss divided by its count in the step."""
-    counts = _counts_in(step, unit)
+    device = next(unit.model.parameters()).device
+    planned = [[planned_weight(info, _unit_of(task)) for task in unit.tasks] for _, info in step]
+    counts = [_counts_in(batch.to(device), info, unit.tasks) for batch, info in step]
+    weights_of_batches = iter(step_weights(counts, planned, device))
     so_far: dict[str, Any] = collections.defaultdict(float)
 
-    def weighted(is_filler: bool, task: Any, loss: Callable[[], Any]) -> Any:
-        def mean_over_step(stock: Any, _: int, loss: torch.Tensor) -> Any:
-            return stock(counts[task.name], loss)
-
-        with wrapped(task.loss_fn, "_ddp_mean", mean_over_step):
-            # fairchem logs the last batch's loss, so that carries the value of the earlier ones.
-            total = weighted_loss(loss(), 0 if is_filler else 1) + so_far[task.name]
+    def weighted(info: BatchInfo, weights: dict[str, Any], task: Any, loss: Any) -> Any:
+        with replaced(task.loss_fn, _ddp_mean=_mean_on_this_rank):
+            value = loss()
+        if info.filler:
+            value = weighted_loss(value, 0)
+        elif getattr(task.loss_fn, "reduction", None) != "sum":
+            value = value * weights[task.name]
+        # fairchem logs the last batch's loss, so that carries the value of the earlier ones.
+        total = value + so_far[task.name]
         so_far[task.name] = total.detach()
         return total
 
@@ -112,23 +107,40 @@ def _train_whole_step(train_step: Callable[[Any], None], unit: Any, step: Step) 
     if unit.ema_model is not None:
         paused.append((unit.ema_model, {"update_parameters": nothing}))
     for batch, info in as_one_update(step, unit.model, unit.optimizer, *paused):
-        with _each_loss(functools.partial(weighted, info.filler)):
-            train_step(batch)
+        names, row = [task.name for task in unit.tasks], next(weights_of_batches).float()
+        weights = dict(zip(names, row, strict=True))
+        with _each_loss(functools.partial(weighted, info, weights)):
+            result = stock(unit, state, batch)
+    return result
 
 
-def _counts_in(step: Step, unit: Any) -> collections.Counter[str]:
-    """Return what each task's loss is a mean over, in this rank's real batches of a step.
+def _unit_of(task: Any) -> str:
+    """Return what a task's loss is a mean over, if nothing is masked."""
+    reduction = getattr(task.loss_fn, "reduction", "mean")
+    return "atoms" if task.level == "atom" and reduction == "mean" else "samples"
+
+
+def _mean_on_this_rank(num_samples: int, loss: torch.Tensor) -> Any:
+    """Stand in for `DDPMTLoss._ddp_mean`, which divides by the mean count of all ranks."""
+    mean = loss / max(num_samples, 1)
+    parallel = importlib.import_module("fairchem.core.common.gp_utils")
+    return parallel.scale_backward_grad(mean) if parallel.initialized() else mean
+
+
+def _counts_in(batch: Any, info: BatchInfo, tasks: Any) -> list[float]:
+    """Return how many of a batch's values each task's loss is a mean over.
 
     A task may mask fixed atoms, or other datasets. So its own loss counts, on made-up predictions.
     """
     compute_loss = importlib.import_module(_UNITS).compute_loss
-    device = next(unit.model.parameters()).device
-    counts: collections.Counter[str] = collections.Counter()
-    for batch in (batch.to(device) for batch, info in step if not info.filler):
-        for task in unit.tasks:
-            made_up = {task.name: {task.property: torch.full_like(batch[task.name], _NO_TARGET)}}
-            loss = functools.partial(compute_loss, [task], made_up, batch)
-            counts[task.name] += _sum_and_count(task, loss)[1]
+    counts: list[float] = []
+    for task in tasks:
+        if info.filler or not is_a(task.loss_fn, "fairchem.core.modules.loss", "DDPMTLoss"):
+            counts.append(planned_weight(info, _unit_of(task)))  # in proportion to all values
+            continue
+        made_up = {task.name: {task.property: torch.full_like(batch[task.name], _NO_TARGET)}}
+        loss = functools.partial(compute_loss, [task], made_up, batch)
+        counts.append(_sum_and_count(task, loss)[1])
     return counts
 
 

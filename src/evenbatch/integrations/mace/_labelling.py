@@ -15,6 +15,7 @@ from typing import Any
 import torch
 
 from ...calibration import Calibration
+from ...planning import Form
 from ...sizes import ATOMS_AND_EDGES, StructureMeasure
 from ...streaming import predict
 from ...support import PlanError
@@ -57,18 +58,22 @@ def _label_file(options: argparse.Namespace, limits: _limits.Limits) -> None:
     files = importlib.import_module("ase.io")
     structures = files.iread(options.configs, index=":")
     head = list(itertools.islice(structures, _MEASURED if limits.memory_limit else 1))
+    if not head:
+        raise PlanError(f"{options.configs} holds no structure. Name a file that does.")
     labeller = _Labeller(options, head[0])
     calibration = labeller.calibrated(head, limits.memory_limit) if limits.memory_limit else None
     labelled = predict(
         labeller.label,
         itertools.chain(head, structures),
         measure=labeller.sizes_of if calibration or limits.max_edges else _atoms_of,
-        max_total=limits.caps or None,
+        max_total=limits.caps(Form()) or None,
         calibration=calibration,
         oversize="alone",
         by="samples",
     )
-    files.write(options.output, labelled, format="extxyz")
+    # Writing empties an earlier output, so it begins only once there is a result.
+    first = next(labelled)
+    files.write(options.output, itertools.chain([first], labelled), format="extxyz")
 
 
 def _atoms_of(structure: Any) -> dict[str, int]:

@@ -9,6 +9,7 @@ import contextlib
 import functools
 import importlib
 import inspect
+import logging
 import sys
 from collections.abc import Mapping
 from pathlib import Path
@@ -16,21 +17,25 @@ from typing import Any
 
 import torch
 
-from ...calibration import Calibration
+from ...calibration import Calibration, with_limit
 from ...loader import BatchInfo, WeightedLoader
 from ...sampler import DistributedBatchSampler, cursor_of
 from ...serving import loader_like
 from ...sizes import NoSizes, graph_sizes, sizes_of
-from ...support import PlanError, own_rank, world_size
+from ...support import PlanError, gathered, own_rank, world_size
 from ...watching import batches_in
 from .. import _limits
+from .._fillers import weighted_loss
 from .._patching import Hook, install, nothing, replaced, wrapped
-from .._potentials import BareLoader, as_one_update, weight_of, with_gradient_scaled
+from .._potentials import BareLoader, as_one_update, planned_weight
 from .._watching import EpochWatch, atoms_and_edges_in, usage_of_flags
 
 _BY_ATOM = ("forces", "magforces")  # every other output in a loss has an entry for each structure
 _TRAINING = "mace.tools.train"
 _EPOCH = f"{_TRAINING}:train_one_epoch"
+_LOADER = "mace.tools.torch_geometric.dataloader:DataLoader.__init__"
+# How MACE's log lines about its own batches begin.
+_OF_STOCK_BATCHES = ("Batch size", "Validation batch size", "Number of gradient updates")
 _OF_EPOCH = ("model", "loss_fn", "data_loader", "epoch", "logger", "distributed_model")
 
 
@@ -51,7 +56,7 @@ def train(arguments: list[str]) -> None:
     with wrapped(tools, "build_default_arg_parser", _with_our_flags):
         flags = tools.build_default_arg_parser().parse_args(arguments)
         batching.limits = _limits.limits_from(parser, flags)
-        batching.keeps_batch_size = flags.keep_batch_size
+        batching.keeps_batch_size, batching.is_restart = flags.keep_batch_size, flags.restart_latest
         if flags.watch:
             folder = flags.results_dir or Path(flags.work_dir, "results")
             batching.watch = EpochWatch(folder, usage_of_flags)
@@ -59,8 +64,24 @@ def train(arguments: list[str]) -> None:
             if not flags.watch or flags.keep_batch_size or flags.cost:
                 parser.error("give --max-atoms, --max-edges or --memory-limit; or only --watch")
             install("mace-torch", [Hook(_EPOCH, _OF_EPOCH, batching.watch_one_epoch)])
+        else:
+            logging.getLogger().addFilter(_is_not_of_stock_batches)
         sys.argv[1:] = arguments  # MACE reads them from there more than once
         importlib.import_module("mace.cli.run_train").main()
+
+
+def _is_not_of_stock_batches(record: logging.LogRecord) -> bool:
+    """Return whether to log a line. Our samplers log the steps that are really taken."""
+    return not str(record.msg).startswith(_OF_STOCK_BATCHES)
+
+
+def _keeping_a_small_set(
+    stock: Any, loader: Any, dataset: Any, *others: Any, **options: Any
+) -> None:
+    """Build one of MACE's loaders, which would drop all of a set below `--batch_size`."""
+    if options.get("drop_last") and len(dataset) < options.get("batch_size", 1):
+        options["drop_last"] = False
+    stock(loader, dataset, *others, **options)
 
 
 def _with_our_flags(build_parser: Any) -> Any:
@@ -74,8 +95,10 @@ class _Batching:
 
     def __init__(self) -> None:
         self.limits, self.keeps_batch_size = _limits.Limits(), False
+        self.is_restart = False
         self.watch: EpochWatch | None = None
         self._calibration: Calibration | None = None
+        self._names: dict[Any, str] = {}  # of the datasets behind MACE's loaders
         self._loaders: dict[tuple[Any, bool], BareLoader] = {}
 
     def hooks(self) -> list[Hook]:
@@ -83,6 +106,7 @@ class _Batching:
         return [
             Hook(f"{_TRAINING}:train", ("train_loader", "checkpoint_handler", "rank"), self.train),
             Hook(_EPOCH, _OF_EPOCH, self.train_one_epoch),
+            Hook(_LOADER, ("dataset", "batch_size"), _keeping_a_small_set),
             Hook(f"{_TRAINING}:take_step", ("model", "loss_fn", "batch", "optimizer", "ema")),
             Hook(f"{_TRAINING}:evaluate", ("loss_fn", "data_loader"), self.evaluate),
             Hook("mace.cli.visualise_train:model_inference", ("all_data_loaders",), self.infer),
@@ -95,18 +119,14 @@ class _Batching:
 
     def train(self, stock: Any, **arguments: Any) -> None:
         """Run MACE's loop over the epochs, after measuring the model if there is a memory limit."""
-        if limit := self.limits.memory_limit:
-            model, loader, wanted = (arguments[n] for n in ("model", "train_loader", "output_args"))
-            options = {"compute_virials": wanted["virials"], "compute_stress": wanted["stress"]}
-
-            def forward(batch: Any) -> list[Any]:
-                inputs = batch.to(arguments["device"]).to_dict()
-                outputs = model(inputs, training=True, compute_force=wanted["forces"], **options)
-                return [outputs[name] for name in inputs if outputs.get(name) is not None]
-
-            self._calibration = _limits.calibrated(
-                model, forward, loader.dataset, loader.collate_fn, _sizes_of(loader.dataset), limit
-            )
+        if self.limits.memory_limit:
+            limit = self.limits.memory_limit
+            self._calibration = _calibration_of_run(arguments, limit, self.is_restart)
+        self._names = {
+            loader: f"the validation set {head!r}"
+            for head, loader in arguments["valid_loaders"].items()
+        }
+        self._names[arguments["train_loader"]] = "the training set"
         with contextlib.ExitStack() as stack:
             if rank := own_rank(None):
                 # Only rank 0 counts MACE's patience, and so jumps to the second stage's epoch
@@ -142,7 +162,7 @@ class _Batching:
             for batch, info in as_one_update(step, model, optimiser, *paused):
                 loss_fn = _weighted(arguments["loss_fn"], info)
                 _, metrics = take_step(**shared | {"batch": batch, "loss_fn": loss_fn})
-                loss += float(metrics["loss"]) * info.weight
+                loss += float(metrics["loss"])
                 seconds += metrics["time"]
             if own_rank(None) == 0:
                 arguments["logger"].log(
@@ -170,16 +190,16 @@ class _Batching:
 
         def summed(pred: Mapping[str, Any], ref: Any) -> Any:
             """Return the batch's part of the loss. MACE adds those up, and divides by the count."""
-            # Given exact forces, the loss has only its terms by structure.
-            exact = {name: ref[name] for name in _BY_ATOM if pred.get(name) is not None}
-            by_structure = loss_fn(pred={**pred, **exact}, ref=ref, ddp=False)
-            by_atom = loss_fn(pred=pred, ref=ref, ddp=False) - by_structure
+            by_structure, by_atom = _terms_of(loss_fn, pred, ref)
             return by_structure * ref.num_graphs + by_atom * len(ref.positions) / mean_atoms
 
         return stock(model, summed, loader, *others, **options)
 
     def infer(self, stock: Any, all_data_loaders: Any, *others: Any, **options: Any) -> Any:
         """Run the model for MACE's plots, on planned batches."""
+        self._names = {
+            loader: repr(name) for name, loader in all_data_loaders.items()
+        } | self._names
         loaders = {name: self._loader(loader, False) for name, loader in all_data_loaders.items()}
         return stock(loaders, *others, **options)
 
@@ -208,23 +228,65 @@ class _Batching:
         """Plan the batches of one of MACE's loaders, with its seed and its batch size."""
         sizes = _sizes_of(stock_loader.dataset)
         options: dict[str, Any] = {"num_replicas": world_size(None), "rank": own_rank(None)}
+        name = self._names.get(stock_loader, "a set that is evaluated")
         if not trains:
-            return self.limits.sampler_without_fillers(sizes, self._calibration, **options)
+            return self.limits.sampler_without_fillers(sizes, self._calibration, name, **options)
         options["seed"] = stock_loader.generator.initial_seed() if stock_loader.generator else 0
         if self.keeps_batch_size:
             options["global_batch_size"] = stock_loader.batch_size * world_size(None)
-        return self.limits.sampler(sizes, self._calibration, **options)
+        return self.limits.sampler(sizes, self._calibration, name, **options)
+
+
+def _calibration_of_run(
+    arguments: Mapping[str, Any], memory_limit: int, is_restart: bool
+) -> Calibration:
+    """Measure the model, unless the checkpoints that the run goes on from have the result.
+
+    Args:
+        arguments: those of MACE's `train`.
+    """
+    checkpoints = arguments["checkpoint_handler"].io
+    path = Path(checkpoints.directory, f"{checkpoints.tag}_evenbatch-calibration.json")
+    # Measuring takes all ranks, and they may not see the same folder.
+    stored = Calibration.load(path) if own_rank(None) == 0 and path.is_file() else None
+    stored = gathered(stored, None)[0]
+    if stored and is_restart:
+        return with_limit(stored, memory_limit)
+    model, loader, wanted = (arguments[name] for name in ("model", "train_loader", "output_args"))
+    options = {"compute_virials": wanted["virials"], "compute_stress": wanted["stress"]}
+
+    def forward(batch: Any) -> list[Any]:
+        inputs = batch.to(arguments["device"]).to_dict()
+        outputs = model(inputs, training=True, compute_force=wanted["forces"], **options)
+        return [outputs[name] for name in inputs if outputs.get(name) is not None]
+
+    sizes = _sizes_of(loader.dataset)
+    found = _limits.calibrated(
+        model, forward, loader.dataset, loader.collate_fn, sizes, memory_limit
+    )
+    if own_rank(None) == 0:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        found.save(path)
+    return found
+
+
+def _terms_of(loss_fn: Any, pred: Mapping[str, Any], ref: Any) -> tuple[Any, Any]:
+    """Return the part of a loss that is a mean over structures, and the part over atoms."""
+    # MACE's losses return only their sum. Given exact forces, the terms by atom are 0.
+    exact = {name: ref[name] for name in _BY_ATOM if pred.get(name) is not None}
+    by_structure = loss_fn(pred={**pred, **exact}, ref=ref, ddp=False)
+    return by_structure, loss_fn(pred=pred, ref=ref, ddp=False) - by_structure
 
 
 def _weighted(loss_fn: Any, info: BatchInfo) -> Any:
     """Return MACE's loss function with each term weighted, whichever loss it is."""
 
     def weighted(pred: Mapping[str, Any], ref: Any) -> Any:
-        scaled = {
-            name: with_gradient_scaled(output, weight_of(info, by_atom=name in _BY_ATOM))
-            for name, output in pred.items()
-        }
-        return loss_fn(pred=scaled, ref=ref, ddp=False)
+        by_structure, by_atom = _terms_of(loss_fn, pred, ref)
+        if info.filler:
+            return weighted_loss(by_structure + by_atom, 0)
+        structures, atoms = planned_weight(info, "samples"), planned_weight(info, "atoms")
+        return by_structure * structures + by_atom * atoms
 
     return weighted
 

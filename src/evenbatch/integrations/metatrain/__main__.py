@@ -14,11 +14,16 @@ def main() -> None:
         "python -m evenbatch.integrations.metatrain", add_help=False, allow_abbrev=False
     )
     parser.add_argument("--edges", action="store_true")
+    parser.add_argument("--new-plan", action="store_true")
     _limits.add_flags(parser)
     flags, sys.argv[1:] = parser.parse_known_args()
     limits = _limits.limits_from(parser, flags)
     install(
-        edges=flags.edges, keep_batch_size=flags.keep_batch_size, watch=flags.watch, **vars(limits)
+        edges=flags.edges,
+        keep_batch_size=flags.keep_batch_size,
+        watch=flags.watch,
+        new_plan=flags.new_plan,
+        **vars(limits),
     )
     need("metatrain.__main__", "This drop-in", extra="").main()
 

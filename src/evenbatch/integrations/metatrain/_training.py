@@ -1,8 +1,8 @@
-"""Weights and whole steps inside metatrain's loops.
+"""Whole steps inside metatrain's loops.
 
 Its trainers have no function for a step. Each loop takes a batch from a `CombinedDataLoader`, and
-is done with it before the next. So the loader leaves a note of the batch in hand, for the loss and
-the accumulators of figures to read.
+is done with it before the next. So that loader's iterator does the work between batches: it holds
+the optimiser back until a step's last batch, and tells `_loss` which batch is in hand.
 """
 
 import contextlib
@@ -17,51 +17,30 @@ from torch.optim.swa_utils import AveragedModel
 from ...loader import WeightedLoader
 from ...sampler import cursor_of
 from ...serving import BatchInfo
-from ...support import PlanError, gathered, running_methods
-from ...watching import batches_in
-from .._fillers import weighted_loss
-from .._patching import Hook, nothing, replaced, wrapped
-from .._potentials import BareLoader, as_one_update, weight_of
+from ...support import PlanError, gathered, is_a, running_methods
+from .._patching import Hook, nothing, wrapped
+from .._potentials import BareLoader, as_one_update
 from .._schedules import move_to
 from .._watching import EpochWatch
-
-_CLASSIFIER = "metatrain.experimental.classifier"
-
-
-class _Note:
-    """The batch that the trainer is working on, and a factor for its weights."""
-
-    info: BatchInfo | None = None
-    scale = 1.0
+from . import _loss
 
 
 class Loader(BareLoader):
-    """Notes each batch that it yields. Its workers start with the first, once the epoch is set."""
+    """Yields whole steps to train on, or else pairs of a batch and its `BatchInfo`.
+
+    Its workers start with the first of them, once the epoch is set.
+    """
 
     watch: EpochWatch | None = None  # of all training loaders, held by the first
 
     def __init__(self, loader: Any, trains: bool) -> None:
-        whole_steps = cursor_of(loader.batch_sampler).plan.options.cuts_steps
-        over: Any = "step" if whole_steps else "epoch"
-        super().__init__(WeightedLoader(loader, over, spot_check=False), whole_steps)
+        has_count = cursor_of(loader.batch_sampler).plan.options.step_samples
+        over: Any = "step" if has_count else "epoch"
+        super().__init__(WeightedLoader(loader, over, spot_check=False), whole_steps=trains)
         self.trains = trains
-        # metatrain adds a validation loss up over batches and ranks, and weights average 1.
-        self._scale = 1.0 if trains else 1 / (len(self) * self.batch_sampler.num_replicas)
 
     def __iter__(self) -> Iterator[Any]:
-        if self.whole_steps:  # `_batches_of` takes them apart
-            yield from super().__iter__()
-            return
-        info = None
-        try:
-            for batch in super().__iter__():
-                _Note.info = info = self.in_hand
-                _Note.scale = self._scale
-                yield batch
-        finally:
-            # A `CombinedDataLoader` closes this late, when another loader's batch may be in hand.
-            if _Note.info is info:
-                _Note.info = None
+        yield from super().__iter__() if self.trains else self.source.pairs()
 
 
 def variables_of_train() -> Mapping[str, Any]:
@@ -80,15 +59,14 @@ def _iterate(stock: Any, combined: Any) -> Any:
         _move_schedule(variables, len(combined))
     if not all(isinstance(loader, Loader) for loader in combined.dataloaders):
         return stock(combined)
+    first = combined.dataloaders[0]
     for loader in combined.dataloaders:
         if loader.trains:
             loader.source.compare_ranks()
-    batches = _batches_of(combined, variables)
-    if watch := combined.dataloaders[0].watch:
-        return watch.epoch(
-            variables["model"], batches, lambda batch: batches_in((batch, _Note.info))
-        )
-    return batches
+    pairs = _pairs_of(combined, variables)
+    if first.watch:
+        pairs = first.watch.epoch(variables["model"], pairs)
+    return (batch for batch, _ in pairs)
 
 
 def _move_schedule(variables: Mapping[str, Any], epoch_steps: int) -> None:
@@ -103,63 +81,55 @@ def _move_schedule(variables: Mapping[str, Any], epoch_steps: int) -> None:
         move_to(scheduler, variables["epoch"] * epoch_steps)
 
 
-def _batches_of(combined: Any, variables: Mapping[str, Any]) -> Iterator[Any]:
-    """Yield an epoch's batches, so that the trainer's loop updates once for each step."""
-    has_steps = any(loader.whole_steps for loader in combined.dataloaders)
+def _pairs_of(combined: Any, variables: Mapping[str, Any]) -> Iterator[tuple[Any, BatchInfo]]:
+    """Yield an epoch's batches, each with its `BatchInfo`."""
     with contextlib.ExitStack() as stack:
         # The classifier's loss is a plain one, and no `LossAggregator`.
-        if type(variables.get("self")).__module__.startswith(_CLASSIFIER):
-            stack.enter_context(wrapped(variables["loss_fn"], "forward", _weighted_by_structure))
-        if not has_steps:
-            yield from iter(combined.__next__, None)
-            return
-        if not isinstance(variables.get("optimizer"), torch.optim.Optimizer):
-            raise PlanError("This trainer's loop is not known. Remove keep_batch_size.")
-        # Each rank shuffles the turns of the datasets itself, and steps must be alike on all.
-        combined.indices = gathered(combined.indices, None)[0]
-        paused: list[Any] = [
-            (v, {"step": nothing}) for v in variables.values() if isinstance(v, LRScheduler)
-        ]
-        averaged = [value for value in variables.values() if isinstance(value, AveragedModel)]
-        paused += [(model, {"update_parameters": nothing}) for model in averaged]
-        for step in iter(combined.__next__, None):
-            batches = as_one_update(step, variables["model"], variables["optimizer"], *paused)
-            for batch, info in batches:
-                with replaced(_Note, info=info, scale=1.0):
-                    yield batch
+        if is_a(variables.get("self"), "metatrain.experimental.classifier.trainer", "Trainer"):
+            stack.enter_context(
+                wrapped(variables["loss_fn"], "forward", _loss.weighted_by_structure)
+            )
+        if combined.dataloaders[0].trains:
+            yield from _training_pairs(combined, variables)
+        else:
+            yield from _validation_pairs(combined)
 
 
-def _weighted_loss(stock: Any, loss: Any, predictions: Any, *others: Any, **options: Any) -> Any:
-    """Compute a `LossAggregator`'s loss, with the weight of each term multiplied by ours."""
-    with contextlib.ExitStack() as stack:
-        for term in loss.losses.values():
-            if _Note.info and term.target in predictions:
-                is_of_atoms = "atom" in predictions[term.target].sample_names
-                by_atom, is_sum = (
-                    is_of_atoms or term.gradient == "positions",
-                    term.reduction == "sum",
-                )
-                weight = weight_of(_Note.info, by_atom, is_sum) * (1 if is_sum else _Note.scale)
-                stack.enter_context(replaced(term, weight=term.weight * weight))
-        total = stock(loss, predictions, *others, **options)
-    return weighted_loss(total, 0) if _Note.info and _Note.info.filler else total
+def _training_pairs(combined: Any, variables: Mapping[str, Any]) -> Iterator[tuple[Any, BatchInfo]]:
+    """Yield the batches of each step, so that the trainer's loop updates once for each step."""
+    model, optimiser = variables.get("model"), variables.get("optimizer")
+    cuts_steps = any(loader.source.options.cuts_steps for loader in combined.dataloaders)
+    if cuts_steps and not isinstance(optimiser, torch.optim.Optimizer):
+        raise PlanError(
+            "This trainer's loop is not known, so it cannot add up a step of several batches. "
+            "Remove --keep-batch-size, or run it with mtt."
+        )
+    # Each rank shuffles the turns of the datasets itself, and steps must be alike on all.
+    combined.indices = gathered(combined.indices, None)[0]
+    paused: list[Any] = []
+    for value in variables.values():
+        if isinstance(value, LRScheduler):
+            paused.append((value, {"step": nothing}))
+        elif isinstance(value, AveragedModel):
+            paused.append((value, {"update_parameters": nothing}))
+    for step in iter(combined.__next__, None):
+        losses = _loss.TrainingStep(step)
+        for batch, info in as_one_update(step, model, optimiser, *paused):
+            with losses.next_in_hand(info):
+                yield batch, info
 
 
-def _weighted_by_structure(stock: Any, *arguments: Any) -> Any:
-    """Weight the classifier's loss. It divides its own sum of those by the batches."""
-    weight = weight_of(_Note.info, by_atom=False) if _Note.info else 1
-    return weighted_loss(stock(*arguments), weight)
-
-
-def _unless_filler(stock: Any, *arguments: Any, **options: Any) -> None:
-    if _Note.info is None or not _Note.info.filler:
-        stock(*arguments, **options)
+def _validation_pairs(combined: Any) -> Iterator[tuple[Any, BatchInfo]]:
+    """Yield the batches of each validation set, one set after another."""
+    for loader in combined.dataloaders:
+        losses = _loss.ValidationPass(len(loader))
+        for batch, info in loader:
+            with losses.next_in_hand(info):
+                yield batch, info
 
 
 HOOKS = [
     Hook("metatrain.utils.abc:TrainerInterface.train", ("model", "dtype")),
     Hook("metatrain.utils.data.combine_dataloaders:CombinedDataLoader.__iter__", (), _iterate),
-    Hook("metatrain.utils.loss:LossAggregator.compute", ("predictions", "targets"), _weighted_loss),
-    Hook("metatrain.utils.metrics:RMSEAccumulator.update", (), _unless_filler),
-    Hook("metatrain.utils.metrics:MAEAccumulator.update", (), _unless_filler),
+    *_loss.HOOKS,
 ]

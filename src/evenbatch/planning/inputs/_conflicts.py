@@ -197,7 +197,7 @@ def _with_shapes(options: "Options") -> None:
     _refuse_first(
         "shapes",
         (
-            options.oversize == "alone",
+            options.has_lone_samples,
             "a sample above the cap fits no shape. Raise max_total, or pass oversize='skip'",
         ),
     )
@@ -242,7 +242,7 @@ def _with_rows(options: "Options") -> None:
         ),
         (options.in_memory, f"a loader worker cannot keep to its own files. {CHUNKS_OFF}"),
         (
-            options.oversize == "alone",
+            options.has_lone_samples,
             "a sample above the cap fits no row. Raise max_total, or pass oversize='skip'",
         ),
         (

@@ -20,6 +20,7 @@ ALGORITHM = 2  # the newest that changes a plan. Algorithm 3 changes only stream
 MAX_STEP_BATCHES, MAX_DRAWS = 1 << 24, 1 << 33
 MAX_SIZE = 1 << 40
 MAX_WIDTHS = 1 << 20
+_OVERSIZE = ("error", "alone", "skip")
 PLAIN = "size"  # the name of sizes that came as one array
 
 
@@ -48,6 +49,15 @@ def _option(*declared: Any, absent: Any = None) -> Any:
 
 def _one_of(text: str, *choices: str) -> tuple[Any, ...]:
     return text, functools.partial(choice, choices=choices), choices
+
+
+def _oversize(option: str, value: Any) -> str | dict[str, str]:
+    if not isinstance(value, Mapping):
+        return choice(option, value, choices=_OVERSIZE)
+    return {
+        name: choice(f"{option}[{name!r}]", value[name], choices=("alone", "skip"))
+        for name in sorted(value)
+    }
 
 
 def _multiple(option: str, value: Any) -> int:
@@ -139,7 +149,7 @@ class Options:
     )
     num_samples: int | None = _option("draws in an epoch", positive_or_none)
     one_source_per_batch: bool | None = _option("never mix sources in a step", _true_or_none, bool)
-    oversize: str = _option(*_one_of("what to do above a cap", "error", "alone", "skip"))
+    oversize: str | Mapping[str, str] = _option("what to do above a cap", _oversize, _OVERSIZE)
     remainder: str = _option(
         *_one_of("what to do if ranks cannot get equal shares", "fill", "drop", "uneven", "error")
     )
@@ -172,6 +182,15 @@ class Options:
     def total(self) -> Total:
         """How a batch's total is counted."""
         return PADDED if self.padded else SUMMED
+
+    def oversize_of(self, name: str) -> str:
+        """Return what happens to a sample above the cap on this size. By default it goes alone."""
+        return self.oversize if isinstance(self.oversize, str) else self.oversize.get(name, "alone")
+
+    @property
+    def has_lone_samples(self) -> bool:
+        """Whether a sample above some cap gets a batch to itself."""
+        return any(self.oversize_of(name) == "alone" for name in self.max_total or ())
 
     @property
     def step_batches(self) -> int:
@@ -320,6 +339,11 @@ def check_options(names: tuple[str, ...], given: Mapping[str, Any]) -> Options:
         short_batches=chunks and (bool(chunks.short_batches) or None),
         **{name: option.check(name, given[name]) for name, option in declared if option.check},
     )
+    if isinstance(options.oversize, Mapping) and not set(options.oversize) <= set(caps or ()):
+        raise PlanError(
+            f"oversize names {list(options.oversize)}, but max_total caps {list(caps or ())}. "
+            "Name only sizes that have a cap."
+        )
     _refuse_senseless(options)
     return options
 

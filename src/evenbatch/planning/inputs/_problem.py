@@ -90,12 +90,12 @@ class Problem:
         if options.algorithm == 1 and cost.wrapped is not None:
             self.cost = cost.wrapped
         self.over = np.zeros(len(samples.counts), np.bool_)
-        alone = self.totals_alone
+        self.counts, alone = samples.counts, self.totals_alone
         for name, cap in (options.max_total or {}).items():
-            self.over |= alone[samples.names.index(name)] > min(cap, 1 << 62)
-        self.counts = samples.counts
-        if options.oversize == "skip":
-            self.counts = np.where(self.over, 0, samples.counts)
+            is_over = alone[samples.names.index(name)] > min(cap, 1 << 62)
+            self.over |= is_over
+            if options.oversize_of(name) == "skip":
+                self.counts = np.where(is_over, 0, self.counts)
         if (options.oversize == "error" and self.over.any()) or not self.counts.any():
             raise PlanError(self._oversize_words())
 

@@ -1,46 +1,37 @@
-"""NequIP's and Allegro's own training, with planned batches.
+"""The loaders that take the place of NequIP's.
 
-    train_dataloader:
-      _target_: evenbatch.integrations.nequip.dataloader
-      max_atoms: 512
-
-NequIP builds three kinds of loader from such an entry: for its statistics, for training and for
-evaluation. Which one is wanted shows in what Lightning is doing at the time.
+NequIP builds three kinds of loader from one entry of its config: for its statistics, for training
+and for evaluation. Which one is wanted shows in what Lightning is doing at the time.
 """
 
 import importlib
-import warnings
+import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import torch
 from torch.utils.data import DataLoader
 
-from ..calibration import Calibration, calibration_data, calibration_from, with_limit
-from ..loader import BatchInfo, WeightedLoader, source_of
-from ..serving import Step
-from ..sizes import sizes_of
-from ..support import PlanError
-from . import _limits, lightning
-from ._accumulation import refuse_accumulation
-from ._fillers import without_filler_warnings
-from ._patching import Hook, check_trainer, nothing, replaced
-from ._potentials import with_gradient_scaled
-from ._watching import atoms_and_edges_in, usage_of_keys
-from .lightning import ElasticResume
-from .lightning._host import running_trainer
-
-__all__ = ["Watching", "dataloader"]
+from ...calibration import Calibration, calibration_data, calibration_from, with_limit
+from ...loader import WeightedLoader, source_of
+from ...planning import Plan
+from ...serving import Step, in_steps
+from ...sizes import sizes_of
+from ...support import PlanError, is_a
+from .. import _limits, lightning
+from .._accumulation import refuse_accumulation
+from .._fillers import without_filler_warnings
+from .._patching import Hook, check_trainer, nothing, replaced
+from .._watching import atoms_and_edges_in, usage_of_keys
+from ..lightning import ElasticResume
+from ..lightning._host import running_trainer
+from ._loss import WeightedTerms, widen_sums
 
 _HOOKS = [
     Hook("nequip.train:MetricsManager.forward", ("preds", "target")),
     Hook("nequip.train:NequIPLightningModule.process_target", ("batch",)),
     Hook("nequip.data._key_registry:get_field_type", ("error_on_unregistered",)),
 ]
-_WEIGHTS = "evenbatch_weights"  # the entry of a batch that holds them
-_UNITS = {"graph": "samples", "node": "atoms", "edge": "edges"}  # by the kind of a field
 _CALIBRATION = "calibration"  # the entry of a state
-_STATISTICS_BATCH = 32
 
 
 def dataloader(
@@ -82,10 +73,14 @@ def dataloader(
         raise PlanError(f"evenbatch makes the batches. Remove the dataloader's {name}.")
     options |= {"collate_fn": collate_fn, "generator": generator}
     trainer = running_trainer()
-    if trainer is None:  # statistics: each rank needs all of the data, or their models differ
-        return DataLoader(dataset, batch_size or _STATISTICS_BATCH, **options)
-
     sizes: Any = sizes_of(dataset, _atoms_and_edges)
+    if trainer is None:
+        # As for statistics, where each rank needs all of the data, or their models would differ.
+        batches = _batches_without_trainer(limits, sizes, batch_size, shuffle, generator)
+        return DataLoader(dataset, batch_sampler=batches, **options)
+
+    widen_sums(trainer.lightning_module)
+    _refuse_compiling_in_turns(trainer)
     calibration = _calibration(trainer, dataset, collate_fn, sizes, limits.memory_limit)
     if not trainer.training:
         batches = _evaluation_batches(trainer, limits, sizes, calibration)
@@ -94,17 +89,63 @@ def dataloader(
     steps: dict[str, Any] = {"accumulation_steps": trainer.accumulate_grad_batches}
     if keep_batch_size:
         refuse_accumulation("accumulate_grad_batches", trainer.accumulate_grad_batches)
-        if _is_a(trainer.lightning_module, "ConFIGLightningModule"):
+        if is_a(trainer.lightning_module, "nequip.train", "ConFIGLightningModule"):
             raise PlanError(
                 "ConFIG combines the gradients of one batch and then steps, so it cannot add up a "
                 "step of several. Remove keep_batch_size."
             )
         steps = {"global_batch_size": batch_size * trainer.world_size}
     seed = getattr(trainer.datamodule, "seed", 0)
-    sampler = limits.sampler(sizes, calibration, seed=seed, shuffle=shuffle, **steps)
-    _prepare(trainer, keep_batch_size)
+    name = "the training set"
+    sampler = limits.sampler(sizes, calibration, name, seed=seed, shuffle=shuffle, **steps)
+    terms = WeightedTerms.of(trainer.lightning_module)
+    if keep_batch_size:
+        terms.refuse_other_than_means()
+    # So that an epoch can go on under other ranks or limits.
+    if not any(isinstance(callback, ElasticResume) for callback in trainer.callbacks):
+        trainer.callbacks.append(ElasticResume())
     loader = DataLoader(dataset, batch_sampler=sampler, **options)
-    return _TrainingBatches(loader, "step" if keep_batch_size else "epoch", calibration)
+    return _TrainingBatches(loader, "step" if keep_batch_size else "epoch", calibration, terms)
+
+
+def _refuse_compiling_in_turns(trainer: Any) -> None:
+    """Refuse a setting under which one rank would wait for the others for ever."""
+    compiling = importlib.import_module("nequip.nn.compile")
+    in_turns = getattr(compiling, "_NEQUIP_NODE_PARALLEL_COMPILE", False)
+    networks = trainer.lightning_module.model.values()
+    is_compiled = any(isinstance(network, compiling.CompileGraphModel) for network in networks)
+    if in_turns and is_compiled and trainer.world_size > 1:
+        raise PlanError(
+            "With NEQUIP_NODE_PARALLEL_COMPILE, all ranks must compile at the same batch. But "
+            "NequIP runs a batch of one structure without compiling, and under a cap a rank may "
+            "get one. Unset NEQUIP_NODE_PARALLEL_COMPILE."
+        )
+
+
+def _batches_without_trainer(
+    limits: _limits.Limits, sizes: Any, batch_size: int | None, shuffle: bool, generator: Any
+) -> "_Reshuffled":
+    """Return batches of all of the data. With no model to measure, bytes cannot be capped."""
+    if not (limits.max_atoms or limits.max_edges):
+        usual_atoms = int(sizes["atoms"].mean() * (batch_size or 1))
+        limits = _limits.Limits(max_atoms=max(usual_atoms, int(sizes["atoms"].max())))
+    seed = generator.initial_seed() if generator else 0
+    options = _limits.Limits(limits.max_atoms, limits.max_edges).options(sizes, None)
+    return _Reshuffled(Plan(sizes, oversize="alone", seed=seed, shuffle=shuffle, **options))
+
+
+class _Reshuffled:
+    """A batch sampler for a loop that sets no epoch: each pass is the plan's next one."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._plan, self._epochs = plan, itertools.count()
+
+    def __len__(self) -> int:
+        return self._plan.num_steps
+
+    def __iter__(self) -> Iterator[list[int]]:
+        for batch in self._plan.batches(next(self._epochs)):
+            yield batch.tolist()
 
 
 class Watching(lightning.Watching):
@@ -131,22 +172,17 @@ def _evaluation_batches(
     trainer: Any, limits: _limits.Limits, sizes: Any, calibration: Calibration | None
 ) -> Any:
     """Return the batches of an evaluation: in the dataset's order, wherever that could show."""
-    writers = [callback for callback in trainer.callbacks if _is_a(callback, "XYZFileWriter")]
+    kind = importlib.import_module("nequip.train.callbacks.write_xyz").XYZFileWriter
+    writers = [callback for callback in trainer.callbacks if isinstance(callback, kind)]
     stage = "test" if trainer.testing else "val"
     writers = [writer for writer in writers if getattr(writer, "prefix", stage) == stage]
     if trainer.world_size > 1 and not writers:
-        return limits.sampler_without_fillers(sizes, calibration)
+        return limits.sampler_without_fillers(sizes, calibration, f"the {stage} set")
     # Each rank's writer appends to the same file. So all ranks take all frames, and one writes.
     if not trainer.is_global_zero:
         for writer in writers:
             replaced(writer, _batch_end=nothing)
     return limits.in_order(range(len(sizes["atoms"])), sizes, calibration)
-
-
-def _is_a(value: Any, class_name: str) -> bool:
-    """Return whether `value` is of NequIP's class of that name."""
-    kinds = type(value).__mro__
-    return any(k.__name__ == class_name and k.__module__.startswith("nequip.") for k in kinds)
 
 
 class _Batches:
@@ -163,25 +199,23 @@ class _Batches:
 
 
 class _TrainingBatches(WeightedLoader):
-    """NequIP wants bare dicts, so each batch carries its weights as one more entry."""
+    """NequIP wants bare dicts, so each batch carries what its weights need as further entries."""
 
-    def __init__(self, loader: Any, over: Any, calibration: Calibration | None) -> None:
-        super().__init__(loader, over, across_ranks=True, spot_check=False)
-        self._calibration = calibration
+    def __init__(
+        self, loader: Any, over: Any, calibration: Calibration | None, terms: WeightedTerms
+    ) -> None:
+        super().__init__(loader, over, spot_check=False)
+        self._calibration, self._terms = calibration, terms
 
     def __iter__(self) -> Iterator[Any]:
-        for item in super().__iter__():
-            if isinstance(item, Step):
-                yield Step(self._with_weights(*pair) for pair in item)
-            else:
-                yield self._with_weights(*item)
-
-    def _with_weights(self, batch: dict[str, Any], info: BatchInfo) -> dict[str, Any]:
-        """Return the batch with one more entry: its weight for each kind of field."""
-        # Lightning divides the loss by the batches that it accumulates.
-        accumulated = source_of(self).options.accumulation_steps
-        weights = [accumulated * info.weights[unit] for unit in _UNITS.values()]
-        return batch | {_WEIGHTS: torch.tensor(weights, dtype=torch.float64)}
+        options = source_of(self).options
+        items: Any = super().__iter__()
+        if options.cuts_steps:  # Lightning then takes each step as one item
+            for step in items:
+                yield Step(self._terms.with_counts(step, accumulated=1))
+        else:
+            for step in in_steps(items):
+                yield from self._terms.with_counts(step, options.accumulation_steps)
 
     def state_dict(self) -> dict[str, Any]:
         """Return the position, and the calibration that the plan was made with."""
@@ -217,45 +251,3 @@ def _calibration(
         return [outputs[name] for name in outputs if name in batch]
 
     return _limits.calibrated(module.model, forward, dataset, collate, sizes, memory_limit, trains)
-
-
-def _prepare(trainer: Any, keeps_batch_size: bool) -> None:
-    """Let the weights reach the loss, and let an epoch go on under other ranks or limits."""
-    loss = trainer.lightning_module.loss
-    if not vars(loss).get(_WEIGHTS):
-        vars(loss)[_WEIGHTS] = True
-        loss.register_forward_pre_hook(_weighted)
-        if keeps_batch_size:
-            _warn_of_other_means(loss)
-    if not any(isinstance(callback, ElasticResume) for callback in trainer.callbacks):
-        trainer.callbacks.append(ElasticResume())
-
-
-def _warn_of_other_means(loss: Any) -> None:
-    """Warn of each term that is no mean over all values, and so depends on how a step is cut."""
-    for name, entry in loss.entries.items():
-        causes = [option for option in ("ignore_nan", "per_type") if getattr(entry, option, False)]
-        if _is_a(loss[name], "RootMeanSquaredError"):
-            causes.append("RootMeanSquaredError")
-        if causes and entry.coeff:
-            warnings.warn(
-                f"With {' and '.join(causes)}, the loss term {name!r} is no mean over all of a "
-                "batch's values. Where a step is cut into several batches, its gradient is only "
-                "near that of one batch. Raise the limits until a step fits, to have it exact.",
-                stacklevel=2,
-            )
-
-
-def _weighted(loss: Any, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
-    """Weight each term of the loss, by scaling the gradient of the field that it is a mean over."""
-    predictions, target, *others = arguments
-    if _WEIGHTS not in target:
-        raise PlanError(
-            f"The loss weights are lost. Let your process_target keep the entry {_WEIGHTS!r}."
-        )
-    kind_of = importlib.import_module("nequip.data._key_registry").get_field_type
-    weights, scaled = dict(zip(_UNITS, target[_WEIGHTS], strict=True)), {}
-    for name, value in predictions.items():
-        kind = kind_of(name, error_on_unregistered=False) or "graph"
-        scaled[name] = with_gradient_scaled(value, weights[kind])
-    return scaled, target, *others

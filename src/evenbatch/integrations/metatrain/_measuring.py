@@ -1,0 +1,37 @@
+"""Measure the memory of one of metatrain's models, in training or as it was exported."""
+
+import importlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from ...calibration import Calibration
+from .. import _limits
+from ._architectures import neighbour_lists_of
+
+
+def calibrated(
+    model: Any, targets: Any, dataset: Any, sizes: Any, memory_limit: int, trains: bool
+) -> Calibration:
+    """Measure `model` as it predicts `targets`, on batches from `dataset`."""
+    if isinstance(model, torch.nn.parallel.DistributedDataParallel):  # dpa3 has wrapped it by now
+        model = model.module
+    parameter, lists = next(model.parameters()), neighbour_lists_of(model)
+    neighbours = importlib.import_module("metatrain.utils.neighbor_lists")
+    evaluate = importlib.import_module("metatrain.utils.evaluate_model").evaluate_model
+
+    def collate(samples: list[Any]) -> list[Any]:
+        return [neighbours.get_system_with_neighbor_lists(s.system, lists) for s in samples]
+
+    def forward(systems: list[Any]) -> Iterator[Any]:
+        systems = [system.to(dtype=parameter.dtype, device=parameter.device) for system in systems]
+        for output in evaluate(model, systems, targets, trains).values():
+            for block in output.blocks():
+                yield block.values
+                yield from (gradient.values for _, gradient in block.gradients())
+
+    # An exported model is a script, whose architecture is not known.
+    return _limits.calibrated(
+        model, forward, dataset, collate, sizes, memory_limit, trains, knows_form=trains
+    )

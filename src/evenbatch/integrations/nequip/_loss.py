@@ -1,0 +1,182 @@
+"""Weight the terms of NequIP's loss.
+
+That loss is a `MetricsManager`. It adds up metrics, one for each entry or, with `per_type`, one for
+each type of atom. Here each such metric is a term. The loader counts the terms' values in all of a
+step's batches, and hooks on the metrics turn those counts into weights.
+"""
+
+import functools
+import importlib
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+
+from ...serving import BatchInfo, Step
+from ...support import PlanError
+from .._potentials import planned_weight, step_weights, summed_over_ranks
+
+# The entries that a batch gains: a table for its whole step, and its own row in that.
+_STEP, _TURN = "evenbatch_step", "evenbatch_turn"
+_HELD = "_evenbatch_terms"  # the attribute of a loss that has its `WeightedTerms`
+_UNITS = {"graph": "samples", "node": "atoms", "edge": "edges"}  # by the kind of a field
+
+
+class _Term(NamedTuple):
+    """One metric of the loss.
+
+    Attributes:
+        name, entry: its entry's name and settings.
+        atom_type: the index of the type that it is over, under `per_type`.
+    """
+
+    name: str
+    entry: Any
+    metric: Any
+    atom_type: int | None
+
+    @property
+    def unit(self) -> str:
+        """What it is a mean over, if no value is left out."""
+        return _UNITS.get(getattr(self.entry.field, "type", "graph"), "samples")
+
+    @property
+    def is_sum(self) -> bool:
+        """Whether it adds its values up, and so counts each equally already."""
+        return getattr(self.metric, "reduction", "mean") == "sum"
+
+    @property
+    def type_coefficient(self) -> float:
+        """Its weight among its entry's types."""
+        coefficients = getattr(self.entry, "per_type_coeffs", None)
+        return float(coefficients[self.atom_type]) if coefficients else 1.0
+
+    def count_in(self, batch: Mapping[str, Any], info: BatchInfo) -> float:
+        """Return how many of a batch's values it is over, or a number in proportion to that."""
+        if info.filler or not (self.entry.ignore_nan or self.entry.per_type):
+            return planned_weight(info, self.unit)
+        _, values = self.entry.field(batch, batch)
+        if self.atom_type is not None:
+            values = values[batch["atom_types"].view(-1) == self.atom_type]
+        return float((~values.isnan()).sum() if self.entry.ignore_nan else values.numel())
+
+
+class WeightedTerms:
+    """Hooks on a module's loss, which scale each term's gradient and keep its logged value."""
+
+    def __init__(self, module: Any) -> None:
+        self._module, self._terms = module, []
+        for name, entry in module.loss.entries.items():
+            if entry.per_type:
+                by_type = enumerate(module.loss[name])
+                self._terms += [_Term(name, entry, metric, index) for index, metric in by_type]
+            else:
+                self._terms.append(_Term(name, entry, module.loss[name], None))
+        # Of the batch in hand:
+        self._is_filler = False
+        self._factors: list[float] = []
+        self._has_values: dict[str, bool] = {}  # for each entry
+
+        module.loss.register_forward_pre_hook(self._weigh_batch)
+        for number, term in enumerate(self._terms):
+            term.metric.register_forward_pre_hook(self._without_filler)
+            term.metric.register_forward_hook(functools.partial(self._weighted, number))
+
+    @classmethod
+    def of(cls, module: Any) -> "WeightedTerms":
+        """Return the hooks on a Lightning module's loss, which are put there only once."""
+        if _HELD not in vars(module.loss):
+            vars(module.loss)[_HELD] = cls(module)
+        terms: WeightedTerms = vars(module.loss)[_HELD]
+        return terms
+
+    def refuse_other_than_means(self) -> None:
+        """Raise `PlanError` for a term whose gradient cannot be put together from batches."""
+        metrics = importlib.import_module("nequip.train.metrics")
+        kinds = metrics.MeanSquaredError, metrics.HuberLoss, metrics.StratifiedHuberForceLoss
+        means = [kind.compute for kind in kinds]  # MeanAbsoluteError shares the first's
+        for term in self._terms:
+            if term.entry.coeff and type(term.metric).compute not in means:
+                raise PlanError(
+                    f"The loss term {term.name!r} is a {type(term.metric).__name__}, which is not "
+                    "known to be a mean over its values. So a step of several batches would not "
+                    "have the gradient of one. Use MeanSquaredError, MeanAbsoluteError or a Huber "
+                    "loss, or remove keep_batch_size."
+                )
+
+    def with_counts(self, step: Step, accumulated: int) -> list[dict[str, Any]]:
+        """Return a step's batches, each with the counts and the planned weights of all of them.
+
+        Args:
+            accumulated: the number of batches that Lightning divides the loss by.
+        """
+        counts = [[term.count_in(batch, info) for term in self._terms] for batch, info in step]
+        planned = [
+            [accumulated * planned_weight(info, term.unit) for term in self._terms]
+            for _, info in step
+        ]
+        table = torch.tensor([counts, planned], dtype=torch.float64)
+        return [
+            batch | {_STEP: table, _TURN: torch.tensor([turn, info.filler, accumulated])}
+            for turn, (batch, info) in enumerate(step)
+        ]
+
+    def _weigh_batch(self, _: Any, arguments: tuple[Any, ...]) -> None:
+        """Work out each term's factor, before the loss of a batch is computed."""
+        target = arguments[1]
+        if _STEP not in target:
+            raise PlanError(
+                f"The loss weights are lost. Let your process_target keep {_STEP!r} and {_TURN!r}."
+            )
+        turn, self._is_filler, accumulated = target[_TURN].tolist()
+        counts, planned = target[_STEP].tolist()
+        on_this_rank = step_weights(counts, planned, target[_STEP].device)
+        on_all_ranks = summed_over_ranks(on_this_rank)
+        is_in_step = (on_all_ranks.sum(dim=0) > 0).tolist()
+        # A metric that is synchronised is a mean over the batches that all ranks have in hand.
+        own, joint = on_this_rank[turn].tolist(), on_all_ranks[turn].tolist()
+        weights = [
+            joint[number] if term.metric.dist_sync_on_step else own[number]
+            for number, term in enumerate(self._terms)
+        ]
+
+        # NequIP divides an entry by the coefficients of the types in this batch, not in the step.
+        in_batch, in_step = (dict.fromkeys(self._module.loss.entries, 0.0) for _ in range(2))
+        for term, weight, is_counted in zip(self._terms, weights, is_in_step, strict=True):
+            in_batch[term.name] += term.type_coefficient * (weight > 0)
+            in_step[term.name] += term.type_coefficient * is_counted
+        self._has_values = {name: total > 0 for name, total in in_batch.items()}
+        self._factors = []
+        for term, weight in zip(self._terms, weights, strict=True):
+            factor = accumulated if term.is_sum else weight / self._module.world_size
+            types_share = in_batch[term.name] / (in_step[term.name] or 1)
+            self._factors.append(0.0 if self._is_filler else factor * types_share)
+
+    def _without_filler(self, _: Any, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+        """Give a metric none of a filler's values, so that other ranks' means leave it out."""
+        if self._is_filler and isinstance(arguments[0], torch.Tensor):
+            return tuple(values[:0] for values in arguments)
+        return arguments
+
+    def _weighted(self, number: int, _: Any, arguments: tuple[Any, ...], value: Any) -> Any:
+        """Return a metric's value, with its gradient multiplied by its factor."""
+        if not self._has_values[self._terms[number].name]:
+            value = torch.zeros_like(value)  # in place of a mean of nothing
+        weighted = value * self._factors[number]
+        if isinstance(predictions := arguments[0], torch.Tensor):
+            # Other ranks wait for this one's gradients, even if it has no value to learn from.
+            weighted = weighted + 0 * predictions.sum()
+        return value.detach() + (weighted - weighted.detach())
+
+
+def widen_sums(module: Any) -> None:
+    """Make the sums in a module's metrics floats from the start.
+
+    NequIP 0.19 begins each as an integer 0. Where a rank has no value to add, it stays one, and the
+    other ranks read its bytes as a float.
+    """
+    kind = importlib.import_module("nequip.data.stats")._MeanX
+    for metric in module.modules():
+        if isinstance(metric, kind) and not metric._defaults["sum"].is_floating_point():
+            metric._defaults["sum"] = metric._defaults["sum"].double()
+            metric.sum = metric.sum.double()
