@@ -56,7 +56,8 @@ def two_sizes(sample):
 def loader(entry, rank, **changes):
     options = {"algorithm": 2, "num_replicas": 1, "sharded": False, **entry["options"], **changes}
     options["cost"] = COSTS.get(options.get("cost"), options.get("cost"))
-    measure = two_sizes if isinstance(options.get("max_total"), dict) else streams.size
+    has_two = isinstance(options.get("max_total"), dict) or "padded_per" in options
+    measure = two_sizes if has_two else streams.size
     items = [sample(number, entry.get("largest", 60)) for number in range(entry["samples"])]
     kind = Cropped if entry.get("cropped") else streams.Stateful
     ends = [0, *itertools.accumulate(entry.get("shards", ()))]
