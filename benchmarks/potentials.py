@@ -121,7 +121,7 @@ def samplers(
 
     def ours(rank: int, calibration: Calibration | None = None, cost: Any = None) -> Any:
         limits = _limits.Limits(max_atoms=CAP, cost=cost)
-        return limits.sampler(sizes, calibration, num_replicas=ranks, rank=rank)
+        return limits.sampler(sizes, calibration, "mad", num_replicas=ranks, rank=rank)
 
     def stock(rank: int) -> Any:
         return BatchSampler(DistributedSampler(range(len(atoms)), ranks, rank), STOCK_COUNT, True)

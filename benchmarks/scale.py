@@ -96,7 +96,7 @@ def by_ranks(path: Path, samples: int) -> None:
 
 def modes(atoms: np.ndarray) -> dict[str, tuple[Any, dict[str, Any]]]:
     noise = np.random.RandomState(0).randint(0, 1 << 20, len(atoms))
-    edges = atoms * (20 + noise % 20)
+    edges = 20 * atoms + noise % (50 * atoms + 1)  # 20 to 70 an atom, as varied as in real data
     return {
         "cap": (atoms, {"max_total": 1024}),
         "two caps": ({"a": atoms, "e": edges}, {"max_total": {"a": 1024, "e": 30_500}}),

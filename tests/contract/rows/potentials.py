@@ -8,6 +8,8 @@ mace, nequip, metatrain, fairchem = (
     functools.partial(Row, name) for name in ("mace", "nequip", "metatrain", "fairchem")
 )
 EDGES = {"max_edges": 300}
+ENERGY = {"name": "energy", "field": "total_energy", "coeff": 0.01}
+ENERGY["metric"] = {"_target_": "nequip.train.MeanSquaredError"}
 SMALL = {"max_atoms": 15}
 
 
@@ -31,7 +33,7 @@ def loss(name="EnergyForceLoss", **options):
     return {"training_module": {"loss": {"_target_": f"nequip.train.{name}", **options}}}
 
 
-def force_loss(metric, **options):
+def force_loss(metric, beside=(), **options):
     entry = {"name": "force", "field": "forces", "coeff": 1, **options}
     entry["metric"] = {"_target_": f"nequip.train.{metric}"}
     if "Stratified" in metric:
@@ -39,7 +41,7 @@ def force_loss(metric, **options):
             "_target_": "builtins.dict",
             "_args_": [[[0, 0.5], [2, 0.1]]],
         }
-    return loss("MetricsManager", metrics=[entry])
+    return loss("MetricsManager", metrics=[entry, *beside])
 
 
 ROWS = [
@@ -174,7 +176,7 @@ ROWS = [
     ),
     nequip(
         "batches without any force",
-        force_loss("MeanSquaredError", ignore_nan=True),
+        force_loss("MeanSquaredError", beside=[ENERGY], ignore_nan=True),
         twist="few_forces",
         mode="count",
         ours=SMALL,
@@ -286,7 +288,7 @@ ROWS = [
     metatrain("missing stresses in PET", twist="missing_stress", model="pet", mode="count"),
     metatrain("PET with a cap on edges", ours=EDGES | {"max_edges": 700}, model="pet"),
     metatrain("PET with a floor", {"min_atoms_per_batch": 12}, model="pet"),
-    metatrain("PET with a memory limit", model="pet", restarts=True, **limited(12e6)),
+    metatrain("PET with a memory limit", model="pet", restarts=True, **limited(4e6)),
     metatrain("PET with an adaptive cutoff", model="pet", twist="adaptive"),
     *(
         metatrain(

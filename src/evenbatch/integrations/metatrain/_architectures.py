@@ -31,14 +31,14 @@ _DATASETS = "metatrain.utils.data.dataset"
 
 PADDED_COST = LearntCost(
     ("atoms", "neighbors"),
-    {"samples": 4.0, "neighbors": 1.0, "neighbors^2": 1 / 250},
+    {"samples": 2.0, "neighbors": 1.0, "neighbors^2": 1 / 160},
     padded_per="atoms",
 )
 """One atom's work in PET, in padded pairs: its own features, its pairs, and their attention."""
 
 # What running one more batch costs, in padded pairs. A CPU is busy with even a small batch. An
 # accelerator is not, since Python takes longer to launch PET's kernels than those take to run.
-_BATCH_COST_ON_CPU, _BATCH_COST_ON_ACCELERATOR = 300, 30_000
+_BATCH_COST_ON_CPU, _BATCH_COST_ON_ACCELERATOR = 200, 30_000
 
 
 def network_in(model: Any) -> Any:
@@ -69,6 +69,16 @@ def size_paid_for(model: Any) -> str:
 def batch_cost_on(device: torch.device) -> int:
     """Return what one more batch costs on this device, in padded pairs."""
     return _BATCH_COST_ON_CPU if device.type == "cpu" else _BATCH_COST_ON_ACCELERATOR
+
+
+def random_steps_in_pieces(sizes: dict[str, Any], batch_cost: int) -> dict[str, Any]:
+    """Return a sampler's options for training a model that pads its neighbours.
+
+    Each step is drawn at random, as metatrain's are. Only then is it sorted by neighbours, and cut
+    into as many batches as pay.
+    """
+    mean_cost = float((PADDED_COST(sizes) * sizes["atoms"]).mean())
+    return {"window": 1, "batch_overhead": round(batch_cost / mean_cost, 3)}
 
 
 def sizes_for(model: Any, dataset: Any, names: tuple[str, ...], together: bool) -> dict[str, Any]:

@@ -20,7 +20,14 @@ from .._limits import Limits
 from .._patching import Hook, replaced
 from .._watching import EpochWatch, usage_of_flags
 from . import _training
-from ._architectures import PADDED_COST, batch_cost_on, neighbour_lists_of, size_paid_for, sizes_for
+from ._architectures import (
+    PADDED_COST,
+    batch_cost_on,
+    neighbour_lists_of,
+    random_steps_in_pieces,
+    size_paid_for,
+    sizes_for,
+)
 from ._measuring import calibrated
 from ._record import RunRecord
 from ._samplers import MaxAtomDistributedBatchSampler, sizes_in
@@ -254,11 +261,8 @@ class _Builder:
             return options
         options["cost"] = limits.cost or PADDED_COST
         if trains and (has_count or limits.max_atoms):
-            # Each step is drawn at random, as metatrain's are. Only then is it sorted by
-            # neighbours, and cut into as many batches as pay.
             assert self._run is not None
-            mean_cost = (PADDED_COST(sizes) * sizes["atoms"]).mean()
-            options |= {"window": 1, "batch_overhead": round(self._run.batch_cost / mean_cost, 3)}
+            options |= random_steps_in_pieces(sizes, self._run.batch_cost)
             if not limits:  # only steps under a cap are cut, so this is one that holds any
                 options["max_atoms"] = int(sizes["atoms"].sum())
         return options

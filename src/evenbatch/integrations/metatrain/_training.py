@@ -16,7 +16,7 @@ from torch.optim.swa_utils import AveragedModel
 
 from ...loader import WeightedLoader
 from ...sampler import cursor_of
-from ...serving import BatchInfo
+from ...serving import BatchInfo, in_steps
 from ...support import PlanError, gathered, is_a, running_methods
 from .._patching import Hook, nothing, wrapped
 from .._potentials import BareLoader, as_one_update
@@ -26,21 +26,19 @@ from . import _loss
 
 
 class Loader(BareLoader):
-    """Yields whole steps to train on, or else pairs of a batch and its `BatchInfo`.
-
-    Its workers start with the first of them, once the epoch is set.
-    """
+    """One dataset's batches. Its workers start with the first of them, once the epoch is set."""
 
     watch: EpochWatch | None = None  # of all training loaders, held by the first
 
     def __init__(self, loader: Any, trains: bool) -> None:
         has_count = cursor_of(loader.batch_sampler).plan.options.step_samples
         over: Any = "step" if has_count else "epoch"
-        super().__init__(WeightedLoader(loader, over, spot_check=False), whole_steps=trains)
+        super().__init__(WeightedLoader(loader, over, spot_check=False))
         self.trains = trains
 
-    def __iter__(self) -> Iterator[Any]:
-        yield from super().__iter__() if self.trains else self.source.pairs()
+    def __len__(self) -> int:
+        """The updates of an epoch, by which metatrain sizes its schedule; or else the batches."""
+        return (self.source.steps or 0) if self.trains else super().__len__()
 
 
 def variables_of_train() -> Mapping[str, Any]:
@@ -112,18 +110,21 @@ def _training_pairs(combined: Any, variables: Mapping[str, Any]) -> Iterator[tup
             paused.append((value, {"step": nothing}))
         elif isinstance(value, AveragedModel):
             paused.append((value, {"update_parameters": nothing}))
-    for step in iter(combined.__next__, None):
+    steps = [in_steps(loader.source.pairs()) for loader in combined.dataloaders]
+    for dataset in combined.indices:
+        step = next(steps[dataset])
         losses = _loss.TrainingStep(step)
         for batch, info in as_one_update(step, model, optimiser, *paused):
             with losses.next_in_hand(info):
                 yield batch, info
+    combined.reset()  # which shuffles the turns for the next epoch
 
 
 def _validation_pairs(combined: Any) -> Iterator[tuple[Any, BatchInfo]]:
     """Yield the batches of each validation set, one set after another."""
     for loader in combined.dataloaders:
         losses = _loss.ValidationPass(len(loader))
-        for batch, info in loader:
+        for batch, info in loader.source.pairs():
             with losses.next_in_hand(info):
                 yield batch, info
 
