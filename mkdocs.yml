@@ -56,6 +56,7 @@ nav:
       - fairchem.md
       - metatrain.md
       - graphnet.md
+      - another-trainer.md
   - Reference:
       - api.md
       - command.md

@@ -141,3 +141,24 @@ def test_watching_alone_changes_no_batch(data, tmp_path):
     losses = [[row["loss"] for row in results(tmp_path / name, "opt")] for name in commands]
     assert losses[0] == losses[1] and len(losses[0]) == 6
     assert "is from uneven batches" in done.stdout and "steps of 2 ranks" in done.stdout
+
+
+def test_eval_keeps_an_earlier_output_until_it_has_a_result(data, model, tmp_path):
+    structures = ase.io.read(data / "train.xyz", ":3")
+    ase.io.write(source := tmp_path / "in.xyz", [*structures, ase.build.bulk("Ag")])
+    (output := tmp_path / "out.xyz").write_text("earlier")
+    flags = ["--configs", source, "--model", model, "--output", output, "--max-atoms", 100]
+    done = launch.python("-m", "evenbatch.integrations.mace", "eval", *flags, check=False)
+    assert done.returncode and output.read_text() == "earlier"
+
+
+def test_a_set_below_the_batch_size_trains_and_restarts_on_its_calibration(data, tmp_path):
+    ase.io.write(tmp_path / "six.xyz", ase.io.read(data / "train.xyz", ":6"))
+    command = [*TRAIN, *files(data), "--train_file", "six.xyz", "--memory-limit", "12MB"]
+    log = launch.python(*command, "--max_num_epochs", 1, cwd=tmp_path).stdout
+    assert results(tmp_path, "opt") and "A full batch is predicted" in log
+    assert "Batch size" not in log and "gradient updates" not in log
+    assert "from the training set" in log and "from the validation set 'Default'" in log
+    again = launch.python(*command, "--max_num_epochs", 2, "--restart_latest", cwd=tmp_path).stdout
+    assert "A full batch is predicted" not in again
+    assert re.findall(r"\d+ steps? an epoch", again) == re.findall(r"\d+ steps? an epoch", log)

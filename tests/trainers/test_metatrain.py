@@ -1,14 +1,18 @@
 import inspect
+import json
 
 import ase.io
 import crystals
+import launch
 import numpy as np
 import pytest
 import torch
 from ase.collections import g2
 from metatensor.torch import Labels, TensorBlock, TensorMap
-from metatomic.torch import NeighborListOptions, systems_to_torch
-from metatrain.utils.data import CombinedDataLoader, Dataset, dataloaders, samplers
+from metatomic.torch import ModelOutput, NeighborListOptions, systems_to_torch
+from metatrain.pet import PET
+from metatrain.utils.architectures import get_default_hypers
+from metatrain.utils.data import CombinedDataLoader, Dataset, DatasetInfo, dataloaders, samplers
 from metatrain.utils.data.dataset import DiskDataset
 from metatrain.utils.data.target_info import get_energy_target_info
 from metatrain.utils.loss import LossAggregator
@@ -18,8 +22,11 @@ from omegaconf import DictConfig
 from torch.utils.data import DistributedSampler, Subset
 
 from evenbatch import read_sizes
-from evenbatch.compat import metatrain
+from evenbatch.integrations import metatrain
+from evenbatch.integrations.metatrain._architectures import sizes_for
+from evenbatch.integrations.metatrain._record import RunRecord
 
+TINY = dict.fromkeys(("d_pet", "d_head", "d_node", "d_feedforward"), 4) | {"num_heads": 1}
 MOLECULES = [atoms for atoms in g2 if set(atoms.symbols) <= set("HCNO") and len(atoms) > 1]
 
 
@@ -115,3 +122,61 @@ def test_edges_are_those_of_its_neighbour_lists(data):
     batches = list(metatrain.MaxAtomDistributedBatchSampler(dataset, 99, cutoff=3.0, max_edges=400))
     assert max(edges[batch].sum() for batch in batches) <= 400
     assert len(batches) <= edges.sum() // 400 + 2
+
+
+def pet(**hypers):
+    energy = get_energy_target_info("energy", DictConfig({"quantity": "energy", "unit": "eV"}))
+    hypers = get_default_hypers("pet")["model"] | TINY | hypers
+    return PET(hypers, DatasetInfo("angstrom", [1, 6, 7, 8, 29], {"energy": energy})).double()
+
+
+@pytest.mark.parametrize("adaptive", [None, "solver", "grid"])
+def test_neighbours_are_those_that_pet_pads_to(data, adaptive):
+    hypers = {"num_neighbors_adaptive": 8, "adaptive_cutoff_method": adaptive} if adaptive else {}
+    model, widths = pet(cutoff=4.5, **hypers), []
+    systems = systems_to_torch(MOLECULES[::6] + ase.io.read(data / "train.xyz", ":"), torch.float64)
+    sizes = sizes_for(model, Dataset.from_dict({"system": systems}), ("atoms", "neighbors"), True)
+    model.backend.edge_embedder.register_forward_pre_hook(lambda _, x: widths.append(x[0].shape[1]))
+    for system in systems:
+        system = get_system_with_neighbor_lists(system, model.requested_neighbor_lists())
+        model([system], {"energy": ModelOutput()})
+    assert sizes["neighbors"].tolist() == widths
+
+
+def run(folder, *arguments):
+    """Run our command, and return what it has printed and logged."""
+    done = launch.python("-m", "evenbatch.integrations.metatrain", *arguments, cwd=folder)
+    return done.stdout + done.stderr
+
+
+def options_file(folder, data, **training):
+    training = {"num_epochs": 1, "batch_size": 4, "num_workers": 0, "log_interval": 1} | training
+    model = TINY | {"cutoff": 3.0}
+    options = {"architecture": {"name": "pet", "model": model, "training": training}, "seed": 0}
+    for kind, name in (("training", "train"), ("validation", "valid")):
+        systems = {"read_from": str(data / f"{name}.xyz"), "length_unit": "angstrom"}
+        options[f"{kind}_set"] = {"systems": systems, "targets": {"energy": {"unit": "eV"}}}
+    (folder / "options.yaml").write_text(json.dumps(options | {"test_set": 0.0}))
+    return "options.yaml"
+
+
+def test_our_limits_drop_nothing_and_a_restart_and_eval_keep_a_memory_limit(data, tmp_path):
+    flags = ["--keep-batch-size", "--max-edges", 100, "--memory-limit", "20MB"]
+    log = run(tmp_path, *flags, "train", options_file(tmp_path, data))
+    assert "of validation set 0 exceed max_edges=100, and each gets a batch to itself" in log
+    assert "0 of 24 samples left out" in log and "0 of 5 samples left out" in log
+    assert log.count("A full batch is predicted") == 1
+    options = options_file(tmp_path, data, num_epochs=2)
+    log = run(tmp_path, *flags, "train", options, "--restart", "model.ckpt")
+    assert "A full batch is predicted" not in log
+
+    (tmp_path / "eval.yaml").write_text(json.dumps({"systems": str(data / "train.xyz")}))
+    log = run(tmp_path, "--memory-limit", "1GB", "eval", "model.pt", "eval.yaml")
+    assert "A full batch is predicted" in log and "| 1/1 [" in log
+
+
+def test_the_golden_record_opens():
+    data = json.loads((launch.ROOT / "tests/golden/metatrain_run_v1.json").read_text())
+    record = RunRecord.in_checkpoint({"train_hypers": {"evenbatch": data}})
+    assert (record.size, record.algorithm, record.batch_cost) == ("neighbors", 3, 200)
+    assert record.calibration.cap == 1_850_000 and not record.is_unrecorded

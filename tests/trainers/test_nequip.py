@@ -2,6 +2,7 @@
 
 import json
 
+import ase.io
 import crystals
 import launch
 import numpy as np
@@ -12,6 +13,7 @@ from nequip.data.dataset import ASEDataset, NequIPLMDBDataset
 from nequip.data.transforms import NeighborListTransform
 
 from evenbatch import read_sizes, sizes_of
+from evenbatch.integrations.nequip import dataloader
 
 OURS = {"_target_": "evenbatch.integrations.nequip.dataloader"}
 TRAIN = ["-m", "nequip.scripts.train", "--config-name", "config"]
@@ -121,3 +123,47 @@ def test_watching_its_own_loader_changes_no_batch(data, tmp_path):
     assert notes(tmp_path / "watched", "energies") == notes(tmp_path / "stock", "energies")
     log = done.stdout + done.stderr
     assert log.count("steps of 2 ranks") == 2 and "is from uneven batches" in log
+
+
+def test_without_a_trainer_the_cap_and_the_shuffle_hold(data):
+    frames = ASEDataset(str(data / "train.xyz"), [NeighborListTransform(3.0)])
+    loader = dataloader(frames, collate_fn=list, max_atoms=50, shuffle=True)
+    epochs = [[[len(frame["pos"]) for frame in batch] for batch in loader] for _ in range(2)]
+    assert epochs[0] != epochs[1]
+    for epoch in epochs:
+        assert sum(map(len, epoch)) == COUNT and max(map(sum, epoch)) <= 50
+
+
+def test_figures_by_type_hold_where_a_rank_has_no_atom_of_a_type(data, tmp_path):
+    cells = ase.io.read(data / "valid.xyz", ":")
+    cells[0].symbols[0] = "Ag"
+    ase.io.write(tmp_path / "valid.xyz", cells)
+    cells = ase.io.read(data / "train.xyz", ":")
+    for cell in cells:
+        cell.symbols[0] = "Ag"
+    ase.io.write(tmp_path / "train.xyz", cells)
+    entry = {"name": "f", "field": "forces", "per_type": True, "coeff": 1}
+    entry["metric"] = {"_target_": "nequip.train.MeanAbsoluteError"}
+    found = []
+    for ranks in (1, 2):
+        folder, caps = tmp_path / str(ranks), OURS | {"max_atoms": 30}
+        arguments = command(folder, tmp_path, caps, caps, devices=ranks, max_epochs=1)
+        text = (path := folder / "config.yaml").read_text().replace('["Cu"]', '["Cu", "Ag"]')
+        config = json.loads(text.replace('"lr": 0.05', '"lr": 0.0'))
+        metrics = {"_target_": "nequip.train.MetricsManager", "metrics": [entry]}
+        config["training_module"]["val_metrics"] = metrics
+        path.write_text(json.dumps(config))
+        launch.python(*arguments, cwd=folder)
+        found.append(notes(folder, "figure")[0]["figure"])
+    np.testing.assert_allclose(*found, rtol=1e-6)
+
+
+def test_compiling_in_turns_is_refused_on_several_ranks(data, tmp_path):
+    caps = OURS | {"max_atoms": 30}
+    arguments = [
+        *command(tmp_path, data, caps, caps, devices=2),
+        "+training_module.model.compile_mode=compile",
+    ]
+    env = {"NEQUIP_NODE_PARALLEL_COMPILE": "1"}
+    done = launch.python(*arguments, cwd=tmp_path, env=env, check=False)
+    assert done.returncode and "Unset NEQUIP_NODE_PARALLEL_COMPILE" in done.stderr

@@ -104,8 +104,14 @@ def calibrate_within(
     headroom: float = 0.05,
     process_group: Any = None,
     reserved: int = 0,
+    most_samples: int = _MAX_COUNT,
 ) -> Calibration:
-    """Do the work of `calibrate`. `reserved` bytes of the limit are kept for what `step` omits."""
+    """Do the work of `calibrate`.
+
+    Args:
+        reserved: bytes of the limit that are kept for what `step` omits.
+        most_samples: in a probe.
+    """
     state = list(state) if isinstance(state, (list, tuple)) else [state]
     if not all(hasattr(item, "state_dict") for item in state) or not parameters_of(state):
         raise PlanError("state must list the model and optimiser: state=[model, optimiser].")
@@ -130,7 +136,7 @@ def calibrate_within(
         progress_bar("calibrating", "probe", quiet=own_rank(process_group) > 0) as advance,
     ):
         meter = Meter(step, load, state, device, process_group, advance)
-        found = _Prober(meter, columns, forms, memory_limit, reserved, headroom).run()
+        found = _Prober(meter, columns, forms, memory_limit, reserved, headroom, most_samples).run()
     facts: Any = {"probes": meter.probes, "out_of_memory": meter.out_of_memory}
     facts |= {"gradients": gradient_bytes(state), "ranks": world_size(process_group)}
     return dataclasses.replace(found, device=str(device), memory_limit=memory_limit, **facts)
@@ -163,7 +169,9 @@ class _Prober:
         limit: int,
         reserved: int,
         headroom: float,
+        most_samples: int,
     ) -> None:
+        self._most_samples = min(most_samples, _MAX_COUNT)
         self._meter, self._forms, self._headroom = meter, forms, headroom
         self._limit, self._reserved = max(limit - reserved, 1), reserved
         count = len(next(iter(columns.values())))
@@ -232,12 +240,12 @@ class _Prober:
         count, room = 1, self._limit - base
         while reading := self._read(np.resize(queue, count), timed=False):
             used = max(reading.memory - base, 1) / room
-            if used > 0.25 or count >= _MAX_COUNT:
+            if used > 0.25 or count >= self._most_samples:
                 break
-            count = min(max(int(count * min(6, 0.4 / used)), count + 1), _MAX_COUNT)
+            count = min(max(int(count * min(6, 0.4 / used)), count + 1), self._most_samples)
 
     def _filled(self, queue: Ints, found: Calibration, share: float) -> Ints:
-        queue = np.resize(queue, _MAX_COUNT)
+        queue = np.resize(queue, int(share * self._most_samples) + 1)
         added = found.sizes(self._of(queue))[MEMORY]
         held = np.arange(1, len(queue) + 1)
         if found.padded_per:

@@ -9,6 +9,7 @@ from ..support import own_rank
 from ._calibrate import calibrate_within
 from ._result import Calibration
 
+_FEWEST_TO_PROBE = 32  # samples. With fewer, the fit would see little but the model's own bytes.
 _OPTIMISER_COPIES = 3  # of the parameters: Adam's two moments, and the maximum that AMSGrad keeps
 
 
@@ -35,6 +36,8 @@ def calibrate_model(
 
     weights = sum(p.numel() * p.element_size() for p in model.parameters() if p.requires_grad)
     reserved = _OPTIMISER_COPIES * weights
+    # A batch never has more than all of the data. Under a generous limit, probes would take long.
+    options["most_samples"] = max(len(dataset), _FEWEST_TO_PROBE)
     found = calibrate_within(
         step, dataset, collate, memory_limit, state=model, reserved=reserved, **options
     )

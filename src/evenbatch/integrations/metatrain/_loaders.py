@@ -99,7 +99,7 @@ class _Builder:
                 "evenbatch 0.3. Add --new-plan for those that suit the model best."
             )
         flags = self._flags
-        algorithm = NEWEST_ALGORITHM if flags.need_pairs or flags.keep_batch_size else 1
+        algorithm = 2 if flags.need_pairs or flags.keep_batch_size else 1
         return RunRecord("edges" if flags.need_pairs else "atoms", algorithm, is_unrecorded=True)
 
     def for_training(

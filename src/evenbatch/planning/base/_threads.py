@@ -24,11 +24,15 @@ def threads_for(samples: int) -> int:
 def on_threads(work: Callable[[_T], _R], items: Iterable[_T], threads: int) -> list[_R]:
     """Return `work` of each item. No call may change what another reads."""
     items = list(items)
-    if threads == 1 or len(items) == 1:
+    if threads == 1 or len(items) <= 1:
         return [work(item) for item in items]
     # The threads end with the call, so a later fork cannot inherit one's lock.
     with ThreadPoolExecutor(threads) as pool:
-        return list(pool.map(work, items))
+        try:
+            results = pool.map(work, items)
+        except RuntimeError:  # Python starts no more threads once the main one has ended
+            results = map(work, items)
+        return list(results)
 
 
 def in_turns(work: Callable[[_T], _R], items: Iterator[_T], threads: int) -> Iterator[_R]:

@@ -7,7 +7,19 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..base import Batches, Ints, ceil_div, derive, join, offsets_of, owners_of, pinned, shuffled
+from ..base import (
+    Batches,
+    Ints,
+    ceil_div,
+    derive,
+    join,
+    offsets_of,
+    on_threads,
+    owners_of,
+    pinned,
+    shuffled,
+    threads_for,
+)
 from ..inputs import ProblemBounds
 from ._packer import Packer
 from ._summed import SumPacker
@@ -53,14 +65,22 @@ def _piecemeal(
     per_batch = len(items) // bounds.fewest(bounds.load, counts) + 1
     size = max(bounds.problem.tile_items, pinned.TILE_BATCHES * per_batch)
     end = max(len(items) - max(size, spare * per_batch), 0) // size * size
-    pieces, rest, rung = [], [items[end:]], None
-    for start in range(0, end, size):
+
+    def packed(start: int, rung: int | None) -> tuple[Batches, Ints, int | None]:
+        """Return a piece's sound batches, the items of its others, and the rung that served."""
         packer = SumPacker(bounds, items[start : start + size], derive(key, start), rung)
         batches, sound = _packed(packer)
-        pieces.append(batches.take(np.flatnonzero(sound)))
-        rest.append(batches.take(np.flatnonzero(~sound)).members)
-        rung = packer.rung  # what served the first piece will serve the others
-    return pieces, np.concatenate(rest)
+        unsound = batches.take(np.flatnonzero(~sound))
+        return batches.take(np.flatnonzero(sound)), unsound.members, packer.rung
+
+    if not end:
+        return [], items
+    # The rung that served the first piece will serve the others, so those are independent.
+    first = packed(0, None)
+    starts, threads = range(size, end, size), threads_for(len(items))
+    later = on_threads(lambda start: packed(start, first[2]), starts, threads)
+    pieces, leftovers, _ = zip(first, *later, strict=True)
+    return list(pieces), np.concatenate([items[end:], *leftovers])
 
 
 def _packed(packer: Packer) -> tuple[Batches, Ints]:

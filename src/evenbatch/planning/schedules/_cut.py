@@ -131,8 +131,9 @@ class CutEpoch:
     @functools.cached_property
     def _cuts(self) -> Blocks[Cut | None]:
         steps = len(self._turns)
-        # Other epochs keep what they have made last, so only one thread may ask them.
-        threaded = steps * self._step_samples if self._drawn else 0
+        # Other counted epochs keep what they have made last, so only one thread may ask them.
+        is_shareable = self._drawn or self._problem.options.fills_steps
+        threaded = steps * self._step_samples if is_shareable else 0
         return Blocks(ceil_div(steps, self._span), threaded)
 
     @functools.cached_property
