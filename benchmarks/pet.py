@@ -169,7 +169,7 @@ def two_real_ranks(structures: list[ase.Atoms]) -> None:
             training = {"num_epochs": 1, "batch_size": COUNT, "max_atoms_per_batch": CAP}
             training |= {"distributed": True, "num_workers": 0, "checkpoint_interval": 1}
             options: Any = {"architecture": {"name": "pet", "training": training}, "test_set": 0.0}
-            for name, part in (("training", structures), ("validation", structures[:4])):
+            for name, part in (("training", structures), ("validation", structures[:24])):
                 ase.io.write(f"{folder}/{name}.xyz", part)
                 systems = {"read_from": f"{name}.xyz", "length_unit": "angstrom"}
                 options[f"{name}_set"] = {"systems": systems, "targets": {"energy": {"unit": "eV"}}}

@@ -233,3 +233,13 @@ def test_a_step_that_is_cut_logs_the_steps_figures(is_manual):
         assert {n: float(v) for n, v in metrics.items()} == pytest.approx(
             {n: float(v) for n, v in expected.items()}, 1e-5
         )
+
+
+@pytest.mark.parametrize("is_stock", [False, True])
+def test_a_checkpoint_of_an_epochs_last_step_loses_nothing_under_a_lower_cap(is_stock, tmp_path):
+    scheduler, path = SCHEDULERS["sized by Lightning"], tmp_path / "last.ckpt"
+    loader = DataLoader(range(len(SIZES)), 12) if is_stock else planned(max_total=120)
+    first = fit(Module(scheduler, path, len(loader)), loader, callbacks=[])
+    rest = fit(Module(scheduler), planned(max_total=40), path)
+    seen = [index for batch in first.batches + rest.batches for index in batch]
+    assert np.bincount(seen).tolist() == [EPOCHS] * len(SIZES)

@@ -366,3 +366,34 @@ def test_whatever_runs_a_model_leaves_its_mode_and_its_kernels(tmp_path):
             True,
             False,
         )
+
+
+def test_labels_that_are_dropped_after_a_function_has_counted_them_are_refused(tmp_path):
+    def labelled(batch):
+        return (batch["labels"] != -100).sum()
+
+    with pytest.raises(PlanError, match="changes how many labels"):
+        trainer_for(tmp_path, "bert tags", DroppingLabels, loss_unit=labelled).train()
+
+
+def test_an_override_that_counts_its_calls_acts_once_a_step(tmp_path):
+    ends = []
+
+    class Counting:
+        def training_step(self, *arguments):
+            ends.append((len(ends) + 1) % self.args.gradient_accumulation_steps == 0)
+            return super().training_step(*arguments)
+
+    settings = {"gradient_accumulation_steps": 3, "max_steps": 1}
+    trainer_for(tmp_path, "llama", Counting, batching=CAP, settings=settings).train()
+    assert ends == [False, False, True]
+
+
+def test_a_mean_by_row_is_not_taken_for_a_count_of_the_step():
+    length = 5
+    from evenbatch.integrations.transformers._loss_graph import divisors_of_sums
+
+    losses = torch.ones(1, length, requires_grad=True)
+    assert not divisors_of_sums((losses.sum(1) / torch.tensor([length])).mean())
+    assert not divisors_of_sums(losses.exp()[0, 0] / 2)
+    assert divisors_of_sums(losses.sum() / length) == {length}

@@ -256,3 +256,24 @@ def test_a_state_that_could_run_code_is_loaded_only_if_it_is_trusted(tmp_path):
             with_state(tmp_path, extra).train()
     with torch.serialization.safe_globals([Opaque]):
         assert len(with_state(tmp_path, Opaque()).train().steps) == 5
+
+
+@pytest.mark.parametrize("is_read_late", [False, True])
+def test_a_schedule_that_reads_the_states_total_keeps_its_share(is_read_late, tmp_path):
+    def run(folder, cap, **options):
+        made = Run(folder, cap, **options)
+        trainer = made.trainer
+
+        def create_scheduler(num_training_steps, optimizer=None):
+            total = trainer.state.max_steps
+            trainer.lr_scheduler = lr_scheduler.LambdaLR(
+                trainer.optimizer,
+                lambda step: 1 - step / (trainer.state.max_steps if is_read_late else total),
+            )
+            return trainer.lr_scheduler
+
+        trainer.create_scheduler = create_scheduler
+        return made
+
+    runs = [run(tmp_path, 150, stop=13).train(False), run(tmp_path, 50).train()]
+    assert_follows(runs, run(tmp_path / "whole", 150).train(False))

@@ -121,35 +121,47 @@ def _refuse_idle_flags(arguments: argparse.Namespace) -> None:
 
 
 def index(arguments: argparse.Namespace) -> None:
-    reading, export = _reading(arguments), arguments.fairchem and Path(arguments.fairchem)
-    if export and reading["order"] is None:
-        reading["order"] = "fairchem"
-    names = columns_in(reading.pop("column"), arguments.output)
-    if export and len(names) > 1:
-        raise PlanError("--fairchem stores one column, as natoms. Give --column once.")
-    for name in names:
-        reading["column"] = name
+    """Run `evenbatch index`: store the sizes of each column, and export them if that is asked."""
+    reading = _reading(arguments)
+    columns = columns_in(reading.pop("column"), arguments.output)
+    if arguments.fairchem:
+        if len(columns) > 1:
+            raise PlanError("--fairchem stores one column, as natoms. Give --column once.")
+        if "neighbors" in (arguments.measure or ""):
+            raise PlanError("fairchem's metadata has atoms and edges. Give --measure atoms,edges.")
+        reading["order"] = reading["order"] or "fairchem"
+    for column in columns:
+        reading["column"] = column
         found = scanned(arguments.sources, **reading, index=arguments.output or True, renew=True)
-        named = by_name(joined(found.pieces), found.names) if found.names else {}
-        sizes = next(iter(named.values())) if named else joined(found.pieces)
+        sizes = joined(found.pieces)
+        by_measure = by_name(sizes, found.names) if found.names else {arguments.measure: sizes}
+        first = next(iter(by_measure.values()))
         print(
-            f"{len(sizes):,} sizes from {sizes.min():,} to {sizes.max():,}; "
+            f"{len(first):,} sizes from {first.min():,} to {first.max():,}; "
             f"{found.read:,} file(s) read"
         )
         print(text.printable(f"Sizes: {describe(shown(arguments.sources), found.notes.values())}"))
         print(text.printable(f"Index: {found.stored}"))
-    if export:
-        columns = {"natoms": sizes}
-        if "neighbors" in (arguments.measure or ""):
-            raise PlanError("fairchem's metadata has atoms and edges. Give --measure atoms,edges.")
-        if named:
-            columns["neighbors"] = named["edges"]
-        elif arguments.measure == "edges":
-            atoms = scanned(arguments.sources, **_without_edges(reading), index=True)
-            columns = {"natoms": joined(atoms.pieces), "neighbors": sizes}
-        export = export / "metadata.npz" if export.is_dir() else export
-        export_fairchem(export, columns)
-        print(text.printable(f"fairchem metadata: {export}"))
+        if arguments.fairchem:
+            _export_for_fairchem(arguments, reading, by_measure)
+
+
+def _export_for_fairchem(
+    arguments: argparse.Namespace, reading: dict[str, Any], by_measure: dict[str, Any]
+) -> None:
+    """Write fairchem's `metadata.npz`, which calls the atoms "natoms" and the edges "neighbors"."""
+    if "edges" not in by_measure:
+        fields = {"natoms": next(iter(by_measure.values()))}
+    elif "atoms" in by_measure:
+        fields = {"natoms": by_measure["atoms"], "neighbors": by_measure["edges"]}
+    else:
+        atoms = scanned(arguments.sources, **_without_edges(reading), index=True)
+        fields = {"natoms": joined(atoms.pieces), "neighbors": by_measure["edges"]}
+    path = Path(arguments.fairchem)
+    if path.is_dir():
+        path /= "metadata.npz"
+    export_fairchem(path, fields)
+    print(text.printable(f"fairchem metadata: {path}"))
 
 
 def _reading(arguments: argparse.Namespace) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """The one way to step into another library, where it has no hook for what we need.
 
 `replaced` and `wrapped` change an attribute at once, and return what undoes that: use them in a
-`with` statement, or call `close` later. `install` checks a trainer's version, and wraps its
+`with` statement, or call `close` later. `install_hooks` checks a trainer's version, and wraps its
 functions for the rest of the process.
 """
 
@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 
 from ..support import PlanError, replaced
 
-__all__ = ["TESTED", "Hook", "check_trainer", "install", "nothing", "replaced", "wrapped"]
+__all__ = ["TESTED", "Hook", "check_trainer", "install_hooks", "nothing", "replaced", "wrapped"]
 
 TESTED = {
     "mace-torch": "0.3.17",
@@ -68,7 +68,7 @@ def wrapped(owner: Any, name: str, wrapper: Callable[..., Any]) -> contextlib.Ex
     return undo
 
 
-def install(package: str, hooks: Collection[Hook]) -> None:
+def install_hooks(package: str, hooks: Collection[Hook]) -> None:
     """Check a trainer, and put the wrappers of `hooks` in place of those installed before."""
     check_trainer(package, hooks)
     if package in _installed:

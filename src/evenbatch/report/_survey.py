@@ -39,17 +39,17 @@ class Survey:
         laid_out = plan.epoch(epoch)
         # A layout can be measured without looking at a single sample.
         budget = samples * 100 if isinstance(laid_out, DealtEpoch) else samples
-        self.ours = _some(plan.step_totals(epoch), budget)
-        self.stats = self._whole(self.ours, plan.schedule.missing, len(self.left_out))
+        self.ours = _first_steps(plan.step_totals(epoch), budget)
+        self.stats = self._stats_of_epoch(self.ours, plan.schedule.missing, len(self.left_out))
         self._samples = samples
 
     @functools.cached_property
     def random(self) -> StepTotals:
-        return _some(random_batches(self.plan, self.epoch), self._samples)
+        return _first_steps(random_batches(self.plan, self.epoch), self._samples)
 
     @functools.cached_property
     def random_stats(self) -> Stats:
-        stats, padded = self._whole(self.random, 0, 0), self.random.batches.padded
+        stats, padded = self._stats_of_epoch(self.random, 0, 0), self.random.batches.padded
         if not self.plan.options.shapes:
             return stats
         # Random batches are not padded to the plan's shapes.
@@ -66,34 +66,36 @@ class Survey:
             for name, held in seen.items()
             if len(held.turns) < steps
         ]
-        return f"Shares and maxima are estimated from {' and '.join(parts)}." * bool(parts)
+        return f"Shares and maxima are estimated from {' and '.join(parts)}." if parts else ""
 
-    def _whole(self, held: StepTotals, missing: int, left_out: int) -> Stats:
+    def _stats_of_epoch(self, seen: StepTotals, empty_places: int, left_out: int) -> Stats:
+        """Return the figures of the steps that were `seen`, with the whole epoch's counts.
+
+        Args:
+            empty_places: how often a rank has no real batch in a step.
+            left_out: the samples that the epoch does not serve.
+        """
         plan, problem = self.plan, self.plan.problem
-        stats = summarise(problem, [held], left_out)
+        stats = summarise(problem, [seen], left_out)
         if stats.steps == plan.num_steps:
             return stats
-        scheduled = plan.epoch(self.epoch).scheduled()
-        places = len(held.batches.counts) * plan.num_steps // stats.steps
-        fillers = missing * (problem.options.remainder == "fill")
+        samples_by_class = plan.epoch(self.epoch).scheduled()
+        # A row for each size, and a column for each class. An oversize sample fills one batch.
+        alone = totals_alone(problem.samples.sizes, problem.samples.names, problem.options)
+        volume_by_size = np.minimum(alone, caps_of(problem)[:, None]) @ samples_by_class
+        places = len(seen.batches.counts) * plan.num_steps // stats.steps
+        fillers = empty_places if problem.options.remainder == "fill" else 0
         return dataclasses.replace(
             stats,
             steps=plan.num_steps,
-            lower_bound=lower_bound(
-                problem,
-                int(scheduled.sum()),
-                np.minimum(
-                    totals_alone(problem.samples.sizes, problem.samples.names, problem.options),
-                    caps_of(problem)[:, None],
-                )
-                @ scheduled,
-            ),
-            batches=places - missing + fillers,
+            lower_bound=lower_bound(problem, int(samples_by_class.sum()), volume_by_size),
+            batches=places - empty_places + fillers,
             fillers=fillers,
         )
 
 
-def _some(blocks: Iterable[StepTotals], samples: int) -> StepTotals:
+def _first_steps(blocks: Iterable[StepTotals], samples: int) -> StepTotals:
+    """Join the first blocks of steps, until they hold about this many samples."""
     taken, turns, batches = [], [], 0
     for block in blocks:
         taken.append(block.batches)

@@ -71,7 +71,7 @@ def described_sizes_of(
     """`sizes_of`, and a line that says where they come from."""
     measure = as_measure(measure, cutoff, max_neighbors)
     if measure is not None and column is not None:
-        raise PlanError("measure must be a function of a sample, such as len, without column.")
+        raise PlanError("Give measure or column, but not both.")
     refuse_stream(dataset)
     notes: list[Note] = []
     if measure is None:
@@ -88,15 +88,18 @@ def described_sizes_of(
         if isinstance(measure, StructureMeasure) and isinstance(dataset, (list, tuple)):
             cache = cache if isinstance(cache, str) else False  # a digest would take as long
         columns = measured(dataset, measure, cache, processes)
-        is_searched = isinstance(measure, StructureMeasure) and measure.query.counted
-        unit = measure.query.unit if is_searched else "measured"
+        counts_pairs = isinstance(measure, StructureMeasure) and measure.query.counted
+        unit = measure.query.unit if counts_pairs else "measured"
         notes = [Note(name, unit) for name in columns_in(column)]
     for name, sizes in columns.items():
         if len(sizes) and not sizes.any():
-            warn_all_zero(type(dataset).__name__ + f" in {name!r}" * (name != PLAIN))
-    wide = {name: np.asarray(sizes, np.int64) for name, sizes in columns.items()}
-    plain = list(wide) == [PLAIN] and not isinstance(column, (list, tuple))
-    return wide[PLAIN] if plain else wide, describe(type(dataset).__name__, notes)
+            where = "" if name == PLAIN else f" in {name!r}"
+            warn_all_zero(type(dataset).__name__ + where)
+    by_name = {name: np.asarray(sizes, np.int64) for name, sizes in columns.items()}
+    source = describe(type(dataset).__name__, notes)
+    if list(by_name) == [PLAIN] and not isinstance(column, (list, tuple)):
+        return by_name[PLAIN], source
+    return by_name, source
 
 
 def _stored_columns(dataset: Any, column: Any, notes: list[Note]) -> Columns:

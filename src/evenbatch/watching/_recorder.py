@@ -68,17 +68,18 @@ class Recorder:
     def __init__(self) -> None:
         self.obstacle: str | None = None
         self.form = Form()
-        self._rows: collections.deque[Row] = collections.deque(maxlen=KEPT_BATCHES)
-        self._unread: collections.deque[_Unread] = collections.deque(maxlen=KEPT_BATCHES)
+        # A batch is fetched, then waits until the device has its timings, and then becomes a row.
         self._fetched: collections.deque[_Fetched] = collections.deque(maxlen=KEPT_BATCHES)
+        self._unread: collections.deque[_Unread] = collections.deque(maxlen=KEPT_BATCHES)
+        self._rows: collections.deque[Row] = collections.deque(maxlen=KEPT_BATCHES)
         self._clock = Clock()
         self._model: Any = None
         self._stopwatch: Stopwatch | None = None
         self._hooks = contextlib.ExitStack()
-        self._passes = self._rows_so_far = 0
+        self._loader_passes = self._rows_so_far = 0
         self._is_ahead: bool | None = None  # the loop fetches batches before their turn
         self._most_fetched = 0  # in one turn
-        self._turn_start: Mark = None
+        self._turn_start: Mark = None  # and None while no pass over a loader is under way
 
     def watched(self, model: Any, items: Iterable[Any], describe: Describe) -> Iterator[Any]:
         """Yield a loader's items, and time `model` until they end."""
@@ -102,7 +103,7 @@ class Recorder:
                 del item  # or it would be held while the next one loads
         finally:
             # Without a stopwatch, a batch that is cut short cannot be told from one that is done.
-            if self._passes == this_pass and self._stopwatch:
+            if self._loader_passes == this_pass and self._stopwatch:
                 self.stop()
 
     def _begin(self, model: Any) -> int:
@@ -123,11 +124,11 @@ class Recorder:
                 self._stopwatch = Stopwatch(model, clock, self.explain)
         if self._stopwatch:
             self._hooks = self._stopwatch.attach()
-        self._passes += 1
+        self._loader_passes += 1
         self._fetched.clear()
         self._is_ahead, self._most_fetched, self._turn_start = None, 0, self._clock.mark()
         call_if_the_run_dies(self.explain)
-        return self._passes
+        return self._loader_passes
 
     def stop(self) -> None:
         """End the pass under way, if any, and take the hooks off the model."""
@@ -170,7 +171,7 @@ class Recorder:
         self._add_row(fetched.popleft(), work[(used - 1) * each :], now)
 
     def _add_row(self, fetched: _Fetched, work: list[Work], end: Mark) -> None:
-        step = (self._passes, *work[0].step) if work else (self._passes,)
+        step = (self._loader_passes, *work[0].step) if work else (self._loader_passes,)
         wall, self._turn_start = (self._turn_start, end), end
         self._unread.append(_Unread(step, fetched.batch, work, fetched.loading, wall))
 

@@ -37,7 +37,7 @@ def install() -> None:
         Hook(f"{evaluation}.eval_step", ("state", "data"), _eval_step),
         Hook(f"{evaluation}.on_eval_epoch_end", ("state",), _end_evaluation),
     ]
-    _patching.install("fairchem-core", hooks)
+    _patching.install_hooks("fairchem-core", hooks)
 
 
 def _each_loss(compute: Callable[[Any, Callable[[], Any]], Any]) -> Any:

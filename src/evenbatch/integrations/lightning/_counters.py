@@ -146,6 +146,18 @@ def move_batch_count(trainer: Any, batches: int) -> None:
         setattr(counts, name, getattr(counts, name) + shift)
 
 
+def count_from_zero(trainer: Any) -> None:
+    """Forget the batches of the epoch before, as a pass begins at the start of its own.
+
+    From a checkpoint of an epoch's last batch, Lightning does that only if its count has reached
+    the loader's length. If epochs are longer now, it would cut the next one short.
+    """
+    loop = trainer.fit_loop
+    if counted := loop.epoch_loop.batch_progress.current.ready:
+        loop._data_fetcher.fetched -= counted
+        loop.epoch_loop.batch_progress.reset_on_run()
+
+
 def has_elastic_resume(trainer: Any) -> bool:
     """Return whether an `ElasticResume`, or a subclass of it, is among the callbacks."""
     return any(getattr(callback, "_moves_batch_count", False) for callback in trainer.callbacks)

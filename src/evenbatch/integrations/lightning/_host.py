@@ -121,6 +121,8 @@ class LightningHost(Host):
                 "and does not say which samples those held. Resume from a checkpoint at the end of "
                 "an epoch. If there is none, finish this epoch with the loader that began it."
             )
+        if not has_place and self.trainer.fit_loop.epoch_loop.restarting:
+            _counters.count_from_zero(self.trainer)
         _warn_of_unused(_counters.held_states(self.trainer), cursor_of(loader.batch_sampler))
         self._check_training(source)
         _pacing.keep_schedules_in_place(self.trainer, source)

@@ -48,8 +48,7 @@ class StepLogs:
         # `LightningModule.log` takes its defaults from the hook that is running.
         with replaced(self._module, _current_fx_name="training_step"):
             for name, calls in self._logged.items():
-                samples = sum(self._count_of(call) for call in calls)
-                options = calls[-1].options | {"batch_size": max(samples, 1)}
+                options = calls[-1].options | {"batch_size": self._batch_size_of(calls)}
                 figure = self._figure_of(calls)
                 if (metric := self._metrics.get(name)) is not None:
                     metric._forward_cache = figure  # Lightning logs that as the step's value
@@ -86,6 +85,22 @@ class StepLogs:
         info = self._infos[call.batch]
         return 0 if info.filler else call.options.get("batch_size") or len(info.indices)
 
+    def _is_by_sample(self, calls: list[_Logged]) -> bool:
+        """Return whether each value is a mean over its batch's samples, as far as the call says."""
+        return all(
+            call.options.get("batch_size") in (None, len(self._infos[call.batch].indices))
+            for call in calls
+        )
+
+    def _batch_size_of(self, calls: list[_Logged]) -> int:
+        """Return what the step's figure weighs on this rank, in Lightning's mean over an epoch."""
+        count = float(sum(self._count_of(call) for call in calls))
+        weight = sum(self._infos[call.batch].weight for call in calls)
+        if calls[-1].options.get("sync_dist") and self._is_by_sample(calls) and weight:
+            # The figure holds this rank's share already, so all ranks must now weigh the same.
+            count *= self._module.trainer.world_size / weight
+        return max(round(count), 1)
+
     def _figure_of(self, calls: list[_Logged]) -> torch.Tensor:
         """Return the step's figure, from the values that were logged under one name."""
         options = calls[-1].options
@@ -107,7 +122,7 @@ class StepLogs:
             return _total(values, weights) if options.get("sync_dist") else _mean(values, weights)
 
         figure, losses = mean_over("samples"), [self._losses[call.batch] for call in real]
-        if options.get("batch_size"):
+        if not self._is_by_sample(real):
             figure = _mean(values, [self._count_of(call) for call in real])
         if not self._has_weights or any(loss is None for loss in losses):
             return figure

@@ -26,7 +26,7 @@ from ...support import PlanError, gathered, own_rank, world_size
 from ...watching import batches_in
 from .. import _limits
 from .._fillers import weighted_loss
-from .._patching import Hook, install, nothing, replaced, wrapped
+from .._patching import Hook, install_hooks, nothing, replaced, wrapped
 from .._potentials import BareLoader, as_one_update, planned_weight
 from .._watching import EpochWatch, atoms_and_edges_in, usage_of_flags
 
@@ -50,7 +50,7 @@ def train(arguments: list[str]) -> None:
     _limits.add_flags(parser)
     parser.parse_known_args(arguments)  # for --help, and to name a bad value before MACE loads
     batching = _Batching()
-    install("mace-torch", batching.hooks())
+    install_hooks("mace-torch", batching.hooks())
     tools = importlib.import_module("mace.tools")
     # MACE's own parser reads our flags too, so that they may stand in its YAML file.
     with wrapped(tools, "build_default_arg_parser", _with_our_flags):
@@ -60,12 +60,14 @@ def train(arguments: list[str]) -> None:
         if flags.watch:
             folder = flags.results_dir or Path(flags.work_dir, "results")
             batching.watch = EpochWatch(folder, usage_of_flags)
-        if not batching.limits:
-            if not flags.watch or flags.keep_batch_size or flags.cost:
-                parser.error("give --max-atoms, --max-edges or --memory-limit; or only --watch")
-            install("mace-torch", [Hook(_EPOCH, _OF_EPOCH, batching.watch_one_epoch)])
-        else:
+        only_watches = flags.watch and not (flags.keep_batch_size or flags.cost)
+        if batching.limits:
             logging.getLogger().addFilter(_is_not_of_stock_batches)
+        elif only_watches:
+            # MACE keeps its own batches, so this one hook takes the place of all those above.
+            install_hooks("mace-torch", [Hook(_EPOCH, _OF_EPOCH, batching.watch_one_epoch)])
+        else:
+            parser.error("give --max-atoms, --max-edges or --memory-limit; or only --watch")
         sys.argv[1:] = arguments  # MACE reads them from there more than once
         importlib.import_module("mace.cli.run_train").main()
 

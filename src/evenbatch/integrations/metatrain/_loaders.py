@@ -58,7 +58,7 @@ def install(flags: Flags) -> None:
     """Step into metatrain, or raise `PlanError` if it lacks a function that this needs."""
     loaders = importlib.import_module(_LOADERS)
     replaced(loaders, MaxAtomDistributedBatchSampler=MaxAtomDistributedBatchSampler)
-    _patching.install("metatrain", [*_Builder(flags).hooks(), *_training.HOOKS])
+    _patching.install_hooks("metatrain", [*_Builder(flags).hooks(), *_training.HOOKS])
 
 
 class _Builder:

@@ -6,6 +6,7 @@ own loss, and an override of `training_step` may run as many passes as it likes.
 
 import contextlib
 import functools
+import math
 import sys
 from collections.abc import Callable, Collection, Iterable
 from typing import Any
@@ -206,7 +207,12 @@ class WeightedBackward:
         if not self._label_editing_method or weights.is_filler:
             return []
         counts = self._loss.label_counts_in(batch)
-        return [name for name, count in counts.items() if count != weights.batch.counts[name]]
+        # A sum of weights may round otherwise on the device than it did in the loader.
+        return [
+            name
+            for name, count in counts.items()
+            if not math.isclose(float(count), float(weights.batch.counts[name]), rel_tol=1e-5)
+        ]
 
     def _refuse_edits(self, edited: list[str], terms: dict[str, torch.Tensor]) -> None:
         """Raise `PlanError` unless these terms divide by the count from before the edit."""

@@ -8,7 +8,7 @@ import torch
 # The kinds of node that only add up, scale or reshape. A loss ends in a few of these.
 _ARITHMETIC = {"Sum", "Mean", "Add", "Sub", "Rsub", "Neg", "Mul", "Div", "Where", "MaskedFill"}
 _ARITHMETIC |= {"View", "Squeeze", "Unsqueeze", "Stack", "Select", "ToCopy", "Clone", "Alias"}
-_MEAN = 1  # torch's number for reduction="mean"
+_MEAN, _SUM = 1, 2  # torch's numbers for these values of `reduction`
 
 CLASS_WEIGHTS_UNIT = (
     'lambda batch: (weight[batch["labels"].clamp(min=0)] * (batch["labels"] >= 0)).sum()'
@@ -30,11 +30,17 @@ def divisors_of_sums(loss: torch.Tensor) -> set[float]:
     """Return the numbers by which a loss divides a sum. Reading them waits for the device."""
     divisors = set()
     for node in _last_nodes(loss):
-        if _kind_of(node) == "Div" and not any(map(_is_mean, _nodes_from(node))):
-            divisor = torch.as_tensor(node._saved_other)
-            if divisor.numel() == 1:
-                divisors.add(float(divisor.detach()))
+        if _kind_of(node) != "Div":
+            continue
+        divisor, earlier = torch.as_tensor(node._saved_other), list(_nodes_from(node))
+        # A divisor with a dimension holds a count for each row, even if there is only one row.
+        if divisor.ndim == 0 and any(map(_is_sum, earlier)) and not any(map(_is_mean, earlier)):
+            divisors.add(float(divisor.detach()))
     return divisors
+
+
+def _is_sum(node: Any) -> bool:
+    return _kind_of(node) == "Sum" or getattr(node, "_saved_reduction", None) == _SUM
 
 
 def _is_mean(node: Any) -> bool:

@@ -21,7 +21,7 @@ from ...support import PlanError, is_a, is_out_of_memory
 from .. import _schedules
 from .._deepspeed import check_deepspeed
 from .._fillers import without_filler_warnings
-from .._patching import replaced
+from .._patching import replaced, wrapped
 from ..accelerate._prepare import deepspeed_config
 from ._authors import users_override
 from ._checkpoints import Checkpoint, RunRecord
@@ -311,12 +311,23 @@ class ResumingTrainer(EvaluatingTrainer):
             if isinstance(self.lr_scheduler, LambdaLR):
                 _schedules.move_to(self.lr_scheduler, restart.global_step)
             return prepared
-        prepared = prepare(math.ceil(self.args.num_train_epochs * own_steps), *arguments, **kwargs)
-        self._pace_schedule(restart, own_steps)
+        own_total = math.ceil(self.args.num_train_epochs * own_steps)
+
+        def with_own_total(call: Any, *given: Any, **options: Any) -> Any:
+            # A user's schedule may read the run's steps there, as it is made or at each step.
+            with replaced(self.state, max_steps=own_total):
+                return call(*given, **options)
+
+        prepared = with_own_total(prepare, own_total, *arguments, **kwargs)
+        with_own_total(self._pace_schedule, restart, own_steps, with_own_total)
         return prepared
 
-    def _pace_schedule(self, restart: _Restart, own_steps: int) -> None:
-        """Let a schedule that was made for epochs of `own_steps` follow the epochs of this run."""
+    def _pace_schedule(self, restart: _Restart, own_steps: int, around_step: Any) -> None:
+        """Let a schedule that was made for epochs of `own_steps` follow the epochs of this run.
+
+        Args:
+            around_step: wraps each call of the scheduler's `step`.
+        """
         scheduler: Any = self.lr_scheduler
         if is_a(scheduler, "accelerate.utils.deepspeed", "DeepSpeedSchedulerWrapper"):
             scheduler = scheduler.scheduler  # DeepSpeed's engine steps this one
@@ -334,6 +345,7 @@ class ResumingTrainer(EvaluatingTrainer):
         )
         pace = _schedules.paced(scheduler, restart.steps_done * rate, rate, is_smooth)
         self._run_hooks.enter_context(pace)
+        self._run_hooks.enter_context(wrapped(scheduler, "step", around_step))
 
     def _run_epoch(self, **arguments: Any) -> Any:  # type: ignore[override]
         """Run an epoch. That of a restart has the steps that were done, and those that are left."""

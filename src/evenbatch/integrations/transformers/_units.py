@@ -4,6 +4,7 @@ A batch's loss must weigh as much as that batch's share of the step's units. Thi
 a unit can be, and counts one in a batch.
 """
 
+import contextlib
 import copy
 import dataclasses
 import numbers
@@ -121,14 +122,15 @@ class Loss:
         return {name: count_in(unit, batch, sizes) for name, unit in self.units.items()}
 
     def label_counts_in(self, batch: Batch) -> dict[str, Count]:
-        """Return such counts for the terms that count labels, if the batch still has its labels."""
-        if "labels" not in batch:
-            return {}
-        return {
-            name: count_in(unit, batch, {})
-            for name, unit in self.units.items()
-            if unit in OF_LABELS or (callable(unit) and not self.is_stated)
-        }
+        """Count again those units that depend on what a batch holds, and not on its sizes."""
+        counts = {}
+        for name, unit in self.units.items():
+            if callable(unit) or (unit in OF_LABELS and "labels" in batch):
+                with contextlib.suppress(
+                    KeyError, PlanError
+                ):  # an override has taken its entry out
+                    counts[name] = count_in(unit, batch, {})
+        return counts
 
 
 def count_in(unit: Unit, batch: Batch, sizes: Sizes) -> Count:

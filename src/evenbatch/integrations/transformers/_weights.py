@@ -141,14 +141,33 @@ def counting_alone(trainer: Any) -> contextlib.AbstractContextManager[Any]:
     return undo
 
 
+class _OneOfSeveral(int):
+    """The number 1, for code that divides a loss by the batches of a step.
+
+    Code that counts its calls, to act once a step, asks `calls % gradient_accumulation_steps`.
+    That still gets the remainder by the real number.
+    """
+
+    batches: int
+
+    def __new__(cls, batches: int = 1) -> "_OneOfSeveral":
+        one = super().__new__(cls, 1)
+        one.batches = getattr(batches, "batches", batches)
+        return one
+
+    def __rmod__(self, calls: int) -> int:
+        return calls % self.batches
+
+
 def as_whole_step(trainer: Any) -> contextlib.ExitStack:
     """Make the batch in hand look like a whole step on a single rank, until the result is closed.
 
     The Trainer, TRL and many users' losses divide by the batches of a step, and multiply by the
     processes. The weights do both.
     """
+    one = _OneOfSeveral(trainer.args.gradient_accumulation_steps)
     undo = replaced(
-        trainer.args, gradient_accumulation_steps=1, average_tokens_across_devices=False
+        trainer.args, gradient_accumulation_steps=one, average_tokens_across_devices=False
     )
     undo.push(replaced(trainer, current_gradient_accumulation_steps=1, get_tp_size=lambda: 1))
     return undo

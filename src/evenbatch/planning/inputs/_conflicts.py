@@ -51,31 +51,32 @@ def refuse_uneven_parts(options: "Options") -> None:
 
 
 def refuse_conflicts(options: "Options") -> None:
+    """Raise `PlanError` for the first combination of options that cannot be planned."""
     if options.padded_per:
-        _with_padded_per(options)
+        _check_padded_per(options)
     if options.batch_overhead is not None and not (options.padded_per and options.cuts_steps):
         raise PlanError(
             "batch_overhead decides into how many batches a step is cut. It needs padded_per and "
             "max_total, with global_batch_size or window=1. Add those, or remove it."
         )
     if options.max_total is None:
-        _without_a_cap(options)
+        _check_count_without_cap(options)
     elif options.fills_steps:
-        _filled_steps(options)
+        _check_steps_filled_to_cap(options)
     elif options.cuts_steps:
-        _steps_under_a_cap(options)
+        _check_count_under_cap(options)
     elif options.window is not None:
         raise PlanError(
             "window applies only to batch_size and global_batch_size: max_total always packs "
             "over the whole epoch. Remove window."
         )
     if options.shapes:
-        _with_shapes(options)
+        _check_shapes(options)
     if options.rows:
-        _with_rows(options)
+        _check_rows(options)
     if options.step_samples:
-        _of_a_count(options)
-    if options.least_samples > (options.max_samples or options.least_samples):
+        _check_fixed_count(options)
+    if options.min_samples and options.max_samples and options.min_samples > options.max_samples:
         raise PlanError(
             f"min_samples={options.min_samples} is above max_samples={options.max_samples}. "
             "Lower the floor or raise the cap."
@@ -94,7 +95,7 @@ def refuse_conflicts(options: "Options") -> None:
         )
 
 
-def _without_a_cap(options: "Options") -> None:
+def _check_count_without_cap(options: "Options") -> None:
     mode = "batch_size" if options.batch_size else "global_batch_size"
     for option, used in (
         ("min_total", options.min_total),
@@ -108,7 +109,7 @@ def _without_a_cap(options: "Options") -> None:
             )
 
 
-def _of_a_count(options: "Options") -> None:
+def _check_fixed_count(options: "Options") -> None:
     least = options.least_samples
     if options.batch_size and options.batch_size < least:
         raise PlanError(f"min_samples={least} is above batch_size={options.batch_size}. Lower it.")
@@ -121,7 +122,7 @@ def _of_a_count(options: "Options") -> None:
         )
 
 
-def _steps_under_a_cap(options: "Options") -> None:
+def _check_count_under_cap(options: "Options") -> None:
     _refuse_first(
         "global_batch_size and max_total together",
         (
@@ -147,7 +148,7 @@ def _steps_under_a_cap(options: "Options") -> None:
     )
 
 
-def _with_padded_per(options: "Options") -> None:
+def _check_padded_per(options: "Options") -> None:
     _refuse_first(
         "padded_per",
         (
@@ -166,7 +167,7 @@ def _with_padded_per(options: "Options") -> None:
     )
 
 
-def _filled_steps(options: "Options") -> None:
+def _check_steps_filled_to_cap(options: "Options") -> None:
     name = options.padded_per
     _refuse_first(
         "padded_per, max_total and window",
@@ -193,7 +194,7 @@ def _filled_steps(options: "Options") -> None:
     )
 
 
-def _with_shapes(options: "Options") -> None:
+def _check_shapes(options: "Options") -> None:
     _refuse_first(
         "shapes",
         (
@@ -231,7 +232,7 @@ def _with_shapes(options: "Options") -> None:
     )
 
 
-def _with_rows(options: "Options") -> None:
+def _check_rows(options: "Options") -> None:
     rows = options.rows or 1
     _refuse_first(
         "rows",

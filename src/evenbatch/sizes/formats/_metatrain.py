@@ -33,14 +33,12 @@ class MetatrainZip(Format):
             if (stored := _stored_counts(archive, count)) is not None:
                 return stored[within(span)]
             numbers = range(count)[within(span)]
-            return list(_each(path, archive, numbers, lambda array: len(array("types"))))
+            return list(_each(path, archive, numbers, _atoms_of))
 
     def structures(self, path: Path, span: Span) -> Iterator[Structure]:
         with zipfile.ZipFile(path) as archive:
             numbers = range(_count(archive))[within(span)]
-            yield from _each(
-                path, archive, numbers, lambda array: Structure(*map(array, Structure._fields))
-            )
+            yield from _each(path, archive, numbers, _structure_of)
 
 
 class MetatrainMemmap(Format):
@@ -86,14 +84,24 @@ def _stored_counts(archive: zipfile.ZipFile, count: int) -> Any:
     return stored[:count] if len(stored) >= count else None
 
 
-def _each(path: Path, archive: Any, numbers: range, read: Callable[[Any], Any]) -> Iterator[Any]:
-    """Yield `read` of each system. It gets a function that gives the system's array of a name."""
+def _each(
+    path: Path, archive: zipfile.ZipFile, numbers: range, read: Callable[[zipfile.ZipFile], Any]
+) -> Iterator[Any]:
+    """Yield `read` of each of these systems. A system is itself a zip file, of .npy files."""
 
-    def system(number: int) -> Any:
-        arrays = zipfile.ZipFile(io.BytesIO(archive.read(f"{number}/system.mta")))
-        return read(lambda name: _array_in(arrays.read(f"{name}.npy")))
+    def read_system(number: int) -> Any:
+        return read(zipfile.ZipFile(io.BytesIO(archive.read(f"{number}/system.mta"))))
 
-    return each_record(path, numbers, system)
+    return each_record(path, numbers, read_system)
+
+
+def _atoms_of(system: zipfile.ZipFile) -> int:
+    return len(_array_in(system.read("types.npy")))
+
+
+def _structure_of(system: zipfile.ZipFile) -> Structure:
+    files = "positions.npy", "cell.npy", "pbc.npy"
+    return Structure(*(_array_in(system.read(name)) for name in files))
 
 
 def _array_in(content: bytes) -> Any:
