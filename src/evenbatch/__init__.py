@@ -6,6 +6,7 @@ Only the names exported here are public. Importing this package loads neither to
 import importlib.util
 from typing import TYPE_CHECKING, Any
 
+from . import _migrations  # noqa: F401  (it lets older pickles open)
 from .calibration import Calibration
 from .planning import Chunks, LearntCost, Plan, Stats
 from .report import notebook_view
@@ -15,9 +16,10 @@ from .support import PlanError
 
 if TYPE_CHECKING:
     from .calibration import calibrate
-    from .loader import BatchInfo, Predictions, WeightedLoader
+    from .inference import Predictions, predict
+    from .loader import BatchInfo, WeightedLoader
     from .sampler import DistributedBatchSampler
-    from .streaming import Stream, predict
+    from .streaming import Stream
     from .watching import Watch, WatchReport
 
 __all__ = [
@@ -55,9 +57,9 @@ _IMPORTED_LATE = {
     "calibrate": "calibration",
     "DistributedBatchSampler": "sampler",
     "Stream": "streaming",
-    "predict": "streaming",
+    "predict": "inference",
     "BatchInfo": "loader",
-    "Predictions": "loader",
+    "Predictions": "inference",
     "WeightedLoader": "loader",
     "Watch": "watching",
     "WatchReport": "watching",

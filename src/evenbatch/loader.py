@@ -5,13 +5,13 @@ from collections.abc import Iterator, Mapping
 from typing import Any, Literal
 
 from .sampler import DistributedBatchSampler, cursor_of
-from .serving import BatchInfo, Host, IfHostExpects, PlannedSource, Predictions, Source, find_host
+from .serving import BatchInfo, Host, IfHostExpects, PlannedSource, Source, find_host
 from .serving import spot_check as _spot_check
 from .sizes import refuse_stream
 from .streaming import StreamedSource, stream_in
 from .support import PlanError
 
-__all__ = ["BatchInfo", "Predictions", "WeightedLoader"]
+__all__ = ["BatchInfo", "WeightedLoader"]
 
 # The attributes of a DataLoader, but for its dataset and its samplers.
 _SETTINGS = {"collate_fn", "batch_size", "drop_last", "generator", "in_order", "timeout"}

@@ -188,7 +188,7 @@ def test_the_advised_measure_fits_the_samples(make):
     assert sizes_of(samples, eval(advised)).tolist() == [3, 9, 5]
     if advised != "len":
         with pytest.warns(UserWarning, match=f"every sample the size.*{re.escape(advised)}"):
-            sizes_of(samples, len)
+            sizes_of(samples, len, cache="named")
 
 
 def test_a_sparse_edge_index_counts_its_entries():
@@ -213,14 +213,13 @@ def database(texts):
 
 
 HOLDERS = {
-    "DataFrame": (lambda t: pd.DataFrame({"text": t}), lambda d, i: d["text"].iloc[i], True),
-    "Arrow": (lambda t: pa.table({"text": t}), lambda d, i: d["text"][i].as_py(), True),
-    "deque": (collections.deque, lambda d, i: d[i], True),
-    "slots": (lambda t: [*map(Row, t)], lambda d, i: d[i].text, True),
+    "DataFrame": (lambda t: pd.DataFrame({"text": t}), lambda d, i: d["text"].iloc[i]),
+    "Arrow": (lambda t: pa.table({"text": t}), lambda d, i: d["text"][i].as_py()),
+    "deque": (collections.deque, lambda d, i: d[i]),
+    "slots": (lambda t: [*map(Row, t)], lambda d, i: d[i].text),
     "database": (
         database,
         lambda d, i: d.execute("SELECT text FROM t WHERE rowid = ?", (i + 1,)).fetchone()[0],
-        False,
     ),
 }
 
@@ -243,17 +242,15 @@ def test_an_edited_row_is_measured_again(kind):
         if edited:
             texts[edited] = "xx"
         assert sizes_of(Holder(kind, texts), len, workers=1).tolist() == [*map(len, texts)]
-    cached = list(Path(os.environ["EVENBATCH_CACHE"]).glob("*.sizes"))
-    assert len(cached) == 2 * HOLDERS[kind][2]
 
 
 def test_a_warm_cache_is_only_read():
     samples, cache = ["a", "bb", "ccc"], Path(os.environ["EVENBATCH_CACHE"])
-    sizes_of(samples, len)
+    sizes_of(samples, len, cache="named")
     for lock in cache.glob(".*.lock"):
         lock.unlink()
     cache.chmod(0o555)
-    assert sizes_of(samples, len).tolist() == [1, 2, 3]
+    assert sizes_of(samples, len, cache="named").tolist() == [1, 2, 3]
     assert not list(cache.glob(".*.lock"))
     with pytest.warns(UserWarning, match="every run scans"):
-        assert sizes_of(samples[:2], len).tolist() == [1, 2]
+        assert sizes_of(samples[:2], len, cache="named").tolist() == [1, 2]

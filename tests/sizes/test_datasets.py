@@ -1,3 +1,4 @@
+import errno
 import multiprocessing
 import os
 import signal
@@ -159,16 +160,17 @@ def loads(dataset):
     return pids
 
 
-def test_a_scan_is_parallel_and_cached_until_data_or_measure_change(files, capfd, monkeypatch):
+def test_a_scan_is_parallel_and_kept_only_under_a_name(files, capfd, monkeypatch):
     monkeypatch.setattr("sys.stderr.isatty", lambda: True)
     expected = [1 + i % 7 for i in range(200)]
-    assert sizes_of(files, len, workers=2).tolist() == expected
+    assert sizes_of(files, len, workers=2, cache="first").tolist() == expected
     assert sum(pid != str(os.getpid()) for pid in loads(files)) == 200
     assert "200/200" in capfd.readouterr().err
-    assert sizes_of(files, len).tolist() == expected
+    assert sizes_of(files, len, cache="first").tolist() == expected
     assert len(loads(files)) < 10
     files.path.write_text(files.path.read_text().replace(" xx ", " x ", 1))
-    assert sizes_of(files, len).tolist() == [1, 1, *expected[2:]]
+    for options in ({}, {"cache": "second"}):
+        assert sizes_of(files, len, **options).tolist() == [1, 1, *expected[2:]]
     for factor in (2, 3):
         both = sizes_of(files, lambda text, k=factor: {"a": len(text), "b": k * len(text)})
         assert np.array_equal(both["b"], factor * both["a"])
@@ -182,7 +184,7 @@ def test_a_changed_sample_in_memory_is_noticed():
 
 
 def scan(dataset, results):
-    results.put(sizes_of(dataset, len, workers=1).sum())
+    results.put(sizes_of(dataset, len, cache="shared", workers=1).sum())
 
 
 def test_one_process_scans_and_another_takes_over_if_it_dies(files):
@@ -217,7 +219,7 @@ def test_a_dead_worker_or_a_failing_measure_is_an_error(files):
         sizes_of(files, len, workers=2)
     with pytest.raises(PlanError, match=r"Sample 2 .*ZeroDivisionError"):
         sizes_of([1, 1, 0, 1], lambda n: 1 // n)
-    with pytest.raises(PlanError, match=r"sample 1.* is 0\.5"):
+    with pytest.raises(PlanError, match=r"Sample 1.* is 0\.5"):
         sizes_of([2, 1], lambda n: n / 2)
     draws = iter(range(1000))
     with pytest.raises(PlanError, match="cannot be repeated"):
@@ -231,3 +233,19 @@ def test_the_spot_check_names_the_first_mismatch():
         check_sizes(samples, [1, 3, 2, 4])
     with pytest.raises(PlanError, match="3 sizes for 4 samples"):
         check_sizes(samples, [1, 2, 3])
+
+
+def test_a_long_scan_without_a_name_says_so_once(monkeypatch, caplog):
+    monkeypatch.setattr("evenbatch.sizes._measure._WORTH_KEEPING", 0)
+    for cache in (True, False, "named"):
+        sizes_of(["a", "bb"], len, cache=cache)
+    assert caplog.text.count("pass cache='a-name'") == 1
+
+
+def test_a_full_cache_folder_is_as_one_that_cannot_be_written(monkeypatch):
+    def full(*_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr("os.fsync", full)
+    with pytest.warns(UserWarning, match="No space left.*every run scans"):
+        assert sizes_of(["a", "bb"] * 50, len, cache="named").tolist() == [1, 2] * 50

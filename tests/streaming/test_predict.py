@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 from oracle import heavy_tailed
 
 from evenbatch import Calibration, PlanError, predict
-from evenbatch.streaming import _predict
+from evenbatch.inference import _predict
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 Sample = collections.namedtuple("Sample", ["number", "size"])

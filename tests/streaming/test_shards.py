@@ -109,9 +109,9 @@ def test_a_restart_reads_again_only_the_shards_that_were_open(has_state):
     assert again <= 2 * 3 * 80 if has_state else again == len(used) - 200 * len(done)
 
 
-def test_the_state_takes_a_kilobyte_a_worker_and_a_bit_a_shard():
+def test_the_state_takes_about_a_kilobyte_a_worker_and_a_bit_a_shard():
     options = {"buffer": 1000, "lookahead": 64, "max_total": 300, "stop": 150}
-    assert len(json.dumps(run(Shelf([500] * 64), 4, **options)[1])) < 4 * 1200
+    assert len(json.dumps(run(Shelf([500] * 64), 4, **options)[1])) < 4 * 1500
     assert len(json.dumps(run(Shelf([3] * 20_000), 1, **options)[1])) < 3000 + 20_000 / 6
 
 

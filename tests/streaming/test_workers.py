@@ -12,7 +12,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 from evenbatch import PlanError, Predictions, Stream, WeightedLoader
 from evenbatch.streaming import progress_of
-from evenbatch.streaming._reader import Reader
+from evenbatch.streaming._packing import BufferPacker
 
 ITEMS = streams.samples(400)
 OPTIONS = {"measure": size, "max_total": 99, "buffer": 40}
@@ -45,7 +45,7 @@ def test_any_number_of_readers_share_a_source_and_go_on(count, workers, buffer, 
     def batches(worker, mark=None):
         source = streams.Stateful(ITEMS[:count]) if has_state else ITEMS[:count]
         recipe = progress_of(Stream(source, **OPTIONS | {"buffer": buffer})).settled()
-        items = Reader(recipe, worker, workers).items(mark)
+        items = BufferPacker(recipe, worker, workers).items(mark)
         return [item for item in items if isinstance(item, tuple)]
 
     for worker in range(workers):

@@ -14,7 +14,7 @@ import numpy as np
 from ..support import PlanError
 from ._rest import Redealt, Unseen, schedule_of_rest
 from ._view import PlanView
-from ._witness import epoch_witness, step_witness
+from ._witness import StepWitnesses, epoch_witness
 from .base import Batches, Ints, derive, join, offsets_of
 from .inputs import Options, Problem, whole
 
@@ -88,7 +88,7 @@ class EpochPlan:
         """The latest segment, after `steps` of its own steps."""
         problem, checksum = self.planned.problem, self._epoch_witness
         if steps < self.planned.num_steps:
-            checksum = step_witness(problem, self.planned.epoch(self.epoch), steps, checksum)
+            checksum = self._step_witnesses.of(steps, checksum)
         witness = f"{checksum:08x}"
         return Segment(problem.options, steps, self.own_means, witness, self.tails_by_group)
 
@@ -121,6 +121,10 @@ class EpochPlan:
         problem, left_out = self.planned.problem, self.planned.left_out(self.epoch)
         dropped: Ints = left_out[problem.counts[problem.samples.classes_of(left_out)] > 0]
         return dropped
+
+    @functools.cached_property
+    def _step_witnesses(self) -> StepWitnesses:
+        return StepWitnesses(self.planned, self.epoch)
 
     @functools.cached_property
     def _epoch_witness(self) -> int:

@@ -1,12 +1,18 @@
 """Checksums of batches, by which a stored state tells whether a release plans as it expects."""
 
 import zlib
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from .base import Batches, ceil_div, pinned
+from .base import Batches, ceil_div, offsets_of, pinned
 from .inputs import Problem
 from .schedules import Epoch
+
+if TYPE_CHECKING:
+    from ._view import PlanView
+
+_STEPS_AT_ONCE = 64
 
 
 def epoch_witness(problem: Problem, epoch: Epoch, steps: int) -> int:
@@ -21,9 +27,37 @@ def epoch_witness(problem: Problem, epoch: Epoch, steps: int) -> int:
     return checksum
 
 
-def step_witness(problem: Problem, epoch: Epoch, step: int, checksum: int) -> int:
-    """`checksum`, continued over one step."""
-    return _checksum(epoch.batches(step, step + 1, _rank(problem)), checksum)
+class StepWitnesses:
+    """Checksums of an epoch's single steps.
+
+    A loader may ask for a state after every step, so several steps' batches are made at once.
+    """
+
+    def __init__(self, plan: "PlanView", epoch: int) -> None:
+        self._plan, self._epoch = plan, epoch
+        self._steps = range(0)  # those that are at hand
+        self._batches: Batches
+        self._first_places: list[int]  # of each of those steps among the batches
+
+    def of(self, step: int, checksum: int) -> int:
+        """Return `checksum`, continued over one step."""
+        if step not in self._steps:
+            self._make(step)
+        at = step - self._steps.start
+        first, stop = self._first_places[at : at + 2]
+        offsets = self._batches.offsets[first : stop + 1]
+        members = self._batches.members[offsets[0] : offsets[-1]]
+        return _checksum(Batches(members, offsets - offsets[0]), checksum)
+
+    def _make(self, start: int) -> None:
+        plan, rank = self._plan, _rank(self._plan.problem)
+        # A single state, as in a checkpoint, needs only its own step.
+        count = _STEPS_AT_ONCE if start == self._steps.stop and self._steps else 1
+        self._steps = range(start, min(start + count, plan.num_steps))
+        self._batches = plan.epoch(self._epoch).batches(start, self._steps.stop, rank)
+        ranks = plan.options.num_replicas if rank is None else 1
+        turns = plan.turns(self._epoch, start, self._steps.stop)
+        self._first_places = (offsets_of(turns) * ranks).tolist()
 
 
 def _rank(problem: Problem) -> int | None:

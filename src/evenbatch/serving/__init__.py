@@ -15,16 +15,14 @@ from ._arguments import (
     plan_arguments,
     refuse_unknown_options,
 )
-from ._batch_info import BatchInfo, Coverage, with_details
+from ._batch_info import BatchInfo, Coverage, coverage_of, with_details
 from ._collated import PaddingWatch, padding_advice
 from ._counts import shares_of_step
 from ._cursor import Cursor, Provenance
-from ._cutting import BatchOutputs, Cutter, kept
 from ._host import Host, IfHostExpects, find_host
 from ._loaders import loader_for_a_look, loader_like
 from ._planned import PlannedSource, infos_of_pass
 from ._position import EpochUse, Phase, Position
-from ._predictions import Predictions
 from ._ranks import Ranks
 from ._source import Place, Source
 from ._steps import HoldBack, Step, in_steps
@@ -33,10 +31,8 @@ __all__ = [
     "MEASURING",
     "SAMPLER_OPTIONS",
     "BatchInfo",
-    "BatchOutputs",
     "Coverage",
     "Cursor",
-    "Cutter",
     "DatasetSizes",
     "EpochUse",
     "HoldBack",
@@ -47,16 +43,15 @@ __all__ = [
     "Place",
     "PlannedSource",
     "Position",
-    "Predictions",
     "Provenance",
     "Ranks",
     "Source",
     "Step",
     "check_agreement",
+    "coverage_of",
     "find_host",
     "in_steps",
     "infos_of_pass",
-    "kept",
     "loader_for_a_look",
     "loader_like",
     "padding_advice",

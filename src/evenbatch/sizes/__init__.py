@@ -4,8 +4,10 @@ from ._columns import frames
 from ._dataset import check_sizes, described_sizes_of, fields_sizes, guessed_column, sizes_of
 from ._edges import StructureMeasure, as_measure, structure_in
 from ._export import export_fairchem
+from ._file_identity import identity as identity_of_files
 from ._format import ATOMS_AND_EDGES, COUNTED_EDGES, STRUCTURE_SIZES, measure_for_caps, usual_cost
 from ._measure import SPOTS
+from ._measurer import Measurer
 from ._notes import describe
 from ._protocols import (
     NoSizes,
@@ -30,6 +32,7 @@ __all__ = [
     "SPOTS",
     "STRUCTURE_SIZES",
     "TEXT",
+    "Measurer",
     "NoSizes",
     "StructureMeasure",
     "as_measure",
@@ -45,6 +48,7 @@ __all__ = [
     "frames",
     "graph_sizes",
     "guessed_column",
+    "identity_of_files",
     "is_concatenation",
     "is_sizes",
     "is_stream",

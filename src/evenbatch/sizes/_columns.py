@@ -134,6 +134,9 @@ class Choice:
 
     def _named(self, asked: str) -> str:
         loose = [name for name in self._kinds if _plain(name) == _plain(str(asked))]
+        # In a file that is not UTF-8, each accented letter has become a replacement character.
+        unaccented = re.sub("[^\\x00-\\x7f]", "\ufffd", _plain(str(asked)))
+        loose = loose or [name for name in self._kinds if _plain(name) == unaccented]
         if asked not in self._kinds and len(loose) != 1:
             raise PlanError(
                 f"{self._source} has no column {asked!r}. Choose one of {list(self._kinds)}."

@@ -2,14 +2,13 @@
 
 import contextlib
 import functools
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, cast
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from ..planning import PLAIN, as_columns, cores, whole
+from ..planning import PLAIN, as_columns, whole
 from ..support import PlanError
 from ._edges import StructureMeasure, as_measure
 from ._format import Note
@@ -49,8 +48,8 @@ def sizes_of(
         cutoff: as for `read_sizes`, as is `max_neighbors`.
         column: the field that holds the size, or a list of several. Where the dataset does not
             store it, as behind a transform, every sample is scanned for it.
-        cache: keep the scan under a digest of the dataset and of `measure`; or under this name,
-            which you change when they change; or, if False, not at all.
+        cache: a name to keep the scan under, which you change whenever the dataset or `measure`
+            changes. Without one, every call scans; False also leaves out the advice to give one.
         workers: processes to scan with. By default, one for each core.
     """
     reading: Any = {"column": column, "cache": cache, "workers": workers}
@@ -82,11 +81,7 @@ def described_sizes_of(
                 raise
             measure = functools.partial(fields_sizes, column)
     if measure is not None:
-        # Once polars has run, it hangs in a forked process.
-        usual = 1 if "polars" in sys.modules else cores()
-        processes = usual if workers is None else whole("workers", workers, 1)
-        if isinstance(measure, StructureMeasure) and isinstance(dataset, (list, tuple)):
-            cache = cache if isinstance(cache, str) else False  # a digest would take as long
+        processes = None if workers is None else whole("workers", workers, 1)
         columns = measured(dataset, measure, cache, processes)
         counts_pairs = isinstance(measure, StructureMeasure) and measure.query.counted
         unit = measure.query.unit if counts_pairs else "measured"

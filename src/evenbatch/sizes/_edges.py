@@ -13,11 +13,11 @@ _LEAST_VOLUME = 1e-9
 _finders = threading.local()  # each keeps its buffers between calls, so threads cannot share one
 
 
-def counts_of(structure: Structure, query: Query) -> list[int]:
+def counts_of(structure: Structure, query: Query, tie_tolerance: float | None = None) -> list[int]:
     """Return the sizes of `query.counted`.
 
     Edges are the directed pairs closer than the cutoff, periodic images included. Neighbours are
-    the most of those that any one atom has.
+    the most of those that any one atom has. `tie_tolerance` is that of `StructureMeasure`.
     """
     positions = np.asarray(structure.positions, np.float64).reshape(-1, 3)
     cell = np.array(structure.cell, np.float64).reshape(3, 3)
@@ -28,22 +28,43 @@ def counts_of(structure: Structure, query: Query) -> list[int]:
     sizes = {ATOMS: len(positions), EDGES: 0, NEIGHBORS: 0}
     if len(positions):
         box = _completed(cell, periodic)
-        (pairs,) = _finder(query.cutoff).compute(positions, box, periodic, "P", copy=False)
+        wanted = "P" if tie_tolerance is None else "Pd"
+        pairs, *distances = _finder(query.cutoff).compute(
+            positions, box, periodic, wanted, copy=False
+        )
         sizes[EDGES] = 2 * len(pairs)
         if len(pairs) and (query.max_neighbors or NEIGHBORS in query.counted):
             by_atom = np.bincount(pairs.ravel().astype(np.int64))
             if query.max_neighbors:
-                by_atom = np.minimum(by_atom, query.max_neighbors)
+                if tie_tolerance is None:
+                    by_atom = np.minimum(by_atom, query.max_neighbors)
+                else:
+                    by_atom = _with_ties(pairs, distances[0], query.max_neighbors, tie_tolerance)
                 sizes[EDGES] = int(by_atom.sum())
             sizes[NEIGHBORS] = int(by_atom.max())
     return [sizes[name] for name in query.counted]
 
 
+def _with_ties(pairs: Any, distances: Any, most: int, tolerance: float) -> Any:
+    """Return each atom's neighbours up to the first beyond `most`, and those that tie with that."""
+    atoms, squares = pairs.ravel().astype(np.int64), np.repeat(distances**2, 2)
+    counts, by_distance = np.bincount(atoms), squares[np.lexsort((squares, atoms))]
+    last_kept = np.cumsum(counts) - counts + np.minimum(most, counts - 1)
+    # A model works in 32 bits, so a pair at the very limit may fall on either side.
+    limits = (by_distance[last_kept] + tolerance) * (1 + 1e-5)
+    return np.bincount(atoms[squares <= limits[atoms]])
+
+
 @dataclasses.dataclass(frozen=True)
 class StructureMeasure:
-    """A `measure` for structures in memory, which counts what `read_sizes` counts in files."""
+    """A `measure` for structures in memory, which counts what `read_sizes` counts in files.
+
+    Attributes:
+        tie_tolerance: in squared distance. With it, `max_neighbors` parts no neighbours that tie.
+    """
 
     query: Query
+    tie_tolerance: float | None = None
 
     @classmethod
     def of(cls, measure: Any, cutoff: Any, max_neighbors: Any = None) -> "StructureMeasure":
@@ -61,7 +82,7 @@ class StructureMeasure:
         structure = structure_in(sample)
         if not self.query.counted:
             return len(structure.positions)
-        counts = counts_of(structure, self.query)
+        counts = counts_of(structure, self.query, self.tie_tolerance)
         return (
             dict(zip(self.query.counted, counts, strict=True)) if self.query.is_named else counts[0]
         )

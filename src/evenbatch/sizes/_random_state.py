@@ -41,7 +41,7 @@ def _restorer(owner: Any) -> Callable[[], Any]:
     return lambda: owner.set_state(state)
 
 
-def is_generator(value: Any) -> bool:
+def _is_generator(value: Any) -> bool:
     kinds: list[type] = [random.Random, np.random.Generator, np.random.RandomState]
     if torch := sys.modules.get("torch"):
         kinds.append(torch.Generator)
@@ -49,7 +49,7 @@ def is_generator(value: Any) -> bool:
 
 
 def _generators_in(value: Any, depth: int, seen: set[int]) -> Iterator[Any]:
-    if is_generator(value):
+    if _is_generator(value):
         yield value
     elif depth and id(value) not in seen and not isinstance(value, (type, type(sys))):
         seen.add(id(value))

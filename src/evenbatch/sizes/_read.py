@@ -14,7 +14,7 @@ from ..planning import PLAIN, Ints, cores, whole
 from ..support import PlanError, verify, writing
 from ..support import stored as _stored
 from . import _index, _registry, _workers
-from ._digest import identity
+from ._file_identity import identity
 from ._format import Format, Query, counted_in
 from ._notes import describe, warn_of_doubts
 from ._scan import Scan, Scanned, notes_in

@@ -9,17 +9,18 @@ from typing import Any
 from numpy.typing import ArrayLike
 
 from ..support import PlanError
-from ._digest import Undigestible, digest_of
 from ._format import Format, Query, Span
 from .formats._arrow import Arrow, Parquet
 from .formats._ase_db import AseDatabase
 from .formats._ase_traj import AseTrajectory
 from .formats._aselmdb import AseLmdb
 from .formats._csv import Csv
+from .formats._deepmd import DeepmdSystem
 from .formats._fasta import Fasta
 from .formats._graphnet import GraphnetParquet, GraphnetSqlite
 from .formats._graphnet_lmdb import GraphnetLmdb
 from .formats._json import Json
+from .formats._kaldi import Kaldi
 from .formats._lmdb import AlreadyOpen
 from .formats._mace import MaceHdf5
 from .formats._metatrain import MetatrainMemmap, MetatrainZip
@@ -29,12 +30,15 @@ from .formats._ocp import OcpLmdb
 from .formats._qm9 import Qm9Xyz
 from .formats._xyz import Xyz
 
-_COMPRESSED = (".gz", ".bz2", ".xz")
+# The last three cannot be read. They are listed so that a folder's file gives an error, and is not
+# passed over.
+_COMPRESSED = (".gz", ".bz2", ".xz", ".zst", ".zstd", ".lzma", ".lz4", ".br")
 # Where a suffix is shared, the first format that claims the content has it.
 _FORMATS: list[Format] = [
     *(Qm9Xyz(), Xyz(), AseDatabase(), AseTrajectory(), AseLmdb(), NequipLmdb()),
     *(OcpLmdb(), MaceHdf5(), GraphnetLmdb()),
     *(MetatrainZip(), MetatrainMemmap(), GraphnetSqlite(), GraphnetParquet(), Fasta()),
+    *(DeepmdSystem(), Kaldi()),
     *(Npy(), FairchemMetadata(), Npz(), Parquet(), Arrow(), Json(), Csv()),
 ]
 
@@ -45,6 +49,7 @@ def register_format(
     *,
     suffixes: str | Sequence[str],
     claims: Callable[[Path], bool] | None = None,
+    version: str | None = None,
 ) -> None:
     """Teach `read_sizes` a file format. It goes before the built-in ones.
 
@@ -53,21 +58,24 @@ def register_format(
         read: returns one size for each sample of a file.
         suffixes: the endings of its files, such as ".pdb".
         claims: where a suffix is shared, says whether a file's content is of this format.
+        version: lets later runs use this one's index. Change it whenever `read` changes.
     """
     endings = (suffixes,) if isinstance(suffixes, str) else tuple(suffixes)
     if not callable(read) or not endings or not all(end.startswith(".") for end in endings):
         raise PlanError("A format needs a function to read it, and suffixes such as '.pdb'.")
-    _FORMATS[:] = [_Custom(name, read, endings, claims), *(f for f in _FORMATS if f.name != name)]
+    custom = _Custom(name, read, endings, claims, version)
+    _FORMATS[:] = [custom, *(known for known in _FORMATS if known.name != name)]
 
 
 class _Custom(Format):
-    def __init__(self, name: str, read: Any, suffixes: tuple[str, ...], claims: Any) -> None:
+    def __init__(
+        self, name: str, read: Any, suffixes: tuple[str, ...], claims: Any, version: str | None
+    ) -> None:
         self.name, self._read, self._claims = name, read, claims
         self.suffixes = tuple(map(str.lower, suffixes))
-        try:
-            self.version = digest_of(read, follow_paths=False)
-        except Undigestible:  # then no earlier index is trusted
-            self.version = secrets.token_hex(16)
+        # Nothing tells whether `read` has changed, so without a version no earlier index is
+        # trusted.
+        self.version = secrets.token_hex(16) if version is None else version
 
     def claims(self, path: Path) -> bool:
         return self._claims is None or bool(self._claims(path))

@@ -11,8 +11,8 @@ import numpy as np
 from ..planning import PLAIN, Ints, as_column
 from ..support import PlanError
 from . import _index, _workers
-from ._digest import identity, let_settle
 from ._edges import counts_of
+from ._file_identity import identity, let_settle
 from ._format import Note, Query, Reading, Span
 from ._registry import explained
 from ._sharing import FinishedElsewhere, Part, SharedScan

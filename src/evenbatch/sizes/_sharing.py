@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..planning import Ints
+from ..support import PlanError
 from . import _index, _workers
 
 _WRITER = 0  # the byte of the lock file that stands for the index. Each part has a later one.
@@ -78,9 +79,16 @@ class SharedScan:
         if self._target is None:
             return
         with self._lock(_WRITER, waits=True):
-            if self._target_now() == self._target_at_start:
-                _index.write(self._target, content, columns)
-            self.discard()
+            try:
+                if self._target_now() == self._target_at_start:
+                    _index.write(self._target, content, columns)
+            except OSError as error:
+                raise PlanError(
+                    f"Sizes cannot be stored in {self._target.parent}: {error.strerror}. Make room "
+                    "there, or set EVENBATCH_CACHE to another folder."
+                ) from error
+            finally:
+                self.discard()
 
     def discard(self) -> None:
         """Remove the finished parts."""

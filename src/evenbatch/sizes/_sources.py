@@ -20,7 +20,7 @@ _SIDECARS = [
     for pattern in (
         r"(readme|licen[cs]e).*|(dataset_infos?|dataset_dict|state|statistics|config)\.json",
         r".*\.(txt|json)",
-        r"metadata\.npz|cache-\w+\.arrow",
+        r"metadata\.npz|cache-\w+\.arrow|utt2dur",
     )
 ]
 _SPLITS = {

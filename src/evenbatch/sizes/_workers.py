@@ -13,6 +13,7 @@ from concurrent.futures.process import BrokenProcessPool
 from contextlib import AbstractContextManager
 from typing import Any
 
+from ..planning import cores
 from ..support import PlanError, need, progress_bar
 
 Task = Callable[[], Any]
@@ -28,6 +29,12 @@ def run(tasks: Sequence[Task], workers: int, ray: str | None = None) -> Iterator
     if min(workers, len(tasks)) > 1 and can_fork:
         return _on_cores(tasks, min(workers, len(tasks)))
     return ((number, task()) for number, task in enumerate(tasks))
+
+
+def usual_count() -> int:
+    """Return how many processes a scan takes, unless the user says."""
+    # Once polars has run, it hangs in a forked process.
+    return 1 if "polars" in sys.modules else cores()
 
 
 def in_new_interpreter(task: Task) -> Any:

@@ -1,21 +1,35 @@
-"""Streams of unknown length. From the source to the training loop:
+"""Streams of unknown length. A batch goes through five files, from the source to the state:
 
-1. `_source` reads, with what `_libraries` knows of datasets, WebDataset and lhotse. `_shards` is
-   the source that the stream deals out itself, and `_ledger` notes which of its samples are used.
-2. `_reader` packs a buffer at a time in each loader worker, into `_turns`.
-3. `_merging` takes the workers in turn.
-4. Steps are made by `_steps` where ranks need not talk, by `_windows` where they must, and by
-   `_counted` under a fixed count. They talk through `_exchange`, and `_comparing` checks them.
-5. `_progress` runs a pass and keeps the position, which `_state` stores. `_advice` watches it.
+1. `_reading` reads samples, and measures them.
+2. `_packing` packs a buffer of them at a time, in each loader worker.
+3. `_steps` takes the workers in turn, and makes steps of their batches.
+4. `_progress` serves those, and keeps the position after each batch.
+5. `_position` stores that.
 
-`_stream` is the public class. `_workers` serves it to a `WeightedLoader`, through `_loading`.
+`_stream` is the public class, `_recipe` holds its arguments, and `_loader` serves it to a
+`WeightedLoader`. The other files each add one feature:
 
-`_predict` packs buffers in the same way for inference. `_running` runs their batches, under a
-`_falling_cap`.
+- `_libraries` knows how other libraries' sources split, shuffle and count epochs.
+- `_shards` is the source that the stream deals out itself. `_shard_ledger` notes what is used of
+it.
+- `_steps_together` and `_counted_steps` make steps where ranks must agree, and under a fixed count.
+  They talk through `_exchange`. Ranks that do not are checked by `_comparing`.
+- `_advice` tells the user of fillers and waiting.
 """
 
-from ._predict import predict
+from ._loader import StreamedSource, stream_in
+from ._packing import NO_SAMPLES, BufferedSamples
+from ._reading import BufferMeasurer
+from ._recipe import Recipe
 from ._stream import Stream, progress_of
-from ._workers import StreamedSource, stream_in
 
-__all__ = ["Stream", "StreamedSource", "predict", "progress_of", "stream_in"]
+__all__ = [
+    "NO_SAMPLES",
+    "BufferMeasurer",
+    "BufferedSamples",
+    "Recipe",
+    "Stream",
+    "StreamedSource",
+    "progress_of",
+    "stream_in",
+]

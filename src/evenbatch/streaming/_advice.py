@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from ._merging import Marks
+from ._position import StreamPosition, WorkerPositions
 from ._recipe import Recipe
-from ._state import Position
-from ._steps import Step
+from ._shard_ledger import Ledger
+from ._shards import Shards
+from ._steps import StreamStep
 
 _MANY_FILLERS = 0.05  # of all batches
 _MUCH_WAITING, _LITTLE_WAITING = 0.10, 0.05  # of the slowest rank's cost
@@ -33,7 +34,7 @@ class Adviser:
         self.watches_waiting = watches_waiting and can_tell and knows_all_ranks
         self._costs: list[Any] = []  # of each step
 
-    def see(self, step: Step) -> None:
+    def see(self, step: StreamStep) -> None:
         if self._watches_fillers and _has_many_fillers(step):
             self._watches_fillers = False
             _warn_of_fillers(step.after, self._recipe)
@@ -42,9 +43,11 @@ class Adviser:
             if len(self._costs) == _MOST_STEPS:
                 self._tell_waiting()
 
-    def end(self, position: Position) -> None:
+    def end(self, position: StreamPosition, ledger: Ledger | None) -> None:
         if self.watches_waiting and len(self._costs) >= _FEWEST_STEPS:
             self._tell_waiting()
+        if self._recipe.communicates and self._recipe.packing["remainder"] == "drop":
+            _say_what_is_dropped(self._recipe, ledger)
         if self._recipe.ranks > 1 and position.batches:
             _log.info(
                 f"evenbatch: epoch {self._recipe.epoch or 0} of the stream had "
@@ -72,7 +75,26 @@ class Adviser:
         )
 
 
-def _has_many_fillers(step: Step) -> bool:
+def _say_what_is_dropped(recipe: Recipe, ledger: Ledger | None) -> None:
+    """Log the share of an epoch that was left out, since it ended when the first rank ran dry."""
+    fact = "the rest of the other ranks' parts is left out, and how much that is is not known"
+    if ledger is not None and isinstance(recipe.source, Shards):
+        done, opened, *_ = ledger.settled()
+        unused = (~done).astype(np.float64)
+        for shard, own in opened.items():
+            used = own.offset + own.beyond.bit_count()
+            # A shard whose end has not been seen is taken to be half used.
+            unused[shard] = 1 - used / own.length if own.length else 1 - (used > 0) / 2
+        if not unused.any():
+            return
+        share = unused @ recipe.source.sizes / (recipe.source.sizes.sum() or 1)
+        fact = f"about {share:.1%} is left out, from {int((~done).sum()):,} of {len(done):,} shards"
+    _log.warning(
+        f"evenbatch: epoch {recipe.epoch or 0} of the stream ended with a rank dry: {fact}"
+    )
+
+
+def _has_many_fillers(step: StreamStep) -> bool:
     """Return whether dry ranks are worth a warning. Those of one last step cannot be helped."""
     position = step.after
     if position.fillers <= _MANY_FILLERS * position.batches:
@@ -81,7 +103,7 @@ def _has_many_fillers(step: Step) -> bool:
     return position.fillers > real.size and not real.any(axis=0).all()
 
 
-def _warn_of_fillers(position: Position, recipe: Recipe) -> None:
+def _warn_of_fillers(position: StreamPosition, recipe: Recipe) -> None:
     fix = "Give the ranks parts of more equal size, or pass sharded=False or remainder='drop'."
     if recipe.has_shards:
         fix = "Use several times as many shards as ranks, and map each to its size in bytes."
@@ -103,7 +125,7 @@ def warn_of_equal_parts(openings: list[int | None]) -> None:
         )
 
 
-def say_if_skipping(recipe: Recipe, marks: Marks) -> None:
+def say_if_skipping(recipe: Recipe, marks: WorkerPositions) -> None:
     """Log how much is read again, if the source cannot seek to its place."""
     starts = [mark[0] for mark in marks.workers if mark and mark[0].buffer > 1]
     reason = recipe.source.why_no_state or "had no state_dict when the run was saved"

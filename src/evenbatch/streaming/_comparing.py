@@ -4,6 +4,7 @@ The first rank to get somewhere leaves its facts in the job's store, and the oth
 Nobody waits for anybody, so this is no collective, and a loader worker can do it too.
 """
 
+import collections
 import contextlib
 import datetime
 import importlib
@@ -17,21 +18,26 @@ from typing import Any, NamedTuple
 from ..planning import derive
 from ..serving import refuse_differences
 from ..support import is_started, own_rank, world_size
+from ._position import StreamPosition
+from ._reading import worker_info
 from ._recipe import Recipe
-from ._source import worker_info
-from ._state import Position
-from ._steps import Step
+from ._shards import Shards
+from ._steps import StreamStep
 
 # Ranks that pack parts of their own may differ in all other options, such as the cap.
 _SHARED_BY_PARTS = ("seed", "shuffle", "accumulation_steps", "remainder", "global_batch_size")
 _LIBRARIES = ("site-packages", "dist-packages", str(Path(__file__).parents[1]))
 _PATIENCE = 10  # seconds to connect to the store
+_OF_A_PASS = ("epoch", "position", "num_workers")  # the facts that may differ between passes
+_streams_so_far: collections.Counter[str] = collections.Counter()
 _GROWTH = 16  # samples are compared in the steps 1, 16, 256 and so on of a pass
 
 
-def facts_of(recipe: Recipe, position: Position) -> dict[str, Any]:
+def facts_of(recipe: Recipe, position: StreamPosition) -> dict[str, Any]:
     """Return all that must be the same on each rank at the start of a pass."""
     facts = {"num_replicas": recipe.ranks, "sharded": bool(recipe.sharded), **recipe.source.facts}
+    if isinstance(recipe.source, Shards):
+        facts["the seed of the dataset's shuffle"] = recipe.source.shuffles or None
     options = recipe.options().as_data() | {"num_replicas": recipe.ranks}
     if recipe.communicates:
         facts |= {name: options.get(name) for name in _SHARED_BY_PARTS}
@@ -41,6 +47,18 @@ def facts_of(recipe: Recipe, position: Position) -> dict[str, Any]:
     if recipe.communicates or not recipe.sharded:
         facts["position"] = [position.step, position.steps_served, position.served]
     return facts
+
+
+def name_for(source: Any, measure: Any) -> str:
+    """Return a new stream's name, which its counterparts on the other ranks have too.
+
+    Streams are counted by kind, so that one which a single rank makes seldom shifts the others.
+    """
+    kind = "/".join(
+        getattr(part, "__qualname__", type(part).__qualname__) for part in (source, measure)
+    )
+    _streams_so_far[kind] += 1
+    return f"{kind}/{_streams_so_far[kind]}"
 
 
 class Job(NamedTuple):
@@ -71,12 +89,19 @@ def job_of(group: Any) -> Job | None:
 
 
 def compared(
-    steps: Iterator[Step], recipe: Recipe, facts: dict[str, Any], job: Job
-) -> Iterator[Step]:
-    """Yield the steps, after comparing the facts. Ranks that read one stream compare it too."""
+    steps: Iterator[StreamStep], recipe: Recipe, facts: dict[str, Any], job: Job, stream: str
+) -> Iterator[StreamStep]:
+    """Yield the steps, after comparing the facts. Ranks that read one stream compare it too.
+
+    Args:
+        stream: from `name_for`.
+    """
     # Without a group, more processes than ranks may also be several runs that differ on purpose.
     is_whole_job = job.team or job.processes == recipe.ranks
-    board = _Board(job, "" if is_whole_job else str(recipe.options().as_data()))
+    purpose = "" if is_whole_job else str(recipe.options().as_data())
+    settings = {name: fact for name, fact in facts.items() if name not in _OF_A_PASS}
+    board = _Board(job, purpose)  # first, since a pass that is refused counts on the other ranks
+    _Board(job, purpose, stream).compare("settings", settings)
     board.compare("start", facts)
     if recipe.sharded:
         yield from steps
@@ -96,15 +121,25 @@ class _Board:
 
     A pass is known by the lines of the user's program that begin it, and by how many those have
     begun before. So it does no harm that one rank alone looks at a batch somewhere else.
+
+    Args:
+        stream: with this name, the place is for all of that stream's passes, wherever they begin.
     """
 
-    def __init__(self, job: Job, purpose: str) -> None:
+    def __init__(self, job: Job, purpose: str, stream: str = "") -> None:
         self._process, self._store, self._key = job.process, None, ""
         info, restarts = worker_info(), os.environ.get("TORCHELASTIC_RESTART_COUNT", "")
-        name = derive(restarts, job.team, purpose, info.id if info else "", *_lines_of_user())
+        name = derive(
+            restarts,
+            job.team,
+            purpose,
+            info.id if info else "",
+            *([stream] if stream else _lines_of_user()),
+        )
         with contextlib.suppress(AttributeError, RuntimeError, ValueError):  # it is not public
             store = _default_store() if not (info and job.address) else _connected(job.address)
-            self._key = f"evenbatch/{name}/{store.add(f'evenbatch/{name}/{job.process}.', 1)}"
+            number = 0 if stream else store.add(f"evenbatch/{name}/{job.process}.", 1)
+            self._key = f"evenbatch/{name}/{number}"
             self._store = store
 
     def compare(self, moment: str, facts: Mapping[str, Any]) -> None:

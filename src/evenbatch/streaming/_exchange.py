@@ -14,7 +14,7 @@ Gather = Callable[[Any], list[Any]]
 """Takes this process's value, and returns that of each process."""
 
 
-class Look(NamedTuple):
+class RecordedExchanges(NamedTuple):
     """The exchanges of a pass that was left in its first window, as by `next(iter(loader))`.
 
     If one rank alone has looked, the others have answered it from their real pass. So its own real
@@ -48,16 +48,20 @@ class Exchange:
     """
 
     def __init__(
-        self, recipe: Recipe, gather: Gather, facts: Mapping[str, Any], earlier: Look | None
+        self,
+        recipe: Recipe,
+        gather: Gather,
+        facts: Mapping[str, Any],
+        earlier: RecordedExchanges | None,
     ) -> None:
         self._recipe, self._gather, self._facts, self._earlier = recipe, gather, facts, earlier
         self._count = 0
         self._known: list[list[Any]] = []  # answers from the earlier look
-        self.look: Look | None = None
+        self.look: RecordedExchanges | None = None
 
     def open_window(self, value: _T, witness: Any, error: Exception | None) -> list[_T]:
         """Make a window's first exchange. `witness` tells this rank's samples from others."""
-        self.look = None if self._count else Look((self._facts, witness), [])
+        self.look = None if self._count else RecordedExchanges((self._facts, witness), [])
         if self.look and self._earlier and self.look.witness == self._earlier.witness and not error:
             self._known = self._earlier.answers
         return self.gather(value, error)

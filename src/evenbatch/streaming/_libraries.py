@@ -1,16 +1,19 @@
-"""How Hugging Face's datasets, WebDataset and lhotse split their data, seed it and count epochs.
+"""How the libraries of streams split their data, seed it and count epochs.
 
-Each builds a source from nested parts. Some parts count the passes over them, and some shuffle by
-the clock. Neither would survive a restart, or workers that start anew. So a pass reads a copy,
+litData and MosaicML's streaming only need to be told the epoch. Hugging Face's datasets, WebDataset
+and lhotse build a source from nested parts. Some parts count the passes over them, and some shuffle
+by the clock. Neither would survive a restart, or workers that start anew. So a pass reads a copy,
 whose counts and seeds follow from the stream's own.
 """
 
+import functools
+import inspect
 import random
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from ..planning import derive
-from ..support import attributes_of, is_a
+from ..support import PlanError, attributes_of, is_a
 
 # The attributes in which a part of WebDataset or lhotse holds the parts before it.
 _LISTS, _SINGLE = ("pipeline", "datasets", "iterators"), ("iterator", "cuts", "source")
@@ -23,9 +26,10 @@ _COUNTERS = {
 }
 _DRAWN_SEEDS = ("trng", "randomized")  # lhotse's words for a seed that it draws itself
 _SEED_RANGE = 1 << 31
+_TELLING_ROWS = 64  # of a shuffled dataset, which show how it was shuffled
 
 
-class Luck(NamedTuple):
+class PassSeed(NamedTuple):
     """What the random numbers of one pass follow from.
 
     Attributes:
@@ -43,6 +47,31 @@ def is_hugging_face(source: Any) -> bool:
     return is_a(source, "datasets", "IterableDataset")
 
 
+def is_mosaic(source: Any) -> bool:
+    """Return whether this is MosaicML's `StreamingDataset`."""
+    return is_a(source, "streaming", "StreamingDataset")
+
+
+def _litdata_parts(source: Any) -> list[Any]:
+    """Return litData's `StreamingDataset`s that the source is, or mixes."""
+    if is_a(source, "litdata.utilities.base", "_BaseStreamingDatasetWrapper"):
+        return [part for dataset in source._datasets for part in _litdata_parts(dataset)]
+    return [source] if is_a(source, "litdata", "StreamingDataset") else []
+
+
+def tell_epoch(source: Any, epoch: int, sees_workers: bool) -> None:
+    """Set the epoch of litData's or Mosaic's dataset, whose own count a restart would lose."""
+    if _litdata_parts(source):
+        source.set_epoch(epoch + 1)  # it counts from 1
+    elif is_mosaic(source):
+        if not sees_workers:
+            raise PlanError(
+                "MosaicML's StreamingDataset shares its samples out among the loader's workers "
+                "itself. Pass the dataset as the source, or pass splits_workers=True."
+            )
+        source.next_epoch = epoch
+
+
 def has_shuffle_buffer(source: Any) -> bool:
     """Return whether this is a Hugging Face dataset whose state leaves samples out."""
     return any("BufferShuffled" in type(step).__name__ for step in _steps_of(source))
@@ -50,13 +79,18 @@ def has_shuffle_buffer(source: Any) -> bool:
 
 def splits_workers(source: Any) -> bool:
     """Return whether the source is known to give each loader worker its own part."""
-    return is_hugging_face(source) or _splits(source, "split_by_worker")
+    always_splits = is_hugging_face(source) or is_mosaic(source) or bool(_litdata_parts(source))
+    return always_splits or _splits(source, "split_by_worker")
 
 
 def splits_ranks(source: Any) -> bool:
     """Return whether the source is known to give each rank its own part."""
     if is_hugging_face(source):
         return getattr(getattr(source, "_distributed", None), "world_size", 1) > 1
+    if is_mosaic(source):
+        return bool(source._parallel_rank_world.num_ranks > 1)
+    if parts := _litdata_parts(source):
+        return any(part.distributed_env.world_size > 1 for part in parts)
     return _splits(source, "split_by_node")
 
 
@@ -69,13 +103,19 @@ def split_workers_in_0_2(source: Any) -> bool:
 
 def changes_by_itself(source: Any) -> bool:
     """Return whether each pass over the source would differ, without any `set_epoch`."""
-    return any(_changes(part, Luck(1, 0), 0) for part in _parts_of(source))
+    if is_mosaic(source) or _litdata_parts(source):
+        return True
+    return any(_changes(part, PassSeed(1, 0), 0) for part in _parts_of(source))
 
 
 def seeds_before_split(source: Any) -> list[Any]:
     """Return the seeds that decide which samples each rank gets, and so must agree."""
     if not splits_ranks(source):
         return []
+    if is_mosaic(source):
+        return [source.shuffle_seed] if source.shuffle else []
+    if parts := _litdata_parts(source):
+        return [part.seed for part in parts if part.shuffle]
     if is_hugging_face(source):
         # A mixer's draws decide only where ranks take turns by the sample, and not by the shard.
         split = vars(source)["_distributed"]
@@ -100,35 +140,64 @@ def seeds_before_split(source: Any) -> list[Any]:
     return [seed for seed in seeds if seed is not None]
 
 
-def copy_for_pass(source: Any, luck: Luck) -> Any:
-    """Return a copy whose parts count and draw by `luck`, or an unknown source as it is."""
+def shuffles_behind(open_shard: Any) -> list[int]:
+    """Return digests of the shuffles of the Hugging Face datasets that a function reads from.
+
+    Ranks that have shuffled otherwise would cut other shards, which overlap.
+    """
+    digests = []
+    for value in _values_behind(open_shard):
+        if is_a(value, "datasets", "Dataset") and value._indices is not None:
+            digests.append(derive(*value._indices.column(0)[:_TELLING_ROWS].to_pylist()))
+        for step in _steps_of(value):
+            if hasattr(step, "generator") and "Shuffled" in type(step).__name__:
+                digests.append(derive(str(step.generator.bit_generator.state)))
+    return digests
+
+
+def _values_behind(function: Any) -> list[Any]:
+    """Return what a function was given beforehand, or what it takes from around it."""
+    if isinstance(function, functools.partial):
+        return [*_values_behind(function.func), *function.args, *function.keywords.values()]
+    if inspect.ismethod(function):
+        return [function.__self__, *attributes_of(function.__self__).values()]
+    if inspect.isfunction(function):
+        found = inspect.getclosurevars(function)
+        return [*found.nonlocals.values(), *found.globals.values(), *(function.__defaults__ or ())]
+    return [*attributes_of(function).values()]
+
+
+def copy_for_pass(source: Any, pass_seed: PassSeed) -> Any:
+    """Return a copy whose parts count and draw by `pass_seed`, or an unknown source as it is."""
     if is_hugging_face(source):
         # It would start from a loaded state in later passes too. And its epoch is in shared
         # memory, where two workers would both add to it.
         return _with(source, {"_epoch": source.epoch})
     if not _kinds_of(source):
         return source
-    changes, own = _changes(source, luck, derive(*luck[1:])), attributes_of(source)
+    changes, own = _changes(source, pass_seed, derive(*pass_seed[1:])), attributes_of(source)
     for name in own.keys() & _SINGLE:
-        changes[name] = copy_for_pass(own[name], luck._replace(key=derive(luck.key, name)))
+        changes[name] = copy_for_pass(
+            own[name], pass_seed._replace(key=derive(pass_seed.key, name))
+        )
     for name in own.keys() & _LISTS:
         parts, changes[name] = list(own[name]), []
         for number, part in enumerate(parts):
             later = parts[number + 1 :] if name == "pipeline" else []
-            changes[name].append(copy_for_pass(part, _before(later, luck, number)))
+            changes[name].append(copy_for_pass(part, _before(later, pass_seed, number)))
     return _with(source, changes)
 
 
-def _before(later: list[Any], luck: Luck, number: int) -> Luck:
-    """Return the luck of a stage. What is split only by a `later` one must be the same for all."""
-    rank = 0 if _has_stage(later, "split_by_node") else luck.rank
-    worker = 0 if _has_stage(later, "split_by_worker") else luck.worker
-    return Luck(luck.epoch, derive(luck.key, number), rank, worker)
+def _before(later: list[Any], pass_seed: PassSeed, number: int) -> PassSeed:
+    """Return the seed of a stage. What is split only by a `later` one must be the same for all."""
+    rank = 0 if _has_stage(later, "split_by_node") else pass_seed.rank
+    worker = 0 if _has_stage(later, "split_by_worker") else pass_seed.worker
+    return PassSeed(pass_seed.epoch, derive(pass_seed.key, number), rank, worker)
 
 
-def _changes(part: Any, luck: Luck, key: int) -> dict[str, Any]:
+def _changes(part: Any, pass_seed: PassSeed, key: int) -> dict[str, Any]:
     """Return the attributes that take the place of one part's own count and seed."""
-    own, kinds, epoch = attributes_of(part), _kinds_of(part), luck.epoch or 0
+    own, kinds, epoch = attributes_of(part), _kinds_of(part), pass_seed.epoch or 0
     changes: dict[str, Any] = {}
     for kind in kinds & _COUNTERS.keys():
         name, first = _COUNTERS[kind]

@@ -10,19 +10,18 @@ from typing import Any, NamedTuple
 from ..planning import whole
 from ..serving import Ranks, check_agreement, find_host
 from ..support import VERSION, PlanError, is_started
-from . import _comparing, _exchange, _state
+from . import _comparing, _exchange, _position
 from ._advice import Adviser, say_if_skipping
-from ._counted import counted_steps
-from ._exchange import Exchange, Look
-from ._ledger import Ledger
-from ._merging import Marks, Merger
+from ._counted_steps import counted_steps
+from ._exchange import Exchange, RecordedExchanges
+from ._packing import EndOfWorker, PackedBatch, WorkerPosition
+from ._position import SavedPosition, StreamPosition, WorkerPositions
+from ._reading import worker_info
 from ._recipe import Recipe
+from ._shard_ledger import Ledger
 from ._shards import Shards
-from ._source import worker_info
-from ._state import Position, Saved
-from ._steps import Step, steps_alone
-from ._turns import End, Item, Mark
-from ._windows import steps_together
+from ._steps import StreamStep, WorkerMerger, steps_alone
+from ._steps_together import steps_together
 
 _MOST_KEPT = 1 << 20  # positions
 _log = logging.getLogger("evenbatch")
@@ -37,10 +36,10 @@ class Loading(NamedTuple):
         collate: under a fixed count, turns the steps' lists of samples into batches.
     """
 
-    read: Callable[[Recipe, tuple[Mark, ...]], Iterator[Item | End]]
+    read: Callable[[Recipe, tuple[WorkerPosition, ...]], Iterator[PackedBatch | EndOfWorker]]
     readers: int
     workers: str
-    collate: Callable[[Iterator[Step]], Iterator[Step]] = iter
+    collate: Callable[[Iterator[StreamStep]], Iterator[StreamStep]] = iter
 
 
 class Progress:
@@ -48,6 +47,7 @@ class Progress:
 
     Attributes:
         workers: as in `Loading`.
+        name: by which the ranks know this stream, to compare it.
         has_served: a pass has begun in this process, or a state was loaded.
     """
 
@@ -55,16 +55,17 @@ class Progress:
     _names_algorithm, _is_as_in_0_2 = False, False
     _has_moved = False  # the last pass has gone beyond its first step, and the epoch is still its
     _watches_waiting = True
-    _look: Look | None = None
+    name = ""
+    _look: RecordedExchanges | None = None
     _job: _comparing.Job | None = None  # in a spawned worker
 
     def __init__(self, recipe: Recipe, ranks: Ranks, group: Any, names_algorithm: bool) -> None:
         self._recipe, self.ranks, self._group = recipe, ranks, group
         self._names_algorithm = names_algorithm
         self.workers, self.has_served = "1", False
-        self._loaded: Saved | None = None  # for the next pass
-        self._recent = collections.deque([Position()])  # after each of the last few batches
-        self._latest: tuple[int, Item] | None = None  # of `serve_plainly`, and its count
+        self._loaded: SavedPosition | None = None  # for the next pass
+        self._recent = collections.deque([StreamPosition()])  # after each of the last few batches
+        self._latest: tuple[int, PackedBatch] | None = None  # of `serve_plainly`, and its count
         self._repeats, self._passes = False, 0
 
     def __getstate__(self) -> dict[str, Any]:
@@ -73,24 +74,24 @@ class Progress:
         return vars(self) | {"_group": None, "_look": None, "_job": _comparing.job_of(self._group)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _loaded=state["_loaded"] and Saved(*state["_loaded"]))
+        vars(self).update(state, _loaded=state["_loaded"] and SavedPosition(*state["_loaded"]))
 
     @property
     def epoch(self) -> int:
         return self._recipe.epoch or 0
 
     @property
-    def position(self) -> Position:
+    def position(self) -> StreamPosition:
         if self._latest is None:
             return self._recent[-1]
         (count, (_, turns, number)), begun = self._latest, self._recent[-1]
-        marks = Marks(((turns.start, turns.first + number + 1),), 0, self._recipe.salt)
-        return Position((marks,), 0, begun.step + count, begun.batches + count)
+        marks = WorkerPositions(((turns.start, turns.first + number + 1),), 0, self._recipe.salt)
+        return StreamPosition((marks,), 0, begun.step + count, begun.batches + count)
 
     @property
-    def start(self) -> Position:
+    def start(self) -> StreamPosition:
         """Where the next pass begins."""
-        return self._loaded.position if self._loaded else Position()
+        return self._loaded.position if self._loaded else StreamPosition()
 
     @property
     def is_loaded(self) -> bool:
@@ -130,7 +131,7 @@ class Progress:
 
     def set_epoch(self, epoch: int) -> None:
         if whole("epoch", epoch, 0) != self.epoch:
-            self._go_to(Position(), None)
+            self._go_to(StreamPosition(), None)
             self._is_as_in_0_2 = False
         self._recipe = dataclasses.replace(self._recipe, epoch=int(epoch))
         self._repeats = self._has_moved = False
@@ -138,18 +139,18 @@ class Progress:
     def state_dict(self, behind: int = 0) -> dict[str, Any]:
         """Return the position after the batches handed out, but for the last `behind` of them."""
         if self._loaded:
-            return _state.dump(self._loaded, self.epoch)
+            return _position.dump(self._loaded, self.epoch)
         position = self._recent[max(len(self._recent) - 1 - behind, 0)] if behind else self.position
-        settings = _state.settings_of(self.settled(), self.workers, position)
-        saved = Saved(position, settings, self._recipe.algorithm, self._is_as_in_0_2)
-        return _state.dump(saved, self.epoch)
+        settings = _position.settings_of(self.settled(), self.workers, position)
+        saved = SavedPosition(position, settings, self._recipe.algorithm, self._is_as_in_0_2)
+        return _position.dump(saved, self.epoch)
 
     def load_state_dict(self, state: Any, workers: str | None) -> None:
         """`workers` is None if they are not known yet."""
-        (saved, epoch), recipe = _state.load(state), self._recipe
+        (saved, epoch), recipe = _position.load(state), self._recipe
         recipe = recipe if self._names_algorithm else recipe.with_algorithm(saved.algorithm)
         if workers is not None and self.ranks.settled:
-            _state.start_under(self._settled(recipe, saved.is_as_in_0_2), workers, saved)
+            _position.start_under(self._settled(recipe, saved.is_as_in_0_2), workers, saved)
         self._recipe = recipe
         if epoch or recipe.epoch is not None:
             self.set_epoch(epoch)
@@ -157,13 +158,13 @@ class Progress:
         self.has_served, self._is_as_in_0_2 = True, saved.is_as_in_0_2
         self._repeats = self._has_moved = False
 
-    def _go_to(self, position: Position, loaded: Saved | None) -> None:
+    def _go_to(self, position: StreamPosition, loaded: SavedPosition | None) -> None:
         # A framework may have fetched a whole step that it has not trained on.
         most_in_step = self._recipe.step_samples or self._recipe.packing["accumulation_steps"]
         self._recent = collections.deque([position], min(most_in_step + 1, _MOST_KEPT))
         self._loaded, self._latest = loaded, None
 
-    def serve(self, loading: Loading) -> Iterator[tuple[Item, Step, int]]:
+    def serve(self, loading: Loading) -> Iterator[tuple[PackedBatch, StreamStep, int]]:
         """Yield the next pass: each batch, its step, and its place in that step."""
         recipe, position = self._begun(loading)
         if position.finished:
@@ -190,16 +191,16 @@ class Progress:
                 yield item, step, place
         end = recent[-1]
         recent.append(
-            Position(None, 0, end.step + end.steps_served, end.batches, end.fillers, True)
+            StreamPosition(None, 0, end.step + end.steps_served, end.batches, end.fillers, True)
         )
         self._look, self._repeats, self._has_moved = None, True, True
         if adviser:
-            adviser.end(end)
+            adviser.end(end, ledger)
             self._watches_waiting = adviser.watches_waiting
 
     def _steps(
-        self, recipe: Recipe, position: Position, loading: Loading
-    ) -> tuple[Iterator[Step], Exchange | None]:
+        self, recipe: Recipe, position: StreamPosition, loading: Loading
+    ) -> tuple[Iterator[StreamStep], Exchange | None]:
         """Start the readers, and return the steps that are made of their batches."""
         facts, exchange = _comparing.facts_of(recipe, position), None
         if not recipe.sharded or recipe.step_samples or recipe.has_shards:
@@ -208,7 +209,7 @@ class Progress:
             gather = _exchange.gather_among(recipe, self._group)
             exchange, self._look = Exchange(recipe, gather, facts, self._look), None
         marks = _marks_at(position, recipe, loading.readers)
-        merger = Merger(_when_needed(loading, recipe, marks), marks)
+        merger = WorkerMerger(_when_needed(loading, recipe, marks), marks)
         # A worker of a plain DataLoader has only some of a step's batches.
         each = 1 if worker_info() else recipe.options().accumulation_steps
         if recipe.step_samples:
@@ -219,7 +220,7 @@ class Progress:
             steps = steps_alone(recipe, merger, position, each)
         job = _comparing.job_of(self._group) or (self._job if worker_info() else None)
         if job and recipe.ranks > 1 and not exchange:
-            steps = _comparing.compared(steps, recipe, facts, job)
+            steps = _comparing.compared(steps, recipe, facts, job, self.name)
         return steps, exchange
 
     def serve_plainly(self, loading: Loading) -> Iterator[Any]:
@@ -229,7 +230,7 @@ class Progress:
             return
         recent = self._recent
         for latest in enumerate(loading.read(recipe, _marks_at(position, recipe, 1).workers), 1):
-            if not isinstance(item := latest[1], End):
+            if not isinstance(item := latest[1], EndOfWorker):
                 if self._recent is recent:  # or the user has moved on to another pass
                     self._latest, self._has_moved = latest, latest[0] > 1  # type: ignore[assignment]
                 yield item[0]
@@ -237,12 +238,12 @@ class Progress:
             self._go_to(self.position._replace(parts=None, finished=True), None)
             self._repeats = self._has_moved = True
 
-    def _begun(self, loading: Loading) -> tuple[Recipe, Position]:
+    def _begun(self, loading: Loading) -> tuple[Recipe, StreamPosition]:
         """Check that a pass can begin, and return its recipe and its start."""
         if self._has_moved and self._recipe.source.changes_by_itself:
             self.set_epoch(self.epoch + 1)  # as the source would, if it were read without us
         self._is_as_in_0_2 &= self._loaded is not None
-        recipe, position = self.settled(), Position()
+        recipe, position = self.settled(), StreamPosition()
         find_host().check_sharing(recipe.ranks)
         if (loading.readers > 1 or worker_info()) and recipe.source.is_read_once:
             raise PlanError(
@@ -250,7 +251,7 @@ class Progress:
                 "iterable, as the source."
             )
         if self._loaded:
-            position = _state.start_under(recipe, loading.workers, self._loaded)
+            position = _position.start_under(recipe, loading.workers, self._loaded)
             if position.parts:
                 salt = _own_marks(position.parts, recipe).salt
                 self._recipe = dataclasses.replace(self._recipe, salt=salt)
@@ -273,19 +274,21 @@ class Progress:
         return recipe, position
 
 
-def _when_needed(loading: Loading, recipe: Recipe, marks: Marks) -> Iterator[Item | End]:
+def _when_needed(
+    loading: Loading, recipe: Recipe, marks: WorkerPositions
+) -> Iterator[PackedBatch | EndOfWorker]:
     """Start the readers at the first batch, so that a failure of that reaches all ranks."""
     yield from loading.read(recipe, marks.workers)
 
 
-def _own_marks(parts: tuple[Marks, ...], recipe: Recipe) -> Marks:
+def _own_marks(parts: tuple[WorkerPositions, ...], recipe: Recipe) -> WorkerPositions:
     return parts[recipe.rank if recipe.communicates else 0]
 
 
-def _marks_at(position: Position, recipe: Recipe, readers: int) -> Marks:
+def _marks_at(position: StreamPosition, recipe: Recipe, readers: int) -> WorkerPositions:
     """Return where each of this rank's readers goes on."""
     if not position.parts:
-        return Marks((None,) * readers, 0, recipe.salt)
+        return WorkerPositions((None,) * readers, 0, recipe.salt)
     marks = _own_marks(position.parts, recipe)
     say_if_skipping(recipe, marks)
     return marks

@@ -20,9 +20,9 @@ from ..planning import (
     rows_of,
 )
 from ..support import PlanError
-from ._ledger import Leg
+from ._reading import IterableSource, Seeds
+from ._shard_ledger import EarlierProgress
 from ._shards import Shards
-from ._source import Seeds, Source
 
 _UNMEASURED = "..."  # stands for the sizes that only a measured sample can name
 FIRST_ALGORITHM = 2  # that has streams
@@ -45,7 +45,7 @@ class Recipe:
         pass_seed: tells passes apart in a plain DataLoader's workers, if no epoch does.
     """
 
-    source: Source | Shards
+    source: IterableSource | Shards
     measure: Callable[[Any], Any]
     cost: Any
     packing: Mapping[str, Any]
@@ -58,7 +58,7 @@ class Recipe:
     rank: int = 0
     epoch: int | None = None
     calibration: Calibration | None = None
-    leg: Leg | None = None
+    leg: EarlierProgress | None = None
     pass_seed: int = 0
 
     @property
@@ -191,7 +191,18 @@ class Recipe:
                 "sharded=True if each rank's source holds its own part, or sharded=False if every "
                 "rank reads the same stream."
             )
-        if self.sharing > 1 and self.source.splits_ranks:
+        self.check_split(self.source.splits_ranks)
+        drops = self.packing["remainder"] == "drop"
+        if drops and isinstance(self.source, Shards) and len(self.source.shards) < self.ranks:
+            raise PlanError(
+                f"With drop_last, an epoch ends when the first rank runs dry, and one of "
+                f"{self.ranks} ranks gets none of the {len(self.source.shards)} shard(s). Use more "
+                "shards, or remove drop_last."
+            )
+
+    def check_split(self, splits_ranks: bool) -> None:
+        """Raise `PlanError` if ranks would share out a source that has given each its own part."""
+        if self.sharing > 1 and splits_ranks:
             raise PlanError(
                 "The source gives each rank its own part, of which sharded=False would keep only "
                 f"one in {self.ranks}. Pass sharded=True."

@@ -2,26 +2,32 @@
 
 import collections
 import contextlib
+import dataclasses
+import functools
 import heapq
 import itertools
 import math
 import numbers
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Set
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set, Sized
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from ..planning import Ints, ceil_div, derive, hashed, shuffled
-from ..support import PlanError
-from ._ledger import Ledger, Leg, News, Opened
-from ._libraries import Luck
-from ._source import Reading, Seeds, Source
+from ..support import PlanError, attributes_of
+from ._libraries import PassSeed, shuffles_behind
+from ._reading import IterableSource, Seeds, SourcePass
+from ._shard_ledger import EarlierProgress, Ledger, OpenShard, ShardUpdates
 
 if TYPE_CHECKING:
-    from ._measuring import Measurer
+    from ._reading import BufferMeasurer
     from ._recipe import Recipe
 
+_MOST_SHARDS = 1 << 24
+_DEPTH = 3  # how far down an object's attributes are looked at, to tell it from other shards
+_MOST_PARTS = 16  # of a list, likewise
+_NAMES = (str, bytes, os.PathLike, numbers.Real, range)
 _MOST_OPEN = 8  # shards that one loader worker mixes
 # Shards are dealt from large to small. Each size is blurred by up to a quarter for that, so that
 # each epoch has another deal.
@@ -29,11 +35,12 @@ _LEAST_BLUR, _BLURS = 768, 512
 
 
 class Shards:
-    """`Stream`'s arguments `source` and `shards`. It has the attributes of a `Source`."""
+    """`Stream`'s arguments `source` and `shards`. It has the attributes of a `IterableSource`."""
 
     splits_workers = splits_ranks = True
     is_read_once = changes_by_itself = False
     why_no_state = None
+    shuffles: Sequence[int] = ()  # which older pickles lack
 
     def __init__(self, open_shard: Any, shards: Any) -> None:
         if not callable(open_shard) or isinstance(open_shard, Iterable):
@@ -49,13 +56,24 @@ class Shards:
                 "not. Pass a list, such as sorted(glob.glob('data/*.tar')) or range(n)."
             )
         self.open_shard: Callable[[Any], Any] = open_shard
-        self.shards = list(shards)
+        is_too_long = isinstance(shards, Sized) and len(shards) > _MOST_SHARDS
+        self.shards = [] if is_too_long else list(itertools.islice(shards, _MOST_SHARDS + 1))
+        if is_too_long or len(self.shards) > _MOST_SHARDS:
+            raise PlanError(
+                f"shards lists more than the limit of {_MOST_SHARDS:,}. List each shard once: the "
+                "stream goes through all of them in every epoch."
+            )
         if not self.shards:
             raise PlanError("shards is empty. Check the folder or the pattern that lists them.")
         sizes = [*map(_checked_size, shards.items())] if isinstance(shards, Mapping) else None
         self.sizes = np.array(sizes or [1] * len(self.shards), np.float64)
         self.facts = {"shards": f"{len(self.shards)} with the checksum {_digest(self.shards)}"}
         self.facts["shard_sizes"] = f"{derive(*map(str, sizes or ())):x}"
+        if not all(map(_is_named, self.shards)):  # then the checksum above saw only their types
+            self.facts["shard_contents"] = _digest(
+                [_contents(shard, _DEPTH) for shard in self.shards]
+            )
+        self.shuffles = shuffles_behind(open_shard)
 
     def as_in_0_2(self) -> "Shards":
         return self
@@ -83,8 +101,8 @@ class Shards:
 
 def _dealt(sizes: Ints, hands: int, key: int) -> Ints:
     """Return each shard's hand. From large to small, each goes to the hand that has least."""
-    luck = hashed(key, np.arange(len(sizes)))
-    order = np.lexsort((luck, -sizes * (_LEAST_BLUR + luck % _BLURS)))
+    noise = hashed(key, np.arange(len(sizes)))
+    order = np.lexsort((noise, -sizes * (_LEAST_BLUR + noise % _BLURS)))
     seats = shuffled(hands, derive(key, "seats")).tolist()
     heap = [(0.0, 0, seat) for seat in range(hands)]
     owner = np.empty(len(sizes), np.int64)
@@ -95,7 +113,7 @@ def _dealt(sizes: Ints, hands: int, key: int) -> Ints:
     return owner
 
 
-class Mixing:
+class ShardMixer:
     """One worker's pass over its shards. It takes a chunk of each open one in turn.
 
     Attributes:
@@ -103,11 +121,11 @@ class Mixing:
     """
 
     def __init__(
-        self, recipe: "Recipe", worker: int, workers: int, state: Any, measurer: "Measurer"
+        self, recipe: "Recipe", worker: int, workers: int, state: Any, measurer: "BufferMeasurer"
     ) -> None:
         assert isinstance(recipe.source, Shards)
         self._recipe, self._measurer = recipe, measurer
-        self._leg = recipe.leg or Leg(Ledger.of_unused(len(recipe.source.shards)), {})
+        self._leg = recipe.leg or EarlierProgress(Ledger.of_unused(len(recipe.source.shards)), {})
         self._hand = recipe.source.hand(recipe, self._leg.before, worker, workers)
         # With equal rounds, the last shards are not read alone.
         self._at_once = ceil_div(len(self._hand), ceil_div(len(self._hand), _MOST_OPEN) or 1)
@@ -135,15 +153,15 @@ class Mixing:
         self.indices = np.concatenate(indices)
         return samples
 
-    def news(self) -> News:
+    def news(self) -> ShardUpdates:
         """Return what has been found since the last call."""
         lengths, self._lengths = self._lengths, []
-        return News(tuple(lengths))
+        return ShardUpdates(tuple(lengths))
 
     def _next_shard(self) -> "_Shard | None":
         while len(self._open) < self._at_once and self._begun < len(self._hand):
             number, self._begun = self._hand[self._begun], self._begun + 1
-            offset = self._leg.before.opened.get(number, Opened()).offset
+            offset = self._leg.before.opened.get(number, OpenShard()).offset
             self._open.append(self._shard(number, offset, self._leg.seeks.get(number)))
         return self._open[0] if self._open else None
 
@@ -165,7 +183,7 @@ class _Shard:
     def __init__(
         self,
         recipe: "Recipe",
-        measurer: "Measurer",
+        measurer: "BufferMeasurer",
         before: Ledger,
         number: int,
         position: int,
@@ -173,13 +191,14 @@ class _Shard:
     ) -> None:
         assert isinstance(recipe.source, Shards)
         self._recipe, self._shards, self._measurer = recipe, recipe.source, measurer
-        self._used, self._witnesses = before.opened.get(number, Opened()), before.witnesses
+        self._used, count = before.opened.get(number, OpenShard()), len(recipe.source.shards)
+        self._witnesses = [pair for pair in before.witnesses if pair[0] % count == number]
         self.number, self.position = number, position
         self.length: int | None = None
         self._size = ceil_div(recipe.buffer, _MOST_OPEN)  # of a chunk
         # The start of a chunk at or before `position`, and the shard's own state there.
         self._seek = seek if seek and seek[0] <= position else None
-        self._reading: Reading | None = None
+        self._reading: SourcePass | None = None
         self._chunk: list[Any] = []
         self._start = self._stop = 0  # of the chunk
 
@@ -215,17 +234,17 @@ class _Shard:
         if len(self._chunk) < self._size:
             self.length = self._stop
         for index, size in self._witnesses:
-            at, number = divmod(index, len(self._shards.shards))
-            if number == self.number and self._start <= at < self._stop:
+            at = index // len(self._shards.shards)
+            if self._start <= at < self._stop:
                 sample = self._chunk[at - self._start]
                 if self._measurer.sizes_of([sample], [index])[0, 0] != size:
                     raise _changed(f"has another sample at position {at:,}")
 
-    def _opened(self) -> Reading:
+    def _opened(self) -> SourcePass:
         recipe, seeds = self._recipe, self._seeds("open")
-        with Source((), splits_workers=False).reading(seeds):
+        with IterableSource((), splits_workers=False).reading(seeds):
             samples = self._shards.open_shard(self._shards.shards[self.number])
-        source = Source(samples, splits_workers=False)
+        source = IterableSource(samples, splits_workers=False)
         if source.splits_ranks and recipe.ranks > 1:
             raise PlanError(
                 "it splits itself by rank, though only this rank reads it. Open it whole, as with "
@@ -233,7 +252,7 @@ class _Shard:
             )
         self._stop, state = self._seek if self._seek and not source.why_no_state else (0, None)
         return source.open(
-            Luck(recipe.epoch, recipe.source_key("shard", self.number)), state, seeds
+            PassSeed(recipe.epoch, recipe.source_key("shard", self.number)), state, seeds
         )
 
     def _seeds(self, purpose: int | str) -> Seeds:
@@ -281,5 +300,36 @@ def _texts_in(shard: Any) -> list[str]:
     if isinstance(shard, (list, tuple, Mapping)):
         parts = shard.values() if isinstance(shard, Mapping) else shard
         return [text for part in parts for text in _texts_in(part)]
-    is_name = isinstance(shard, (str, bytes, os.PathLike, numbers.Real, range))
+    is_name = isinstance(shard, _NAMES)
     return [str(shard) if is_name else type(shard).__name__]
+
+
+def _is_named(shard: Any) -> bool:
+    """Return whether a shard is made of names and numbers alone."""
+    if isinstance(shard, (list, tuple, Mapping)):
+        return all(map(_is_named, shard.values() if isinstance(shard, Mapping) else shard))
+    return isinstance(shard, _NAMES)
+
+
+def _contents(shard: Any, depth: int) -> Any:
+    """Return the names and numbers in an object, which tell it from other shards of its type."""
+    if isinstance(shard, _NAMES):
+        return shard
+    if not depth:
+        return ()
+    if isinstance(shard, (list, tuple)):
+        parts = [len(shard), *shard[:_MOST_PARTS]]
+    elif isinstance(shard, Mapping):
+        parts = [*itertools.islice(shard.values(), _MOST_PARTS)]
+    elif dataclasses.is_dataclass(shard):
+        parts = [getattr(shard, field.name) for field in dataclasses.fields(shard) if field.compare]
+    elif isinstance(shard, functools.partial):
+        parts = [shard.args, shard.keywords]
+    elif hasattr(shard, "tolist"):  # an array, or one of NumPy's numbers
+        parts = np.ravel(shard)[:_MOST_PARTS].tolist()
+    else:
+        names = [*attributes_of(shard), *getattr(type(shard), "__slots__", ())]
+        parts = [getattr(shard, name, None) for name in names if not name.startswith("_")]
+        with contextlib.suppress(TypeError, NotImplementedError):
+            parts.append(len(shard))
+    return [_contents(part, depth - 1) for part in parts]

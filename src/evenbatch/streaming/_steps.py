@@ -1,5 +1,12 @@
-"""Steps where no rank needs to hear from another: each knows all ranks' batches, or has none."""
+"""Make steps of the workers' batches.
 
+This is a batch's third stage. `WorkerMerger` takes the workers strictly in turn, and `steps_alone`
+groups their batches, where no rank needs to hear from another. `_steps_together` and
+`_counted_steps` do that where ranks must agree first, and under a fixed count.
+"""
+
+import collections
+import copy
 import functools
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -7,14 +14,74 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..planning import Ints
-from ._ledger import Use
-from ._merging import Merger, filler_from
+from ..support import PlanError
+from ._packing import EndOfWorker, PackedBatch
+from ._position import StreamPosition, WorkerPositions
 from ._recipe import Recipe
-from ._state import Position
-from ._turns import Item
+from ._shard_ledger import UsedSamples
 
 
-class Step(NamedTuple):
+class WorkerMerger:
+    """One pass over `items`, which come from all of a rank's workers."""
+
+    def __init__(self, items: Iterator[PackedBatch | EndOfWorker], marks: WorkerPositions) -> None:
+        self._items, self._marks, self._turn = items, list(marks.workers), marks.turn
+        self._queues: list[collections.deque[PackedBatch]] = [
+            collections.deque() for _ in self._marks
+        ]
+        self._salt = marks.salt
+        self._ends: dict[int, EndOfWorker] = {}
+        self._witness: int | None = None
+
+    @property
+    def marks(self) -> WorkerPositions:
+        """After the batches that were taken."""
+        return WorkerPositions(tuple(self._marks), self._turn, self._salt)
+
+    @property
+    def spare(self) -> PackedBatch | None:
+        """A batch of one sample, for fillers. It is settled once `take` has run out."""
+        return next((end.spare for _, end in sorted(self._ends.items()) if end.spare), None)
+
+    def take(self) -> PackedBatch | None:
+        """The next batch, or None if every worker has run out."""
+        workers = len(self._queues)
+        for worker in range(self._turn, self._turn + workers):
+            worker %= workers
+            queue = self._queues[worker]
+            while not queue and worker not in self._ends:
+                self._receive(next(self._items))
+            if queue:
+                _, turns, number = item = queue.popleft()
+                self._marks[worker] = turns.start, turns.first + number + 1
+                self._turn = (worker + 1) % workers
+                return item
+        return None
+
+    def _receive(self, item: PackedBatch | EndOfWorker) -> None:
+        # A process that is itself a loader worker merges only its own batches.
+        if isinstance(item, EndOfWorker):
+            self._ends[item.worker % len(self._queues)] = item
+            return
+        turns = item[1]
+        self._queues[turns.worker % len(self._queues)].append(item)
+        if turns.witness != self._witness and turns.witness is not None:
+            if self._witness is not None:
+                raise PlanError(
+                    "The loader's workers got different samples from the source, so sharing those "
+                    "out would lose some. Seed any shuffle of its own; or, if it gives each worker "
+                    "its own part, pass splits_workers=True."
+                )
+            self._witness = turns.witness
+
+
+def filler_from(spare: PackedBatch) -> PackedBatch:
+    """A copy, since a training loop may change a batch."""
+    batch, turns, number = spare
+    return copy.deepcopy(batch), turns, number
+
+
+class StreamStep(NamedTuple):
     """This rank's batches of one step.
 
     Attributes:
@@ -26,19 +93,22 @@ class Step(NamedTuple):
         uses: with shards, for each turn: the real batches of all ranks that the position is for.
     """
 
-    items: Sequence[Item]
+    items: Sequence[PackedBatch]
     number: int
     first: int
-    before: Position
-    after: Position
+    before: StreamPosition
+    after: StreamPosition
     tables: tuple[Ints, Ints, Ints] | None
     seat: int
-    uses: Sequence[Sequence[Use]] = ()
+    uses: Sequence[Sequence[UsedSamples]] = ()
 
     def units_and_real(self) -> tuple[Ints, Ints]:
         """As in `Turns`, with a row for each of the step's turns."""
         if self.tables:
             return self.tables[:2]
+        if len(self.items) == 1:  # a slice is quicker than a new array
+            _, turns, number = self.items[0]
+            return turns.units[number : number + 1], turns.real[number : number + 1]
         units = np.array([turns.units[number] for _, turns, number in self.items])
         return units, np.array([turns.real[number] for _, turns, number in self.items])
 
@@ -47,7 +117,9 @@ class Step(NamedTuple):
         return self.tables[2] if self.tables else [turns.cost[n] for _, turns, n in self.items]
 
 
-def steps_alone(recipe: Recipe, merger: Merger, position: Position, each: int) -> Iterator[Step]:
+def steps_alone(
+    recipe: Recipe, merger: WorkerMerger, position: StreamPosition, each: int
+) -> Iterator[StreamStep]:
     """`each` is the number of batches for a rank in a step."""
     remainder, ranks, seat = recipe.packing["remainder"], recipe.sharing, recipe.seat
     first, position = position.served, position._replace(parts=(merger.marks,), served=0)
@@ -65,7 +137,7 @@ def steps_alone(recipe: Recipe, merger: Merger, position: Position, each: int) -
         fillers = 0
         if ranks * each > 1 and remainder != "uneven":
             fillers = sum(ranks - int(turns.real[number].sum()) for _, turns, number in items)
-        after = Position(
+        after = StreamPosition(
             (merger.marks,),
             0,
             position.step + 1,
@@ -73,16 +145,16 @@ def steps_alone(recipe: Recipe, merger: Merger, position: Position, each: int) -
             position.fillers + fillers,
         )
         uses = [*map(_uses_of, items)] if has_shards else []
-        yield Step(items, position.step, first, position, after, None, seat, uses)
+        yield StreamStep(items, position.step, first, position, after, None, seat, uses)
         first, position = 0, after
 
 
-def _uses_of(item: Item) -> list[Use]:
+def _uses_of(item: PackedBatch) -> list[UsedSamples]:
     _, turns, number = item
     return [turns.use_of(number)] if turns.real[number].all() else []
 
 
-def _whole_turn(merger: Merger) -> Item | None:
+def _whole_turn(merger: WorkerMerger) -> PackedBatch | None:
     """The next in which no rank needs a filler."""
     items = iter(merger.take, None)
     return next((item for item in items if item[1].real[item[2]].all()), None)

@@ -23,11 +23,12 @@ from ..planning import (
 from ..serving import Ranks
 from ..sizes import as_measure
 from ..support import PlanError
+from ._comparing import name_for
+from ._packing import BufferPacker
 from ._progress import Loading, Progress
-from ._reader import Reader
+from ._reading import IterableSource, TorchIterable, global_seeds, worker_info
 from ._recipe import FIRST_ALGORITHM, Recipe
 from ._shards import Shards
-from ._source import Source, TorchIterable, global_seeds, worker_info
 
 
 class Stream(TorchIterable):
@@ -111,7 +112,7 @@ class Stream(TorchIterable):
             warn_of_bad_time_fit(found)
             cost = found.cost
         recipe = Recipe(
-            Source(source, splits_workers) if shards is None else Shards(source, shards),
+            IterableSource(source, splits_workers) if shards is None else Shards(source, shards),
             given["measure"],
             cost,
             {name: given[name] for name in _PACKING},
@@ -124,6 +125,8 @@ class Stream(TorchIterable):
         )
         ranks = Ranks(num_replicas, rank, process_group)
         self._progress = Progress(recipe, ranks, process_group, algorithm is not None)
+        if num_replicas != 1:
+            self._progress.name = name_for(source, measure)
         self._shapes = recipe.shapes()
         self._passes_in_worker = 0
         if ranks.settled:
@@ -186,7 +189,7 @@ class Stream(TorchIterable):
         def read(recipe: Recipe, marks: Any) -> Any:
             if info and recipe.epoch is None:  # torch draws the workers' seeds anew in each pass
                 recipe = dataclasses.replace(recipe, pass_seed=info.seed - worker)
-            return Reader(recipe, worker, workers).items(marks[0])
+            return BufferPacker(recipe, worker, workers).items(marks[0])
 
         loading = Loading(read, 1, f"{workers} (as worker {worker})" if workers > 1 else "1")
         recipe = progress.settled()

@@ -8,6 +8,7 @@ from ._distributed import gathered, is_started, own_rank, side_group, world_size
 from ._errors import PlanError, add_note
 from ._extras import imported_late, is_tensor, need
 from ._identity import is_a, is_exactly, package_of, packages_behind
+from ._iterating import check_samples, each_sample, holds_samples, never_rewound
 from ._modes import modes_kept
 from ._objects import attributes_of, held_by, replaced, running_methods
 from ._out_of_memory import is_out_of_memory
@@ -20,10 +21,13 @@ __all__ = [
     "PlanError",
     "add_note",
     "attributes_of",
+    "check_samples",
     "check_version",
     "count_of",
+    "each_sample",
     "gathered",
     "held_by",
+    "holds_samples",
     "imported_late",
     "is_a",
     "is_exactly",
@@ -34,6 +38,7 @@ __all__ = [
     "mapping_of",
     "modes_kept",
     "need",
+    "never_rewound",
     "own_rank",
     "package_of",
     "packages_behind",

@@ -46,8 +46,14 @@ class Fit(NamedTuple):
         return is_close and len(self.seconds) >= _FEWEST_BATCHES
 
 
-def fit_of(timings: Timings) -> Fit:
-    """Fit the times in each form, and return the best. A plainer one wins unless clearly worse."""
+def fit_of(timings: Timings, planned: Form) -> Fit:
+    """Fit the times in each form, and return the best. A plainer one wins unless clearly worse.
+
+    Args:
+        planned: the form of the plan that made the batches.
+    """
+    if planned.padded_per and planned in timings.forms:  # that plan can take no other cost
+        return _fit(timings, planned)
     best = _fit(timings, Form())
     for form in timings.forms[1:] if timings.names else ():
         other = _fit(timings, form)

@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from ..calibration import MEMORY
+from ..inference import lowered_caps
 from ..planning import PLAIN, Form
 from ..support import count_of
 from ._batches import Batch
 
-_LOWERED = 0.8  # the share of the failed batch to try, where no smaller one has fitted
 _on_death: list[Callable[[BaseException], None]] = []
 
 
@@ -58,9 +58,7 @@ def note_for(failed: Batch, fitted: Iterable[Batch], form: Form) -> str:
         note += f"Of the batches that had fitted, the largest had {_listed(most)}. "
     else:
         note += "No batch had fitted before it. "
-    caps = most
-    if not earlier or all(totals[name] <= most[name] for name in totals):
-        caps = {name: max(int(_LOWERED * total), 1) for name, total in totals.items()}
+    caps = lowered_caps(totals, most if earlier else None)
     note += f"Try max_total={caps.get(PLAIN, caps)}"
     note += "".join(f", {name}={value!r}" for name, value in form.options().items())
     if any(longest[name] > caps[name] for name in caps):

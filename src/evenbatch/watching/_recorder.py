@@ -9,6 +9,8 @@ import contextlib
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from ..planning import Form
 from ..support import PlanError, add_note, is_out_of_memory, world_size
 from ._batches import Batch, Describe, check_sizes
@@ -18,6 +20,8 @@ from ._stopwatch import Stopwatch, Work, is_sharded
 
 KEPT_BATCHES = 2048
 _READ_TOGETHER = 64  # rows. Reading many at once takes less time for each.
+_FEWEST_TO_ALIGN, _MOST_SKIPPED = 8, 16  # batches
+_CLEARLY_BETTER = 0.3  # as a difference of correlations
 _END = object()
 
 StepKey = tuple[int, ...]
@@ -190,7 +194,7 @@ class Recorder:
         if self._stopwatch and self._stopwatch.done:
             self._end_turn(self._clock.mark())
         self._read()
-        rows = list(self._rows)
+        rows = _aligned(list(self._rows), self._most_fetched - 1 if self._is_ahead else 0)
         if rows and not any(any(row.step[1:]) for row in rows):
             # No step has been seen to end, so the loop updates by hand. Each batch counts as one.
             first = self._rows_so_far - len(rows)
@@ -206,3 +210,32 @@ class Recorder:
             fitted = [row.batch for row in self._rows] + [row.batch for row in self._unread]
             fitted += batches[:done]
             add_note(error, note_for(batches[done], fitted, self.form))
+
+
+def _aligned(rows: list[Row], most_skipped: int) -> list[Row]:
+    """Pair each time with the batch that it was spent on.
+
+    A loop that has fetched several batches before its first pass either works ahead, or has skipped
+    some. Only the times tell which: they follow the sizes of their own batches, and no others.
+    """
+    if most_skipped < 1 or len(rows) < _FEWEST_TO_ALIGN or not rows[0].batch.sizes:
+        return rows
+
+    def shifted(skipped: int) -> list[Row]:
+        pairs = zip(rows, rows[skipped:], strict=False)
+        return [
+            row._replace(batch=later.batch) for row, later in pairs if row.step[0] == later.step[0]
+        ]
+
+    def agreement(candidate: list[Row]) -> float:
+        if len(candidate) < _FEWEST_TO_ALIGN:
+            return 0.0
+        totals = np.array(
+            [[sizes.sum() for sizes in row.batch.columns().values()] for row in candidate]
+        )
+        # By their order, since a few slow batches would decide it otherwise.
+        orders = np.column_stack([[row.own for row in candidate], totals]).argsort(0).argsort(0)
+        return float(np.asarray(np.corrcoef(orders.T))[0, 1:].max())
+
+    best = max(map(shifted, range(1, min(most_skipped, _MOST_SKIPPED) + 1)), key=agreement)
+    return best if agreement(best) > agreement(rows) + _CLEARLY_BETTER else rows

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ..planning import LearntCost, Options
+from ..planning import Form, LearntCost, Options
 from ..report import charts, html, text
 from ..support import count_of, own_rank
 from ._causes import Cause, Losses, cause_of, loading_of, losses_of, slow_ranks_of
@@ -54,7 +54,7 @@ class WatchReport:
         if timings.obstacle or timings.steps < _FEWEST_STEPS:
             self._lines = self._without_own_times()
             return
-        fit = self._fit = fit_of(timings)
+        fit = self._fit = fit_of(timings, Form.of(options))
         losses = losses_of(timings, fit)
         self.waiting = waiting_of(timings.table(timings.own))
         self.cause, self.slow_ranks = cause_of(timings, losses), slow_ranks_of(fit)

@@ -39,7 +39,7 @@ class Work(NamedTuple):
         spans: the times in which the rank worked by itself.
         step: the optimiser's steps before it, and how often DDP has averaged gradients since the
             last of those. Passes of one step add up.
-        is_blurred: the ranks communicated inside the forward pass, so the spans hold waiting too.
+        is_blurred: the ranks communicated inside the pass, so the spans hold waiting too.
     """
 
     spans: list[Span]
@@ -76,6 +76,11 @@ class Stopwatch:
         self._spans: list[Span] = []  # of the pass under way, before the one that is open
         self._last_parameter = 0
         self._needed: set[int] = set()  # parameters that got a probe's last gradient
+        self._has_lazy_parameters = False
+        self._wrappers: set[int] = (
+            set()
+        )  # the ids of those of DDP that the probe's pass went through
+        self._other_ddp_check: contextlib.ExitStack | None = None
         self.restart(None)
 
     def attach(self) -> contextlib.ExitStack:
@@ -83,6 +88,7 @@ class Stopwatch:
         self.done, self._updates, self._averagings = [], 0, 0
         undo = contextlib.ExitStack()
         undo.callback(self._keep_gradient_hooks, set())
+        undo.callback(self._end_ddp_check)
         undo.callback(register_optimizer_step_post_hook(self._on_optimiser_step).remove)
         self.probe()
         if isinstance(self._module, torch.jit.ScriptModule):  # it takes no hooks
@@ -105,11 +111,36 @@ class Stopwatch:
 
     def probe(self) -> None:
         """Let the next batch show which hooks are needed."""
-        self._is_probing = True
+        self._is_probing, self._has_lazy_parameters = True, False
+        if is_started() and self._other_ddp_check is None:
+            self._other_ddp_check = self._noting_other_ddp()
         for number, parameter in enumerate(self._module.parameters()):
-            if parameter.requires_grad and number not in self._gradient_hooks:
+            # A lazy parameter takes a hook only once it has a shape.
+            if isinstance(parameter, torch.nn.UninitializedParameter):
+                self._has_lazy_parameters = True
+            elif parameter.requires_grad and number not in self._gradient_hooks:
                 hook = functools.partial(self._on_gradient, number)
                 self._gradient_hooks[number] = parameter.register_post_accumulate_grad_hook(hook)
+
+    def _noting_other_ddp(self) -> contextlib.ExitStack:
+        """Note each DDP wrapper that trains, until the result is closed.
+
+        With several, all but the last wait for the other ranks before our last gradient comes.
+        """
+        stock: Any = DistributedDataParallel.forward
+
+        def forward(wrapper: Any, *arguments: Any, **options: Any) -> Any:
+            if torch.is_grad_enabled():
+                self._wrappers.add(id(wrapper))
+            return stock(wrapper, *arguments, **options)
+
+        self._wrappers.clear()
+        return replaced(DistributedDataParallel, forward=forward)
+
+    def _end_ddp_check(self) -> None:
+        if self._other_ddp_check is not None:
+            self._other_ddp_check.close()
+            self._other_ddp_check = None
 
     def settle(self) -> None:
         """End a probe that has seen a pass. The hook on the last gradient stays."""
@@ -142,6 +173,8 @@ class Stopwatch:
             return
         if output is None and (error := sys.exc_info()[1]):
             self._on_error(error)
+        if self._has_lazy_parameters:
+            self.probe()
         collectives = self._count_collectives()
         self._is_blurred |= collectives != self._collectives
         self._collectives = collectives
@@ -166,6 +199,8 @@ class Stopwatch:
 
     def _on_last_gradient(self) -> None:
         spans = [*self._spans, (self._start, self._clock.mark())]
+        self._end_ddp_check()
+        self._is_blurred |= len(self._wrappers) > 1
         if len(self.done) < _MOST_PASSES:
             self.done.append(Work(spans, (self._updates, self._averagings), self._is_blurred))
         # DDP sets this after a forward pass whose gradients it will average.

@@ -141,7 +141,10 @@ def _warm_up_of(timings: Timings) -> int:
 def _summary_of(recorder: Recorder, pool_size: int) -> _Summary:
     rows, obstacle = recorder.rows(), recorder.obstacle
     if 2 * sum(row.is_blurred for row in rows) > len(rows):
-        obstacle = "ranks communicate inside the forward pass, as in a synchronised batch norm"
+        obstacle = (
+            "ranks communicate inside the forward pass, as in a synchronised batch norm; or inside "
+            "the backward pass, as with several DDP wrappers"
+        )
     columns = [row.batch.columns() for row in rows]
     # Predicted bytes are made of the other sizes, so they would only confuse a fit.
     names = tuple(sorted(columns[0].keys() - {MEMORY})) if rows else ()

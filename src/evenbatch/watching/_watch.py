@@ -8,7 +8,7 @@ import torch
 
 from ..planning import Form
 from ..serving import find_host
-from ..support import PlanError
+from ..support import PlanError, never_rewound
 from ._batches import batches_in, options_of
 from ._recorder import Recorder
 from ._report import WatchReport, report_of
@@ -35,6 +35,10 @@ class Watch:
             batch without its `BatchInfo`.
         process_group: the ranks that wait for each other. By default, all.
     """
+
+    def __new__(cls, model: Any = None, loader: Any = None, **_: Any) -> "Watch":
+        is_iterator = cls is Watch and isinstance(loader, Iterator)
+        return super().__new__(_WatchOfIterator if is_iterator else cls)
 
     def __init__(
         self,
@@ -82,7 +86,7 @@ class Watch:
         options = options_of(self.loader)
         self._recorder.form = Form.of(options)
         # The loader begins at once, so that it draws its seed when it would without the watch.
-        return self._recorder.watched(self._model, iter(self.loader), self._describe)
+        return self._recorder.watched(self._model, never_rewound(iter(self.loader)), self._describe)
 
     def report(self) -> WatchReport:
         """Return what the last 2,048 batches of each rank show. Call it on every rank.
@@ -90,3 +94,23 @@ class Watch:
         Only here do the ranks communicate. All get the same report.
         """
         return report_of(self._recorder, options_of(self.loader), self._group)
+
+
+class _WatchOfIterator(Watch):
+    """A watch of a generator or another iterator, on which a loop may call `next`."""
+
+    _pass: Iterator[Any] | None = None
+
+    def __iter__(self) -> Iterator[Any]:
+        self._pass = super().__iter__()
+        return self._pass
+
+    def __next__(self) -> Any:
+        if self._pass is None:
+            items = never_rewound(self.loader)
+            self._pass = self._recorder.watched(self._model, items, self._describe)
+        try:
+            return next(self._pass)
+        except StopIteration:
+            self._pass = None  # some loaders begin their next epoch by themselves
+            raise

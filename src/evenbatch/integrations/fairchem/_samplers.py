@@ -1,5 +1,6 @@
 """Samplers with the names and signatures of fairchem's."""
 
+import dataclasses
 import sys
 import warnings
 from collections.abc import Iterator
@@ -11,12 +12,16 @@ import numpy as np
 from ...calibration import Calibration
 from ...planning import LearntCost, bytes_in, whole
 from ...sampler import DistributedBatchSampler, cursor_of
-from ...sizes import ATOMS_AND_EDGES, NoSizes, sizes_of
+from ...sizes import ATOMS_AND_EDGES, NoSizes, StructureMeasure, sizes_of
 from ...support import PlanError
+from .._cache_names import cache_name_for
 from .._drop_ins import Lenient, MaxAtoms, atoms_in, remainders_for, single_size
 from .._fillers import without_filler_warnings
 from .._limits import learnt_cost
 
+# fairchem's `get_max_neighbors_mask` keeps one neighbour more than `max_neighbors`, and all whose
+# squared distances are within this of that one's.
+_TIE_TOLERANCE = 0.01
 _ON_ERROR = ("raise", "warn_and_balance", "warn_and_no_balance")
 
 
@@ -27,6 +32,9 @@ class Restartable(DistributedBatchSampler):
     weighted = watch = False
     _is_in_unit = False  # a unit that we have stepped into has started with it
     _may_change_algorithm = False  # the user has named none
+    _without_ties: Any = (
+        None  # the arguments to count and plan with, if edges were counted with ties
+    )
     _unplanned: dict[str, Any] | None = None  # its arguments, until the model is measured
     _memory_limit: int | None = None
     _measured: Calibration | None = None
@@ -45,6 +53,9 @@ class Restartable(DistributedBatchSampler):
             if weighted:
                 return without_filler_warnings()
         return nullcontext()
+
+    def _count_without_ties(self) -> None:
+        """Count edges as evenbatch 0.3 did. Only a cap on edges makes a difference."""
 
     def _take_algorithm(self, algorithm: int) -> None:
         """Plan with the algorithm of the run that is starting, unless the user has named one.
@@ -117,7 +128,13 @@ class MaxAtomDistributedBatchSampler(Restartable, MaxAtoms):
                 f"Graph parallelism over {parallel.get_gp_world_size()} ranks needs as many atoms "
                 f"in each batch, but min_atoms={min_atoms}. Raise it."
             )
-        sizes = _atoms(dataset) if cutoff is None else _sizes_at(dataset, cutoff, max_neighbors)
+        # A cap on edges must hold for the most that a model keeps.
+        counts_ties = bool(max_edges and max_neighbors)
+        sizes = (
+            _atoms(dataset)
+            if cutoff is None
+            else _sizes_at(dataset, cutoff, max_neighbors, counts_ties)
+        )
         self.seed, self.watch = seed, watch
         ranks: Any = {"num_replicas": num_replicas, "rank": rank}
         options = ranks | {"sizes": sizes, "max_atoms": max_atoms, "max_edges": max_edges}
@@ -125,6 +142,8 @@ class MaxAtomDistributedBatchSampler(Restartable, MaxAtoms):
         if algorithm is None and batch_size is None:
             algorithm, self._may_change_algorithm = 1, True
         options |= {"seed": seed, "algorithm": algorithm, "batch_size": batch_size, "cost": cost}
+        if counts_ties:
+            self._without_ties = (cutoff, max_neighbors), options | {"calibration": calibration}
         with self._join_units(weighted, is_needed=bool(memory_limit or batch_size or watch)):
             if memory_limit is None:
                 MaxAtoms.__init__(self, dataset, calibration=calibration, **options)
@@ -132,6 +151,18 @@ class MaxAtomDistributedBatchSampler(Restartable, MaxAtoms):
         self.dataset, self._unplanned, self._memory_limit = dataset, options, bytes_in(memory_limit)
         # fairchem logs a length before there is a model, so there is a plan to give one.
         Lenient.__init__(self, sizes["atoms"], ("uneven",), batch_size=1, **ranks)
+
+    def _count_without_ties(self) -> None:
+        """Count edges as evenbatch 0.3 did, for a run that began under it."""
+        if self._without_ties is None:
+            return
+        neighbours, options = self._without_ties
+        sizes = _sizes_at(self.dataset, *neighbours)
+        if self._unplanned:
+            self._unplanned["sizes"] = sizes
+            return
+        with self._join_units(self.weighted):
+            MaxAtoms.__init__(self, self.dataset, **options | {"sizes": sizes})
 
     def _plan_with(self, found: Calibration) -> None:
         """Plan for a model that has now been measured."""
@@ -168,8 +199,13 @@ def _atoms(dataset: Any) -> Any:
     return atoms
 
 
-def _sizes_at(dataset: Any, cutoff: float, max_neighbors: int | None) -> Any:
-    return sizes_of(dataset, ATOMS_AND_EDGES, cutoff, max_neighbors=max_neighbors)
+def _sizes_at(dataset: Any, cutoff: float, max_neighbors: int | None, ties: bool = False) -> Any:
+    """Count atoms and edges. With `ties`, an atom keeps as many neighbours as UMA lets it."""
+    measure: Any = StructureMeasure.of(ATOMS_AND_EDGES, cutoff, max_neighbors)
+    if ties:
+        measure = dataclasses.replace(measure, tie_tolerance=_TIE_TOLERANCE)
+    name = cache_name_for(dataset, "edges", cutoff, max_neighbors, ties)
+    return sizes_of(dataset, measure, cache=name)
 
 
 class BalancedBatchSampler(Restartable, Lenient):
@@ -236,4 +272,5 @@ class BalancedBatchSampler(Restartable, Lenient):
             warnings.warn(f"{action}: {error}", stacklevel=3)
         if not measures or self.disabled:
             return None
-        return single_size(sizes_of(self.dataset, atoms_in))
+        name = cache_name_for(self.dataset, "atoms")
+        return single_size(sizes_of(self.dataset, atoms_in, cache=name))

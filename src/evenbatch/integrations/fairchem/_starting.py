@@ -33,6 +33,7 @@ from .._watching import EpochWatch, usage_of_keys
 from ._samplers import Restartable
 
 _STATE_FILE, _CALIBRATION_FILE = "evenbatch.json", "evenbatch-calibration.json"
+_TIES_FILE = "evenbatch-counts-ties"  # an empty file, which says how the run counts its edges
 _SAMPLER = "_evenbatch_sampler"  # the attribute of a training unit
 
 
@@ -45,6 +46,9 @@ def start_training(stock: Any, unit: Any, state: Any) -> None:
         return
     location = getattr(unit, "lazy_state_location", None)  # of the checkpoint to go on from
     folder = Path(location) if location else None
+    if folder and (folder / _STATE_FILE).is_file() and not (folder / _TIES_FILE).exists():
+        sampler._count_without_ties()
+        sampler._without_ties = None
     sampler._take_algorithm(_algorithm_of_run(folder))
     loader = _our_loader(unit, phase.dataloader, folder, trains=True)
     vars(unit)[_SAMPLER] = sampler
@@ -126,6 +130,8 @@ def save(stock: Any, unit: Any, checkpoint_location: str) -> None:
         last_step = cursor_of(sampler).position.epoch_plan.last_step
         steps = min(unit.train_progress.num_steps_completed_in_epoch, last_step)
         (folder / _STATE_FILE).write_text(json.dumps(sampler.state_dict(steps)))
+        if sampler._without_ties:
+            (folder / _TIES_FILE).touch()
         if sampler._measured:
             sampler._measured.save(folder / _CALIBRATION_FILE)
     stock(unit, checkpoint_location)

@@ -12,6 +12,7 @@ from ...sampler import cursor_of
 from ...serving import Position
 from ...sizes import NoSizes, chunk_sizes, sizes_of
 from ...support import PlanError
+from .._cache_names import cache_name_for
 from .._drop_ins import Lenient, atoms_in, remainders_for, single_size
 from ._empty_batches import LEAST_PULSES, with_an_event_in_each
 
@@ -125,7 +126,7 @@ class LenMatchBatchSampler(Sampler[list[int]]):
         try:
             sizes = sizes_of(dataset)
         except NoSizes:
-            sizes = sizes_of(dataset, atoms_in, workers=1)
+            sizes = sizes_of(dataset, atoms_in, cache=cache_name_for(dataset, "nodes"), workers=1)
         workers = workers_in_algorithm_1, loader_workers
         arguments = sampler, dataset, single_size(sizes), batch_size, drop_last, workers
         self._batches = _planned(

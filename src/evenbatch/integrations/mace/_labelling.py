@@ -15,9 +15,9 @@ from typing import Any
 import torch
 
 from ...calibration import Calibration
+from ...inference import predict
 from ...planning import Form
 from ...sizes import ATOMS_AND_EDGES, StructureMeasure
-from ...streaming import predict
 from ...support import PlanError
 from .. import _limits
 from .._patching import Hook, check_trainer, replaced, wrapped

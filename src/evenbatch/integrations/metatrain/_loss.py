@@ -72,7 +72,7 @@ class TrainingStep(Batches):
         for term, weight in zip(terms, self._weights[self._turn], strict=True):
             if term.target in predictions:
                 value = term.weight * term.compute(predictions, targets, extra)
-                total = total + (value if term.reduction == "sum" else value * weight)
+                total = total + (value if _is_sum(term) else value * weight)
         if (
             not total.requires_grad
         ):  # no value of this batch is labelled, but others of its step are
@@ -119,7 +119,7 @@ class ValidationPass(Batches):
             self._zero_loss = zero
             return zero
         shares = shares_of_step(self._counts, zero.device, summed_over_ranks).shares
-        shares[:, [term.reduction == "sum" for term in terms]] = 1
+        shares[:, [_is_sum(term) for term in terms]] = 1
         return (shares * shares.new_tensor(self._values)).sum().to(zero.dtype)
 
 
@@ -152,6 +152,11 @@ def _counts_of(terms: list[Any], targets: Any, extra: Any, info: BatchInfo) -> l
         else:
             counts.append(sum(block.values.numel() for block in targets[term.target].blocks()))
     return counts
+
+
+def _is_sum(term: Any) -> bool:
+    """Return whether a term adds its values up. One kind takes their mean whatever it is told."""
+    return term.reduction == "sum" and not is_a(term, _LOSSES, "ShiftAgnosticMSE")
 
 
 def _skips_unlabelled(term: Any) -> bool:

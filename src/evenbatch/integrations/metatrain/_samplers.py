@@ -4,6 +4,7 @@ from typing import Any
 
 from ...calibration import Calibration
 from ...sizes import ATOMS_AND_EDGES, NoSizes, sizes_of
+from .._cache_names import cache_name_for
 from .._drop_ins import MaxAtoms, atoms_in, single_size
 
 
@@ -52,9 +53,10 @@ class MaxAtomBatchSampler(MaxAtomDistributedBatchSampler):
 def sizes_in(dataset: Any, cutoff: float | None) -> Any:
     """Return each structure's atoms, or with a cutoff a dict of its atoms and edges."""
     if cutoff is not None:
-        return sizes_of(dataset, ATOMS_AND_EDGES, cutoff, workers=1)
+        name = cache_name_for(dataset, "edges", cutoff)
+        return sizes_of(dataset, ATOMS_AND_EDGES, cutoff, cache=name, workers=1)
     try:
         return single_size(sizes_of(dataset))
     except NoSizes:
-        # metatrain's systems are opaque to the cache's digest, and mostly in memory anyway.
-        return single_size(sizes_of(dataset, atoms_in, cache=False, workers=1))
+        name = cache_name_for(dataset, "atoms")
+        return single_size(sizes_of(dataset, atoms_in, cache=name, workers=1))

@@ -19,6 +19,7 @@ from ...sizes import sizes_of
 from ...support import PlanError, is_a
 from .. import _limits, lightning
 from .._accumulation import refuse_accumulation
+from .._cache_names import cache_name_for
 from .._fillers import without_filler_warnings
 from .._patching import Hook, check_trainer, nothing, replaced
 from .._watching import atoms_and_edges_in, usage_of_keys
@@ -73,7 +74,7 @@ def dataloader(
         raise PlanError(f"evenbatch makes the batches. Remove the dataloader's {name}.")
     options |= {"collate_fn": collate_fn, "generator": generator}
     trainer = running_trainer()
-    sizes: Any = sizes_of(dataset, _atoms_and_edges)
+    sizes: Any = sizes_of(dataset, _atoms_and_edges, cache=cache_name_for(dataset, "edges"))
     if trainer is None:
         # As for statistics, where each rank needs all of the data, or their models would differ.
         batches = _batches_without_trainer(limits, sizes, batch_size, shuffle, generator)

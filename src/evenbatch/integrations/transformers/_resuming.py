@@ -14,6 +14,7 @@ from torch.optim.lr_scheduler import LambdaLR
 from transformers import Trainer
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
+from ...inference import lowered_caps
 from ...planning import PLAIN
 from ...sampler import DistributedBatchSampler, cursor_of
 from ...serving import Place, Source
@@ -29,7 +30,6 @@ from ._evaluating import EvaluatingTrainer
 from ._feed import Feed
 
 _RETRY_FOLDER = "evenbatch-retry"
-_LOWERED = 0.8  # the share of a cap that is kept after running out of memory
 # Before this method came, the Trainer's count of steps in an epoch could not be corrected.
 _IS_ELASTIC = hasattr(Trainer, "_run_epoch")
 
@@ -230,10 +230,10 @@ class ResumingTrainer(EvaluatingTrainer):
         options, sampler = self._feed.source.options, self._feed.batch_sampler
         lowered: dict[str, Any] = {}
         if (options.batch_size or 0) > 1:
-            lowered = {"batch_size": int(_LOWERED * (options.batch_size or 0))}
+            lowered = lowered_caps({"batch_size": options.batch_size or 0})
         elif caps := options.max_total:
             least = _largest_sizes(sampler) if options.oversize == "error" else {}
-            new = {n: max(int(_LOWERED * cap), least.get(n, 1)) for n, cap in caps.items()}
+            new = {name: max(cap, least.get(name, 1)) for name, cap in lowered_caps(caps).items()}
             lowered = (
                 {"max_total": new.get(PLAIN, new) if len(new) == 1 else new} if new != caps else {}
             )

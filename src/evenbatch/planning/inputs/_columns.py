@@ -10,7 +10,7 @@ import numpy as np
 
 from ...support import PlanError, mapping_of, verify
 from ..base import BLOCK, MAPPED, Ints, narrow
-from ._options import MAX_SIZE, PLAIN
+from ._options import MAX_DRAWS, MAX_SIZE, PLAIN
 
 
 def names_of(sizes: Any) -> tuple[str, ...]:
@@ -74,6 +74,11 @@ def is_mapped(array: Ints) -> bool:
 
 def as_numbers(values: Any, label: str) -> Ints:
     """`values` as a flat array of real numbers."""
+    if isinstance(values, range) and len(values) > MAX_DRAWS:
+        raise PlanError(
+            f"{label} has {len(values):,} entries, and the limit is {MAX_DRAWS:,}. Give one size a "
+            "sample."
+        )
     if hasattr(values, "detach"):  # a torch tensor, on any device
         values = values.detach().cpu()
     ma = sys.modules.get("numpy.ma")  # importing it takes as long as planning a million samples

@@ -112,6 +112,11 @@ def check_grouping(
 
 def _numbered(labels: Any, samples: int) -> Ints:
     """Each sample's label as a small number."""
+    if isinstance(labels, range) and len(labels) != samples:  # which may be too long to convert
+        raise PlanError(
+            f"groups needs a label for each of the {samples:,} samples; got {len(labels):,} "
+            "entries."
+        )
     labels = labels.detach().cpu() if hasattr(labels, "detach") else labels
     array = np.fromiter(labels, object) if _is_mixed(labels) else np.asarray(labels)
     if array.ndim == 0 or len(array) != samples:

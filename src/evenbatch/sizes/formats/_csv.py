@@ -4,23 +4,28 @@ Between the header and the last row, every row is a sample, as it is for pandas.
 """
 
 import csv
-import itertools
+import operator
 import re
 import sys
 from array import array
-from collections.abc import Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from ...planning import MAX_SIZE
 from ...support import PlanError
 from .._columns import UNNAMED, Choice, Kind
 from .._format import Format, Note, Query, Reading, Span
-from .._text import lines
-from ._csv_layout import LOOKAHEAD, Layout, Row, is_number, layout_of, mostly
+from .._text import BLANK, lines
+from ._csv_layout import Layout, Row, cleaned, is_number, layout_of, mostly, not_a_table, reader_of
 
-_GROUPED = re.compile(r"\d{1,3}([' \xa0\u202f]\d{3})+|\d{1,3}(,\d{3}){2,}|\d{1,3}(\.\d{3}){2,}")
+_GROUPED = re.compile(
+    r"\d{1,3}([' \xa0\u202f\ufffd]\d{3})+|\d{1,3}(,\d{3}){2,}|\d{1,3}(\.\d{3}){2,}"
+)
 _TOTAL = re.compile(r"(grand )?(total|sum)s?:?", re.I)
+_MOST_REMEMBERED = 1 << 17  # distinct cells
 _SHAPE = re.compile(r"[^\s,]+ (\d+)((?:,\d+)+)\s*")  # ESPnet's "utterance frames,features"
 
 
@@ -40,7 +45,7 @@ def _shapes(path: Path) -> Reading | None:
     """The first dimension in one of ESPnet's shape files, whose other dimensions never change."""
     sizes = array("q")
     others: set[str] = set()
-    for line in filter(str.strip, lines(path)):
+    for line in filter(None, (line.strip(BLANK) for line in lines(path))):
         if not (found := _SHAPE.fullmatch(line)) or len(others := others | {found[2]}) > 1:
             return None
         sizes.append(int(found[1]))
@@ -49,7 +54,7 @@ def _shapes(path: Path) -> Reading | None:
 
 def _read(path: Path, asked: str | None) -> Reading:
     layout = layout_of(path)
-    head = list(itertools.islice(layout.rows, LOOKAHEAD))
+    head = layout.head
     if not any(map(is_number, (cell for row in head for cell in row.cells))):
         raise PlanError(f"{path} has no row with a number. Give one size a sample.")
     if len(head) == 1 and not layout.header and asked is None:  # a list on one line
@@ -73,72 +78,118 @@ def _read(path: Path, asked: str | None) -> Reading:
         raise PlanError(f"{path} has two columns named {twice[0]!r}. Rename one.")
 
     parse = _seconds if choice.in_seconds else _size
-    found = {name: array("d" if choice.in_seconds else "q") for name in choice.names}
+    body = _Body(path, layout, len(names), [columns[name] for name in choice.names], parse)
+    found = dict(zip(choice.names, body.read(), strict=True))
     doubts = [] if asked is not None else list(layout.doubts)
-    first, last = columns[choice.names[0]], None
-    for row in _samples(
-        path, layout, itertools.chain(head, layout.rows), len(names), first, doubts
-    ):
-        for name, values in found.items():
-            cell = row.cells[columns[name]] if columns[name] < len(row.cells) else ""
-            values.append(parse(path, row.line, cell, layout))
-        last = row
-    if last and len(last.cells) < len(head[0].cells):
+    if body.empty_rows:
+        doubts.append(
+            f"{body.empty_rows:,} rows of empty cells between the samples are skipped, but pandas "
+            "counts them. Remove them."
+        )
+    if body.last_cells and len(body.last_cells) < len(head[0].cells):
         raise PlanError(
-            f"{path}, line {last.line:,}: the last row is cut off. Complete or remove it."
+            f"{path}, line {body.last_line:,}: the last row is cut off. Complete or remove it."
         )
     values = found[choice.names[0]]
-    if (
-        last
-        and _TOTAL.fullmatch(last.cells[0])
-        and len(values) > 2
-        and abs(sum(values) - 2 * values[-1]) < 1e-6
-    ):
-        for values in found.values():
-            values.pop()
+    has_total = len(values) > 2 and _TOTAL.fullmatch(cleaned(body.last_cells)[0])
+    if has_total and abs(values.sum() - 2 * values[-1]) < 1e-6:
+        found = {name: own[:-1] for name, own in found.items()}
     sizes, note = choice.reading(found.__getitem__)
     return Reading(sizes, note._replace(doubts=(*note.doubts, *doubts)))
 
 
-def _samples(
-    path: Path, layout: Layout, rows: Iterator[Row], width: int, column: int, doubts: list[str]
-) -> Iterator[Row]:
-    """The rows that are samples: all but comments, and headers of files that were joined."""
-    previous, gaps = layout.header_line, 0
-    for row in rows:
-        line, cells = row.line, row.cells
-        if width == 1 and previous and line > previous + 1:
+class _Body:
+    """The rows under a table's header. All are samples, but for comments and repeated headers.
+
+    Args:
+        columns: the positions of those that are read.
+        parse: gives the number in one of their cells.
+
+    Attributes:
+        last_cells, last_line: of the latest sample.
+        empty_rows: rows of empty cells that lay between samples.
+    """
+
+    def __init__(
+        self,
+        path: Path,
+        layout: Layout,
+        width: int,
+        columns: list[int],
+        parse: Callable[..., float],
+    ) -> None:
+        self._path, self._layout, self._width = path, layout, width
+        self._columns, self._parse = columns, parse
+        self.last_cells: list[str] = []
+        self.last_line = self.empty_rows = self._empty_since_sample = 0
+        self._last_row_line = layout.header_line  # of the latest row that held anything
+
+    def read(self) -> Any:
+        """Return a row of numbers for each of the columns."""
+        reader = reader_of(lines(self._path), self._layout.separator)
+        width, cells_to_read = self._width, operator.itemgetter(*self._columns)
+        # Sizes repeat, so the numbers in such cells are kept, each under a code.
+        code_of: dict[Any, int] = {}
+        numbers, codes = array("d"), array("q")
+        line, sample_line, sample_cells = 0, -1, self.last_cells
+        try:
+            for cells in reader:
+                first_line, line = line + 1, reader.line_num
+                follows_sample = line == sample_line + 1 and len(cells) == width
+                if not follows_sample or (code := code_of.get(cells_to_read(cells))) is None:
+                    self._last_row_line = max(self._last_row_line, sample_line)
+                    row = Row(first_line, line, cleaned(cells))
+                    if not self._is_sample(row):
+                        continue
+                    code = len(numbers) // len(self._columns)
+                    numbers.extend(self._numbers_in(row))
+                    if len(cells) == width and len(code_of) < _MOST_REMEMBERED:
+                        code_of[cells_to_read(cells)] = code
+                codes.append(code)
+                sample_line, sample_cells = line, cells
+        except csv.Error as error:
+            raise not_a_table(self._path, reader.line_num, error) from error
+        self.last_line, self.last_cells = sample_line, sample_cells
+        return np.reshape(numbers, (-1, len(self._columns)))[np.asarray(codes, np.int64)].T
+
+    def _numbers_in(self, row: Row) -> list[float]:
+        cells = [*row.cells, *[""] * (self._width - len(row.cells))]
+        return [self._parse(self._path, row.line, cells[at], self._layout) for at in self._columns]
+
+    def _is_sample(self, row: Row) -> bool:
+        """Return whether a row is a sample, or raise `PlanError` if it is ambiguous."""
+        path, layout, width, cells = self._path, self._layout, self._width, row.cells
+        if row.line < layout.head[0].line:
+            return False
+        if not any(cells):
+            self._empty_since_sample += len(cells) > 1 and layout.separator != "\t"
+            return False
+        previous, self._last_row_line = self._last_row_line, row.line
+        if width == 1 and previous and row.line > previous + 1:
             raise PlanError(f"{path}, line {previous + 1:,}: no size. Fill in or remove the line.")
-        previous, gaps = line, gaps + row.empty_before
-        is_comment = cells[0].startswith("# ") and not (
-            column < len(cells) and is_number(cells[column])
-        )
-        if (is_comment and (width == 1 or len(cells) != width)) or (
-            cells == layout.header and not is_number(cells[column])
-        ):
-            continue
-        if len(cells) > width and any(cells[width:]):
-            raise PlanError(f"{path}, line {line:,}: more cells than columns. Correct the row.")
-        if layout.separator == "\t" and _swallowed_rows(row, width, column):
+        self.empty_rows += self._empty_since_sample
+        self._empty_since_sample = 0
+
+        has_size = self._columns[0] < len(cells) and is_number(cells[self._columns[0]])
+        is_comment = cells[0].startswith("# ") and (width == 1 or len(cells) != width)
+        if not has_size and (is_comment or cells == layout.header):
+            return False
+        if any(cells[width:]):
+            raise PlanError(f"{path}, line {row.line:,}: more cells than columns. Correct the row.")
+        if layout.separator == "\t" and self._has_swallowed_rows(row):
             raise PlanError(
-                f"{path}, line {line - len(row.text) + 1:,}: a quote opens here and closes in line "
-                f"{line:,}, but each line between looks like a row. Save the file with its text "
-                "quoted, as pandas and spreadsheets do, or remove the quote."
+                f"{path}, line {row.first_line:,}: a quote opens here and closes in line "
+                f"{row.line:,}, but each line between looks like a row. Save the file with its "
+                "text quoted, as pandas and spreadsheets do, or remove the quote."
             )
-        yield row
-    if gaps:
-        doubts.append(
-            f"{gaps:,} rows of empty cells between the samples are skipped, but pandas counts "
-            "them. Remove them."
+        return True
+
+    def _has_swallowed_rows(self, row: Row) -> bool:
+        """Return whether a stray quote seems to have joined rows that were written unquoted."""
+        rows = [line.split("\t") for line in "\t".join(row.cells).split("\n")]
+        return len(rows) > 1 and all(
+            len(cells) == self._width and is_number(cells[self._columns[0]]) for cells in rows
         )
-
-
-def _swallowed_rows(row: Row, width: int, column: int) -> bool:
-    """Whether a stray quote seems to have joined rows of a table that was written unquoted."""
-    split = [line.rstrip("\r\n").split("\t") for line in row.text]
-    return len(split) > 1 and all(
-        len(cells) == width and is_number(cells[column]) for cells in split
-    )
 
 
 def _kind(rows: list[Row], index: int) -> Kind:

@@ -6,14 +6,14 @@ import itertools
 import re
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ...support import PlanError
-from .._text import lines
+from .._text import BLANK, lines
 
 LOOKAHEAD = 200  # rows that decide the separator, the header and what each column holds
 _SEPARATORS = ",\t;| "
-_NUMBER = re.compile(r"[+-]?(\d[\d.,' \xa0\u202f]*|[.,]\d+)(e[+-]?\d+)?|nan|inf", re.I)
+_NUMBER = re.compile(r"[+-]?(\d[\d.,' \xa0\u202f\ufffd]*|[.,]\d+)(e[+-]?\d+)?|nan|inf", re.I)
 _BAD_VALUE = re.compile(
     r"n/?a|null|none|missing|unknown|\?|#[A-Z/0]+[!?]?|[^\s\d]*\s*\b\d+|\d+ \S+", re.I
 )
@@ -21,26 +21,31 @@ _UNIT = re.compile(r"|[-=:]+|\[.*\]|\(.*\)")  # a row of units or a rule, under 
 
 
 class Row(NamedTuple):
-    """A row's last line, its cells, its lines of text, and the rows of empty cells before it."""
+    """A row's cells, and its first and last line in the file."""
 
+    first_line: int
     line: int
     cells: list[str]
-    text: list[str]
-    empty_before: int = 0
 
 
 class Layout(NamedTuple):
-    """`rows` are those under the header. `header_line` is the last line above them, or 0."""
+    """How a table is written.
+
+    Attributes:
+        header_line: the last line above the samples, or 0 if there is no header.
+        head: the first rows of samples.
+    """
 
     separator: str
     width: int
     header: list[str]
     header_line: int
-    rows: Iterator[Row]
+    head: list[Row]
     doubts: tuple[str, ...]
 
 
 def layout_of(path: Path) -> Layout:
+    """Find a table's separator and header, from its first rows."""
     separator = _separator(path)
     rows = _rows(path, lines(path), separator)
     head = list(itertools.islice(rows, LOOKAHEAD))
@@ -57,10 +62,26 @@ def layout_of(path: Path) -> Layout:
     header = [] if header_at is None else list(head[header_at].cells)
     if header:
         header[0] = header[0].removeprefix("# ")  # as numpy.savetxt writes it
-    data = [row._replace(empty_before=0) for row in head[start : start + 1]] + head[start + 1 :]
     above = head[start - 1].line if header else 0
-    width = max(width, len(header))
-    return Layout(separator, width, header, above, itertools.chain(data, rows), tuple(doubts))
+    samples = [*head[start:], *itertools.islice(rows, start)]
+    return Layout(separator, max(width, len(header)), header, above, samples, tuple(doubts))
+
+
+def reader_of(text: Iterable[str], separator: str) -> Any:
+    """Return the csv module's reader of these lines."""
+    if separator == " ":  # then any white space separates
+        text = (" ".join(line.split()) + "\n" for line in text)
+    return csv.reader(text, delimiter=separator, skipinitialspace=separator != "\t")
+
+
+def cleaned(cells: list[str]) -> list[str]:
+    """Return cells without the white space around them, or the BOM of a file that was appended."""
+    return [cell.strip().strip(BLANK).removeprefix("\ufeff") for cell in cells]
+
+
+def not_a_table(path: Path, line: int, error: csv.Error) -> PlanError:
+    """Return the error for a line that the csv module cannot read."""
+    return PlanError(f"{path}, line {line:,}: not a table ({error}).")
 
 
 def is_number(cell: str) -> bool:
@@ -75,26 +96,14 @@ def mostly(test: Callable[[str], bool], rows: list[Row], index: int) -> bool:
 
 def _rows(path: Path, text: Iterable[str], separator: str) -> Iterator[Row]:
     """The rows that hold anything."""
-    taken: list[str] = []
-
-    def noted() -> Iterator[str]:
-        for line in text:
-            taken.append(line)
-            yield " ".join(line.split()) + "\n" if separator == " " else line
-
-    reader = csv.reader(noted(), delimiter=separator, skipinitialspace=separator != "\t")
-    empty = 0
+    reader, previous = reader_of(text, separator), 0
     try:
-        for cells in reader:
-            cells = [cell.strip().removeprefix("\ufeff") for cell in cells]
+        for cells in map(cleaned, reader):
             if any(cells) and not (reader.line_num == 1 and cells[0].startswith("sep=")):
-                yield Row(reader.line_num, cells, taken.copy(), empty)
-                empty = 0
-            else:
-                empty += len(cells) > 1 and separator != "\t"
-            taken.clear()
+                yield Row(previous + 1, reader.line_num, cells)
+            previous = reader.line_num
     except csv.Error as error:
-        raise PlanError(f"{path}, line {reader.line_num:,}: not a table ({error}).") from error
+        raise not_a_table(path, reader.line_num, error) from error
 
 
 def _separator(path: Path) -> str:
@@ -111,7 +120,7 @@ def _separator(path: Path) -> str:
         even = [row for row in rows if len(row.cells) == width]
         numeric = sum(mostly(is_number, even[len(even) // 2 :], index) for index in range(width))
         if width > 1 and numeric and 2 * len(even) >= len(rows):
-            start = even[0].line - len(even[0].text)
+            start = even[0].first_line
             # Text is full of spaces, so they come last unless nothing else makes a table.
             ratings[separator] = separator != " ", -start, numeric / width, separator == usual
     if " " in ratings and len(ratings) > 1 and ratings[" "][1] > max(ratings.values())[1]:

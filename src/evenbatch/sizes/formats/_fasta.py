@@ -6,9 +6,10 @@ from typing import Any
 
 from ...support import PlanError
 from .._format import Format, Query, Span
-from .._text import blocks
+from .._text import BLANK, blocks
 
 _RESIDUES = bytes([*range(65, 91), *range(97, 123), *b"*-."])
+_BLANK = BLANK.encode()
 _BETWEEN = b" \t\x0b\x0c:"  # a colon separates the chains of a complex
 
 
@@ -18,9 +19,9 @@ class Fasta(Format):
 
     def sizes(self, path: Path, query: Query, span: Span) -> Any:
         sizes, header = array("q"), 0
-        every_line = (line for block in blocks(path) for line in block.splitlines())
+        every_line = (line for block in blocks(path) for line in block.encode().splitlines())
         for number, line in enumerate(every_line, 1):
-            line = line.strip()
+            line = line.strip(_BLANK)
             if line.startswith(b">"):
                 sizes.append(0)
                 header = number

@@ -1,12 +1,13 @@
 """JSON and JSON Lines: audio manifests, a column of records, numbers, or ASE's JSON database."""
 
 import collections
+import functools
 import itertools
 import json
 from array import array
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,14 +15,33 @@ from ...planning import MAX_SIZE
 from ...support import PlanError
 from .._columns import FRAMES, UNNAMED, Choice, Kind, extent, frames, holds_tokens, is_sequence_name
 from .._format import Format, Note, Query, Reading, Span
-from .._text import lines
+from .._text import BLANK, blocks, lines
 from ._aselmdb import json_array
 
 MAX_HISTOGRAM = 1 << 32
 _LOOKAHEAD = 100  # records that decide which columns fit
 _MANIFEST_KEYS = {"audio_filepath", "audio_file", "sampling_rate", "supervisions", "recording_id"}
 
-Placed = tuple[str, Any]
+
+class _Records(NamedTuple):
+    """Some records of a file, and where each is: "line" or "record", and its number or key."""
+
+    values: list[Any]
+    kind: str
+    places: Sequence[Any]
+
+    def parsed(self, path: Path, wanted: str, values: list[Any], parse: Any) -> "array[float]":
+        """Return `parse` of one value from each record, or raise `PlanError` where that is None."""
+        numbers = [*map(parse, values)]
+        if None in numbers:
+            at = numbers.index(None)
+            place = self.places[at]
+            where = f"{place:,}" if isinstance(place, int) else repr(place)
+            raise PlanError(
+                f"{path}, {self.kind} {where}: expected {wanted}, but found {values[at]!r:.80}. "
+                "Correct it, or choose with column=NAME (--column)."
+            )
+        return array("d", numbers)
 
 
 class Json(Format):
@@ -29,26 +49,27 @@ class Json(Format):
     is_table, version = True, "3"
 
     def sizes(self, path: Path, query: Query, span: Span) -> Any:
-        records = _records(path)
-        head = list(itertools.islice(records, _LOOKAHEAD))
-        whole = head[0][1] if len(head) == 1 else None
+        rest = _records(path)
+        head = [next(rest, _Records([], "line", []))]
+        while sum(len(part.values) for part in head) < _LOOKAHEAD and (part := next(rest, None)):
+            head.append(part)
+        values = [value for part in head for value in part.values[:_LOOKAHEAD]]
+        whole = values[0] if len(values) == 1 else None
         if isinstance(whole, dict) and ".json" in map(str.lower, path.suffixes):
             if (found := _document(path, whole, query)) is not None:
                 return found
-            if whole and all(
-                isinstance(record, dict) for record in whole.values()
-            ):  # SpeechBrain's
-                head = [(f"record {key!r}", record) for key, record in whole.items()]
+            if whole and all(isinstance(record, dict) for record in whole.values()):
+                head = [_Records([*whole.values()], "record", [*whole])]  # SpeechBrain's
         elif isinstance(whole, list):
-            head = [(f"record {number:,}", record) for number, record in enumerate(whole)]
-        return _column(path, head, records, query.column)
+            head = [_Records(whole, "record", range(len(whole)))]
+        return _column(path, head, rest, query.column)
 
 
 def has_like_records(path: Path, other: Path) -> bool:
     """Whether a .json file is a shard of the same data as `other`, and not about it."""
 
     def first_of(file: Path) -> Any:
-        record = next(_records(file))[1]
+        record = next(_records(file)).values[0]
         record = record[0] if isinstance(record, list) and file is path else record
         return set(record) if isinstance(record, dict) else type(record)
 
@@ -65,14 +86,16 @@ def has_like_records(path: Path, other: Path) -> bool:
     )
 
 
-def _column(path: Path, head: list[Placed], rest: Iterator[Placed], asked: str | None) -> Reading:
-    some = [record for _, record in head[:_LOOKAHEAD]]
-    first, records = some[0] if some else None, itertools.chain(head, rest)
+def _column(
+    path: Path, head: list[_Records], rest: Iterator[_Records], asked: str | None
+) -> Reading:
+    """Read the sizes of all records. The first few decide which column holds them."""
+    some = [value for part in head for value in part.values[:_LOOKAHEAD]][:_LOOKAHEAD]
+    first, parts = some[0] if some else None, itertools.chain(head, rest)
     if isinstance(first, dict) and (key := _duration_key(first, asked)):
-        seconds = [
-            _checked(path, place, record, "a duration in seconds", _seconds(record, key))
-            for place, record in records
-        ]
+        seconds, seconds_of = array("d"), functools.partial(_seconds, key)
+        for part in parts:
+            seconds += part.parsed(path, "a duration in seconds", part.values, seconds_of)
         return Reading(frames(seconds), Note(key, FRAMES))
     if not isinstance(first, dict):
         if asked is not None:
@@ -85,14 +108,12 @@ def _column(path: Path, head: list[Placed], rest: Iterator[Placed], asked: str |
         kinds = {name: _kind([record.get(name) for record in some]) for name in names}
     choice = Choice(path, kinds, asked)
     wanted = "seconds" if choice.in_seconds else "a whole number or a list"
-    columns = [(name, _parser(choice, name), array("d")) for name in choice.names]
-    for place, record in records:
-        for name, parse, sizes in columns:
-            value = _field(record, name)
-            sizes.append(
-                _checked(path, place, value, wanted + f" in {name!r}" * bool(name), parse(value))
-            )
-    found = {name: sizes for name, _, sizes in columns}
+    found = {name: array("d") for name in choice.names}
+    for part in parts:
+        for name, sizes in found.items():
+            values = [_field(record, name) for record in part.values]
+            words = f"{wanted} in {name!r}" if name else wanted
+            sizes.extend(part.parsed(path, words, values, _parser(choice, name)))
     return choice.reading(
         found.__getitem__, lambda name: [_tokens(_field(record, name)) or 0 for record in some]
     )
@@ -111,33 +132,47 @@ def _parser(choice: Choice, name: str) -> Callable[[Any], float | None]:
     return _tokens if holds_tokens(name) else _size
 
 
-def _checked(path: Path, place: str, value: Any, wanted: str, parsed: float | None) -> float:
-    if parsed is None:
-        raise PlanError(
-            f"{path}, {place}: expected {wanted}, but found {value!r:.80}. Correct it, or choose "
-            "with column=NAME (--column)."
-        )
-    return parsed
-
-
-def _records(path: Path) -> Iterator[tuple[str, Any]]:
-    """The value on each line, or the one value that spans the lines."""
-    numbered = ((number, line) for number, line in enumerate(lines(path), 1) if line.strip())
-    for order, (number, line) in enumerate(numbered):
+def _records(path: Path) -> Iterator[_Records]:
+    """Yield the values on the lines, a block at a time; or the one value that spans the lines."""
+    first_line, is_first = 1, True
+    for block in blocks(path):
+        texts = block.removesuffix("\n").split("\n")
+        numbers: Sequence[int] = range(first_line, first_line + len(texts))
+        first_line += len(texts)
         try:
-            try:
-                yield f"line {number:,}", json.loads(line)
-            except json.JSONDecodeError:
-                if order:
-                    raise
-                number = 1
-                yield "line 1", json.loads("".join(lines(path)))
+            # One call for all lines takes half the time. It fails unless each holds one value.
+            values = json.loads(f"[{','.join(texts)}]")
+        except json.JSONDecodeError:
+            values = []
+        if len(values) != len(texts):
+            filled = [pair for pair in zip(numbers, texts, strict=True) if pair[1].strip(BLANK)]
+            if not filled:
+                continue
+            if is_first and not _is_json(filled[0][1]):
+                yield _Records([_value_in(path, 1, "".join(lines(path)))], "line", [1])
                 return
-        except json.JSONDecodeError as error:
-            raise PlanError(
-                f"{path}, line {number if order else error.lineno:,}: cut off, or not JSON "
-                f"({error.msg}). Correct it, or copy the file again."
-            ) from error
+            numbers = [number for number, _ in filled]
+            values = [_value_in(path, number, text) for number, text in filled]
+        yield _Records(values, "line", numbers)
+        is_first = False
+
+
+def _is_json(text: str) -> bool:
+    try:
+        json.loads(text.rstrip(BLANK))
+    except json.JSONDecodeError:
+        return False
+    return True
+
+
+def _value_in(path: Path, first_line: int, text: str) -> Any:
+    try:
+        return json.loads(text.rstrip(BLANK))
+    except json.JSONDecodeError as error:
+        raise PlanError(
+            f"{path}, line {first_line + error.lineno - 1:,}: cut off, or not JSON ({error.msg}). "
+            "Correct it, or copy the file again."
+        ) from error
 
 
 def _document(path: Path, whole: dict[str, Any], query: Query) -> Any:
@@ -208,11 +243,14 @@ def _duration_key(record: dict[str, Any], asked: str | None) -> str | None:
     return "duration" if timed and _is_audio(record) and asked in (None, "duration") else None
 
 
-def _seconds(record: Any, key: str = "duration") -> float | None:
+def _seconds(key: str, record: Any) -> float | None:
+    """Return the duration under `key` in a record of an audio manifest, if it has one."""
     try:
         if key in record:
-            return _number(float(record[key]))
+            seconds = float(record[key])
+            return seconds if 0 <= seconds < MAX_SIZE else None
         # lhotse's mixed cut ends with its last track.
-        return float(max(t.get("offset", 0) + _seconds(t["cut"]) for t in record["tracks"]))
+        tracks = record["tracks"]
+        return float(max(t.get("offset", 0) + _seconds("duration", t["cut"]) for t in tracks))
     except (KeyError, TypeError, ValueError):
         return None

@@ -10,7 +10,7 @@ import numpy as np
 
 from ...support import PlanError
 from .._format import Format, Query, Span, Structure
-from .._text import lines
+from .._text import BLANK, lines
 
 _TRAILING_LINES = 3
 _START = re.compile(r"\s*(\d{1,3})\s*\ngdb\s+\d+\s")
@@ -40,7 +40,7 @@ def _frames(path: Path) -> Iterator[list[str]]:
     """The atoms' lines of each molecule."""
     numbered = enumerate(lines(path), 1)
     for number, line in numbered:
-        if not line.strip():
+        if not line.strip(BLANK):
             continue
         count = int(line) if line.strip().isdecimal() else 0
         frame = [text for _, text in itertools.islice(numbered, 1 + count + _TRAILING_LINES)]

@@ -10,11 +10,13 @@ import numpy as np
 
 from ...support import PlanError
 from .._format import MAX_SPANS, Format, Note, Query, Reading, Span, Structure
-from .._text import blocks, is_plain, lines
+from .._text import BLANK, blocks, is_plain, lines
 from ._xyz_frames import structure_of
 
 MAX_ATOMS = 100_000_000
+_BLANK = BLANK.encode()
 _SHORTEST_ATOM = len(b"H 0 0 0\n")
+_MOST_SPAN_BYTES = 256 << 20  # since a span is read into memory
 _SPAN_BYTES, _EDGE_SPAN_BYTES = 32 << 20, 512 << 10
 # A line of one number after a line of several words. A comment that is a number follows a count.
 _FRAME_START = re.compile(rb"\n[ \t]*\S+[ \t]+\S[^\n]*\n(?=[ \t]*\d+[ \t\r]*\n)")
@@ -28,6 +30,7 @@ class Xyz(Format):
         """At likely frame starts. After a wrong guess a span fails, and the whole is read."""
         size, starts = path.stat().st_size, [0]
         stride = max(_EDGE_SPAN_BYTES if query.edges else _SPAN_BYTES, size // MAX_SPANS)
+        stride = min(stride, _MOST_SPAN_BYTES)
         with path.open("rb") as file:
             for near in range(stride, size * is_plain(path), stride):
                 file.seek(near)
@@ -61,7 +64,7 @@ def _atoms(path: Path, span: Span) -> Reading:
     header = atoms = following = 0  # the line numbers, from 0, of the latest frame and the next
     tail = [b"", b""]
     blank: tuple[int, int] | None = None  # the first blank line, and the frames above it
-    for block in blocks(path, span):
+    for block in map(str.encode, blocks(path, span)):
         ends = np.flatnonzero(np.frombuffer(block, np.uint8) == 10)
         starts = np.concatenate([[0], ends + 1, [len(block) + 1] * (not block.endswith(b"\n"))])
         starts = starts.astype(np.int64)
@@ -77,7 +80,7 @@ def _atoms(path: Path, span: Span) -> Reading:
             if following >= before + count:
                 break
             line = block[at[following - before] : at[following - before + 1]]
-            header, text = following, line.strip()
+            header, text = following, line.strip(_BLANK)
             if text.isdigit() and len(text) < 20:
                 atoms = int(text)
             elif not text or (sizes and text.startswith(b"VEC")):  # ASE's way to give a cell

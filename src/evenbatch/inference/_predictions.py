@@ -5,11 +5,9 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
+from ..serving import BatchInfo, Coverage, coverage_of
 from ..support import PlanError, gathered, own_rank
-from ._batch_info import BatchInfo, Coverage, coverage_of
 from ._cutting import BatchOutputs, Cutter, kept
-
-_Batch = BatchOutputs  # its name in pickles of evenbatch 0.2
 
 
 class Predictions:
@@ -112,3 +110,6 @@ def _warn_of_missing(passes: list[Coverage], length: int, added: int) -> None:
         "call gather(partial=True).",
         stacklevel=3,
     )
+
+
+Predictions.__module__ = "evenbatch"  # its public path, which pickles then name

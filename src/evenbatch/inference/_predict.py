@@ -12,12 +12,9 @@ import numpy as np
 
 from ..calibration import Calibration
 from ..planning import Ints
-from ..support import PlanError, count_of, progress_bar
-from ._measuring import Measurer
-from ._recipe import Recipe
+from ..streaming import NO_SAMPLES, BufferedSamples, BufferMeasurer, Recipe, Stream, progress_of
+from ..support import PlanError, count_of, each_sample, holds_samples, progress_bar
 from ._running import Runner, Stop
-from ._stream import Stream, progress_of
-from ._turns import NOTHING, Held
 
 _BAR_DELAY = 2  # in seconds. Shorter work shows no bar.
 _log = logging.getLogger("evenbatch")
@@ -73,7 +70,7 @@ def predict(
         raise PlanError("predict needs max_total or calibration. A cap that is too high is safe.")
     # The stream checks the options and the source. It is never iterated.
     stream = Stream(samples, **options, shuffle=False, num_replicas=1, rank=0)
-    if callable(samples) and not (hasattr(samples, "__iter__") or hasattr(samples, "__getitem__")):
+    if callable(samples) and not holds_samples(samples):
         raise PlanError("samples is a function. Pass the iterable that it returns.")
     return _outputs(run, samples, progress_of(stream).recipe, by)
 
@@ -82,8 +79,10 @@ def _outputs(
     run: Callable[[list[Any]], Any], samples: Iterable[Any], recipe: Recipe, by: Any
 ) -> Iterator[Any]:
     total = operator.length_hint(samples) or None
-    source = iter(samples)
-    measurer = Measurer(recipe.measure, recipe.calibration, lambda index: f"position {index:,}")
+    source = each_sample(samples)
+    measurer = BufferMeasurer(
+        recipe.measure, recipe.calibration, lambda index: f"position {index:,}"
+    )
     with progress_bar("predicting", "sample", total, delay=_BAR_DELAY) as advance:
         runner = Runner(run, recipe, measurer, by, advance)
         try:
@@ -95,7 +94,7 @@ def _outputs(
 
 
 def _in_order(
-    runner: Runner, source: Iterator[Any], measurer: Measurer, buffer: int
+    runner: Runner, source: Iterator[Any], measurer: BufferMeasurer, buffer: int
 ) -> Iterator[Any]:
     """Run a buffer at a time, and yield the outputs up to the first sample that waits."""
     yielded = read = 0
@@ -114,8 +113,8 @@ def _in_order(
 
 
 def _read(
-    source: Iterator[Any], measurer: Measurer, start: int, count: int
-) -> tuple[Held, Stop | None]:
+    source: Iterator[Any], measurer: BufferMeasurer, start: int, count: int
+) -> tuple[BufferedSamples, Stop | None]:
     """Return the next `count` samples, or those before one that cannot be read or measured."""
     samples: list[Any] = []
     stop = None
@@ -124,10 +123,10 @@ def _read(
     except Exception as error:
         stop = Stop(start + len(samples), error)
     if not samples:
-        return NOTHING, stop
+        return NO_SAMPLES, stop
     indices = np.arange(start, start + len(samples), dtype=np.int64)
     with contextlib.suppress(PlanError):  # one by one, the first bad sample is found
-        return Held(samples, measurer.sizes_of(samples, indices), indices, indices), stop
+        return BufferedSamples(samples, measurer.sizes_of(samples, indices), indices, indices), stop
     columns: list[Ints] = []
     for index, sample in enumerate(samples, start):
         try:
@@ -136,9 +135,9 @@ def _read(
             stop = Stop(index, error)
             break
     if not columns:
-        return NOTHING, stop
+        return NO_SAMPLES, stop
     indices = indices[: len(columns)]
-    return Held(samples[: len(columns)], np.hstack(columns), indices, indices), stop
+    return BufferedSamples(samples[: len(columns)], np.hstack(columns), indices, indices), stop
 
 
 predict.__module__ = "evenbatch"  # its public path

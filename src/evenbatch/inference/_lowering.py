@@ -1,4 +1,7 @@
-"""Find how much of the user's cap fits in memory, from the batches that ran and that failed.
+"""How a cap is lowered after running out of memory.
+
+Training cannot try caps out, so `lowered_caps` takes one careful step. `predict` can run a batch
+again, so its `FallingCap` searches, from the batches that ran and that failed:
 
 1. Until a batch has run, each failure cuts the cap to a third of the batch that failed.
 2. Then the cap is bisected between the largest batch that ran and the smallest that failed, until
@@ -10,10 +13,27 @@ The drawback is that the cap settles up to 13% below the best.
 """
 
 import math
+from collections.abc import Mapping
+
+LOWERED = 0.8
+"""The share of a cap that is kept, where a failure does not show how much would fit."""
 
 _STEP = 3
 _CLOSE = 1.15
 _FIRST_PATIENCE, _PATIENCE_GROWTH = 16, 5  # in batches
+
+
+def lowered_caps(
+    failed: Mapping[str, int], fitted: Mapping[str, int] | None = None
+) -> dict[str, int]:
+    """Return the caps to try after a batch with the totals `failed`.
+
+    Args:
+        fitted: the largest totals of batches that have run, if those are known.
+    """
+    if fitted and any(total > fitted[name] for name, total in failed.items()):
+        return dict(fitted)
+    return {name: max(int(LOWERED * total), 1) for name, total in failed.items()}
 
 
 class FallingCap:

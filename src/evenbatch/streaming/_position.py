@@ -8,18 +8,32 @@ from typing import Any, NamedTuple
 
 from ..planning import NEWEST_ALGORITHM, Options
 from ..support import PlanError
-from ._ledger import Ledger, Leg
-from ._merging import Marks
+from ._packing import BufferStart, WorkerPosition
+from ._reading import Seeds
 from ._recipe import FIRST_ALGORITHM, Recipe
-from ._turns import Mark, Start
+from ._shard_ledger import EarlierProgress, Ledger
 
 KIND, VERSION = "stream", 2
 _COUNTS = ("served", "step", "batches", "fillers", "finished", "steps_served")
 # What decides which samples a source gives, and in what order.
-_OF_READING = ("seed", "shuffle", "buffer", "sharded", "splits_workers", "shards")
+_OF_READING = ("seed", "shuffle", "buffer", "sharded", "splits_workers", "shards", "shard_contents")
 
 
-class Position(NamedTuple):
+class WorkerPositions(NamedTuple):
+    """How far each of a rank's workers has got, and whose turn it is.
+
+    Attributes:
+        salt: the `Recipe`'s.
+        taken: under a fixed count, the samples of the next lot that are used already.
+    """
+
+    workers: tuple[WorkerPosition, ...]
+    turn: int
+    salt: Seeds
+    taken: int = 0
+
+
+class StreamPosition(NamedTuple):
     """The start of a block of batches, and how many of those are served.
 
     A block is a step; or a window of steps, where ranks communicate or the count is fixed.
@@ -33,31 +47,31 @@ class Position(NamedTuple):
         leg, ledger: with shards, what was used before the last change of settings, and by now.
     """
 
-    parts: tuple[Marks, ...] | None = None
+    parts: tuple[WorkerPositions, ...] | None = None
     served: int = 0
     step: int = 0
     batches: int = 0
     fillers: int = 0
     finished: bool = False
     steps_served: int = 0
-    leg: Leg | None = None
+    leg: EarlierProgress | None = None
     ledger: Ledger | None = None
 
 
-class Saved(NamedTuple):
+class SavedPosition(NamedTuple):
     """A position, and what it was reached under.
 
     Attributes:
         is_as_in_0_2: its epoch was begun by that release, which read some sources otherwise.
     """
 
-    position: Position
+    position: StreamPosition
     settings: dict[str, Any]
     algorithm: int = FIRST_ALGORITHM
     is_as_in_0_2: bool = True
 
 
-def settings_of(recipe: Recipe, workers: str, position: Position) -> dict[str, Any]:
+def settings_of(recipe: Recipe, workers: str, position: StreamPosition) -> dict[str, Any]:
     """What must be the same for this position to mean the same."""
     options = recipe.options()
     settings: dict[str, Any] = {"seed": options.seed, "shuffle": options.shuffle}
@@ -83,7 +97,7 @@ def settings_of(recipe: Recipe, workers: str, position: Position) -> dict[str, A
     return settings | {"num_workers": workers}
 
 
-def dump(saved: Saved, epoch: int) -> dict[str, Any]:
+def dump(saved: SavedPosition, epoch: int) -> dict[str, Any]:
     """JSON data, but for what the sources' own `state_dict` gave."""
     position, parts = saved.position, saved.position.parts or ()
     state = {"kind": KIND, "version": VERSION, "epoch": epoch, "algorithm": saved.algorithm}
@@ -94,10 +108,23 @@ def dump(saved: Saved, epoch: int) -> dict[str, Any]:
     state["leg"] = position.leg and position.leg.before.as_data()
     sources = [[mark and mark[0].source for mark in part.workers] for part in parts]
     seeks = [*map(list, position.leg.seeks.items())] if position.leg else []
+    if position.ledger:
+        state["places"] = _checksum(_places_in(sources, seeks))
     return state | {"checksum": _checksum(state), "sources": sources, "seeks": seeks}
 
 
-def load(state: Any) -> tuple[Saved, int]:
+def _places_in(sources: Any, seeks: Any) -> dict[str, Any]:
+    """Return our own numbers among the shards' states, which may hold anything beside those."""
+    of_workers = [
+        [mixing["begun"], [[shard, at, seek and seek[0]] for shard, at, seek in mixing["open"]]]
+        for part in sources
+        for mixing in part
+        if mixing
+    ]
+    return {"workers": of_workers, "seeks": [[shard, seek[0]] for shard, seek in seeks]}
+
+
+def load(state: Any) -> tuple[SavedPosition, int]:
     """The arguments of `dump`."""
     if not isinstance(state, Mapping) or state.get("kind") != KIND:
         raise PlanError("This is no state of a Stream. Pass what its state_dict() returned.")
@@ -107,25 +134,33 @@ def load(state: Any) -> tuple[Saved, int]:
         own = {name: state[name] for name in state.keys() - {"checksum", "sources", "seeks"}}
         if _checksum(own) != state["checksum"]:
             raise ValueError("its checksum differs")
+        if "places" in own and own["places"] != _checksum(
+            _places_in(state["sources"], state["seeks"])
+        ):
+            raise ValueError("the checksum of its places in the shards differs")
         parts = tuple(_marks(*pair) for pair in zip(state["parts"], state["sources"], strict=True))
-        leg = state.get("leg") and Leg(Ledger.from_data(state["leg"]), dict(state["seeks"]))
-    except (KeyError, TypeError, ValueError) as error:
+        leg = state.get("leg") and EarlierProgress(
+            Ledger.from_data(state["leg"]), dict(state["seeks"])
+        )
+    except (LookupError, TypeError, ValueError) as error:
         raise PlanError(f"The state is damaged ({error!r}). Use an earlier checkpoint.") from error
     counts = {name: state[name] for name in state.keys() & _COUNTS}
     ledger = state.get("ledger") and Ledger.from_data(state["ledger"])
-    position = Position(parts or None, **counts, leg=leg, ledger=ledger)
+    position = StreamPosition(parts or None, **counts, leg=leg, ledger=ledger)
     if (algorithm := state.get("algorithm", FIRST_ALGORITHM)) > NEWEST_ALGORITHM:
         raise PlanError(f"The state has the newer algorithm {algorithm}. Upgrade evenbatch.")
     is_as_in_0_2 = bool(parts) and state.get("as_in_0_2", True)
-    return Saved(position, dict(state["settings"]), algorithm, is_as_in_0_2), state["epoch"]
+    return SavedPosition(position, dict(state["settings"]), algorithm, is_as_in_0_2), state["epoch"]
 
 
-def start_under(recipe: Recipe, workers: str, saved: Saved) -> Position:
+def start_under(recipe: Recipe, workers: str, saved: SavedPosition) -> StreamPosition:
     """Return where a pass goes on from a saved position, or raise `PlanError` if it cannot."""
     position, stored = saved[:2]
     if position.finished or not (position.parts or position.leg):
         return position._replace(ledger=None)  # nothing or all is used, of whatever shards
     now = settings_of(recipe, workers, position)
+    if "shard_contents" not in stored:  # evenbatch 0.3 did not store those
+        now.pop("shard_contents", None)
     if stored == now:
         return position
     # A ledger of one rank or one worker alone does not say what the others have used.
@@ -136,11 +171,11 @@ def start_under(recipe: Recipe, workers: str, saved: Saved) -> Position:
         return position
     _refuse_change(stored, now, _OF_READING)
     ledger = position.ledger.settled()
-    begun = Position(step=ledger.steps, batches=position.batches, fillers=position.fillers)
-    return begun._replace(leg=Leg(ledger, _seeks_at(position, ledger)), ledger=ledger)
+    begun = StreamPosition(step=ledger.steps, batches=position.batches, fillers=position.fillers)
+    return begun._replace(leg=EarlierProgress(ledger, _seeks_at(position, ledger)), ledger=ledger)
 
 
-def _seeks_at(position: Position, ledger: Ledger) -> dict[int, Any]:
+def _seeks_at(position: StreamPosition, ledger: Ledger) -> dict[int, Any]:
     """Return the open shards' own states, so that they need not be read from their start."""
     seeks = dict(position.leg.seeks) if position.leg else {}
     marks = [mark for part in position.parts or () for mark in part.workers if mark]
@@ -168,17 +203,17 @@ def _refuse_change(stored: Mapping[str, Any], now: Mapping[str, Any], names: Ite
     )
 
 
-def _marks_data(marks: Marks) -> dict[str, Any]:
+def _marks_data(marks: WorkerPositions) -> dict[str, Any]:
     workers = [*map(_mark_data, marks.workers)]
     return {"turn": marks.turn, "salt": [*marks.salt], "taken": marks.taken, "workers": workers}
 
 
-def _marks(data: Mapping[str, Any], sources: list[Any]) -> Marks:
+def _marks(data: Mapping[str, Any], sources: list[Any]) -> WorkerPositions:
     workers = tuple(_mark(*pair) for pair in zip(data["workers"], sources, strict=True))
-    return Marks(workers, data["turn"], tuple(data["salt"]), data.get("taken", 0))
+    return WorkerPositions(workers, data["turn"], tuple(data["salt"]), data.get("taken", 0))
 
 
-def _mark_data(mark: Mark) -> dict[str, Any] | None:
+def _mark_data(mark: WorkerPosition) -> dict[str, Any] | None:
     if mark is None:
         return None
     start, served = mark
@@ -191,12 +226,12 @@ def _mark_data(mark: Mark) -> dict[str, Any] | None:
     }
 
 
-def _mark(data: Mapping[str, Any] | None, source: Any) -> Mark:
+def _mark(data: Mapping[str, Any] | None, source: Any) -> WorkerPosition:
     if data is None:
         return None
     held = base64.b64decode(data["held"])
     options = data["options"] and Options.from_data(data["options"])
-    return Start(data["buffer"], source, held, options, data["digest"]), data["served"]
+    return BufferStart(data["buffer"], source, held, options, data["digest"]), data["served"]
 
 
 def _checksum(state: Mapping[str, Any]) -> int:

@@ -5,14 +5,18 @@ tuple of outputs. One batch may fit several of these ways by chance. So a `Cutte
 the batches that there are, and then cuts each output in a way that has fitted them all.
 """
 
+import copy
+import dataclasses
 import itertools
+import sys
+import types
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..support import PlanError, is_tensor
+from ..support import PlanError, attributes_of, is_a, is_tensor
 
 # The ways, beside the names of the sizes.
 _SAMPLES = "samples"
@@ -31,12 +35,16 @@ class BatchOutputs(NamedTuple):
     by: Any = None
 
 
-def kept(batch: BatchOutputs) -> BatchOutputs:
-    """Return a copy on the CPU, or raise `PlanError` if the outputs cannot be cut."""
+def kept(batch: BatchOutputs, samples: Sequence[Any] = ()) -> BatchOutputs:
+    """Return a copy on the CPU, or raise `PlanError` if the outputs cannot be cut.
+
+    Args:
+        samples: the batch's own. One that comes back as an output is no buffer, and is not copied.
+    """
     outputs = [*batch.outputs] if isinstance(batch.outputs, Iterator) else batch.outputs
-    batch = batch._replace(mask=_copied(batch.mask), outputs=_copied(outputs))
-    Cutter().see(batch)
-    return batch
+    Cutter().see(batch._replace(outputs=outputs))
+    own = set(map(id, samples))
+    return batch._replace(mask=_copied(batch.mask, own), outputs=_copied(outputs, own))
 
 
 class Cutter:
@@ -70,11 +78,7 @@ class Cutter:
             return [_like(value, own) for own in zip(*fields, strict=True)]
         if ways[0] == _MASKED and batch.mask is not None:
             return [row[np.asarray(keep) != 0] for row, keep in zip(value, batch.mask, strict=True)]
-        # Copies, since a part of a tensor would be pickled with all of its storage.
-        if ways[0] in (_MASKED, _SAMPLES):
-            return [*map(_copied, value)]
-        ends = itertools.accumulate(batch.sizes[ways[0]], initial=0)
-        return [_copied(value[start:end]) for start, end in itertools.pairwise(ends)]
+        return _pieces(value, None if ways[0] in (_MASKED, _SAMPLES) else batch.sizes[ways[0]])
 
     def _cut_parts(self, batch: BatchOutputs, value: Any, by: Any, place: Place) -> list[list[Any]]:
         parts = _parts_of(value, by)
@@ -167,10 +171,25 @@ def _fits_mask(value: Any, mask: Any) -> bool:
 
 
 def _has_entries(value: Any) -> bool:
-    return hasattr(value, "__len__") and getattr(value, "ndim", 1) > 0
+    """Return whether this is of a kind that is known to be cut along its first axis."""
+    if is_tensor(value) or isinstance(value, np.ndarray) or _is_of_jax(value):
+        return bool(value.ndim > 0)
+    is_sequence = isinstance(value, Sequence) and not isinstance(value, (str, bytes))
+    return is_sequence or is_a(value, "pandas", "Series")
+
+
+def _is_of_jax(value: Any) -> bool:
+    return is_a(value, "jax", "Array")
 
 
 def _uncuttable(batch: BatchOutputs, value: Any, by: Any, place: Place) -> PlanError:
+    is_scalar = getattr(value, "ndim", None) == 0
+    if hasattr(value, "__len__") and not _has_entries(value) and not is_scalar:
+        return PlanError(
+            f"The output{_at(place)} is a {type(value).__name__}, and it is not known how to cut "
+            "that by sample. Return a tensor, an array or a list, or a dict or tuple of those. For "
+            "a DataFrame: frame.to_dict('records')."
+        )
     length = f"{len(value):,} outputs" if _has_entries(value) else "no entries"
     totals = "".join(f", or {sum(own):,} in all ({name})" for name, own in batch.sizes.items())
     remedy = (
@@ -184,18 +203,65 @@ def _uncuttable(batch: BatchOutputs, value: Any, by: Any, place: Place) -> PlanE
     )
 
 
-def _copied(value: Any) -> Any:
-    if isinstance(value, (int, float, str)):  # the commonest entries of a list
+def _pieces(value: Any, lengths: list[int] | None) -> list[Any]:
+    """Cut an output that we own into its entries, or into stretches of these lengths.
+
+    Parts of an array are copies, since each would be pickled with all of its storage.
+    """
+    if is_tensor(value) and not value.is_sparse:
+        torch = sys.modules["torch"]
+        if lengths is None:
+            return list(torch.unbind_copy(value))
+        return list(torch.split_with_sizes_copy(value, lengths))
+    pieces = list(value) if lengths is None else []
+    if lengths is not None:
+        ends = itertools.accumulate(lengths, initial=0)
+        pieces = [value[start:end] for start, end in itertools.pairwise(ends)]
+    return [
+        piece.copy() if isinstance(value, np.ndarray) and isinstance(piece, np.ndarray) else piece
+        for piece in pieces
+    ]
+
+
+def _copied(value: Any, not_copied: Collection[int]) -> Any:
+    """Return a copy that no later batch can change, with all its tensors on the CPU.
+
+    Args:
+        not_copied: the ids of objects that are kept as they are.
+    """
+    if value is None or isinstance(value, (int, float, str)):  # the commonest entries of a list
         return value
     if is_tensor(value):
         return value.detach().to("cpu", copy=True)
-    if isinstance(value, np.ndarray):
+    if isinstance(value, np.ndarray) and value.dtype != object:
         return value.copy()
-    if hasattr(value, "block_until_ready"):  # JAX reports a failed batch only when it is awaited
+    if _is_of_jax(value):  # it never changes, and reports a failed batch only when it is awaited
         return value.block_until_ready()
     if isinstance(value, Mapping):
-        return {key: _copied(part) for key, part in value.items()}
-    return _like(value, [*map(_copied, value)]) if isinstance(value, (list, tuple)) else value
+        return {key: _copied(part, not_copied) for key, part in value.items()}
+    if isinstance(value, (list, tuple)) or is_a(value, "pandas", "Series"):
+        return _like(value, [_copied(part, not_copied) for part in value])
+    if id(value) in not_copied:
+        return value
+    if dataclasses.is_dataclass(value) or isinstance(value, types.SimpleNamespace):
+        return _with_copied_fields(value, not_copied)
+    try:
+        return copy.deepcopy(value)
+    except Exception as error:
+        raise PlanError(
+            f"An output is a {type(value).__name__}, which cannot be copied ({error}), so the next "
+            "batch could change it. Return tensors, arrays, or dicts or dataclasses of those."
+        ) from error
+
+
+def _with_copied_fields(record: Any, not_copied: Collection[int]) -> Any:
+    """Copy a dataclass, which may be frozen or have slots, or a `SimpleNamespace`."""
+    fields = dataclasses.fields(record) if dataclasses.is_dataclass(record) else ()
+    copied = copy.copy(record)
+    for name in {*attributes_of(record), *(field.name for field in fields)}:
+        if hasattr(record, name):
+            object.__setattr__(copied, name, _copied(getattr(record, name), not_copied))
+    return copied
 
 
 def _like(original: Any, parts: Sequence[Any]) -> Any:

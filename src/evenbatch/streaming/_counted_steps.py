@@ -20,12 +20,11 @@ import numpy as np
 from ..planning import CountPlanner, Ints, ceil_div, shuffled
 from ._advice import warn_of_equal_parts
 from ._exchange import Exchange
-from ._ledger import News, Use
-from ._merging import Marks, Merger
+from ._packing import NO_SAMPLES, BufferedSamples, BufferStart, PackedBatch, Turns
+from ._position import StreamPosition, WorkerPositions
 from ._recipe import Recipe
-from ._state import Position
-from ._steps import Step
-from ._turns import NOTHING, Held, Item, Start, Turns
+from ._shard_ledger import ShardUpdates, UsedSamples
+from ._steps import StreamStep, WorkerMerger
 
 Share = list[Ints]
 """The batches that one reading of the source gives a step. An empty one needs a filler."""
@@ -34,7 +33,7 @@ Share = list[Ints]
 class _Offer(NamedTuple):
     """What one reading of the source has for a window. `marks` are from before its samples."""
 
-    marks: Marks
+    marks: WorkerPositions
     samples: int
     names: tuple[str, ...]
     opening: int | None
@@ -47,9 +46,9 @@ class _Lots:
         first: what is known of the first lot in hand, or else of the latest.
     """
 
-    def __init__(self, merger: Merger, taken: int) -> None:
+    def __init__(self, merger: WorkerMerger, taken: int) -> None:
         self._merger, self._taken = merger, taken
-        self._lots: collections.deque[tuple[Marks, Item]] = collections.deque()
+        self._lots: collections.deque[tuple[WorkerPositions, PackedBatch]] = collections.deque()
         self._count = -taken
         self.first: Turns | None = None
         self.error: Exception | None = None  # it is kept until the ranks next meet
@@ -72,10 +71,10 @@ class _Lots:
         count = max(min(self._count, wanted), 0)
         return _Offer(marks._replace(taken=self._taken), count, names, opening)
 
-    def take(self, count: int) -> tuple[Held, News]:
+    def take(self, count: int) -> tuple[BufferedSamples, ShardUpdates]:
         """Return the next samples, and what goes into the ledger with them."""
         samples: list[Any] = []
-        sizes, indices, news = [], [], News()
+        sizes, indices, news = [], [], ShardUpdates()
         while len(samples) < count:
             lot, turns, number = self._lots[0][1]
             part = slice(self._taken, self._taken + count - len(samples))
@@ -88,14 +87,20 @@ class _Lots:
                 self._lots.popleft()
         self._count -= count
         if not samples:
-            return NOTHING, news
-        return Held(samples, np.hstack(sizes), np.arange(count), np.hstack(indices)), news
+            return NO_SAMPLES, news
+        return BufferedSamples(
+            samples, np.hstack(sizes), np.arange(count), np.hstack(indices)
+        ), news
 
 
 def counted_steps(
-    recipe: Recipe, merger: Merger, position: Position, taken: int, exchange: Exchange | None
-) -> Iterator[Step]:
-    """Yield a pass's steps, whose batches are lists of samples. `taken` is as in `Marks`."""
+    recipe: Recipe,
+    merger: WorkerMerger,
+    position: StreamPosition,
+    taken: int,
+    exchange: Exchange | None,
+) -> Iterator[StreamStep]:
+    """Yield a pass's steps, whose batches list samples. For `taken`, see `WorkerPositions`."""
     lots, each = _Lots(merger, taken), recipe.step_samples
     parts = recipe.ranks if exchange else 1
     most_steps = max(recipe.buffer * parts // each, 1)
@@ -154,15 +159,15 @@ class _Window:
         planner: CountPlanner,
         lots: _Lots,
         counts: Ints,
-        position: Position,
+        position: StreamPosition,
         exchange: Exchange | None,
     ) -> None:
         self._recipe, self._planner, self._position = recipe, planner, position
         self._exchange, self._part = exchange, recipe.rank if exchange else 0
         self._held, self._news = lots.take(int(counts[self._part].sum()))
-        self._start = lots.first.start if lots.first else Start(0, None, b"", None, 0)
+        self._start = lots.first.start if lots.first else BufferStart(0, None, b"", None, 0)
         shares = self._shares(counts[self._part])
-        self._spare = self._held.take(self._held.smallest) if self._held.samples else NOTHING
+        self._spare = self._held.take(self._held.smallest) if self._held.samples else NO_SAMPLES
         if exchange:
             shares = self._matched(shares, exchange)
             if not counts.any(axis=1).all():
@@ -200,7 +205,7 @@ class _Window:
         assert lent is not None
         self._spare = self._spare if self._spare.samples else lent
 
-    def steps(self) -> Iterator[Step]:
+    def steps(self) -> Iterator[StreamStep]:
         """Yield those of the window's steps that are still to be served."""
         recipe, position = self._recipe, self._position
         batches = [batch for share in self._shares_in_order for batch in share]
@@ -220,10 +225,10 @@ class _Window:
             items = [(samples[turns.span_of(number)], turns, number) for number in span]
             before, own_uses = position._replace(served=0), uses[span.start : span.stop]
             number = position.step + done
-            yield Step(items, number, position.served, before, after, None, seat, own_uses)
+            yield StreamStep(items, number, position.served, before, after, None, seat, own_uses)
             position = after
 
-    def _turns_of(self, batches: list[Ints]) -> tuple[Turns, list[Any], list[list[Use]]]:
+    def _turns_of(self, batches: list[Ints]) -> tuple[Turns, list[Any], list[list[UsedSamples]]]:
         """Return what is known of all ranks' batches, this rank's samples, and their uses."""
         recipe, pool = self._recipe, self._held.joined(self._spare)
         real = np.array([len(batch) > 0 for batch in batches])
@@ -245,14 +250,16 @@ class _Window:
         by_turn = [[use for use in turn if use] for turn in zip(*all_uses, strict=True)]
         return turns, held.samples, by_turn
 
-    def _uses_of(self, pool: Held, batches: list[Ints], real: Ints) -> list[Use | None]:
+    def _uses_of(
+        self, pool: BufferedSamples, batches: list[Ints], real: Ints
+    ) -> list[UsedSamples | None]:
         """Return each batch's entry for the ledger. The first real one brings the news."""
-        uses: list[Use | None] = [None] * len(batches)
+        uses: list[UsedSamples | None] = [None] * len(batches)
         news = self._news
         for number in np.flatnonzero(real):
             batch = batches[number]
             uses[number], news = (
-                Use(pool.indices[batch], int(pool.sizes[0, batch[0]]), news),
-                News(),
+                UsedSamples(pool.indices[batch], pool.sizes[0, batch], news),
+                ShardUpdates(),
             )
         return uses

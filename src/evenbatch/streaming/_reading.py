@@ -1,21 +1,35 @@
-"""Read a user's source so that every pass, worker and rank that should agree sees the same."""
+"""Read and measure a user's source, so that all passes, workers and ranks that should agree do.
+
+This is a batch's first stage. `_packing` asks for a buffer of samples at a time.
+"""
 
 import contextlib
 import copy
+import inspect
 import itertools
 import pickle
 import random
 import sys
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
-from ..sizes import random_state_kept
-from ..support import PlanError, attributes_of, held_by, replaced
+from ..calibration import MEMORY, Calibration
+from ..planning import Ints
+from ..sizes import Measurer, random_state_kept
+from ..support import (
+    PlanError,
+    attributes_of,
+    check_samples,
+    each_sample,
+    held_by,
+    holds_samples,
+    replaced,
+)
 from . import _libraries
-from ._libraries import Luck
+from ._libraries import PassSeed
 
 _TORCH_WORKER = "torch.utils.data._utils.worker"  # the module that holds a worker's info
 _ITERATORS = ("builtins", "itertools", "_io", "_csv", "csv", "gzip")  # modules
@@ -26,7 +40,7 @@ Seeds = tuple[int, ...]
 """A number for each global generator: Python's, NumPy's and torch's."""
 
 
-class Source:
+class IterableSource:
     """An iterable, or a function that gives one.
 
     Attributes:
@@ -37,19 +51,14 @@ class Source:
     _is_as_in_0_2 = False
 
     def __init__(self, given: Any, splits_workers: bool | None) -> None:
-        self._is_function = callable(given) and not _is_iterable(given)
-        if isinstance(given, (str, bytes, Mapping)) or not (
-            self._is_function or _is_iterable(given)
-        ):
-            raise PlanError(
-                f"A {type(given).__name__} is no stream of samples. Pass an iterable of them, such "
-                "as one split of a dataset, or a function that returns one."
-            )
+        self._is_function = callable(given) and not holds_samples(given)
+        if not self._is_function:
+            check_samples(given)
         self._given, self._opened, self._stated = given, False, splits_workers
         known = _libraries.splits_workers(given)
         self.splits_workers = known if splits_workers is None else splits_workers
 
-    def as_in_0_2(self) -> "Source":
+    def as_in_0_2(self) -> "IterableSource":
         """Return it as release 0.2 read it, to finish an epoch that was begun under that."""
         if self.is_read_once:  # it must remember that it was opened
             return self
@@ -59,7 +68,7 @@ class Source:
             older.splits_workers = _libraries.split_workers_in_0_2(self._given)
         return older
 
-    def for_a_look(self) -> "Source":
+    def for_a_look(self) -> "IterableSource":
         """Return a source of the same samples, whose reading does not move this one."""
         if self.is_read_once:
             raise PlanError(
@@ -67,11 +76,16 @@ class Source:
                 "look at its batches would take samples from training. Pass the function that "
                 "makes it instead."
             )
+        if _libraries.is_mosaic(self._given):
+            raise PlanError(
+                "All ranks must begin each pass over MosaicML's StreamingDataset together, so it "
+                "cannot be looked at during training. Read single samples, as dataset[0]."
+            )
         has_position = _has_state(self._given) or isinstance(self._given, Iterator)
         # Each pass over one of Hugging Face's datasets has its own copy already.
         if has_position and not _libraries.is_hugging_face(self._given):
-            return Source(copy.deepcopy(self._given), self._stated)
-        return Source(self._given, self._stated)
+            return IterableSource(copy.deepcopy(self._given), self._stated)
+        return IterableSource(self._given, self._stated)
 
     @property
     def is_read_once(self) -> bool:
@@ -96,14 +110,14 @@ class Source:
     @property
     def why_no_state(self) -> str | None:
         if not _has_state(self._given):
-            return "has no state_dict and load_state_dict"
+            return "has no state_dict and load_state_dict that work without being told the position"
         if _libraries.has_shuffle_buffer(self._given):
             return "has a shuffle buffer, whose samples its state_dict leaves out"
         return None
 
     def own_epochs(self) -> list[int]:
         """Return the counts of epochs that it keeps, unless it can be told the epoch."""
-        if hasattr(self._given, "set_epoch"):
+        if hasattr(self._given, "set_epoch") or _libraries.is_mosaic(self._given):
             return []
         return [
             value
@@ -112,7 +126,7 @@ class Source:
             if "epoch" in name and type(value) is int
         ]
 
-    def open(self, luck: Luck, state: Any, seeds: Seeds) -> "Reading":
+    def open(self, pass_seed: PassSeed, state: Any, seeds: Seeds) -> "SourcePass":
         """From its start, or from a state that it gave."""
         if self._opened and self.is_read_once:
             raise PlanError(
@@ -120,23 +134,25 @@ class Source:
                 "this is a second pass. Pass the function that makes it instead."
             )
         self._opened = True
-        source = self._for_pass(self._given, luck)
+        source = self._for_pass(self._given, pass_seed)
         with self.reading(seeds):
-            if luck.epoch is not None and hasattr(source, "set_epoch"):
-                source.set_epoch(luck.epoch)
+            if pass_seed.epoch is not None and hasattr(source, "set_epoch"):
+                source.set_epoch(pass_seed.epoch)
             if state is not None:
                 source.load_state_dict(copy.deepcopy(state))
             made = source() if self._is_function else source
             # Without epochs, what a function makes must go on drawing by the clock.
-            if self._is_function and luck.epoch is not None:
-                made = self._for_pass(made, luck)
-            samples = iter(made)
-        return Reading(self, samples, None if self.why_no_state else source)
+            if self._is_function and pass_seed.epoch is not None:
+                made = self._for_pass(made, pass_seed)
+            _libraries.tell_epoch(made, pass_seed.epoch or 0, self.splits_workers)
+            samples = each_sample(made)
+        stateful = None if self.why_no_state else source
+        return SourcePass(self, samples, stateful, _libraries.splits_ranks(made))
 
-    def _for_pass(self, source: Any, luck: Luck) -> Any:
+    def _for_pass(self, source: Any, pass_seed: PassSeed) -> Any:
         if self._is_as_in_0_2 and not _libraries.is_hugging_face(source):
             return source
-        return _libraries.copy_for_pass(source, luck)
+        return _libraries.copy_for_pass(source, pass_seed)
 
     @contextlib.contextmanager
     def reading(self, seeds: Seeds) -> Iterator[None]:
@@ -156,11 +172,18 @@ class Source:
             yield
 
 
-class Reading:
-    """One pass over a source."""
+class SourcePass:
+    """One pass over a source.
 
-    def __init__(self, source: Source, samples: Iterator[Any], stateful: Any) -> None:
+    Attributes:
+        splits_ranks: it is known to give only this rank's part.
+    """
+
+    def __init__(
+        self, source: IterableSource, samples: Iterator[Any], stateful: Any, splits_ranks: bool
+    ) -> None:
         self._source, self._samples, self._stateful = source, samples, stateful
+        self.splits_ranks = splits_ranks
 
     def state(self) -> Any:
         return None if self._stateful is None else copy.deepcopy(self._stateful.state_dict())
@@ -205,9 +228,46 @@ def worker_info() -> Any:
     return module and module.get_worker_info()
 
 
-def _is_iterable(value: Any) -> bool:
-    return isinstance(value, Iterable) or hasattr(type(value), "__getitem__")
-
-
 def _has_state(source: Any) -> bool:
-    return hasattr(source, "state_dict") and hasattr(source, "load_state_dict")
+    """Return whether it can store its position alone. litData's and Mosaic's must be told it."""
+    if not (hasattr(source, "state_dict") and hasattr(source, "load_state_dict")):
+        return False
+    try:
+        inspect.signature(source.state_dict).bind()
+    except TypeError:
+        return False
+    except ValueError:  # it is compiled, and shows no signature
+        pass
+    return True
+
+
+class BufferMeasurer(Measurer):
+    """Measures the samples of a stream.
+
+    Args:
+        place_of: says where the source has the sample of an index.
+    """
+
+    def __init__(
+        self,
+        measure: Callable[[Any], Any],
+        calibration: Calibration | None,
+        place_of: Callable[[int], str],
+    ) -> None:
+        super().__init__(measure, lambda index: f"The sample at {place_of(index)}")
+        self._calibration = calibration
+
+    @property
+    def all_names(self) -> tuple[str, ...]:
+        """Those of the table's rows. With a calibration, the last is the predicted memory."""
+        return (*self.names, MEMORY) if self._calibration and self.names else self.names
+
+    def sizes_of(self, samples: list[Any], indices: Any) -> Ints:
+        """Return the table of these samples' sizes."""
+        if not samples:
+            return np.empty((len(self.all_names), 0), np.int64)
+        table = self.table_of(samples, indices[: len(samples)])
+        if self._calibration is None:
+            return table
+        memory = self._calibration.sizes(dict(zip(self.names, table, strict=True)))[MEMORY]
+        return np.vstack([table, memory])

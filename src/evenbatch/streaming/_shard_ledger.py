@@ -15,10 +15,10 @@ import numpy as np
 from ..planning import Ints
 
 _MOST_PENDING = 64  # turns. Entering many at once is cheaper.
-_WITNESSES = 16
+_WITNESSES = 4  # for each open shard
 
 
-class News(NamedTuple):
+class ShardUpdates(NamedTuple):
     """What a reader has found out beside its batches.
 
     Attributes:
@@ -29,19 +29,19 @@ class News(NamedTuple):
     lengths: tuple[tuple[int, int], ...] = ()
     skipped: tuple[int, ...] = ()
 
-    def joined(self, later: "News") -> "News":
-        return News(self.lengths + later.lengths, self.skipped + later.skipped)
+    def joined(self, later: "ShardUpdates") -> "ShardUpdates":
+        return ShardUpdates(self.lengths + later.lengths, self.skipped + later.skipped)
 
 
-class Use(NamedTuple):
-    """The samples of one batch. `size` is the first one's, to recognise its shard by."""
+class UsedSamples(NamedTuple):
+    """The samples of one batch. Their `sizes` serve to recognise their shards by."""
 
     indices: Ints
-    size: int
-    news: News
+    sizes: Ints
+    news: ShardUpdates
 
 
-class Opened(NamedTuple):
+class OpenShard(NamedTuple):
     """A shard that is partly used.
 
     Attributes:
@@ -65,14 +65,14 @@ class Opened(NamedTuple):
     def least_length(self) -> int:
         return self.offset + self.beyond.bit_length()
 
-    def after(self, positions: Ints) -> "Opened":
+    def after(self, positions: Ints) -> "OpenShard":
         """Return it with these positions used too. They may have been before."""
         new = np.bincount(positions[positions >= self.offset] - self.offset) > 0
         beyond = self.beyond | int.from_bytes(
             np.packbits(new, bitorder="little").tobytes(), "little"
         )
         in_a_row = (~beyond & (beyond + 1)).bit_length() - 1
-        return Opened(self.offset + in_a_row, beyond >> in_a_row, self.length)
+        return OpenShard(self.offset + in_a_row, beyond >> in_a_row, self.length)
 
 
 class Ledger(NamedTuple):
@@ -87,16 +87,16 @@ class Ledger(NamedTuple):
     """
 
     done: Ints
-    opened: Mapping[int, Opened]
+    opened: Mapping[int, OpenShard]
     witnesses: tuple[tuple[int, int], ...] = ()
     steps: int = 0
-    pending: tuple[Sequence[Use], ...] = ()
+    pending: tuple[Sequence[UsedSamples], ...] = ()
 
     @classmethod
     def of_unused(cls, shards: int) -> "Ledger":
         return cls(np.zeros(shards, np.bool_), {})
 
-    def after(self, turn: Sequence[Use], step: int) -> "Ledger":
+    def after(self, turn: Sequence[UsedSamples], step: int) -> "Ledger":
         """Return it after one more batch on each rank."""
         ledger = Ledger(self.done, self.opened, self.witnesses, step + 1, (*self.pending, turn))
         return ledger if len(ledger.pending) < _MOST_PENDING else ledger.settled()
@@ -111,14 +111,31 @@ class Ledger(NamedTuple):
         positions, shards = np.divmod(indices[np.argsort(indices % len(done))], len(done))
         numbers, starts = np.unique(shards, return_index=True)
         for shard, own in zip(numbers.tolist(), np.split(positions, starts[1:]), strict=True):
-            opened[shard] = opened.get(shard, Opened()).after(own)
+            opened[shard] = opened.get(shard, OpenShard()).after(own)
         for shard, length in (pair for use in uses for pair in use.news.lengths):
-            opened[shard] = opened.get(shard, Opened())._replace(length=length)
+            opened[shard] = opened.get(shard, OpenShard())._replace(length=length)
         done[[shard for shard, own in opened.items() if own.offset == own.length]] = True
         opened = {shard: opened[shard] for shard in sorted(opened) if not done[shard]}
-        seen = [*self.witnesses, *((int(use.indices[0]), use.size) for use in uses)]
-        witnesses = [pair for pair in seen if pair[0] % len(done) in opened][-_WITNESSES:]
-        return Ledger(done, opened, tuple(witnesses), self.steps)
+        # In a pickle of evenbatch 0.3, a batch has only its first sample's size.
+        sizes = [np.atleast_1d(use.sizes) for use in uses]
+        seen = np.concatenate(
+            [use.indices[: len(own)] for use, own in zip(uses, sizes, strict=True)]
+        )
+        witnesses = self._witnesses_with(seen, np.concatenate(sizes), opened)
+        return Ledger(done, opened, witnesses, self.steps)
+
+    def _witnesses_with(
+        self, indices: Ints, sizes: Ints, opened: Mapping[int, OpenShard]
+    ) -> tuple[tuple[int, int], ...]:
+        """Return the latest few used samples of each open shard, given some that are new."""
+        by_shard: dict[int, list[tuple[int, int]]] = {shard: [] for shard in opened}
+        for witness in self.witnesses:
+            by_shard.get(witness[0] % len(self.done), []).append(witness)
+        shards = indices % len(self.done)
+        for shard in by_shard.keys() & set(shards.tolist()):
+            own = np.flatnonzero(shards == shard)[-_WITNESSES:]
+            by_shard[shard] += zip(indices[own].tolist(), sizes[own].tolist(), strict=True)
+        return tuple(witness for own in by_shard.values() for witness in own[-_WITNESSES:])
 
     def as_data(self) -> dict[str, Any]:
         """Return JSON data of a bit a shard, and a few bytes for each open one."""
@@ -136,11 +153,13 @@ class Ledger(NamedTuple):
         done = np.unpackbits(np.frombuffer(bits, np.uint8), count=data["shards"]).astype(np.bool_)
         columns, witnesses = json.loads(text)
         rows = zip(*columns, strict=True)
-        opened = {shard: Opened(at, int(beyond, 16), length) for shard, at, beyond, length in rows}
+        opened = {
+            shard: OpenShard(at, int(beyond, 16), length) for shard, at, beyond, length in rows
+        }
         return cls(done, opened, tuple(map(tuple, witnesses)), data["steps"])
 
 
-class Leg(NamedTuple):
+class EarlierProgress(NamedTuple):
     """The part of an epoch since the ranks, workers or options last changed.
 
     Attributes:

@@ -12,15 +12,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..planning import PLAIN, BufferPlanner, Form, Ints
-from ..serving import BatchOutputs, Cutter, kept
+from ..streaming import NO_SAMPLES, BufferedSamples, BufferMeasurer, Recipe
 from ..support import PlanError, add_note, count_of, is_out_of_memory
-from ._falling_cap import FallingCap
-from ._measuring import Measurer
-from ._recipe import Recipe
-from ._turns import NOTHING, Held
+from ._cutting import BatchOutputs, Cutter, kept
+from ._lowering import LOWERED, FallingCap
 
 # What the cap is multiplied by, if a batch fails though its load has fitted before.
-_IF_HALVES_RUN, _IF_HALVES_FAIL = 0.9, 0.45
+_IF_HALVES_RUN, _IF_HALVES_FAIL = LOWERED, LOWERED / 2
 _ROUNDING = 1 + 1e-12  # so that a share gives back the very total that it was made from
 _WORTH_SAYING = 0.01  # the share by which the cap must have moved, for the log to say so
 _MOST_NAMED = 50  # samples in the note on an error
@@ -47,7 +45,7 @@ class Runner:
         self,
         run: Callable[[list[Any]], Any],
         recipe: Recipe,
-        measurer: Measurer,
+        measurer: BufferMeasurer,
         by: Any,
         advance: Callable[[int], Any],
     ) -> None:
@@ -57,13 +55,13 @@ class Runner:
         self._planners: dict[float, BufferPlanner] = {}  # for the cap's current share
         self._uncut: list[BatchOutputs] = []
         self._stop: Stop | None = None
-        self._lowered_by = NOTHING.indices  # the samples of the last batch that lowered the cap
+        self._lowered_by = NO_SAMPLES.indices  # the samples of the last batch that lowered the cap
         self._failures, self._last_failure = 0, ""
         self._logged = 1.0  # the cap's share in the last message
         self.outputs: dict[int, Any] = {}
-        self.waiting, self.skipped = NOTHING, 0
+        self.waiting, self.skipped = NO_SAMPLES, 0
 
-    def run_buffer(self, new: Held, is_last: bool) -> Stop | None:
+    def run_buffer(self, new: BufferedSamples, is_last: bool) -> Stop | None:
         """Run the samples that waited and the new ones, but for those that now wait in turn."""
         last_waited = int(self.waiting.indices.max(initial=-1))
         held = self.waiting
@@ -86,7 +84,7 @@ class Runner:
         """The planner for the user's own caps."""
         return self._recipe.planner(self._measurer.all_names)
 
-    def _without_oversize(self, held: Held) -> Held:
+    def _without_oversize(self, held: BufferedSamples) -> BufferedSamples:
         over, policy = self._stated.over(held.sizes), self._stated.options.oversize
         if policy == "alone" or not over.any():
             return held
@@ -100,10 +98,12 @@ class Runner:
         self._skip(int(over.sum()))
         return held.take(np.flatnonzero(~over))
 
-    def _before_stop(self, held: Held) -> Held:
+    def _before_stop(self, held: BufferedSamples) -> BufferedSamples:
         return held.take(np.flatnonzero(held.indices < self._stop.position)) if self._stop else held
 
-    def _run_under_one_cap(self, held: Held, waited: int, is_last: bool) -> tuple[Held, bool]:
+    def _run_under_one_cap(
+        self, held: BufferedSamples, waited: int, is_last: bool
+    ) -> tuple[BufferedSamples, bool]:
         """Pack and run, until the cap moves or a sample stops the work.
 
         Returns the samples that have not run, and whether those are just the ones that are to wait.
@@ -113,14 +113,16 @@ class Runner:
         plan = self._planner(share).plan(np.maximum(held.sizes, 1), waited, 0, is_last)
         is_left, is_done = np.ones(len(held.samples), np.bool_), True
         for start, end in itertools.pairwise(plan.batches.offsets.tolist()):
-            members = np.sort(plan.batches.members[start:end])
+            members = plan.batches.members[start:end]
+            if not self._stated.options.rows:  # whose collator finds the rows by this order
+                members = np.sort(members)
             is_left[members] = not self._finish(held.take(members))
             if is_left[members[0]] or self._cap.share != share or self._stop is not stop:
                 is_done = False
                 break
         return held.take(np.flatnonzero(is_left)), is_done
 
-    def _finish(self, batch: Held) -> bool:
+    def _finish(self, batch: BufferedSamples) -> bool:
         """Run a batch, in parts if need be. Return False if it is to be packed again instead."""
         load = self._load_of(batch.sizes)
         if self._runs(batch):
@@ -139,7 +141,7 @@ class Runner:
                 self._cap.lower(_IF_HALVES_RUN if first_ran else _IF_HALVES_FAIL)
         return True
 
-    def _run_halves(self, batch: Held) -> list[bool]:
+    def _run_halves(self, batch: BufferedSamples) -> list[bool]:
         """Run each half, in halves again if need be. Return whether each ran as it was."""
         ran = []
         by_size = np.argsort(batch.sizes.sum(axis=0), kind="stable")
@@ -154,12 +156,12 @@ class Runner:
                 self._run_halves(half)
         return ran
 
-    def _suspect(self, lone: Held) -> None:
+    def _suspect(self, lone: BufferedSamples) -> None:
         """Note a sample that spoils any batch. If it spoilt the one that set the cap, undo that."""
         if lone.indices[0] in self._lowered_by:
             self._cap.forget_failures()
 
-    def _runs(self, batch: Held) -> bool:
+    def _runs(self, batch: BufferedSamples) -> bool:
         """Call `run` and keep its outputs. Return False if it ran out of memory."""
         try:
             self._uncut.append(self._outputs_of(batch))
@@ -176,19 +178,18 @@ class Runner:
         _free_memory()  # only here are the error's frames gone, which held the batch's tensors
         return False
 
-    def _outputs_of(self, batch: Held) -> BatchOutputs:
+    def _outputs_of(self, batch: BufferedSamples) -> BatchOutputs:
         outputs = self._run(list(batch.samples))
         if outputs is None:
             raise PlanError("run returned None. Let it return an output for each sample.")
-        return kept(
-            BatchOutputs(batch.indices.tolist(), self._named(batch), None, outputs, self._by)
-        )
+        given = BatchOutputs(batch.indices.tolist(), self._named(batch), None, outputs, self._by)
+        return kept(given, batch.samples)
 
-    def _named(self, batch: Held) -> dict[str, list[int]]:
+    def _named(self, batch: BufferedSamples) -> dict[str, list[int]]:
         """Return the measured sizes by name, without a calibration's predicted bytes."""
         return dict(zip(self._measurer.names, batch.sizes.tolist(), strict=False))
 
-    def _give_up(self, lone: Held) -> None:
+    def _give_up(self, lone: BufferedSamples) -> None:
         """Skip a sample that has failed alone, or stop at it."""
         if self._stated.options.oversize == "skip":
             self._skip(1)

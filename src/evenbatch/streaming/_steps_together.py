@@ -17,31 +17,30 @@ import numpy as np
 from ..planning import Ints, ceil_div, shuffled
 from ._advice import warn_of_equal_parts
 from ._exchange import Exchange
-from ._ledger import Use
-from ._merging import Marks, Merger, filler_from
+from ._packing import PackedBatch
+from ._position import StreamPosition, WorkerPositions
 from ._recipe import Recipe
-from ._state import Position
-from ._steps import Step
-from ._turns import Item
+from ._shard_ledger import UsedSamples
+from ._steps import StreamStep, WorkerMerger, filler_from
 
 
 class _Report(NamedTuple):
     """One rank's window. `units` has a row for each batch, and `spare` is a filler's row."""
 
-    marks: Marks
+    marks: WorkerPositions
     units: list[list[int]]
     cost: list[float]
     spare: list[int] | None
     opening: int | None
-    uses: list[Use]
+    uses: list[UsedSamples]
 
 
 class _Window:
     """A failure is kept until the ranks next meet, so that all stop together."""
 
-    def __init__(self, merger: Merger, size: int) -> None:
+    def __init__(self, merger: WorkerMerger, size: int) -> None:
         self._merger, self._size, self.marks = merger, size, merger.marks
-        self.items: list[Item] = []
+        self.items: list[PackedBatch] = []
         self.error: Exception | None = None
 
     def collect(self, count: int) -> None:
@@ -67,8 +66,8 @@ class _Window:
 
 
 def steps_together(
-    recipe: Recipe, merger: Merger, position: Position, each: int, exchange: Exchange
-) -> Iterator[Step]:
+    recipe: Recipe, merger: WorkerMerger, position: StreamPosition, each: int, exchange: Exchange
+) -> Iterator[StreamStep]:
     """`each` is the number of batches for a rank in a step."""
     size = ceil_div(recipe.lookahead, each) * each
     coming = _Window(merger, size)
@@ -101,25 +100,25 @@ def steps_together(
             skipped = max(position.served - first, 0)
             number, tables = start.step + first // each, (units[step], real[step], cost[step])
             uses = [_uses_in(turn, reports) for turn in order[step] if recipe.has_shards]
-            yield Step(items, number, skipped, before, after, tables, recipe.rank, uses)
+            yield StreamStep(items, number, skipped, before, after, tables, recipe.rank, uses)
             coming.collect(each)
         position = start._replace(served=0, step=start.step + turns // each)
         if (min if drops else max)(counts) < size:
             return
 
 
-def _filler(spare: Item | None) -> Item:
+def _filler(spare: PackedBatch | None) -> PackedBatch:
     assert spare is not None
     return filler_from(spare)
 
 
-def _uses_in(turn: Ints, reports: list[_Report]) -> list[Use]:
+def _uses_in(turn: Ints, reports: list[_Report]) -> list[UsedSamples]:
     return [report.uses[n] for report, n in zip(reports, turn.tolist(), strict=True) if n >= 0]
 
 
 def _with_borrowed_spare(
-    window: _Window, spare: Item | None, reports: list[_Report], exchange: Exchange
-) -> tuple[Item | None, list[_Report]]:
+    window: _Window, spare: PackedBatch | None, reports: list[_Report], exchange: Exchange
+) -> tuple[PackedBatch | None, list[_Report]]:
     """A rank whose part is empty makes its fillers of another rank's batch."""
     offers = exchange.gather(window.items[0] if window.items else None)
     lent = next(offer for offer in offers if offer)

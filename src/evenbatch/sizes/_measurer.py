@@ -1,61 +1,48 @@
-"""The sizes of a buffer's samples, as a table with a row for each name."""
+"""Apply the user's `measure` to samples, and check what it gives. Scans and streams both do."""
 
 import contextlib
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
-from ..calibration import MEMORY, Calibration
 from ..planning import MAX_SIZE, PLAIN, Ints, as_columns, names_of
 from ..support import PlanError
 
+_GPU_AFTER_FORK = ("in forked subprocess", "initialization error")  # as torch and CUDA put it
+
 
 class Measurer:
-    """It names a bad sample by `place_of` its index.
+    """Makes a table of samples' sizes, with a row for each name.
+
+    Args:
+        describe: names the sample of an index in a message, as in "Sample 3".
 
     Attributes:
         names: of the measured sizes, once a sample has been measured.
     """
 
-    def __init__(
-        self,
-        measure: Callable[[Any], Any],
-        calibration: Calibration | None,
-        place_of: Callable[[int], str],
-    ) -> None:
-        self._measure, self._calibration, self._place_of = measure, calibration, place_of
+    def __init__(self, measure: Callable[[Any], Any], describe: Callable[[int], str]) -> None:
+        self._measure, self._describe = measure, describe
         self.names: tuple[str, ...] = ()
 
-    @property
-    def all_names(self) -> tuple[str, ...]:
-        """Those of the table's rows. With a calibration, the last is the predicted memory."""
-        return (*self.names, MEMORY) if self._calibration and self.names else self.names
-
-    def sizes_of(self, samples: list[Any], indices: Any) -> Ints:
-        """Return the table of these samples' sizes."""
-        if not samples:
-            return np.empty((len(self.all_names), 0), np.int64)
-        table = self._measured(samples, indices)
-        if self._calibration is None:
-            return table
-        memory = self._calibration.sizes(dict(zip(self.names, table, strict=True)))[MEMORY]
-        return np.vstack([table, memory])
-
-    def _measured(self, samples: list[Any], indices: Any) -> Ints:
+    def table_of(self, samples: Iterable[Any], indices: Any) -> Ints:
+        """Return the sizes of one or more samples. They may be loaded only now."""
         results: list[Any] = []
         try:
             results.extend(map(self._measure, samples))
         except Exception as error:
+            fix = "Correct or filter out the sample, or pass a measure that returns its size."
+            if any(words in str(error) for words in _GPU_AFTER_FORK):
+                fix = "The scan's processes are forked, and so cannot use a GPU. Pass workers=1."
             raise PlanError(
-                f"The sample at {self._place_of(indices[len(results)])} could not be "
-                f"measured: {type(error).__name__}: {error}. Correct or filter out the sample, or "
-                "pass a measure that returns its size."
+                f"{self._describe(indices[len(results)])} could not be measured: "
+                f"{type(error).__name__}: {error}. {fix}"
             ) from error
-        if len(results) < len(samples):  # `map` takes a StopIteration for the end of its input
-            place = self._place_of(indices[len(results)])
-            raise PlanError(f"measure raised StopIteration at {place}.")
+        if len(results) < len(indices):  # `map` takes a StopIteration for the end of its input
+            where = self._describe(indices[len(results)])
+            raise PlanError(f"{where} could not be measured: measure raised StopIteration.")
         self.names = self.names or names_of(results[0])
         with contextlib.suppress(Exception):  # the slow way names what is wrong
             if (table := self._at_once(results)) is not None:
@@ -63,6 +50,7 @@ class Measurer:
         return np.transpose([self._checked(*pair) for pair in zip(results, indices, strict=False)])
 
     def _at_once(self, results: list[Any]) -> Ints | None:
+        """Return the table if NumPy takes all results for valid sizes as they stand."""
         rows = [results]
         if self.names != (PLAIN,):
             if set(map(len, results)) != {len(self.names)}:
@@ -77,8 +65,9 @@ class Measurer:
         )
 
     def _checked(self, result: Any, index: int) -> Ints:
+        """Return one sample's sizes, or raise `PlanError` that names the sample."""
         named = result if isinstance(result, Mapping) else {PLAIN: result}
-        where = f"The sample at {self._place_of(index)}"
+        where = self._describe(index)
         if names_of(named) != self.names:
             raise PlanError(
                 f"{where} has the sizes {list(named)}, but earlier ones had {list(self.names)}. "

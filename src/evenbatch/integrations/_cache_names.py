@@ -1,0 +1,115 @@
+"""Names under which the scan of another library's dataset can be kept.
+
+A name is made of the dataset's files, and of the settings that decide what it loads from them. We
+know both only for these very classes. Any other dataset, or a subclass, is scanned in every run.
+"""
+
+import hashlib
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..sizes import identity_of_files
+from ..support import is_exactly, package_of, packages_behind
+
+
+class _Unknown(Exception):
+    """A part of the dataset is the user's own code, or of a class that is not known."""
+
+
+def cache_name_for(dataset: Any, *measure: Any) -> str | bool:
+    """Return a value for `sizes_of`'s `cache`. `measure` says in plain data what is counted."""
+    try:
+        return repr([measure, _facts_of(dataset)])
+    except (_Unknown, OSError):
+        return True
+
+
+def _facts_of(dataset: Any) -> list[Any]:
+    """Return all that decides a dataset's samples."""
+    kind = package_of(type(dataset)), type(dataset).__name__
+    if kind in (("torch", "Subset"), ("fairchem", "Subset"), ("nequip", "SubsetByRandomSlice")):
+        return [_facts_of(dataset.dataset), _digest(dataset.indices)]
+    if kind in (("torch", "ConcatDataset"), ("fairchem", "ConcatDataset")):
+        return [*map(_facts_of, dataset.datasets), _digest(dataset.cumulative_sizes)]
+    if kind == ("fairchem", "AseDBDataset"):
+        return _of_fairchem(dataset)
+    if kind[0] == "nequip" and kind[1] in _NEQUIP_SETTINGS:
+        path, *settings = (getattr(dataset, name) for name in _NEQUIP_SETTINGS[kind[1]])
+        paths = str(path).split(";") if kind[1] == "HDF5Dataset" else [path]
+        return [_files(paths), _plain(settings), *map(_of_nequip_transform, dataset.transforms)]
+    if kind == ("metatrain", "DiskDataset"):
+        return _files([dataset.zip_file_path])
+    if kind == ("metatrain", "MemmapDataset"):
+        return _files([Path(dataset.x.path).parent])
+    if kind[0] == "graphnet":
+        return _of_graphnet(dataset)
+    raise _Unknown
+
+
+# For each of NequIP's datasets: the attribute with its file, and those with its settings.
+_NEQUIP_SETTINGS = {
+    "ASEDataset": ("file_path", "ase_args"),
+    "NequIPLMDBDataset": ("file_path", "exclude_keys"),
+    "NPZDataset": ("file_path", "key_mapping"),
+    "HDF5Dataset": ("file_name", "key_mapping"),
+}
+
+
+def _of_nequip_transform(transform: Any) -> list[Any]:
+    """Return the class and the settings of one of NequIP's own transforms."""
+    if package_of(type(transform)) != "nequip":
+        raise _Unknown
+    public = {name: value for name, value in vars(transform).items() if name[0] != "_"}
+    buffers = dict(transform.named_buffers()) if hasattr(transform, "named_buffers") else {}
+    return [type(transform).__name__, _plain(public), _plain(buffers)]
+
+
+def _of_fairchem(dataset: Any) -> list[Any]:
+    """Return the files and the config of an `AseDBDataset` that runs only fairchem's code."""
+    if dataset.atoms_transform and packages_behind(dataset.atoms_transform) != {"fairchem"}:
+        raise _Unknown
+    return [_files([database.filename for database in dataset.dbs]), _plain(dataset.config)]
+
+
+def _of_graphnet(dataset: Any) -> list[Any]:
+    """Return the files, the events and the config of a dataset whose parts are all GraphNeT's."""
+    parts = dataset._data_representation.modules()
+    if any(package_of(type(part)) not in ("graphnet", "torch") for part in parts):
+        raise _Unknown
+    paths = dataset._path if isinstance(dataset._path, list) else [dataset._path]
+    return [_files(paths), _digest(dataset._indices), _plain(dataset.config.as_dict())]
+
+
+def _files(paths: Any) -> list[Any]:
+    """Return what changes whenever one of these files, or of those in these folders, is written."""
+    facts = []
+    for path in (Path(each).absolute() for each in paths):
+        files = [path] if path.is_file() else sorted(filter(_is_data, path.rglob("*")))
+        if not files:
+            raise _Unknown
+        facts.append([str(path), identity_of_files(files)])
+    return facts
+
+
+def _is_data(file: Path) -> bool:
+    """Return False for our own indexes, and for the lock that LMDB writes even to read."""
+    return file.is_file() and ".evenbatch" not in file.parts and file.name != "lock.mdb"
+
+
+def _digest(indices: Any) -> str:
+    return hashlib.sha256(np.asarray(indices, np.int64).tobytes()).hexdigest()
+
+
+def _plain(settings: Any) -> Any:
+    """Return settings as lists, texts and numbers."""
+    if settings is None or isinstance(settings, (str, int, float, slice, Path)):
+        return settings
+    if hasattr(settings, "items"):  # also OmegaConf's
+        return [[str(name), _plain(value)] for name, value in settings.items()]
+    if hasattr(settings, "tolist"):
+        return settings.tolist()
+    if isinstance(settings, (list, tuple)) or is_exactly(settings, "omegaconf", "ListConfig"):
+        return [*map(_plain, settings)]
+    raise _Unknown

@@ -1,0 +1,49 @@
+"""A system of DeePMD-kit: a folder with `type.raw`, and its frames in the folders `set.*`."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from .._format import Format, Query, Span, Structure
+
+_TYPES = "real_atom_types.npy"  # of a mixed system, where -1 marks a place that holds no atom
+
+
+class DeepmdSystem(Format):
+    name, unit = "deepmd", "atoms"
+
+    def claims(self, path: Path) -> bool:
+        return (path / "type.raw").is_file() and bool(_sets_in(path))
+
+    def files(self, path: Path) -> list[Path]:
+        names = "coord.npy", "box.npy", _TYPES
+        in_sets = [folder / name for folder in _sets_in(path) for name in names]
+        return [file for file in (path / "type.raw", path / "nopbc", *in_sets) if file.exists()]
+
+    def sizes(self, path: Path, query: Query, span: Span) -> Any:
+        return np.concatenate([_frames_of(folder)[1].sum(axis=1) for folder in _sets_in(path)])
+
+    def structures(self, path: Path, span: Span) -> Iterator[Structure]:
+        is_periodic = not (path / "nopbc").exists()
+        for folder in _sets_in(path):
+            positions, is_atom = _frames_of(folder)
+            cells = np.zeros((len(positions), 3, 3))
+            if is_periodic:
+                cells = np.load(folder / "box.npy").reshape(-1, 3, 3)
+            for frame, own_atoms, cell in zip(positions, is_atom, cells, strict=True):
+                yield Structure(frame[own_atoms], cell, is_periodic)
+
+
+def _sets_in(system: Path) -> list[Path]:
+    return sorted(file.parent for file in system.glob("set.*/coord.npy"))
+
+
+def _frames_of(folder: Path) -> tuple[Any, Any]:
+    """Return the positions in a set's frames, and which of those hold an atom."""
+    places = len((folder.parent / "type.raw").read_bytes().split())
+    positions = np.load(folder / "coord.npy", mmap_mode="r").reshape(-1, places, 3)
+    if (folder / _TYPES).exists():
+        return positions, np.load(folder / _TYPES).reshape(-1, places) >= 0
+    return positions, np.broadcast_to(True, positions.shape[:2])

@@ -1,0 +1,308 @@
+"""Serve a stream to a `WeightedLoader`, through the workers of a loader like the user's.
+
+Under a cap, each worker reads, packs and collates its share. Under a fixed count only the main
+process can make the batches. So the workers hand it pickled samples, and a second set of workers
+collates its batches.
+"""
+
+import collections
+import contextlib
+import dataclasses
+import functools
+import io
+import itertools
+import pickle
+import sys
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from ..planning import Options
+from ..serving import (
+    BatchInfo,
+    Coverage,
+    Place,
+    Ranks,
+    loader_for_a_look,
+    loader_like,
+    with_details,
+)
+from ..support import PlanError, packages_behind
+from ._packing import BufferPacker, EndOfWorker, PackedBatch, WorkerPosition
+from ._progress import Loading
+from ._reading import TorchIterable, worker_info
+from ._recipe import Recipe
+from ._steps import StreamStep
+from ._stream import Stream, copy_for_a_look, progress_of
+
+_KNOWN_LOADERS = {"torch", "torchdata", "accelerate", "lightning", "lightning_fabric"}  # packages
+
+
+def stream_in(loader: Any) -> Stream | None:
+    """Return the stream that `loader` is, or loads."""
+    dataset = loader if isinstance(loader, Stream) else getattr(loader, "dataset", None)
+    if not isinstance(dataset, Stream):
+        return None
+    if dataset is not loader and loader.batch_size is not None:
+        raise PlanError(
+            "A Stream makes the batches itself. Pass batch_size=None to the DataLoader."
+        )
+    if dataset is not loader:
+        _refuse_own_iteration(loader)
+    return dataset
+
+
+def _refuse_own_iteration(loader: Any) -> None:
+    """Raise `PlanError` for a loader whose own code would not run, since we build another."""
+    for name in ("__iter__", "_get_iterator"):
+        if not packages_behind(getattr(type(loader), name, None)) <= _KNOWN_LOADERS:
+            raise PlanError(
+                f"{type(loader).__name__} has its own {name}, which would not run: a stream is "
+                "read by a plain DataLoader with the same settings. Pass a plain one, and do that "
+                "work in its collate_fn, or in your loop."
+            )
+
+
+class StreamedSource:
+    """A `Source` of a stream's batches.
+
+    Args:
+        loader: a DataLoader of `stream`, or `stream` itself.
+        move: puts a batch on its device, for a wrapper around `loader` that would have.
+    """
+
+    over, steps = "step", None
+
+    def __init__(
+        self, stream: Stream, loader: Any, across_ranks: bool, move: Callable[[Any], Any] | None
+    ) -> None:
+        self._move = move
+        self._stream, self._progress, self._across_ranks = stream, progress_of(stream), across_ranks
+        self._loader = None if loader is stream else loader
+
+    @property
+    def ranks(self) -> Ranks:
+        return self._progress.ranks
+
+    @property
+    def options(self) -> Options:
+        return self._progress.recipe.options()
+
+    @property
+    def epoch(self) -> int:
+        return self._progress.epoch
+
+    def set_epoch(self, epoch: int, start_step: int | None = None) -> None:
+        if start_step:
+            raise PlanError("A stream cannot seek. Go on from a state_dict() instead.")
+        self._stream.set_epoch(epoch)
+
+    def length(self) -> int:
+        raise TypeError("A stream has no length.")
+
+    def pairs(self) -> Iterator[tuple[Any, BatchInfo]]:
+        stream, progress = self._stream, self._progress
+        weighted_step = None
+        coverage = Coverage(is_resumed=progress.start.batches + progress.start.served > 0)
+        for item, step, place in progress.serve(_noting_ends(loading_of(self._loader), coverage)):
+            if step is not weighted_step:
+                weighted_step, table = step, _weights(step, self._across_ranks)
+            batch, turns, number = item
+            span = turns.span_of(number)
+            indices, ends_step = turns.indices[span].tolist(), place == len(step.items) - 1
+            weights = dict(zip(("samples", *turns.names), table[place], strict=True))
+            is_filler = not weights["samples"]
+            sizes = dict(zip(turns.names, turns.sizes[:, span].tolist(), strict=True))
+            shape = stream.shape_of(sizes) if stream.shapes else None
+            info = BatchInfo(indices, weights, is_filler, progress.epoch, step.number, ends_step)
+            info = with_details(info, sizes, shape, coverage)
+            yield self._move(batch) if self._move else batch, info
+        coverage.is_finished = True
+
+    def look(self, **loading: Any) -> Iterator[tuple[Any, BatchInfo]]:
+        stream = loader = copy_for_a_look(self._stream)
+        if self._loader is not None:
+            loader = loader_for_a_look(self._loader, stream, batch_size=None, **loading)
+        return StreamedSource(stream, loader, self._across_ranks, self._move).pairs()
+
+    def place(self) -> Place:
+        return Place(self.epoch, self._progress.start.step, None)
+
+    def compare_ranks(self) -> None:
+        self._progress.compare_ranks()
+
+    def state_dict(self, behind: int = 0) -> dict[str, Any]:
+        return self._progress.state_dict(behind)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._progress.load_state_dict(state, loading_of(self._loader).workers)
+
+
+def _noting_ends(loading: Loading, coverage: Coverage) -> Loading:
+    """Return the same loading, which also fills in `coverage` as the workers end."""
+
+    def read(
+        recipe: Recipe, marks: tuple[WorkerPosition, ...]
+    ) -> Iterator[PackedBatch | EndOfWorker]:
+        ends: list[EndOfWorker] = []
+        for item in loading.read(recipe, marks):
+            if isinstance(item, EndOfWorker):
+                ends.append(item)
+                coverage.length = max(end.length for end in ends)
+                # What was skipped before a restart is not known.
+                is_counted = not (coverage.is_resumed and recipe.packing["oversize"] == "skip")
+                if is_counted and len(ends) == len(marks) and recipe.serves_every_index(len(marks)):
+                    coverage.skipped = sum(end.skipped for end in ends)
+            yield item
+
+    return loading._replace(read=read)
+
+
+def _weights(step: StreamStep, across_ranks: bool) -> Any:
+    """Return a row for each of the step's batches: its weight for each unit, as a plan has it."""
+    units, real = step.units_and_real()
+    if real.size == 1:  # the batch is the whole step
+        return [[float(count > 0 and real[0, 0]) for count in units[0, 0].tolist()]]
+    in_batch = units.mean(axis=1) if across_ranks else units[:, step.seat]
+    in_step = np.maximum(units[real].sum(axis=0), 1)
+    return (in_batch * real[:, step.seat, None] * real.shape[1] / in_step).tolist()
+
+
+def loading_of(loader: Any) -> Loading:
+    """Return how to load as this DataLoader does, or without one if it is None."""
+    if loader is None:
+        return Loading(lambda recipe, marks: BufferPacker(recipe, 0, 1).items(marks[0]), 1, "1")
+    readers = int(loader.num_workers) or 1
+    read, collate = functools.partial(_read, loader), functools.partial(_collated, loader)
+    return Loading(read, readers, str(readers), collate)
+
+
+def _started(loader: Any, dataset: Any, **changes: Any) -> Iterator[Any]:
+    options = {"batch_size": None, "collate_fn": _unchanged, "generator": loader.generator}
+    ours: Iterable[Any] = loader_like(
+        loader, dataset, persistent_workers=False, **options, **changes
+    )
+    return iter(ours)
+
+
+def _read(
+    loader: Any, recipe: Recipe, marks: tuple[WorkerPosition, ...]
+) -> Iterator[PackedBatch | EndOfWorker]:
+    """Start the readers at `marks`. Their batches come with their turns."""
+    if not (recipe.step_samples or loader.num_workers or loader.pin_memory):
+        # A DataLoader would then do nothing but draw its seed, and take time.
+        _started(loader, ())
+        return iter(_PackingDataset(recipe, marks, loader.collate_fn, loader))
+    if not recipe.step_samples:
+        return _started(loader, _PackingDataset(recipe, marks, loader.collate_fn, loader))
+    pack = _pickled if loader.num_workers else _unchanged
+    return _started(loader, _PackingDataset(recipe, marks, pack, loader), pin_memory=False)
+
+
+class _PackingDataset(TorchIterable):
+    """The dataset of the readers: each reads, packs and collates its own share."""
+
+    def __init__(
+        self, recipe: Recipe, marks: tuple[WorkerPosition, ...], collate: Any, loader: Any
+    ) -> None:
+        self._recipe, self._marks, self._collate = recipe, marks, collate
+        self._was_to_persist = loader.persistent_workers
+
+    def __iter__(self) -> Iterator[PackedBatch | EndOfWorker]:
+        recipe, worker = self._recipe, info.id if (info := worker_info()) else 0
+        epochs = recipe.source.own_epochs() if self._was_to_persist and not worker else []
+        items = BufferPacker(recipe, worker, len(self._marks)).items(self._marks[worker])
+        for count, item in enumerate(items):
+            may_have_counted = not count or isinstance(
+                item, EndOfWorker
+            )  # at its start or at its end
+            if epochs and may_have_counted and epochs != recipe.source.own_epochs():
+                epochs = []
+                _warn_of_lost_count()
+            if not isinstance(item, EndOfWorker):
+                yield self._collated(item)
+            else:
+                needed = recipe.communicates or recipe.options().accumulation_steps > 1
+                spare = self._collated(item.spare) if item.spare and needed else None
+                yield dataclasses.replace(item, spare=spare)
+
+    def _collated(self, item: PackedBatch) -> PackedBatch:
+        samples, turns, number = item
+        if not worker_info():
+            return self._collate(samples), turns, number
+        return self._collate(samples), turns.only(number), 0  # all else would be pickled too
+
+
+def _warn_of_lost_count() -> None:
+    warnings.warn(
+        "The source counts its own epochs, but WeightedLoader starts its workers anew in each, so "
+        "every epoch is read as the first. Give the source a method set_epoch(epoch).",
+        stacklevel=2,
+    )
+
+
+def _collated(loader: Any, steps: Iterator[StreamStep]) -> Iterator[StreamStep]:
+    """Yield the steps with batches in place of their lists of samples."""
+    ahead: collections.deque[StreamStep] = collections.deque()
+
+    def lists() -> Iterator[list[Any]]:
+        for step in steps:
+            ahead.append(step)
+            yield from (samples for samples, _, _ in step.items)
+
+    batches = _started(loader, _Collator(loader), sampler=lists())
+    for first in batches:
+        step = ahead.popleft()
+        own = [first, *itertools.islice(batches, len(step.items) - 1)]
+        items = [(batch, *item[1:]) for batch, item in zip(own, step.items, strict=True)]
+        yield step._replace(items=items)
+
+
+class _Collator:
+    """The dataset of the second workers. What they get as an index is a batch's samples."""
+
+    def __init__(self, loader: Any) -> None:
+        self._collate = loader.collate_fn
+
+    def __getitem__(self, samples: list[Any]) -> Any:
+        return self._collate(_unpickled(samples))
+
+
+class _Pickle(bytes):
+    """One sample. As a tensor of its own in shared memory, each would keep a file open."""
+
+
+class _Pickler(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        """Store a tensor as an array. That is quicker, and leaves out the rest of its storage."""
+        torch = sys.modules["torch"]
+        if type(value) is torch.Tensor:
+            with contextlib.suppress(TypeError, RuntimeError):  # NumPy has no such array
+                return torch.from_numpy, (value.numpy(),)
+        return NotImplemented
+
+
+def _pickled(samples: list[Any]) -> list[_Pickle]:
+    try:
+        return [*map(_pickle_of, samples)]
+    except (pickle.PickleError, TypeError, AttributeError) as error:
+        raise PlanError(
+            "Under global_batch_size, samples leave the workers before they are collated, and one "
+            f"cannot be pickled: {error}. Let the source give plain data, or pass num_workers=0."
+        ) from error
+
+
+def _pickle_of(sample: Any) -> _Pickle:
+    _Pickler(file := io.BytesIO()).dump(sample)
+    return _Pickle(file.getvalue())
+
+
+def _unpickled(samples: Sequence[Any]) -> list[Any]:
+    """Return the samples of a step as the source gave them."""
+    return [pickle.loads(each) if isinstance(each, _Pickle) else each for each in samples]
+
+
+def _unchanged(item: Any) -> Any:
+    return item

@@ -1,0 +1,429 @@
+"""Pack a buffer of samples into batches, in each loader worker.
+
+This is a batch's second stage. A `BufferPacker` reads a buffer, plans it together with the samples
+that waited from the one before, and yields this rank's batches. Each carries its `Turns`: what all
+ranks' batches of that moment hold, and what it takes to plan the buffer again after a restart.
+"""
+
+import dataclasses
+import itertools
+import logging
+import warnings
+import zlib
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..planning import Batches, BufferPlan, BufferPlanner, Ints, Options, ceil_div
+from ..support import PlanError
+from ._libraries import PassSeed
+from ._reading import BufferMeasurer, Seeds, SourcePass, worker_info
+from ._recipe import Recipe
+from ._shard_ledger import ShardUpdates, UsedSamples
+from ._shards import ShardMixer, Shards
+
+_WITNESSES = 32  # samples at the start that workers compare, where all read the same source
+_TELLING_SIZES = 16  # with so many distinct sizes, two sources do not agree by chance
+_MOST_SKIPPED = 1_000_000  # in a row. An endless source of such samples would never answer.
+_LEAST_TURNS = 2  # that a buffer must hold, for batches to be full
+_log = logging.getLogger("evenbatch")
+
+
+class BufferStart(NamedTuple):
+    """All that it takes to plan a buffer again.
+
+    Attributes:
+        buffer: its number, from 0 in each worker.
+        source: the source's state before the buffer before it, if there is one.
+        held: the samples to plan, counted from the start of the buffer before it, by `bits_of`.
+        options: what they were planned under, where a restart may change that.
+        digest: of their sizes and batches.
+    """
+
+    buffer: int
+    source: Any
+    held: bytes
+    options: Options | None
+    digest: int
+
+
+WorkerPosition = tuple[BufferStart, int] | None
+"""How far a worker has got: a buffer and its turns that are served. None is the very start."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Turns:
+    """What is known of some turns of one buffer. A turn is one batch for each rank.
+
+    Attributes:
+        first: the number in its buffer of the first of these turns.
+        offsets: where this rank's batch of each turn lies in `indices` and `sizes`.
+        units: for each turn and rank, the batch's samples and its total of each size.
+        real: for each turn and rank, whether the batch is no filler.
+        cost: for each turn and rank.
+        witness: a digest of the source's first samples, if all workers should see the same.
+        opening: a digest of the sizes in the worker's first buffer, if they vary.
+        news: with shards, what goes into the ledger with the buffer's first turn.
+    """
+
+    worker: int
+    start: BufferStart
+    first: int
+    names: tuple[str, ...]
+    offsets: list[int]
+    indices: Ints
+    sizes: Ints
+    units: Ints
+    real: Ints
+    cost: Ints
+    witness: int | None
+    opening: int | None
+    news: ShardUpdates = ShardUpdates()  # noqa: RUF009
+
+    def only(self, number: int) -> "Turns":
+        """To send to another process."""
+        own, turn = self.span_of(number), slice(number, number + 1)
+        return dataclasses.replace(
+            self,
+            first=self.first + number,
+            offsets=[0, own.stop - own.start],
+            indices=self.indices[own],
+            sizes=self.sizes[:, own],
+            units=self.units[turn],
+            real=self.real[turn],
+            cost=self.cost[turn],
+            news=self._news_of(number),
+        )
+
+    def span_of(self, number: int) -> slice:
+        """Return where this rank's batch of a turn lies in `indices` and `sizes`."""
+        return slice(*self.offsets[number : number + 2])
+
+    def use_of(self, number: int) -> UsedSamples:
+        """Return the ledger's entry for this rank's batch of a turn."""
+        own = self.span_of(number)
+        return UsedSamples(self.indices[own], self.sizes[0, own], self._news_of(number))
+
+    def _news_of(self, number: int) -> ShardUpdates:
+        return ShardUpdates() if self.first + number else self.news
+
+
+PackedBatch = tuple[Any, Turns, int]
+"""A batch, and which of these turns it belongs to."""
+
+
+@dataclasses.dataclass(frozen=True)
+class EndOfWorker:
+    """Marks the end of one worker's batches.
+
+    Attributes:
+        spare: its smallest recent sample as a batch, to make fillers of.
+        length: one more than the highest index that it has read.
+        skipped: how many samples it left out as too large.
+    """
+
+    worker: int
+    spare: PackedBatch | None
+    length: int
+    skipped: int
+
+
+class BufferedSamples(NamedTuple):
+    """Samples in memory. `numbers` count those that this worker has read. Users see `indices`."""
+
+    samples: list[Any]
+    sizes: Ints
+    numbers: Ints
+    indices: Ints
+
+    @property
+    def smallest(self) -> Ints:
+        """Where the smallest sample is, as an array of one."""
+        return np.array([self.sizes.sum(axis=0).argmin()])
+
+    def take(self, which: Ints) -> "BufferedSamples":
+        samples = [*map(self.samples.__getitem__, which.tolist())]
+        return BufferedSamples(
+            samples, self.sizes[:, which], self.numbers[which], self.indices[which]
+        )
+
+    def joined(self, later: "BufferedSamples") -> "BufferedSamples":
+        if not self.samples:
+            return later
+        tables = (np.hstack(pair) for pair in zip(self[1:], later[1:], strict=True))
+        return BufferedSamples(self.samples + later.samples, *tables)
+
+
+NO_SAMPLES = BufferedSamples(
+    [], np.empty((0, 0), np.int64), np.empty(0, np.int64), np.empty(0, np.int64)
+)
+
+
+@dataclasses.dataclass
+class TurnMaker:
+    """For one worker, whose turns have a batch for each of `ranks`.
+
+    Its last four fields are those of `Turns`, once they are known.
+    """
+
+    worker: int
+    ranks: int
+    seat: int
+    names: tuple[str, ...] = ()
+    witness: int | None = None
+    opening: int | None = None
+    news: ShardUpdates = dataclasses.field(default_factory=ShardUpdates)
+
+    def items(
+        self, held: BufferedSamples, plan: BufferPlan, start: BufferStart
+    ) -> Iterator[PackedBatch]:
+        """This rank's batches of a buffer. A filler is the smallest sample."""
+        ranks, seat, batches = self.ranks, self.seat, plan.batches
+        if not len(real := batches.counts > 0):
+            return iter(())
+        if not real.all():
+            members = np.insert(batches.members, batches.offsets[:-1][~real], held.smallest)
+            batches = Batches(members, np.append(0, np.maximum(batches.counts, 1).cumsum()))
+        totals = batches.reduce(np.add, held.sizes[:, batches.members])
+        units = np.vstack([batches.counts, totals]).T.reshape(-1, ranks, 1 + len(totals))
+        members, offsets = batches.take(np.arange(seat, len(real), ranks))
+        own, edges, cost = held.take(members), offsets.tolist(), plan.cost.reshape(-1, ranks)
+        turns = self._turns(own, start, edges, units, real.reshape(-1, ranks), cost)
+        self.news = ShardUpdates()
+        lists = map(own.samples.__getitem__, map(slice, edges, edges[1:]))
+        return zip(lists, itertools.repeat(turns), itertools.count())
+
+    def spare(self, held: BufferedSamples, start: BufferStart) -> PackedBatch:
+        """A turn in which every rank has a filler."""
+        one, ranks = held.take(held.smallest), self.ranks
+        units = np.tile(np.append(1, one.sizes), (1, ranks, 1))
+        real, cost = np.zeros((1, ranks), np.bool_), np.zeros((1, ranks), np.int64)
+        turns = self._turns(one, start, [0, 1], units, real, cost)
+        return one.samples, dataclasses.replace(turns, news=ShardUpdates()), 0
+
+    def _turns(
+        self,
+        own: BufferedSamples,
+        start: BufferStart,
+        offsets: list[int],
+        units: Ints,
+        real: Ints,
+        cost: Ints,
+    ) -> Turns:
+        of_batches = offsets, own.indices, own.sizes, units, real, cost
+        of_worker = self.witness, self.opening, self.news
+        return Turns(self.worker, start, 0, self.names, *of_batches, *of_worker)
+
+
+def bits_of(numbers: Ints) -> bytes:
+    """A set of small numbers, in so few bytes that it can go with every batch."""
+    return zlib.compress(np.packbits(np.bincount(numbers) > 0).tobytes())
+
+
+def numbers_in(bits: bytes) -> Ints:
+    return np.flatnonzero(np.unpackbits(np.frombuffer(zlib.decompress(bits), np.uint8)))
+
+
+class BufferPacker:
+    """One pass of one of `workers`. Without loader workers there is one."""
+
+    def __init__(self, recipe: Recipe, worker: int, workers: int) -> None:
+        self._recipe, self._worker, self._workers = recipe, worker, workers
+        self._measurer = BufferMeasurer(recipe.measure, recipe.calibration, self._place_of)
+        self._planner: BufferPlanner | None = None
+        # Under a fixed count, the samples are shared out among the ranks only later.
+        ranks, seat = (1, 0) if recipe.step_samples else (recipe.sharing, recipe.seat)
+        self._maker = TurnMaker(worker, ranks, seat)
+        self._reading: SourcePass | ShardMixer
+        self._spare: PackedBatch | None = None
+        self._length = self._skipped = self._skipped_in_a_row = 0
+        # Of a source that gives all to every worker, each keeps every n-th sample.
+        self._first, self._stride = (0, 1) if recipe.source.splits_workers else (worker, workers)
+
+    def items(self, mark: WorkerPosition) -> Iterator[PackedBatch | EndOfWorker]:
+        start, served = mark or (None, 0)
+        number = start.buffer if start else 0
+        held, source_before = self._opened(start)
+        while True:
+            source_now = self._reading.state() if number else None
+            new = self._read(number)
+            is_last = len(new.samples) < self._recipe.buffer
+            held = held.joined(new if start else self._without_oversize(new))
+            del new
+            if start:
+                held, served = self._rest(held, start, served, is_last)
+            if held.samples:
+                assert self._planner is not None
+                plan = self._planned(self._planner, held, number, is_last)
+                which = bits_of(held.numbers - max(number - 1, 0) * self._recipe.buffer)
+                # Only a stream that all ranks read under a cap is ever planned under two sets.
+                may_change = not (self._recipe.sharded or self._recipe.step_samples)
+                options = self._planner.options if may_change else None
+                now = BufferStart(number, source_before, which, options, _digest(held, plan))
+                self._spare = self._maker.spare(held, now)
+                yield from itertools.islice(self._maker.items(held, plan, now), served, None)
+                held = held.take(plan.waiting)
+            if is_last:
+                break
+            number, source_before, start, served = number + 1, source_now, None, 0
+        if self._skipped and self._recipe.seat == 0:
+            _log.warning(f"evenbatch: {self._skipped:,} samples exceeded a cap and were left out")
+        yield EndOfWorker(self._worker, self._spare, self._length, self._skipped)
+
+    def _opened(self, start: BufferStart | None) -> tuple[BufferedSamples, Any]:
+        """Bring the source to the start of a buffer. Returns the one before, and its state."""
+        recipe, before = self._recipe, start.buffer - 1 if start else -1
+        state = start.source if start and not recipe.source.why_no_state else None
+        if isinstance(recipe.source, Shards):
+            self._reading = ShardMixer(recipe, self._worker, self._workers, state, self._measurer)
+        else:
+            rank, part = recipe.rank - recipe.seat, self._worker - self._first
+            pass_seed = PassSeed(
+                recipe.epoch, recipe.source_key("libraries", recipe.pass_seed), rank, part
+            )
+            self._reading = recipe.source.open(pass_seed, state, self._seeds("open"))
+            recipe.check_split(self._reading.splits_ranks)  # a function shows its source only now
+        if before < 0:
+            return NO_SAMPLES, None
+        if state is None:
+            count = recipe.buffer * self._stride
+            for number in range(before):
+                self._reading.take(count, self._seeds(number), count)
+            state = self._reading.state() if before else None
+        return self._read(before), state
+
+    def _read(self, number: int) -> BufferedSamples:
+        recipe, stride = self._recipe, self._stride
+        how = recipe.buffer * stride, self._seeds(number), self._first, stride
+        if number or stride == 1 or isinstance(self._reading, ShardMixer):
+            samples = self._reading.take(*how)
+        else:
+            noted = stride * min(ceil_div(_WITNESSES, stride), recipe.buffer)
+            samples, head = self._reading.take_noting(*how, noted)
+            self._maker.witness = _crc(
+                self._measurer.sizes_of(head, self._among_ranks(np.arange(noted)))
+            )
+        numbers = np.arange(len(samples), dtype=np.int64) + number * recipe.buffer
+        if isinstance(self._reading, ShardMixer):
+            indices = self._reading.indices
+            self._maker.news = self._maker.news.joined(self._reading.news())
+        else:  # the positions of several sources are dealt in turn, to stay distinct
+            indices = self._among_ranks(numbers * self._workers + self._worker)
+        self._length = max(self._length, int(indices.max(initial=-1)) + 1)
+        sizes = self._measurer.sizes_of(samples, indices)
+        if not number and len(np.unique(sizes[:1])) >= _TELLING_SIZES:
+            self._maker.opening = _crc(sizes)
+        if samples and self._planner is None:
+            self._maker.names = self._measurer.all_names
+            self._planner = recipe.planner(self._measurer.all_names)
+        return BufferedSamples(samples, sizes, numbers, indices)
+
+    def _among_ranks(self, indices: Ints) -> Ints:
+        recipe = self._recipe
+        return indices * recipe.ranks + recipe.rank if recipe.sharded else indices
+
+    def _place_of(self, index: int) -> str:
+        """Say where the source has the sample of this index."""
+        recipe = self._recipe
+        if isinstance(recipe.source, Shards):
+            return recipe.source.place_of(index)
+        parts = (recipe.ranks if recipe.sharded else 1) * self._workers // self._stride
+        return f"position {index // parts:,} of the stream"
+
+    def _without_oversize(self, held: BufferedSamples) -> BufferedSamples:
+        if not held.samples or self._planner is None or self._planner.options.oversize == "alone":
+            return held
+        over = self._planner.over(held.sizes)
+        self._skipped_in_a_row = self._skipped_in_a_row + len(over) if over.all() else 0
+        if not over.any():
+            return held
+        if self._planner.options.oversize == "error":
+            first = int(over.argmax())
+            place = self._place_of(held.indices[first])
+            raise self._recipe.oversize_error(self._planner.names, held.sizes[:, first], place)
+        if self._skipped_in_a_row > _MOST_SKIPPED:
+            raise PlanError(
+                f"More than {_MOST_SKIPPED:,} samples in a row exceed the cap, up to "
+                f"{self._place_of(held.indices[-1])}, which is the limit for oversize='skip'. "
+                "Raise max_total, or filter those samples out in the source."
+            )
+        self._skipped += int(over.sum())
+        if self._recipe.has_shards:
+            skipped = ShardUpdates(skipped=tuple(held.indices[over].tolist()))
+            self._maker.news = self._maker.news.joined(skipped)
+        return held.take(np.flatnonzero(~over))
+
+    def _rest(
+        self, both: BufferedSamples, start: BufferStart, served: int, is_last: bool
+    ) -> tuple[BufferedSamples, int]:
+        """What to plan after a restart, and its turns that are served already."""
+        recipe, wanted = self._recipe, numbers_in(start.held)
+        # In a state of format 1, those of the first buffer count from a buffer before it too.
+        wanted = (
+            wanted + (start.buffer - 1) * recipe.buffer if start.buffer else wanted % recipe.buffer
+        )
+        held = both.take(np.flatnonzero(np.isin(both.numbers, wanted)))
+        planner = self._planner_of(start) if len(held.samples) == len(wanted) else None
+        plan = None
+        if planner and (recipe.step_samples or _takes(planner, held)):
+            plan = self._planned(planner, held, start.buffer, is_last)
+        if plan is None or _digest(held, plan) != start.digest:
+            raise PlanError(
+                "The stream cannot be resumed exactly: its source does not give the samples that "
+                "it gave before, or measure or cost has changed. Use the same data, with a seed "
+                "for any shuffle of its own. If its state_dict is not exact, pass "
+                "`lambda: source` as the source, which is then read from its start."
+            )
+        if planner is self._planner:
+            return self._without_oversize(held), served
+        assert start.options is not None
+        self._spare = self._maker.spare(held, start)
+        members, offsets = plan.batches
+        unseen = np.append(members[offsets[served * start.options.num_replicas] :], plan.waiting)
+        return self._without_oversize(held.take(np.sort(unseen))), 0
+
+    def _planner_of(self, start: BufferStart) -> BufferPlanner | None:
+        """Return the planner that a buffer had before a restart."""
+        options, names = start.options, self._measurer.all_names
+        if self._planner is None or options in (None, self._planner.options):
+            return self._planner
+        if options is None or not set(options.max_total or ()) <= set(names):
+            return None
+        return BufferPlanner(options, names, self._recipe.cost, self._recipe.communicates)
+
+    def _planned(
+        self, planner: BufferPlanner, held: BufferedSamples, number: int, is_last: bool
+    ) -> BufferPlan:
+        waited = int(np.searchsorted(held.numbers, number * self._recipe.buffer))
+        part = self._recipe.rank if self._recipe.sharded else 0
+        key = self._recipe.key("plan", part, self._worker, number)
+        plan = planner.plan(held.sizes, waited, key, is_last)
+        each = 1 if self._recipe.step_samples else planner.options.num_replicas
+        if not number and not is_last and each > 1 and len(plan.cost) < _LEAST_TURNS * each:
+            warnings.warn(
+                f"buffer={self._recipe.buffer:,} holds fewer than {_LEAST_TURNS} batches for each "
+                f"of {each} ranks, so batches will not be full or even. Raise it tenfold.",
+                stacklevel=2,
+            )
+        return plan
+
+    def _seeds(self, purpose: int | str) -> Seeds:
+        """The same in all workers that must see the same samples."""
+        salt = self._recipe.salt
+        if worker_info():  # there torch has seeded all three from its own
+            salt = salt[-1:] * len(salt)
+        part = self._worker - self._first
+        return tuple(self._recipe.source_key(part, purpose, own) for own in salt)
+
+
+def _takes(planner: BufferPlanner, held: BufferedSamples) -> bool:
+    return planner.options.oversize == "alone" or not planner.over(held.sizes).any()
+
+
+def _digest(held: BufferedSamples, plan: BufferPlan) -> int:
+    return _crc(held.sizes, *plan.batches)
+
+
+def _crc(*arrays: Ints) -> int:
+    return zlib.crc32(b"".join(array.astype("<i8").tobytes() for array in arrays))
