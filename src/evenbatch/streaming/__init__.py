@@ -10,8 +10,7 @@
 `WeightedLoader`. The other files each add one feature:
 
 - `_libraries` knows how other libraries' sources split, shuffle and count epochs.
-- `_shards` is the source that the stream deals out itself. `_shard_ledger` notes what is used of
-it.
+- `_shards` is the source that the stream deals out itself. `_shard_ledger` notes what is used.
 - `_steps_together` and `_counted_steps` make steps where ranks must agree, and under a fixed count.
   They talk through `_exchange`. Ranks that do not are checked by `_comparing`.
 - `_advice` tells the user of fillers and waiting.
