@@ -208,6 +208,11 @@ def _pieces(value: Any, lengths: list[int] | None) -> list[Any]:
 
     Parts of an array are copies, since each would be pickled with all of its storage.
     """
+    if is_tensor(value) and value.is_nested:
+        value = [row.clone() for row in value.unbind()]
+    elif is_tensor(value) and value.is_sparse and lengths is not None:
+        starts = itertools.accumulate(lengths, initial=0)
+        return [value.narrow_copy(0, *pair) for pair in zip(starts, lengths, strict=False)]
     if is_tensor(value) and not value.is_sparse:
         torch = sys.modules["torch"]
         if lengths is None:

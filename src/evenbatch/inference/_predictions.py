@@ -46,8 +46,8 @@ class Predictions:
             sizes: the entries of each sample, in that order, if they are not the plan's sizes.
             mask: for padded outputs: true at the positions to keep, such as `attention_mask`.
             by: what the outputs have an entry for, where their lengths may not tell: "samples", or
-                the name of a size ("size" if plain, "sizes" if given here). For a dict or tuple of
-                outputs it may be a dict or tuple too.
+                the name of a size, such as "atoms". A size without a name is called "size", and the
+                argument above "sizes". For a dict or tuple of outputs, it may be one too.
         """
         indices = list(info.indices) if order is None else [int(index) for index in order]
         if sorted(indices) != sorted(info.indices):

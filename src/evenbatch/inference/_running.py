@@ -179,7 +179,13 @@ class Runner:
         return False
 
     def _outputs_of(self, batch: BufferedSamples) -> BatchOutputs:
-        outputs = self._run(list(batch.samples))
+        outputs = self._run(handed := list(batch.samples))
+        now, before = [*map(id, handed)], [*map(id, batch.samples)]
+        if now != before and sorted(now) == sorted(before):
+            raise PlanError(
+                "run has reordered its list of samples, so it is not known whose each output is. "
+                "Sort a copy, and return the outputs in the order of the list that run was given."
+            )
         if outputs is None:
             raise PlanError("run returned None. Let it return an output for each sample.")
         given = BatchOutputs(batch.indices.tolist(), self._named(batch), None, outputs, self._by)

@@ -43,6 +43,8 @@ def _facts_of(dataset: Any) -> list[Any]:
         return _files([dataset.zip_file_path])
     if kind == ("metatrain", "MemmapDataset"):
         return _files([Path(dataset.x.path).parent])
+    if kind == ("datasets", "Dataset"):
+        return _of_hugging_face(dataset)
     if kind[0] == "graphnet":
         return _of_graphnet(dataset)
     raise _Unknown
@@ -80,6 +82,24 @@ def _of_graphnet(dataset: Any) -> list[Any]:
         raise _Unknown
     paths = dataset._path if isinstance(dataset._path, list) else [dataset._path]
     return [_files(paths), _digest(dataset._indices), _plain(dataset.config.as_dict())]
+
+
+def _of_hugging_face(dataset: Any) -> list[Any]:
+    """Return the fingerprint of a dataset without a transform, and the files of its images."""
+    import pyarrow.compute  # datasets has loaded it
+
+    if dataset.format["type"] == "custom":
+        raise _Unknown
+    paths = []
+    for name in sorted({"image", "images"} & set(dataset.column_names)):
+        images = dataset.data.column(name)
+        while hasattr(images.type, "value_type"):
+            images = pyarrow.compute.list_flatten(images)
+        if not pyarrow.types.is_struct(images.type):  # they are addresses, which may serve anything
+            raise _Unknown
+        contents, names = (pyarrow.compute.struct_field(images, f) for f in ("bytes", "path"))
+        paths += names.filter(contents.is_null()).drop_null().to_pylist()
+    return [dataset._fingerprint, _files(paths)]
 
 
 def _files(paths: Any) -> list[Any]:

@@ -10,7 +10,8 @@ import torch
 
 from ..planning import ceil_div
 from ..sizes import sizes_of
-from ..support import PlanError, gathered, is_a
+from ..support import PlanError, attributes_of, gathered, is_a, package_of
+from ._cache_names import cache_name_for
 from ._patching import Hook, check_trainer, replaced
 from .accelerate._prepare import data_parallel_ranks
 from .transformers import EvenBatchTrainer
@@ -123,7 +124,12 @@ class EvenBatchSFTTrainer(_WithExactFigures, SFTTrainer):
 
     def _measuring(self, dataset: Any, options: Mapping[str, Any]) -> dict[str, Any]:
         if self._has_images:  # only the collator turns an image into tokens
-            return {"measure": functools.partial(_tokens_after, self.data_collator)}
+            measuring: dict[str, Any] = {
+                "measure": functools.partial(_tokens_after, self.data_collator)
+            }
+            if "cache" not in options and not self._is_streamed(dataset):
+                measuring["cache"] = self._cache_name_for(dataset)
+            return measuring
         return super()._measuring(dataset, options)
 
     def _completed(self, dataset: Any, options: Mapping[str, Any]) -> dict[str, Any]:
@@ -161,6 +167,16 @@ class EvenBatchSFTTrainer(_WithExactFigures, SFTTrainer):
         return is_a(
             self.data_collator, "trl.trainer.sft_trainer", "DataCollatorForVisionLanguageModeling"
         )
+
+    def _cache_name_for(self, dataset: Any) -> str | bool:
+        """Return the name for a scan through the collator, unless that runs the user's code."""
+        from datasets.fingerprint import Hasher  # by which `Dataset.map` knows a processor again
+
+        collator: Any = self.data_collator
+        parts = collator, collator.processor, *attributes_of(collator.processor).values()
+        if not {package_of(type(part)) for part in parts} <= {"trl", "transformers", "builtins"}:
+            return True
+        return cache_name_for(dataset, "tokens", Hasher.hash(collator))
 
     @property
     def _multiple(self) -> int | None:

@@ -13,6 +13,7 @@ _HINTS = {
     "epoch": "Call set_epoch on every rank.",
     "position": "Load the same state on every rank.",
     "shards": "Give every rank the whole list in one order, as from sorted().",
+    "shard_contents": "Give every rank the whole list of shards in one order.",
     "shard_sizes": "Give every rank the same sizes.",
     "the source's seed": "The source shuffles before it splits by rank, so ranks would share some "
     "samples and lose others. Give its shuffle one seed on all ranks, such as shuffle(seed=0).",

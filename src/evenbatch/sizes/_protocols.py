@@ -36,7 +36,7 @@ class NoSizes(PlanError):
             f"{type(dataset).__name__} does not give its samples' sizes{reason}. Supply them:\n"
             "  1. as an array: DistributedBatchSampler(evenbatch.read_sizes(path), ...)\n"
             "  2. from the dataset: def data_sizes(self, indices): return self.sizes[indices]\n"
-            "  3. by a cached scan: DistributedBatchSampler(dataset, "
+            "  3. by a scan: DistributedBatchSampler(dataset, "
             f"measure={measure or 'a_function_from_a_sample_to_its_size'}, ...)"
         )
 

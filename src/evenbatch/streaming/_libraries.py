@@ -155,6 +155,25 @@ def shuffles_behind(open_shard: Any) -> list[int]:
     return digests
 
 
+def what_tells_apart(shard: Any) -> list[Any] | None:
+    """Return the length and the first row of a table, or the files of a streamed dataset.
+
+    Such objects show nothing of their data in their attributes. For any other it returns None.
+    """
+    if is_a(shard, "datasets", "Dataset"):
+        rows = shard._indices.column(0)[:1].to_pylist() if shard._indices else [0]
+        return [len(shard), *shard.data.slice(*rows, 1).to_pylist()]
+    if is_a(shard, "pyarrow", "Table") or is_a(shard, "pyarrow", "RecordBatch"):
+        return [len(shard), *shard.slice(0, 1).to_pylist()]
+    if is_a(shard, "pandas", "DataFrame") or is_a(shard, "polars", "DataFrame"):
+        return [len(shard), *shard.head(1).to_numpy().tolist()]
+    if is_hugging_face(shard):
+        return [
+            value for step in _steps_of(shard) for value in vars(step).get("kwargs", {}).values()
+        ]
+    return None
+
+
 def _values_behind(function: Any) -> list[Any]:
     """Return what a function was given beforehand, or what it takes from around it."""
     if isinstance(function, functools.partial):

@@ -18,7 +18,7 @@ import numpy as np
 from ..planning import Batches, BufferPlan, BufferPlanner, Ints, Options, ceil_div
 from ..support import PlanError
 from ._libraries import PassSeed
-from ._reading import BufferMeasurer, Seeds, SourcePass, worker_info
+from ._reading import BufferMeasurer, IterableSource, Seeds, SourcePass, worker_info
 from ._recipe import Recipe
 from ._shard_ledger import ShardUpdates, UsedSamples
 from ._shards import ShardMixer, Shards
@@ -238,6 +238,7 @@ class BufferPacker:
         self._reading: SourcePass | ShardMixer
         self._spare: PackedBatch | None = None
         self._length = self._skipped = self._skipped_in_a_row = 0
+        self._newly_skipped: list[int] = []  # indices that the next batch tells the ledger of
         # Of a source that gives all to every worker, each keeps every n-th sample.
         self._first, self._stride = (0, 1) if recipe.source.splits_workers else (worker, workers)
 
@@ -255,6 +256,8 @@ class BufferPacker:
                 held, served = self._rest(held, start, served, is_last)
             if held.samples:
                 assert self._planner is not None
+                skipped, self._newly_skipped = tuple(self._newly_skipped), []
+                self._maker.news = self._maker.news.joined(ShardUpdates(skipped=skipped))
                 plan = self._planned(self._planner, held, number, is_last)
                 which = bits_of(held.numbers - max(number - 1, 0) * self._recipe.buffer)
                 # Only a stream that all ranks read under a cap is ever planned under two sets.
@@ -304,6 +307,10 @@ class BufferPacker:
             self._maker.witness = _crc(
                 self._measurer.sizes_of(head, self._among_ranks(np.arange(noted)))
             )
+        # A worker's or a rank's own part may well be empty in one epoch and not in another.
+        if not (number or recipe.source.splits_workers or (recipe.sharded and recipe.ranks > 1)):
+            assert isinstance(recipe.source, IterableSource)
+            recipe.source.check_not_used_up(len(samples))
         numbers = np.arange(len(samples), dtype=np.int64) + number * recipe.buffer
         if isinstance(self._reading, ShardMixer):
             indices = self._reading.indices
@@ -350,8 +357,7 @@ class BufferPacker:
             )
         self._skipped += int(over.sum())
         if self._recipe.has_shards:
-            skipped = ShardUpdates(skipped=tuple(held.indices[over].tolist()))
-            self._maker.news = self._maker.news.joined(skipped)
+            self._newly_skipped += held.indices[over].tolist()
         return held.take(np.flatnonzero(~over))
 
     def _rest(
@@ -409,12 +415,16 @@ class BufferPacker:
         return plan
 
     def _seeds(self, purpose: int | str) -> Seeds:
-        """The same in all workers that must see the same samples."""
-        salt = self._recipe.salt
-        if worker_info():  # there torch has seeded all three from its own
-            salt = salt[-1:] * len(salt)
-        part = self._worker - self._first
-        return tuple(self._recipe.source_key(part, purpose, own) for own in salt)
+        """Return seeds for Python, NumPy and torch, under which this worker reads the source.
+
+        Workers that each read the whole source get the same, since they must see the same samples.
+        """
+        of_python, of_numpy, of_torch = self._recipe.salt
+        if worker_info():  # there torch has seeded the other two from its own
+            of_python = of_numpy = of_torch
+        part = self._worker if self._recipe.source.splits_workers else 0
+        salts = of_python, of_numpy, of_torch
+        return tuple(self._recipe.source_key(part, purpose, salt) for salt in salts)
 
 
 def _takes(planner: BufferPlanner, held: BufferedSamples) -> bool:

@@ -142,10 +142,10 @@ def load(state: Any) -> tuple[SavedPosition, int]:
         leg = state.get("leg") and EarlierProgress(
             Ledger.from_data(state["leg"]), dict(state["seeks"])
         )
-    except (LookupError, TypeError, ValueError) as error:
+        ledger = state.get("ledger") and Ledger.from_data(state["ledger"])
+    except (LookupError, TypeError, ValueError, zlib.error) as error:
         raise PlanError(f"The state is damaged ({error!r}). Use an earlier checkpoint.") from error
     counts = {name: state[name] for name in state.keys() & _COUNTS}
-    ledger = state.get("ledger") and Ledger.from_data(state["ledger"])
     position = StreamPosition(parts or None, **counts, leg=leg, ledger=ledger)
     if (algorithm := state.get("algorithm", FIRST_ALGORITHM)) > NEWEST_ALGORITHM:
         raise PlanError(f"The state has the newer algorithm {algorithm}. Upgrade evenbatch.")
@@ -164,12 +164,12 @@ def start_under(recipe: Recipe, workers: str, saved: SavedPosition) -> StreamPos
     if stored == now:
         return position
     # A ledger of one rank or one worker alone does not say what the others have used.
-    is_whole = not ("rank" in stored and stored["num_replicas"] > 1)
-    is_whole &= stored["num_workers"].isdecimal()
-    if not (position.ledger and is_whole):
-        _refuse_change(stored, now, [*stored, *now])
+    is_of_one_rank = "rank" in stored and stored["num_replicas"] > 1
+    is_of_one_worker = not stored["num_workers"].isdecimal()  # it then reads "4 (as worker 2)"
+    if not position.ledger or is_of_one_rank or is_of_one_worker:
+        _refuse_if_changed(stored, now, [*stored, *now])
         return position
-    _refuse_change(stored, now, _OF_READING)
+    _refuse_if_changed(stored, now, _OF_READING)
     ledger = position.ledger.settled()
     begun = StreamPosition(step=ledger.steps, batches=position.batches, fillers=position.fillers)
     return begun._replace(leg=EarlierProgress(ledger, _seeks_at(position, ledger)), ledger=ledger)
@@ -184,7 +184,9 @@ def _seeks_at(position: StreamPosition, ledger: Ledger) -> dict[int, Any]:
     return {shard: seek for shard, seek in seeks.items() if shard in ledger.opened}
 
 
-def _refuse_change(stored: Mapping[str, Any], now: Mapping[str, Any], names: Iterable[str]) -> None:
+def _refuse_if_changed(
+    stored: Mapping[str, Any], now: Mapping[str, Any], names: Iterable[str]
+) -> None:
     """Raise `PlanError` if one of these settings has changed."""
     if not (changed := [name for name in names if stored.get(name) != now.get(name)]):
         return

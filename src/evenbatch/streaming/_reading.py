@@ -48,7 +48,7 @@ class IterableSource:
     """
 
     _stated: bool | None = None  # the user's `splits_workers`
-    _is_as_in_0_2 = False
+    _is_as_in_0_2 = _gave_samples = False
 
     def __init__(self, given: Any, splits_workers: bool | None) -> None:
         self._is_function = callable(given) and not holds_samples(given)
@@ -149,6 +149,15 @@ class IterableSource:
         stateful = None if self.why_no_state else source
         return SourcePass(self, samples, stateful, _libraries.splits_ranks(made))
 
+    def check_not_used_up(self, first_samples: int) -> None:
+        """Raise `PlanError` if a pass begins with no samples, though an earlier one had some."""
+        if self._gave_samples and not first_samples:
+            raise PlanError(
+                "The source gives no samples in this pass, though it did before. If it reads from "
+                "a generator or a file that was opened once, let it open that anew in each pass."
+            )
+        self._gave_samples = first_samples > 0
+
     def _for_pass(self, source: Any, pass_seed: PassSeed) -> Any:
         if self._is_as_in_0_2 and not _libraries.is_hugging_face(source):
             return source
@@ -229,7 +238,10 @@ def worker_info() -> Any:
 
 
 def _has_state(source: Any) -> bool:
-    """Return whether it can store its position alone. litData's and Mosaic's must be told it."""
+    """Return whether a source can store and load its own position.
+
+    litData's and Mosaic's cannot: their `state_dict` takes the position as an argument.
+    """
     if not (hasattr(source, "state_dict") and hasattr(source, "load_state_dict")):
         return False
     try:

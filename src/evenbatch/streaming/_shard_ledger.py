@@ -76,7 +76,7 @@ class OpenShard(NamedTuple):
 
 
 class Ledger(NamedTuple):
-    """It never changes, so each position of a stream can hold its own.
+    """Which samples of the shards are used. It never changes, so each position can hold its own.
 
     Attributes:
         done: for each shard, whether all its samples are used.
@@ -149,6 +149,7 @@ class Ledger(NamedTuple):
 
     @classmethod
     def from_data(cls, data: Mapping[str, Any]) -> "Ledger":
+        """Return the ledger that `as_data` stored. Its entry "open" also holds the witnesses."""
         bits, text = (zlib.decompress(base64.b64decode(data[name])) for name in ("done", "open"))
         done = np.unpackbits(np.frombuffer(bits, np.uint8), count=data["shards"]).astype(np.bool_)
         columns, witnesses = json.loads(text)
@@ -160,7 +161,7 @@ class Ledger(NamedTuple):
 
 
 class EarlierProgress(NamedTuple):
-    """The part of an epoch since the ranks, workers or options last changed.
+    """What an epoch had done before its ranks, workers or options last changed.
 
     Attributes:
         before: what was used until then.

@@ -16,7 +16,7 @@ import numpy as np
 
 from ..planning import Ints, ceil_div, derive, hashed, shuffled
 from ..support import PlanError, attributes_of
-from ._libraries import PassSeed, shuffles_behind
+from ._libraries import PassSeed, shuffles_behind, what_tells_apart
 from ._reading import IterableSource, Seeds, SourcePass
 from ._shard_ledger import EarlierProgress, Ledger, OpenShard, ShardUpdates
 
@@ -35,7 +35,7 @@ _LEAST_BLUR, _BLURS = 768, 512
 
 
 class Shards:
-    """`Stream`'s arguments `source` and `shards`. It has the attributes of a `IterableSource`."""
+    """`Stream`'s arguments `source` and `shards`. It has the attributes of an `IterableSource`."""
 
     splits_workers = splits_ranks = True
     is_read_once = changes_by_itself = False
@@ -125,10 +125,14 @@ class ShardMixer:
     ) -> None:
         assert isinstance(recipe.source, Shards)
         self._recipe, self._measurer = recipe, measurer
-        self._leg = recipe.leg or EarlierProgress(Ledger.of_unused(len(recipe.source.shards)), {})
-        self._hand = recipe.source.hand(recipe, self._leg.before, worker, workers)
+        self._earlier = recipe.leg or EarlierProgress(
+            Ledger.of_unused(len(recipe.source.shards)), {}
+        )
+        self._own_shards = recipe.source.hand(recipe, self._earlier.before, worker, workers)
         # With equal rounds, the last shards are not read alone.
-        self._at_once = ceil_div(len(self._hand), ceil_div(len(self._hand), _MOST_OPEN) or 1)
+        self._at_once = ceil_div(
+            len(self._own_shards), ceil_div(len(self._own_shards), _MOST_OPEN) or 1
+        )
         state = state or {"begun": 0, "open": []}
         self._begun: int = state["begun"]
         self._open = collections.deque(self._shard(*own) for own in state["open"])
@@ -142,7 +146,7 @@ class ShardMixer:
         """Return the next `count` samples, or all that are left."""
         samples: list[Any] = []
         indices: list[Ints] = [self.indices[:0]]
-        while len(samples) < count and (shard := self._next_shard()):
+        while len(samples) < count and (shard := self._shard_in_front()):
             some, own = shard.take(count - len(samples))
             samples += some
             indices.append(own)
@@ -158,15 +162,16 @@ class ShardMixer:
         lengths, self._lengths = self._lengths, []
         return ShardUpdates(tuple(lengths))
 
-    def _next_shard(self) -> "_Shard | None":
-        while len(self._open) < self._at_once and self._begun < len(self._hand):
-            number, self._begun = self._hand[self._begun], self._begun + 1
-            offset = self._leg.before.opened.get(number, OpenShard()).offset
-            self._open.append(self._shard(number, offset, self._leg.seeks.get(number)))
+    def _shard_in_front(self) -> "_Shard | None":
+        """Open more shards if there is room, and return the one whose turn it is."""
+        while len(self._open) < self._at_once and self._begun < len(self._own_shards):
+            number, self._begun = self._own_shards[self._begun], self._begun + 1
+            offset = self._earlier.before.opened.get(number, OpenShard()).offset
+            self._open.append(self._shard(number, offset, self._earlier.seeks.get(number)))
         return self._open[0] if self._open else None
 
     def _shard(self, number: int, position: int, seek: Any) -> "_Shard":
-        return _Shard(self._recipe, self._measurer, self._leg.before, number, position, seek)
+        return _Shard(self._recipe, self._measurer, self._earlier.before, number, position, seek)
 
 
 class _Shard:
@@ -325,6 +330,8 @@ def _contents(shard: Any, depth: int) -> Any:
         parts = [getattr(shard, field.name) for field in dataclasses.fields(shard) if field.compare]
     elif isinstance(shard, functools.partial):
         parts = [shard.args, shard.keywords]
+    elif (telling := what_tells_apart(shard)) is not None:
+        return _contents(telling, _DEPTH)
     elif hasattr(shard, "tolist"):  # an array, or one of NumPy's numbers
         parts = np.ravel(shard)[:_MOST_PARTS].tolist()
     else:

@@ -61,4 +61,5 @@ def never_rewound(iterator: Iterator[Any]) -> Iterator[Any]:
     Those call `iter` on it again, and many a dataset then starts anew. Some also do so once they
     have ended, so it is not asked again after that.
     """
+    # `chain` lets go of its input once that has ended.
     return itertools.chain(map(next, itertools.repeat(iterator)))

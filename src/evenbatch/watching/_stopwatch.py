@@ -12,7 +12,7 @@ import contextlib
 import functools
 import sys
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -77,30 +77,34 @@ class Stopwatch:
         self._last_parameter = 0
         self._needed: set[int] = set()  # parameters that got a probe's last gradient
         self._has_lazy_parameters = False
-        self._wrappers: set[int] = (
-            set()
-        )  # the ids of those of DDP that the probe's pass went through
+        self._wrappers: set[int] = set()  # ids of the DDP wrappers in the probe's pass
         self._other_ddp_check: contextlib.ExitStack | None = None
         self.restart(None)
 
     def attach(self) -> contextlib.ExitStack:
         """Add the hooks, until the result is closed."""
         self.done, self._updates, self._averagings = [], 0, 0
-        undo = contextlib.ExitStack()
-        undo.callback(self._keep_gradient_hooks, set())
-        undo.callback(self._end_ddp_check)
-        undo.callback(register_optimizer_step_post_hook(self._on_optimiser_step).remove)
-        self.probe()
-        if isinstance(self._module, torch.jit.ScriptModule):  # it takes no hooks
-            return undo
+        with contextlib.ExitStack() as undo:
+            undo.callback(self._remove_gradient_hooks)
+            undo.callback(self._end_ddp_check)
+            undo.callback(register_optimizer_step_post_hook(self._on_optimiser_step).remove)
+            self.probe()
+            if not isinstance(self._module, torch.jit.ScriptModule):  # which takes no hooks
+                self._hook_forward(undo)
+            return undo.pop_all()
+
+    def _hook_forward(self, undo: contextlib.ExitStack) -> None:
+        """Add the hooks before and after the module's forward pass, until `undo` is closed."""
         # `register_forward_hook` would choose a new key in each epoch, and torch.compile would
         # compile the model again for it.
-        for name, hook in zip(_HOOK_DICTS, (self._on_input, self._on_output, True), strict=True):
-            getattr(self._module, name)[id(self)] = hook
+        is_called_after_errors = True
+        entries = self._on_input, self._on_output, is_called_after_errors
+        for name, entry in zip(_HOOK_DICTS, entries, strict=True):
+            getattr(self._module, name)[id(self)] = entry
             undo.callback(getattr(self._module, name).pop, id(self), None)
+        # A copy or a pickle of the module must not take our hooks along.
         without_hooks = functools.partial(self._without_hooks, self._module.__getstate__)
         undo.enter_context(replaced(self._module, __getstate__=without_hooks))
-        return undo
 
     def _without_hooks(self, stock: Callable[[], Any]) -> Any:
         """Return what a pickle or a copy of the module holds."""
@@ -147,10 +151,10 @@ class Stopwatch:
         if self._is_probing:
             self._is_probing = False
             self._needed.add(self._last_parameter)
-            self._keep_gradient_hooks(self._needed)
+            self._remove_gradient_hooks(but=self._needed)
 
-    def _keep_gradient_hooks(self, kept: set[int]) -> None:
-        for number in self._gradient_hooks.keys() - kept:
+    def _remove_gradient_hooks(self, but: Iterable[int] = ()) -> None:
+        for number in self._gradient_hooks.keys() - but:
             self._gradient_hooks.pop(number).remove()
 
     def restart(self, now: Mark) -> None:

@@ -36,7 +36,7 @@ class Watch:
         process_group: the ranks that wait for each other. By default, all.
     """
 
-    def __new__(cls, model: Any = None, loader: Any = None, **_: Any) -> "Watch":
+    def __new__(cls, model: Any = None, loader: Any = None, *_: Any, **__: Any) -> "Watch":
         is_iterator = cls is Watch and isinstance(loader, Iterator)
         return super().__new__(_WatchOfIterator if is_iterator else cls)
 

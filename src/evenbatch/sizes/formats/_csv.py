@@ -91,7 +91,8 @@ def _read(path: Path, asked: str | None) -> Reading:
             f"{path}, line {body.last_line:,}: the last row is cut off. Complete or remove it."
         )
     values = found[choice.names[0]]
-    has_total = len(values) > 2 and _TOTAL.fullmatch(cleaned(body.last_cells)[0])
+    labels = cleaned(body.last_cells[:1] + body.last_cells[-1:])  # `wc` writes its own last
+    has_total = len(values) > 2 and any(map(_TOTAL.fullmatch, labels))
     if has_total and abs(values.sum() - 2 * values[-1]) < 1e-6:
         found = {name: own[:-1] for name, own in found.items()}
     sizes, note = choice.reading(found.__getitem__)

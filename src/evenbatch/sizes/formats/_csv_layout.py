@@ -95,7 +95,7 @@ def mostly(test: Callable[[str], bool], rows: list[Row], index: int) -> bool:
 
 
 def _rows(path: Path, text: Iterable[str], separator: str) -> Iterator[Row]:
-    """The rows that hold anything."""
+    """Yield the rows that hold anything, without the line "sep=" that Excel may write."""
     reader, previous = reader_of(text, separator), 0
     try:
         for cells in map(cleaned, reader):
