@@ -99,7 +99,7 @@ def modes(atoms: np.ndarray) -> dict[str, tuple[Any, dict[str, Any]]]:
     edges = 20 * atoms + noise % (50 * atoms + 1)  # 20 to 70 an atom, as varied as in real data
     return {
         "cap": (atoms, {"max_total": 1024}),
-        "two caps": ({"a": atoms, "e": edges}, {"max_total": {"a": 1024, "e": 30_500}}),
+        "two caps": ({"a": atoms, "e": edges}, {"max_total": {"a": 1024, "e": 46_000}}),
         "cap, all sizes distinct": ((atoms.astype(np.int64) << 20) + noise, {"max_total": 1 << 30}),
         "cap, padded": (atoms, {"max_total": 1024, "padded": True}),
         "cap, chunks": (atoms, {"max_total": 1024, "chunks": Chunks(50_000)}),

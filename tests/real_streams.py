@@ -27,6 +27,19 @@ def write(kind, folder):
         if kind == "shar":
             return lhotse.CutSet.from_cuts(cuts).to_shar(folder, {}, shard_size=35)
         return lhotse.CutSet.from_cuts(cuts).to_file(folder / "cuts.jsonl.gz")
+    if kind == "mosaic":
+        import streaming
+
+        columns = {"input_ids": "json"}
+        with streaming.MDSWriter(out=str(folder / kind), columns=columns, size_limit=900) as writer:
+            return [writer.write(row) for _, shard in shards() for row in shard]
+    if kind == "litdata":
+        import litdata.streaming
+
+        cache = litdata.streaming.Cache(str(folder / kind), chunk_size=20)
+        for number, row in enumerate(row for _, shard in shards() for row in shard):
+            cache[number] = {"input_ids": torch.tensor(row["input_ids"])}
+        return cache.done(), cache.merge()
     for number, rows in shards():
         if kind == "parquet":
             import pyarrow.parquet

@@ -66,6 +66,15 @@ def source():
         files = sorted(map(str, DATA.glob("*.tar")))
         how = {"shardshuffle": False, "nodesplitter": webdataset.split_by_node}
         return webdataset.WebDataset(files, **how).decode().map(lambda sample: sample["json"])
+    if KIND == "litdata":
+        import litdata
+
+        return litdata.StreamingDataset(str(DATA / KIND), shuffle=True, drop_last=False)
+    if KIND == "mosaic":
+        import streaming
+
+        streaming.base.util.clean_stale_shared_memory()  # of a run that was killed
+        return streaming.StreamingDataset(local=str(DATA / KIND), shuffle=True, batch_size=1)
     import lhotse
 
     return lhotse.CutSet.from_file(DATA / "cuts.jsonl.gz")
@@ -77,7 +86,7 @@ def tokens(sample):
 
 def collate(samples):
     """A sample's first token is its number."""
-    rows = [torch.tensor(tokens(sample)) for sample in samples]
+    rows = [torch.as_tensor(tokens(sample)) for sample in samples]
     ids = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=-100)
     return {"input_ids": ids.clamp(0), "attention_mask": ids >= 0, "labels": ids}
 

@@ -1,5 +1,6 @@
 import functools
 import inspect
+import os
 
 import ase.db
 import ase.io
@@ -12,13 +13,17 @@ from ase.neighborlist import neighbor_list
 from fairchem.core.common import data_parallel
 from fairchem.core.components.common.dataloader_builder import get_dataloader
 from fairchem.core.datasets import data_list_collater
+from fairchem.core.datasets.atomic_data import atomicdata_list_to_batch
 from fairchem.core.datasets.base_dataset import UnsupportedDatasetError, create_dataset
 from fairchem.core.datasets.mt_concat_dataset import ConcatDataset
 from fairchem.core.datasets.samplers import max_atom_distributed_sampler as original
+from fairchem.core.models.uma.escn_md import eSCNMDBackbone
 
 from evenbatch import Calibration, Plan, PlanError, check_sizes, read_sizes, sizes_of
 from evenbatch.cli import main
 from evenbatch.compat import fairchem
+from evenbatch.integrations._cache_names import cache_name_for
+from evenbatch.integrations.fairchem import MaxAtomDistributedBatchSampler
 
 
 def dataset_in(folder, count, metadata=True):
@@ -128,3 +133,28 @@ def test_a_batch_size_is_kept_only_inside_a_unit(tmp_path):
     assert sampler.plan.num_steps == 2
     with pytest.raises(PlanError, match="MLIPTrainEvalUnit"):
         list(sampler)
+
+
+def test_the_cap_on_edges_holds_where_uma_keeps_tied_neighbours(tmp_path):
+    dataset = dataset_in(tmp_path / "data", 20)  # copper has 12 equally near neighbours
+    graph = {"cutoff": 3.0, "max_neighbors": 8}
+    tiny = {"sphere_channels": 4, "lmax": 1, "mmax": 1, "num_layers": 1, "hidden_channels": 4}
+    model = eSCNMDBackbone(otf_graph=True, use_dataset_embedding=False, **tiny, **graph)
+    edges = np.array(
+        [
+            model._generate_graph(atomicdata_list_to_batch([dataset[n]]))["edge_index"].shape[1]
+            for n in range(len(dataset))
+        ]
+    )
+    sampler = MaxAtomDistributedBatchSampler(dataset, None, 1, 0, 0, max_edges=500, **graph)
+    assert 400 < max(edges[batch].sum() for batch in sampler) <= 500
+
+
+def test_a_scan_is_kept_under_the_files(tmp_path):
+    name = cache_name_for(dataset_in(tmp_path / "data", 4), "edges")
+    config = {"format": "ase_db", "src": str(tmp_path / "data")}
+    assert isinstance(name, str) and name == cache_name_for(
+        create_dataset(config, "train"), "edges"
+    )
+    os.utime(tmp_path / "data" / "a.aselmdb", (0, 0))
+    assert cache_name_for(create_dataset(config, "train"), "edges") != name

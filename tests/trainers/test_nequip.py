@@ -13,6 +13,7 @@ from nequip.data.dataset import ASEDataset, NequIPLMDBDataset
 from nequip.data.transforms import NeighborListTransform
 
 from evenbatch import read_sizes, sizes_of
+from evenbatch.integrations._cache_names import cache_name_for
 from evenbatch.integrations.nequip import dataloader
 
 OURS = {"_target_": "evenbatch.integrations.nequip.dataloader"}
@@ -167,3 +168,18 @@ def test_compiling_in_turns_is_refused_on_several_ranks(data, tmp_path):
     env = {"NEQUIP_NODE_PARALLEL_COMPILE": "1"}
     done = launch.python(*arguments, cwd=tmp_path, env=env, check=False)
     assert done.returncode and "Unset NEQUIP_NODE_PARALLEL_COMPILE" in done.stderr
+
+
+def test_a_scan_is_kept_under_the_file_and_the_transforms(data, tmp_path):
+    cells, path = ase.io.read(data / "valid.xyz", ":"), tmp_path / "a.xyz"
+
+    def name_under(*transforms):
+        return cache_name_for(ASEDataset(str(path), list(transforms)), "edges")
+
+    ase.io.write(path, cells)
+    name = name_under(NeighborListTransform(3.0))
+    assert isinstance(name, str) and name == name_under(NeighborListTransform(3.0))
+    assert name != name_under(NeighborListTransform(4.0))
+    assert name_under(NeighborListTransform(3.0), lambda frame: frame) is True
+    ase.io.write(path, cells[::-1])
+    assert name != name_under(NeighborListTransform(3.0))

@@ -174,7 +174,8 @@ class EvenBatchSFTTrainer(_WithExactFigures, SFTTrainer):
 
         collator: Any = self.data_collator
         parts = collator, collator.processor, *attributes_of(collator.processor).values()
-        if not {package_of(type(part)) for part in parts} <= {"trl", "transformers", "builtins"}:
+        packages = {package_of(type(part)) for part in parts if part is not None}
+        if not packages <= {"trl", "transformers", "builtins"}:
             return True
         return cache_name_for(dataset, "tokens", Hasher.hash(collator))
 
