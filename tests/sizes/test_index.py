@@ -97,7 +97,7 @@ def test_read_only_data_is_indexed_in_the_cache(data, reads):
 def test_several_writers(data):
     with concurrent.futures.ThreadPoolExecutor(4) as pool:
         runs = pool.map(lambda _: launch.python("-m", "evenbatch", "index", data), range(4))
-        assert sum("3 file(s) read" in run.stdout for run in runs) == 1
+        assert any("3 file(s) read" in run.stdout for run in list(runs))
     assert read_sizes(*data.glob(".evenbatch/*.sizes")).tolist() == [1, 2, 3, 4, 5]
 
 

@@ -8,6 +8,7 @@ import os
 
 import ase
 import numpy as np
+import pandas as pd
 import pytest
 from ase.neighborlist import neighbor_list
 
@@ -87,3 +88,10 @@ def test_a_full_cache_folder_only_warns(monkeypatch):
     monkeypatch.setattr(os, "fsync", full)
     with pytest.warns(UserWarning, match="No space"):
         assert sizes_of(["a", "bb"], len, cache="name").tolist() == [1, 2]
+
+
+def test_a_table_of_pandas_and_its_default_json(tmp_path):
+    table = pd.DataFrame({"length": [4, 1, 2, 7], "label": [0, 1, 1, 0]}, index=[3, 0, 9, 1])
+    table.to_json(tmp_path / "a.json")
+    assert read_sizes(tmp_path / "a.json").tolist() == [4, 1, 2, 7]
+    assert sizes_of(table, column="length").tolist() == [4, 1, 2, 7]

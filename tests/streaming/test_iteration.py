@@ -358,3 +358,11 @@ def test_nested_and_sparse_outputs(run):
     rows = [torch.full((length, 2), float(length)) for length in (2, 4, 3)]
     outputs = predict(run, rows, measure=len, max_total=9)
     assert [output.to_dense().tolist() for output in outputs] == [row.tolist() for row in rows]
+
+
+def test_a_list_that_may_be_of_heads_or_of_samples_warns():
+    def run(batch):
+        return [np.array([*map(len, batch)]), np.zeros(len(batch))]
+
+    with pytest.warns(UserWarning, match="several outputs"):
+        [*predict(run, ["aaaa", "bbb"] * 2, measure=len, max_total=7)]

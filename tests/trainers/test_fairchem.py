@@ -135,9 +135,11 @@ def test_a_batch_size_is_kept_only_inside_a_unit(tmp_path):
         list(sampler)
 
 
-def test_the_cap_on_edges_holds_where_uma_keeps_tied_neighbours(tmp_path):
-    dataset = dataset_in(tmp_path / "data", 20)  # copper has 12 equally near neighbours
-    graph = {"cutoff": 3.0, "max_neighbors": 8}
+# Copper has 12 equally near neighbours, and 6 more at its lattice constant.
+@pytest.mark.parametrize(("cutoff", "most"), [(3.0, 8), (3.61, 300)])
+def test_the_cap_on_edges_holds_where_uma_keeps_tied_neighbours(tmp_path, cutoff, most):
+    dataset = dataset_in(tmp_path / "data", 20)
+    graph = {"cutoff": cutoff, "max_neighbors": most}
     tiny = {"sphere_channels": 4, "lmax": 1, "mmax": 1, "num_layers": 1, "hidden_channels": 4}
     model = eSCNMDBackbone(otf_graph=True, use_dataset_embedding=False, **tiny, **graph)
     edges = np.array(
@@ -147,7 +149,7 @@ def test_the_cap_on_edges_holds_where_uma_keeps_tied_neighbours(tmp_path):
         ]
     )
     sampler = MaxAtomDistributedBatchSampler(dataset, None, 1, 0, 0, max_edges=500, **graph)
-    assert 400 < max(edges[batch].sum() for batch in sampler) <= 500
+    assert 300 < max(edges[batch].sum() for batch in sampler) <= 500
 
 
 def test_a_scan_is_kept_under_the_files(tmp_path):

@@ -170,7 +170,7 @@ def test_compiling_in_turns_is_refused_on_several_ranks(data, tmp_path):
     assert done.returncode and "Unset NEQUIP_NODE_PARALLEL_COMPILE" in done.stderr
 
 
-def test_a_scan_is_kept_under_the_file_and_the_transforms(data, tmp_path):
+def test_a_scan_is_kept_under_the_frames_and_the_transforms(data, tmp_path):
     cells, path = ase.io.read(data / "valid.xyz", ":"), tmp_path / "a.xyz"
 
     def name_under(*transforms):
@@ -181,5 +181,7 @@ def test_a_scan_is_kept_under_the_file_and_the_transforms(data, tmp_path):
     assert isinstance(name, str) and name == name_under(NeighborListTransform(3.0))
     assert name != name_under(NeighborListTransform(4.0))
     assert name_under(NeighborListTransform(3.0), lambda frame: frame) is True
+    loaded_before = ASEDataset(str(path), [NeighborListTransform(3.0)])
     ase.io.write(path, cells[::-1])
+    assert name == cache_name_for(loaded_before, "edges")
     assert name != name_under(NeighborListTransform(3.0))

@@ -96,7 +96,9 @@ class Cutter:
         self._warned.add(place)
         if others[0] == _FIELDS:
             other = "a tuple of several outputs"
-            remedy = "Return a list for the first meaning, or a dict for the second"
+            remedy = (
+                "Return a list with by='samples' for the first meaning, or a dict for the second"
+            )
         else:
             other = f"cut by {others[0]!r}"
             remedy = f"Pass by={_stated(place, first)}, or by={_stated(place, others[0])}"
@@ -163,7 +165,16 @@ def _ways_of(batch: BatchOutputs, value: Any, by: Any) -> list[str]:
         parts = _parts_of(value, by)
         if all(p is None or isinstance(p, Mapping) or _ways_of(batch, p, b) for _, p, b in parts):
             ways.append(_FIELDS)
+    elif _SAMPLES in ways and by is None and _is_square(value):
+        ways.append(_FIELDS)
     return ways
+
+
+def _is_square(value: Any) -> bool:
+    """Return whether this is a list of n arrays of n rows each, which may be n heads of a model."""
+    if not isinstance(value, list) or len(value) < 2:
+        return False
+    return all(tuple(getattr(part, "shape", ()))[:1] == (len(value),) for part in value)
 
 
 def _fits_mask(value: Any, mask: Any) -> bool:
@@ -196,6 +207,8 @@ def _uncuttable(batch: BatchOutputs, value: Any, by: Any, place: Place) -> PlanE
         "Leave out what is not by sample, such as the loss. For other lengths, cut it into a list "
         "with an entry for each sample, or pass sizes= to Predictions.add."
     )
+    if is_scalar and len(batch.indices) == 1:
+        remedy = f"If squeeze() took the batch's axis away, use squeeze(-1). {remedy}"
     if by is not None:
         remedy = f"That does not fit by={by!r}. Name one of {[_SAMPLES, *batch.sizes]} that does."
     return PlanError(

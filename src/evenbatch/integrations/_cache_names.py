@@ -35,6 +35,8 @@ def _facts_of(dataset: Any) -> list[Any]:
         return [*map(_facts_of, dataset.datasets), _digest(dataset.cumulative_sizes)]
     if kind == ("fairchem", "AseDBDataset"):
         return _of_fairchem(dataset)
+    if kind == ("nequip", "ASEDataset"):  # it holds its frames, whatever the file has become since
+        return [_of_frames(dataset.data_list), *map(_of_nequip_transform, dataset.transforms)]
     if kind[0] == "nequip" and kind[1] in _NEQUIP_SETTINGS:
         path, *settings = (getattr(dataset, name) for name in _NEQUIP_SETTINGS[kind[1]])
         paths = str(path).split(";") if kind[1] == "HDF5Dataset" else [path]
@@ -50,13 +52,22 @@ def _facts_of(dataset: Any) -> list[Any]:
     raise _Unknown
 
 
-# For each of NequIP's datasets: the attribute with its file, and those with its settings.
+# For each of NequIP's datasets that read as they go: the attribute with its file, and those with
+# its settings.
 _NEQUIP_SETTINGS = {
-    "ASEDataset": ("file_path", "ase_args"),
     "NequIPLMDBDataset": ("file_path", "exclude_keys"),
     "NPZDataset": ("file_path", "key_mapping"),
     "HDF5Dataset": ("file_name", "key_mapping"),
 }
+
+
+def _of_frames(frames: list[dict[str, Any]]) -> str:
+    """Return a digest of the tensors of NequIP's frames in memory."""
+    digest = hashlib.sha256()
+    for frame in frames:
+        for name, tensor in sorted(frame.items()):
+            digest.update(f"{name}{tensor.shape}".encode() + tensor.numpy(force=True).tobytes())
+    return digest.hexdigest()
 
 
 def _of_nequip_transform(transform: Any) -> list[Any]:

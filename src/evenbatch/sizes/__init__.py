@@ -2,7 +2,7 @@
 
 from ._columns import frames
 from ._dataset import check_sizes, described_sizes_of, fields_sizes, guessed_column, sizes_of
-from ._edges import StructureMeasure, as_measure, structure_in
+from ._edges import ROUNDING, StructureMeasure, as_measure, structure_in
 from ._export import export_fairchem
 from ._file_identity import identity as identity_of_files
 from ._format import ATOMS_AND_EDGES, COUNTED_EDGES, STRUCTURE_SIZES, measure_for_caps, usual_cost
@@ -29,6 +29,7 @@ __all__ = [
     "ATOMS_AND_EDGES",
     "COUNTED_EDGES",
     "ORDERS",
+    "ROUNDING",
     "SPOTS",
     "STRUCTURE_SIZES",
     "TEXT",

@@ -9,6 +9,9 @@ import numpy as np
 from ..support import PlanError, need
 from ._format import ATOMS, EDGES, NEIGHBORS, Query, Structure
 
+ROUNDING = 1 + 1e-5
+"""A model works in 32 bits, so it may keep a pair that is this many times as far as a limit."""
+
 _LEAST_VOLUME = 1e-9
 _finders = threading.local()  # each keeps its buffers between calls, so threads cannot share one
 
@@ -28,10 +31,10 @@ def counts_of(structure: Structure, query: Query, tie_tolerance: float | None = 
     sizes = {ATOMS: len(positions), EDGES: 0, NEIGHBORS: 0}
     if len(positions):
         box = _completed(cell, periodic)
-        wanted = "P" if tie_tolerance is None else "Pd"
-        pairs, *distances = _finder(query.cutoff).compute(
-            positions, box, periodic, wanted, copy=False
-        )
+        wanted, cutoff = "P", query.cutoff
+        if tie_tolerance is not None and cutoff:
+            wanted, cutoff = "Pd", cutoff * ROUNDING
+        pairs, *distances = _finder(cutoff).compute(positions, box, periodic, wanted, copy=False)
         sizes[EDGES] = 2 * len(pairs)
         if len(pairs) and (query.max_neighbors or NEIGHBORS in query.counted):
             by_atom = np.bincount(pairs.ravel().astype(np.int64))
@@ -50,8 +53,7 @@ def _with_ties(pairs: Any, distances: Any, most: int, tolerance: float) -> Any:
     atoms, squares = pairs.ravel().astype(np.int64), np.repeat(distances**2, 2)
     counts, by_distance = np.bincount(atoms), squares[np.lexsort((squares, atoms))]
     last_kept = np.cumsum(counts) - counts + np.minimum(most, counts - 1)
-    # A model works in 32 bits, so a pair at the very limit may fall on either side.
-    limits = (by_distance[last_kept] + tolerance) * (1 + 1e-5)
+    limits = (by_distance[last_kept] + tolerance) * ROUNDING
     return np.bincount(atoms[squares <= limits[atoms]])
 
 
@@ -60,7 +62,8 @@ class StructureMeasure:
     """A `measure` for structures in memory, which counts what `read_sizes` counts in files.
 
     Attributes:
-        tie_tolerance: in squared distance. With it, `max_neighbors` parts no neighbours that tie.
+        tie_tolerance: in squared distance. With it, `max_neighbors` parts no neighbours that tie,
+            and pairs at the very cutoff count too.
     """
 
     query: Query

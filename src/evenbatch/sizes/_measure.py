@@ -17,6 +17,7 @@ import numpy as np
 from ..planning import PLAIN, ceil_div, derive, permuted
 from ..support import PlanError, stored
 from . import _index, _workers
+from ._edges import StructureMeasure
 from ._measurer import Measurer
 from ._protocols import Columns
 from ._random_state import random_state_kept
@@ -43,7 +44,8 @@ def measured(dataset: Any, measure: Measure, cache: bool | str, workers: int | N
         # A warm cache is only read, so that ranks need not take turns, and it may be read-only.
         found = _cached(stored.cache_folder() / name, dataset, measure) if name else None
         columns = found or _scanned(dataset, measure, _target(name), workers, found is None)
-        _warn_if_all_equal(columns, measure, lambda: dataset[0])
+        if not isinstance(measure, StructureMeasure):  # which counts rightly, also a trajectory
+            _warn_if_all_equal(columns, measure, lambda: dataset[0])
     if cache is True and (seconds := time.perf_counter() - start) > _WORTH_KEEPING:
         _log.warning(
             f"evenbatch: measuring {len(dataset):,} samples took {seconds:.0f} s, and will again "

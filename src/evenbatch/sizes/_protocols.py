@@ -24,6 +24,7 @@ from .formats._graphnet_lmdb import pulses_in_lmdb
 
 Columns = dict[str, Ints]
 _METHODS = ("data_sizes", "get_metadata", "get_all_atom_counts", "get_num_atoms")
+_TABLES = (("pandas", "DataFrame"), ("polars", "DataFrame"), ("pyarrow", "Table"))
 _GRAPHNET_DATASETS = ("SQLiteDataset", "ParquetDataset", "LMDBDataset")
 
 
@@ -60,6 +61,8 @@ def stored_sizes(
     dataset: Any, column: str | None, notes: list[Note], indices: Ints | None = None
 ) -> Columns:
     """The sizes of the samples at `indices`, or of all. `notes` gets how they were found."""
+    if column is not None and any(is_a(dataset, *kind) for kind in _TABLES):
+        dataset = np.asarray(dataset[column])
     if is_sizes(dataset):
         return _at(as_columns(dataset), indices)
     refuse_stream(dataset)

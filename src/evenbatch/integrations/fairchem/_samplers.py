@@ -129,7 +129,7 @@ class MaxAtomDistributedBatchSampler(Restartable, MaxAtoms):
                 f"in each batch, but min_atoms={min_atoms}. Raise it."
             )
         # A cap on edges must hold for the most that a model keeps.
-        counts_ties = bool(max_edges and max_neighbors)
+        counts_ties = bool(max_edges and cutoff)
         sizes = (
             _atoms(dataset)
             if cutoff is None

@@ -15,7 +15,7 @@ import torch
 from torch.utils.data import Subset
 
 from ...planning import LearntCost
-from ...sizes import StructureMeasure, check_sizes, read_sizes, sizes_of
+from ...sizes import ROUNDING, StructureMeasure, check_sizes, read_sizes, sizes_of
 from ...support import gathered, is_a, own_rank, world_size
 
 _PADDING_MODELS = (
@@ -92,6 +92,8 @@ def sizes_for(model: Any, dataset: Any, names: tuple[str, ...], together: bool) 
         cutoff = network.cutoff  # a repulsive baseline may ask for another list
     else:
         cutoff = max(options.cutoff for options in neighbour_lists_of(model))
+    if "neighbors" in names:  # a crystal's shell at the very cutoff would widen the whole batch
+        cutoff *= ROUNDING
     measure: Any = StructureMeasure.of(names, cutoff)
     if "neighbors" in names and getattr(network, "num_neighbors_adaptive", None) is not None:
         measure = _AdaptiveNeighbours.of(network)

@@ -4,6 +4,7 @@ Between the header and the last row, every row is a sample, as it is for pandas.
 """
 
 import csv
+import logging
 import operator
 import re
 import sys
@@ -30,7 +31,7 @@ _SHAPE = re.compile(r"[^\s,]+ (\d+)((?:,\d+)+)\s*")  # ESPnet's "utterance frame
 
 
 class Csv(Format):
-    name, options, version = "csv", ("column",), "2"
+    name, options, version = "csv", ("column",), "3"
     suffixes, is_table = (".csv", ".tsv", ".txt", ".dat", "_shape"), True
 
     def sizes(self, path: Path, query: Query, span: Span) -> Any:
@@ -94,6 +95,9 @@ def _read(path: Path, asked: str | None) -> Reading:
     labels = cleaned(body.last_cells[:1] + body.last_cells[-1:])  # `wc` writes its own last
     has_total = len(values) > 2 and any(map(_TOTAL.fullmatch, labels))
     if has_total and abs(values.sum() - 2 * values[-1]) < 1e-6:
+        logging.getLogger("evenbatch").warning(
+            f"evenbatch: {path}, line {body.last_line:,}: taken for a total, and not for a sample"
+        )
         found = {name: own[:-1] for name, own in found.items()}
     sizes, note = choice.reading(found.__getitem__)
     return Reading(sizes, note._replace(doubts=(*note.doubts, *doubts)))

@@ -46,7 +46,7 @@ class _Records(NamedTuple):
 
 class Json(Format):
     name, suffixes, options = "json", (".json", ".jsonl", ".ndjson"), ("column",)
-    is_table, version = True, "3"
+    is_table, version = True, "4"
 
     def sizes(self, path: Path, query: Query, span: Span) -> Any:
         rest = _records(path)
@@ -59,10 +59,19 @@ class Json(Format):
             if (found := _document(path, whole, query)) is not None:
                 return found
             if whole and all(isinstance(record, dict) for record in whole.values()):
+                whole = _by_row(whole)
                 head = [_Records([*whole.values()], "record", [*whole])]  # SpeechBrain's
         elif isinstance(whole, list):
             head = [_Records(whole, "record", range(len(whole)))]
         return _column(path, head, rest, query.column)
+
+
+def _by_row(table: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
+    """Turn pandas' default layout, `{column: {row's number: cell}}`, round. Keep any other."""
+    rows = next(iter(table.values())).keys()
+    if not (rows and all(map(str.isdecimal, rows))):
+        return table
+    return {row: {name: cells.get(row) for name, cells in table.items()} for row in rows}
 
 
 def has_like_records(path: Path, other: Path) -> bool:
