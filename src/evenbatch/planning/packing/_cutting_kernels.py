@@ -342,7 +342,6 @@ def cut_padded(
         count = (cut_runs(load, entries, limits, tops, mine, 0, high, 1) + ranks - 1) // ranks
         count = max(count, min(count + extra, items // (least * ranks)))
         batches = min(count * ranks, items // least)
-        # not pinned: no recorded epoch misses the floor
         if cut_runs(load, entries, limits, tops, mine, batches, high, least) < 0:
             batches = 0
         low = (total - 1) // max(batches, 1)
