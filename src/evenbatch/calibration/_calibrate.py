@@ -247,10 +247,12 @@ class _Prober:
     def _filled(self, queue: Ints, found: Calibration, share: float) -> Ints:
         queue = np.resize(queue, int(share * self._most_samples) + 1)
         added = found.sizes(self._of(queue))[MEMORY]
-        held = np.arange(1, len(queue) + 1)
-        if found.padded_per:
-            held = self._columns[found.padded_per][queue].cumsum()
-        totals = np.maximum.accumulate(added) * held if found.padded else added.cumsum()
+        totals = added.cumsum()
+        if found.padded:  # every row of a batch is as large as the largest so far
+            rows = np.arange(1, len(queue) + 1)
+            if found.padded_per:
+                rows = self._columns[found.padded_per][queue].cumsum()
+            totals = np.maximum.accumulate(added) * rows
         fitting = int(np.searchsorted(totals, share * found.cap, side="right"))
         return queue[: max(fitting, int(totals[0] <= found.cap))]
 

@@ -147,7 +147,9 @@ class Calibration:
 def bytes_alone(found: Calibration, sizes: Any) -> NDArray[Any]:
     """Return the bytes that each sample should add to an empty batch."""
     columns = found.sizes(sizes)
-    return columns[MEMORY] * columns[found.padded_per] if found.padded_per else columns[MEMORY]
+    if found.padded_per:  # the memory is then that of one row, such as one atom
+        return np.asarray(columns[MEMORY] * columns[found.padded_per])
+    return columns[MEMORY]
 
 
 def as_calibration(given: Any) -> Calibration | None:

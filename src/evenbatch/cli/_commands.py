@@ -134,6 +134,7 @@ def index(arguments: argparse.Namespace) -> None:
         reading["column"] = column
         found = scanned(arguments.sources, **reading, index=arguments.output or True, renew=True)
         sizes = joined(found.pieces)
+        # Only a scan for several sizes names them.
         by_measure = by_name(sizes, found.names) if found.names else {arguments.measure: sizes}
         first = next(iter(by_measure.values()))
         print(

@@ -78,7 +78,9 @@ class Cutter:
             return [_like(value, own) for own in zip(*fields, strict=True)]
         if ways[0] == _MASKED and batch.mask is not None:
             return [row[np.asarray(keep) != 0] for row, keep in zip(value, batch.mask, strict=True)]
-        return _pieces(value, None if ways[0] in (_MASKED, _SAMPLES) else batch.sizes[ways[0]])
+        if ways[0] in (_MASKED, _SAMPLES):
+            return _pieces(value, lengths=None)
+        return _pieces(value, lengths=batch.sizes[ways[0]])
 
     def _cut_parts(self, batch: BatchOutputs, value: Any, by: Any, place: Place) -> list[list[Any]]:
         parts = _parts_of(value, by)
@@ -231,14 +233,15 @@ def _pieces(value: Any, lengths: list[int] | None) -> list[Any]:
         if lengths is None:
             return list(torch.unbind_copy(value))
         return list(torch.split_with_sizes_copy(value, lengths))
-    pieces = list(value) if lengths is None else []
-    if lengths is not None:
+    if lengths is None:
+        pieces = list(value)
+    else:
         ends = itertools.accumulate(lengths, initial=0)
         pieces = [value[start:end] for start, end in itertools.pairwise(ends)]
-    return [
-        piece.copy() if isinstance(value, np.ndarray) and isinstance(piece, np.ndarray) else piece
-        for piece in pieces
-    ]
+    if not isinstance(value, np.ndarray):
+        return pieces
+    # An entry of a flat array is a number or an object, and no view.
+    return [piece.copy() if isinstance(piece, np.ndarray) else piece for piece in pieces]
 
 
 def _copied(value: Any, not_copied: Collection[int]) -> Any:
@@ -274,9 +277,11 @@ def _copied(value: Any, not_copied: Collection[int]) -> Any:
 
 def _with_copied_fields(record: Any, not_copied: Collection[int]) -> Any:
     """Copy a dataclass, which may be frozen or have slots, or a `SimpleNamespace`."""
-    fields = dataclasses.fields(record) if dataclasses.is_dataclass(record) else ()
+    names = set(attributes_of(record))
+    if dataclasses.is_dataclass(record):  # fields in slots are not among its attributes
+        names |= {field.name for field in dataclasses.fields(record)}
     copied = copy.copy(record)
-    for name in {*attributes_of(record), *(field.name for field in fields)}:
+    for name in names:
         if hasattr(record, name):
             object.__setattr__(copied, name, _copied(getattr(record, name), not_copied))
     return copied

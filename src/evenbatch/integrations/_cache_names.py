@@ -75,7 +75,9 @@ def _of_nequip_transform(transform: Any) -> list[Any]:
     if package_of(type(transform)) != "nequip":
         raise _Unknown
     public = {name: value for name, value in vars(transform).items() if name[0] != "_"}
-    buffers = dict(transform.named_buffers()) if hasattr(transform, "named_buffers") else {}
+    buffers = {}
+    if hasattr(transform, "named_buffers"):  # a torch module keeps its tensors apart
+        buffers = dict(transform.named_buffers())
     return [type(transform).__name__, _plain(public), _plain(buffers)]
 
 
@@ -91,7 +93,9 @@ def _of_graphnet(dataset: Any) -> list[Any]:
     parts = dataset._data_representation.modules()
     if any(package_of(type(part)) not in ("graphnet", "torch") for part in parts):
         raise _Unknown
-    paths = dataset._path if isinstance(dataset._path, list) else [dataset._path]
+    paths = dataset._path
+    if not isinstance(paths, list):  # GraphNeT takes one database or several
+        paths = [paths]
     return [_files(paths), _digest(dataset._indices), _plain(dataset.config.as_dict())]
 
 

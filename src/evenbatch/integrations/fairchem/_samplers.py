@@ -32,9 +32,8 @@ class Restartable(DistributedBatchSampler):
     weighted = watch = False
     _is_in_unit = False  # a unit that we have stepped into has started with it
     _may_change_algorithm = False  # the user has named none
-    _without_ties: Any = (
-        None  # the arguments to count and plan with, if edges were counted with ties
-    )
+    # The arguments to count and plan with again, if edges were counted with ties.
+    _without_ties: Any = None
     _unplanned: dict[str, Any] | None = None  # its arguments, until the model is measured
     _memory_limit: int | None = None
     _measured: Calibration | None = None
