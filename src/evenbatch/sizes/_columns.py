@@ -53,6 +53,11 @@ _NO_SIZE = re.compile(
 )
 
 
+def is_number_name(name: str) -> bool:
+    """Whether numbers of this name are known to be sizes or durations."""
+    return any(_plain(name) in names and Kind.NUMBERS in kinds for names, kinds in _KNOWN)
+
+
 def is_sequence_name(name: str) -> bool:
     """Whether a list of this name is known to be one sample's."""
     of_lists = any(_plain(name) in names and Kind.LISTS in kinds for names, kinds in _KNOWN)
@@ -80,8 +85,16 @@ def extent(nested: Any) -> int:
 
 
 def frames(seconds: Any) -> Any:
-    """Rounded up. Rounding first keeps 1.1 s from becoming 111."""
-    return np.ceil(np.round(np.asarray(seconds, np.float64) * _FRAMES_PER_SECOND, 6))
+    """Return the frames in each duration, rounded up."""
+    seconds = np.asarray(seconds)
+    # Rounding first keeps 1.1 s from becoming 111.
+    exact = np.round(seconds.astype(np.float64) * _FRAMES_PER_SECOND, 6)
+    if seconds.dtype.kind != "f" or seconds.dtype.itemsize >= 8:
+        return np.ceil(exact)
+    # A narrower float is further off. It stands for a whole frame if that would be stored as it.
+    nearest = np.round(exact)
+    is_whole = (nearest / _FRAMES_PER_SECOND).astype(seconds.dtype) == seconds
+    return np.where(is_whole, nearest, np.ceil(exact))
 
 
 class Choice:

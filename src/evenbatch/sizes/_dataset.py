@@ -9,9 +9,10 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from ..planning import PLAIN, as_columns, whole
-from ..support import PlanError
+from ..support import PlanError, is_a
 from ._edges import StructureMeasure, as_measure
 from ._format import Note
+from ._hugging_face import NotStored
 from ._measure import SPOTS, first_mismatch, measured
 from ._notes import describe, warn_of_doubts
 from ._protocols import Columns, NoSizes, refuse_stream, stored_sizes
@@ -34,8 +35,9 @@ def sizes_of(
 ) -> Sizes:
     """One size a sample, or a dict of such arrays, in the dataset's order.
 
-    Without `measure`, no sample is loaded. The dataset must then have `data_sizes(indices)`, be
-    of a known framework, or be a `Subset` or `ConcatDataset` of such.
+    Without `measure`, the dataset must have `data_sizes(indices)`, be of a known framework, or be
+    a `Subset` or `ConcatDataset` of such. No sample is then loaded, but for a few that show whether
+    a Hugging Face transform keeps the stored sizes.
 
     >>> from torch.utils.data import Subset
     >>> sizes_of(Subset([1, 9, 5], [1, 2, 0])).tolist()
@@ -47,7 +49,7 @@ def sizes_of(
             For ASE's `Atoms`, it may be what `read_sizes` takes, such as "edges".
         cutoff: as for `read_sizes`, as is `max_neighbors`.
         column: the field that holds the size, or a list of several. Where the dataset does not
-            store it, as behind a transform, every sample is scanned for it.
+            store it, or a transform changes its size, every sample is scanned for it.
         cache: a name to keep the scan under, which you change whenever the dataset or `measure`
             changes. Without one, every call scans; False also leaves out the advice to give one.
         workers: processes to scan with. By default, one for each core.
@@ -76,11 +78,12 @@ def described_sizes_of(
     if measure is None:
         try:
             columns = _stored_columns(dataset, column, notes)
-        except NoSizes:
+        except (NoSizes, NotStored):
             if column is None:
                 raise
             measure = functools.partial(fields_sizes, column)
     if measure is not None:
+        _check_pandas(dataset)
         processes = None if workers is None else whole("workers", workers, 1)
         columns = measured(dataset, measure, cache, processes)
         counts_pairs = isinstance(measure, StructureMeasure) and measure.query.counted
@@ -95,6 +98,21 @@ def described_sizes_of(
     if list(by_name) == [PLAIN] and not isinstance(column, (list, tuple)):
         return by_name[PLAIN], source
     return by_name, source
+
+
+def _check_pandas(dataset: Any) -> None:
+    """Raise `PlanError` for a pandas object whose `[i]` is not its row at position i."""
+    if is_a(dataset, "pandas", "DataFrame"):
+        raise PlanError(
+            "Indexing a DataFrame gives its columns. Pass its rows, table.to_dict('records'), "
+            "here and to the DataLoader."
+        )
+    if is_a(dataset, "pandas", "Series") and not np.array_equal(dataset.index, range(len(dataset))):
+        raise PlanError(
+            "The Series' labels are not its positions, as after filtering or shuffling, and a "
+            "DataLoader looks samples up by label. Pass series.reset_index(drop=True), here and to "
+            "the DataLoader."
+        )
 
 
 def _stored_columns(dataset: Any, column: Any, notes: list[Note]) -> Columns:
@@ -115,7 +133,7 @@ def _stored_columns(dataset: Any, column: Any, notes: list[Note]) -> Columns:
 def guessed_column(dataset: Any) -> str | None:
     """Return the column that `sizes_of(dataset)` would take in spite of doubts, if there is one."""
     notes: list[Note] = []
-    with contextlib.suppress(NoSizes):  # then it takes none
+    with contextlib.suppress(NoSizes, NotStored):  # then it takes none
         stored_sizes(dataset, None, notes)
     return next((note.column for note in notes if note.column and note.doubts), None)
 
@@ -146,6 +164,7 @@ def check_sizes(
         samples: how many to load: the first, the last, the largest and random ones.
     """
     refuse_stream(dataset)
+    _check_pandas(dataset)
     columns = stored_sizes(dataset, None, []) if sizes is None else as_columns(sizes, "sizes")
     mismatch = None
     for stored in columns.values():

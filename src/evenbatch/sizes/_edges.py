@@ -31,21 +31,32 @@ def counts_of(structure: Structure, query: Query, tie_tolerance: float | None = 
     sizes = {ATOMS: len(positions), EDGES: 0, NEIGHBORS: 0}
     if len(positions):
         box = _completed(cell, periodic)
-        wanted, cutoff = "P", query.cutoff
-        if tie_tolerance is not None and cutoff:
-            wanted, cutoff = "Pd", cutoff * ROUNDING
-        pairs, *distances = _finder(cutoff).compute(positions, box, periodic, wanted, copy=False)
-        sizes[EDGES] = 2 * len(pairs)
-        if len(pairs) and (query.max_neighbors or NEIGHBORS in query.counted):
-            by_atom = np.bincount(pairs.ravel().astype(np.int64))
-            if query.max_neighbors:
-                if tie_tolerance is None:
-                    by_atom = np.minimum(by_atom, query.max_neighbors)
-                else:
-                    by_atom = _with_ties(pairs, distances[0], query.max_neighbors, tie_tolerance)
-                sizes[EDGES] = int(by_atom.sum())
-            sizes[NEIGHBORS] = int(by_atom.max())
+        sizes[EDGES], sizes[NEIGHBORS] = _pair_counts(
+            positions, box, periodic, query, tie_tolerance
+        )
     return [sizes[name] for name in query.counted]
+
+
+def _pair_counts(
+    positions: np.ndarray,
+    box: np.ndarray,
+    periodic: list[bool],
+    query: Query,
+    tie_tolerance: float | None,
+) -> tuple[int, int]:
+    """Return the edges, and the most neighbours of an atom. Those may be 0 if not asked for."""
+    wanted, cutoff = "P", query.cutoff  # vesin's letters: P for pairs, d for distances
+    if tie_tolerance is not None and cutoff:
+        wanted, cutoff = "Pd", cutoff * ROUNDING
+    pairs, *distances = _finder(cutoff).compute(positions, box, periodic, wanted, copy=False)
+    if not len(pairs) or not (query.max_neighbors or NEIGHBORS in query.counted):
+        return 2 * len(pairs), 0
+    by_atom = np.bincount(pairs.ravel().astype(np.int64))
+    if query.max_neighbors and tie_tolerance is not None:
+        by_atom = _with_ties(pairs, distances[0], query.max_neighbors, tie_tolerance)
+    elif query.max_neighbors:
+        by_atom = np.minimum(by_atom, query.max_neighbors)
+    return int(by_atom.sum()), int(by_atom.max())
 
 
 def _with_ties(pairs: Any, distances: Any, most: int, tolerance: float) -> Any:

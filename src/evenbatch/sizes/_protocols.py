@@ -12,13 +12,12 @@ from typing import Any
 
 import numpy as np
 
-from ..planning import PLAIN, Ints, as_column, as_columns
+from ..planning import PLAIN, Ints, as_columns
 from ..support import PlanError, is_a
-from ._columns import NoColumn
 from ._format import ATOMS_AND_EDGES, COUNTED_EDGES, Note
+from ._hugging_face import hugging_face_sizes
 from ._read import read_sizes
 from ._recognising import edges_of, is_sparse
-from .formats._arrow import column_sizes
 from .formats._graphnet import pulses_in_chunks, pulses_in_database
 from .formats._graphnet_lmdb import pulses_in_lmdb
 
@@ -85,7 +84,7 @@ def stored_sizes(
     if is_concatenation(dataset):
         return _concatenated(dataset, column, notes, wanted)
     if is_a(dataset, "datasets", "Dataset"):
-        return _at({PLAIN: _hugging_face(dataset, column, notes)}, indices)
+        return {PLAIN: hugging_face_sizes(dataset, column, notes, wanted)}
     if is_a(dataset, "torch_geometric.data", "InMemoryDataset"):
         notes.append(Note(unit="nodes and edges"))
         return _at(_graphs(dataset), indices)
@@ -224,22 +223,6 @@ def _concatenated(dataset: Any, column: str | None, notes: list[Note], wanted: I
             for name, sizes in columns.items():
                 result[name][place] = sizes
     return result or {PLAIN: np.empty(0, np.int64)}
-
-
-def _hugging_face(dataset: Any, column: str | None, notes: list[Note]) -> Ints:
-    table, transformed = dataset.data.table, dataset.format["type"] == "custom"
-    if transformed and column is not None and column not in table.column_names:
-        raise NoSizes(dataset, f" (it stores no column {column!r})")
-    rows = None if dataset._indices is None else dataset._indices.column(0).to_numpy()
-    try:
-        sizes, note = column_sizes(
-            "The dataset", table.schema, column, lambda name: table[name].chunks, rows
-        )
-    except NoColumn as error:
-        advice = " Or pass column='input_ids' to measure them through the dataset's transform."
-        raise PlanError(f"{error}{advice * transformed}") from None
-    notes.append(note)
-    return as_column(sizes, "The dataset's sizes")
 
 
 def _graphs(dataset: Any) -> Columns:

@@ -16,7 +16,7 @@ _LOOKAHEAD = 100  # records whose inner lists are compared
 
 class Parquet(Format):
     name, suffixes, options = "parquet", (".parquet", ".pq"), ("column",)
-    is_table, version = True, "3"
+    is_table, version = True, "4"
 
     def sizes(self, path: Path, query: Query, span: Span) -> Any:
         with need("pyarrow.parquet", "Reading Parquet", "arrow").ParquetFile(path) as file:
@@ -30,7 +30,7 @@ class Parquet(Format):
 
 class Arrow(Format):
     name, suffixes, options = "arrow", (".arrow", ".feather", ".ipc", ".arrows"), ("column",)
-    is_table, version = True, "3"
+    is_table, version = True, "4"
 
     def sizes(self, path: Path, query: Query, span: Span) -> Any:
         pyarrow = need("pyarrow", "Reading Arrow", "arrow")
@@ -74,7 +74,7 @@ def column_sizes(
         return extents(getattr(piece, "storage", piece)[:_LOOKAHEAD])
 
     def read(name: str) -> Any:
-        parts = [np.empty(0, np.int64)]
+        parts = []
         for piece in pieces(name):
             piece = getattr(piece, "storage", piece)  # inside an extension type
             if is_list(piece.type) and holds_tokens(name):
@@ -82,7 +82,9 @@ def column_sizes(
                 continue
             values = compute.list_value_length(piece) if is_list(piece.type) else piece
             parts.append(values.to_numpy(zero_copy_only=False))
-        sizes = np.concatenate(parts)[slice(None) if rows is None else rows]
+        sizes = np.concatenate(parts) if parts else np.empty(0, np.int64)
+        if rows is not None:
+            sizes = sizes[rows]
         if sizes.dtype.kind == "f" and np.isnan(sizes).any():
             row = np.isnan(sizes).argmax()
             raise PlanError(f"{source}, record {row:,}: {name!r} is null. Fill or remove it.")

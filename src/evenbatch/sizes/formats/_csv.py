@@ -4,6 +4,7 @@ Between the header and the last row, every row is a sample, as it is for pandas.
 """
 
 import csv
+import itertools
 import logging
 import operator
 import re
@@ -17,21 +18,34 @@ import numpy as np
 
 from ...planning import MAX_SIZE
 from ...support import PlanError
-from .._columns import UNNAMED, Choice, Kind
+from .._columns import UNNAMED, Choice, Kind, NoColumn
 from .._format import Format, Note, Query, Reading, Span
 from .._text import BLANK, lines
-from ._csv_layout import Layout, Row, cleaned, is_number, layout_of, mostly, not_a_table, reader_of
+from ._csv_layout import (
+    LOOKAHEAD,
+    Layout,
+    Row,
+    cleaned,
+    is_number,
+    layout_of,
+    mostly,
+    not_a_table,
+    reader_of,
+)
 
 _GROUPED = re.compile(
     r"\d{1,3}([' \xa0\u202f\ufffd]\d{3})+|\d{1,3}(,\d{3}){2,}|\d{1,3}(\.\d{3}){2,}"
 )
 _TOTAL = re.compile(r"(grand )?(total|sum)s?:?", re.I)
+_LIST = re.compile(
+    r"""(^|[,;\t|])"?\[ *(\d|\[|'|np\.)"""
+)  # the start of a cell, as pandas writes it
 _MOST_REMEMBERED = 1 << 17  # distinct cells
 _SHAPE = re.compile(r"[^\s,]+ (\d+)((?:,\d+)+)\s*")  # ESPnet's "utterance frames,features"
 
 
 class Csv(Format):
-    name, options, version = "csv", ("column",), "3"
+    name, options, version = "csv", ("column",), "4"
     suffixes, is_table = (".csv", ".tsv", ".txt", ".dat", "_shape"), True
 
     def sizes(self, path: Path, query: Query, span: Span) -> Any:
@@ -54,9 +68,10 @@ def _shapes(path: Path) -> Reading | None:
 
 
 def _read(path: Path, asked: str | None) -> Reading:
-    layout = layout_of(path)
+    layout = layout_of(path, asked)
     head = layout.head
     if not any(map(is_number, (cell for row in head for cell in row.cells))):
+        _refuse_lists(path)
         raise PlanError(f"{path} has no row with a number. Give one size a sample.")
     if len(head) == 1 and not layout.header and asked is None:  # a list on one line
         return Reading([_size(path, head[0].line, cell, layout) for cell in head[0].cells if cell])
@@ -74,7 +89,11 @@ def _read(path: Path, asked: str | None) -> Reading:
         columns = {UNNAMED: len(names) - 1}
     else:
         columns = {name: index for index, name in enumerate(names)}
-    choice = Choice(path, kinds, asked)
+    try:
+        choice = Choice(path, kinds, asked)
+    except NoColumn:
+        _refuse_lists(path)
+        raise
     if twice := [name for name in choice.names if name and names.count(name) > 1]:
         raise PlanError(f"{path} has two columns named {twice[0]!r}. Rename one.")
 
@@ -101,6 +120,21 @@ def _read(path: Path, asked: str | None) -> Reading:
         found = {name: own[:-1] for name, own in found.items()}
     sizes, note = choice.reading(found.__getitem__)
     return Reading(sizes, note._replace(doubts=(*note.doubts, *doubts)))
+
+
+def _refuse_lists(path: Path) -> None:
+    """Raise `PlanError` if one of the first rows has a list in a cell."""
+    for number, line in enumerate(itertools.islice(lines(path), LOOKAHEAD), 1):
+        if _LIST.search(line):
+            raise _list_in_cell(path, number) from None
+
+
+def _list_in_cell(path: Path, line: int) -> PlanError:
+    return PlanError(
+        f"{path}, line {line:,}: a cell holds a list as text, which is not counted, since pandas "
+        "cuts long arrays short there. Save the table with to_parquet; or add the sizes before "
+        "saving, as in table['length'] = table['input_ids'].map(len), and name no column."
+    )
 
 
 class _Body:
@@ -238,6 +272,8 @@ def _size(path: Path, line: int, cell: str, layout: Layout) -> Any:
             f"{path}, line {line:,}: {cell!r} could be thousands or a fraction. "
             "Save the file without thousands separators."
         )
+    if size is None and _LIST.match(cell):
+        raise _list_in_cell(path, line)
     if size is None:
         raise PlanError(
             f"{path}, line {line:,}: expected a whole number from 0 up, but found {cell[:60]!r}. "

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ...support import PlanError
+from .._columns import is_number_name
 from .._text import BLANK, lines
 
 LOOKAHEAD = 200  # rows that decide the separator, the header and what each column holds
@@ -44,8 +45,8 @@ class Layout(NamedTuple):
     doubts: tuple[str, ...]
 
 
-def layout_of(path: Path) -> Layout:
-    """Find a table's separator and header, from its first rows."""
+def layout_of(path: Path, asked: str | None) -> Layout:
+    """Find a table's separator and header, from its first rows. `asked` is the user's column."""
     separator = _separator(path)
     rows = _rows(path, lines(path), separator)
     head = list(itertools.islice(rows, LOOKAHEAD))
@@ -59,6 +60,8 @@ def layout_of(path: Path) -> Layout:
                 f"writes. Pass column={head[0].cells[-1]!r} (--column) if it is one. If it is a "
                 "sample, add a header above it."
             )
+    if header_at is None and start == 1 and _is_r_header(head, width, asked):
+        header_at, head[0] = 0, head[0]._replace(cells=["", *head[0].cells])
     header = [] if header_at is None else list(head[header_at].cells)
     if header:
         header[0] = header[0].removeprefix("# ")  # as numpy.savetxt writes it
@@ -171,6 +174,18 @@ def _is_pandas_header(path: Path, rows: list[Row]) -> bool:
         len(first) > 1 and [row.cells[0] for row in rows[:3]] == ["0", "1", "2"][: len(rows)]
     )
     return names == [*map(str, range(len(names)))] and not counts_rows
+
+
+def _is_r_header(rows: list[Row], width: int, asked: str | None) -> bool:
+    """Whether the first row is a header of R's `write.table`, with no name above the rows' names.
+
+    A title is short too, so the row must name the sizes, above a column of numbers.
+    """
+    return len(rows[0].cells) == width - 1 and any(
+        (is_number_name(name) if asked is None else name == asked)
+        and mostly(is_number, rows[1:], index)
+        for index, name in enumerate(rows[0].cells, 1)
+    )
 
 
 def _usual_width(rows: list[Row]) -> int:

@@ -46,7 +46,7 @@ class _Records(NamedTuple):
 
 class Json(Format):
     name, suffixes, options = "json", (".json", ".jsonl", ".ndjson"), ("column",)
-    is_table, version = True, "4"
+    is_table, version = True, "5"
 
     def sizes(self, path: Path, query: Query, span: Span) -> Any:
         rest = _records(path)
@@ -55,15 +55,57 @@ class Json(Format):
             head.append(part)
         values = [value for part in head for value in part.values[:_LOOKAHEAD]]
         whole = values[0] if len(values) == 1 else None
-        if isinstance(whole, dict) and ".json" in map(str.lower, path.suffixes):
+        if isinstance(whole, dict) and (rows := _rows_of_pandas(path, whole)) is not None:
+            head = [_Records(rows, "record", range(len(rows)))]
+        elif isinstance(whole, dict) and ".json" in map(str.lower, path.suffixes):
             if (found := _document(path, whole, query)) is not None:
                 return found
             if whole and all(isinstance(record, dict) for record in whole.values()):
                 whole = _by_row(whole)
                 head = [_Records([*whole.values()], "record", [*whole])]  # SpeechBrain's
         elif isinstance(whole, list):
+            if _is_matrix(whole):
+                whole = _numbered_columns(path, whole, query.column)
             head = [_Records(whole, "record", range(len(whole)))]
         return _column(path, head, rest, query.column)
+
+
+def _rows_of_pandas(path: Path, whole: dict[str, Any]) -> list[Any] | None:
+    """Return the records of pandas' `orient="table"` or `"split"`, or None for any other object."""
+    rows, names = whole.get("data"), whole.get("columns")
+    if not isinstance(rows, list):
+        return None
+    if whole.keys() == {"schema", "data"} and all(isinstance(row, dict) for row in rows):
+        return rows
+    if whole.keys() - {"index"} != {"columns", "data"} or not isinstance(names, list):
+        return None
+    names = [*map(str, names)]
+    if len(set(names)) < len(names):
+        raise PlanError(f"{path} has two columns of one name among {names}. Rename one.")
+    for number, row in enumerate(rows):
+        if not isinstance(row, list) or len(row) != len(names):
+            raise PlanError(
+                f"{path}, record {number:,}: expected a cell for each of {names}, but found "
+                f"{row!r:.80}. Correct it."
+            )
+    return [dict(zip(names, row, strict=True)) for row in rows]
+
+
+def _is_matrix(rows: list[Any]) -> bool:
+    """Whether these are several lists of one length, as pandas' `orient="values"` writes."""
+    are_lists = len(rows) > 1 and all(isinstance(row, list) for row in rows)
+    return are_lists and len(set(map(len, rows))) == 1
+
+
+def _numbered_columns(path: Path, rows: list[list[Any]], asked: str | None) -> list[Any]:
+    """Return a matrix as records with the columns '0', '1' and so on, if the user chose one."""
+    if asked is None:
+        raise PlanError(
+            f"{path} holds {len(rows):,} lists of {len(rows[0]):,} entries each. If they are a "
+            "table's rows, as from pandas' orient='values', choose a column by its number, such as "
+            "column='0' (--column). If each is a sample, store a list of their sizes."
+        )
+    return [{str(number): cell for number, cell in enumerate(row)} for row in rows]
 
 
 def _by_row(table: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:

@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from .._columns import UNNAMED, Choice, Kind
+from ...support import PlanError
+from .._columns import UNNAMED, Choice, Kind, NoColumn, holds_tokens
 from .._format import Format, Query, Span
 
 
@@ -18,7 +19,7 @@ class Npy(Format):
 
 class Npz(Format):
     name, suffixes, options = "npz", (".npz",), ("column",)
-    version = "2"
+    version = "3"
 
     def sizes(self, path: Path, query: Query, span: Span) -> Any:
         with path.open("rb") as file, np.lib.npyio.NpzFile(file) as stored:
@@ -29,7 +30,14 @@ class Npz(Format):
                     lambda _: flat(stored["arr_0"])
                 )
             kinds = {n: _kind(stored, n) if asked in (None, n) else Kind.OTHER for n in names}
-            return Choice(path, kinds, asked).reading(lambda name: flat(stored[name]))
+            try:
+                choice = Choice(path, kinds, asked)
+            except NoColumn:
+                _refuse_padded(path, stored, names)
+                raise
+            if kinds[choice.names[0]] is Kind.OTHER:
+                _refuse_padded(path, stored, choice.names)
+            return choice.reading(lambda name: flat(stored[name]))
 
 
 class FairchemMetadata(Npz):
@@ -42,6 +50,25 @@ class FairchemMetadata(Npz):
 def flat(array: Any) -> Any:
     """A single column stored as a matrix is still a column."""
     return array[:, 0] if array.shape[1:] == (1,) else array
+
+
+def _refuse_padded(path: Path, stored: Any, names: list[str]) -> None:
+    """Raise `PlanError` if one of these arrays is a matrix of tokens."""
+    for name in names:
+        if holds_tokens(name) and _rank(stored, name) == 2:
+            raise PlanError(
+                f"{path}: the rows of {name!r} are all {stored[name].shape[1]:,} wide, which does "
+                "not say how much of each is padding. Save the sizes too, and name no column: "
+                "np.savez(..., length=attention_mask.sum(axis=1)), or without a mask "
+                f"length=({name} != pad_id).sum(axis=1)."
+            ) from None
+
+
+def _rank(stored: Any, name: str) -> int:
+    try:
+        return int(stored[name].ndim)
+    except ValueError:  # pickled objects, which are never loaded
+        return 0
 
 
 def _kind(stored: Any, name: str) -> Kind:

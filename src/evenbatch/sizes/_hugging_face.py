@@ -1,0 +1,126 @@
+"""Read the sizes that a Hugging Face `Dataset` stores, and check them against its transform."""
+
+from typing import Any
+
+import numpy as np
+
+from ..planning import Ints, as_column, derive, permuted
+from ..support import PlanError
+from ._columns import NoColumn, holds_tokens, is_sequence_name
+from ._format import Note
+from ._random_state import random_state_kept
+from ._recognising import length_of
+from .formats._arrow import column_sizes
+
+_CHECKED = 32  # samples. A transform may decode audio, so loading all could take hours.
+_AS_STORED = "pass sizes_of(dataset.with_format(None)) as the sizes"
+
+
+class NotStored(PlanError):
+    """The sizes are known only once the transform has run. A scan of the column gives them."""
+
+
+def hugging_face_sizes(dataset: Any, column: str | None, notes: list[Note], indices: Ints) -> Ints:
+    """Return the sizes of the samples at `indices`. `notes` gets how they were found."""
+    table, is_transformed = dataset.data.table, dataset.format["type"] == "custom"
+    if is_transformed and column is not None and column not in table.column_names:
+        raise NotStored(f"The dataset stores no column {column!r}.")
+    rows = None if dataset._indices is None else dataset._indices.column(0).to_numpy()
+    try:
+        found, note = column_sizes(
+            "The dataset", table.schema, column, lambda name: table[name].chunks, rows
+        )
+    except NoColumn as error:
+        if not is_transformed:
+            raise
+        raise PlanError(
+            f"{error} Or pass column='input_ids' to measure them through the dataset's transform."
+        ) from None
+    notes.append(note)
+    sizes = as_column(found, "The dataset's sizes")[indices]
+    if is_transformed and len(sizes) and note.column:
+        spots = _spots_in(sizes)
+        size_at = dict(zip(indices[spots].tolist(), sizes[spots].tolist(), strict=True))
+        size_in_row = size_at if rows is None else {rows[i]: size for i, size in size_at.items()}
+        if fields := _fields_to_check(table, size_in_row, note.column, is_named=column is not None):
+            _check_transform(dataset, size_at, fields, column)
+    return sizes
+
+
+def _spots_in(sizes: Ints) -> list[int]:
+    """Return the largest and smallest sample, which cutting and padding change, and random ones."""
+    random = permuted(np.arange(min(_CHECKED, len(sizes))), len(sizes), derive("spots")).tolist()
+    return [*dict.fromkeys([int(sizes.argmax()), int(sizes.argmin()), *random])][:_CHECKED]
+
+
+def _fields_to_check(
+    table: Any, size_in_row: dict[int, int], column: str, is_named: bool
+) -> list[str]:
+    """Return the fields of a served sample that must have its stored size.
+
+    Those are the column itself and, if it holds numbers, the lists that it counts: a 'length' is
+    stale once the transform lengthens 'input_ids'.
+    """
+    names = [column]
+    if isinstance(table[column][next(iter(size_in_row))].as_py(), (int, float)):
+        names += [name for name in table.column_names if is_sequence_name(name) and name != column]
+    fields = [
+        name
+        for name in names
+        if all(_has_size(table[name][row].as_py(), name, n) for row, n in size_in_row.items())
+    ]
+    if not is_named and holds_tokens(column) and "input_ids" not in table.column_names:
+        fields.append("input_ids")  # which a transform makes of stored 'tokens'
+    return fields
+
+
+def _has_size(value: Any, name: str, size: int) -> bool:
+    # An array of one row counts as that row, where the stored list of one row counted as 1.
+    if size == 1 and not holds_tokens(name) and tuple(getattr(value, "shape", ()))[:1] == (1,):
+        return True
+    try:
+        return bool(length_of(value, name) == size)
+    except TypeError:  # a null
+        return False
+
+
+def _check_transform(
+    dataset: Any, size_at: dict[int, int], fields: list[str], asked: str | None
+) -> None:
+    """Raise `PlanError` if the transform gives one of these samples another size."""
+
+    def changes() -> list[tuple[int, str, Any]]:
+        found = []
+        for index, size in size_at.items():
+            sample = dataset[index]
+            for name in fields:
+                if name in sample and not _has_size(sample[name], name, size):
+                    found.append((index, name, int(length_of(sample[name], name))))
+        return found
+
+    try:
+        with random_state_kept(dataset):
+            if not (changed := changes()):
+                return
+            is_random = changed != changes()
+    except Exception as error:
+        raise PlanError(
+            f"The sizes cannot be checked against the dataset's transform: {type(error).__name__}: "
+            f"{error}. Correct that or, if the transform keeps the sizes, {_AS_STORED}."
+        ) from error
+    index, name, served = changed[0]
+    fact = (
+        f"The dataset's transform changes {name!r}: sample {index} is stored with size "
+        f"{size_at[index]:,}, and served with {served:,}."
+    )
+    if is_random:
+        raise PlanError(
+            f"{fact} It does so at random, so give an upper bound for each sample: {_AS_STORED}, "
+            "plus the most that the transform adds."
+        )
+    # A scan of the column that was asked for helps only if that is the one that changes.
+    refusal = NotStored if asked in (None, name) else PlanError
+    raise refusal(
+        f"{fact} Pass column={name!r} to measure every sample through the transform. To plan on "
+        f"the stored sizes instead, {_AS_STORED}."
+    )
