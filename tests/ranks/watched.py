@@ -79,6 +79,23 @@ class Model(torch.nn.Module):
         return {"energy": energy}
 
 
+class TwoWrappers(torch.nn.Module):
+    """An encoder and a head, each in a DDP wrapper of its own."""
+
+    def __init__(self, encoder):
+        super().__init__()
+        self.encoder, self.head = wrapped(encoder), wrapped(torch.nn.Linear(1, 1))
+
+    def forward(self, *inputs):
+        return {"energy": self.head(self.encoder(*inputs)["energy"][None]).sum()}
+
+
+def wrapped(module):
+    model = DistributedDataParallel(module, find_unused_parameters=True)
+    model.register_comm_hook(None, averaged)
+    return model
+
+
 def linear(batch):
     return 0.002 + 2e-4 * SIZES[batch].sum()
 
@@ -117,18 +134,17 @@ def loading(loader, seconds):
 def run(seconds_of=linear, loader=stock, sizes=lambda batch: SIZES[batch], **how):
     """Train for an epoch, and return the report, the true waiting and the time."""
     inner = Model(how.get("forces"), how.get("talks"))
-    model = (
-        inner if how.get("by_hand") else DistributedDataParallel(inner, find_unused_parameters=True)
-    )
-    if model is not inner:
-        model.register_comm_hook(None, averaged)
+    model = inner if how.get("by_hand") else how.get("wrap", wrapped)(inner)
     optimiser, loader = torch.optim.SGD(model.parameters(), 1e-3), loader()
     is_ours = isinstance(loader, WeightedLoader)
     if "load" in how:
         loader = loading(loader, how["load"] * (RANK == 1))
-    watch = Watch(inner if how.get("inner") else model, loader, sizes=None if is_ours else sizes)
+    watched = getattr(model, how["watches"]) if "watches" in how else model
+    watch = Watch(watched, loader, sizes=None if is_ours else sizes)
     spent, start = [], now()
     for number, item in enumerate(watch, 1):
+        if number <= how.get("skips", 0):
+            continue
         batch = item[0] if is_ours else item
         ends_step = item[1].ends_step if is_ours else number % how.get("accumulate", 1) == 0
         seconds = seconds_of(batch) * random.lognormal(0, how.get("noise", 0.01))
@@ -185,13 +201,19 @@ SCENARIOS = {
     "no sizes": lambda: run(sizes=None),
     "accumulation": lambda: run(accumulate=2),
     "accumulation that always synchronises": lambda: run(
-        accumulate=2, always_syncs=True, inner=True
+        accumulate=2, always_syncs=True, watches="module"
     ),
     "averaged by hand": lambda: run(accumulate=2, by_hand=True),
     "a count under a cap": lambda: run(
         quadratic, lambda: ours(global_batch_size=6 * RANKS, max_total=160)
     ),
     "a rank that takes another branch": lambda: run(branches=True),
+    "a skipped first batch": lambda: run(skips=1),
+    "a skipped first batch without sizes": lambda: run(skips=1, sizes=None),
+    "a skipped first batch and a slow rank": lambda: run(skips=1, slow=3),
+    "two wrappers and a skipped first batch": lambda: run(wrap=TwoWrappers, skips=1),
+    "the first of two wrappers": lambda: run(wrap=TwoWrappers, watches="encoder"),
+    "the last of two wrappers": lambda: run(wrap=TwoWrappers, watches="head"),
     "forces": lambda: run(forces=True),
     "warming up": lambda: run(even, warming=5),
     "a loss that waits": lambda: run(loss_talks=True),

@@ -27,6 +27,9 @@ def found(tmp_path_factory):
         ("forces", "batches"),
         ("a rank that takes another branch", "batches"),
         ("a loss that waits", "batches"),
+        ("a skipped first batch", "batches"),
+        ("a skipped first batch without sizes", "batches"),
+        ("a skipped first batch and a slow rank", "rank"),
         ("a slow rank", "rank"),
         ("a slow rank without sizes", "rank"),
         ("a slow rank among uneven batches", "rank"),
@@ -65,8 +68,21 @@ def test_a_bad_fit_is_not_offered(found, scenario):
     assert "is bad" in found[scenario]["text"]
 
 
-def test_no_cause_is_claimed_where_own_time_holds_waiting(found):
-    run = found["a forward pass that waits"]
+def test_times_stay_with_their_batches_after_a_skipped_one(found):
+    assert found["a skipped first batch"]["cost"]["size"] == pytest.approx(2e-4, rel=0.05)
+
+
+@pytest.mark.parametrize(
+    "scenario",
+    [
+        "a forward pass that waits",
+        "two wrappers and a skipped first batch",
+        "the first of two wrappers",
+        "the last of two wrappers",
+    ],
+)
+def test_no_cause_is_claimed_where_own_time_holds_waiting(found, scenario):
+    run = found[scenario]
     assert run["waiting"] is run["cause"] is run["cost"] is None
     assert "cannot be told from its waiting" in run["text"]
 
