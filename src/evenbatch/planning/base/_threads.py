@@ -1,5 +1,6 @@
 """Work on several cores, for large plans. It changes no batch."""
 
+import contextlib
 import itertools
 import os
 from collections.abc import Callable, Iterable, Iterator
@@ -26,13 +27,25 @@ def on_threads(work: Callable[[_T], _R], items: Iterable[_T], threads: int) -> l
     items = list(items)
     if threads == 1 or len(items) <= 1:
         return [work(item) for item in items]
+    waiting = enumerate(items)
+    results: dict[int, _R] = {}
+
+    def work_through() -> None:
+        # All threads share `waiting`, so each item is taken once, however many of them start.
+        for number, item in waiting:
+            results[number] = work(item)
+
     # The threads end with the call, so a later fork cannot inherit one's lock.
-    with ThreadPoolExecutor(threads) as pool:
-        try:
-            results = pool.map(work, items)
-        except RuntimeError:  # Python starts no more threads once the main one has ended
-            results = map(work, items)
-        return list(results)
+    with ThreadPoolExecutor(threads - 1) as pool:
+        others = []
+        # Python starts no more threads once the main one has ended.
+        with contextlib.suppress(RuntimeError):
+            for _ in range(threads - 1):
+                others.append(pool.submit(work_through))
+        work_through()
+        for other in others:
+            other.result()
+    return [results[number] for number in range(len(items))]
 
 
 def in_turns(work: Callable[[_T], _R], items: Iterator[_T], threads: int) -> Iterator[_R]:
