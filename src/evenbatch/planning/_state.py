@@ -27,6 +27,7 @@ _EARLIER = {
     ),
     "cost": " evenbatch 0.1 believed any time fit: for that, pass cost=calibration.seconds_of.",
 }
+_as_sorted_json = json.JSONEncoder(sort_keys=True).encode
 
 
 def described_problem(problem: Problem) -> dict[str, Any]:
@@ -51,7 +52,8 @@ def dump_state(plan: PlanView, epoch_plan: EpochPlan, batches: int) -> dict[str,
         "legs": [_segment_as_data(segment) for segment in epoch_plan.segments(steps)],
         "batches_into_step": into_step,
     }
-    return {**state, "checksum": _checksum(state)}
+    state["checksum"] = _checksum(state)
+    return state
 
 
 def load_state(plan: PlanView, state: Mapping[str, Any]) -> tuple[PlanView, EpochPlan, int]:
@@ -138,4 +140,4 @@ def _check_whole(state: Any) -> None:
 
 
 def _checksum(state: dict[str, Any]) -> str:
-    return f"{zlib.crc32(json.dumps(state, sort_keys=True).encode()):08x}"
+    return f"{zlib.crc32(_as_sorted_json(state).encode()):08x}"

@@ -165,8 +165,12 @@ class Options:
 
     def as_data(self) -> dict[str, Any]:
         """Without what is absent, so that a new option changes no older fingerprint."""
+        return {name: _as_json(value) for name, value in self._present.items()}
+
+    @functools.cached_property  # a loader may store the options after every batch
+    def _present(self) -> dict[str, Any]:
         return {
-            field.name: _as_json(value)
+            field.name: value
             for field in dataclasses.fields(self)
             if (value := getattr(self, field.name)) != field.default
         }
@@ -284,8 +288,10 @@ class Options:
 
     def is_traded_for(self, other: "Options") -> bool:
         """Whether `other` at most trades ranks for accumulation, or the reverse."""
-        split = {"num_replicas": other.num_replicas, "accumulation_steps": other.accumulation_steps}
-        return self.step_batches == other.step_batches and vars(self) | split == vars(other)
+        traded = dataclasses.replace(
+            self, num_replicas=other.num_replicas, accumulation_steps=other.accumulation_steps
+        )
+        return self.step_batches == other.step_batches and traded == other
 
     def rank_words(self) -> str:
         words = f"num_replicas={self.num_replicas}"
