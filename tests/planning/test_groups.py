@@ -104,3 +104,20 @@ def test_the_command_reads_labels_as_they_are_saved(tmp_path, capsys):
     )
     plan = Plan(SIZES, global_batch_size=8, max_total=90, groups=BUCKETS)
     assert json.loads(capsys.readouterr().out)["fingerprint"] == plan.fingerprint
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_a_groups_batches_do_not_depend_on_what_was_asked_before(mode):
+    """Groups make steps ahead, and keep them for the rank that asked."""
+    sizes = heavy_tailed(1200, top=40)
+
+    def plan():
+        return quiet_plan(sizes, groups=np.arange(1200) % 12, num_replicas=2, **mode)
+
+    expected = [[batch.tolist() for batch in plan().batches(rank=rank)] for rank in (0, 1)]
+    shared = plan()
+    for step in np.random.default_rng(0).permutation(shared.num_steps).tolist():
+        for rank in (0, 1):
+            batch = next(iter(shared.batches(rank=rank, start_step=step)))
+            assert batch.tolist() == expected[rank][step]
+            batch[:] = 0  # it is the caller's own

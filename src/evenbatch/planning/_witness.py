@@ -45,9 +45,7 @@ class StepWitnesses:
             self._make(step)
         at = step - self._steps.start
         first, stop = self._first_places[at : at + 2]
-        offsets = self._batches.offsets[first : stop + 1]
-        members = self._batches.members[offsets[0] : offsets[-1]]
-        return _checksum(Batches(members, offsets - offsets[0]), checksum)
+        return _checksum(self._batches.between(first, stop), checksum)
 
     def _make(self, start: int) -> None:
         plan, rank = self._plan, _rank(self._plan.problem)

@@ -38,7 +38,15 @@ from ._pinned import (
 from ._random import derive, hashed, permuted, shuffle_runs, shuffled, shuffled_runs
 from ._random_kernels import NOT_NEGATIVE, below, draw, mix
 from ._threads import cores, in_turns, on_threads, threads_for
-from ._tuning import AHEAD_SAMPLES, BLOCK, KEPT_SAMPLES, MAPPED, RUN_SAMPLES
+from ._tuning import (
+    AHEAD_SAMPLES,
+    BLOCK,
+    KEPT_SAMPLES,
+    MAPPED,
+    PART_RUN_STEPS,
+    PART_SAMPLES,
+    RUN_SAMPLES,
+)
 
 __all__ = [
     "AHEAD_SAMPLES",
@@ -49,6 +57,8 @@ __all__ = [
     "LEVELLING_REACH",
     "MAPPED",
     "NOT_NEGATIVE",
+    "PART_RUN_STEPS",
+    "PART_SAMPLES",
     "RUN_LOOKAHEAD",
     "RUN_SAMPLES",
     "RUN_SWAPPED",

@@ -15,6 +15,8 @@ from ._tuning import BLOCK
 
 Ints = NDArray[Any]
 
+_FEW_KEYS = 64  # are sorted in less time than it takes to choose a way of sorting
+
 
 class Batches(NamedTuple):
     """Batch `i` is `members[offsets[i]:offsets[i + 1]]`."""
@@ -29,6 +31,11 @@ class Batches(NamedTuple):
     def take(self, which: Ints) -> "Batches":
         counts = self.offsets[which + 1] - self.offsets[which]
         return Batches(self.members[ranges(self.offsets[which], counts)], offsets_of(counts))
+
+    def between(self, first: int, stop: int) -> "Batches":
+        """Return batches `first` to `stop - 1`, without copying their members."""
+        offsets = self.offsets[first : stop + 1]
+        return Batches(self.members[offsets[0] : offsets[-1]], offsets - offsets[0])
 
     def reduce(self, operation: np.ufunc, values: Ints) -> Ints:
         """Fold `values`, one per member along the last axis, over each batch; 0 if empty."""
@@ -57,7 +64,7 @@ def group(members: Ints, owner: Ints, batches: int) -> Batches:
 
 def offsets_of(counts: Ints) -> Ints:
     offsets = np.zeros(len(counts) + 1, np.int64)
-    counts.cumsum(out=offsets[1:])
+    np.add.accumulate(counts, dtype=np.int64, out=offsets[1:])
     return offsets
 
 
@@ -113,6 +120,8 @@ def even_parts(total: int, parts: int) -> Ints:
 
 def stable_order(keys: Ints) -> Ints:
     """A stable argsort of non-negative integers."""
+    if len(keys) <= _FEW_KEYS:
+        return keys.argsort(kind="stable")
     shift, bits = len(keys).bit_length(), int(keys.max(initial=0)).bit_length()
     if bits <= 16:  # NumPy has a radix sort for this type
         return keys.astype(np.uint16).argsort(kind="stable")

@@ -26,6 +26,10 @@ _KNOWN_NUMBA = ((0, 59), (0, 68))  # the oldest and newest whose calling convent
 
 _ENTRY = "evenbatch_kernel"
 _RETURNED = (0, -2)  # Numba's statuses for "a value" and "None"
+# An array's address is the first field after Python's header, where `PyArray_DATA` of every built
+# extension reads it. `array.ctypes.data` gives the same, but takes longer than a small kernel runs.
+_DATA_FIELD = object.__basicsize__
+_word_at = ctypes.c_int64.from_address
 
 
 def is_usable(function: Callable[..., Any]) -> bool:
@@ -104,7 +108,8 @@ def _words(args: tuple[Any, ...]) -> list[int]:
     words: list[int] = []
     for arg in args:
         if isinstance(arg, np.ndarray):
-            words += (0, 0, len(arg), arg.itemsize, arg.ctypes.data, len(arg), *arg.strides)
+            count, address = len(arg), _word_at(id(arg) + _DATA_FIELD).value
+            words += (0, 0, count, arg.itemsize, address, count, *arg.strides)
         else:
             words.append(arg)
     return words

@@ -4,6 +4,10 @@ BLOCK = 1 << 16
 """Elements that stay in the processor's cache between two passes."""
 RUN_SAMPLES = 1 << 14
 """About as many samples are put into batches in one go."""
+PART_SAMPLES = 1 << 8
+"""A group or source makes batches for at least about this many samples at once."""
+PART_RUN_STEPS = 64
+"""Among many groups or sources, a run has this many steps, though each makes only one of them."""
 KEPT_SAMPLES = 1 << 22
 """Up to this many samples, an epoch's steps are cut under a cap only once, and kept."""
 MAPPED = 1 << 24

@@ -27,7 +27,6 @@ class Bounds:
         lengths, entries: under `padded_per`, `load` is their product: what each entry takes, and
             how many there are. Otherwise `lengths` is `load`, and `entries` is None.
         cost_entries: under `padded_per`, the entries that a class's `cost` is multiplied by.
-        share: each class's largest share of a cap, in parts of `WHOLE_CAP`.
         cost: each class's.
         length_rank: orders the classes from short to long. Only padded totals need it.
         one_length: the samples have a single size, so sorting them leaves no doubt.
@@ -64,7 +63,12 @@ class Bounds:
         self.load, self.caps, self.floors, self.total = load, caps, floors, total
         self.cost, self.length_rank, self.one_length = cost, length_rank, one_length
         self.step_batches, self.nodes = step_batches, nodes or pinned.SEARCHED_NODES
-        self.share: Ints = np.ceil((load / caps).max(axis=1) * WHOLE_CAP).astype(np.int64)
+
+    @functools.cached_property
+    def share(self) -> Ints:
+        """Each class's largest share of a cap, in parts of `WHOLE_CAP`."""
+        share: Ints = np.ceil((self.load / self.caps).max(axis=1) * WHOLE_CAP).astype(np.int64)
+        return share
 
     @property
     def ladder(self) -> tuple[tuple[bool, int], ...]:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ..base import Ints, arange, derive, owners_of, pinned, shuffled, stable_order, union
+from ..base import Ints, arange, derive, owners_of, pinned, shuffled, stable_order
 from ..inputs import Bounds
 from . import _summed_kernels as kernels
 from ._packer import Packer, Packing
@@ -145,19 +145,23 @@ class _LocalSearch:
 
     def repair(self) -> bool:
         """Bring batches within the bounds, and say whether all are."""
-        count = len(self.packing.owner)
-        if len(self._in_breach()):
-            self.run(kernels.REPAIR, self._in_breach(), _repair_tries(count))
+        if not len(in_breach := self._in_breach()):
+            return True
+        self.run(kernels.REPAIR, in_breach, _repair_tries(len(self.packing.owner)))
         return not len(self._in_breach())
 
     def level(self, extremes: int) -> None:
         """Even out the cheapest and the costliest batches, which decide how long ranks wait."""
         members = len(self.packing.owner) // self.packing.batches
+        costs = self.totals[:, -1]
         for _ in range(3):
-            order = stable_order(self.totals[:, -1])
-            focus = union(order[: extremes + 1], order[-extremes:])
-            if len(focus) > 1 and np.ptp(self.totals[focus, -1]) > 1:
-                self.run(kernels.LEVEL, focus, len(focus) * (6 * members + 24))
+            order = stable_order(costs)
+            if costs[order[-1]] - costs[order[0]] <= 1:
+                return
+            cheapest, others = order[: extremes + 1], order[extremes + 1 :]
+            focus = np.concatenate([cheapest, others[-extremes:]])
+            focus.sort()
+            self.run(kernels.LEVEL, focus, len(focus) * (6 * members + 24))
 
     def run(self, mode: int, focus: Ints, tries: int) -> None:
         owner, batches = self.packing
@@ -180,7 +184,8 @@ class _LocalSearch:
 
     def _in_breach(self) -> Ints:
         totals, (caps, floors, _) = self.totals[:, :-2], self._limits[:, :-2]
-        return np.flatnonzero(((totals > caps) | (totals < floors)).any(axis=1))
+        in_breach: Ints = ((totals > caps) | (totals < floors)).any(axis=1).nonzero()[0]
+        return in_breach
 
 
 def _repair_tries(items: int) -> int:

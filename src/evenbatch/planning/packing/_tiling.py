@@ -41,13 +41,14 @@ class Tiling(NamedTuple):
 def tiling_of(bounds: ProblemBounds, spare: int, key: int) -> Tiling:
     """Patterns for most samples, leaving about `spare` batches' worth to take up the slack."""
     counts = bounds.problem.counts
-    found = None
-    if counts.sum() >= 4 * bounds.problem.tile_items:
-        # Samples of one class fill a padded batch well only if each is a single entry.
-        is_pure = bounds.total.pads and bounds.entries is None
-        found = _pure(bounds, spare) if is_pure else _tiled(bounds, spare, key)
     nothing = np.empty(0, np.int64)
-    patterns, repeats = found or (Batches(nothing, offsets_of(nothing)), nothing)
+    no_patterns = Batches(nothing, np.zeros(1, np.int64)), nothing
+    if counts.sum() < 4 * bounds.problem.tile_items:
+        return Tiling(*no_patterns, owners_of(counts))
+    # Samples of one class fill a padded batch well only if each is a single entry.
+    is_pure = bounds.total.pads and bounds.entries is None
+    found = _pure(bounds, spare) if is_pure else _tiled(bounds, spare, key)
+    patterns, repeats = found or no_patterns
     left = counts.copy()
     np.subtract.at(left, patterns.members, np.repeat(repeats, patterns.counts))
     if bounds.total.pads or left.sum() < 4 * bounds.problem.tile_items:

@@ -71,13 +71,12 @@ class CappedSchedule:
     def _first_layout(self) -> tuple[Tiling, Batches]:
         problem, bounds, options = self._problem, self._bounds, self._problem.options
         key = problem.key(0)
-        fewest = bounds.fewest(bounds.load, problem.counts)
-        most = bounds.most_batches()
         while True:
             tiling = tiling_of(bounds, self._spare, derive(key, pinned.TILING_KEY))
             fitting = Fitting(bounds, tiling.rest, tiling.batches, key)
             if found := fitting.even():
                 return tiling, found
+            fewest, most = bounds.fewest(bounds.load, problem.counts), bounds.most_batches()
             # More samples outside the tiles leave more freedom, unless counting rules it out.
             if not tiling.batches or most - most % options.step_batches < fewest:
                 break

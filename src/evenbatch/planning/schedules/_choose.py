@@ -5,6 +5,7 @@ that finds nothing raises `NotFound`, and the next is tried.
 """
 
 import contextlib
+import functools
 import warnings
 from collections.abc import Callable
 from typing import NamedTuple
@@ -129,17 +130,22 @@ def _chosen(problem: Problem, steps: int | None, whole_epoch: bool) -> Schedule:
         small_pools=chunks and has_small_pools(problem),
         whole_epoch=whole_epoch,
     )
-    *first, last = next(
-        makers
-        for row, makers in _TABLE
-        if all(wanted in (None, fact) for wanted, fact in zip(row, facts, strict=True))
-    )
+    *first, last = _makers_for(facts)
     for make in first:
         with contextlib.suppress(NotFound):
             schedule = make(problem, steps)
             if steps in (None, schedule.steps):
                 return schedule
     return last(problem, steps)
+
+
+@functools.cache  # each of a plan's groups asks
+def _makers_for(facts: _Facts) -> list[Maker]:
+    return next(
+        makers
+        for row, makers in _TABLE
+        if all(wanted in (None, fact) for wanted, fact in zip(row, facts, strict=True))
+    )
 
 
 def runs_are_independent(options: Options) -> bool:

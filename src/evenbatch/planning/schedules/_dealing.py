@@ -14,6 +14,7 @@ from ..base import (
     permuted,
     pinned,
     ranges,
+    run_ends,
     stable_order,
 )
 from ..inputs import BatchTotals, Problem
@@ -41,7 +42,7 @@ class DealtEpoch:
         # Costs within 0.2% share a band, so that a step is not all copies of one pattern.
         fraction, exponent = np.frexp(cost[self._line])
         band = exponent * pinned.COST_BANDS + (fraction * pinned.COST_BANDS).astype(np.int64)
-        self._bands = self._starts[np.flatnonzero(np.diff(band, prepend=-1, append=-1))]
+        self._bands = self._starts[np.concatenate([[0], run_ends(band)])]
         self._batches = int(self._starts[-1])
 
     def run_end(self, start: int, rank: int | None) -> int:
@@ -88,9 +89,9 @@ class DealtEpoch:
         real = place < self._batches
         place *= real
 
-        band = np.searchsorted(self._bands, place, side="right") - 1
+        band = self._bands.searchsorted(place, side="right") - 1
         first = self._bands[band]
         keys = hashed(derive(self._key, "bands"), band)
         place = first + permuted(place - first, self._bands[band + 1] - first, keys)
-        entry = np.searchsorted(self._starts, place, side="right") - 1
+        entry = self._starts.searchsorted(place, side="right") - 1
         return self._line[entry], place - self._starts[entry], real

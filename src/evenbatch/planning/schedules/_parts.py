@@ -1,11 +1,14 @@
 """An epoch made of parts that are planned apart: groups, sources, or what a restart left."""
 
 import functools
+import itertools
 from typing import NamedTuple
 
 import numpy as np
 
 from ..base import (
+    PART_RUN_STEPS,
+    PART_SAMPLES,
     Batches,
     Ints,
     arange,
@@ -15,8 +18,8 @@ from ..base import (
     offsets_of,
     owners_of,
     ranges,
+    run_ends,
     stable_order,
-    union,
 )
 from ..inputs import BatchTotals, Problem, refuse_uneven_parts
 from ._schedule import Epoch, Schedule, places_of
@@ -30,6 +33,13 @@ class Part(NamedTuple):
     samples: Ints
     schedule: Schedule
     epoch: int = 0
+
+
+class _MadeSteps(NamedTuple):
+    """Some steps of one part, and a rank's batches in them."""
+
+    steps: range
+    batches: Batches
 
 
 class PartsSchedule:
@@ -49,6 +59,7 @@ class PartsSchedule:
         if self.missing and len(parts) > 1:
             refuse_uneven_parts(problem.options)
         self._part, self._step = interleaved(counts, problem.key(salt))
+        self._made_ahead: dict[tuple[int, int | None], _MadeSteps] = {}  # by part and rank
 
     def epoch(self, number: int) -> "PartsSchedule":
         return self
@@ -58,18 +69,39 @@ class PartsSchedule:
 
     def run_end(self, start: int, rank: int | None) -> int:
         step = int(self._step[start])
-        return start + self._epochs[int(self._part[start])].run_end(step, rank) - step
+        length = self._epochs[int(self._part[start])].run_end(step, rank) - step
+        return start + max(length, min(start, len(self.parts), PART_RUN_STEPS))
 
     def batches(self, start: int, stop: int, rank: int | None) -> Batches:
-        part, step, found = self._part[start:stop], self._step[start:stop], []
-        for number in union(part).tolist():
-            mine = step[part == number]
-            members, offsets = self._epochs[number].batches(int(mine[0]), int(mine[-1]) + 1, rank)
-            found.append(Batches(self.parts[number].samples[members], offsets))
-        place = np.empty(len(part), np.int64)
-        place[stable_order(part)] = arange(len(part))
+        by_part = stable_order(self._part[start:stop])
+        part, step = self._part[start:stop][by_part], self._step[start:stop][by_part]
         width = len(places_of(self._problem.options, rank))
+        found = [
+            self._of_part(int(part[first]), int(step[first]), int(step[end - 1]) + 1, rank, width)
+            for first, end in itertools.pairwise([0, *run_ends(part).tolist()])
+        ]
+        place = np.empty(len(part), np.int64)
+        place[by_part] = arange(len(part))
         return join(found).take((place[:, None] * width + arange(width)).ravel())
+
+    def _of_part(self, number: int, start: int, stop: int, rank: int | None, width: int) -> Batches:
+        """Return the batches of a part's own steps, of which each has `width` for this rank.
+
+        Among many parts, each is asked for a step at a time. A few steps take no longer to make
+        than one, so the next ones are made too, and kept until they are asked for.
+        """
+        made = self._made_ahead.pop((number, rank), None)
+        if made is None or start < made.steps.start or stop > made.steps.stop:
+            samples, schedule, _ = self.parts[number]
+            batches = schedule.steps * self._problem.options.step_batches
+            least = PART_SAMPLES * batches // (width * len(samples))
+            steps = range(start, max(stop, min(start + least, schedule.steps)))
+            members, offsets = self._epochs[number].batches(start, steps.stop, rank)
+            made = _MadeSteps(steps, Batches(samples[members], offsets))
+        if stop < made.steps.stop:
+            self._made_ahead[number, rank] = made
+        first = made.steps.start
+        return made.batches.between((start - first) * width, (stop - first) * width)
 
     def totals_of(self, start: int, stop: int, rank: int | None) -> BatchTotals:
         return self._problem.totals_of_samples(self.batches(start, stop, rank))
