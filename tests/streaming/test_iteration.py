@@ -366,3 +366,111 @@ def test_a_list_that_may_be_of_heads_or_of_samples_warns():
 
     with pytest.warns(UserWarning, match="several outputs"):
         [*predict(run, ["aaaa", "bbb"] * 2, measure=len, max_total=7)]
+
+
+def unseeded(make):
+    return lambda *_: (make(int(n)) for n in np.random.default_rng().permutation(200))
+
+
+EQUAL_SIZES = {"measure": lambda _: 4, "max_total": 20, "buffer": 24}
+KINDS_OF_SAMPLES = {
+    "number": int,
+    "array": lambda n: np.full(4, n),
+    "tensor": lambda n: torch.full((4,), n, dtype=torch.bfloat16),
+    "dict": lambda n: {"same": 1, "tokens": [n] * 4},
+}
+
+
+@pytest.mark.parametrize("wrap", [WeightedLoader, lambda loader: loader], ids=["weighted", "plain"])
+@pytest.mark.parametrize("measure", [lambda _: 4, lambda n: 1 + n % 17], ids=["equal", "varied"])
+def test_workers_that_shuffle_without_a_seed_are_refused(wrap, measure):
+    stream = Stream(unseeded(int), measure=measure, max_total=20)
+    with pytest.raises(PlanError, match="workers got different samples"):
+        list(wrap(DataLoader(stream, batch_size=None, num_workers=2)))
+
+
+def test_an_unseeded_augmentation_beside_an_id_is_no_other_sample(tmp_path, monkeypatch):
+    def source():
+        return ({"id": n, "noise": np.random.default_rng().random(4)} for n in range(100))
+
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    loader = DataLoader(Stream(source, **EQUAL_SIZES), batch_size=None, num_workers=2)
+    assert sorted(sample["id"] for batch in loader for sample in batch) == list(range(100))
+    assert not list(tmp_path.glob("evenbatch-*"))
+
+
+@pytest.mark.parametrize("shards", [None, range(3)])
+@pytest.mark.parametrize("make", KINDS_OF_SAMPLES.values(), ids=KINDS_OF_SAMPLES)
+def test_a_restart_tells_samples_of_one_size_apart(make, shards):
+    first, second = (
+        WeightedLoader(Stream(unseeded(make), shards=shards, **EQUAL_SIZES)) for _ in range(2)
+    )
+    list(itertools.islice(first, 12))
+    second.load_state_dict(json.loads(json.dumps(first.state_dict())))
+    with pytest.raises(PlanError, match="cannot be resumed exactly"):
+        list(second)
+
+
+class GoesOn:
+    """Each pass begins where the last one was left."""
+
+    position = 0
+
+    def __iter__(self):
+        while self.position < 200:
+            self.position += 1
+            yield self.position - 1
+        self.position = 0
+
+    def state_dict(self):
+        return {"position": self.position}
+
+    def load_state_dict(self, state):
+        self.position = state["position"]
+
+
+class BeginsAnew(GoesOn):
+    loaded = 0
+
+    def __iter__(self):
+        start, self.loaded = self.loaded, 0
+        for number in range(start, 200):
+            self.position = number + 1
+            yield number
+
+    def load_state_dict(self, state):
+        self.loaded = state["position"]
+
+
+@pytest.mark.parametrize("kind", [GoesOn, BeginsAnew])
+def test_a_look_takes_nothing_from_a_source_with_a_position(kind):
+    stream = Stream(kind(), **EQUAL_SIZES)
+    for epoch in range(2):
+        stream.set_epoch(epoch)
+        next(iter(stream))
+        assert sorted(itertools.chain(*stream)) == list(range(200))
+
+
+def test_a_break_does_not_lose_what_was_read_ahead():
+    anew, going_on = Stream(BeginsAnew(), **EQUAL_SIZES), Stream(GoesOn(), **EQUAL_SIZES)
+    for stream in (anew, going_on):
+        list(itertools.islice(stream, 7))
+        stream.set_epoch(1)
+    assert sorted(itertools.chain(*anew)) == list(range(200))
+    with pytest.raises(PlanError, match="Keep one iterator"):
+        list(going_on)
+
+
+@pytest.mark.parametrize("wrap", [lambda x: x, lambda x: {"x": x}, lambda x: (x[:2], 0)])
+def test_a_source_that_writes_over_its_samples_is_refused(wrap):
+    def source():
+        buffer = np.zeros(4)
+        for number in range(20):
+            buffer[:] = number
+            yield wrap(buffer)
+
+    with pytest.raises(PlanError, match="deepcopy"):
+        list(Stream(source, **EQUAL_SIZES))
+    with pytest.raises(PlanError, match="deepcopy"):
+        list(predict(lambda batch: batch, source(), measure=len, max_total=20))
+    assert len(list(Stream(lambda: [wrap(np.zeros(4))] * 20, **EQUAL_SIZES))) == 4

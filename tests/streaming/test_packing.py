@@ -381,7 +381,7 @@ def test_what_cannot_be_resumed_is_refused(source, change, words):
         list(second)
     for edit, complaint in (
         ({"epoch": 4}, "damaged"),
-        ({"version": 3}, "Upgrade"),
+        ({"version": 99}, "Upgrade"),
         ({"kind": 0}, "no state"),
     ):
         with pytest.raises(PlanError, match=complaint):

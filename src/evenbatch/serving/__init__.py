@@ -15,7 +15,7 @@ from ._arguments import (
     plan_arguments,
     refuse_unknown_options,
 )
-from ._batch_info import BatchInfo, Coverage, coverage_of, with_details
+from ._batch_info import BatchInfo, Coverage, coverage_of, step_with_details
 from ._collated import PaddingWatch, padding_advice
 from ._counts import shares_of_step
 from ._cursor import Cursor, Provenance
@@ -60,5 +60,5 @@ __all__ = [
     "refuse_unknown_options",
     "shares_of_step",
     "spot_check",
-    "with_details",
+    "step_with_details",
 ]

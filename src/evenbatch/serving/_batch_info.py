@@ -89,13 +89,13 @@ class BatchInfo(_Fields):
 BatchInfo.__module__ = "evenbatch.loader"  # its public path, which pickles then name
 
 
-def with_details(
-    info: BatchInfo, sizes: Mapping[str, list[int]], shape: Shape | None, coverage: Coverage
-) -> BatchInfo:
-    """Return `info` with its batch's sizes and shape, and the coverage of its pass."""
-    carrier = _Carrier(info.step)
+def step_with_details(
+    step: int, sizes: Mapping[str, list[int]], shape: Shape | None, coverage: Coverage
+) -> int:
+    """Return the `step` of a `BatchInfo`, which carries its sizes, shape and coverage."""
+    carrier = _Carrier(step)
     carrier.sizes, carrier.shape, carrier.coverage = sizes, shape, coverage
-    return info._replace(step=carrier)
+    return carrier
 
 
 def coverage_of(info: BatchInfo) -> Coverage | None:

@@ -12,7 +12,7 @@ from ..planning import Options, Samples
 from ..support import PlanError, is_started
 from . import _spot_check
 from ._agreement import check_agreement
-from ._batch_info import BatchInfo, Coverage, with_details
+from ._batch_info import BatchInfo, Coverage, step_with_details
 from ._collated import PaddingWatch
 from ._cursor import Cursor
 from ._loaders import loader_for_a_look
@@ -179,7 +179,7 @@ def infos_of_pass(cursor: Cursor, over: str, across_ranks: bool) -> Iterator[tup
         )
         shape = shapes.of({name: np.array(sizes[name]) for name in sizes}) if shapes else None
         coverage.is_finished = is_last  # all of the pass's batches share this object
-        yield done, with_details(info, sizes, shape, coverage)
+        yield done, info._replace(step=step_with_details(info.step, sizes, shape, coverage))
 
 
 def _with_sizes(

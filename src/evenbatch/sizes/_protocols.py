@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from ..planning import PLAIN, Ints, as_columns
-from ..support import PlanError, is_a
+from ..support import PlanError, is_a, is_table
 from ._format import ATOMS_AND_EDGES, COUNTED_EDGES, Note
 from ._hugging_face import hugging_face_sizes
 from ._read import read_sizes
@@ -23,7 +23,7 @@ from .formats._graphnet_lmdb import pulses_in_lmdb
 
 Columns = dict[str, Ints]
 _METHODS = ("data_sizes", "get_metadata", "get_all_atom_counts", "get_num_atoms")
-_TABLES = (("pandas", "DataFrame"), ("polars", "DataFrame"), ("pyarrow", "Table"))
+
 _GRAPHNET_DATASETS = ("SQLiteDataset", "ParquetDataset", "LMDBDataset")
 
 
@@ -60,7 +60,7 @@ def stored_sizes(
     dataset: Any, column: str | None, notes: list[Note], indices: Ints | None = None
 ) -> Columns:
     """The sizes of the samples at `indices`, or of all. `notes` gets how they were found."""
-    if column is not None and any(is_a(dataset, *kind) for kind in _TABLES):
+    if column is not None and is_table(dataset):
         dataset = np.asarray(dataset[column])
     if is_sizes(dataset):
         return _at(as_columns(dataset), indices)

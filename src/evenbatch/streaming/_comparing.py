@@ -49,7 +49,7 @@ def facts_of(recipe: Recipe, position: StreamPosition) -> dict[str, Any]:
     return facts
 
 
-def name_for(source: Any, measure: Any) -> str:
+def name_for(source: Any, measure: Any, is_alone: bool) -> str:
     """Return a new stream's name, which its counterparts on the other ranks have too.
 
     Streams are counted by kind, so that one which a single rank makes seldom shifts the others.
@@ -57,6 +57,8 @@ def name_for(source: Any, measure: Any) -> str:
     kind = "/".join(
         getattr(part, "__qualname__", type(part).__qualname__) for part in (source, measure)
     )
+    if is_alone:
+        kind += "/alone"
     _streams_so_far[kind] += 1
     return f"{kind}/{_streams_so_far[kind]}"
 

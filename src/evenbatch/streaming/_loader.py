@@ -27,7 +27,7 @@ from ..serving import (
     Ranks,
     loader_for_a_look,
     loader_like,
-    with_details,
+    step_with_details,
 )
 from ..support import PlanError, packages_behind
 from ._packing import BufferPacker, EndOfWorker, PackedBatch, WorkerPosition
@@ -104,20 +104,24 @@ class StreamedSource:
 
     def pairs(self) -> Iterator[tuple[Any, BatchInfo]]:
         stream, progress = self._stream, self._progress
-        weighted_step = None
+        has_shapes, weighted_step = bool(stream.shapes), None
         coverage = Coverage(is_resumed=progress.start.batches + progress.start.served > 0)
         for item, step, place in progress.serve(_noting_ends(loading_of(self._loader), coverage)):
             if step is not weighted_step:
                 weighted_step, table = step, _weights(step, self._across_ranks)
             batch, turns, number = item
             span = turns.span_of(number)
-            indices, ends_step = turns.indices[span].tolist(), place == len(step.items) - 1
             weights = dict(zip(("samples", *turns.names), table[place], strict=True))
-            is_filler = not weights["samples"]
             sizes = dict(zip(turns.names, turns.sizes[:, span].tolist(), strict=True))
-            shape = stream.shape_of(sizes) if stream.shapes else None
-            info = BatchInfo(indices, weights, is_filler, progress.epoch, step.number, ends_step)
-            info = with_details(info, sizes, shape, coverage)
+            shape = stream.shape_of(sizes) if has_shapes else None
+            info = BatchInfo(
+                turns.indices[span].tolist(),
+                weights,
+                not weights["samples"],
+                progress.epoch,
+                step_with_details(step.number, sizes, shape, coverage),
+                place == len(step.items) - 1,
+            )
             yield self._move(batch) if self._move else batch, info
         coverage.is_finished = True
 

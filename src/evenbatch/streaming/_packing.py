@@ -10,13 +10,14 @@ import itertools
 import logging
 import warnings
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..planning import Batches, BufferPlan, BufferPlanner, Ints, Options, ceil_div
-from ..support import PlanError
+from ..sizes import random_state_kept
+from ..support import PlanError, may_be_same_samples, varying_fields
 from ._libraries import PassSeed
 from ._reading import BufferMeasurer, IterableSource, Seeds, SourcePass, worker_info
 from ._recipe import Recipe
@@ -25,8 +26,10 @@ from ._shards import ShardMixer, Shards
 
 _WITNESSES = 32  # samples at the start that workers compare, where all read the same source
 _TELLING_SIZES = 16  # with so many distinct sizes, two sources do not agree by chance
+_COMPARED_BY_CONTENT = 16  # samples, where their sizes are too much alike
 _MOST_SKIPPED = 1_000_000  # in a row. An endless source of such samples would never answer.
 _LEAST_TURNS = 2  # that a buffer must hold, for batches to be full
+_NO_NEWS = ShardUpdates()
 _log = logging.getLogger("evenbatch")
 
 
@@ -39,6 +42,7 @@ class BufferStart(NamedTuple):
         held: the samples to plan, counted from the start of the buffer before it, by `bits_of`.
         options: what they were planned under, where a restart may change that.
         digest: of their sizes and batches.
+        contents: from `_contents_unless_sizes_tell`.
     """
 
     buffer: int
@@ -46,6 +50,23 @@ class BufferStart(NamedTuple):
     held: bytes
     options: Options | None
     digest: int
+    contents: tuple[int, ...] = ()
+
+
+class FirstSamples(NamedTuple):
+    """Checksums of a source's first samples, as one worker has read them."""
+
+    sizes: int
+    contents: Sequence[int]
+
+    def check_same(self, other: "FirstSamples") -> None:
+        """Raise `PlanError` if another worker has read other samples, or in another order."""
+        if self.sizes != other.sizes or not may_be_same_samples(self.contents, other.contents):
+            raise PlanError(
+                "The loader's workers got different samples from the source, so sharing those "
+                "out would lose some. Seed any shuffle or augmentation of its own; or, if it gives "
+                "each worker its own part, pass splits_workers=True."
+            )
 
 
 WorkerPosition = tuple[BufferStart, int] | None
@@ -62,7 +83,7 @@ class Turns:
         units: for each turn and rank, the batch's samples and its total of each size.
         real: for each turn and rank, whether the batch is no filler.
         cost: for each turn and rank.
-        witness: a digest of the source's first samples, if all workers should see the same.
+        witness: the source's first samples, if all workers should see the same.
         opening: a digest of the sizes in the worker's first buffer, if they vary.
         news: with shards, what goes into the ledger with the buffer's first turn.
     """
@@ -77,9 +98,9 @@ class Turns:
     units: Ints
     real: Ints
     cost: Ints
-    witness: int | None
+    witness: FirstSamples | None
     opening: int | None
-    news: ShardUpdates = ShardUpdates()  # noqa: RUF009
+    news: ShardUpdates = _NO_NEWS
 
     def only(self, number: int) -> "Turns":
         """To send to another process."""
@@ -106,7 +127,7 @@ class Turns:
         return UsedSamples(self.indices[own], self.sizes[0, own], self._news_of(number))
 
     def _news_of(self, number: int) -> ShardUpdates:
-        return ShardUpdates() if self.first + number else self.news
+        return _NO_NEWS if self.first + number else self.news
 
 
 PackedBatch = tuple[Any, Turns, int]
@@ -171,7 +192,7 @@ class TurnMaker:
     ranks: int
     seat: int
     names: tuple[str, ...] = ()
-    witness: int | None = None
+    witness: FirstSamples | None = None
     opening: int | None = None
     news: ShardUpdates = dataclasses.field(default_factory=ShardUpdates)
 
@@ -245,7 +266,9 @@ class BufferPacker:
     def items(self, mark: WorkerPosition) -> Iterator[PackedBatch | EndOfWorker]:
         start, served = mark or (None, 0)
         number = start.buffer if start else 0
-        held, source_before = self._opened(start)
+        with random_state_kept():
+            source_before = self._open(start)
+        held = self._read(number - 1) if number else NO_SAMPLES
         while True:
             source_now = self._reading.state() if number else None
             new = self._read(number)
@@ -263,19 +286,23 @@ class BufferPacker:
                 # Only a stream that all ranks read under a cap is ever planned under two sets.
                 may_change = not (self._recipe.sharded or self._recipe.step_samples)
                 options = self._planner.options if may_change else None
-                now = BufferStart(number, source_before, which, options, _digest(held, plan))
+                contents = _contents_unless_sizes_tell(held.samples, held.sizes)
+                now = BufferStart(
+                    number, source_before, which, options, _digest(held, plan), contents
+                )
                 self._spare = self._maker.spare(held, now)
                 yield from itertools.islice(self._maker.items(held, plan, now), served, None)
                 held = held.take(plan.waiting)
             if is_last:
                 break
             number, source_before, start, served = number + 1, source_now, None, 0
+        self._recipe.source.note_end()
         if self._skipped and self._recipe.seat == 0:
             _log.warning(f"evenbatch: {self._skipped:,} samples exceeded a cap and were left out")
         yield EndOfWorker(self._worker, self._spare, self._length, self._skipped)
 
-    def _opened(self, start: BufferStart | None) -> tuple[BufferedSamples, Any]:
-        """Bring the source to the start of a buffer. Returns the one before, and its state."""
+    def _open(self, start: BufferStart | None) -> Any:
+        """Bring the source to the buffer before that of `start`, and return its state there."""
         recipe, before = self._recipe, start.buffer - 1 if start else -1
         state = start.source if start and not recipe.source.why_no_state else None
         if isinstance(recipe.source, Shards):
@@ -288,24 +315,27 @@ class BufferPacker:
             self._reading = recipe.source.open(pass_seed, state, self._seeds("open"))
             recipe.check_split(self._reading.splits_ranks)  # a function shows its source only now
         if before < 0:
-            return NO_SAMPLES, None
+            return None
         if state is None:
             count = recipe.buffer * self._stride
             for number in range(before):
                 self._reading.take(count, self._seeds(number), count)
             state = self._reading.state() if before else None
-        return self._read(before), state
+        return state
 
     def _read(self, number: int) -> BufferedSamples:
         recipe, stride = self._recipe, self._stride
         how = recipe.buffer * stride, self._seeds(number), self._first, stride
         if number or stride == 1 or isinstance(self._reading, ShardMixer):
-            samples = self._reading.take(*how)
+            with random_state_kept():
+                samples = self._reading.take(*how)
         else:
             noted = stride * min(ceil_div(_WITNESSES, stride), recipe.buffer)
-            samples, head = self._reading.take_noting(*how, noted)
-            self._maker.witness = _crc(
-                self._measurer.sizes_of(head, self._among_ranks(np.arange(noted)))
+            with random_state_kept():
+                samples, head = self._reading.take_noting(*how, noted)
+            sizes = self._measurer.sizes_of(head, self._among_ranks(np.arange(noted)))
+            self._maker.witness = FirstSamples(
+                _crc(sizes), _contents_unless_sizes_tell(head, sizes)
             )
         # A worker's or a rank's own part may well be empty in one epoch and not in another.
         if not (number or recipe.source.splits_workers or (recipe.sharded and recipe.ranks > 1)):
@@ -374,11 +404,13 @@ class BufferPacker:
         plan = None
         if planner and (recipe.step_samples or _takes(planner, held)):
             plan = self._planned(planner, held, start.buffer, is_last)
-        if plan is None or _digest(held, plan) != start.digest:
+        contents = _contents_unless_sizes_tell(held.samples, held.sizes)
+        has_same_plan = plan is not None and _digest(held, plan) == start.digest
+        if plan is None or not has_same_plan or not may_be_same_samples(contents, start.contents):
             raise PlanError(
                 "The stream cannot be resumed exactly: its source does not give the samples that "
                 "it gave before, or measure or cost has changed. Use the same data, with a seed "
-                "for any shuffle of its own. If its state_dict is not exact, pass "
+                "for any shuffle or augmentation of its own. If its state_dict is not exact, pass "
                 "`lambda: source` as the source, which is then read from its start."
             )
         if planner is self._planner:
@@ -429,6 +461,14 @@ class BufferPacker:
 
 def _takes(planner: BufferPlanner, held: BufferedSamples) -> bool:
     return planner.options.oversize == "alone" or not planner.over(held.sizes).any()
+
+
+def _contents_unless_sizes_tell(samples: list[Any], sizes: Ints) -> tuple[int, ...]:
+    """Return checksums of the first samples' fields, if another order might have the same sizes."""
+    changes_of_size = np.count_nonzero(np.diff(sizes[:1]))
+    if changes_of_size >= _TELLING_SIZES:
+        return ()
+    return varying_fields(samples[:_COMPARED_BY_CONTENT])
 
 
 def _digest(held: BufferedSamples, plan: BufferPlan) -> int:

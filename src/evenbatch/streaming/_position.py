@@ -13,7 +13,7 @@ from ._reading import Seeds
 from ._recipe import FIRST_ALGORITHM, Recipe
 from ._shard_ledger import EarlierProgress, Ledger
 
-KIND, VERSION = "stream", 2
+KIND, VERSION = "stream", 3
 _COUNTS = ("served", "step", "batches", "fillers", "finished", "steps_served")
 # What decides which samples a source gives, and in what order.
 _OF_READING = ("seed", "shuffle", "buffer", "sharded", "splits_workers", "shards", "shard_contents")
@@ -224,6 +224,7 @@ def _mark_data(mark: WorkerPosition) -> dict[str, Any] | None:
         "held": base64.b64encode(start.held).decode(),
         "options": start.options and start.options.as_data(),
         "digest": start.digest,
+        "contents": list(start.contents),
         "served": served,
     }
 
@@ -233,7 +234,9 @@ def _mark(data: Mapping[str, Any] | None, source: Any) -> WorkerPosition:
         return None
     held = base64.b64decode(data["held"])
     options = data["options"] and Options.from_data(data["options"])
-    return BufferStart(data["buffer"], source, held, options, data["digest"]), data["served"]
+    contents = tuple(data.get("contents", ()))  # formats 1 and 2 have none
+    start = BufferStart(data["buffer"], source, held, options, data["digest"], contents)
+    return start, data["served"]
 
 
 def _checksum(state: Mapping[str, Any]) -> int:

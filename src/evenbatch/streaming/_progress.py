@@ -54,6 +54,7 @@ class Progress:
     # Older pickles lack these.
     _names_algorithm, _is_as_in_0_2 = False, False
     _has_moved = False  # the last pass has gone beyond its first step, and the epoch is still its
+    _was_a_look = False  # the last pass was left in its first step
     _watches_waiting = True
     name = ""
     _look: RecordedExchanges | None = None
@@ -175,6 +176,7 @@ class Progress:
         steps, exchange = self._steps(recipe, position, loading)
         for count, step in enumerate(steps):
             self._look, self._has_moved = exchange.look if exchange else None, count > 0
+            self._was_a_look = count == 0
             if adviser:
                 adviser.see(step)
                 self._watches_waiting = adviser.watches_waiting
@@ -186,7 +188,7 @@ class Progress:
                 position = step.after if is_last else step.before._replace(served=served)
                 if ledger:
                     ledger = ledger.after(step.uses[place], step.number)
-                    position = position._replace(leg=leg, ledger=ledger)
+                    position = StreamPosition(*position[:-2], leg, ledger)  # quicker than _replace
                 recent.append(position)
                 yield item, step, place
         end = recent[-1]
@@ -194,6 +196,7 @@ class Progress:
             StreamPosition(None, 0, end.step + end.steps_served, end.batches, end.fillers, True)
         )
         self._look, self._repeats, self._has_moved = None, True, True
+        self._was_a_look = False
         if adviser:
             adviser.end(end, ledger)
             self._watches_waiting = adviser.watches_waiting
@@ -233,15 +236,19 @@ class Progress:
             if not isinstance(item := latest[1], EndOfWorker):
                 if self._recent is recent:  # or the user has moved on to another pass
                     self._latest, self._has_moved = latest, latest[0] > 1  # type: ignore[assignment]
+                    self._was_a_look = not self._has_moved
                 yield item[0]
         if self._recent is recent:
             self._go_to(self.position._replace(parts=None, finished=True), None)
             self._repeats = self._has_moved = True
+            self._was_a_look = False
 
     def _begun(self, loading: Loading) -> tuple[Recipe, StreamPosition]:
         """Check that a pass can begin, and return its recipe and its start."""
         if self._has_moved and self._recipe.source.changes_by_itself:
             self.set_epoch(self.epoch + 1)  # as the source would, if it were read without us
+        if self._was_a_look:
+            self._recipe.source.note_look()
         self._is_as_in_0_2 &= self._loaded is not None
         recipe, position = self.settled(), StreamPosition()
         find_host().check_sharing(recipe.ranks)
@@ -251,6 +258,7 @@ class Progress:
                 "iterable, as the source."
             )
         if self._loaded:
+            recipe.source.note_end()  # the state says where to go on, whatever was read before
             position = _position.start_under(recipe, loading.workers, self._loaded)
             if position.parts:
                 salt = _own_marks(position.parts, recipe).salt

@@ -18,7 +18,7 @@ import numpy as np
 
 from ..calibration import MEMORY, Calibration
 from ..planning import Ints
-from ..sizes import Measurer, random_state_kept
+from ..sizes import Measurer
 from ..support import (
     PlanError,
     attributes_of,
@@ -35,6 +35,7 @@ _TORCH_WORKER = "torch.utils.data._utils.worker"  # the module that holds a work
 _ITERATORS = ("builtins", "itertools", "_io", "_csv", "csv", "gzip")  # modules
 _SEED_RANGE = 1 << 32
 _WRAPPER_DEPTH = 3  # how far down a user's class may keep a count of epochs
+_STATE_DEPTH = 4  # how far down its state_dict may keep its position
 
 Seeds = tuple[int, ...]
 """A number for each global generator: Python's, NumPy's and torch's."""
@@ -48,7 +49,8 @@ class IterableSource:
     """
 
     _stated: bool | None = None  # the user's `splits_workers`
-    _is_as_in_0_2 = _gave_samples = False
+    _is_as_in_0_2 = _gave_samples = _was_a_look = False
+    _unfinished_from: Any = None  # the source's own state at the start of a pass that has not ended
 
     def __init__(self, given: Any, splits_workers: bool | None) -> None:
         self._is_function = callable(given) and not holds_samples(given)
@@ -135,6 +137,9 @@ class IterableSource:
             )
         self._opened = True
         source = self._for_pass(self._given, pass_seed)
+        # A copy for this pass has no position from an earlier one.
+        if source is self._given and not self.why_no_state:
+            self._keep_what_was_read_ahead(pass_seed.epoch, seeds)
         with self.reading(seeds):
             if pass_seed.epoch is not None and hasattr(source, "set_epoch"):
                 source.set_epoch(pass_seed.epoch)
@@ -148,6 +153,37 @@ class IterableSource:
             samples = each_sample(made)
         stateful = None if self.why_no_state else source
         return SourcePass(self, samples, stateful, _libraries.splits_ranks(made))
+
+    def note_end(self) -> None:
+        """Remember that the last pass has left nothing that it read unserved."""
+        self._unfinished_from = None
+
+    def note_look(self) -> None:
+        """Remember that the last pass was left in its first step."""
+        self._was_a_look = True
+
+    def _keep_what_was_read_ahead(self, epoch: int | None, seeds: Seeds) -> None:
+        """Deal with a source that would go on from where an unfinished pass has left it.
+
+        After a look it is put back. After a longer pass this raises `PlanError`, since it cannot
+        be put at the very sample that was served last.
+        """
+        source, was_a_look, self._was_a_look = self._given, self._was_a_look, False
+        if self._unfinished_from is not None:
+            with self.reading(seeds):
+                goes_on = _goes_on_from_its_position(source, epoch)
+            if goes_on and not was_a_look:
+                raise PlanError(
+                    "The last pass was left before its end, and the source goes on from its own "
+                    "position, so the samples that were read ahead would be lost. Keep one "
+                    "iterator, batches = iter(loader), and take each round's batches from that. "
+                    "If the loss does no harm, pass `lambda: source` as the source."
+                )
+            if goes_on:
+                source.load_state_dict(self._unfinished_from)
+        # A source that sets its position only in `__iter__` has none yet, and needs no care.
+        with contextlib.suppress(AttributeError):
+            self._unfinished_from = copy.deepcopy(source.state_dict())
 
     def check_not_used_up(self, first_samples: int) -> None:
         """Raise `PlanError` if a pass begins with no samples, though an earlier one had some."""
@@ -168,12 +204,10 @@ class IterableSource:
         """While the source runs, global random numbers come from `seeds`, and not from the process.
 
         Unless it is known to split itself between workers, it is not told that it is in one.
+        The caller puts the process's generators back, once for a whole buffer, as that is slow.
         """
         worker = None if self.splits_workers else sys.modules.get(_TORCH_WORKER)
-        with (
-            random_state_kept(),
-            replaced(worker, _worker_info=None) if worker else contextlib.nullcontext(),
-        ):
+        with replaced(worker, _worker_info=None) if worker else contextlib.nullcontext():
             random.seed(seeds[0])
             np.random.seed(seeds[1] % _SEED_RANGE)  # noqa: NPY002
             if torch := sys.modules.get("torch"):
@@ -208,6 +242,21 @@ class SourcePass:
             head = list(itertools.islice(self._samples, noted))
             samples = itertools.chain(head, self._samples if len(head) == noted else ())
             return list(itertools.islice(samples, first, count, stride)), head
+
+
+def _goes_on_from_its_position(source: Any, epoch: int | None) -> bool:
+    """Read one sample of a new pass, and return whether no count in the source's state fell."""
+    before = _counts_in(source.state_dict())
+    if epoch is not None and hasattr(source, "set_epoch"):
+        source.set_epoch(epoch)
+    next(each_sample(source), None)
+    pairs = list(zip(before, _counts_in(source.state_dict()), strict=False))
+    return any(now > then > 1 for then, now in pairs) and all(now >= then for then, now in pairs)
+
+
+def _counts_in(state: Any) -> list[int]:
+    """Return the whole numbers in a source's state."""
+    return [value for value in held_by(state, _STATE_DEPTH) if type(value) is int]
 
 
 class TorchIterable:

@@ -14,7 +14,7 @@ import numpy as np
 
 from ..planning import Ints
 
-_MOST_PENDING = 64  # turns. Entering many at once is cheaper.
+_MOST_PENDING = 256  # turns. Entering many at once is cheaper.
 _WITNESSES = 4  # for each open shard
 
 

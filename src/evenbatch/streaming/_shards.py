@@ -84,6 +84,12 @@ class Shards:
     def own_epochs(self) -> list[int]:
         return []
 
+    def note_end(self) -> None:
+        """Do nothing, since each pass opens its shards anew."""
+
+    def note_look(self) -> None:
+        """Do nothing, since each pass opens its shards anew."""
+
     def hand(self, recipe: "Recipe", before: Ledger, worker: int, workers: int) -> list[int]:
         """Return the shards of one worker of this rank, in the order of reading."""
         sizes, opened = self.sizes.copy(), list(before.opened)
@@ -225,8 +231,9 @@ class _Shard:
                 raise _changed(f"now ends after {self.length:,} samples")
         unused = self._used.unused(self.position, self._stop)
         self.position = unused[count] if count < len(unused) else self._stop
-        samples = [self._chunk[at - self._start] for at in unused[:count]]
-        return samples, np.array(unused[:count], np.int64) * len(self._shards.shards) + self.number
+        positions = np.array(unused[:count], np.int64)
+        samples = list(map(self._chunk.__getitem__, (positions - self._start).tolist()))
+        return samples, positions * len(self._shards.shards) + self.number
 
     def _read_chunk(self) -> None:
         if self._reading is None:

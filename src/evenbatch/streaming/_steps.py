@@ -14,8 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..planning import Ints
-from ..support import PlanError
-from ._packing import EndOfWorker, PackedBatch
+from ._packing import EndOfWorker, FirstSamples, PackedBatch
 from ._position import StreamPosition, WorkerPositions
 from ._recipe import Recipe
 from ._shard_ledger import UsedSamples
@@ -31,7 +30,7 @@ class WorkerMerger:
         ]
         self._salt = marks.salt
         self._ends: dict[int, EndOfWorker] = {}
-        self._witness: int | None = None
+        self._witness: FirstSamples | None = None
 
     @property
     def marks(self) -> WorkerPositions:
@@ -65,13 +64,8 @@ class WorkerMerger:
             return
         turns = item[1]
         self._queues[turns.worker % len(self._queues)].append(item)
-        if turns.witness != self._witness and turns.witness is not None:
-            if self._witness is not None:
-                raise PlanError(
-                    "The loader's workers got different samples from the source, so sharing those "
-                    "out would lose some. Seed any shuffle of its own; or, if it gives each worker "
-                    "its own part, pass splits_workers=True."
-                )
+        if turns.witness is not None and turns.witness is not self._witness:
+            turns.witness.check_same(self._witness or turns.witness)
             self._witness = turns.witness
 
 
@@ -151,7 +145,7 @@ def steps_alone(
 
 def _uses_of(item: PackedBatch) -> list[UsedSamples]:
     _, turns, number = item
-    return [turns.use_of(number)] if turns.real[number].all() else []
+    return [turns.use_of(number)] if all(turns.real[number].tolist()) else []
 
 
 def _whole_turn(merger: WorkerMerger) -> PackedBatch | None:

@@ -25,6 +25,7 @@ from ..sizes import as_measure
 from ..support import PlanError
 from ._comparing import name_for
 from ._packing import BufferPacker
+from ._plain_workers import compared_among_workers
 from ._progress import Loading, Progress
 from ._reading import IterableSource, TorchIterable, global_seeds, worker_info
 from ._recipe import FIRST_ALGORITHM, Recipe
@@ -125,8 +126,7 @@ class Stream(TorchIterable):
         )
         ranks = Ranks(num_replicas, rank, process_group)
         self._progress = Progress(recipe, ranks, process_group, algorithm is not None)
-        if num_replicas != 1:
-            self._progress.name = name_for(source, measure)
+        self._progress.name = name_for(source, measure, is_alone=num_replicas == 1)
         self._shapes = recipe.shapes()
         self._passes_in_worker = 0
         if ranks.settled:
@@ -189,7 +189,11 @@ class Stream(TorchIterable):
         def read(recipe: Recipe, marks: Any) -> Any:
             if info and recipe.epoch is None:  # torch draws the workers' seeds anew in each pass
                 recipe = dataclasses.replace(recipe, pass_seed=info.seed - worker)
-            return BufferPacker(recipe, worker, workers).items(marks[0])
+            items = BufferPacker(recipe, worker, workers).items(marks[0])
+            if workers > 1 and not recipe.source.splits_workers:
+                this_pass = progress.name, info.seed - worker, recipe.epoch, self._passes_in_worker
+                return compared_among_workers(items, workers, repr(this_pass))
+            return items
 
         loading = Loading(read, 1, f"{workers} (as worker {worker})" if workers > 1 else "1")
         recipe = progress.settled()

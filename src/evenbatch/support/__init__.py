@@ -4,11 +4,12 @@ from . import _stored as stored
 from . import _writing as writing
 from ._bars import progress_bar
 from ._checksums import mapping_of, verify
+from ._contents import may_be_same_samples, varying_fields
 from ._distributed import gathered, is_started, own_rank, side_group, world_size
 from ._errors import PlanError, add_note
 from ._extras import imported_late, is_tensor, need
 from ._identity import is_a, is_exactly, package_of, packages_behind
-from ._iterating import check_samples, each_sample, holds_samples, never_rewound
+from ._iterating import check_samples, each_sample, holds_samples, is_table, never_rewound
 from ._modes import modes_kept
 from ._objects import attributes_of, held_by, replaced, running_methods
 from ._out_of_memory import is_out_of_memory
@@ -33,9 +34,11 @@ __all__ = [
     "is_exactly",
     "is_out_of_memory",
     "is_started",
+    "is_table",
     "is_tensor",
     "is_too_old",
     "mapping_of",
+    "may_be_same_samples",
     "modes_kept",
     "need",
     "never_rewound",
@@ -47,6 +50,7 @@ __all__ = [
     "running_methods",
     "side_group",
     "stored",
+    "varying_fields",
     "verify",
     "world_size",
     "writing",

@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+from ._contents import field_checksums
 from ._errors import PlanError
 from ._identity import is_a
 
@@ -14,6 +15,12 @@ _TABLES = {
     ("pyarrow", "Table"): "table.to_pylist()",
     ("pyarrow", "RecordBatch"): "table.to_pylist()",
 }
+_WATCHED_SAMPLES = 4  # at the start of a pass, to see whether the source writes over them
+
+
+def is_table(value: Any) -> bool:
+    """Return whether it is a table of pandas, polars or Arrow."""
+    return any(is_a(value, *kind) for kind in _TABLES)
 
 
 def holds_samples(value: Any) -> bool:
@@ -45,8 +52,31 @@ def each_sample(samples: Any) -> Iterator[Any]:
     is_torchs = is_a(samples, "torch.utils.data", "Dataset")
     is_map_style = is_torchs and not is_a(samples, "torch.utils.data", "IterableDataset")
     if not isinstance(samples, Iterable) or (is_map_style and _has_index(samples)):
-        return (samples[index] for index in range(len(samples)))
-    return never_rewound(iter(samples))
+        iterator: Iterator[Any] = (samples[index] for index in range(len(samples)))
+    else:
+        iterator = never_rewound(iter(samples))
+    return itertools.chain(_first_samples_checked(iterator), iterator)
+
+
+def _first_samples_checked(iterator: Iterator[Any]) -> Iterator[Any]:
+    """Yield the first few samples, and raise `PlanError` if reading one overwrites the last.
+
+    We hold many samples at a time, so all of them would become the one that was read last.
+    """
+    previous = None
+    fields_before: list[int] = []
+    for sample in itertools.islice(iterator, _WATCHED_SAMPLES):
+        fields = zip(
+            fields_before, field_checksums(previous), field_checksums(sample), strict=False
+        )
+        if any(before != after == new for before, after, new in fields):
+            raise PlanError(
+                "The source writes each sample over the one before, in the same "
+                f"{type(sample).__name__} or in a buffer that they share. Samples are read ahead, "
+                "so all would become the last. Let it yield copy.deepcopy(sample)."
+            )
+        yield sample
+        previous, fields_before = sample, field_checksums(sample)
 
 
 def _has_index(dataset: Any) -> bool:
