@@ -373,7 +373,15 @@ def unseeded(make):
 
 
 EQUAL_SIZES = {"measure": lambda _: 4, "max_total": 20, "buffer": 24}
+
+
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    number: int
+
+
 KINDS_OF_SAMPLES = {
+    "slots": Slotted,
     "number": int,
     "array": lambda n: np.full(4, n),
     "tensor": lambda n: torch.full((4,), n, dtype=torch.bfloat16),
@@ -429,6 +437,14 @@ class GoesOn:
         self.position = state["position"]
 
 
+class GoesOnAndCountsLate(GoesOn):
+    def __iter__(self):
+        for number in range(self.position, 200):
+            yield number
+            self.position = number + 1
+        self.position = 0
+
+
 class BeginsAnew(GoesOn):
     loaded = 0
 
@@ -442,7 +458,7 @@ class BeginsAnew(GoesOn):
         self.loaded = state["position"]
 
 
-@pytest.mark.parametrize("kind", [GoesOn, BeginsAnew])
+@pytest.mark.parametrize("kind", [GoesOn, GoesOnAndCountsLate, BeginsAnew])
 def test_a_look_takes_nothing_from_a_source_with_a_position(kind):
     stream = Stream(kind(), **EQUAL_SIZES)
     for epoch in range(2):
@@ -474,3 +490,44 @@ def test_a_source_that_writes_over_its_samples_is_refused(wrap):
     with pytest.raises(PlanError, match="deepcopy"):
         list(predict(lambda batch: batch, source(), measure=len, max_total=20))
     assert len(list(Stream(lambda: [wrap(np.zeros(4))] * 20, **EQUAL_SIZES))) == 4
+
+
+@pytest.mark.parametrize("slots", [1, 2, 5])
+def test_slices_of_a_ring_of_buffers_are_refused(slots):
+    def source():
+        ring = np.zeros((slots, 9))
+        for number in range(20):
+            ring[number % slots] = number
+            yield ring[number % slots, : 1 + number % 7]
+
+    with pytest.raises(PlanError, match="deepcopy"):
+        list(Stream(source, measure=len, max_total=20))
+
+
+class Span(IterableDataset):
+    def __init__(self):
+        self.start, self.end, self.generator = 0, 120, np.random.default_rng(0)
+
+    def __iter__(self):
+        self.generator.random()
+        return iter(range(self.start, self.end))
+
+
+def take_half(worker):
+    dataset = torch.utils.data.get_worker_info().dataset
+    half = dataset.end // 2
+    dataset.start, dataset.end = worker * half, (worker + 1) * half
+
+
+@pytest.mark.parametrize("is_weighted", [False, True])
+def test_a_worker_init_fn_reaches_the_source(is_weighted):
+    stream = Stream(Span(), splits_workers=True, **EQUAL_SIZES)
+    loader = DataLoader(stream, batch_size=None, num_workers=2, worker_init_fn=take_half)
+    batches = [batch for batch, _ in WeightedLoader(loader)] if is_weighted else loader
+    assert sorted(itertools.chain(*batches)) == list(range(120))
+
+
+def test_a_generator_that_would_not_persist_is_refused():
+    loader = DataLoader(Stream(Span(), **EQUAL_SIZES), None, num_workers=1, persistent_workers=True)
+    with pytest.raises(PlanError, match="set_epoch"):
+        list(WeightedLoader(loader))

@@ -132,9 +132,8 @@ class CountingEpochs(IterableDataset):
         return iter(ROWS)
 
 
-@pytest.mark.filterwarnings("error:The source counts")
 def test_an_unknown_source_that_counts_epochs_is_told_of_set_epoch():
-    with pytest.raises(UserWarning, match="set_epoch"):
+    with pytest.raises(PlanError, match="set_epoch"):
         list(loader_of(CountingEpochs()))
 
 

@@ -113,8 +113,10 @@ def _default_group() -> tuple[int, int] | None:
 
 def launched() -> tuple[int, int | None] | None:
     """Return the size and rank that a launcher of several processes has set, if any has."""
-    in_shell = os.environ.get("SLURM_JOB_NAME") in _SHELLS
     for size_name, rank_name in _LAUNCHERS:
+        if size_name not in os.environ:
+            continue
+        in_shell = os.environ.get("SLURM_JOB_NAME") in _SHELLS
         # `srun -n 8 --pty bash` sets these for the shell, whatever is then run in it.
         of_slurm = os.environ.get(size_name) == os.environ.get("SLURM_STEP_NUM_TASKS")
         if in_shell and of_slurm and size_name.startswith(("SLURM", "PMI")):

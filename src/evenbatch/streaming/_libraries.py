@@ -186,6 +186,11 @@ def _values_behind(function: Any) -> list[Any]:
     return [*attributes_of(function).values()]
 
 
+def is_known(source: Any) -> bool:
+    """Return whether `copy_for_pass` knows how this source counts and draws."""
+    return is_hugging_face(source) or bool(_kinds_of(source))
+
+
 def copy_for_pass(source: Any, pass_seed: PassSeed) -> Any:
     """Return a copy whose parts count and draw by `pass_seed`, or an unknown source as it is."""
     if is_hugging_face(source):

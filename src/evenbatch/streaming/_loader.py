@@ -13,7 +13,6 @@ import io
 import itertools
 import pickle
 import sys
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -32,7 +31,7 @@ from ..serving import (
 from ..support import PlanError, packages_behind
 from ._packing import BufferPacker, EndOfWorker, PackedBatch, WorkerPosition
 from ._progress import Loading
-from ._reading import TorchIterable, worker_info
+from ._reading import StandsForSource, worker_info
 from ._recipe import Recipe
 from ._steps import StreamStep
 from ._stream import Stream, copy_for_a_look, progress_of
@@ -205,7 +204,7 @@ def _read(
     return _started(loader, _PackingDataset(recipe, marks, pack, loader), pin_memory=False)
 
 
-class _PackingDataset(TorchIterable):
+class _PackingDataset(StandsForSource):
     """The dataset of the readers: each reads, packs and collates its own share."""
 
     def __init__(
@@ -214,17 +213,22 @@ class _PackingDataset(TorchIterable):
         self._recipe, self._marks, self._collate = recipe, marks, collate
         self._was_to_persist = loader.persistent_workers
 
+    def _users_source(self) -> Any:
+        return self._recipe.source.given
+
     def __iter__(self) -> Iterator[PackedBatch | EndOfWorker]:
         recipe, worker = self._recipe, info.id if (info := worker_info()) else 0
-        epochs = recipe.source.own_epochs() if self._was_to_persist and not worker else []
+        carried = recipe.source.carried_between_passes() if self._was_to_persist else []
         items = BufferPacker(recipe, worker, len(self._marks)).items(self._marks[worker])
         for count, item in enumerate(items):
-            may_have_counted = not count or isinstance(
-                item, EndOfWorker
-            )  # at its start or at its end
-            if epochs and may_have_counted and epochs != recipe.source.own_epochs():
-                epochs = []
-                _warn_of_lost_count()
+            is_start_or_end = not count or isinstance(item, EndOfWorker)
+            if carried and is_start_or_end and carried != recipe.source.carried_between_passes():
+                raise PlanError(
+                    "The source keeps a count of epochs or a random generator from pass to pass, "
+                    "but WeightedLoader starts its workers anew in each, so every epoch would be "
+                    "read as the first. Give the source a method set_epoch(epoch), and seed it "
+                    "there. If all epochs may be alike, pass persistent_workers=False."
+                )
             if not isinstance(item, EndOfWorker):
                 yield self._collated(item)
             else:
@@ -237,14 +241,6 @@ class _PackingDataset(TorchIterable):
         if not worker_info():
             return self._collate(samples), turns, number
         return self._collate(samples), turns.only(number), 0  # all else would be pickled too
-
-
-def _warn_of_lost_count() -> None:
-    warnings.warn(
-        "The source counts its own epochs, but WeightedLoader starts its workers anew in each, so "
-        "every epoch is read as the first. Give the source a method set_epoch(epoch).",
-        stacklevel=2,
-    )
 
 
 def _collated(loader: Any, steps: Iterator[StreamStep]) -> Iterator[StreamStep]:

@@ -410,7 +410,8 @@ class BufferPacker:
             raise PlanError(
                 "The stream cannot be resumed exactly: its source does not give the samples that "
                 "it gave before, or measure or cost has changed. Use the same data, with a seed "
-                "for any shuffle or augmentation of its own. If its state_dict is not exact, pass "
+                "for any shuffle or augmentation of its own, made anew from the epoch in a method "
+                "set_epoch. If its state_dict is not exact, pass "
                 "`lambda: source` as the source, which is then read from its start."
             )
         if planner is self._planner:

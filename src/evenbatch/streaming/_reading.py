@@ -36,6 +36,7 @@ _ITERATORS = ("builtins", "itertools", "_io", "_csv", "csv", "gzip")  # modules
 _SEED_RANGE = 1 << 32
 _WRAPPER_DEPTH = 3  # how far down a user's class may keep a count of epochs
 _STATE_DEPTH = 4  # how far down its state_dict may keep its position
+_GENERATORS = (random.Random, np.random.Generator, np.random.RandomState)
 
 Seeds = tuple[int, ...]
 """A number for each global generator: Python's, NumPy's and torch's."""
@@ -117,16 +118,27 @@ class IterableSource:
             return "has a shuffle buffer, whose samples its state_dict leaves out"
         return None
 
-    def own_epochs(self) -> list[int]:
-        """Return the counts of epochs that it keeps, unless it can be told the epoch."""
+    @property
+    def given(self) -> Any:
+        """What the user passed."""
+        return self._given
+
+    def carried_between_passes(self) -> list[Any]:
+        """Return the counts of epochs and the generators' states that the source keeps.
+
+        A source that can be told the epoch needs none of those to last, and gives nothing.
+        """
         if hasattr(self._given, "set_epoch") or _libraries.is_mosaic(self._given):
             return []
-        return [
-            value
-            for part in held_by(self._given, _WRAPPER_DEPTH)
-            for name, value in attributes_of(part).items()
-            if "epoch" in name and type(value) is int
-        ]
+        carried: list[Any] = []
+        for part in held_by(self._given, _WRAPPER_DEPTH):
+            for name, value in attributes_of(part).items():
+                if "epoch" in name and type(value) is int:
+                    carried.append(value)
+                # The parts of libraries that we know draw by the stream's epoch.
+                elif type(value) in _GENERATORS and not _libraries.is_known(part):
+                    carried.append(pickle.dumps(value))
+        return carried
 
     def open(self, pass_seed: PassSeed, state: Any, seeds: Seeds) -> "SourcePass":
         """From its start, or from a state that it gave."""
@@ -245,11 +257,11 @@ class SourcePass:
 
 
 def _goes_on_from_its_position(source: Any, epoch: int | None) -> bool:
-    """Read one sample of a new pass, and return whether no count in the source's state fell."""
+    """Read the start of a new pass, and return whether no count in the source's state fell."""
     before = _counts_in(source.state_dict())
     if epoch is not None and hasattr(source, "set_epoch"):
         source.set_epoch(epoch)
-    next(each_sample(source), None)
+    list(itertools.islice(each_sample(source), 2))  # it may count a sample only at the next
     pairs = list(zip(before, _counts_in(source.state_dict()), strict=False))
     return any(now > then > 1 for then, now in pairs) and all(now >= then for then, now in pairs)
 
@@ -270,6 +282,31 @@ class TorchIterable:
         if dataset := sys.modules.get("torch.utils.data.dataset"):
             dataset.IterableDataset.register(type(self))
         return type(self)
+
+
+class StandsForSource(TorchIterable):
+    """A dataset of ours which, in a loader worker, passes public attributes on to the source.
+
+    A `worker_init_fn` sets up `get_worker_info().dataset`, and means the user's source by that.
+    """
+
+    def _users_source(self) -> Any:
+        raise NotImplementedError
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not self._is_workers_dataset():
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        return getattr(self._users_source(), name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name.startswith("_") or name in vars(self) or not self._is_workers_dataset():
+            super().__setattr__(name, value)
+        else:
+            setattr(self._users_source(), name, value)
+
+    def _is_workers_dataset(self) -> bool:
+        info = worker_info()
+        return bool(info) and info.dataset is self
 
 
 def global_seeds() -> Seeds:

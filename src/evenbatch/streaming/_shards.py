@@ -81,7 +81,11 @@ class Shards:
     def for_a_look(self) -> "Shards":
         return self  # each reading opens its shards anew
 
-    def own_epochs(self) -> list[int]:
+    @property
+    def given(self) -> Any:
+        return self.open_shard
+
+    def carried_between_passes(self) -> list[Any]:
         return []
 
     def note_end(self) -> None:

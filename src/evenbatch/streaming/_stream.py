@@ -27,12 +27,12 @@ from ._comparing import name_for
 from ._packing import BufferPacker
 from ._plain_workers import compared_among_workers
 from ._progress import Loading, Progress
-from ._reading import IterableSource, TorchIterable, global_seeds, worker_info
+from ._reading import IterableSource, StandsForSource, global_seeds, worker_info
 from ._recipe import FIRST_ALGORITHM, Recipe
 from ._shards import Shards
 
 
-class Stream(TorchIterable):
+class Stream(StandsForSource):
     """Packs an iterable into lists of samples under a cap, a buffer at a time.
 
     >>> stream = Stream("a bb ccc dddd eeeee".split(), measure=len, max_total=5)
@@ -211,6 +211,9 @@ class Stream(TorchIterable):
                     stacklevel=2,
                 )
             yield batch
+
+    def _users_source(self) -> Any:
+        return self._progress.recipe.source.given
 
     def _enter_worker(self, workers: int) -> None:
         """Begin a pass in a worker of a plain DataLoader."""

@@ -20,8 +20,8 @@ _MOST_PARTS = 64  # of a list or dict inside a field
 _DEPTH = 3  # how far down such lists and dicts are followed
 
 
-def field_checksums(sample: Any) -> list[int]:
-    """Return a checksum for each field. A sample without fields, such as an array, is one field."""
+def fields_of(sample: Any) -> list[Any]:
+    """Return a sample's first fields. A sample without any, such as an array, is one field."""
     if isinstance(sample, dict):
         fields = list(sample.values())
     elif isinstance(sample, (tuple, list)):
@@ -29,8 +29,14 @@ def field_checksums(sample: Any) -> list[int]:
     elif is_tensor(sample):
         fields = [sample]
     else:
-        fields = list(attributes_of(sample).values()) or [sample]
-    return [zlib.crc32(_bytes_of(field, _DEPTH)) for field in fields[:_MOST_FIELDS]]
+        slots = [name for kind in type(sample).__mro__ for name in vars(kind).get("__slots__", ())]
+        fields = [*attributes_of(sample).values(), *(getattr(sample, n, None) for n in slots)]
+    return fields[:_MOST_FIELDS] or [sample]
+
+
+def field_checksums(sample: Any) -> list[int]:
+    """Return a checksum for each of a sample's fields."""
+    return [zlib.crc32(_bytes_of(field, _DEPTH)) for field in fields_of(sample)]
 
 
 def varying_fields(samples: Sequence[Any]) -> tuple[int, ...]:

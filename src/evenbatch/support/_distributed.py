@@ -20,6 +20,7 @@ _LONGEST_WAIT = 6 * 3600
 _PAUSE_AT_EXIT = 0.25
 
 
+@functools.cache
 def _dist() -> Any:
     return importlib.import_module("torch.distributed")
 

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from ._contents import field_checksums
+from ._contents import field_checksums, fields_of
 from ._errors import PlanError
 from ._identity import is_a
 
@@ -15,7 +15,7 @@ _TABLES = {
     ("pyarrow", "Table"): "table.to_pylist()",
     ("pyarrow", "RecordBatch"): "table.to_pylist()",
 }
-_WATCHED_SAMPLES = 4  # at the start of a pass, to see whether the source writes over them
+_WATCHED_SAMPLES = 9  # at the start of a pass, to see whether the source writes over them
 
 
 def is_table(value: Any) -> bool:
@@ -59,24 +59,38 @@ def each_sample(samples: Any) -> Iterator[Any]:
 
 
 def _first_samples_checked(iterator: Iterator[Any]) -> Iterator[Any]:
-    """Yield the first few samples, and raise `PlanError` if reading one overwrites the last.
+    """Yield the first few samples, and raise `PlanError` if reading them overwrites the first.
 
-    We hold many samples at a time, so all of them would become the one that was read last.
+    We hold many samples at a time, so all of them would become those that were read last.
     """
-    previous = None
-    fields_before: list[int] = []
-    for sample in itertools.islice(iterator, _WATCHED_SAMPLES):
-        fields = zip(
-            fields_before, field_checksums(previous), field_checksums(sample), strict=False
-        )
-        if any(before != after == new for before, after, new in fields):
-            raise PlanError(
-                "The source writes each sample over the one before, in the same "
-                f"{type(sample).__name__} or in a buffer that they share. Samples are read ahead, "
-                "so all would become the last. Let it yield copy.deepcopy(sample)."
-            )
-        yield sample
-        previous, fields_before = sample, field_checksums(sample)
+    for first in itertools.islice(iterator, 1):
+        yield first
+        if isinstance(first, (str, bytes, int, float)):  # those cannot change
+            return
+        # Taken anew before each read, since the user's own loop may change a sample.
+        before = field_checksums(first)
+        for sample in itertools.islice(iterator, _WATCHED_SAMPLES - 1):
+            if _is_overwritten(first, before, sample):
+                raise PlanError(
+                    "The source writes a sample over an earlier one, in the same "
+                    f"{type(sample).__name__} or in a buffer that they share. Samples are read "
+                    "ahead, so the earlier would be lost. Let it yield copy.deepcopy(sample)."
+                )
+            yield sample
+            before = field_checksums(first)
+
+
+def _is_overwritten(sample: Any, checksums_before: list[int], later_sample: Any) -> bool:
+    """Return whether an array in the sample has changed, or a field has become the later one's."""
+    checksums = field_checksums(sample)
+    if checksums == checksums_before:
+        return False
+    later = field_checksums(later_sample)
+    fields = zip(fields_of(sample), checksums_before, checksums, later, strict=False)
+    return any(
+        before != now and (now == of_later or hasattr(field, "dtype"))
+        for field, before, now, of_later in fields
+    )
 
 
 def _has_index(dataset: Any) -> bool:
