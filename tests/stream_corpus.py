@@ -25,7 +25,7 @@ from torch.utils.data import DataLoader
 from evenbatch import Stream, WeightedLoader
 
 GOLDEN = Path(__file__).parent / "golden"
-FILE = GOLDEN / "streams_v2.jsonl"  # by the format of its states
+FILE = GOLDEN / "streams_v3.jsonl"  # by the format of its states
 PARTS = GOLDEN / "stream_parts_v1.json"  # of two ranks with a part each
 COSTS = {"square": np.square, "root": np.sqrt}
 
