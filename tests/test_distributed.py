@@ -70,9 +70,3 @@ def test_model_parallel_ranks_predictions_and_the_check(tmp_path):
         assert "seed is 0 on rank 0, 1 on rank 1" in record["seed"]
         assert "on ranks 0, 1, 3" in record["stale"] and "stale index" in record["stale"]
         assert "Nobody takes the batches of ranks 1, 2, 3" in record["rank"]
-
-
-@pytest.mark.parametrize("use", ["lookup", "exchange"])
-def test_a_finished_job_does_not_abort_at_exit(tmp_path, use):
-    launch.torchrun("tests/ranks/exiting.py", tmp_path, use)
-    assert (tmp_path / "finished").exists()

@@ -1,4 +1,4 @@
-"""Streams on two real ranks. Arguments: what to run, and a folder for the results."""
+"""Streams on two real ranks. The argument is a folder for the results."""
 
 import itertools
 import json
@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader
 
 from evenbatch import Stream, WeightedLoader
 
-what, folder = sys.argv[1], Path(sys.argv[2])
+folder = Path(sys.argv[1])
 RANK, ITEMS = int(os.environ["RANK"]), streams.samples(900)
 OPTIONS = {"measure": size, "max_total": 99, "buffer": 50, "sharded": True, "lookahead": 8}
 
@@ -136,7 +136,7 @@ def guarantees():
     uneven, endless = ITEMS[700:] if RANK else ITEMS[:700], lambda: itertools.cycle(ITEMS[RANK::2])
     found = {"uneven": warned(lambda: record(loader_of(uneven, 2)))}
     found["even"] = warned(lambda: record(loader_of(ITEMS[RANK::2], 2)))
-    found["same"] = warned(lambda: record(loader_of(ITEMS)))[1]
+    found["same"] = failure(lambda: record(loader_of(ITEMS)))
     warnings.simplefilter("ignore")
     found |= {"drop": record(loader_of(uneven, remainder="drop"))}
     found |= {"empty": record(loader_of([] if RANK else ITEMS[:50], 2))}
@@ -211,23 +211,7 @@ def differing():
     return found
 
 
-def dying():
-    """Rank 1 stalls, and then dies with the status 0, so that the launcher does not step in."""
-    found = {}
-    for name, timeout in (("stalled", 2), ("dead", 300)):
-        batches = iter(loader_of(ITEMS[RANK::2], timeout=timeout))
-        next(batches)
-        if RANK and name == "dead":
-            os._exit(0)
-        if not RANK:
-            found[name] = failure(lambda batches=batches: list(batches))
-        if name == "stalled":
-            dist.barrier()
-    return found
-
-
 if __name__ == "__main__":
     dist.init_process_group("gloo")
-    result = {"guarantees": guarantees, "dying": dying}[what]()
+    result = guarantees()
     (folder / f"{RANK}.json").write_text(json.dumps(result))
-    os._exit(0)

@@ -12,7 +12,7 @@ COUNT = 900
 @pytest.fixture(scope="module")
 def ranks(tmp_path_factory):
     folder = tmp_path_factory.mktemp("streamed")
-    launch.torchrun("tests/ranks/streamed.py", "guarantees", folder)
+    launch.torchrun("tests/ranks/streamed.py", folder)
     return launch.by_rank(folder)
 
 
@@ -74,7 +74,7 @@ def test_a_source_that_raises_stops_all_ranks(ranks):
 def test_mistakes_about_sharding_are_noticed(ranks):
     assert all("sharded=True if" in rank["unanswered"] for rank in ranks)
     assert all("WeightedLoader" in rank["bare"] for rank in ranks)
-    assert all("the very same sizes" in rank["same"][0] for rank in ranks)
+    assert all("the very same sizes" in rank["same"] for rank in ranks)
     assert any("must read the same stream" in (rank["different"] or "") for rank in ranks)
 
 
@@ -104,10 +104,3 @@ def test_a_look_by_one_rank_changes_nothing_and_parts_may_have_their_own_caps(ra
     passes = [[*rank["differing"]["looks"], rank["differing"]["caps of parts"]] for rank in ranks]
     for first, second in zip(*passes, strict=True):
         assert real([first, second]) == [*range(COUNT)] and len(first) == len(second)
-
-
-def test_nothing_hangs_if_a_rank_stalls_or_dies(tmp_path):
-    launch.torchrun("tests/ranks/streamed.py", "dying", tmp_path, timeout=120)
-    (found,) = launch.by_rank(tmp_path)
-    assert "timeout=2 seconds" in found["stalled"]
-    assert "has died" in found["dead"]

@@ -14,6 +14,7 @@ from typing import Any
 _MOVED = {
     "serving._cutting": ("inference._cutting", {}),
     "serving._predictions": ("inference._predictions", {"_Batch": "BatchOutputs"}),
+    "streaming._comparing": ("_migrations", {"Job": "Unused"}),
     "streaming._source": ("streaming._reading", {"Source": "IterableSource"}),
     "streaming._turns": ("streaming._packing", {"Start": "BufferStart"}),
     "streaming._merging": ("streaming._position", {"Marks": "WorkerPositions"}),
@@ -31,6 +32,13 @@ _MOVED = {
         },
     ),
 }
+
+
+class Unused:
+    """Stands in for a named tuple that a pickle holds, and that nothing reads any more."""
+
+    def __new__(cls, *_fields: Any) -> "Unused":
+        return super().__new__(cls)
 
 
 class _MovedModules:

@@ -21,6 +21,7 @@ from ._counts import shares_of_step
 from ._cursor import Cursor, Provenance
 from ._host import Host, IfHostExpects, find_host
 from ._loaders import loader_for_a_look, loader_like
+from ._noticeboard import PassCheck, Seat
 from ._planned import PlannedSource, infos_of_pass
 from ._position import EpochUse, Phase, Position
 from ._ranks import Ranks
@@ -39,12 +40,14 @@ __all__ = [
     "Host",
     "IfHostExpects",
     "PaddingWatch",
+    "PassCheck",
     "Phase",
     "Place",
     "PlannedSource",
     "Position",
     "Provenance",
     "Ranks",
+    "Seat",
     "Source",
     "Step",
     "check_agreement",

@@ -1,17 +1,24 @@
-"""Compare what the ranks are about to do."""
+"""Compare what the ranks are about to do, and say what differs.
+
+`check_agreement` is for places that all ranks reach. `_noticeboard` is for all others.
+"""
 
 from collections.abc import Mapping
 from typing import Any
 
-from ..support import PlanError, gathered, is_started
+from ..planning import derive
+from ..support import PlanError, gathered, is_started, some_ranks
 
-_SHOWN = 4  # ranks or values in a message
+_SHOWN = 4  # values in a message
 _HINTS = {
     "seed": "Pass the same seed on every rank, without adding the rank.",
-    "samples": "The ranks see different data: give each the whole dataset.",
+    "samples": "The ranks see different data: give each the whole dataset. If each is to read data "
+    "of its own, pass num_replicas=1.",
     "sizes": "Some rank has other files, another order or a stale index: make the sizes again.",
+    "num_replicas": "A rank that is to read all of its data alone needs num_replicas=1.",
     "epoch": "Call set_epoch on every rank.",
-    "position": "Load the same state on every rank.",
+    "position": "Load the same state on every rank. Ranks that do not train together may each have "
+    "their own, under remainder='uneven'.",
     "shards": "Give every rank the whole list in one order, as from sorted().",
     "shard_contents": "Give every rank the whole list of shards in one order.",
     "shard_sizes": "Give every rank the same sizes.",
@@ -26,10 +33,14 @@ def check_agreement(facts: dict[str, Any], rank: int, group: Any) -> None:
     """Raise `PlanError` on every process of `group` if their `facts` differ. It is a collective."""
     if facts["num_replicas"] > 1 and not is_started():
         raise PlanError("check_ranks needs torch.distributed: call init_process_group first.")
-    everyone = gathered((rank, facts), group)
-    refuse_differences({process: theirs for process, (_, theirs) in enumerate(everyone)})
+    # Digests keep the exchange small in a large job. The facts follow only if they differ.
+    everyone = gathered((rank, derive(repr(sorted(facts.items())))), group)
+    if len({digest for _, digest in everyone}) > 1:
+        refuse_differences(dict(enumerate(gathered(facts, group))))
     if missing := sorted(set(range(facts["num_replicas"])) - {rank for rank, _ in everyone}):
-        raise _differing([f"Nobody takes the batches of {_some(missing)}. Pass each its own rank."])
+        raise _differing(
+            [f"Nobody takes the batches of {some_ranks(missing)}. Pass each its own rank."]
+        )
 
 
 def refuse_differences(facts: Mapping[int, Mapping[str, Any]]) -> None:
@@ -40,7 +51,7 @@ def refuse_differences(facts: Mapping[int, Mapping[str, Any]]) -> None:
         for process, theirs in sorted(facts.items()):
             holders.setdefault(str(theirs.get(name)), []).append(process)
         if len(holders) > 1:
-            shown = [f"{value} on {_some(where)}" for value, where in holders.items()][:_SHOWN]
+            shown = [f"{value} on {some_ranks(where)}" for value, where in holders.items()][:_SHOWN]
             hint = _HINTS.get(name, "Pass the same on every rank.")
             problems.append(f"{name} is {', '.join(shown)}. {hint}")
     if problems:
@@ -49,11 +60,3 @@ def refuse_differences(facts: Mapping[int, Mapping[str, Any]]) -> None:
 
 def _differing(problems: list[str]) -> PlanError:
     return PlanError("The ranks' samplers differ:\n" + "\n".join(f"  {p}" for p in problems))
-
-
-def _some(ranks: list[int]) -> str:
-    """Name a few ranks, such as "ranks 0, 1, 2, 3, ..."."""
-    shown = [str(rank) for rank in ranks[:_SHOWN]]
-    if len(ranks) > _SHOWN:
-        shown.append("...")
-    return f"{'rank' if len(ranks) == 1 else 'ranks'} {', '.join(shown)}"

@@ -5,11 +5,11 @@ import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from ..planning import Options
 from ..support import running_methods
 from ._source import Source
 
 # For each library, the folder in `integrations` whose module `_host` recognises it.
+# That has `CALLERS`, the library's modules to look for on the stack, and `host_of`.
 _FOLDERS = {
     "lightning.pytorch": "lightning",
     "pytorch_lightning": "lightning",
@@ -31,8 +31,8 @@ class Host:
     def check_sharing(self, ranks: int) -> None:
         """Raise `PlanError` if the framework deals out batches that are already one rank's."""
 
-    def check_pass(self, options: Options) -> None:
-        """Check that the framework can use the pass that a sampler begins under these options."""
+    def check_pass(self, cursor: Any) -> None:
+        """Check that the framework can use the pass that a sampler's `Cursor` begins."""
 
     def check_wrapped(self, loader: Any) -> None:
         """Raise `PlanError` if the framework would have changed a loader that a `Watch` hides."""
@@ -41,8 +41,8 @@ class Host:
         """Return attributes that the framework takes every loader or sampler to have."""
         return {}
 
-    def note_length(self) -> None:
-        """Hear that a loader's length is asked for."""
+    def note_length(self, of: Any) -> None:
+        """Hear that the length of a loader, or of a sampler's `Cursor`, is asked for."""
 
     def takes_whole_steps(self, loader: Any) -> bool:
         """Return whether steps that differ in their batches must each be handed out as one item."""
@@ -73,7 +73,7 @@ def find_host() -> Host:
     if not folders:
         return _OWN_LOOP
     modules = [importlib.import_module(f"evenbatch.integrations.{name}._host") for name in folders]
-    for variables in running_methods():
+    for variables in running_methods(*(name for module in modules for name in module.CALLERS)):
         for module in modules:
             host: Host | None = module.host_of(variables.get("self"))
             if host:

@@ -1,6 +1,7 @@
 """The source of batches that follows a plan."""
 
 import collections
+import dataclasses
 import itertools
 from collections.abc import Iterator, Mapping
 from operator import length_hint
@@ -16,11 +17,27 @@ from ._batch_info import BatchInfo, Coverage, step_with_details
 from ._collated import PaddingWatch
 from ._cursor import Cursor
 from ._loaders import loader_for_a_look
+from ._noticeboard import PassCheck
 from ._position import Phase, Position
 from ._ranks import Ranks
 from ._source import Place
 
 _BLOCK = 32  # batches whose sizes are looked up at once
+
+
+@dataclasses.dataclass(eq=False)
+class _Pass:
+    """How far one pass has been handed out.
+
+    Attributes:
+        recent: the positions after its latest batches.
+        is_overtaken: another pass has begun since its latest batch.
+    """
+
+    position: Position
+    recent: collections.deque[int]
+    is_finished: bool = False
+    is_overtaken: bool = False
 
 
 class PlannedSource:
@@ -49,10 +66,9 @@ class PlannedSource:
         self.over, self._across_ranks = over, across_ranks
         self._checks_samples = spot_check and not cursor.provenance.measured
         self._padding_watch = PaddingWatch() if spot_check else None
-        self._pass: Position | None = None  # the one that batches were last handed out from
-        self._recent: collections.deque[int] = collections.deque()  # positions after those
-        self._is_finished = False
+        self._pass: _Pass | None = None  # the one that batches were last handed out from
         self._dataset_length: int | None = None  # at the first pass
+        cursor.knows_of_fillers = True
 
     @property
     def ranks(self) -> Ranks:
@@ -73,11 +89,15 @@ class PlannedSource:
     def set_epoch(self, epoch: int, start_step: int | None = None) -> None:
         self._sampler.set_epoch(epoch, start_step)
 
+    def skip(self, batches: int) -> None:
+        """Let the next pass begin after so many of this rank's batches of the epoch."""
+        self._cursor.skip(batches)
+
     def length(self) -> int:
         return len(self._sampler)
 
     def pairs(self) -> Iterator[tuple[Any, BatchInfo]]:
-        cursor, infos, self._pass = self._cursor, None, None
+        cursor = self._cursor
         self._refuse_changed_dataset()
         if self._checks_samples:
             _spot_check.spot_check(cursor.plan.samples, self._inner)
@@ -85,14 +105,71 @@ class PlannedSource:
         # A loader that counts epochs itself, as Accelerate's does, would impose its own count.
         if hasattr(self._loader, "set_epoch"):
             self._loader.set_epoch(self.epoch)
-        for batch in self._loader:
-            # Only now is it certain where the pass began: torchdata loads its state this late.
-            infos = infos or self._infos()
-            info = next(infos)
-            if self._padding_watch:
-                self._padding_watch.check(self.options, info.sizes, batch)
-            yield batch, info
-        self._is_finished = True
+        earlier, current, check = self._pass_in_force(), None, None
+        if earlier:
+            earlier.is_overtaken = True
+        try:
+            for count, batch in enumerate(self._loader, 1):
+                # Only now is it certain where the pass began: torchdata loads its state this late.
+                if current is None:
+                    current, seat = self._new_pass(), self.ranks.seat()
+                    infos = self._infos(current)
+                    check = seat and PassCheck(seat, cursor.facts())
+                if check:
+                    check.after(count)
+                info = next(infos)
+                if self._padding_watch:
+                    self._padding_watch.check(self.options, info.sizes, batch)
+                yield batch, info
+                if current.is_overtaken:
+                    self._go_on_with(current)
+        except GeneratorExit:
+            if earlier and current:
+                self._undo_if_a_look(current, earlier)
+            raise
+        if current:
+            current.is_finished, current.position.handed_out = True, None
+        if check:
+            check.at_end()
+
+    def _pass_in_force(self) -> _Pass | None:
+        """Return the latest pass, unless the position has been set since."""
+        return self._pass if self._pass and self._pass.position is self._cursor.position else None
+
+    def _new_pass(self) -> _Pass:
+        position = self._cursor.position
+        self._pass = _Pass(position, collections.deque([position.start], position.stride + 1))
+        return self._pass
+
+    def _undo_if_a_look(self, left: _Pass, earlier: _Pass) -> None:
+        """Put the position back to that of the earlier pass, if the one that was left is a look."""
+        is_a_look = left is self._pass_in_force() and left.position.is_a_look
+        if is_a_look and earlier.recent[-1] >= left.recent[-1]:
+            self._pass, self._cursor.position = earlier, earlier.position
+
+    def _go_on_with(self, overtaken: _Pass) -> None:
+        """Give the position back to a pass, in the middle of which another has run."""
+        if getattr(self._inner, "persistent_workers", False):
+            raise PlanError(
+                "A second pass over this loader began in the middle of the first. With "
+                "persistent_workers=True the two share one iterator, so the first cannot go on. "
+                "Make another loader and sampler for the second, or turn persistent_workers off."
+            )
+        overtaken.is_overtaken = False
+        if self._pass and self._pass is not overtaken:
+            self._pass.is_overtaken = True
+        if overtaken.position.epoch_plan.epoch == self.epoch:
+            self._pass, self._cursor.position = overtaken, overtaken.position
+
+    def _check_of_pass(self) -> PassCheck | None:
+        """Return what compares the pass under way with the other ranks', if there are any."""
+        seat = self.ranks.seat()
+        if seat is None:
+            return None
+        facts = self._cursor.facts()
+        if self.options.remainder == "uneven":  # such ranks may each go at their own pace
+            del facts["position"]
+        return PassCheck(seat, facts)
 
     def _refuse_changed_dataset(self) -> None:
         """Raise `PlanError` if the dataset has grown or shrunk since the first pass."""
@@ -116,14 +193,13 @@ class PlannedSource:
         infos = (info for _, info in infos_of_pass(cursor, self.over, self._across_ranks))
         return zip(loader, infos, strict=True)
 
-    def _infos(self) -> Iterator[BatchInfo]:
+    def _infos(self, current: _Pass) -> Iterator[BatchInfo]:
         """Yield what each batch of the pass under way is, and note that it was handed out."""
-        position = self._pass = self._cursor.position
-        recent = self._recent = collections.deque([position.start], position.stride + 1)
-        last_step = position.epoch_plan.last_step - 1
+        last_step = current.position.epoch_plan.last_step - 1
         for after, info in infos_of_pass(self._cursor, self.over, self._across_ranks):
-            recent.append(after)
-            self._is_finished = info.ends_step and info.step == last_step
+            current.recent.append(after)
+            current.position.handed_out = after
+            current.is_finished = info.ends_step and info.step == last_step
             yield info
 
     def place(self) -> Place:
@@ -137,9 +213,9 @@ class PlannedSource:
     def state_dict(self, behind: int = 0) -> dict[str, Any]:
         cursor = self._cursor.settled()
         position = cursor.position
-        if self._pass is position:
-            done = self._recent[max(len(self._recent) - 1 - behind, 0)]
-            return cursor.state_at(position, done, self._is_finished and not behind)
+        if latest := self._pass_in_force():
+            done = latest.recent[max(len(latest.recent) - 1 - behind, 0)]
+            return cursor.state_at(position, done, latest.is_finished and not behind)
         if position.phase is Phase.EXHAUSTED:
             position = cursor.next_pass()
         return cursor.state_at(position, position.start)

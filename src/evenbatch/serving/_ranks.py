@@ -1,11 +1,13 @@
 """Find this process's rank, and never guess it."""
 
+import contextlib
 import os
 from typing import Any
 
 from ..planning import whole
-from ..support import PlanError, is_started, own_rank, world_size
+from ..support import PlanError, is_started, members_of, own_rank, world_size
 from ._host import find_host
+from ._noticeboard import Seat, seat_among
 
 # The variables in which torchrun and its kin, Open MPI, MPICH and srun give size and rank.
 _LAUNCHERS = (
@@ -14,7 +16,7 @@ _LAUNCHERS = (
     ("PMI_SIZE", "PMI_RANK"),
     ("SLURM_STEP_NUM_TASKS", "SLURM_PROCID"),
 )
-_SHELLS = ("bash", "interactive")  # the names of Slurm jobs that are one person's terminal
+_STORED = ("size", "rank", "from_group", "job", "replicas")
 
 
 class Ranks:
@@ -22,6 +24,8 @@ class Ranks:
 
     Samplers are often made before the default group, so the last three are looked up at each use.
     """
+
+    _members: list[int] | None = None  # of `process_group`. A pickle leaves them out.
 
     def __init__(self, num_replicas: int | None, rank: int | None, process_group: Any) -> None:
         self._size = None if num_replicas is None else whole("num_replicas", num_replicas, 1)
@@ -38,11 +42,12 @@ class Ranks:
                     f"not {process_group!r}. Pass the data-parallel group of this rank."
                 )
             self._job = process_group.size(), process_group.rank()
+            self._members = members_of(process_group) if is_started() else None
         if self._size is not None and self._rank is not None:
             self.resolve()
 
     def as_data(self) -> dict[str, Any]:
-        return {name.lstrip("_"): value for name, value in vars(self).items()}
+        return {name: getattr(self, f"_{name}") for name in _STORED}
 
     @classmethod
     def from_data(cls, data: dict[str, Any]) -> "Ranks":
@@ -96,6 +101,17 @@ class Ranks:
             raise PlanError(f"rank={rank} needs num_replicas above it, but that is {size}.")
         return size, rank
 
+    def seat(self) -> Seat | None:
+        """Return this process's seat among those that must agree, if there are any that we know."""
+        size = self.likely_size
+        if size == 1 or not is_started():
+            return None
+        members = self._members or members_of(None)
+        # More processes than ranks may be separate runs, unless a framework's mesh has joined them.
+        if len(members) != size and not (self._replicas and self._replicas[0] == size):
+            return None
+        return seat_among(members)
+
     def _look(self) -> tuple[int, int | None]:
         """Look the ranks up. The last answer is kept for loader workers, which cannot ask."""
         if not self._from_group:
@@ -116,15 +132,27 @@ def launched() -> tuple[int, int | None] | None:
     for size_name, rank_name in _LAUNCHERS:
         if size_name not in os.environ:
             continue
-        in_shell = os.environ.get("SLURM_JOB_NAME") in _SHELLS
         # `srun -n 8 --pty bash` sets these for the shell, whatever is then run in it.
-        of_slurm = os.environ.get(size_name) == os.environ.get("SLURM_STEP_NUM_TASKS")
-        if in_shell and of_slurm and size_name.startswith(("SLURM", "PMI")):
+        of_slurm = os.environ[size_name] == os.environ.get("SLURM_STEP_NUM_TASKS")
+        if of_slurm and size_name.startswith(("SLURM", "PMI")) and _is_in_slurms_terminal():
             continue
         size, rank = _variable(size_name), _variable(rank_name)
         if size is not None:
             return (size, rank) if size > 1 else None
     return None
+
+
+def _is_in_slurms_terminal() -> bool:
+    """Return whether Slurm's task is a person's shell, from which this process was started."""
+    # Only `srun --pty` sets the port, and only the first task gets the terminal.
+    if "SLURM_PTY_PORT" not in os.environ or _variable("SLURM_PROCID"):
+        return False
+    # An `srun` inside that shell inherits the port, but its tasks read from no terminal.
+    task = _variable("SLURM_TASK_PID")
+    with contextlib.suppress(OSError):  # a container may hide the task
+        reads_terminal = os.readlink(f"/proc/{task}/fd/0").startswith("/dev/pts/")
+        return reads_terminal and task != os.getpid()
+    return True
 
 
 def _variable(name: str) -> int | None:

@@ -12,7 +12,7 @@
 - `_libraries` knows how other libraries' sources split, shuffle and count epochs.
 - `_shards` is the source that the stream deals out itself. `_shard_ledger` notes what is used.
 - `_steps_together` and `_counted_steps` make steps where ranks must agree, and under a fixed count.
-  They talk through `_exchange`. Ranks that do not are checked by `_comparing`.
+  They talk through `_exchange`.
 - `_advice` tells the user of fillers and waiting.
 """
 

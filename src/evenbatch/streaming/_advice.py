@@ -114,17 +114,6 @@ def _warn_of_fillers(position: StreamPosition, recipe: Recipe) -> None:
     )
 
 
-def warn_of_equal_parts(openings: list[int | None]) -> None:
-    """Warn if two ranks have the same digest of their first sizes."""
-    known = [opening for opening in openings if opening is not None]
-    if len(set(known)) < len(known):
-        warnings.warn(
-            "Two ranks' parts begin with the very same sizes, so they may be training on the same "
-            "samples. Split the source by rank, or pass sharded=False.",
-            stacklevel=2,
-        )
-
-
 def say_if_skipping(recipe: Recipe, marks: WorkerPositions) -> None:
     """Log how much is read again, if the source cannot seek to its place."""
     starts = [mark[0] for mark in marks.workers if mark and mark[0].buffer > 1]

@@ -18,8 +18,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..planning import CountPlanner, Ints, ceil_div, shuffled
-from ._advice import warn_of_equal_parts
-from ._exchange import Exchange
+from ._exchange import Exchange, refuse_equal_parts
 from ._packing import NO_SAMPLES, BufferedSamples, BufferStart, PackedBatch, Turns
 from ._position import StreamPosition, WorkerPositions
 from ._recipe import Recipe
@@ -109,7 +108,7 @@ def counted_steps(
     while True:
         offers = _offers(lots, ceil_div(most_steps * each, parts), each, exchange)
         if not position.step and not recipe.has_shards:
-            warn_of_equal_parts([offer.opening for offer in offers])
+            refuse_equal_parts([offer.opening for offer in offers])
         total = sum(offer.samples for offer in offers)
         if not total or (total < each and recipe.packing["remainder"] == "drop"):
             return

@@ -1,11 +1,11 @@
-"""How ranks hear from each other, away from the process group that carries their gradients."""
+"""The exchanges of ranks that read their own data, and must agree on each step."""
 
-import importlib
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 from ..serving import refuse_differences
-from ..support import PlanError, gathered, is_started, side_group, world_size
+from ..support import PlanError, gathered, is_started, world_size
 from ._recipe import Recipe
 
 _T = TypeVar("_T")
@@ -108,6 +108,17 @@ def _check(messages: list[_Message]) -> None:
     refuse_differences({n: message.facts or {} for n, message in enumerate(messages)})
 
 
+def refuse_equal_parts(openings: list[int | None]) -> None:
+    """Raise `PlanError` if two ranks have the same digest of their first sizes."""
+    known = [opening for opening in openings if opening is not None]
+    if len(set(known)) < len(known):
+        raise PlanError(
+            "Two ranks' parts begin with the very same sizes, so they would train on the same "
+            "samples. Split the source by rank, or pass sharded=False. If the samples do differ, "
+            "as in a parallel corpus, shuffle each part with a seed of its own."
+        )
+
+
 def gather_among(recipe: Recipe, group: Any) -> Gather:
     """Return the way to reach the processes of `group`, by default all of the job's."""
     if not is_started() or world_size(group) < recipe.ranks:
@@ -116,16 +127,5 @@ def gather_among(recipe: Recipe, group: Any) -> Gather:
             "there is no process group of them. Call torch.distributed.init_process_group first, "
             "or pass remainder='uneven' if their steps need not be equal."
         )
-    dist = importlib.import_module("torch.distributed")
-    own_group = side_group(group or dist.group.WORLD, recipe.timeout)
-
-    def gather(value: Any) -> list[Any]:
-        try:
-            return gathered(value, own_group)
-        except RuntimeError as error:
-            raise RuntimeError(
-                "Another rank has died, has stopped reading the stream, or has not answered within "
-                f"timeout={recipe.timeout:g} seconds. Its own output should say why."
-            ) from error
-
-    return gather
+    # A stream may be read in a thread, or by one rank ahead of the others, so it has its own topic.
+    return functools.partial(gathered, group=group, topic="stream", timeout=recipe.timeout)

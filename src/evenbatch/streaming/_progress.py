@@ -3,14 +3,16 @@
 import collections
 import dataclasses
 import logging
+import multiprocessing
+import secrets
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from ..planning import whole
-from ..serving import Ranks, check_agreement, find_host
+from ..serving import PassCheck, Ranks, Seat, check_agreement, find_host
 from ..support import VERSION, PlanError, is_started
-from . import _comparing, _exchange, _position
+from . import _exchange, _position
 from ._advice import Adviser, say_if_skipping
 from ._counted_steps import counted_steps
 from ._exchange import Exchange, RecordedExchanges
@@ -24,6 +26,8 @@ from ._steps import StreamStep, WorkerMerger, steps_alone
 from ._steps_together import steps_together
 
 _MOST_KEPT = 1 << 20  # positions
+# Ranks that pack parts of their own may differ in all other options, such as the cap.
+_SHARED_BY_PARTS = ("seed", "shuffle", "accumulation_steps", "remainder", "global_batch_size")
 _log = logging.getLogger("evenbatch")
 
 
@@ -47,8 +51,7 @@ class Progress:
 
     Attributes:
         workers: as in `Loading`.
-        name: by which the ranks know this stream, to compare it.
-        has_served: a pass has begun in this process, or a state was loaded.
+        name: by which a plain DataLoader's workers know this stream, to compare it.
     """
 
     # Older pickles lack these.
@@ -57,13 +60,15 @@ class Progress:
     _was_a_look = False  # the last pass was left in its first step
     _watches_waiting = True
     name = ""
+    _resumed: SavedPosition | None = None  # what the last pass went on from
     _look: RecordedExchanges | None = None
-    _job: _comparing.Job | None = None  # in a spawned worker
+    _seat: Seat | None = None  # in a spawned worker
 
     def __init__(self, recipe: Recipe, ranks: Ranks, group: Any, names_algorithm: bool) -> None:
         self._recipe, self.ranks, self._group = recipe, ranks, group
         self._names_algorithm = names_algorithm
-        self.workers, self.has_served = "1", False
+        self.workers, self.name = "1", secrets.token_hex(8)
+        self._read_in_workers = _flag_shared_with_workers()
         self._loaded: SavedPosition | None = None  # for the next pass
         self._recent = collections.deque([StreamPosition()])  # after each of the last few batches
         self._latest: tuple[int, PackedBatch] | None = None  # of `serve_plainly`, and its count
@@ -72,10 +77,24 @@ class Progress:
     def __getstate__(self) -> dict[str, Any]:
         """For loader workers, which cannot ask the process group."""
         self.ranks.likely_size  # noqa: B018  (it remembers the answer)
-        return vars(self) | {"_group": None, "_look": None, "_job": _comparing.job_of(self._group)}
+        state = vars(self) | {"_group": None, "_look": None, "_seat": None}
+        if multiprocessing.context.get_spawning_popen() is None:  # the pickle is for no worker
+            return state | {"_read_in_workers": None}
+        return state | {"_seat": self.ranks.seat()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _loaded=state["_loaded"] and SavedPosition(*state["_loaded"]))
+        if state.get("_read_in_workers") is None:
+            self._read_in_workers = _flag_shared_with_workers()
+
+    @property
+    def is_read_in_workers(self) -> bool:
+        """Whether a plain DataLoader's workers made the last pass, unseen by this process."""
+        return bool(self._read_in_workers.value)
+
+    def note_worker(self) -> None:
+        """In a plain DataLoader's worker, tell the main process that a pass has begun."""
+        self._read_in_workers.value = True
 
     @property
     def epoch(self) -> int:
@@ -92,12 +111,17 @@ class Progress:
     @property
     def start(self) -> StreamPosition:
         """Where the next pass begins."""
-        return self._loaded.position if self._loaded else StreamPosition()
+        saved = self._state_for_next_pass()
+        return saved.position if saved else StreamPosition()
 
     @property
     def is_loaded(self) -> bool:
         """Whether the next pass goes on from a state."""
-        return self._loaded is not None
+        return self._state_for_next_pass() is not None
+
+    def _state_for_next_pass(self) -> SavedPosition | None:
+        """Return the loaded state, unless a pass that was more than a look has used it up."""
+        return self._loaded or (self._resumed if self._was_a_look else None)
 
     @property
     def recipe(self) -> Recipe:
@@ -127,13 +151,13 @@ class Progress:
         recipe = self.settled()
         if is_started() and recipe.ranks > 1:
             place = {"epoch": self.epoch, "position": self.start.step}
-            facts = place | _comparing.facts_of(recipe, self.start)
+            facts = place | _facts_of(recipe, self.start)
             check_agreement(facts, recipe.rank, self._group)
 
     def set_epoch(self, epoch: int) -> None:
         if whole("epoch", epoch, 0) != self.epoch:
             self._go_to(StreamPosition(), None)
-            self._is_as_in_0_2 = False
+            self._is_as_in_0_2, self._resumed = False, None
         self._recipe = dataclasses.replace(self._recipe, epoch=int(epoch))
         self._repeats = self._has_moved = False
 
@@ -156,7 +180,7 @@ class Progress:
         if epoch or recipe.epoch is not None:
             self.set_epoch(epoch)
         self._go_to(saved.position, saved)
-        self.has_served, self._is_as_in_0_2 = True, saved.is_as_in_0_2
+        self._is_as_in_0_2 = saved.is_as_in_0_2
         self._repeats = self._has_moved = False
 
     def _go_to(self, position: StreamPosition, loaded: SavedPosition | None) -> None:
@@ -164,6 +188,8 @@ class Progress:
         most_in_step = self._recipe.step_samples or self._recipe.packing["accumulation_steps"]
         self._recent = collections.deque([position], min(most_in_step + 1, _MOST_KEPT))
         self._loaded, self._latest = loaded, None
+        if not worker_info():
+            self._read_in_workers.value = False
 
     def serve(self, loading: Loading) -> Iterator[tuple[PackedBatch, StreamStep, int]]:
         """Yield the next pass: each batch, its step, and its place in that step."""
@@ -205,7 +231,7 @@ class Progress:
         self, recipe: Recipe, position: StreamPosition, loading: Loading
     ) -> tuple[Iterator[StreamStep], Exchange | None]:
         """Start the readers, and return the steps that are made of their batches."""
-        facts, exchange = _comparing.facts_of(recipe, position), None
+        facts, exchange = _facts_of(recipe, position), None
         if not recipe.sharded or recipe.step_samples or recipe.has_shards:
             facts["num_workers"] = loading.workers
         if recipe.communicates:
@@ -221,9 +247,11 @@ class Progress:
             steps = steps_together(recipe, merger, position, each, exchange)
         else:
             steps = steps_alone(recipe, merger, position, each)
-        job = _comparing.job_of(self._group) or (self._job if worker_info() else None)
-        if job and recipe.ranks > 1 and not exchange:
-            steps = _comparing.compared(steps, recipe, facts, job, self.name)
+        # Ranks that exchange have compared their facts in doing so.
+        if not exchange and (seat := self.ranks.seat() or self._seat):
+            info = worker_info()
+            check = PassCheck(seat, facts, info.id if info else None)
+            steps = _checked(steps, check, is_shared=not recipe.sharded)
         return steps, exchange
 
     def serve_plainly(self, loading: Loading) -> Iterator[Any]:
@@ -249,6 +277,7 @@ class Progress:
             self.set_epoch(self.epoch + 1)  # as the source would, if it were read without us
         if self._was_a_look:
             self._recipe.source.note_look()
+        self._loaded = self._resumed = self._state_for_next_pass()
         self._is_as_in_0_2 &= self._loaded is not None
         recipe, position = self.settled(), StreamPosition()
         find_host().check_sharing(recipe.ranks)
@@ -277,9 +306,42 @@ class Progress:
                 f"evenbatch {VERSION}, algorithm {recipe.algorithm}: a stream for "
                 f"num_replicas={recipe.ranks}, packed {recipe.buffer:,} samples at a time"
             )
-        self.workers, self.has_served, self._passes = loading.workers, True, self._passes + 1
+        self.workers, self._passes = loading.workers, self._passes + 1
         self._go_to(position, None)
         return recipe, position
+
+
+def _flag_shared_with_workers() -> Any:
+    return multiprocessing.RawValue("b", False)
+
+
+def _facts_of(recipe: Recipe, position: StreamPosition) -> dict[str, Any]:
+    """Return all that must be the same on each rank at the start of a pass."""
+    facts = {"num_replicas": recipe.ranks, "sharded": bool(recipe.sharded), **recipe.source.facts}
+    if isinstance(recipe.source, Shards):
+        facts["the seed of the dataset's shuffle"] = recipe.source.shuffles or None
+    options = recipe.options().as_data() | {"num_replicas": recipe.ranks}
+    if recipe.communicates:
+        facts |= {name: options.get(name) for name in _SHARED_BY_PARTS}
+        facts |= {"lookahead": recipe.lookahead, "epoch": recipe.epoch or 0}
+    if not recipe.sharded or recipe.has_shards or recipe.step_samples:
+        facts |= options | {"buffer": recipe.buffer, "epoch": recipe.epoch or 0}
+    if recipe.communicates or not recipe.sharded:
+        facts["position"] = [position.step, position.steps_served, position.served]
+    return facts
+
+
+def _checked(
+    steps: Iterator[StreamStep], check: PassCheck, is_shared: bool
+) -> Iterator[StreamStep]:
+    """Yield the steps, and meanwhile compare the ranks, and the samples of a shared stream."""
+    count, digest = 0, None
+    for count, step in enumerate(steps, 1):
+        if is_shared:
+            digest = step.items[0][1].start.digest
+        check.after(count, digest)
+        yield step
+    check.at_end(f"{digest} after {count} steps" if is_shared else None)
 
 
 def _when_needed(

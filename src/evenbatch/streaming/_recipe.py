@@ -51,7 +51,7 @@ class Recipe:
     packing: Mapping[str, Any]
     buffer: int
     lookahead: int
-    timeout: float
+    timeout: float | None
     sharded: bool | None
     salt: Seeds
     ranks: int = 1

@@ -15,8 +15,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..planning import Ints, ceil_div, shuffled
-from ._advice import warn_of_equal_parts
-from ._exchange import Exchange
+from ._exchange import Exchange, refuse_equal_parts
 from ._packing import PackedBatch
 from ._position import StreamPosition, WorkerPositions
 from ._recipe import Recipe
@@ -77,7 +76,7 @@ def steps_together(
         own_report = window.report(recipe.has_shards)
         reports = exchange.open_window(own_report, own_report.units, window.error)
         if not position.step and not recipe.has_shards:
-            warn_of_equal_parts([report.opening for report in reports])
+            refuse_equal_parts([report.opening for report in reports])
         counts = [len(report.cost) for report in reports]
         drops = recipe.packing["remainder"] == "drop"
         turns = min(counts) // each * each if drops else ceil_div(max(counts), each) * each

@@ -5,7 +5,6 @@ import dataclasses
 import inspect
 import numbers
 import os
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
@@ -23,7 +22,6 @@ from ..planning import (
 from ..serving import Ranks
 from ..sizes import as_measure
 from ..support import PlanError
-from ._comparing import name_for
 from ._packing import BufferPacker
 from ._plain_workers import compared_among_workers
 from ._progress import Loading, Progress
@@ -64,12 +62,15 @@ class Stream(StandsForSource):
         lookahead: with `shards` or `sharded=True`, the batches that a rank holds, to match them to
             the other ranks'. The ranks communicate once in so many batches.
         timeout: the seconds that they then wait for each other, before they stop with an error.
+            By default, as long as their process group does.
         splits_workers: the source gives each loader worker its own part. By default that is true of
             Hugging Face's datasets, and of WebDataset and lhotse's Shar if they are set to split.
             Any other is read whole by every worker, which keeps its share: that is right whatever
             the source does, but slower.
         num_replicas: as for `DistributedBatchSampler`, as are `rank` and `process_group`.
     """
+
+    _accepts_fillers = False
 
     def __init__(
         self,
@@ -96,7 +97,7 @@ class Stream(StandsForSource):
         remainder: Literal["fill", "drop", "uneven"] | None = None,
         drop_last: bool = False,
         lookahead: int = 64,
-        timeout: float = 600,
+        timeout: float | None = None,
         splits_workers: bool | None = None,
         seed: int = 0,
         shuffle: bool = True,
@@ -119,14 +120,14 @@ class Stream(StandsForSource):
             {name: given[name] for name in _PACKING},
             min(whole("buffer", buffer, 1), _ENDLESS),
             min(whole("lookahead", lookahead, 1), _ENDLESS),
-            float(timeout),
+            None if timeout is None else float(timeout),
             sharded if shards is None else True,
             global_seeds() if sharded and shards is None else (0, 0, 0),
             calibration=found,
         )
         ranks = Ranks(num_replicas, rank, process_group)
         self._progress = Progress(recipe, ranks, process_group, algorithm is not None)
-        self._progress.name = name_for(source, measure, is_alone=num_replicas == 1)
+        self._accepts_fillers = remainder == "fill"
         self._shapes = recipe.shapes()
         self._passes_in_worker = 0
         if ranks.settled:
@@ -168,11 +169,11 @@ class Stream(StandsForSource):
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the batches that this process has handed out. It holds no sample."""
-        if not self._progress.has_served and not worker_info():
-            warnings.warn(
-                "This process has served no batch of the stream, so the state is its start. With "
-                "loader workers, iterate over WeightedLoader(loader), and save its state_dict().",
-                stacklevel=2,
+        if self._progress.is_read_in_workers and not worker_info():
+            raise PlanError(
+                "The stream is read in a DataLoader's workers, so this process does not know how "
+                "far it is, and a restart would repeat samples. Iterate over "
+                "evenbatch.WeightedLoader(loader), and save its state_dict()."
             )
         return self._progress.state_dict()
 
@@ -202,13 +203,12 @@ class Stream(StandsForSource):
             yield from progress.serve_plainly(loading)
             return
         for (batch, _, _), step, place in progress.serve(loading):
-            if may_fill and not step.units_and_real()[1][place, step.seat]:
-                may_fill = False
-                warnings.warn(
-                    "This batch is a filler, which repeats real data to keep the ranks in step. "
-                    "Iterate over WeightedLoader(loader), where it weighs 0, or pass "
-                    "remainder='drop' or 'uneven'.",
-                    stacklevel=2,
+            if not (self._accepts_fillers or step.units_and_real()[1][place, step.seat]):
+                raise PlanError(
+                    "The next batch is a filler, which repeats a sample to keep the ranks in step, "
+                    "and this loop has no weights to cancel it. Iterate over "
+                    "evenbatch.WeightedLoader(loader), where it weighs 0. Or pass remainder='drop' "
+                    "or 'uneven'; or remainder='fill', if a few repeats do no harm."
                 )
             yield batch
 
@@ -233,6 +233,7 @@ class Stream(StandsForSource):
                 )
             self.set_epoch(self.epoch + 1)
         self._passes_in_worker += 1
+        self._progress.note_worker()
 
 
 # The arguments that are also `Plan`'s options. The ranks are looked up apart.
@@ -260,8 +261,9 @@ def _check_arguments(given: Mapping[str, Any]) -> None:
     for name in ("sharded", "splits_workers"):
         if not (given[name] is None or isinstance(given[name], bool)):
             raise PlanError(f"{name} must be True or False, not {given[name]!r}.")
-    if not isinstance(given["timeout"], numbers.Real) or not 0 < float(given["timeout"]) < 1e9:
-        raise PlanError(f"timeout must be a positive number of seconds, not {given['timeout']!r}.")
+    timeout = given["timeout"]
+    if timeout is not None and not (isinstance(timeout, numbers.Real) and 0 < float(timeout) < 1e9):
+        raise PlanError(f"timeout must be a positive number of seconds, not {timeout!r}.")
     if given["algorithm"] is not None:
         whole("A Stream's algorithm", given["algorithm"], FIRST_ALGORITHM)
         known_algorithm(given["algorithm"])

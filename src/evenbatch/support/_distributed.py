@@ -1,23 +1,13 @@
-"""`torch.distributed`, for code that must also run in a single process.
+"""Ask `torch.distributed` about the job, in code that must also run in a single process.
 
-It is imported at first use, since planning works without torch.
+It is imported at first use, since planning works without torch. A `group` of None stands for all
+of the job's processes. `_gathering` has the exchange between them.
 """
 
-import atexit
-import datetime
 import functools
 import importlib
 import sys
-import time
-from typing import Any, TypeVar
-
-from ._errors import PlanError
-
-_T = TypeVar("_T")
-# In seconds. A rank may wait for another's checkpoint, and one that dies is noticed at once anyway.
-_LONGEST_WAIT = 6 * 3600
-# In seconds. Many times as long as a busy machine keeps a thread waiting for a core.
-_PAUSE_AT_EXIT = 0.25
+from typing import Any
 
 
 @functools.cache
@@ -26,56 +16,51 @@ def _dist() -> Any:
 
 
 def is_started() -> bool:
-    """Return whether there is a process group. Once there is, the process will pause at exit."""
-    started = sys.modules.get("torch") is not None and bool(
-        _dist().is_available() and _dist().is_initialized()
-    )
-    if started:
-        _pause_at_exit()
-    return started
-
-
-@functools.cache
-def _pause_at_exit() -> None:
-    """Make this process pause once before Python shuts down, so that gloo's threads can finish."""
-    # They free a collective's tensors after it has returned, and need the GIL for that. If Python
-    # is shutting down by then, torch aborts a job that has succeeded. They cannot be joined:
-    # destroy_process_group leaves them running while anything still refers to the group.
-    atexit.register(time.sleep, _PAUSE_AT_EXIT)
+    """Return whether there is a process group."""
+    if sys.modules.get("torch") is None:
+        return False
+    return bool(_dist().is_available() and _dist().is_initialized())
 
 
 def world_size(group: Any) -> int:
+    """Return the number of processes in `group`, or 1 outside a distributed job."""
     return int(_dist().get_world_size(group)) if is_started() else 1
 
 
 def own_rank(group: Any) -> int:
+    """Return this process's rank in `group`, or 0 outside a distributed job."""
     return int(_dist().get_rank(group)) if is_started() else 0
 
 
-def gathered(value: _T, group: Any) -> list[_T]:
-    """Return each process's `value`, without touching a device. All of `group` must call this."""
-    if world_size(group) == 1:
-        return [value]
+def members_of(group: Any) -> list[int]:
+    """Return the ranks that the processes of `group` have in the whole job."""
+    return list(_dist().get_process_group_ranks(group or _dist().group.WORLD))
+
+
+def timeout_of(group: Any) -> float:
+    """Return the seconds for which the collectives of `group` wait."""
+    # torch 2.13 has no public way to ask. Its own `_set_pg_timeout` goes by these names.
     group = group or _dist().group.WORLD
-    # NCCL would carry the values through the current GPU, which is the first unless it was set.
-    if "cpu:" not in _dist().get_backend_config(group):
-        group = side_group(group, _LONGEST_WAIT)
-    everyone = [value] * world_size(group)
-    _dist().all_gather_object(everyone, value, group)
-    return everyone
+    for device in group._device_types:  # noqa: SLF001
+        options = getattr(group._get_backend(device), "options", None)  # noqa: SLF001
+        if options is not None:
+            return float(options._timeout.total_seconds())  # noqa: SLF001
+    return float(job_store().timeout.total_seconds())
 
 
-@functools.cache
-def side_group(group: Any, timeout: float) -> Any:
-    """Return a group of the same processes on gloo, which runs on the CPU. All must call this."""
-    dist = _dist()
-    options: dict[str, Any] = {"backend": "gloo", "timeout": datetime.timedelta(seconds=timeout)}
-    if group is not dist.group.WORLD:
-        options |= {"ranks": dist.get_process_group_ranks(group), "use_local_synchronization": True}
-    try:
-        return dist.new_group(**options)
-    except RuntimeError as error:
-        raise PlanError(
-            f"The ranks cannot reach each other over gloo: {error}. Set GLOO_SOCKET_IFNAME to the "
-            "network interface that joins their machines, such as eth0."
-        ) from error
+def job_store() -> Any:
+    """Return the key-value store through which the job's processes found each other."""
+    return _dist().distributed_c10d._get_default_store()
+
+
+def innermost(store: Any) -> Any:
+    """Return the store that really holds the keys, without the wrappers that prefix them."""
+    while isinstance(store, _dist().PrefixStore):
+        store = store.underlying_store
+    return store
+
+
+def address_of(store: Any) -> tuple[str, int] | None:
+    """Return a store's host and port, or None if it is a file."""
+    store = innermost(store)
+    return (store.host, store.port) if isinstance(store, _dist().TCPStore) else None

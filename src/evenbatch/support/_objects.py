@@ -9,11 +9,17 @@ _MOST_PARTS = 64  # of a list or dict. A longer one holds data, and no wrapped o
 _MISSING = object()
 
 
-def running_methods() -> Iterator[Mapping[str, Any]]:
-    """Yield the local variables of each method on the stack, the nearest first."""
+def running_methods(*modules: str) -> Iterator[Mapping[str, Any]]:
+    """Yield the local variables of each running method of these modules or packages, nearest first.
+
+    Other frames are left alone: once its variables are read, a frame holds on to them, and the
+    user's `del model` would free nothing.
+    """
+    prefixes = tuple(f"{module}." for module in modules)
     frame: Any = sys._getframe(1)
     while frame is not None:
-        if frame.f_code.co_argcount and frame.f_code.co_varnames[0] == "self":
+        is_method = frame.f_code.co_argcount and frame.f_code.co_varnames[0] == "self"
+        if is_method and f"{frame.f_globals.get('__name__')}.".startswith(prefixes):
             yield frame.f_locals
         frame = frame.f_back
 

@@ -5,12 +5,11 @@ from typing import Any
 from ...serving import Host
 from ...support import PlanError, attributes_of
 
+CALLERS = ("accelerate.data_loader",)
+
 
 def host_of(caller: Any) -> Host | None:
-    """Return a host if `caller` deals out what it reads to several processes.
-
-    Such callers are known by what they hold, so that copies of Accelerate's classes count too.
-    """
+    """Return a host if `caller` deals out what it reads to several processes."""
     attributes = attributes_of(caller)
     processes = 1
     if {"slice_fn", "state"} <= attributes.keys():  # `DataLoaderDispatcher`: one process reads

@@ -1,6 +1,5 @@
 """Read and correct the private state of Lightning's fit loop, as of versions 2.2 to 2.6."""
 
-import warnings
 from typing import Any
 
 from ...loader import WeightedLoader
@@ -39,7 +38,8 @@ def is_a_look(trainer: Any) -> bool:
     # A `training_step` may draw its own batches, but does so through the loop's fetcher.
     loops = (trainer.fit_loop, trainer.fit_loop.epoch_loop.val_loop, trainer.validate_loop)
     fetchers = [loop._data_fetcher for loop in (*loops, trainer.test_loop, trainer.predict_loop)]
-    callers = (variables.get("self") for variables in running_methods())
+    modules = ("lightning.pytorch.loops.fetchers", "pytorch_lightning.loops.fetchers")
+    callers = (variables.get("self") for variables in running_methods(*modules))
     return not any(caller is fetcher for caller in callers for fetcher in fetchers if fetcher)
 
 
@@ -61,9 +61,10 @@ def load_forgotten_state(trainer: Any, loader: Any) -> None:
 
 def batches_before_restart(trainer: Any) -> int:
     """Return the batches that Lightning counts as done, if it is just resuming in mid-epoch."""
-    loop = trainer.fit_loop.epoch_loop
-    is_mid_epoch = trainer.ckpt_path and loop.restarting and not loop.batch_progress.is_last_batch
-    return int(loop.batch_progress.current.processed) if is_mid_epoch else 0
+    # The epoch loop's own `restarting` is over before the first batch, if a validation is due.
+    loop, batches = trainer.fit_loop, trainer.fit_loop.epoch_loop.batch_progress
+    is_mid_epoch = trainer.ckpt_path and loop.restarting and not batches.is_last_batch
+    return int(batches.current.processed) if is_mid_epoch else 0
 
 
 def only_updates_statistics(trainer: Any) -> bool:
@@ -94,30 +95,14 @@ def epoch_to_read(trainer: Any, stored_epoch: int | None) -> int:
     """
     was_last = trainer.fit_loop.epoch_loop.batch_progress.is_last_batch
     epoch: int = trainer.fit_loop.epoch_progress.current.processed
-    if was_last and stored_epoch == epoch and _tells_restarts(trainer):
+    if was_last and stored_epoch == epoch and tells_restarts(trainer):
         return epoch + 1
     return epoch
 
 
-def _tells_restarts(trainer: Any) -> bool:
+def tells_restarts(trainer: Any) -> bool:
     """Return whether this Lightning can tell a checkpoint of a batch's end. 2.2 cannot."""
     return hasattr(trainer.fit_loop, "restarted_mid_epoch")
-
-
-def warn_of_lost_batch(trainer: Any) -> None:
-    """Warn if Lightning 2.2 resumes from a checkpoint that was saved at a batch's end.
-
-    It then counts one batch too few, and accumulates the wrong ones.
-    """
-    loop = trainer.fit_loop
-    batches = loop.epoch_loop.batch_progress.total
-    is_short = loop.epoch_loop.restarting and batches.completed < batches.processed
-    if is_short and trainer.accumulate_grad_batches > 1 and not _tells_restarts(trainer):
-        warnings.warn(
-            "This Lightning resumes with a count that is one batch short, so until the epoch ends "
-            "it accumulates other batches than the loss weights are for. Upgrade Lightning.",
-            stacklevel=2,
-        )
 
 
 def batches_ahead(trainer: Any) -> int:

@@ -1,23 +1,21 @@
 """What a sampler and a loader do while Lightning's `Trainer` drives them."""
 
-import contextlib
 import sys
-import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
-from ...planning import Options
 from ...sampler import DistributedBatchSampler, cursor_of
-from ...serving import Cursor, Host, Source, find_host
+from ...serving import Cursor, Host, Phase, Source, find_host
 from ...streaming import progress_of
 from ...support import PlanError
-from .._accumulation import warn_of_other_steps
+from .._accumulation import refuse_other_steps
 from .._patching import wrapped
-from . import _counters, _pacing, _strategies, _whole_steps
+from . import _counters, _interruptions, _pacing, _plain_loaders, _strategies, _whole_steps
 
 _PACKAGES = ("lightning.pytorch", "pytorch_lightning")  # the same code, under two names
+CALLERS = tuple(f"{package}.trainer.trainer" for package in _PACKAGES)
 _INDICES = "_evenbatch_indices"  # the attribute of the prediction loop
 
 
@@ -47,8 +45,9 @@ class LightningHost(Host):
             return None
         return (ranks["num_replicas"], ranks["rank"]) if ranks else None
 
-    def check_pass(self, options: Options) -> None:
-        """Refuse steps that Lightning would not keep together, and warn of `overfit_batches`."""
+    def check_pass(self, cursor: Cursor) -> None:
+        """Refuse options that Lightning would not honour, and a plain loader's lost position."""
+        options = cursor.plan_so_far.options
         if not self.trainer.training:
             return
         if options.cuts_steps and not _whole_steps.is_enabled(self.trainer):
@@ -57,11 +56,12 @@ class LightningHost(Host):
                 "batch. Return evenbatch.WeightedLoader(loader) from train_dataloader."
             )
         if self.trainer.overfit_batches and options.shuffle:
-            warnings.warn(
+            raise PlanError(
                 "overfit_batches needs the same batches in every epoch. Pass shuffle=False to the "
-                "sampler.",
-                stacklevel=2,
+                "sampler."
             )
+        if self.trainer.ckpt_path:
+            _plain_loaders.check_resumed_pass(self.trainer, cursor)
 
     def check_wrapped(self, loader: Any) -> None:
         adds_sampler = _counters.adds_distributed_sampler(self.trainer)
@@ -80,8 +80,14 @@ class LightningHost(Host):
     def expected_attributes(self) -> Mapping[str, Any]:
         return _strategies.expected_attributes(self.trainer.strategy)
 
-    def note_length(self) -> None:
-        _pacing.note_length(self.trainer)
+    def note_length(self, of: Any) -> None:
+        trainer = self.trainer
+        if not isinstance(of, Cursor):
+            _pacing.note_length(trainer)
+            if _counters.trains_on(trainer, of):
+                _interruptions.correct_loaded_counts(trainer, is_plain=False)
+        elif trainer.ckpt_path and _plain_loaders.number_of_loader(trainer, of) is not None:
+            _interruptions.correct_loaded_counts(trainer, is_plain=True)
 
     def takes_whole_steps(self, loader: Any) -> bool:
         return self._is_training_on(loader)
@@ -115,7 +121,9 @@ class LightningHost(Host):
         _counters.count_epoch_as_started(self.trainer, has_length=True)
         position = cursor_of(loader.batch_sampler).position
         has_place = position.start or position.epoch_plan.earlier
-        if (done := _counters.batches_before_restart(self.trainer)) and not has_place:
+        done = _counters.batches_before_restart(self.trainer)
+        # Beside a longer loader, a pass that has run out is followed by another in the same epoch.
+        if done and not has_place and position.phase is not Phase.EXHAUSTED:
             raise PlanError(
                 f"This checkpoint was saved after {done:,} batches of an epoch, by another loader, "
                 "and does not say which samples those held. Resume from a checkpoint at the end of "
@@ -123,7 +131,6 @@ class LightningHost(Host):
             )
         if not has_place and self.trainer.fit_loop.epoch_loop.restarting:
             _counters.count_from_zero(self.trainer)
-        _warn_of_unused(_counters.held_states(self.trainer), cursor_of(loader.batch_sampler))
         self._check_training(source)
         _pacing.keep_schedules_in_place(self.trainer, source)
         return source.pairs()
@@ -152,12 +159,12 @@ class LightningHost(Host):
     def _check_training(self, source: Source) -> None:
         """Check the strategy, the accumulation and the ranks, at the start of a training pass."""
         _strategies.prepare(self.trainer.strategy, source.options)
-        _counters.warn_of_lost_batch(self.trainer)
+        _interruptions.keep_states_after_fit(self.trainer)
         # Under manual optimisation the user decides where steps end.
         is_automatic = self.trainer.lightning_module.automatic_optimization
         if is_automatic and not _counters.only_updates_statistics(self.trainer):
             accumulated = self.trainer.accumulate_grad_batches
-            warn_of_other_steps(source, "accumulate_grad_batches", accumulated)
+            refuse_other_steps(source, "accumulate_grad_batches", accumulated)
         source.compare_ranks()
 
     def _with_indices_noted(self, loader: Any, source: Source) -> Iterator[Any]:
@@ -221,17 +228,3 @@ def _keeps_batch_count(cursor: Cursor, state: Mapping[str, Any]) -> bool:
     if plan.options.cuts_steps:
         return accumulated == 1 and epoch_plan.last_step == plan.num_steps
     return False
-
-
-def _warn_of_unused(states: list[Any], cursor: Cursor) -> None:
-    """Warn of a position that Lightning drops, since it takes its checkpoint for an epoch's end."""
-    for state in states:
-        with contextlib.suppress(PlanError):  # it is another loader's
-            _, position = cursor.loaded(state)
-            if position.start and position.epoch_plan.epoch == cursor.epoch:
-                warnings.warn(
-                    f"Lightning starts epoch {cursor.epoch} again, though the checkpoint is from "
-                    f"its step {position.start_step:,}, so those steps come twice. The "
-                    "checkpoints of this run will resume exactly.",
-                    stacklevel=2,
-                )

@@ -7,6 +7,7 @@ the optimiser back until a step's last batch, and tells `_loss` which batch is i
 
 import contextlib
 import importlib
+import weakref
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -18,11 +19,14 @@ from ...loader import WeightedLoader
 from ...sampler import cursor_of
 from ...serving import BatchInfo, in_steps
 from ...support import PlanError, gathered, is_a, running_methods
-from .._patching import Hook, nothing, wrapped
+from .._patching import Hook, nothing, unweighted, wrapped
 from .._potentials import BareLoader, as_one_update
 from .._schedules import move_to
 from .._watching import EpochWatch
 from . import _loss
+
+left_to_metatrain: weakref.WeakSet[Any] = weakref.WeakSet()
+"""The training loaders of a run that goes on with metatrain's own batches, and needs no weights."""
 
 
 class Loader(BareLoader):
@@ -40,11 +44,29 @@ class Loader(BareLoader):
         """The updates of an epoch, by which metatrain sizes its schedule; or else the batches."""
         return (self.source.steps or 0) if self.trains else super().__len__()
 
+    def __iter__(self) -> Iterator[Any]:
+        # `_iterate` reads the source, so a trainer gets here only by going past it.
+        if self.trains and variables_of_train():
+            raise _unweighted("the trainer does not take its batches from a CombinedDataLoader")
+        return super().__iter__()
+
+
+def _unweighted(cause: str) -> PlanError:
+    return unweighted("metatrain", cause, "Run it with mtt, on metatrain's own batches.")
+
 
 def variables_of_train() -> Mapping[str, Any]:
     """Return the variables of the `train` method that is running. It keeps its model only there."""
     kind = importlib.import_module("metatrain.utils.abc").TrainerInterface
-    return next((dict(each) for each in running_methods() if isinstance(each["self"], kind)), {})
+    methods = running_methods("metatrain", *_modules_of_subclasses(kind))
+    return next((dict(each) for each in methods if isinstance(each["self"], kind)), {})
+
+
+def _modules_of_subclasses(kind: type) -> Iterator[str]:
+    """Yield where a class's subclasses are defined. A user's trainer may have a loop of its own."""
+    for subclass in type.__subclasses__(kind):
+        yield subclass.__module__
+        yield from _modules_of_subclasses(subclass)
 
 
 def _iterate(stock: Any, combined: Any) -> Any:
@@ -54,6 +76,8 @@ def _iterate(stock: Any, combined: Any) -> Any:
     """
     variables = variables_of_train()
     if "train_dataloader" in variables and variables["train_dataloader"] is combined:
+        if not all(isinstance(x, Loader) or x in left_to_metatrain for x in combined.dataloaders):
+            raise _unweighted("the trainer does not call build_train_dataloaders")
         _move_schedule(variables, len(combined))
     if not all(isinstance(loader, Loader) for loader in combined.dataloaders):
         return stock(combined)
@@ -117,6 +141,8 @@ def _training_pairs(combined: Any, variables: Mapping[str, Any]) -> Iterator[tup
         for batch, info in as_one_update(step, model, optimiser, *paused):
             with losses.next_in_hand(info):
                 yield batch, info
+            if variables and not losses.is_weighted:
+                raise _unweighted("the trainer has not given a batch to LossAggregator.compute")
     combined.reset()  # which shuffles the turns for the next epoch
 
 

@@ -1,0 +1,240 @@
+"""Exchange values between the processes of a job, through the job's own store.
+
+The store reaches every rank, needs no device, and exists in every job. A process group of ours
+would need a second network, on which a job that runs without us might fail.
+
+An exchange is two meetings. In the first, every rank adds its value to one key, and reads that key
+once all have come. In the second, every rank says that it has read, and the first rank then deletes
+the keys. So the store does not grow, and a first rank that hosts it cannot exit too early.
+"""
+
+import contextlib
+import datetime
+import hashlib
+import importlib
+import io
+import pickle
+import secrets
+import struct
+import time
+import weakref
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+from ._distributed import address_of, job_store, members_of, own_rank, timeout_of, world_size
+from ._words import some_ranks
+
+_T = TypeVar("_T")
+
+# In bytes. A longer value is stored in pieces, since TCPStore takes 8 MB at a time, and copies a
+# key's whole value for each rank that reads it.
+_LONGEST_INLINE, _PIECE = 1 << 16, 1 << 22
+_HEADER = struct.Struct("<IQ")  # before each value: its rank's place in the group, and its length
+_ALL_HAVE_COME = b"all"  # the outcome of a meeting. Any other outcome says who is missing.
+_POLL = 0.005  # seconds between two looks for ranks that want to join
+
+# For each process group, the channel of each topic.
+_channels: weakref.WeakKeyDictionary[Any, dict[str, "Channel"]] = weakref.WeakKeyDictionary()
+
+
+class MissingRanksError(RuntimeError):
+    """Some ranks have not come to an exchange in time."""
+
+
+def gathered(value: _T, group: Any, topic: str = "", timeout: float | None = None) -> list[_T]:
+    """Return each process's `value`, without touching a device. All of `group` must call this.
+
+    Args:
+        topic: exchanges of different topics may take place in any order, or in different threads.
+        timeout: the seconds to wait for the others. By default, as long as the group itself does.
+    """
+    if world_size(group) == 1:
+        return [value]
+    dist = importlib.import_module("torch.distributed")
+    group = group or dist.group.WORLD
+    if dist.get_backend(group) == "mpi":  # such a job has no store, but can send from the CPU
+        everyone = [value] * world_size(group)
+        dist.all_gather_object(everyone, value, group)
+        return everyone
+    pickled, by_topic = pickle.dumps(value), _channels.setdefault(group, {})
+    # It is put back only after a success. After a failure, the ranks begin afresh.
+    channel = by_topic.pop(topic, None) or _new_channel(group, topic)
+    values = channel.exchange(pickled, timeout or timeout_of(group))
+    by_topic[topic] = channel
+    return [pickle.loads(values.pop(0)) for _ in channel.members]
+
+
+def _new_channel(group: Any, topic: str) -> "Channel":
+    """Return this process's channel to `group`, on a connection of its own where torch can."""
+    store = job_store()
+    # While a connection waits, no other thread can use it, and NCCL's threads use the job's.
+    if address_of(store) and hasattr(store, "clone"):
+        store = store.clone()
+    return Channel(store, members_of(group), own_rank(group), topic)
+
+
+class Channel:
+    """One rank's end of a series of exchanges.
+
+    Args:
+        members: the ranks in the whole job that take part.
+        place: this rank's place among them.
+    """
+
+    def __init__(self, store: Any, members: Sequence[int], place: int, topic: str) -> None:
+        self._store, self.members, self._place = store, members, place
+        name = hashlib.sha256(repr((list(members), topic)).encode()).hexdigest()[:16]
+        self._lobby = f"evenbatch/{name}"  # the key at which ranks ask to join
+        self._prefix = ""  # of all other keys. The first exchange agrees on it.
+        self._welcomed: set[bytes] = set()
+        self._meetings = 0  # that this rank has come to
+        self._timeout = self._deadline = 0.0
+
+    def exchange(self, value: bytes, timeout: float) -> list[bytes]:
+        """Return the value of each member, or raise `MissingRanksError` after `timeout` seconds."""
+        self._timeout, self._deadline = timeout, time.monotonic() + timeout
+        is_first = not self._prefix
+        try:
+            if is_first:
+                self._join()
+            self._write(value)
+            self._arrive()
+            self._wait_for_all()
+            values = self._read()
+            self._arrive()
+            # The first time all wait, or one might enter the lobby again before it is cleared.
+            if self._place == 0 or is_first:
+                self._wait_for_all()
+            if self._place == 0:
+                self._delete(values, keep_outcome=is_first)
+        except MissingRanksError:
+            raise
+        except RuntimeError as error:  # torch's DistNetworkError and its kin
+            raise MissingRanksError(
+                "The job's store no longer answers, so its host has ended: that is rank 0, or its "
+                "launcher. Its own output should say why. If it had only finished early, end the "
+                "program with torch.distributed.barrier()."
+            ) from error
+        return values
+
+    def _join(self) -> None:
+        """Agree on a new prefix for the keys.
+
+        After an elastic restart the store may still hold the keys of the last attempt. So the first
+        rank draws the prefix, and gives it to each other rank under a ticket that this has drawn.
+        """
+        ticket = secrets.token_hex(8)
+        if self._place == 0:
+            self._prefix = f"{self._lobby}/{ticket}"
+            self._store.multi_set(self._progress_keys(), ["0"] * len(self.members))
+            return
+        self._store.append(self._lobby, f"{ticket} ")
+        reply = f"{self._lobby}/for {ticket}"
+        if not self._appears_in_time(reply):
+            raise MissingRanksError(self._complaint([self.members[0]]))
+        self._prefix = self._store.get(reply).decode()
+        self._store.delete_key(reply)
+
+    def _welcome_all(self) -> None:
+        """On the first rank, answer the others' tickets until all have come, or the time is up."""
+        while not self._store.check([self._key("outcome")]) and time.monotonic() < self._deadline:
+            # Unlike `get`, this does not wait for a key that is missing.
+            tickets = self._store.compare_set(self._lobby, "", "").split()
+            for ticket in set(tickets) - self._welcomed:
+                self._store.set(f"{self._lobby}/for {ticket.decode()}", self._prefix)
+            self._welcomed.update(tickets)
+            time.sleep(_POLL)
+        self._store.delete_key(self._lobby)
+
+    def _write(self, value: bytes) -> None:
+        """Add this rank's value to those of the coming meeting."""
+        meeting, entry = self._meetings + 1, _HEADER.pack(self._place, len(value))
+        if len(value) <= _LONGEST_INLINE:
+            entry += value
+        for number, key in enumerate(self._piece_keys(meeting, self._place, len(value))):
+            self._store.set(key, value[number * _PIECE : (number + 1) * _PIECE])
+        self._store.append(self._key("values", meeting), entry)
+
+    def _read(self) -> list[bytes]:
+        """Return the values that all ranks have written, in the order of the ranks."""
+        entries = io.BytesIO(self._store.get(self._key("values")))
+        values = [b""] * len(self.members)
+        for _ in self.members:
+            place, length = _HEADER.unpack(entries.read(_HEADER.size))
+            if length <= _LONGEST_INLINE:
+                values[place] = entries.read(length)
+            else:
+                keys = self._piece_keys(self._meetings, place, length)
+                values[place] = b"".join(map(self._store.get, keys))
+        return values
+
+    def _delete(self, values: list[bytes], keep_outcome: bool) -> None:
+        """Delete the keys of the exchange that has just ended, but those that others still need."""
+        meeting = self._meetings - 1
+        keys = [self._key("values", meeting), self._key("outcome", meeting)]
+        if not keep_outcome:
+            keys.append(self._key("outcome"))
+        for place, value in enumerate(values):
+            keys += self._piece_keys(meeting, place, len(value))
+        for key in keys:
+            self._store.delete_key(key)
+
+    def _arrive(self) -> None:
+        """Come to the next meeting. The last rank to come tells the others that all have."""
+        self._meetings += 1
+        # The two meetings of an exchange count apart, since only one rank waits for the second.
+        arrivals = self._store.add(f"{self._prefix}/arrivals {self._meetings % 2}", 1)
+        if arrivals % len(self.members) == 0:
+            self._store.compare_set(self._key("outcome"), "", _ALL_HAVE_COME)
+        self._store.set(f"{self._prefix}/progress of {self._place}", str(self._meetings))
+
+    def _wait_for_all(self) -> None:
+        """Wait until all ranks have come to this meeting, or raise `MissingRanksError`."""
+        if self._meetings == 1 and self._place == 0:
+            self._welcome_all()
+        key = self._key("outcome")
+        if not self._appears_in_time(key):
+            self._give_up()
+        outcome = self._store.get(key)
+        if outcome != _ALL_HAVE_COME:
+            # Ranks that have gone on to the next meeting should not wait for this one.
+            self._store.set(self._key("outcome", self._meetings + 1), outcome)
+            raise MissingRanksError(outcome.decode())
+
+    def _give_up(self) -> None:
+        """Tell all ranks who is missing at this meeting, unless it has an outcome by now."""
+        progress = self._store.multi_get(self._progress_keys())
+        missing = [
+            rank
+            for rank, meetings in zip(self.members, progress, strict=True)
+            if int(meetings) < self._meetings
+        ]
+        self._store.compare_set(self._key("outcome"), "", self._complaint(missing))
+
+    def _appears_in_time(self, key: str) -> bool:
+        """Wait for a key until the deadline, and return whether it is there."""
+        seconds = max(self._deadline - time.monotonic(), _POLL)  # to torch, 0 means for ever
+        with contextlib.suppress(RuntimeError):
+            self._store.wait([key], datetime.timedelta(seconds=seconds))
+            return True
+        return bool(self._store.check([key]))  # which raises if the store itself has gone
+
+    def _complaint(self, missing: list[int]) -> str:
+        return (
+            f"Within the timeout of {self._timeout:g} seconds, no answer came from "
+            f"{some_ranks(missing)}. A rank that is missing has died, is stuck, or has skipped a "
+            "call that all ranks must make. Its own output should say why."
+        )
+
+    def _key(self, name: str, meeting: int | None = None) -> str:
+        """Return a key of a meeting, by default the latest."""
+        return f"{self._prefix}/{name} {meeting or self._meetings}"
+
+    def _piece_keys(self, meeting: int, place: int, length: int) -> list[str]:
+        """Return the keys of the pieces of a rank's value. A short one has none."""
+        if length <= _LONGEST_INLINE:
+            return []
+        return [self._key(f"piece {place}:{start}", meeting) for start in range(0, length, _PIECE)]
+
+    def _progress_keys(self) -> list[str]:
+        return [f"{self._prefix}/progress of {place}" for place in range(len(self.members))]
