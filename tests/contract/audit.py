@@ -3,6 +3,29 @@
 A setting that a row sets or covers is tested or refused by that row. All others are listed here.
 """
 
+import dataclasses
+
+
+@dataclasses.dataclass(frozen=True)
+class Avoided:
+    """A place that the stock trainer enters under this row's settings, and that we must not."""
+
+    row: str
+    why: str
+
+
+@dataclasses.dataclass(frozen=True)
+class Unreached:
+    """A place that no row goes through."""
+
+    why: str
+
+
+def row_in(claim):
+    """Return the name of the row in an entry of PLACES, if it has one."""
+    return claim if isinstance(claim, str) else getattr(claim, "row", None)
+
+
 UNRELATED = {
     # How a loader's processes start and copy. They are handed on, and no batch depends on them.
     "loop": "pin_memory pin_memory_device timeout worker_init_fn multiprocessing_context generator "
@@ -86,6 +109,7 @@ UNRELATED = {
 UNTESTED = {"fairchem": "train_strategy"}
 
 # For each package: the files that are searched, and for each place the row that goes through it.
+# Whenever that row runs, it is checked that it does.
 PLACES = {
     "trainer": (
         ("transformers", "trainer*.py"),
@@ -100,9 +124,13 @@ PLACES = {
         ("accelerate", "accelerator.py", "data_loader.py"),
         {
             "accelerator.py: _prepare_one": "accumulation",
-            "accelerator.py: prepare_data_loader": "its own ways to share batches",
+            "accelerator.py: prepare_data_loader": Avoided(
+                "its own ways to share batches", "it would share our batches out again"
+            ),
             "data_loader.py: __init__": "a stateful loader",
-            "data_loader.py: skip_first_batches": "accumulation",
+            "data_loader.py: skip_first_batches": Unreached(
+                "our loaders never get there, which integrations/test_prepared_loaders.py tests"
+            ),
         },
     ),
     "lightning": (
@@ -143,10 +171,14 @@ PLACES = {
             ),
             "tools/train.py: evaluate": "a test set",
             "tools/train.py: take_step": "small batches",
-            "tools/train.py: take_step_lbfgs": "L-BFGS",
-            "data/atomic_data.py: get_data_loader": None,  # training never calls it
-            "data/augmentation.py: create_random_rotation_loader": None,  # only its dataset is used
-            "data/utils.py: estimate_e0s_from_foundation": None,  # one structure at a time
+            "tools/train.py: take_step_lbfgs": Avoided("L-BFGS", "it is refused"),
+            "data/atomic_data.py: get_data_loader": Unreached("training never calls it"),
+            "data/augmentation.py: create_random_rotation_loader": Unreached(
+                "only its dataset is used"
+            ),
+            "data/utils.py: estimate_e0s_from_foundation": Unreached(
+                "it takes one structure at a time"
+            ),
         },
     ),
     "nequip": (
@@ -177,9 +209,10 @@ PLACES = {
                 ),
                 "uncertainties",
             ),
-            # Their loops are PET's: the same builders of loaders, loss and order of calls.
             **{
-                f"experimental/{name}/trainer.py: train": "PET"
+                f"experimental/{name}/trainer.py: train": Unreached(
+                    "by reading, its loop is PET's: the same builders of loaders, loss and calls"
+                )
                 for name in ("dpa3", "flashmd", "flashmd_symplectic", "mace")
             },
             "utils/data/dataloaders.py: build_train_dataloaders": "a floor",

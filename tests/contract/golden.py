@@ -37,14 +37,14 @@ def name_of(row):
 def record(row, path):
     with tempfile.TemporaryDirectory() as scratch:
         trial = Trial(row, Path(scratch), runs.preload_for(HERE))
-        trial.run("run", kill_after=trial.stop)
+        trial.run("run", kill_after=trial.stop, momentum=0)
         kept = {
             name: file.read_bytes()
             for file in sorted(Path(scratch, "run").rglob("*"))
             if file.is_file()
             and not re.search(NOT_KEPT, name := str(file.relative_to(f"{scratch}/run")))
         }
-        steps = trial.run("run", resumes=True).require_success().steps
+        steps = trial.run("run", resumes=True, momentum=0).require_success().steps
     path.parent.mkdir(parents=True, exist_ok=True)
     with zipfile.ZipFile(path, "w", zipfile.ZIP_LZMA) as archive:
         for name, content in {**kept, STEPS: json.dumps(steps)}.items():
@@ -54,7 +54,8 @@ def record(row, path):
 def check(row, path, folder):
     with zipfile.ZipFile(path) as archive:
         archive.extractall(folder / "run")
-    rest = Trial(row, folder, runs.preload_for(HERE)).run("run", resumes=True).require_success()
+    trial = Trial(row, folder, runs.preload_for(HERE))
+    rest = trial.run("run", resumes=True, momentum=0).require_success()  # as it was recorded
     assert rest.steps == json.loads((folder / "run" / STEPS).read_text())
 
 
@@ -62,7 +63,7 @@ if __name__ == "__main__":
     pattern = sys.argv[2] if sys.argv[2:] else "2 ranks$|^a memory limit$"
     for row in HERE:
         path = FOLDER / sys.argv[1] / f"{name_of(row)}.zip"
-        if re.search(pattern, row.name) and row.restarts and not path.exists():
+        if re.search(pattern, row.name) and row.elastic and not path.exists():
             try:
                 record(row, path)
             except (AssertionError, IndexError):

@@ -48,7 +48,7 @@ def set_up(job):
         device = second_device.install()
     with contextlib.ExitStack() as stack:
         for name in () if job.is_stock else job.row.stand_ins:
-            stack.enter_context(globals()[name]())
+            stack.enter_context(globals()[name](job))
         yield
 
 
@@ -113,14 +113,14 @@ def lightning_options(job):
 # The stand-ins.
 
 
-def flash_attention():
+def flash_attention(job):
     import flash_kernels
 
     return flash_kernels.installed()
 
 
 @contextlib.contextmanager
-def moved_inputs():
+def moved_inputs(job):
     """DDP rebuilds its inputs to move them, as it does on a GPU, where it has `device_ids`."""
     kind = torch.nn.parallel.DistributedDataParallel
     stock = kind.forward
@@ -134,11 +134,11 @@ def moved_inputs():
 
 
 @contextlib.contextmanager
-def overflow():
+def overflow(job):
     """The second loss of the last rank overflows, so that a `GradScaler` skips that step."""
 
     class Overflowing(torch.amp.GradScaler):
-        losses = 0
+        losses = 2 if job.resumes else 0  # a restart comes after the overflow
 
         def scale(self, loss):
             self.losses += 1

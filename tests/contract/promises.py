@@ -8,7 +8,7 @@ import shutil
 
 import numpy as np
 
-from contract import hardware, runs
+from contract import hardware, places, runs
 from contract.row import COUNT, Job
 
 PROMISES = ("cap", "once", "gradient", "figures", "restart", "quiet")
@@ -36,16 +36,20 @@ class Trial:
         self.row, self.adapter = row, runs.adapter_of(row)
         self.job = Job(row, folder / "unbroken", row.ranks, sabotage=sabotage)
         self._folder, self._preload = folder, preload
+        self._entries = []
         self.samples = getattr(self.adapter, "samples", lambda _: self.adapter.SAMPLES)(row)
         self.tolerance = getattr(self.adapter, "tolerance", lambda _: None)(row) or TOLERANCE
 
     def run(self, folder, **changes):
         job = dataclasses.replace(self.job, folder=self._folder / folder, **changes)
-        return runs.run(job, self._preload)
+        record = runs.run(job, self._preload)
+        self._entries += record.of_kind("entered")
+        return record
 
     @functools.cached_property
     def ours(self):
-        return self.run("unbroken")
+        row = self.row
+        return self.run("unbroken", keeps_copies=row.restarts, shuts_down=row.shuts_down)
 
     @functools.cached_property
     def stock(self):
@@ -57,16 +61,22 @@ class Trial:
     def stop(self):
         """The steps before a kill in mid-epoch: in the second, where checkpoints are of epochs."""
         first_epoch = len(self.epochs_in(self.ours.steps)[0])
-        return first_epoch + 1 if self.adapter.RESUMES == "epoch" else max(first_epoch // 2, 1)
+        if "epoch" in (self.adapter.RESUMES, self.row.settings.get("save_strategy")):
+            return first_epoch + 1
+        if "overflow" in self.row.stand_ins:  # after the step that is skipped
+            return len(self.ours.steps) - 1
+        return max(first_epoch // 2, 1)
 
     def check(self):
         if self.row.refused:
-            return self.check_refusal()
-        self.ours.require_success()
-        for name in PROMISES:
-            if name not in self.row.without:
-                with promise(name):
-                    getattr(self, f"check_{name}")()
+            self.check_refusal()
+        else:
+            self.ours.require_success()
+            for name in PROMISES:
+                if name not in self.row.without:
+                    with promise(name):
+                        getattr(self, f"check_{name}")()
+        places.check_entries(self.row, self._entries)
 
     def check_refusal(self):
         assert len(self.ours.errors) == self.row.ranks, "not every rank has stopped"
@@ -103,7 +113,7 @@ class Trial:
 
     def check_gradient(self):
         assert self.stock.steps == self.ours.steps, "the replay took other steps"
-        self._same_weights(self.ours, self.stock)
+        self._same_weights(self.ours, self.stock, self.tolerance)
 
     def check_figures(self):
         (expected,) = self.stock.figures
@@ -118,16 +128,37 @@ class Trial:
     def check_restart(self):
         if not self.row.restarts:
             return
-        whole, killed = self.ours.steps, self.run("killed", kill_after=self.stop)
-        assert len(killed.steps) < len(whole), "the run was not killed"
-        shutil.copytree(self._folder / "killed", self._folder / "changed")
+        whole, taken = self.ours.steps, self._interrupt("killed")
+        assert taken < len(whole), "the run was not interrupted"
+        if self.row.elastic:
+            shutil.copytree(self._folder / "killed", self._folder / "changed", symlinks=True)
 
         rest = self.run("killed", resumes=True).require_success()
         assert rest.steps == whole[-len(rest.steps) :], "the restart took other steps"
-        assert len(rest.steps) >= len(whole) - len(killed.steps), "the restart skipped steps"
+        assert len(rest.steps) >= len(whole) - taken, "the restart skipped steps"
+        self._same_optimiser(rest, self.ours)
         if getattr(self.adapter, "RESUMES_EXACTLY", True):
-            self._same_weights(rest, self.ours)
+            self._same_weights(rest, self.ours, TOLERANCE)
+        if self.row.elastic:
+            self._check_restart_under_changes(done=whole[: len(whole) - len(rest.steps)])
 
+    def _interrupt(self, folder):
+        """Fill `folder` as a kill in mid-epoch leaves it, and return the steps taken by then."""
+        if self.row.is_basic or self.row.twist == "sigterm":
+            return len(self.run(folder, kill_after=self.stop).steps)
+        # A process does nothing on SIGKILL, so a copy from that moment saves a run.
+        (self.ours.notes / f"after-{self.stop}").rename(self._folder / folder)
+        return self.stop
+
+    def _same_optimiser(self, rest, whole):
+        """Each rank's optimiser goes on from a state that it had in the unbroken run."""
+        for own_rest, own_whole in zip(rest.events, whole.events, strict=True):
+            first, *_ = (event["state"] for event in own_rest if event["event"] == "step")
+            known = [event["state"] for event in own_whole if event["event"] == "step"]
+            assert first > 0, "the optimiser has no state after the restart"
+            assert np.isclose(known, first, TOLERANCE, 0).any(), "the optimiser has another state"
+
+    def _check_restart_under_changes(self, done):
         if self.row.source == "parts":  # each rank has its own place in its own part
             return
         if not getattr(self.adapter, "RESUMES_UNDER_CHANGES", True):
@@ -138,7 +169,6 @@ class Trial:
         changed = self.run("changed", resumes=True, **changes).require_success()
         if "cap" not in self.row.without:
             self.check_cap(changed, LOWER_CAP)
-        done = whole[: len(whole) - len(rest.steps)]
         if self.row.source == "plan":
             self.check_once(done + changed.steps)
         else:  # its number of steps is fixed, so it may not reach the end of the last epoch
@@ -164,10 +194,10 @@ class Trial:
             seen += step
         return epochs
 
-    def _same_weights(self, record, reference):
+    def _same_weights(self, record, reference, tolerance):
         ((first, expected), *_) = reference.weights
         change = float((expected - first).norm())
         assert change > 0
         for _, last in record.weights:
             error = float((last - expected).norm()) / change
-            assert error < self.tolerance, f"the weights are off by {error:.2g} of their change"
+            assert error < tolerance, f"the weights are off by {error:.2g} of their change"

@@ -68,7 +68,9 @@ class Recorder:
         self._file = self._path.open("a", buffering=1)
         self._numbers = itertools.count()
         self._in_model = self._in_backward = False
-        self._steps, self._first_weights, self._rate = 0, None, None
+        self._steps, self._first_weights, self._optimiser = 0, None, {"rate": None}
+        self._is_between_steps = False
+        self.when_a_kill_could_come = lambda steps: None
 
     def note(self, event, **facts):
         self._file.write(json.dumps({"event": event, **facts}) + "\n")
@@ -83,7 +85,7 @@ class Recorder:
         _wrap(warnings, "_showwarnmsg", self._warn)
         warnings.simplefilter("always", UserWarning)
         optimisers.register_optimizer_step_pre_hook(_with_weights(self.before_step))
-        optimisers.register_optimizer_step_pre_hook(self._note_rate)
+        optimisers.register_optimizer_step_pre_hook(self._note_optimiser)
         optimisers.register_optimizer_step_post_hook(_with_weights(self.after_step))
         handler = logging.Handler(logging.WARNING)
         handler.emit = lambda record: self.note("warning", text=record.getMessage())
@@ -106,6 +108,9 @@ class Recorder:
         if self._steps == self._kill_after and module.training and torch.is_grad_enabled():
             self._kill_after = None
             os.kill(os.getpid(), getattr(self._adapter, "KILL", signal.SIGKILL))
+        if self._is_between_steps and module.training and torch.is_grad_enabled():
+            self._is_between_steps = False
+            self.when_a_kill_could_come(self._steps)
         number, (ids, sizes) = next(self._numbers), self._adapter.read(arguments, options)
         self.note("forward", number=number, ids=ids, sizes=sizes)
         return number
@@ -143,8 +148,11 @@ class Recorder:
             self.note("warning", text=str(warning.message))
         stock(warning)
 
-    def _note_rate(self, optimiser, *_):
-        self._rate = float(optimiser.param_groups[0]["lr"])
+    def _note_optimiser(self, optimiser, *_):
+        """Its rate, and the size of this rank's part of its state, as a step begins."""
+        parts = (getattr(t, "_local_tensor", t) for t in _tensors_in(optimiser.state))
+        state = sum(float(part.detach().cpu().double().abs().sum()) for part in parts)
+        self._optimiser = {"rate": float(optimiser.param_groups[0]["lr"]), "state": state}
 
     def before_step(self, weights):
         if self._first_weights is None and not _pauses:
@@ -157,7 +165,8 @@ class Recorder:
         ):
             return
         self._steps += 1
-        self.note("step", rate=self._rate)
+        self._is_between_steps = True
+        self.note("step", **self._optimiser)
         torch.save([self._first_weights, weights()], self._path.with_suffix(".pt"))
 
 

@@ -15,7 +15,9 @@ class Row:
         source: "plan"; "stream", which every rank reads; "parts", a stream for each rank; or
             "shards".
         mode: "cap", or "count" for a fixed count under a cap.
-        restarts: the run is also killed, and goes on under the same and under other options.
+        elastic: besides its restart under the same options, it restarts under a lower cap and on
+            another number of ranks.
+        no_restart: why a restart has no meaning under these settings.
         epochs: how many whole epochs are trained, or None if the settings cut epochs short.
         refused: the run must stop before its first step, with a message that matches this.
         warns: a warning that matches this must be given, and no other.
@@ -36,7 +38,8 @@ class Row:
     ranks: int = 2
     source: str = "plan"
     mode: str = "cap"
-    restarts: bool = False
+    elastic: bool = False
+    no_restart: str | None = None
     epochs: int | None = 2
     refused: str | None = None
     warns: str | None = None
@@ -45,6 +48,23 @@ class Row:
     split: dict = dataclasses.field(default_factory=dict)
     on_second_device: bool = False
     stand_ins: tuple = ()
+
+    def __post_init__(self):
+        assert "restart" not in self.without, "say why in no_restart"
+
+    @property
+    def restarts(self):
+        return not (self.refused or self.no_restart)
+
+    @property
+    def is_basic(self):
+        """Whether it is one of the few that `scripts/test` runs, and that are killed for real."""
+        return self.ranks == 2 and self.name.startswith(("plan, ", "stream, ", "parts, "))
+
+    @property
+    def shuts_down(self):
+        """Whether its ranks end through Python's own shutdown, which is too slow for every row."""
+        return self.ranks == 2 and self.elastic and (self.is_basic or bool(self.split))
 
     @property
     def sharing(self):
@@ -65,6 +85,9 @@ class Job:
         share: of the usual cap.
         resumes: it goes on from the latest checkpoint in `folder`.
         kill_after: its processes are killed after so many steps.
+        keeps_copies: after each step, `folder` is copied as a kill would leave it.
+        shuts_down: its processes end through Python's own shutdown, which a fork usually skips.
+        momentum: of the optimiser, which is SGD: Adam would hide a wrong scale of the gradient.
         replay: for the stock trainer: the ids in each step of each epoch.
         sabotage: the name of a function of `sabotage.py`, which breaks the product.
     """
@@ -77,6 +100,9 @@ class Job:
     kill_after: int | None = None
     replay: list | None = None
     sabotage: str | None = None
+    keeps_copies: bool = False
+    shuts_down: bool = False
+    momentum: float = 0.25
 
     @property
     def is_stock(self):
@@ -93,12 +119,12 @@ COUNT = 8
 
 
 def basic_rows(trainer, sources=("plan",), **others):
-    """One and two ranks, in each mode and from each source, all killed and restarted."""
+    """One and two ranks, in each mode and from each source, all of them elastic."""
     return [
         Row(
             trainer,
             f"{source}, {mode}, {ranks} rank{'s' * (ranks > 1)}",
-            **{"source": source, "mode": mode, "ranks": ranks, "restarts": True, **others},
+            **{"source": source, "mode": mode, "ranks": ranks, "elastic": True, **others},
         )
         for source in sources
         for mode in ("cap", "count")

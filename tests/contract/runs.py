@@ -6,17 +6,21 @@ of a second to start, has a clean state, and can be killed.
 
 import dataclasses
 import faulthandler
+import functools
+import gc
 import importlib
 import itertools
 import json
 import multiprocessing.connection
 import multiprocessing.forkserver
 import os
+import shutil
 import socket
 import sys
 import tempfile
 import time
 import traceback
+import types
 from pathlib import Path
 from unittest import mock
 
@@ -24,7 +28,9 @@ import launch
 
 TIMEOUT = 200  # seconds for one run
 GRACE = 3  # seconds that the other ranks get to end, once one has failed
+GLOO_PAUSE = 0.25  # seconds, many times as long as a busy machine keeps a thread waiting
 ENVIRONMENT = {
+    "PYTHONDONTWRITEBYTECODE": "",  # or every rank would compile evenbatch anew
     "OMP_NUM_THREADS": "1",
     "EVENBATCH_COMPILE": "never",
     "HF_HUB_OFFLINE": "1",
@@ -39,8 +45,12 @@ ADAPTERS = {"seq2seq": "trainer", "sft": "trl", "dpo": "trl", "reward": "trl"}
 _runs = itertools.count()
 
 
+def adapter_name(trainer):
+    return ADAPTERS.get(trainer, trainer)
+
+
 def adapter_of(row):
-    return importlib.import_module(f"contract.adapters.{ADAPTERS.get(row.trainer, row.trainer)}")
+    return importlib.import_module(f"contract.adapters.{adapter_name(row.trainer)}")
 
 
 def preload_for(rows):
@@ -55,6 +65,8 @@ class Record:
     events: list
     weights: list  # of each rank that took a step: before the first, and after the last
     output: str
+    exit_codes: list
+    notes: Path
 
     def of_kind(self, kind):
         return [event for own in self.events for event in own if event["event"] == kind]
@@ -76,10 +88,9 @@ class Record:
 
     def require_success(self):
         ended = len(self.of_kind("end")) == len(self.events)
-        if not ended:
-            raise AssertionError(
-                self.output[-3000:] + "\n".join(error["trace"] for error in self.errors[:1])
-            )
+        if not ended or any(self.exit_codes):
+            trace = "".join(error["trace"] for error in self.errors[:1])
+            raise AssertionError(f"exit codes {self.exit_codes}\n{self.output[-3000:]}{trace}")
         return self
 
 
@@ -120,6 +131,8 @@ def run(job, preload):
         [[*map(json.loads, file.read_text().splitlines())] for file in files],
         [torch.load(path) for path in sorted(notes.glob("*.pt"))],
         "\n".join(path.read_text() for path in sorted(notes.glob("*.log"))),
+        [process.exitcode for process in ranks],
+        notes,
     )
 
 
@@ -129,7 +142,9 @@ def _server(preload):
     own = ENVIRONMENT | {"PYTHONPATH": os.pathsep.join(map(str, filter(None, paths)))}
     own["DS_ACCELERATOR"] = "cuda" if os.environ.get("EVENBATCH_DEVICE") == "cuda" else "cpu"
     server = multiprocessing.get_context("forkserver")
-    server.set_forkserver_preload(["contract.recorder", "torch._dynamo", *preload])
+    server.set_forkserver_preload(
+        ["contract.recorder", "contract.places", "torch._dynamo", *preload]
+    )
     with mock.patch.dict(os.environ, own):  # other tests in this process must not get these
         multiprocessing.forkserver.ensure_running()
     return server
@@ -149,9 +164,10 @@ def _wait(processes):
 def _rank(job, rank, port, notes):
     import torch
 
-    from contract import hardware
+    from contract import hardware, places
     from contract.recorder import Recorder
 
+    gc.freeze()  # a collection would go through all that the server imported, and so copy it
     with (notes / f"{rank}.log").open("w") as log:
         for stream in (1, 2):
             os.dup2(log.fileno(), stream)
@@ -166,13 +182,22 @@ def _rank(job, rank, port, notes):
         place |= {"WORLD_SIZE": job.ranks, "LOCAL_WORLD_SIZE": job.ranks}
         place |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
         os.environ.update({name: str(value) for name, value in place.items()})
-    # gloo's destructor can deadlock: it holds the GIL, and joins a thread that is waiting for it.
-    torch.distributed.destroy_process_group = lambda *_: None
+    if job.shuts_down:
+        _prepare_shutdown()
+    else:
+        torch.distributed.destroy_process_group = lambda *_: None
+    torch.optim.SGD.__init__ = functools.partialmethod(
+        torch.optim.SGD.__init__, momentum=job.momentum
+    )
     if "memory limit" in job.row.name:  # two runs plan alike only if they measure the same times
         time.perf_counter = itertools.count(0.0).__next__
     adapter = adapter_of(job.row)
     recorder = Recorder(adapter, notes / f"{rank}.jsonl", job.kill_after)
     recorder.install()
+    if job.keeps_copies:
+        recorder.when_a_kill_could_come = functools.partial(_copy_folder, job, notes)
+    if not job.is_stock:
+        places.note_entries(job.row, recorder.note)
     if rank % job.row.sharing:  # it gets the batches of another rank of its replica
         recorder.note("follows")
     try:
@@ -190,3 +215,40 @@ def _rank(job, rank, port, notes):
         kinds, text = [type(cause).__name__ for cause in causes], "\n".join(map(str, causes))
         recorder.note("error", kinds=kinds, text=text, trace=traceback.format_exc() + text)
         raise SystemExit(1) from None
+    if job.shuts_down:
+        _let_gloo_finish()
+
+
+def _copy_folder(job, notes, steps):
+    """Copy the job's folder once every rank is about to begin the step after `steps`.
+
+    No rank waits: the last to arrive copies, and the others cannot end that step without it.
+    """
+    with (notes / f"arrived-{steps}").open("ab", buffering=0) as arrivals:
+        arrivals.write(b".")
+        if arrivals.tell() == job.ranks:
+            shutil.copytree(job.folder, notes / f"after-{steps}", symlinks=True)
+
+
+def _prepare_shutdown():
+    """Have this process end as a script does: with `atexit`, finalisers and C++ destructors."""
+    import torch.distributed as dist
+
+    # The server's loop ends a child with `os._exit`. SystemExit goes on up, and ends its script.
+    multiprocessing.forkserver.os = types.SimpleNamespace(**vars(os) | {"_exit": sys.exit})
+    destroy = dist.destroy_process_group
+
+    def destroy_when_idle(*arguments, **options):
+        _let_gloo_finish()
+        destroy(*arguments, **options)
+
+    dist.destroy_process_group = destroy_when_idle
+
+
+def _let_gloo_finish():
+    """Keep a race of torch's own, which any job on gloo has, out of the verdict.
+
+    gloo's threads need the GIL to free the last collective's tensors. If the group is being
+    destroyed by then, they deadlock. If Python is shutting down, they abort the process.
+    """
+    time.sleep(GLOO_PAUSE)

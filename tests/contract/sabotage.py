@@ -1,6 +1,14 @@
-"""Ways to break the product on purpose, one for each promise. Each is called in every rank."""
+"""Ways to break a run on purpose. Each is called in every rank.
 
+Those that have a promise's name break that promise in the plain loop. The rest work in any trainer.
+"""
+
+import os
+import sys
 import warnings
+
+import numpy as np
+import torch
 
 
 def _alter_pairs(change):
@@ -64,3 +72,35 @@ def quiet():
     from evenbatch import sampler
 
     exec("warnings.warn('The sizes may be stale.')", vars(sampler) | {"warnings": warnings})
+
+
+def equal_weights():
+    """Every batch weighs the same, whatever it holds, by the plan and by its counts."""
+    from evenbatch import serving
+    from evenbatch.serving._cursor import Cursor
+
+    planned, counted = Cursor.loss_weights, serving.shares_of_step
+    Cursor.loss_weights = lambda *arguments, **options: np.sign(planned(*arguments, **options))
+
+    def shares_of_step(*arguments):
+        found = counted(*arguments)
+        return found._replace(shares=found.shares.sign() / int(os.environ["WORLD_SIZE"]))
+
+    serving.shares_of_step = shares_of_step  # before an integration imports it
+
+
+def optimiser_state():
+    """The optimiser's state is not restored."""
+    torch.optim.Optimizer.load_state_dict = lambda self, state: None
+
+
+def shutdown():
+    """The last rank has trained well, and fails only while Python takes its modules apart."""
+
+    class Failing:
+        def __del__(self, is_finalizing=sys.is_finalizing, end=os._exit):
+            if is_finalizing():
+                end(7)
+
+    if os.environ["RANK"] == "1":
+        sys.failing = Failing()

@@ -31,7 +31,7 @@ def rates_in(record):
 
 @pytest.mark.parametrize("trainer", [name for name in TRAINERS if name in SETTINGS])
 def test_a_stock_run_goes_on_with_our_batches(trainer, tmp_path):
-    row = Row(trainer, "moved", SETTINGS[trainer], ranks=1, restarts=True)
+    row = Row(trainer, "moved", SETTINGS[trainer], ranks=1, elastic=True)
     trial, stock = Trial(row, tmp_path, runs.preload_for(HERE)), {"replay": ONE_BY_ONE}
     if trainer == "nequip":  # its replay has no epochs
         stock = {"row": dataclasses.replace(row, twist="own_loader")}

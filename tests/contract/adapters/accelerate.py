@@ -1,6 +1,7 @@
 """A loop with Accelerate, as the manual teaches it."""
 
 import dataclasses
+import functools
 import inspect
 
 import accelerate
@@ -9,7 +10,7 @@ from accelerate import Accelerator, DataLoaderConfiguration
 from accelerate.utils import GradientAccumulationPlugin
 
 from contract import hardware
-from contract.adapters import families, sharding, text
+from contract.adapters import families, loop, sharding, text
 from contract.adapters.loop import PRELOAD, RESUMES  # noqa: F401
 from contract.adapters.text import SAMPLES, caps, is_model, read  # noqa: F401
 
@@ -43,8 +44,12 @@ def plugins_for(job):
     return plugins
 
 
+def _is_sharded_by_hand(job):
+    return "tp" in job.row.split and "zero" not in job.row.split
+
+
 def _prepared(accelerator, model, job):
-    if "tp" not in job.row.split or "zero" in job.row.split:
+    if not _is_sharded_by_hand(job):
         return accelerator.prepare(model, torch.optim.SGD(model.parameters(), text.RATE))
     # To do both of these, `prepare` imports a name that transformers no longer has.
     sharding.by_tensor(model, accelerator.torch_device_mesh["tp"])
@@ -75,8 +80,14 @@ def run(job):
     planned = job.row.ours.get("accumulation_steps", accumulation)
     loader = prepare(accelerator, text.training_loader(job, planned), over="step")
     model, optimiser = _prepared(accelerator, model.to(hardware.device), job)
+    if _is_sharded_by_hand(job):  # Accelerate saves only a model that it has prepared
+        parts = {"model": model, "optimiser": optimiser, "loader": loader}
+        save, load = (functools.partial(way, job, parts) for way in (loop.save, loop.load))
+    else:
+        ways = accelerator.save_state, accelerator.load_state
+        save, load = (functools.partial(way, "checkpoint") for way in ways)
     if job.resumes:
-        accelerator.load_state("checkpoint")
+        load()
     for epoch in range(loader.epoch, text.EPOCHS):
         loader.set_epoch(epoch + text.own_rank() * (job.row.twist == "rank_1_runs_ahead"))
         for batch, info in loader:
@@ -86,5 +97,5 @@ def run(job):
                 optimiser.step()
                 optimiser.zero_grad()
             if accelerator.sync_gradients and job.row.restarts:
-                accelerator.save_state("checkpoint")
+                save()
     return text.evaluated(model, prepare(accelerator, text.validation_loader(job)))

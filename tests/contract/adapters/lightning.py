@@ -12,7 +12,7 @@ from contract import hardware
 from contract.adapters import families, loop, sharding, text
 from contract.adapters.text import SAMPLES, caps, is_model, read  # noqa: F401
 
-PRELOAD, RESUMES = [*loop.PRELOAD, "lightning"], "step"
+PRELOAD, RESUMES = [*loop.PRELOAD, "lightning", "pytorch_lightning"], "step"
 CHECKPOINT = Path("latest.ckpt")
 # With each step as one batch in one epoch, the stock trainer needs no others.
 FOR_THE_REPLAY = ("gradient_clip_val", "gradient_clip_algorithm", "precision")

@@ -2,7 +2,6 @@
 
 import contextlib
 import inspect
-from pathlib import Path
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
@@ -14,7 +13,6 @@ from contract.adapters.text import SAMPLES, caps, is_model, read  # noqa: F401
 
 PRELOAD = ["transformers.models.llama.modeling_llama", "transformers.models.auto.modeling_auto"]
 RESUMES = "step"
-CHECKPOINT = Path("checkpoint.pt")
 
 
 def settings():
@@ -36,10 +34,11 @@ def run(job):
     loader = kind(text.training_loader(job, accumulation, ranks, **job.row.settings), over="step")
     optimiser = torch.optim.SGD(model.parameters(), text.RATE)
     scaler = hardware.scalers[0] if hardware.scalers else None
+    parts = {"model": model, "loader": loader, "optimiser": optimiser}
+    if scaler:
+        parts["scaler"] = scaler
     if job.resumes:
-        saved = torch.load(CHECKPOINT)
-        model.load_state_dict(saved["model"])
-        loader.load_state_dict(saved["loader"])
+        load(job, parts)
     for epoch in range(loader.epoch, text.EPOCHS):
         loader.set_epoch(epoch)
         for batch, info in loader:
@@ -55,9 +54,24 @@ def run(job):
             else:
                 optimiser.step()
             optimiser.zero_grad()
-            if text.own_rank() == 0 and job.row.restarts:
-                torch.save({"model": model.state_dict(), "loader": loader.state_dict()}, CHECKPOINT)
+            if job.row.restarts:
+                save(job, parts)
     return text.evaluated(model, evenbatch.WeightedLoader(text.validation_loader(job, ranks)))
+
+
+def save(job, parts):
+    if job.row.split or text.own_rank() == 0:
+        torch.save({name: part.state_dict() for name, part in parts.items()}, _checkpoint(job))
+
+
+def load(job, parts):
+    for name, state in torch.load(_checkpoint(job), weights_only=False).items():
+        parts[name].load_state_dict(state)
+
+
+def _checkpoint(job):
+    """Each rank keeps its own part of a sharded model."""
+    return f"checkpoint-{text.own_rank()}.pt" if job.row.split else "checkpoint.pt"
 
 
 def _on_ranks(model, job):

@@ -30,6 +30,7 @@ STREAM_STEPS = 24  # two epochs or more, on one rank too
 USUAL = {"use_cpu": True, "optim": "sgd", "learning_rate": text.RATE, "max_grad_norm": 0}
 USUAL |= {"report_to": [], "disable_tqdm": True, "num_train_epochs": text.EPOCHS}
 USUAL |= {"dataloader_pin_memory": False, "save_strategy": "no", "logging_steps": 1}
+SAVE_IN_THEIR_OWN_WAY = {"enable_jit_checkpoint", "save_strategy"}
 # These say how the stock trainer would make and count batches, which the replay does itself.
 NOT_FOR_THE_REPLAY = (
     *("gradient_accumulation_steps", "accelerator_config", "auto_find_batch_size"),
@@ -139,7 +140,7 @@ class Setup:
             arguments["ddp_backend"] = "gloo"
         if hardware.device.type == "second":  # DDP's search for them needs pinned memory
             arguments["ddp_find_unused_parameters"] = False
-        if job.row.restarts and "enable_jit_checkpoint" not in self.arguments:
+        if job.row.restarts and not job.row.settings.keys() & SAVE_IN_THEIR_OWN_WAY:
             arguments |= {"save_strategy": "steps", "save_steps": 1, "save_total_limit": 1}
         if job.row.source != "plan":
             arguments["max_steps"] = STREAM_STEPS

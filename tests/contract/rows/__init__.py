@@ -1,5 +1,6 @@
 """The table: one row for each setting that can bear on batches."""
 
+import dataclasses
 import os
 
 from contract.rows import devices, loops, losses, potentials, streams, transformers, trl, watched
@@ -7,8 +8,18 @@ from contract.rows.faults import EVER_FAILED, FAULTS
 
 __all__ = ["EVER_FAILED", "FAULTS", "HERE", "ROWS", "TRAINERS"]
 
+
+def _with_limits_of_transformers(row):
+    is_sharded_on_loading = row.split and "zero" not in row.split and "fsdp" not in row.settings
+    if row.trainer in ("trainer", "sft") and is_sharded_on_loading:
+        why = "transformers cannot resume a model that it has sharded while loading"
+        return dataclasses.replace(row, no_restart=why)
+    return row
+
+
 ROWS = [*loops.ROWS, *transformers.ROWS, *trl.ROWS, *potentials.ROWS]
 ROWS += [*losses.ROWS, *devices.ROWS, *streams.ROWS, *watched.ROWS]
+ROWS = [*map(_with_limits_of_transformers, ROWS)]
 # The trainers' requirements conflict, so `scripts/test-trainers` makes an environment for each.
 ENVIRONMENTS = {
     "main": ("loop", "lightning", "accelerate", "trainer", "seq2seq"),

@@ -124,7 +124,7 @@ ROWS = [
     ),
     nequip("a cap on edges", ours=EDGES),
     nequip("small batches", ours=SMALL, mode="count"),
-    nequip("a memory limit", restarts=True, **limited(3e6)),
+    nequip("a memory limit", elastic=True, **limited(3e6)),
     nequip("accumulation", {"trainer": {"accumulate_grad_batches": 2}}),
     nequip("workers", {"loader": {"num_workers": 1, "drop_last": True}}),
     nequip(
@@ -253,7 +253,7 @@ ROWS = [
         "PET",
         {"grad_clip_norm": 0.5},
         model="pet",
-        restarts=True,
+        elastic=True,
         covers=(
             "pet",
             *(f"experimental.{n}" for n in ("dpa3", "flashmd", "flashmd_symplectic", "mace")),
@@ -273,6 +273,7 @@ ROWS = [
         model="llpr",
         ranks=1,
         without=("once", "gradient", "figures"),
+        no_restart="it fits in one pass, and takes no step",
         covers=("llpr", "model_checkpoint"),
     ),
     metatrain(
@@ -288,7 +289,7 @@ ROWS = [
     metatrain("missing stresses in PET", twist="missing_stress", model="pet", mode="count"),
     metatrain("PET with a cap on edges", ours=EDGES | {"max_edges": 700}, model="pet"),
     metatrain("PET with a floor", {"min_atoms_per_batch": 12}, model="pet"),
-    metatrain("PET with a memory limit", model="pet", restarts=True, **limited(4e6)),
+    metatrain("PET with a memory limit", model="pet", elastic=True, **limited(4e6)),
     metatrain("PET with an adaptive cutoff", model="pet", twist="adaptive"),
     *(
         metatrain(
@@ -321,9 +322,9 @@ ROWS = [
         ),
     ),
     fairchem("balanced on edges", ours={"cutoff": 3.0, **EDGES}),
-    fairchem("a fixed count", twist="balanced", without=("cap",), restarts=True),
+    fairchem("a fixed count", twist="balanced", without=("cap",), elastic=True),
     fairchem("a floor", ours={"min_atoms": 20}),
-    fairchem("a memory limit", restarts=True, **limited(4e6, cutoff=3.0)),
+    fairchem("a memory limit", elastic=True, **limited(4e6, cutoff=3.0)),
     fairchem(
         "clipping and averaged weights", {"clip_grad_norm": 0.3, "ema_decay": 0.5}, mode="count"
     ),
@@ -336,7 +337,7 @@ ROWS = [
     ),
     fairchem("fixed atoms under a cap", twist="fixed_atoms"),
     fairchem("bfloat16", {"bf16": True}),
-    fairchem("workers", {"num_workers": 1}, restarts=True),
+    fairchem("workers", {"num_workers": 1}, elastic=True),
     fairchem("evaluation in mid-epoch", {"evaluate_every_n_steps": 2}),
     fairchem(
         "a count of steps",
@@ -346,5 +347,5 @@ ROWS = [
         without=("gradient", "figures"),
     ),
     fairchem("a short evaluation", {"max_eval_steps_per_epoch": 1}, without=("figures",)),
-    fairchem("counted operations", {"profile_flops": True}, restarts=True),
+    fairchem("counted operations", {"profile_flops": True}, elastic=True),
 ]

@@ -7,7 +7,7 @@ WAYS = [("shards", "cap"), *((source, "count") for source in ("stream", "parts",
 
 ROWS = [
     *(
-        Row(trainer, f"{source} under a {mode}", source=source, mode=mode, restarts=True)
+        Row(trainer, f"{source} under a {mode}", source=source, mode=mode, elastic=True)
         for trainer in TRAINERS
         for source, mode in WAYS
     ),

@@ -39,7 +39,7 @@ ROWS = [
         row(f"fillers, {model}", model=model, **FILLERS)
         for model in ("llama", "bert masked", "bert classes", "wav2vec2 ctc")
     ),
-    row("accumulation", {"gradient_accumulation_steps": 3}, restarts=True),
+    row("accumulation", {"gradient_accumulation_steps": 3}, elastic=True),
     row("accumulation of a stream", {"gradient_accumulation_steps": 2}, source="stream"),
     row(
         "accumulation under a count",
@@ -64,6 +64,7 @@ ROWS = [
             ranks=ranks,
             epochs=1,
             twist="only_logits",
+            no_restart="the run is a single step",
         )
         for cap in (64, 16)
         for ranks in (1, 2)
@@ -102,7 +103,7 @@ ROWS = [
     row("sampling in sequence", {"train_sampling_strategy": "sequential"}, refused="sequential"),
     row("dropping the last batch", {"dataloader_drop_last": True}, warns=NO_EFFECT),
     seq2seq("a sortish sampler", {"sortish_sampler": True}),
-    row("seeds", {"seed": 1, "data_seed": 2}, restarts=True),
+    row("seeds", {"seed": 1, "data_seed": 2}, elastic=True),
     row(
         "workers",
         {
@@ -111,9 +112,9 @@ ROWS = [
             "dataloader_persistent_workers": True,
             "dataloader_multiprocessing_context": "fork",
         },
-        restarts=True,
+        elastic=True,
     ),
-    row("workers of a stream", {"dataloader_num_workers": 1}, source="stream", restarts=True),
+    row("workers of a stream", {"dataloader_num_workers": 1}, source="stream", elastic=True),
     row("workers out of order", {"dataloader_num_workers": 2, "dataloader_in_order": False}),
     row(
         "Accelerate's ways to share batches",
@@ -133,16 +134,16 @@ ROWS = [
         mode="count",
     ),
     row("a column of lengths", {"length_column_name": "n"}, twist="length_column"),
-    row("only a cap", twist="usual_batching", restarts=True),
-    row("only a cap, for a stream", twist="usual_batching", source="stream", restarts=True),
+    row("only a cap", twist="usual_batching", elastic=True),
+    row("only a cap, for a stream", twist="usual_batching", source="stream", elastic=True),
     row("evaluated first", twist="evaluated_first"),
     row("evaluated first, compiled", COMPILED, twist="evaluated_first"),
     *(
-        row(f"looked at, {source}", twist="looked_at", source=source, restarts=True)
+        row(f"looked at, {source}", twist="looked_at", source=source, elastic=True)
         for source in ("plan", "stream", "parts")
     ),
     row("sizes that are given", twist="given_sizes"),
-    row("packed rows", twist="packed", restarts=True),
+    row("packed rows", twist="packed", elastic=True),
     row("several packed rows", ours={"rows": 2}, twist="packed"),
     row(
         "packed rows that leak",
@@ -177,7 +178,7 @@ ROWS = [
         warns="max_total=51",
         without=("figures",),
     ),
-    row("a memory limit (B19)", twist="memory_limit", without=("cap",), restarts=True),
+    row("a memory limit (B19)", twist="memory_limit", without=("cap",), elastic=True),
     row("a misspelt option (B19)", ours={"max_sample": 4}, refused="max_samples"),
     row(
         "after a run with other accumulation (B21)",
@@ -193,31 +194,35 @@ ROWS = [
         {"enable_jit_checkpoint": True, "save_total_limit": 1},
         twist="sigterm",
         ranks=1,
-        restarts=True,
+        elastic=True,
     ),
     row(
         "a checkpoint from the hub (B22)",
         {"push_to_hub": True, "hub_strategy": "checkpoint"},
         twist="uploaded",
-        restarts=True,
+        elastic=True,
     ),
     row(
         "callbacks' states restored",
         {"restore_callback_states_from_checkpoint": True, "save_on_each_node": True},
-        restarts=True,
+        elastic=True,
     ),
     row(
         "the best model at the end",
         {"load_best_model_at_end": True, "eval_strategy": "epoch", "save_strategy": "epoch"},
         without=("figures",),
     ),
-    row("skipping nothing, without a restart", {"ignore_data_skip": True, "save_only_model": True}),
+    row(
+        "skipping nothing, without a restart",
+        {"ignore_data_skip": True, "save_only_model": True},
+        no_restart="its checkpoints hold only the model",
+    ),
     row("a fraction of an epoch", {"num_train_epochs": 1.5}, epochs=None),
     # Evaluation.
     row(
         "evaluation during training",
         {"eval_strategy": "steps", "eval_steps": 2, "eval_on_start": True, "eval_delay": 1},
-        restarts=True,
+        elastic=True,
     ),
     row("its own batch size for evaluation", {"per_device_eval_batch_size": 64}),
     row("only the loss", {"prediction_loss_only": True}),

@@ -6,6 +6,7 @@ from contract.row import Row, basic_rows
 
 SOURCES = ("plan", "stream")
 ONE_STEP = {"settings": {"num_train_epochs": 1}, "mode": "count", "epochs": 1}
+ONE_STEP["no_restart"] = "the run is a single step"
 WITH_SFT = {"loss_type": ["sigmoid", "sft"], "loss_weights": [1, 0.5]}
 SIMPO = {"loss_type": "simpo", "cpo_alpha": 0.0}
 BY_COUNT = {"ranks": 1, "without": ("cap",)}  # each step is then one batch, as in the replay
@@ -85,6 +86,7 @@ ROWS = [
         model="mixtral router",
         mode="count",
         epochs=1,
+        no_restart=ONE_STEP["no_restart"],
     ),
     dpo("only sft", {"loss_type": ["sft"]}),
     dpo("with weighted sft", WITH_SFT | {"use_weighting": True}, refused="no single unit"),

@@ -5,7 +5,7 @@ import launch
 from contract.row import Row
 
 REPORT = r"Measured on \d+ steps of 2 ranks|Too little was seen: [12] step"
-WATCHED = {"warns": REPORT, "restarts": True}
+WATCHED = {"warns": REPORT, "elastic": True}
 COST = {"cost": str(launch.ROOT / "tests/golden/cost_v1.json"), "max_edges": 600}
 
 ROWS = [
