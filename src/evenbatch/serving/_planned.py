@@ -112,9 +112,8 @@ class PlannedSource:
             for count, batch in enumerate(self._loader, 1):
                 # Only now is it certain where the pass began: torchdata loads its state this late.
                 if current is None:
-                    current, seat = self._new_pass(), self.ranks.seat()
-                    infos = self._infos(current)
-                    check = seat and PassCheck(seat, cursor.facts())
+                    current = self._new_pass()
+                    infos, check = self._infos(current), self._check_of_pass()
                 if check:
                     check.after(count)
                 info = next(infos)
