@@ -92,7 +92,7 @@ def _add_reading_options(parser: argparse.ArgumentParser) -> None:
     add("--truth-table", metavar="NAME", help="GraphNeT's truth table, where several fit")
     add("--format", metavar="NAME", help="where the suffix does not tell")
     add("--order", choices=ORDERS, help="of several files, where libraries differ")
-    add("--workers", type=_whole, metavar="N", help="processes to scan with (default: all cores)")
+    add("--workers", type=_whole, metavar="N", help="processes to scan with (default: one a core)")
     add("--ray", metavar="ADDRESS", help="scan on this Ray cluster")
 
 

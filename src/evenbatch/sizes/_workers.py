@@ -1,4 +1,4 @@
-"""Run tasks here, on all cores, or on a Ray cluster."""
+"""Run tasks here, on several cores, or on a Ray cluster."""
 
 import multiprocessing
 import os

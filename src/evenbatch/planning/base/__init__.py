@@ -22,6 +22,7 @@ from ._arrays import (
     union,
 )
 from ._compiler import helper, large_helper
+from ._cores import cores
 from ._jit import expect_work, kernel, kernel_or
 from ._pinned import (
     LEVELLED_MEMBERS,
@@ -37,7 +38,7 @@ from ._pinned import (
 )
 from ._random import derive, hashed, permuted, shuffle_runs, shuffled, shuffled_runs
 from ._random_kernels import NOT_NEGATIVE, below, draw, mix
-from ._threads import cores, in_turns, on_threads, threads_for
+from ._threads import in_turns, on_threads, threads_for
 from ._tuning import (
     AHEAD_SAMPLES,
     BLOCK,

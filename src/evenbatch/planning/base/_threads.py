@@ -2,19 +2,15 @@
 
 import contextlib
 import itertools
-import os
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
+from ._cores import cores
 from ._tuning import AHEAD_RUNS, MAX_THREADS, THREADED_SAMPLES
 
 _T = TypeVar("_T")
 _R = TypeVar("_R")
-
-
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def threads_for(samples: int) -> int:
