@@ -101,7 +101,7 @@ def test_a_named_index_notices_other_files_in_its_folder(removed, change, tmp_pa
     np.save(folder / "c.npy", [3])
     if removed:
         (folder / "a.npy").unlink()
-    with pytest.warns(UserWarning, match=f"files are {change}"):
+    with pytest.raises(PlanError, match=f"stale.*files are {change}"):
         read_sizes(tmp_path / "mine.sizes")
     read_sizes(folder, index=tmp_path / "mine.sizes")
     assert read_sizes(tmp_path / "mine.sizes").tolist() == [1, 2, 1, 2, 3][2 * removed :]

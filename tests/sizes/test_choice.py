@@ -187,8 +187,17 @@ def test_the_advised_measure_fits_the_samples(make):
     (advised,) = re.findall(r"measure=(.*), \.\.\.\)", str(refusal.value))
     assert sizes_of(samples, eval(advised)).tolist() == [3, 9, 5]
     if advised != "len":
-        with pytest.warns(UserWarning, match=f"every sample the size.*{re.escape(advised)}"):
-            sizes_of(samples, len, cache="named")
+        for _ in range(2):  # also from the cache
+            with pytest.raises(PlanError, match=f"each sample's fields.*{re.escape(advised)}"):
+                sizes_of(samples, len, cache="named")
+
+
+@pytest.mark.parametrize(
+    ("samples", "expected"), [(["ab", "cd"], [2, 2]), ([{"a": 1}, {"a": 1, "b": 2}], [1, 2])]
+)
+def test_a_len_that_may_be_meant_is_taken(samples, expected):
+    with pytest.warns(UserWarning, match="If that is right"):
+        assert sizes_of(samples, len).tolist() == expected
 
 
 def test_a_sparse_edge_index_counts_its_entries():

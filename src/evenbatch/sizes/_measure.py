@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from ..planning import PLAIN, ceil_div, derive, permuted
-from ..support import PlanError, stored
+from ..support import PlanError, is_a, stored
 from . import _index, _workers
 from ._edges import StructureMeasure
 from ._measurer import Measurer
@@ -45,7 +45,7 @@ def measured(dataset: Any, measure: Measure, cache: bool | str, workers: int | N
         found = _cached(stored.cache_folder() / name, dataset, measure) if name else None
         columns = found or _scanned(dataset, measure, _target(name), workers, found is None)
         if not isinstance(measure, StructureMeasure):  # which counts rightly, also a trajectory
-            _warn_if_all_equal(columns, measure, lambda: dataset[0])
+            _check_what_is_counted(columns, measure, lambda: dataset[0])
     if cache is True and (seconds := time.perf_counter() - start) > _WORTH_KEEPING:
         _log.warning(
             f"evenbatch: measuring {len(dataset):,} samples took {seconds:.0f} s, and will again "
@@ -94,27 +94,27 @@ def _scanned(
     return columns
 
 
-def _warn_if_all_equal(columns: Columns, measure: Measure, first: Callable[[], Any]) -> None:
-    """As when `len` counts the keys of a dict, or the attributes of a graph."""
+def _check_what_is_counted(columns: Columns, measure: Measure, first: Callable[[], Any]) -> None:
+    """Refuse a `len` that counts a sample's fields, and warn of sizes that are all equal."""
     varies = any(sizes.min() < sizes.max() for sizes in columns.values())
     if len(next(iter(columns.values()))) < 2 or (varies and measure is not len):
         return
     sample = first()
-    counts_keys = measure is len and (isinstance(sample, Mapping) or hasattr(sample, "num_nodes"))
-    if counts_keys or not varies:
-        fact = (
-            "counts each sample's fields"
-            if varies
-            else f"gives every sample the size {next(iter(columns.values()))[0]}"
-        )
-        better = measure_for(sample)
-        advice = (
-            f"Try measure={better}." if better not in (None, "len") else "Check what it counts."
-        )
-        warnings.warn(
-            f"measure {fact}. {advice} If that is right, pass the sizes as an array instead.",
-            stacklevel=4,
-        )
+    is_dict = measure is len and isinstance(sample, Mapping)
+    is_graph = measure is len and is_a(sample, "torch_geometric.data.data", "BaseData")
+    if varies and not (is_dict or is_graph):
+        return
+    better = measure_for(sample)
+    advice = f"Try measure={better}." if better not in (None, "len") else "Check what it counts."
+    advice += " If that is right, pass the sizes as an array instead."
+    # Dicts that differ in their number of keys may be meant so, as bags of words are.
+    if is_graph or (is_dict and not varies):
+        raise PlanError(f"measure=len counts each sample's fields, and not its size. {advice}")
+    if varies:
+        fact = "counts each sample's fields"
+    else:
+        fact = f"gives every sample the size {next(iter(columns.values()))[0]}"
+    warnings.warn(f"measure {fact}. {advice}", stacklevel=4)
 
 
 def first_mismatch(dataset: Any, columns: Columns, measure: Measure, spots: int) -> str | None:

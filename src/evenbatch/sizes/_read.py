@@ -60,7 +60,7 @@ def read_sizes(
             "natural" sorts those by their numbers, and "fairchem" sorts the list too. By default,
             as the format's own library does, with a warning where libraries differ.
         index: store the result: True for the usual place, or a path.
-        workers: processes to scan with. By default, one for each core.
+        workers: processes to scan with. By default, this process's share of the cores.
         ray: the address of a Ray cluster to scan on.
 
     Raises:
@@ -196,15 +196,22 @@ def _open_index(path: Path, query: Query, in_full: bool) -> _stored.Stored:
         file = Path(name)
         if file.exists() and identity(_files_of(file, form.partition("/")[0])) != then:
             raise PlanError(f"{path} is stale: {name} has changed. Run `evenbatch index` again.")
-    if doubt := _doubt(index):
-        warnings.warn(f"{path} may be wrong: {doubt}. Run `evenbatch index` again.", stacklevel=2)
+    if change := _change_of_files(index):
+        raise PlanError(
+            f"{path} is stale: {change}. Run `evenbatch index` again, on the folder or the list of "
+            "files that your dataset reads."
+        )
+    if _index.may_be_torn(index):  # or else its last sample is empty
+        warnings.warn(
+            f"{path} may be wrong: it ends in zeros, and its format has no checksum. Run "
+            "`evenbatch index` again.",
+            stacklevel=2,
+        )
     return index
 
 
-def _doubt(index: _stored.Stored) -> str | None:
+def _change_of_files(index: _stored.Stored) -> str | None:
     """How the files that are there now differ from those that the index lists."""
-    if _index.may_be_torn(index):
-        return "it ends in zeros, and its format has no checksum"
     then = [name for name, *_ in index.content["files"]]
     now = [name for name in then if os.path.exists(name)]
     with contextlib.suppress(PlanError), warnings.catch_warnings():
