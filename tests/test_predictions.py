@@ -96,20 +96,20 @@ def test_skipped_samples_have_their_places_at_the_end_too(loader):
 
 
 @pytest.mark.parametrize("loader", [planned, streamed])
-def test_a_part_of_a_pass_gets_a_warning(loader):
+def test_a_part_of_a_pass_is_refused(loader):
     sizes = [5] * 40 + [99]
     first = loader(sizes, 10, oversize="skip")
     stopped = added(itertools.islice(first, 6))
     words = "28 of 41 samples were never added" if loader is planned else "never added"
-    with pytest.warns(UserWarning, match=words):
+    with pytest.raises(PlanError, match=words):
         stopped.gather()
     assert sum(output is not None for output in stopped.gather(partial=True)) == 12
 
     second = loader(sizes, 10, oversize="skip")
     second.load_state_dict(first.state_dict())
     rest = list(second)
-    words = "12 of 41 samples were never added" if loader is planned else "13 entries are None"
-    with pytest.warns(UserWarning, match=f"{words}.*from a state"):
+    words = "12 of 41 samples were never added" if loader is planned else "13 entries would be None"
+    with pytest.raises(PlanError, match=f"{words}.*from a state"):
         added(rest).gather()
     whole = pickle.loads(pickle.dumps(stopped))
     for batch, info in rest:
@@ -126,9 +126,9 @@ def test_a_part_of_a_pass_gets_a_warning(loader):
         lambda: WeightedLoader(Stream(range, shards=[2, 7], measure=lambda _: 2, max_total=4)),
     ],
 )
-def test_gaps_that_the_options_make_get_no_warning_in_a_whole_pass(loader):
+def test_gaps_that_the_options_make_are_accepted_in_a_whole_pass(loader):
     assert sum(output is not None for output in added(loader()).gather()) in (4, 8, 9)
-    with pytest.warns(UserWarning, match="A part of the pass was never added"):
+    with pytest.raises(PlanError, match="A part of the pass was never added"):
         added(itertools.islice(loader(), 2)).gather()
 
 
@@ -136,12 +136,12 @@ def test_a_resumed_stream_counts_what_is_missing():
     first, second = streamed([5] * 40, 10), streamed([5] * 40, 10)
     added(itertools.islice(first, 6))
     second.load_state_dict(first.state_dict())
-    with pytest.warns(UserWarning, match="12 of 40 samples were never added"):
+    with pytest.raises(PlanError, match="12 of 40 samples were never added"):
         added(second).gather()
 
 
 def test_a_rank_that_gathers_alone_is_told():
-    with pytest.warns(UserWarning, match="5 of 10 samples were never added.*some ranks"):
+    with pytest.raises(PlanError, match=r"5 of 10 samples were never added.*some ranks"):
         added(planned([5] * 10, 5, num_replicas=2, rank=0)).gather()
 
 
@@ -161,21 +161,31 @@ def test_isolated_atoms_fit_two_ways_of_cutting():
             gathered(by=by)
 
 
-def test_two_sizes_get_a_warning_only_if_they_cut_otherwise():
+def test_two_sizes_are_refused_only_if_they_cut_otherwise():
     def gathered(edges):
         loader = planned({"atoms": [2, 4], "edges": edges}, {"atoms": 6})
         return added(loader, lambda batch: torch.ones(6)).gather()
 
     assert [*map(len, gathered([2, 4]))] == [2, 4]
-    with pytest.warns(UserWarning, match="by='edges'"):
+    with pytest.raises(PlanError, match="by='edges'"):
         gathered([4, 2])
+
+
+def test_empty_samples_do_not_let_atoms_pass_for_samples():
+    def gathered(**options):
+        loader = planned({"atoms": [0, 2]}, {"atoms": 6})
+        return added(loader, lambda batch: torch.ones(2), **options).gather()
+
+    with pytest.raises(PlanError, match="by='atoms'"):
+        gathered()
+    assert [*map(len, gathered(by="atoms"))] == [0, 2]
 
 
 def test_a_pair_of_outputs_for_pairs_of_samples():
     def gathered(**options):
         return added(planned([5] * 4, 10), lambda b: (b, [-n for n in b]), **options).gather()
 
-    with pytest.warns(UserWarning, match="a tuple of several outputs"):
+    with pytest.raises(PlanError, match="a tuple of several outputs"):
         gathered()
     assert gathered(by=("samples", "samples")) == [(n, -n) for n in range(4)]
 

@@ -72,7 +72,7 @@ class Cutter:
             return [dict(zip(value, own, strict=True)) for own in samples]
         # If no way fits all batches, each goes by its own.
         ways = self._ways[place] or _ways_of(batch, value, by)
-        self._warn_if_unsettled(batch, ways, place)
+        self._check_settled(batch, value, ways, place)
         if ways[0] == _FIELDS:
             fields = self._cut_parts(batch, value, by, place)
             return [_like(value, own) for own in zip(*fields, strict=True)]
@@ -86,29 +86,45 @@ class Cutter:
         parts = _parts_of(value, by)
         return [self._cut(batch, part, part_by, (*place, key)) for key, part, part_by in parts]
 
-    def _warn_if_unsettled(self, batch: BatchOutputs, ways: list[str], place: Place) -> None:
-        """Warn once if the ways that are left give different results."""
-        if place in self._warned or (ways[0] == _MASKED and batch.mask is not None):
+    def _check_settled(
+        self, batch: BatchOutputs, value: Any, ways: list[str], place: Place
+    ) -> None:
+        """Raise `PlanError` if the ways that are left would give a value to different samples."""
+        if len(ways) == 1 or (ways[0] == _MASKED and batch.mask is not None):
             return
-        first, *others = (way for way in ways if way != _MASKED) if len(ways) > 1 else ways
-        # Two sizes that are equal in every sample cut alike.
-        others = [way for way in others if batch.sizes.get(way, way) != batch.sizes.get(first)]
-        if not others:
-            return
-        self._warned.add(place)
-        if others[0] == _FIELDS:
-            other = "a tuple of several outputs"
-            remedy = (
-                "Return a list with by='samples' for the first meaning, or a dict for the second"
-            )
-        else:
-            other = f"cut by {others[0]!r}"
-            remedy = f"Pass by={_stated(place, first)}, or by={_stated(place, others[0])}"
-        warnings.warn(
-            f"The output{_at(place)} is cut by {first!r}, but in every batch so far it could also "
-            f"be {other}. {remedy}.",
-            stacklevel=2,
-        )
+        first, *others = (way for way in ways if way != _MASKED)
+        lengths = batch.sizes | {_SAMPLES: [1] * len(batch.indices)}
+        for other in others:
+            if other == _FIELDS:
+                # A list has an entry for each sample, by definition. A tuple may have.
+                is_unknown = isinstance(value, tuple)
+            elif first == _SAMPLES:
+                # Where all sizes are 1, the ways differ only by an axis of length 1.
+                is_unknown = lengths[first] != lengths[other]
+            elif lengths[first] == lengths[other]:
+                continue
+            else:
+                is_unknown = True
+            if is_unknown:
+                raise PlanError(_ambiguity(place, first, other))
+            if place not in self._warned:
+                self._warned.add(place)
+                message = f"{_ambiguity(place, first, other)} Until then, it is cut by {first!r}."
+                warnings.warn(message, stacklevel=2)
+
+
+def _ambiguity(place: Place, first: str, second: str) -> str:
+    """Return the message for an output that two ways fit."""
+    if second == _FIELDS:
+        other = "a tuple of several outputs"
+        remedy = "Return a list with by='samples' for the first meaning, or a dict for the second"
+    else:
+        other = f"cut by {second!r}"
+        remedy = f"Pass by={_stated(place, first)}, or by={_stated(place, second)}"
+    return (
+        f"In every batch so far, the output{_at(place)} could be cut by {first!r}, but could also "
+        f"be {other}. {remedy}."
+    )
 
 
 def _stated(place: Place, way: str) -> str:

@@ -1,7 +1,6 @@
 """Collect a model's outputs from all ranks, sample by sample."""
 
 import collections
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -69,7 +68,11 @@ class Predictions:
 
         Args:
             process_group: the ranks whose outputs are joined. By default, all.
-            partial: only a part of the pass was meant to be added, so give no warning of that.
+            partial: only a part of the pass was meant to be added.
+
+        Raises:
+            PlanError: without `partial`, if samples are missing that the options do not leave
+                out. The outputs are kept for another call.
         """
         # Whole batches travel, since many small tensors are slow to pickle.
         ranks = gathered((self._batches, self._outputs, self._passes), process_group)
@@ -86,12 +89,12 @@ class Predictions:
         passes = [coverage for _, _, of_rank in ranks for coverage in of_rank]
         length = max([max(merged, default=-1) + 1, *(coverage.length for coverage in passes)])
         if passes and not partial:
-            _warn_of_missing(passes, length, len(merged))
+            _refuse_missing(passes, length, len(merged))
         return [*map(merged.get, range(length))]
 
 
-def _warn_of_missing(passes: list[Coverage], length: int, added: int) -> None:
-    """Warn unless all samples were added that the options do not leave out."""
+def _refuse_missing(passes: list[Coverage], length: int, added: int) -> None:
+    """Raise `PlanError` unless all samples were added that the options do not leave out."""
     has_end = any(coverage.is_finished for coverage in passes)
     has_start = not all(coverage.is_resumed for coverage in passes)
     skipped = [coverage.skipped for coverage in passes if coverage.skipped is not None]
@@ -99,16 +102,15 @@ def _warn_of_missing(passes: list[Coverage], length: int, added: int) -> None:
         missing = length - added - max(skipped)
         if missing <= 0:
             return
-        fact = f"{missing:,} of {length:,} samples were never added, and are None"
+        fact = f"{missing:,} of {length:,} samples were never added"
     elif has_start and has_end:
         return
     else:
-        fact = f"A part of the pass was never added, and {length - added:,} entries are None"
-    warnings.warn(
+        fact = f"A part of the pass was never added, and {length - added:,} entries would be None"
+    raise PlanError(
         f"{fact}. That happens if the loop stopped early, if it went on from a state in the middle "
         "of the pass, or if some ranks are not among those that gather. Run the whole pass, or "
-        "call gather(partial=True).",
-        stacklevel=3,
+        "call gather(partial=True) to get None for those samples, as in Lightning's sanity check."
     )
 
 
