@@ -17,7 +17,7 @@ import pyarrow.parquet as pq
 import pytest
 from compat import graphnet_corpus
 
-from evenbatch import sizes_of
+from evenbatch import PlanError, sizes_of
 from evenbatch.compat import graphnet
 
 RECORDED = [*map(json.loads, graphnet_corpus.path_for("cc7c88f").read_text().splitlines())]
@@ -107,3 +107,41 @@ def test_nodes_that_are_not_pulses_are_measured(tmp_path):
     events = dataset("SQLiteDataset", tmp_path / "absent.db", [1, 2, 3, 4], 4, "PercentileClusters")
     batches = graphnet.LenMatchBatchSampler(graphnet.RandomChunkSampler(events), 2)
     assert sorted(map(sorted, batches)) == [[0, 2], [1, 3]]
+
+
+def on_ranks(events, ranks, monkeypatch, state=None, batch_size=4):
+    """Each rank's batches for the rest of the epoch, and the first rank's sampler."""
+    served = []
+    for rank in reversed(range(ranks)):
+        monkeypatch.setenv("WORLD_SIZE", str(ranks))
+        monkeypatch.setenv("RANK", str(rank))
+        sampler = graphnet.LenMatchBatchSampler(graphnet.RandomChunkSampler(events), batch_size)
+        if state:
+            sampler.load_state_dict(state)
+        served.append(list(sampler))
+    return served, sampler
+
+
+@pytest.mark.filterwarnings("ignore:.*fillers", "ignore:This pass holds only")
+@pytest.mark.parametrize("chunks", [None, [90, 120, 30, 160]])
+@pytest.mark.parametrize("all_ranks", [(2, 3), (2, 1), (1, 2, 3, 2)])
+def test_restarts_on_other_ranks_serve_each_event_once(chunks, all_ranks, monkeypatch):
+    events = graphnet_corpus.Events({"extra": "single pulses", "chunks": chunks})
+    for steps in range(1, 36 // (len(all_ranks) - 1)):
+        seen, state = [], None
+        for stops, ranks in enumerate(all_ranks, 1):
+            served, sampler = on_ranks(events, ranks, monkeypatch, state)
+            is_last = stops == len(all_ranks)
+            batches = [batch for own in served for batch in (own if is_last else own[:steps])]
+            assert min(events.pulses[batch].max() for batch in batches) > 1
+            seen += [event for batch in batches for event in batch]
+            state = None if is_last else sampler.state_dict(stops * steps)
+        assert sorted(seen) == list(range(len(events)))
+
+
+def test_too_few_events_for_the_batches_are_refused(monkeypatch):
+    events = graphnet_corpus.Events({"extra": "single pulses", "chunks": None})
+    with pytest.raises(PlanError, match="raise batch_size"):
+        on_ranks(events, 1, monkeypatch, batch_size=1)
+    (served,), _ = on_ranks(events, 1, monkeypatch, batch_size=2)
+    assert sorted(event for batch in served for event in batch) == list(range(len(events)))

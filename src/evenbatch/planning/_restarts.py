@@ -98,6 +98,20 @@ class EpochPlan:
             return list(self.ended_after)
         return [*self.earlier, self.segment(steps - self.first_step)]
 
+    def history(self, plan: PlanView) -> list[tuple["EpochPlan", int]]:
+        """The plan of each earlier segment, and how many of its own steps were finished.
+
+        Args:
+            plan: the ordinary one, under any options.
+        """
+        found = []
+        for number, segment in enumerate(self.earlier):
+            so_far = list(self.earlier[: number + 1])
+            then = plan.with_options(segment.options)
+            epoch_plan, _ = continued(then, self.epoch, so_far, segment.tails_by_group)
+            found.append((epoch_plan, segment.steps))
+        return found
+
     def unseen(self, steps: int, algorithm: int) -> Unseen:
         """What is left after `steps` of its own steps, for a segment under `algorithm`."""
         plan, no_batches = self.planned, Batches(_NOTHING, np.zeros(1, np.int64))

@@ -9,12 +9,11 @@ from torch.utils.data import DistributedSampler, Sampler, SequentialSampler
 
 from ...planning import ALGORITHM, Chunks, known_algorithm, whole
 from ...sampler import cursor_of
-from ...serving import Position
 from ...sizes import NoSizes, chunk_sizes, sizes_of
 from ...support import PlanError
 from .._cache_names import cache_name_for
 from .._drop_ins import Lenient, atoms_in, remainders_for, single_size
-from ._empty_batches import LEAST_PULSES, with_an_event_in_each
+from ._empty_batches import LEAST_PULSES, traded_batches
 
 __all__ = ["LenMatchBatchSampler", "RandomChunkSampler"]
 
@@ -172,11 +171,10 @@ class LenMatchBatchSampler(Sampler[list[int]]):
                 yield from batches
                 return
             cursor = cursor_of(self._batches)
-            position, workers = cursor.next_pass(), cursor.plan.options.loader_workers or 1
-            first = position.epoch_plan.first_step
-            planned = list(cursor.batches(Position.at(position.epoch_plan, first)))
-            traded = with_an_event_in_each(planned, self._kept, workers)[position.start - first :]
-            for _, batch in zip(batches, traded, strict=True):
+            rank, position = cursor.rank(), cursor.next_pass()
+            traded = traded_batches(cursor.plan, position.epoch_plan, rank, self._kept)
+            rest = traded[position.start - position.epoch_plan.first_step :]
+            for _, batch in zip(batches, rest, strict=True):
                 yield batch
 
         return served()
