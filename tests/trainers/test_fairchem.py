@@ -1,16 +1,18 @@
 import functools
 import inspect
 import os
+import types
 
 import ase.db
 import ase.io
 import hydra
 import numpy as np
 import pytest
+import torch
 from ase.build import bulk
 from ase.calculators.singlepoint import SinglePointCalculator
 from ase.neighborlist import neighbor_list
-from fairchem.core.common import data_parallel
+from fairchem.core.common import data_parallel, distutils
 from fairchem.core.components.common.dataloader_builder import get_dataloader
 from fairchem.core.datasets import data_list_collater
 from fairchem.core.datasets.atomic_data import atomicdata_list_to_batch
@@ -18,12 +20,16 @@ from fairchem.core.datasets.base_dataset import UnsupportedDatasetError, create_
 from fairchem.core.datasets.mt_concat_dataset import ConcatDataset
 from fairchem.core.datasets.samplers import max_atom_distributed_sampler as original
 from fairchem.core.models.uma.escn_md import eSCNMDBackbone
+from fairchem.core.modules.loss import DDPMTLoss, MAELoss
+from fairchem.core.modules.normalization.normalizer import Normalizer
+from fairchem.core.units.mlip_unit import mlip_unit
+from torchtnt.framework import TrainUnit, train
 
 from evenbatch import Calibration, Plan, PlanError, check_sizes, read_sizes, sizes_of
 from evenbatch.cli import main
 from evenbatch.compat import fairchem
 from evenbatch.integrations._cache_names import cache_name_for
-from evenbatch.integrations.fairchem import MaxAtomDistributedBatchSampler
+from evenbatch.integrations.fairchem import MaxAtomDistributedBatchSampler, _units
 
 
 def dataset_in(folder, count, metadata=True):
@@ -160,3 +166,75 @@ def test_a_scan_is_kept_under_the_files(tmp_path):
     )
     os.utime(tmp_path / "data" / "a.aselmdb", (0, 0))
     assert cache_name_for(create_dataset(config, "train"), "edges") != name
+
+
+class Energy(torch.nn.Linear):
+    def forward(self, batch):
+        return {"energy": {"energy": super().forward(batch.natoms.float()[:, None])}}
+
+
+class OtherUnit(TrainUnit):
+    def __init__(self, **_):
+        super().__init__()
+
+    def train_step(self, state, data):
+        pass
+
+
+class OwnStep(mlip_unit.MLIPTrainEvalUnit):
+    def train_step(self, state, data):
+        pass
+
+
+class OwnMean(DDPMTLoss):
+    def mean(self, _, mask, count, loss, natoms):
+        return loss.mean()
+
+
+def train_an_epoch(dataset, kind=mlip_unit.MLIPTrainEvalUnit, loss=DDPMTLoss, **options):
+    spec, normalizer = mlip_unit.OutputSpec([1], "float32"), Normalizer(0.0, 1.0)
+    task = mlip_unit.Task(
+        "energy", "system", "energy", spec, normalizer, ["omat"], loss_fn=loss(MAELoss())
+    )
+    schedule = {"warmup_factor": 1.0, "warmup_epochs": 0.01, "lr_min_factor": 0.1, "epochs": 1}
+    unit = kind(
+        job_config=types.SimpleNamespace(debug=True, logger=None),
+        model=Energy(1, 1),
+        optimizer_fn=functools.partial(torch.optim.SGD, lr=1e-3),
+        cosine_lr_scheduler_fn=functools.partial(mlip_unit._get_consine_lr_scheduler, **schedule),
+        tasks=[task],
+    )
+
+    def collate(structures):
+        batch = atomicdata_list_to_batch(structures)
+        batch.dataset_name, batch.energy = ["omat"] * len(structures), torch.ones(len(structures))
+        return batch
+
+    sampler = MaxAtomDistributedBatchSampler(dataset, 40, 1, 0, 0, **options)
+    loader = torch.utils.data.DataLoader(dataset, batch_sampler=sampler, collate_fn=collate)
+    train(unit, loader, max_epochs=1)
+    assert unit.train_progress.num_steps_completed == len(sampler) > 1
+
+
+def test_training_that_goes_past_the_weights_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setenv(distutils.CURRENT_DEVICE_TYPE_STR, "cpu")
+    monkeypatch.setattr(mlip_unit, "prepare_module", lambda model, **_: model)  # no DDP
+    dataset = dataset_in(tmp_path / "data", 10)
+    train_an_epoch(dataset)
+    for change, cause in [
+        ({"kind": OtherUnit}, "OtherUnit has not run"),
+        ({"kind": OwnStep}, "has not gone through"),
+        ({"loss": OwnMean}, "does not call DDPMTLoss._ddp_mean"),
+    ]:
+        with pytest.raises(PlanError, match=f"{cause}.*weighted: false"):
+            train_an_epoch(dataset, **change)
+        train_an_epoch(dataset, **change, weighted=False)
+
+    # As in a version whose step takes its loss from another module.
+    step = inspect.unwrap(mlip_unit.MLIPTrainEvalUnit.train_step)
+    moved = types.FunctionType(step.__code__, dict(vars(mlip_unit)))
+    monkeypatch.setattr(
+        mlip_unit.MLIPTrainEvalUnit, "train_step", lambda *given: _units._train_step(moved, *given)
+    )
+    with pytest.raises(PlanError, match="does not call compute_loss"):
+        train_an_epoch(dataset)

@@ -10,7 +10,7 @@ import torch
 from ase.collections import g2
 from metatensor.torch import Labels, TensorBlock, TensorMap
 from metatomic.torch import ModelOutput, NeighborListOptions, systems_to_torch
-from metatrain.pet import PET
+from metatrain.pet import PET, Trainer
 from metatrain.utils.architectures import get_default_hypers
 from metatrain.utils.data import CombinedDataLoader, Dataset, DatasetInfo, dataloaders, samplers
 from metatrain.utils.data.dataset import DiskDataset
@@ -21,8 +21,9 @@ from metatrain.utils.neighbor_lists import get_system_with_neighbor_lists
 from omegaconf import DictConfig
 from torch.utils.data import DistributedSampler, Subset
 
-from evenbatch import read_sizes
+from evenbatch import PlanError, read_sizes
 from evenbatch.integrations import metatrain
+from evenbatch.integrations.metatrain import _loaders
 from evenbatch.integrations.metatrain._architectures import sizes_for
 from evenbatch.integrations.metatrain._record import RunRecord
 
@@ -91,6 +92,39 @@ def test_a_filler_counts_for_nothing():
             errors.update(one, zero)
             found.append((float(loss(one, zero)), errors.information))
     assert found == [(1.0, {"energy": (1.0, 1)}), (0.0, {})]
+
+
+class OtherTrainer(Trainer):
+    """A loop like metatrain's, which goes past the function that `without` names."""
+
+    def train(self, without):
+        dataset = Dataset.from_dict({"system": systems_to_torch(MOLECULES[:8])})
+        energy = get_energy_target_info("energy", DictConfig({"quantity": "energy", "unit": "eV"}))
+        loss, weight = LossAggregator({"energy": energy}, {}), torch.ones(1, 1, requires_grad=True)
+        loaders, _ = dataloaders.build_train_dataloaders([dataset], [None], list, 1, 20, 0, 0)
+        if without == "build_train_dataloaders":
+            loaders = [torch.utils.data.DataLoader(dataset, collate_fn=list)]
+        train_dataloader = loaders[0]
+        if without != "CombinedDataLoader":
+            train_dataloader = CombinedDataLoader(loaders, shuffle=True)
+        for _ in train_dataloader:
+            if without != "LossAggregator":
+                predicted = energy_of(1.0)
+                predicted.block().values.mul_(weight)
+                loss({"energy": predicted}, {"energy": energy_of(0.0)}).backward()
+        return weight.grad
+
+
+@pytest.mark.parametrize(
+    "without", ["build_train_dataloaders", "CombinedDataLoader", "LossAggregator"]
+)
+def test_training_that_goes_past_the_weights_is_refused(without, monkeypatch):
+    metatrain.install()
+    monkeypatch.setattr(_loaders, "size_paid_for", lambda model: "atoms")  # there is no model
+    trainer = OtherTrainer(get_default_hypers("pet")["training"])
+    assert trainer.train(without=None) > 0
+    with pytest.raises(PlanError, match=f"weights do not reach.*{without}.*with mtt"):
+        trainer.train(without)
 
 
 def energy_of(value):

@@ -18,7 +18,16 @@ from typing import Any, NamedTuple
 
 from ..support import PlanError, replaced
 
-__all__ = ["TESTED", "Hook", "check_trainer", "install_hooks", "nothing", "replaced", "wrapped"]
+__all__ = [
+    "TESTED",
+    "Hook",
+    "check_trainer",
+    "install_hooks",
+    "nothing",
+    "replaced",
+    "unweighted",
+    "wrapped",
+]
 
 TESTED = {
     "mace-torch": "0.3.17",
@@ -81,11 +90,7 @@ def install_hooks(package: str, hooks: Collection[Hook]) -> None:
 
 def check_trainer(package: str, hooks: Iterable[Hook]) -> None:
     """Raise `PlanError` if a hook is missing, and warn of a version that is not tested."""
-    tested = TESTED[package]
-    try:
-        version = importlib.metadata.version(package)
-    except importlib.metadata.PackageNotFoundError:
-        version = "of an unknown version"
+    tested, version = TESTED[package], _version_of(package)
     for hook in hooks:
         try:
             importlib.import_module(hook.path.partition(":")[0].partition(".")[0])
@@ -101,6 +106,28 @@ def check_trainer(package: str, hooks: Iterable[Hook]) -> None:
         warnings.warn(
             f"evenbatch is tested with {package} {tested}, and not with {version}.", stacklevel=2
         )
+
+
+def unweighted(package: str, cause: str, way_past: str) -> PlanError:
+    """Return the error for a trainer that has our hooks, and has gone past one of them.
+
+    That a function exists does not show that it is called. So each integration checks, as it
+    trains, that the weights have reached the loss.
+    """
+    tested, version = TESTED[package], _version_of(package)
+    if version != tested:
+        way_past += f" Or install {package}=={tested}, which is tested: this is {version}."
+    return PlanError(
+        f"evenbatch's loss weights do not reach {package}'s loss: {cause}. Without them, batches "
+        f"of different sizes give a wrong gradient, and fillers are trained on. {way_past}"
+    )
+
+
+def _version_of(package: str) -> str:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return "of an unknown version"
 
 
 def nothing(*_: Any, **__: Any) -> None:

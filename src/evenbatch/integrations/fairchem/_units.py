@@ -10,15 +10,17 @@ from typing import Any
 import torch
 
 from ...serving import BatchInfo, Step
-from ...support import gathered, is_a
+from ...support import PlanError, gathered, is_a
 from .. import _patching
 from .._fillers import weighted_loss
 from .._patching import Hook, nothing, replaced
 from .._potentials import BareLoader, as_one_update, planned_weight, step_weights
 from . import _starting
+from ._samplers import Restartable
 
 _UNITS = "fairchem.core.units.mlip_unit.mlip_unit"
 _TALLY = "_evenbatch_tally"  # the attribute of an evaluation unit
+_WEIGHTED = "_evenbatch_weighted"  # of a training unit: whether any batch has been weighted
 _NO_TARGET = 12345.0  # a prediction that misses every target, since a loss of 0 is not counted
 
 
@@ -29,6 +31,7 @@ def install() -> None:
     hooks = [
         Hook(f"{_UNITS}:compute_loss", ("tasks", "predictions", "batch")),
         Hook("fairchem.core.modules.loss:DDPMTLoss._ddp_mean", ("num_samples", "loss")),
+        Hook("torchtnt.framework.unit:TrainUnit.get_next_train_batch", ("state",), _of_any_unit),
         Hook(f"{training}.on_train_start", ("state",), _starting.start_training),
         Hook(f"{training}.get_next_train_batch", ("state", "data_iter"), _next_batch),
         Hook(f"{training}.train_step", ("state", "data"), _train_step),
@@ -63,15 +66,49 @@ def _sum_and_count(task: Any, loss: Callable[[], Any]) -> tuple[Any, int]:
         return loss
 
     with replaced(task.loss_fn, _ddp_mean=undivided):
-        return loss(), sum(counts)
+        total = loss()
+    if not counts and _is_fairchems_mean(task):
+        raise _unweighted(f"the loss of the task {task.name!r} does not call DDPMTLoss._ddp_mean")
+    return total, sum(counts)
+
+
+def _is_fairchems_mean(task: Any) -> bool:
+    is_fairchems = is_a(task.loss_fn, "fairchem.core.modules.loss", "DDPMTLoss")
+    return is_fairchems and task.loss_fn.reduction != "sum"
+
+
+def _unweighted(cause: str) -> PlanError:
+    way_past = "To do without them, give the sampler weighted: false, and a cap or a count alone."
+    return _patching.unweighted("fairchem-core", cause, way_past)
+
+
+def _of_any_unit(stock: Any, unit: Any, state: Any, data_iter: Any) -> Any:
+    """Refuse to let a unit that we have not stepped into train on batches that need weights."""
+    loader = state.train_state.dataloader
+    sampler = getattr(loader, "batch_sampler", None)
+    if isinstance(sampler, Restartable) and sampler.weighted and not sampler._is_in_unit:
+        raise _unweighted(f"{type(unit).__name__} has not run MLIPTrainEvalUnit.on_train_start")
+    return stock(unit, state, data_iter)
 
 
 def _next_batch(stock: Any, unit: Any, state: Any, data_iter: Any) -> Any:
-    """Compare the ranks before the first batch of each pass."""
+    """Compare the ranks before the first batch of each pass, and refuse unweighted training."""
     loader = state.train_state.dataloader
-    if isinstance(loader, BareLoader) and vars(loader).get("compared") is not data_iter:
+    if not isinstance(loader, BareLoader):
+        return stock(unit, state, data_iter)
+    if vars(loader).get("compared") is not data_iter:
         vars(loader)["compared"] = data_iter
         loader.source.compare_ranks()
+    # A subclass that takes whole steps gets their weights with them.
+    if loader.batch_sampler.weighted and not loader.whole_steps:
+        if vars(unit).get(_WEIGHTED) is False:
+            raise _unweighted(
+                f"{type(unit).__name__} asks for a second batch, and the first has not gone "
+                "through MLIPTrainEvalUnit.train_step"
+            )
+        batch = stock(unit, state, data_iter)
+        vars(unit).setdefault(_WEIGHTED, False)
+        return batch
     return stock(unit, state, data_iter)
 
 
@@ -111,6 +148,9 @@ def _train_step(stock: Any, unit: Any, state: Any, data: Any) -> Any:
         weights = dict(zip(names, row, strict=True))
         with _each_loss(functools.partial(weighted, info, weights)):
             result = stock(unit, state, batch)
+        if not so_far:
+            raise _unweighted("MLIPTrainEvalUnit.train_step does not call compute_loss")
+    vars(unit)[_WEIGHTED] = True
     return result
 
 

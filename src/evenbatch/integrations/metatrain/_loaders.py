@@ -121,7 +121,9 @@ class _Builder:
         self._run, self._restarted = self._record_of_run(), None
         is_asked_for = flags.need_pairs or flags.keep_batch_size or flags.watch or flags.limits.cost
         if self._run.is_unrecorded and not (has_limits or is_asked_for):
-            return stock(*data, batch_size, None, min_atoms_per_batch, num_workers)
+            loaders, samplers = stock(*data, batch_size, None, min_atoms_per_batch, num_workers)
+            _training.left_to_metatrain.update(loaders)
+            return loaders, samplers
 
         all_sizes = [self._sizes(dataset) for dataset in train_datasets]
         self._measure_model(train_datasets, all_sizes)

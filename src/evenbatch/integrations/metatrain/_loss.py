@@ -31,13 +31,14 @@ class Batches:
 
     def __init__(self, count: int) -> None:
         self.info: BatchInfo | None = None  # of the batch in hand
+        self.is_weighted = False  # whether that batch's loss has had its weights
         self._count, self._turn = count, -1
         self._zero_loss: torch.Tensor | None = None
 
     @contextlib.contextmanager
     def next_in_hand(self, info: BatchInfo) -> Iterator[None]:
         """Note that the loop is working on the next batch."""
-        self.info, self._turn = info, self._turn + 1
+        self.info, self.is_weighted, self._turn = info, False, self._turn + 1
         stock = torch.distributed.all_reduce
 
         def all_reduce(tensor: Any, *others: Any, **options: Any) -> Any:
@@ -170,13 +171,17 @@ def _aggregated(
     """Stand in for `LossAggregator.compute`, which is `stock`."""
     if Batches.in_hand is None:
         return stock(loss, predictions, targets, extra_data)
+    Batches.in_hand.is_weighted = True
     return Batches.in_hand.loss([*loss.losses.values()], predictions, targets, extra_data)
 
 
 def weighted_by_structure(stock: Any, *arguments: Any) -> Any:
     """Weight the classifier's loss, which is a plain mean over structures."""
-    info = Batches.in_hand and Batches.in_hand.info
-    return weighted_loss(stock(*arguments), planned_weight(info, "samples") if info else 1)
+    batches = Batches.in_hand
+    if batches is None or batches.info is None:
+        return stock(*arguments)
+    batches.is_weighted = True
+    return weighted_loss(stock(*arguments), planned_weight(batches.info, "samples"))
 
 
 def _unless_filler(stock: Any, *arguments: Any, **options: Any) -> None:

@@ -45,10 +45,11 @@ class Loader(BareLoader):
         return (self.source.steps or 0) if self.trains else super().__len__()
 
     def __iter__(self) -> Iterator[Any]:
-        # `_iterate` reads the source, so a trainer gets here only by going past it.
+        # `_iterate` reads the source, so a trainer gets a batch here only by going past it.
+        # This is a generator, since `CombinedDataLoader.reset` makes iterators that stay unused.
         if self.trains and variables_of_train():
             raise _unweighted("the trainer does not take its batches from a CombinedDataLoader")
-        return super().__iter__()
+        yield from super().__iter__()
 
 
 def _unweighted(cause: str) -> PlanError:
