@@ -40,7 +40,7 @@ def loader_of(dataset, sizes, collate=list, workers=0, cap=None, options=None, *
 def test_lengths_are_compared():
     with pytest.raises(PlanError, match="9 sizes for the dataset's 8"):
         loader_of(range(8), [3] * 9)
-    with pytest.warns(UserWarning, match=r"last 2 are never loaded.*Subset\(dataset, range\(6\)\)"):
+    with pytest.raises(PlanError, match=r"last 2 would never be .*Subset\(dataset, range\(6\)\)"):
         loader_of(range(8), [3] * 6)
     assert list(loader_of(Subset(range(8), range(6)), [3] * 6))
 

@@ -251,3 +251,66 @@ def test_a_forgotten_set_epoch_is_pointed_out():
     list(sampler)
     with pytest.warns(UserWarning, match="Call set_epoch"):
         list(sampler)
+
+
+@pytest.mark.parametrize(
+    ("kind", "workers"), [("plain", 0), ("plain", 1), ("torchdata", 0), ("weighted", 1)]
+)
+def test_a_look_leaves_a_loaded_position(kind, workers):
+    def make():
+        base = StatefulDataLoader if kind == "torchdata" else DataLoader
+        loader = new_loader(base, workers, max_total=None, batch_size=3)
+        return WeightedLoader(loader) if kind == "weighted" else loader
+
+    first, second, whole = make(), make(), list(make())
+    batches = iter(first)
+    next(batches), next(batches)
+    if kind == "plain":
+        second.batch_sampler.load_state_dict(first.batch_sampler.state_dict(2))
+    else:
+        second.load_state_dict(first.state_dict())
+    assert next(iter(second)) == next(iter(second)) == whole[2]
+    second.batch_sampler.set_epoch(0)
+    assert list(second) == whole[2:]
+    assert list(second) == whole
+
+
+def test_a_look_in_or_after_a_pass_leaves_its_state():
+    def states(look):
+        loader, found = WeightedLoader(new_loader(DataLoader, 0, shuffle=False)), []
+        for batch, _ in loader:
+            look(loader)
+            found.append((batch, loader.state_dict()))
+        look(loader)
+        return found, loader.state_dict()
+
+    assert states(lambda loader: next(iter(loader))) == states(lambda _: None)
+
+
+def test_a_pass_whose_persistent_workers_were_taken_by_a_look_is_refused():
+    sampler = DistributedBatchSampler(SIZES, max_total=100)
+    inner = DataLoader(range(90), batch_sampler=sampler, num_workers=1, persistent_workers=True)
+    loader = WeightedLoader(inner)
+    with pytest.raises(PlanError, match="turn persistent_workers off"):
+        for _ in loader:
+            next(iter(loader))
+
+
+@pytest.mark.parametrize("way", ["none", "info", "loss_weights", "named", "beside a plan"])
+def test_fillers_are_not_trained_on_without_weights(way):
+    options = {"remainder": "fill"} if way == "named" else {}
+    sampler = DistributedBatchSampler([6] * 5, max_total=10, num_replicas=2, rank=1, **options)
+    if way == "beside a plan":
+        sampler = DistributedBatchSampler(sampler.plan, num_replicas=2, rank=1, remainder="fill")
+    loader = DataLoader(range(5), batch_sampler=sampler)
+    optimiser = torch.optim.SGD([torch.zeros(1)], 1)
+    assert len(list(loader)) == 3  # a pass that does not train
+    sampler.set_epoch(1)
+    if way == "loss_weights":
+        sampler.loss_weights()
+    training = (optimiser.step() for _ in (WeightedLoader(loader) if way == "info" else loader))
+    if way == "none":
+        with pytest.raises(PlanError, match=r"1 filler.*WeightedLoader.*remainder='fill'"):
+            list(training)
+    else:
+        assert len(list(training)) == 3

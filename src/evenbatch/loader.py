@@ -107,7 +107,7 @@ class WeightedLoader:
     def __len__(self) -> int:
         """This rank's batches in the whole epoch. A stream raises `TypeError`."""
         source, host = self._source, self._host or find_host()
-        host.note_length()
+        host.note_length(self)
         is_cut = source.steps is not None and source.options.cuts_steps
         if is_cut and host.takes_whole_steps(self):
             return source.steps or 0

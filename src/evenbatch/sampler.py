@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -97,6 +98,7 @@ class DistributedBatchSampler(Sampler[list[int]]):
     ) -> None:
         ranks, provenance = Ranks(num_replicas, rank, process_group), Provenance()
         calibration = as_calibration(calibration)
+        asks_for_fillers = options.get("remainder") == "fill"
         if not isinstance(dataset_or_sizes, Plan):
             size = ranks.likely_size
             sizes, options, source = plan_arguments(
@@ -104,7 +106,7 @@ class DistributedBatchSampler(Sampler[list[int]]):
             )
             self._plan = Plan(sizes, num_replicas=size, **options)
             provenance = Provenance(source, callable(measure), calibration)
-        elif options.keys() - {"algorithm"} or measure or calibration:
+        elif _changes_plan(dataset_or_sizes, options) or measure or calibration:
             raise PlanError("A Plan has its options already. Pass only the ranks beside it.")
         elif (algorithm := options.get("algorithm")) is not None:
             self._plan = plan_of(
@@ -113,6 +115,8 @@ class DistributedBatchSampler(Sampler[list[int]]):
         else:
             self._plan = dataset_or_sizes
         self._cursor = Cursor(view_of(self._plan), ranks, provenance)
+        self._cursor.knows_of_fillers = asks_for_fillers
+        _guard_against_ray()
         if ranks.settled:
             self._cursor.settled()
 
@@ -150,7 +154,9 @@ class DistributedBatchSampler(Sampler[list[int]]):
 
     def __len__(self) -> int:
         """This rank's batches in the whole of the current epoch, also after a resume."""
-        find_host().check_sharing(self.num_replicas)
+        host = find_host()
+        host.check_sharing(self.num_replicas)
+        host.note_length(self._cursor)
         return self._cursor.length()
 
     def __iter__(self) -> Iterator[list[int]]:
@@ -236,6 +242,20 @@ class DistributedBatchSampler(Sampler[list[int]]):
         data = state.get("_cursor") or position_data(state, plan.options.accumulation_steps)
         vars(self).update({name: state[name] for name in state if name not in _OLD_ATTRIBUTES})
         self._cursor = Cursor.from_data(plan, data)
+        _guard_against_ray()
+
+
+def _changes_plan(plan: Plan, options: Mapping[str, Any]) -> bool:
+    """Return whether these options hold more than an algorithm and the plan's own remainder."""
+    remainder = view_of(plan).options.remainder
+    others = options.keys() - {"algorithm", "remainder"}
+    return bool(others) or options.get("remainder", remainder) != remainder
+
+
+def _guard_against_ray() -> None:
+    """In a worker of Ray Train, keep Ray from putting a sampler of its own in place of ours."""
+    if "ray.train.torch" in sys.modules:
+        importlib.import_module("evenbatch.integrations._ray").keep_our_samplers()
 
 
 def cursor_of(sampler: DistributedBatchSampler) -> Cursor:

@@ -9,7 +9,7 @@ import torch
 from oracle import heavy_tailed
 from torch.utils.data import DataLoader
 
-from evenbatch import DistributedBatchSampler, Predictions, WeightedLoader
+from evenbatch import DistributedBatchSampler, PlanError, Predictions, WeightedLoader
 from evenbatch.compat.graphnet import LenMatchBatchSampler, RandomChunkSampler
 from evenbatch.integrations.lightning import ElasticResume
 
@@ -76,7 +76,7 @@ def test_a_subclass_of_elastic_resume_under_either_name(name, tmp_path):
 
 def test_overfitting_one_batch_names_the_option():
     package, module = parts()
-    with pytest.warns(UserWarning, match="Pass shuffle=False"):
+    with pytest.raises(PlanError, match="Pass shuffle=False"):
         package.Trainer(max_epochs=2, overfit_batches=1, **QUIET).fit(
             module, new_loader(max_total=100)
         )
@@ -152,3 +152,15 @@ def test_a_loader_of_cut_steps_evaluates_batch_by_batch_after_it_has_trained():
     trained, module.seen = module.seen, []
     trainer.test(module, loader)
     assert module.seen == trained and len(trained) > 4
+
+
+def test_another_accumulation_than_the_weights_are_for_is_refused():
+    def fit(over):
+        package, module = parts()
+        trainer = package.Trainer(max_epochs=1, accumulate_grad_batches=2, **QUIET)
+        trainer.fit(module, WeightedLoader(new_loader(max_total=100).loader, over))
+        return sorted(index for batch in module.seen for index in batch)
+
+    with pytest.raises(PlanError, match=r"accumulation_steps=2, or .* over='epoch'"):
+        fit("step")
+    assert fit("epoch") == list(range(100))

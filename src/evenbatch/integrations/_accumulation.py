@@ -1,7 +1,5 @@
 """Hold a framework's own gradient accumulation against the steps that were planned."""
 
-import warnings
-
 from ..serving import Source
 from ..support import PlanError
 
@@ -14,15 +12,15 @@ def refuse_accumulation(setting: str, batches: int) -> None:
         raise PlanError(f"{CAP_DECIDES} Leave {setting} at 1.")
 
 
-def warn_of_other_steps(source: Source, setting: str, batches: int) -> None:
-    """Warn if the loss weights are for other steps than the framework takes.
+def refuse_other_steps(source: Source, setting: str, batches: int) -> None:
+    """Raise `PlanError` if the loss weights are for other steps than the framework takes.
 
     Weights over the epoch are right however the batches are added up.
     """
     planned = source.options.accumulation_steps
     if source.over == "step" and planned != batches:
-        warnings.warn(
+        over_epoch = ", or take the weights with over='epoch'" if source.steps is not None else ""
+        raise PlanError(
             f"{setting} is {batches}, but the loss weights are for steps of {planned}, so samples "
-            f"do not count equally. Plan with accumulation_steps={batches}.",
-            stacklevel=2,
+            f"would not count equally. Plan with accumulation_steps={batches}{over_epoch}."
         )

@@ -29,6 +29,7 @@ from ..support import VERSION, count_of
 from ._host import find_host
 from ._position import EpochUse, Phase, Position
 from ._ranks import Ranks
+from ._unweighted import refused_in_training
 
 _log = logging.getLogger("evenbatch")
 
@@ -54,6 +55,7 @@ class Cursor:
         position: the pass under way, or the next.
         restart_at: the batch at which every later pass of this epoch begins. fairchem sets it.
         arrange: puts each batch into the order in which the dataset will have it.
+        knows_of_fillers: the loop has the loss weights, or the user has asked for fillers.
     """
 
     def __init__(self, plan: PlanView, ranks: Ranks, provenance: Provenance) -> None:
@@ -62,6 +64,7 @@ class Cursor:
         self.epoch_use = EpochUse.NEVER_SET
         self.restart_at = 0
         self.arrange: Callable[[list[int]], list[int]] | None = None
+        self.knows_of_fillers = False
         self._plan = plan
         self._announced: PlanView | None = None
         self._length_given_for: int | None = None  # the ranks assumed, before they were known
@@ -132,6 +135,8 @@ class Cursor:
         """Return where an iterator would begin, were it first advanced now."""
         if self.position.phase is Phase.WAITING:
             return self.position
+        if self.position.is_a_look:
+            return Position.at(self.position.epoch_plan, self.position.start)
         return Position.at(self._ordinary(self.epoch), self.restart_at)
 
     def in_force(self) -> Position:
@@ -150,7 +155,7 @@ class Cursor:
         self, position: Position, unit: str, over: str, across_ranks: bool
     ) -> NDArray[np.float64]:
         """Return the weights of this rank's batches of a pass."""
-        epoch_plan = position.epoch_plan
+        epoch_plan, self.knows_of_fillers = position.epoch_plan, True
         weights = loss_weights(
             epoch_plan.plan, epoch_plan.epoch, self.rank(), unit, over, across_ranks
         )
@@ -162,18 +167,37 @@ class Cursor:
         """Yield the next pass, and move the position as it goes."""
         rank = self.rank()
         self._warn_of_doubtful_pass()
-        find_host().check_pass(self._plan.options)
+        find_host().check_pass(self)
         self.position = position = self.next_pass()
         end, serving, just_set = position.end(rank), Phase.SERVING, EpochUse.JUST_SET
-        for drawn, batch in zip(position.after_each_batch(), self.batches(position), strict=False):
-            position.drawn, position.phase, position.renewed = drawn, serving, False
-            if self.epoch_use is just_set and position is self.position:
-                self.epoch_use = EpochUse.USED
-            elif drawn == end and self.epoch_use is EpochUse.NEVER_SET:
-                self.epoch_use = EpochUse.NEVER_SET_AND_SERVED
-            yield batch
+        batches = self.batches(position)
+        if position.epoch_plan.plan.fillers and not self.knows_of_fillers:
+            batches = refused_in_training(
+                batches, position.epoch_plan.plan, lambda: self.knows_of_fillers
+            )
+        try:
+            for drawn, batch in zip(position.after_each_batch(), batches, strict=False):
+                position.drawn, position.phase, position.renewed = drawn, serving, False
+                if self.epoch_use is just_set and position is self.position:
+                    self.epoch_use = EpochUse.USED
+                elif drawn == end and self.epoch_use is EpochUse.NEVER_SET:
+                    self.epoch_use = EpochUse.NEVER_SET_AND_SERVED
+                yield batch
+        except GeneratorExit:
+            if position.drawn < end:
+                position.phase = Phase.LEFT
+            raise
         if position.phase is Phase.SERVING:
             position.phase, position.renewed = Phase.EXHAUSTED, False
+
+    def skip(self, batches: int) -> None:
+        """Let the next pass begin after so many of this rank's batches of the epoch."""
+        self.settled()
+        whole_epoch = Position.at(self._ordinary(self.epoch))
+        after = itertools.islice(whole_epoch.after_each_batch(), batches)
+        self.position = Position.at(
+            whole_epoch.epoch_plan, min(max(after, default=0), whole_epoch.finish)
+        )
 
     def facts(self) -> dict[str, Any]:
         """Return all that must be the same on every rank, by the names that a user knows."""
@@ -219,6 +243,7 @@ class Cursor:
             "state": dump_state(self._plan, position.epoch_plan, position.start),
             "epoch_use": self.epoch_use.name,
             "restart_at": self.restart_at,
+            "knows_of_fillers": self.knows_of_fillers,
             "provenance": vars(self.provenance),
         }
 
@@ -229,6 +254,7 @@ class Cursor:
         cursor.position = Position.at(*position_in(plan, data["state"]))
         cursor.epoch_use = EpochUse[data.get("epoch_use", "USED")]
         cursor.restart_at = data.get("restart_at", 0)
+        cursor.knows_of_fillers = data.get("knows_of_fillers", True)
         return cursor
 
     def _ordinary(self, epoch: int) -> EpochPlan:

@@ -10,7 +10,8 @@ from ..planning import EpochPlan
 
 class Phase(enum.Enum):
     WAITING = "no batch has been drawn, so the next pass begins at `start`"
-    SERVING = "a pass is under way, and the next one would begin the epoch anew"
+    SERVING = "a pass is under way"
+    LEFT = "the pass was left before it ran out"
     EXHAUSTED = "the pass has run out"
 
 
@@ -31,6 +32,7 @@ class Position:
         start: where the pass begins.
         drawn: how far the loader has drawn, which may be ahead of training.
         renewed: an iterator was made since the last batch. It may never be advanced.
+        handed_out: how far a `WeightedLoader` has passed the batches on, if one draws them.
     """
 
     epoch_plan: EpochPlan
@@ -38,6 +40,7 @@ class Position:
     drawn: int = 0
     phase: Phase = Phase.WAITING
     renewed: bool = False
+    handed_out: int | None = None
 
     @classmethod
     def at(cls, epoch_plan: EpochPlan, start: int = 0) -> "Position":
@@ -55,6 +58,16 @@ class Position:
     def finish(self) -> int:
         """The number that stands for a finished epoch on every rank."""
         return self.epoch_plan.last_step * self.stride
+
+    @property
+    def is_a_look(self) -> bool:
+        """Whether this pass has not used up its start, so that the next one begins there too."""
+        end_of_first_step = (self.start_step + 1) * self.stride
+        if self.handed_out is not None:
+            return self.handed_out <= end_of_first_step
+        # Workers draw ahead, so a sampler alone cannot tell how far a pass got before it was left.
+        is_in_first_step = self.phase is Phase.SERVING and self.drawn <= end_of_first_step
+        return is_in_first_step or self.phase is Phase.LEFT
 
     def end(self, rank: int) -> int:
         """Where `rank` runs out. Under `remainder="uneven"`, rank 0 is among the last to."""

@@ -25,17 +25,16 @@ TURN_OFF = "If the sizes are right, pass spot_check=False."
 
 
 def check_length(samples: Samples, dataset: Any) -> None:
-    """Refuse more sizes than the dataset has samples, and warn of fewer."""
+    """Raise `PlanError` unless there are as many sizes as the dataset has samples."""
     if not hasattr(type(dataset), "__len__") or len(dataset) == len(samples):
         return
     fact = f"There are {len(samples):,} sizes for the dataset's {len(dataset):,} samples"
     fix = "Take the sizes from the dataset itself, after any filtering or splitting"
     if len(samples) > len(dataset):
         raise PlanError(f"{fact}, so they belong to other samples. {fix}.")
-    warnings.warn(
-        f"{fact}, so the last {len(dataset) - len(samples):,} are never loaded. {fix}, or wrap it "
-        f"in torch.utils.data.Subset(dataset, range({len(samples)})) if that is meant.",
-        stacklevel=3,
+    raise PlanError(
+        f"{fact}, so the last {len(dataset) - len(samples):,} would never be loaded. {fix}, or "
+        f"wrap it in torch.utils.data.Subset(dataset, range({len(samples)})) if that is meant."
     )
 
 

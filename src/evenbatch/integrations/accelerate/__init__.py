@@ -1,6 +1,7 @@
 """Hugging Face Accelerate.
 
-`_prepare` prepares a loader, and `_host` refuses one that Accelerate itself has prepared.
+`_prepare` prepares a loader, `_skipping` skips its first batches, and `_host` refuses one that
+Accelerate itself has prepared.
 """
 
 from typing import TYPE_CHECKING

@@ -2,22 +2,23 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, Literal, cast
 
 import accelerate
 from accelerate.data_loader import prepare_data_loader
-from accelerate.utils import send_to_device
+from accelerate.utils import send_to_device, synchronize_rng_states
 from torch.utils.data import DataLoader
 
 from ...loader import WeightedLoader, set_host, source_of
 from ...serving import BatchInfo, Host, Source
 from ...streaming import stream_in
 from ...support import PlanError, check_version
-from .._accumulation import refuse_accumulation, warn_of_other_steps
+from .._accumulation import refuse_accumulation, refuse_other_steps
 from .._deepspeed import check_deepspeed, tensor_parallel_size
 from .._fillers import with_finite_gradient
 from .._patching import nothing, replaced, wrapped
+from ._skipping import enable_skipping, note_loaded_state
 
 check_version("accelerate", accelerate)
 
@@ -45,8 +46,9 @@ def prepare(
     """In place of `accelerator.prepare(loader)`, which would share the batches out again.
 
     The result yields `(batch, BatchInfo)` on the right device, and `accelerator.save_state` and
-    `load_state` include its position. Under a device mesh, the processes of one model replica get
-    the same batches. `options` are `WeightedLoader`'s.
+    `load_state` include its position. `accelerator.skip_first_batches` takes it too. Under a
+    device mesh, the processes of one model replica get the same batches. `options` are
+    `WeightedLoader`'s.
 
     With `global_batch_size` and `max_total` together, it also tells `accelerator.accumulate`, the
     prepared optimiser and the prepared scheduler where each step ends.
@@ -71,6 +73,7 @@ def prepare(
     if _PASS not in vars(accelerator):
         vars(accelerator)[_PASS] = _Pass()
         wrapped(accelerator, "backward", functools.partial(_checked_backward, accelerator))
+    enable_skipping()
     set_host(weighted, _AccelerateHost(accelerator))
     accelerator.register_for_checkpointing(weighted)
     return weighted
@@ -83,6 +86,9 @@ class _AccelerateHost(Host):
     def iterate(self, loader: Any, source: Source) -> Iterator[Any]:
         """Yield the batches on the device, and leave the pass for `_checked_backward` to check."""
         accelerator, noted = self._accelerator, vars(self._accelerator)[_PASS]
+        # As `DataLoaderShard` does. "generator" is that of a random sampler, which ours is not.
+        if shared := [kind for kind in accelerator.rng_types if kind != "generator"]:
+            synchronize_rng_states(shared)
         pairs = source.pairs()
         if source.options.cuts_steps:
             pairs = _with_steps_ended(accelerator, pairs)
@@ -93,6 +99,10 @@ class _AccelerateHost(Host):
                 yield on_device(accelerator, batch), info
         finally:
             noted.unchecked = noted.in_hand = None
+
+    def load_state(self, loader: Any, source: Source, state: Mapping[str, Any]) -> None:
+        source.load_state_dict(state)
+        note_loaded_state(loader)
 
 
 def _checked_backward(accelerator: Any, backward: Any, loss: Any, **options: Any) -> Any:
@@ -109,7 +119,7 @@ def _checked_backward(accelerator: Any, backward: Any, loss: Any, **options: Any
         noted.unchecked = None
         # At 1, a loop may accumulate by itself.
         if accelerator.gradient_accumulation_steps > 1:
-            warn_of_other_steps(source, _ACCUMULATION, accelerator.gradient_accumulation_steps)
+            refuse_other_steps(source, _ACCUMULATION, accelerator.gradient_accumulation_steps)
         if source.options.remainder != "uneven":  # or a rank may have no batch at all
             source.compare_ranks()
     return backward(loss, **options)
@@ -128,7 +138,9 @@ def _with_steps_ended(accelerator: Any, pairs: Iterator[Any]) -> Iterator[Any]:
 
 def on_device(accelerator: Any, batch: Any) -> Any:
     """Move a batch as Accelerate's own loaders do."""
-    return send_to_device(batch, accelerator.device) if accelerator.device_placement else batch
+    if not accelerator.device_placement:
+        return batch
+    return send_to_device(batch, accelerator.device, non_blocking=accelerator.non_blocking)
 
 
 def unshared(accelerator: Any, loader: Any) -> Any:
@@ -142,6 +154,7 @@ def unshared(accelerator: Any, loader: Any) -> Any:
         process_index=0,
         put_on_device=accelerator.device_placement,
         dispatch_batches=False,
+        non_blocking=accelerator.non_blocking,
     )
 
 

@@ -31,6 +31,8 @@ class ElasticResume(Callback):
         position = cursor_of(loader.batch_sampler).position
         if not position.start and not position.epoch_plan.earlier:
             return
+        if not trainer.fit_loop.epoch_loop.batch_progress.current.ready:  # a new epoch begins
+            return
         if source_of(loader).options.cuts_steps:  # Lightning counts whole steps then
             left = position.epoch_plan.last_step - position.start_step
         else:

@@ -1,0 +1,94 @@
+"""Let an epoch go on that Lightning's checkpoint counts wrongly, as of versions 2.2 to 2.6.
+
+When `max_steps` or a stop request interrupts an epoch, Lightning ends it as if it had run out. A
+checkpoint from then on would resume in the next epoch, and lose the rest of this one.
+"""
+
+import contextlib
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+from ...support import PlanError
+from .._patching import wrapped
+from . import _counters
+
+_CORRECTS = "_evenbatch_corrects_counts"  # the attribute of a loop whose loading is wrapped
+_KEPT = "_evenbatch_kept_states"  # that of a loop whose saving is
+
+
+def correct_loaded_counts(trainer: Any, is_plain: bool) -> None:
+    """Correct a checkpoint's counts, if Lightning is now setting up the training loader.
+
+    Asking for the length is all that it does with a loader before it decides what is left to run.
+    `is_plain` says that the loader is no `WeightedLoader`.
+    """
+    loop = trainer.fit_loop
+    if not trainer.ckpt_path or loop._data_fetcher is not None:
+        return
+    _correct(trainer, is_plain)
+    # With `estimated_stepping_batches`, the counts are loaded only after this.
+    if _CORRECTS not in vars(loop):
+        correct = functools.partial(_load_and_correct, trainer, is_plain)
+        vars(loop)[_CORRECTS] = wrapped(loop, "load_state_dict", correct)
+
+
+def _load_and_correct(trainer: Any, is_plain: bool, load: Any, *arguments: Any) -> None:
+    vars(trainer.fit_loop).pop(_CORRECTS).close()
+    load(*arguments)
+    _correct(trainer, is_plain)
+
+
+def _correct(trainer: Any, is_plain: bool) -> None:
+    loop, states = trainer.fit_loop, _counters.held_states(trainer)
+    epochs, batches = loop.epoch_progress.current, loop.epoch_loop.batch_progress
+    # From a checkpoint at a batch's end, Lightning 2.2 would count one batch too few, and so
+    # accumulate other batches than the weights are for.
+    if not _counters.tells_restarts(trainer) and batches.total.completed < batches.total.processed:
+        batches.increment_completed()
+
+    if epochs.ready > epochs.processed or not batches.current.completed:
+        return  # the epoch is open, or has not begun
+    if batches.is_last_batch:
+        # Under `max_steps` it would take the finished epoch's count for the next one's.
+        if loop.restarting:
+            _count_epochs(loop, begun=epochs.processed, ended=epochs.processed)
+            batches.reset_on_run()
+    elif is_plain or any(states):
+        stored_epochs = [state.get("epoch") for state in states if isinstance(state, Mapping)]
+        # In some runs that were resumed before, Lightning has not counted the epoch at all.
+        is_uncounted = epochs.processed in stored_epochs
+        epoch = epochs.processed if is_uncounted else epochs.processed - 1
+        _count_epochs(loop, begun=epoch + 1, ended=epoch)
+        loop.restarting = True
+
+
+def _count_epochs(loop: Any, begun: int, ended: int) -> None:
+    for counts in (loop.epoch_progress.total, loop.epoch_progress.current):
+        counts.ready = counts.started = begun
+        counts.processed = counts.completed = ended
+
+
+def keep_states_after_fit(trainer: Any) -> None:
+    """Let a checkpoint that is saved after an interrupted `fit` hold the position at its end.
+
+    By then Lightning has forgotten the batch that it fetched ahead, and after `test` the loader.
+    """
+    loop = trainer.fit_loop
+    if _KEPT not in vars(loop):
+        vars(loop)[_KEPT] = {}
+        wrapped(loop, "on_run_end", functools.partial(_keep_states, loop))
+        wrapped(loop, "on_save_checkpoint", functools.partial(_states_to_save, loop))
+
+
+def _keep_states(loop: Any, on_run_end: Any) -> None:
+    vars(loop)[_KEPT] = {}
+    if not loop.epoch_loop.batch_progress.is_last_batch:
+        with contextlib.suppress(PlanError):  # saving a checkpoint would raise it again
+            vars(loop)[_KEPT] = {loop.total_batch_idx: loop.on_save_checkpoint()}
+    on_run_end()
+
+
+def _states_to_save(loop: Any, on_save_checkpoint: Any) -> Any:
+    """Return the kept states, unless training has gone on since."""
+    return vars(loop)[_KEPT].get(loop.total_batch_idx) or on_save_checkpoint()

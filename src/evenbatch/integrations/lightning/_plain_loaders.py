@@ -1,0 +1,66 @@
+"""Our sampler in a training loader that is no `WeightedLoader`, when `fit` resumes."""
+
+import functools
+from typing import Any
+
+from ...serving import Cursor, Phase, Position
+from ...support import PlanError, held_by
+from .._patching import wrapped
+from . import _counters
+
+_SAMPLER_DEPTH = 4  # how far down a loader may hold our sampler's cursor
+_EARLY = "_evenbatch_early_cursors"  # the attribute of an epoch loop whose start is wrapped
+
+
+def number_of_loader(trainer: Any, cursor: Cursor) -> int | None:
+    """Return which of the training loaders draws from `cursor`, if a plain one does."""
+    for number, given in enumerate(_counters.training_loaders(trainer)):
+        holds_it = any(part is cursor for part in held_by(given, _SAMPLER_DEPTH))
+        if holds_it and not _counters.loaders_in(given):
+            return number
+    return None
+
+
+def check_resumed_pass(trainer: Any, cursor: Cursor) -> None:
+    """Make sure that the pass which `cursor` begins fits the checkpoint's epoch and batch."""
+    if number_of_loader(trainer, cursor) is None or _counters.is_a_look(trainer):
+        return
+    loop = trainer.fit_loop.epoch_loop
+    if trainer.fit_loop._data_fetcher.iterator is not None:
+        if cursor.position.phase is not Phase.EXHAUSTED:  # or it cycles beside a longer loader
+            _refuse_lost_place(trainer, cursor.next_pass())
+        return
+    # Workers draw batches while Lightning sets the loader up, which is before it sets the epoch.
+    if _EARLY not in vars(loop):
+        vars(loop)[_EARLY] = []
+        wrapped(loop, "on_run_start", functools.partial(_start_epoch, trainer))
+    vars(loop)[_EARLY].append(cursor)
+
+
+def _start_epoch(trainer: Any, on_run_start: Any, fetcher: Any) -> None:
+    """Start Lightning's epoch, and begin anew each pass that was drawn for another epoch."""
+    on_run_start(fetcher)
+    combined, epoch = fetcher.combined_loader, trainer.fit_loop.epoch_progress.current.processed
+    early: list[Cursor] = vars(trainer.fit_loop.epoch_loop)[_EARLY]
+    while early:
+        cursor = early.pop()
+        is_stale = cursor.position.phase is Phase.WAITING or cursor.epoch != epoch
+        if is_stale and (number := number_of_loader(trainer, cursor)) is not None:
+            iterators = combined._iterator.iterators  # noqa: SLF001
+            iterators[number] = iter(combined.flattened[number])
+        _refuse_lost_place(trainer, cursor.position)
+
+
+def _refuse_lost_place(trainer: Any, position: Position) -> None:
+    """Raise `PlanError` if Lightning goes on in mid-epoch, and the pass starts from the top."""
+    done = _counters.batches_before_restart(trainer)
+    if done and not position.start and not position.epoch_plan.earlier:
+        epoch = trainer.fit_loop.epoch_progress.current.processed
+        step = done // position.epoch_plan.plan.options.accumulation_steps
+        raise PlanError(
+            f"This checkpoint was saved after {done:,} batches of an epoch, and a plain DataLoader "
+            "keeps no position: the epoch's head would come twice, and its tail never. Resume from "
+            "the end of an epoch. Or, if the data, ranks and options are the same as they were, "
+            f"call set_epoch({epoch}, start_step={step}) on the DistributedBatchSampler before "
+            "fit. To resume from any later checkpoint, train on evenbatch.WeightedLoader(loader)."
+        )

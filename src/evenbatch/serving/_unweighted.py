@@ -1,0 +1,37 @@
+"""Refuse to train on fillers in a loop that has no loss weights."""
+
+import sys
+from collections.abc import Callable, Iterator
+
+from ..planning import PlanView
+from ..support import PlanError, count_of
+
+
+def refused_in_training(
+    batches: Iterator[list[int]], plan: PlanView, has_weights: Callable[[], bool]
+) -> Iterator[list[int]]:
+    """Yield a pass, and raise `PlanError` once an optimiser steps in it, unless `has_weights()`.
+
+    Only an optimiser's step shows that a pass trains. One for statistics may repeat a sample.
+    """
+    optimisers = sys.modules.get("torch.optim.optimizer")
+    if optimisers is None:
+        yield from batches
+        return
+    has_stepped = False
+
+    def note_step(*_: object) -> None:
+        nonlocal has_stepped
+        has_stepped = True
+
+    with optimisers.register_optimizer_step_post_hook(note_step):
+        for batch in batches:
+            yield batch
+            if has_stepped and not has_weights():
+                raise PlanError(
+                    f"The samples cannot be shared equally for {plan.options.rank_words()}, so an "
+                    f"epoch has {count_of(plan.fillers, 'filler')}. A filler repeats real data, "
+                    "and this loop has no weights to cancel it. Loop over evenbatch.WeightedLoader("
+                    "loader) and multiply the loss by info.weight, or by sampler.loss_weights(). "
+                    "If repeats do no harm, give the sampler remainder='fill' by name."
+                )
