@@ -175,18 +175,13 @@ class Cursor:
             batches = refused_in_training(
                 batches, position.epoch_plan.plan, lambda: self.knows_of_fillers
             )
-        try:
-            for drawn, batch in zip(position.after_each_batch(), batches, strict=False):
-                position.drawn, position.phase, position.renewed = drawn, serving, False
-                if self.epoch_use is just_set and position is self.position:
-                    self.epoch_use = EpochUse.USED
-                elif drawn == end and self.epoch_use is EpochUse.NEVER_SET:
-                    self.epoch_use = EpochUse.NEVER_SET_AND_SERVED
-                yield batch
-        except GeneratorExit:
-            if position.drawn < end:
-                position.phase = Phase.LEFT
-            raise
+        for drawn, batch in zip(position.after_each_batch(), batches, strict=False):
+            position.drawn, position.phase, position.renewed = drawn, serving, False
+            if self.epoch_use is just_set and position is self.position:
+                self.epoch_use = EpochUse.USED
+            elif drawn == end and self.epoch_use is EpochUse.NEVER_SET:
+                self.epoch_use = EpochUse.NEVER_SET_AND_SERVED
+            yield batch
         if position.phase is Phase.SERVING:
             position.phase, position.renewed = Phase.EXHAUSTED, False
 

@@ -11,7 +11,6 @@ from ..planning import EpochPlan
 class Phase(enum.Enum):
     WAITING = "no batch has been drawn, so the next pass begins at `start`"
     SERVING = "a pass is under way"
-    LEFT = "the pass was left before it ran out"
     EXHAUSTED = "the pass has run out"
 
 
@@ -65,9 +64,9 @@ class Position:
         end_of_first_step = (self.start_step + 1) * self.stride
         if self.handed_out is not None:
             return self.handed_out <= end_of_first_step
-        # Workers draw ahead, so a sampler alone cannot tell how far a pass got before it was left.
-        is_in_first_step = self.phase is Phase.SERVING and self.drawn <= end_of_first_step
-        return is_in_first_step or self.phase is Phase.LEFT
+        # Workers draw ahead, so a sampler alone cannot tell how far a pass has really got.
+        is_unfinished = self.drawn < self.finish or self.drawn <= end_of_first_step
+        return self.phase is Phase.SERVING and is_unfinished
 
     def end(self, rank: int) -> int:
         """Where `rank` runs out. Under `remainder="uneven"`, rank 0 is among the last to."""

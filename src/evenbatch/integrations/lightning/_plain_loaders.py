@@ -44,11 +44,11 @@ def _start_epoch(trainer: Any, on_run_start: Any, fetcher: Any) -> None:
     early: list[Cursor] = vars(trainer.fit_loop.epoch_loop)[_EARLY]
     while early:
         cursor = early.pop()
+        _refuse_lost_place(trainer, cursor.position)
         is_stale = cursor.position.phase is Phase.WAITING or cursor.epoch != epoch
         if is_stale and (number := number_of_loader(trainer, cursor)) is not None:
             iterators = combined._iterator.iterators  # noqa: SLF001
             iterators[number] = iter(combined.flattened[number])
-        _refuse_lost_place(trainer, cursor.position)
 
 
 def _refuse_lost_place(trainer: Any, position: Position) -> None:
