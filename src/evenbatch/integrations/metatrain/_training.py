@@ -65,6 +65,7 @@ def variables_of_train() -> Mapping[str, Any]:
 
 def _modules_of_subclasses(kind: type) -> Iterator[str]:
     """Yield where a class's subclasses are defined. A user's trainer may have a loop of its own."""
+    subclass: type
     for subclass in type.__subclasses__(kind):
         yield subclass.__module__
         yield from _modules_of_subclasses(subclass)
