@@ -1,9 +1,11 @@
 import inspect
 import sqlite3
+from pathlib import Path
 
 import pandas
 import pytest
 import real_graphnet  # noqa: F401
+from graphnet.constants import EXAMPLE_DATA_DIR
 from graphnet.data.constants import FEATURES, TRUTH
 from graphnet.data.datamodule import GraphNeTDataModule
 from graphnet.data.dataset import (
@@ -21,7 +23,11 @@ from graphnet.models.detector.prometheus import Prometheus
 from evenbatch import read_sizes, sizes_of
 from evenbatch.compat import graphnet
 
-KINDS = [(ParquetDataset, "prometheus_parquet"), (SQLiteDataset, "prometheus-events.db")]
+# The examples that come with GraphNeT's source.
+KINDS = [
+    (ParquetDataset, "parquet/prometheus/merged"),
+    (SQLiteDataset, "sqlite/prometheus/prometheus-events.db"),
+]
 
 
 @pytest.fixture(autouse=True)
@@ -29,9 +35,9 @@ def _logs_elsewhere(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-def arguments(real_data, name, **definition):
+def arguments(name, **definition):
     return {
-        "path": str(real_data / "files" / "graphnet" / name),
+        "path": str(Path(EXAMPLE_DATA_DIR, name)),
         "pulsemaps": "total",
         "truth_table": "mc_truth",
         "features": FEATURES.PROMETHEUS,
@@ -54,19 +60,19 @@ def test_signatures(name):
 
 
 @pytest.mark.parametrize(("kind", "name"), KINDS)
-def test_sizes_are_in_the_datasets_order(real_data, kind, name):
-    given = arguments(real_data, name)
+def test_sizes_are_in_the_datasets_order(kind, name):
+    given = arguments(name)
     whole = kind(**given)
     assert read_sizes(given["path"]).tolist() == nodes(whole)
     both = EnsembleDataset([kind(**given, selection=list(whole._indices[::-3])), whole])
     assert sizes_of(both).tolist() == nodes(both)
 
 
-def test_clustered_nodes_are_measured(real_data):
+def test_clustered_nodes_are_measured():
     clusters = PercentileClusters(
         FEATURES.PROMETHEUS[:3], [50], input_feature_names=FEATURES.PROMETHEUS
     )
-    dataset = SQLiteDataset(**arguments(real_data, KINDS[1][1], node_definition=clusters))
+    dataset = SQLiteDataset(**arguments(KINDS[1][1], node_definition=clusters))
     sampler = graphnet.LenMatchBatchSampler(graphnet.RandomChunkSampler(dataset), 5)
     longest = sorted(max(dataset[i].num_nodes for i in batch) for batch in sampler)
     assert longest == sorted(nodes(dataset))[4::5]
@@ -74,12 +80,12 @@ def test_clustered_nodes_are_measured(real_data):
 
 @pytest.mark.parametrize(("kind", "name"), KINDS)
 @pytest.mark.parametrize("ranks", [1, 2])
-def test_the_data_module(real_data, kind, name, ranks, monkeypatch):
+def test_the_data_module(kind, name, ranks, monkeypatch):
     epochs = [[], []]
     for rank in range(ranks):
         module = GraphNeTDataModule(
             kind,
-            arguments(real_data, name),
+            arguments(name),
             train_dataloader_kwargs={
                 "num_workers": 0,
                 "persistent_workers": False,
@@ -104,8 +110,8 @@ def test_the_data_module(real_data, kind, name, ranks, monkeypatch):
 
 
 @pytest.mark.parametrize("method", ["pickle", "json", "dill"])
-def test_its_lmdb(real_data, method, tmp_path):
-    given = arguments(real_data, KINDS[1][1])
+def test_its_lmdb(method, tmp_path):
+    given = arguments(KINDS[1][1])
     with sqlite3.connect(given["path"]) as database:
         tables = {
             name: pandas.read_sql(f"SELECT * FROM {name}", database)
