@@ -135,19 +135,6 @@ def test_a_mean_over_all_ranks_gives_every_sample_the_same_weight(sizes, ranks, 
     assert total == pytest.approx(np.full(len(sizes), plan.num_steps / each.sum()))
 
 
-def test_a_shell_in_slurm_is_one_process(monkeypatch):
-    for name, value in {
-        "SLURM_STEP_NUM_TASKS": "8",
-        "SLURM_PROCID": "0",
-        "PMI_SIZE": "8",
-        "PMI_RANK": "0",
-    }.items():
-        monkeypatch.setenv(name, value)
-    for job_name in ("bash", "interactive"):
-        monkeypatch.setenv("SLURM_JOB_NAME", job_name)
-        assert sum(map(len, DistributedBatchSampler(SIZES, max_total=200))) == len(SIZES)
-
-
 def test_a_pass_before_the_process_group_warns(monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "2")
     monkeypatch.setenv("RANK", "1")

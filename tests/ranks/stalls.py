@@ -21,6 +21,7 @@ from torch.utils.data import DataLoader
 import evenbatch
 from evenbatch.integrations.accelerate import prepare
 from evenbatch.integrations.transformers import EvenBatchTrainer
+from evenbatch.support._gathering import Channel
 
 FOLDER = Path(sys.argv[1])
 JOB = Job(Row("any", "stalls", on_second_device=True), FOLDER, ranks=2)
@@ -32,8 +33,8 @@ WAYS = {
     "stream": LIMITS | {"sharded": False},
     "parts": LIMITS | {"sharded": True, "lookahead": 1},
 }
-exchanges = []  # on the CPU, beside the main group
-stock_exchange, stock_call = dist.all_gather_object, torch.nn.Module.__call__
+exchanges = []  # through the store
+stock_exchange, stock_call = Channel.exchange, torch.nn.Module.__call__
 
 
 def counted_exchange(*arguments):
@@ -163,7 +164,7 @@ def counted(run, *arguments, **options):
     return tally.of_last_step()
 
 
-dist.all_gather_object, torch.nn.Module.__call__ = counted_exchange, call_uncounted
+Channel.exchange, torch.nn.Module.__call__ = counted_exchange, call_uncounted
 with hardware.set_up(JOB):
     hardware.accelerate_uses_cpu(JOB)
     record = {

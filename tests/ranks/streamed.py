@@ -197,8 +197,12 @@ def differing():
     }
     found = {}
     for name, make in loaders.items():
+        OPTIONS["buffer"] += 1  # each case is a stream of its own, and begins in agreement
+        failure(lambda: record(loader_of(ITEMS[:20], sharded=False, seed=9)))
+        dist.barrier()
         found[name] = failure(lambda make=make: list(make()))
         dist.barrier()
+    OPTIONS["buffer"] += 1
     part = ITEMS[:600] if RANK else ITEMS[600:]
     found["looks"] = [
         record(after_a_look(loader_of(ITEMS, 1, sharded=False))),

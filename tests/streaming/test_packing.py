@@ -5,7 +5,6 @@ import json
 import re
 import sys
 import tracemalloc
-import warnings
 
 import launch
 import numpy as np
@@ -290,11 +289,10 @@ def test_the_other_remainders():
     dropped = [list(loader) for loader in loaders(items, options, remainder="drop")]
     assert [len(own) for own in dropped] == [2] * 3
     assert len(real_numbers(itertools.chain(*dropped))) == 6
-    with warnings.catch_warnings(record=True) as seen:
-        warnings.simplefilter("always")
-        filled = [Stream(items, sharded=False, rank=rank, **options) for rank in range(3)]
-        assert [len(list(stream)) for stream in filled] == [3] * 3
-    assert ["is a filler" in str(warning.message) for warning in seen] == [True] * 2
+    with pytest.raises(PlanError, match="is a filler"):
+        [list(Stream(items, sharded=False, rank=rank, **options)) for rank in range(3)]
+    filled = [Stream(items, sharded=False, rank=r, remainder="fill", **options) for r in range(3)]
+    assert [len(list(stream)) for stream in filled] == [3] * 3
     assert filled[0].filler_share == 2 / 9
 
 

@@ -100,11 +100,29 @@ def test_torchdatas_loader_stores_the_position_too():
     assert list(second) == list(batches) != []
 
 
-def test_the_state_of_a_stream_that_workers_served_warns():
+def test_the_state_of_a_stream_that_workers_served_is_refused():
     loader = loader_of(ITEMS)
+    loader.dataset.load_state_dict(start := loader.dataset.state_dict())
     next(iter(loader))
-    with pytest.warns(UserWarning, match="WeightedLoader"):
+    with pytest.raises(PlanError, match="WeightedLoader"):
         loader.dataset.state_dict()
+    loader.dataset.load_state_dict(start)
+    assert loader.dataset.state_dict() == start
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_look_after_loading_a_state_moves_nothing(workers):
+    def fresh():
+        stream = Stream(ITEMS, measure=size, max_total=99, buffer=50)
+        return WeightedLoader(DataLoader(stream, None, collate_fn=numbers, num_workers=workers))
+
+    batches = iter(first := fresh())
+    list(itertools.islice(batches, 7))
+    (second := fresh()).load_state_dict(first.state_dict())
+    next(iter(second)), next(iter(second)), second.set_epoch(0)
+    assert [batch for batch, _ in second] == [batch for batch, _ in batches] != []
+    second.set_epoch(0)
+    assert sum(len(batch) for batch, _ in second) == len(ITEMS)
 
 
 def test_outputs_are_matched_to_inputs():

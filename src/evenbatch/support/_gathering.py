@@ -65,10 +65,10 @@ def gathered(value: _T, group: Any, topic: str = "", timeout: float | None = Non
 
 
 def _new_channel(group: Any, topic: str) -> "Channel":
-    """Return this process's channel to `group`, on a connection of its own where torch can."""
+    """Return this process's channel to `group`."""
     store = job_store()
-    # While a connection waits, no other thread can use it, and NCCL's threads use the job's.
-    if address_of(store) and hasattr(store, "clone"):
+    # While a connection waits no other thread can use it, so a further topic gets its own.
+    if topic and address_of(store) and hasattr(store, "clone"):  # older versions of torch cannot
         store = store.clone()
     return Channel(store, members_of(group), own_rank(group), topic)
 
@@ -84,9 +84,8 @@ class Channel:
     def __init__(self, store: Any, members: Sequence[int], place: int, topic: str) -> None:
         self._store, self.members, self._place = store, members, place
         name = hashlib.sha256(repr((list(members), topic)).encode()).hexdigest()[:16]
-        self._lobby = f"evenbatch/{name}"  # the key at which ranks ask to join
+        self._lobby = f"evenbatch/{name}"  # the prefix of the keys by which ranks join
         self._prefix = ""  # of all other keys. The first exchange agrees on it.
-        self._welcomed: set[bytes] = set()
         self._meetings = 0  # that this rank has come to
         self._timeout = self._deadline = 0.0
 
@@ -128,23 +127,24 @@ class Channel:
             self._prefix = f"{self._lobby}/{ticket}"
             self._store.multi_set(self._progress_keys(), ["0"] * len(self.members))
             return
-        self._store.append(self._lobby, f"{ticket} ")
+        self._store.append(f"{self._lobby}/handed in", f"{ticket} ")
         reply = f"{self._lobby}/for {ticket}"
         if not self._appears_in_time(reply):
-            raise MissingRanksError(self._complaint([self.members[0]]))
+            raise MissingRanksError(self._complaint([0]))
         self._prefix = self._store.get(reply).decode()
         self._store.delete_key(reply)
 
     def _welcome_all(self) -> None:
         """On the first rank, answer the others' tickets until all have come, or the time is up."""
+        answered: set[bytes] = set()
         while not self._store.check([self._key("outcome")]) and time.monotonic() < self._deadline:
-            # Unlike `get`, this does not wait for a key that is missing.
-            tickets = self._store.compare_set(self._lobby, "", "").split()
-            for ticket in set(tickets) - self._welcomed:
+            for ticket in set(self._tickets()) - answered:
                 self._store.set(f"{self._lobby}/for {ticket.decode()}", self._prefix)
-            self._welcomed.update(tickets)
+                self._store.append(f"{self._lobby}/answered", ticket + b" ")
+                answered.add(ticket)
             time.sleep(_POLL)
-        self._store.delete_key(self._lobby)
+        for kind in ("handed in", "answered"):
+            self._store.delete_key(f"{self._lobby}/{kind}")
 
     def _write(self, value: bytes) -> None:
         """Add this rank's value to those of the coming meeting."""
@@ -203,13 +203,22 @@ class Channel:
 
     def _give_up(self) -> None:
         """Tell all ranks who is missing at this meeting, unless it has an outcome by now."""
-        progress = self._store.multi_get(self._progress_keys())
-        missing = [
-            rank
-            for rank, meetings in zip(self.members, progress, strict=True)
-            if int(meetings) < self._meetings
-        ]
-        self._store.compare_set(self._key("outcome"), "", self._complaint(missing))
+        progress = [int(meetings) for meetings in self._store.multi_get(self._progress_keys())]
+        # Only the furthest behind are to blame. The others may be waiting for those.
+        least = min(progress)
+        missing = {place for place, meetings in enumerate(progress) if meetings == least}
+        if self._meetings == 1 and self._has_unanswered_tickets():
+            missing.add(0)
+        self._store.compare_set(self._key("outcome"), "", self._complaint(sorted(missing)))
+
+    def _has_unanswered_tickets(self) -> bool:
+        """Return whether a rank is waiting in the lobby, which only the first rank can end."""
+        return not set(self._tickets()) <= set(self._tickets("answered"))
+
+    def _tickets(self, kind: str = "handed in") -> list[bytes]:
+        # Unlike `get`, this does not wait for a key that is missing.
+        tickets: bytes = self._store.compare_set(f"{self._lobby}/{kind}", "", "")
+        return tickets.split()
 
     def _appears_in_time(self, key: str) -> bool:
         """Wait for a key until the deadline, and return whether it is there."""
@@ -219,7 +228,9 @@ class Channel:
             return True
         return bool(self._store.check([key]))  # which raises if the store itself has gone
 
-    def _complaint(self, missing: list[int]) -> str:
+    def _complaint(self, places: list[int]) -> str:
+        """Say that the ranks at these places are missing."""
+        missing = [self.members[place] for place in places]
         return (
             f"Within the timeout of {self._timeout:g} seconds, no answer came from "
             f"{some_ranks(missing)}. A rank that is missing has died, is stuck, or has skipped a "
