@@ -215,7 +215,9 @@ PLACES = {
                 )
                 for name in ("dpa3", "flashmd", "flashmd_symplectic", "mace")
             },
-            "utils/data/dataloaders.py: build_train_dataloaders": "a floor",
+            "utils/data/dataloaders.py: build_train_dataloaders": Avoided(
+                "a floor", "we build the loaders in its place"
+            ),
             "utils/data/dataloaders.py: build_val_dataloaders": "balanced on edges",
         },
     ),

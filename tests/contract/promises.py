@@ -61,6 +61,8 @@ class Trial:
     def stop(self):
         """The steps before a kill in mid-epoch: in the second, where checkpoints are of epochs."""
         first_epoch = len(self.epochs_in(self.ours.steps)[0])
+        if "once" in self.row.without:  # the samples do not show where an epoch ends
+            first_epoch = len(self.ours.steps) // self.row.epochs
         if "epoch" in (self.adapter.RESUMES, self.row.settings.get("save_strategy")):
             return first_epoch + 1
         if "overflow" in self.row.stand_ins:  # after the step that is skipped

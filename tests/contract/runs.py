@@ -30,7 +30,6 @@ TIMEOUT = 200  # seconds for one run
 GRACE = 3  # seconds that the other ranks get to end, once one has failed
 GLOO_PAUSE = 0.25  # seconds, many times as long as a busy machine keeps a thread waiting
 ENVIRONMENT = {
-    "PYTHONDONTWRITEBYTECODE": "",  # or every rank would compile evenbatch anew
     "OMP_NUM_THREADS": "1",
     "EVENBATCH_COMPILE": "never",
     "HF_HUB_OFFLINE": "1",
@@ -55,7 +54,10 @@ def adapter_of(row):
 
 def preload_for(rows):
     names = {name for row in rows for name in adapter_of(row).PRELOAD}
-    return sorted(names | {"deepspeed" for row in rows if "zero" in row.split})
+    if any("zero" in row.split for row in rows):
+        # Each new engine would import the second, and with it torch's whole compiler.
+        names |= {"deepspeed", "deepspeed.runtime.zero.muon.muon_optimizer"}
+    return sorted(names)
 
 
 @dataclasses.dataclass
@@ -168,6 +170,7 @@ def _rank(job, rank, port, notes):
     from contract.recorder import Recorder
 
     gc.freeze()  # a collection would go through all that the server imported, and so copy it
+    sys.dont_write_bytecode = False  # or every rank would compile evenbatch anew
     with (notes / f"{rank}.log").open("w") as log:
         for stream in (1, 2):
             os.dup2(log.fileno(), stream)

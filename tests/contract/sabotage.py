@@ -75,16 +75,15 @@ def quiet():
 
 
 def equal_weights():
-    """Every batch weighs the same, whatever it holds, by the plan and by its counts."""
+    """The planned weights are all 1, and each rank takes its own counts for those of the others."""
     from evenbatch import serving
     from evenbatch.serving._cursor import Cursor
 
     planned, counted = Cursor.loss_weights, serving.shares_of_step
     Cursor.loss_weights = lambda *arguments, **options: np.sign(planned(*arguments, **options))
 
-    def shares_of_step(*arguments):
-        found = counted(*arguments)
-        return found._replace(shares=found.shares.sign() / int(os.environ["WORLD_SIZE"]))
+    def shares_of_step(counts, device, sum_over_ranks):
+        return counted(counts, device, lambda own: own * int(os.environ["WORLD_SIZE"]))
 
     serving.shares_of_step = shares_of_step  # before an integration imports it
 
