@@ -1,8 +1,10 @@
+import copy
 import dataclasses
 import json
 import os
 import random
 import warnings
+from unittest import mock
 
 import graph_network
 import launch
@@ -10,10 +12,12 @@ import numpy as np
 import pytest
 import torch
 import transformer
+from contract.meter import Meter
 from oracle import all_batches, heavy_tailed
 from torch.profiler import profile
 
 from evenbatch import Calibration, DistributedBatchSampler, Plan, PlanError, calibrate
+from evenbatch.calibration import _meter
 
 
 def trainer(model, loss):
@@ -105,6 +109,58 @@ def test_it_survives_running_out_of_memory_and_leaves_no_trace(trained):
     assert found.out_of_memory > 0
     plan = Plan(found.sizes(options["sizes"]), max_total=found.max_total, cost=found.cost)
     assert 200 < plan.stats().heaviest["size"] <= 300
+
+
+@pytest.mark.parametrize("limit", [10**6, 1000], ids=["it fits", "it is refused"])
+def test_the_allocators_cache_is_emptied_once_the_probes_gradients_are_gone(limit, monkeypatch):
+    step, dataset, options = small()
+    model, events = options["state"][0], []
+
+    def noted_step(batch):
+        step(batch)
+        events.append(10_000 + 100 * len(batch))
+
+    allocator = mock.Mock(max_memory_allocated=lambda _: events[-1])
+    allocator.empty_cache = lambda: events.append([p.grad for p in model.parameters()])
+    monkeypatch.setattr(_meter, "allocator_of", lambda _: allocator)
+    with pytest.raises(PlanError) if limit == 1000 else warnings.catch_warnings():
+        calibrate(noted_step, dataset, torch.cat, limit, **options)
+    assert events[-1] == [None] * 4
+
+
+def test_frozen_weights_are_not_copied():
+    step, dataset, options = small()
+    with Meter() as meter:
+        frozen = torch.nn.Parameter(torch.zeros(10**7), requires_grad=False)
+        options["state"][0].register_parameter("frozen", frozen)
+
+        def refused():  # after the copies and two probes
+            with pytest.raises(PlanError, match="one small sample needs"):
+                calibrate(step, dataset, torch.cat, 1000, **options)
+
+        assert frozen.nbytes < meter.peak_of(refused) < 1.1 * frozen.nbytes
+
+
+@pytest.mark.parametrize(
+    "write", [lambda p: p.data.mul_(0.9), lambda p: p[1, 1].add_(1)], ids=["by data", "one entry"]
+)
+def test_frozen_weights_that_the_step_sets_are_put_back_if_listed_and_else_refused(write):
+    step, dataset, options = small()
+    model, optimiser = options["state"]
+    model[0].average = average = copy.deepcopy(model[0]).requires_grad_(False)
+    before = average.weight.clone()
+
+    def calibrated(*state):
+        def averaging(batch):
+            step(batch)
+            write(average.weight)
+
+        calibrate(averaging, dataset, torch.cat, 300_000, state=state, sizes=options["sizes"])
+
+    calibrated(model, average, optimiser)
+    assert torch.equal(average.weight, before)
+    with pytest.raises(PlanError, match="changed frozen weights"):
+        calibrated(model, optimiser)
 
 
 def test_what_cannot_be_calibrated():

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from evenbatch import calibrate, predict
 from evenbatch.support import is_out_of_memory
 
 OUT_OF_MEMORY = [
@@ -25,6 +26,15 @@ OUT_OF_MEMORY = [
         ],
     ),
 ]
+DOUBTFUL = [
+    "FIND was unable to find an engine to execute this computation",
+    "GET was unable to find an engine to execute this computation after trying 1 plans.",
+    "Unable to find a valid cuDNN algorithm to run convolution",
+    "cuDNN error: CUDNN_STATUS_NOT_SUPPORTED. This error may appear if you passed in a non-cont",
+    "cuFFT error: CUFFT_ALLOC_FAILED",
+    "cuFFT error: CUFFT_INTERNAL_ERROR",
+    "CUDA error: CUBLAS_STATUS_NOT_INITIALIZED when calling `cublasCreate(handle)`",
+]
 OTHERS = [
     RuntimeError("CUDA error: an illegal memory access was encountered"),
     RuntimeError("cuDNN error: CUDNN_STATUS_BAD_PARAM"),
@@ -37,6 +47,7 @@ OTHERS = [
 @pytest.mark.parametrize("error", OUT_OF_MEMORY + OTHERS, ids=repr)
 def test_by_the_words_of_each_library(error):
     assert is_out_of_memory(error) == (error in OUT_OF_MEMORY)
+    assert is_out_of_memory(error, or_may_be=True) == (error in OUT_OF_MEMORY)
     wrapper = ValueError("the step failed")
     wrapper.__cause__ = error
     assert is_out_of_memory(wrapper) == (error in OUT_OF_MEMORY)
@@ -47,3 +58,35 @@ def test_a_real_allocation_that_fails(library):
     with pytest.raises((RuntimeError, MemoryError)) as caught:
         pytest.importorskip(library).ones((1 << 24, 1 << 24)).sum().item()
     assert is_out_of_memory(caught.value)
+
+
+def failing_above(most, words):
+    def run(batch):
+        if len(batch) > most:
+            raise RuntimeError(words)
+        return batch
+
+    return run
+
+
+@pytest.mark.parametrize("words", DOUBTFUL)
+def test_predict_tries_less_after_a_doubtful_error_and_raises_it_for_one_sample(words):
+    samples, options = ["ab"] * 12, {"measure": len, "max_total": 16, "oversize": "skip"}
+    assert list(predict(failing_above(3, words), samples, **options)) == samples
+    with pytest.raises(RuntimeError) as caught:
+        list(predict(failing_above(0, words), samples, **options))
+    assert caught.value.args == (words,)
+
+
+def test_so_does_calibrate():
+    dataset, model = [torch.ones(1 + n % 5, 4) for n in range(60)], torch.nn.Linear(4, 64)
+
+    def calibrated(most):
+        def step(samples):
+            model(torch.cat(failing_above(most, DOUBTFUL[0])(samples))).square().sum().backward()
+
+        return calibrate(step, dataset, list, 10**6, state=model, sizes=[*map(len, dataset)])
+
+    assert calibrated(most=40).out_of_memory > 0
+    with pytest.raises(RuntimeError, match=DOUBTFUL[0]):
+        calibrated(most=0)

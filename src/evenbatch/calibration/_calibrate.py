@@ -1,5 +1,6 @@
 """`calibrate`: choose probe batches, fit them, and check the fit on real ones."""
 
+import contextlib
 import dataclasses
 import numbers
 import warnings
@@ -12,15 +13,8 @@ from ..planning import Form, Ints, Plan, as_columns, bytes_in, derive, hashed, p
 from ..sizes import refuse_stream, sizes_of
 from ..support import PlanError, own_rank, progress_bar, world_size
 from ._fit import fit
-from ._meter import (
-    Meter,
-    Reading,
-    allocator_of,
-    gradient_bytes,
-    made_current,
-    parameters_of,
-    preserved,
-)
+from ._meter import Meter, Reading, allocator_of, gradient_bytes, made_current, parameters_of
+from ._preserving import preserved
 from ._result import MEMORY, Calibration, bytes_alone, calibrated_arguments, warn_of_bad_time_fit
 
 _POOL = 20_000  # samples that probes are made of, beside the largest
@@ -54,8 +48,9 @@ def calibrate(
         memory_limit: the bytes that torch may allocate, model and optimiser included: a number,
             or a text such as "20GB" or "16GiB".
         state: the model, the optimiser, and anything else with a `state_dict` that `step`
-            changes. They are put back as they were, as is the random state. The model's device is
-            the one that is measured.
+            changes. They are put back as they were, as is the random state. If `step` changes a
+            frozen part of the model, list that part too. The model's device is the one that is
+            measured.
         sizes: by default, `sizes_of(dataset)`.
         padded: whether `collate_fn` pads to the longest sample.
         padded_per: as for `Plan`. If neither is given, each way of counting is tried, and the one
@@ -132,10 +127,12 @@ def calibrate_within(
 
     with (
         made_current(device),
-        preserved(state, device),
         progress_bar("calibrating", "probe", quiet=own_rank(process_group) > 0) as advance,
+        contextlib.ExitStack() as at_end,
     ):
         meter = Meter(step, load, state, device, process_group, advance)
+        at_end.callback(meter.free_memory)  # last, when the probes' gradients have gone too
+        at_end.enter_context(preserved(state, device))
         found = _Prober(meter, columns, forms, memory_limit, reserved, headroom, most_samples).run()
     facts: Any = {"probes": meter.probes, "out_of_memory": meter.out_of_memory}
     facts |= {"gradients": gradient_bytes(state), "ranks": world_size(process_group)}

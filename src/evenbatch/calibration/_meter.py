@@ -1,7 +1,6 @@
 """Run a training step, and read its peak memory from torch's allocator."""
 
 import contextlib
-import copy
 import gc
 import os
 import time
@@ -12,8 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from ..sizes import random_state_kept
-from ..support import PlanError, gathered, is_out_of_memory, modes_kept
+from ..support import PlanError, gathered, is_out_of_memory
 
 _TIMINGS = 3
 _NO_LOG = "6"  # above every level of the profiler's messages
@@ -51,12 +49,10 @@ class Meter:
             times = [self._time(collated()) for _ in range(_TIMINGS * timed)]
             mine = Reading(memory, min(times, default=0.0))
         except Exception as error:
-            if not is_out_of_memory(error):
+            if not is_out_of_memory(error, or_may_be=len(indices) > 1):
                 raise
         if mine is None:  # the error's frames, which held the tensors, are gone by now
-            gc.collect()
-            if self._allocator:
-                self._allocator.empty_cache()
+            self.free_memory()
         readings = gathered(mine, self._group)
         self.probes += 1
         self._advance(1)
@@ -65,6 +61,12 @@ class Meter:
             return None
         memories, seconds = zip(*filter(None, readings), strict=True)
         return Reading(max(memories), max(seconds))
+
+    def free_memory(self) -> None:
+        """Hand the allocator's spare blocks back to the device. NCCL, for one, cannot use them."""
+        gc.collect()
+        if self._allocator:
+            self._allocator.empty_cache()
 
     def _peak(self, collated: Callable[[], Any]) -> int:
         parameters = parameters_of(self._state)
@@ -146,48 +148,6 @@ def parameters_of(state: Sequence[Any]) -> list[torch.Tensor]:
     found = [p for item in state if isinstance(item, torch.nn.Module) for p in item.parameters()]
     groups = (group for item in state for group in getattr(item, "param_groups", ()))
     return list({id(p): p for p in (*found, *(p for g in groups for p in g["params"]))}.values())
-
-
-@contextlib.contextmanager
-def preserved(state: Sequence[Any], device: torch.device) -> Iterator[None]:
-    """Put back weights, buffers, gradients, every `state_dict` and the random states."""
-    modules = [item for item in state if isinstance(item, torch.nn.Module)]
-    others = [item for item in state if not isinstance(item, torch.nn.Module)]
-    parameters = parameters_of(state)
-    # Copies wait on the host, so that they do not count towards a GPU's peak.
-    saved = _copied([item.state_dict() for item in others])
-    values, gradients = _copied(parameters), _copied([p.grad for p in parameters])
-    parts = [part for module in modules for part in module.modules()]
-    buffers = [
-        (part, name, b, _copied(b))
-        for part in parts
-        for name, b in part.named_buffers(recurse=False)
-    ]
-    try:
-        devices = [] if device.type == "cpu" else [device]
-        with (
-            modes_kept(modules),
-            random_state_kept(),
-            torch.random.fork_rng(devices, device_type=device.type),
-        ):
-            yield
-    finally:
-        with torch.no_grad():
-            for parameter, value, gradient in zip(parameters, values, gradients, strict=True):
-                parameter.copy_(value)
-                parameter.grad = None if gradient is None else gradient.to(parameter.device)
-            for part, name, buffer, value in buffers:
-                setattr(part, name, buffer.copy_(value))
-        for item, data in zip(others, saved, strict=True):
-            item.load_state_dict(data)
-
-
-def _copied(value: Any) -> Any:
-    if isinstance(value, torch.Tensor):
-        return value.detach().to("cpu", copy=True)
-    if type(value) is dict:
-        return {key: _copied(entry) for key, entry in value.items()}
-    return [*map(_copied, value)] if type(value) is list else copy.deepcopy(value)
 
 
 def _bytes_in(value: Any, seen: set[int] | None = None) -> int:

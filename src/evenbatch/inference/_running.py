@@ -166,7 +166,7 @@ class Runner:
         try:
             self._uncut.append(self._outputs_of(batch))
         except Exception as error:
-            if not is_out_of_memory(error):
+            if not is_out_of_memory(error, or_may_be=len(batch.samples) > 1):
                 _note_samples(error, batch.indices)
                 raise
             self._failures += 1
