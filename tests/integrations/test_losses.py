@@ -115,6 +115,16 @@ def test_running_out_of_memory_ends_at_the_largest_sample(tmp_path, caplog):
     assert [record.message.rpartition("=")[2] for record in caplog.records] == ["48", "42"]
 
 
+def test_a_doubtful_error_is_raised_as_it_is_once_no_smaller_batch_helps(tmp_path, caplog):
+    def collate(samples):
+        raise RuntimeError("cuFFT error: CUFFT_ALLOC_FAILED")
+
+    batching = {"sizes": LENGTHS, "max_total": 60, "padded": True}
+    with pytest.raises(RuntimeError, match="CUFFT_ALLOC_FAILED"):
+        train(tmp_path, SAMPLES, batching, collate, auto_find_batch_size=True)
+    assert len(caplog.records) == 2
+
+
 def test_a_memory_limit_holds_for_predictions_before_any_training(tmp_path):
     batching = {"column": "input_ids", "memory_limit": "2MB", "padded": True}
     model, counts = heads.llama(), []

@@ -397,3 +397,18 @@ def test_a_mean_by_row_is_not_taken_for_a_count_of_the_step():
     assert not divisors_of_sums((losses.sum(1) / torch.tensor([length])).mean())
     assert not divisors_of_sums(losses.exp()[0, 0] / 2)
     assert divisors_of_sums(losses.sum() / length) == {length}
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_a_hook_that_changes_the_loss_needs_a_unit_and_is_then_exact(in_place, tmp_path):
+    def doubled(model, _, output):
+        output["loss"] = output.loss.mul_(2) if in_place else 2 * output.loss
+
+    def make(is_stock, unit="shifted_labels"):
+        trainer = trainer_for(tmp_path, "llama", is_stock=is_stock, loss_unit=unit)
+        trainer.model.register_forward_hook(doubled)
+        return trainer
+
+    with pytest.raises(PlanError, match="A forward hook changes the loss"):
+        make(False, unit=None).train()
+    assert error_of(make) < TOLERANCE

@@ -149,6 +149,25 @@ def test_the_trainer_checks_packing_by_itself(tmp_path):
         new_trainer(causal("bloom"), tmp_path, PackedCollator(), {"max_total": 64}).train()
 
 
+def test_a_collator_that_begins_to_pack_in_a_later_step_is_checked_then(tmp_path):
+    def collate(some):
+        return (PackedCollator() if trainer.state.global_step else pad)(some)
+
+    trainer = new_trainer(causal("bloom"), tmp_path, collate, {"batch_size": 4})
+    trainer.args.max_steps = 3
+    with pytest.raises(PlanError, match="BloomForCausalLM"):
+        trainer.train()
+    assert trainer.state.global_step > 0
+
+
+def test_a_collator_that_cannot_be_tried_is_refused():
+    def collate(some):
+        raise ValueError("a sample has no image")
+
+    with pytest.raises(PlanError, match=r"no image.*spot_check=False"):
+        check_packing(causal("llama"), collate)
+
+
 def test_the_offsets_declare_about_as_many_sequences_as_there_are_samples():
     """flash-attention's backward pass allocates memory for each, even for an empty one."""
     for count in (4, 9, 30, 100):

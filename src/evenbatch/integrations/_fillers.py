@@ -1,6 +1,7 @@
 """Keep fillers out of training. They run only so that all ranks take the same passes."""
 
 import contextlib
+import sys
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -51,6 +52,16 @@ def _guard_once(node: Any) -> None:
 
     def finite(gradients: tuple[Any, ...]) -> tuple[Any, ...]:
         handle.remove()
-        return tuple(None if each is None else each.nan_to_num(0, 0, 0) for each in gradients)
+        return tuple(None if each is None else _made_finite(each) for each in gradients)
 
     handle = node.register_prehook(finite)
+
+
+def _made_finite(gradient: Any) -> Any:
+    """Put 0 for all that is not finite. A copy would need memory that a real batch does not."""
+    torch = sys.modules["torch"]
+    is_plain = type(gradient) is torch.Tensor and not gradient.requires_grad
+    # A stride of 0 marks an expanded tensor, which cannot be written to.
+    if is_plain and gradient.layout == torch.strided and all(gradient.stride()):
+        return gradient.nan_to_num_(0, 0, 0)
+    return gradient.nan_to_num(0, 0, 0)

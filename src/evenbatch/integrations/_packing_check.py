@@ -16,6 +16,7 @@ from typing import Any
 
 import torch
 
+from ..sizes import random_state_kept
 from ..support import PlanError, is_out_of_memory
 from ._packed_rows import PackedCollator
 from ._trying import trying
@@ -25,6 +26,8 @@ _SAMPLE, _NEIGHBOUR, _PADDING = 7, 5, 3  # tokens in a row of a trial
 # How far outputs may differ, as a share of the largest: in a batch of one shape, and of another.
 _LEAK, _OTHER_SHAPE, _OTHER_SHAPE_ROUNDINGS = 1e-5, 1e-2, 30
 _NOISES = 4  # how many times the difference between two equal runs is still no leak
+# Entries of each token's output that are compared. Any logit is made of the whole hidden state.
+_ENTRIES = 128
 
 
 def check_packing(model: Any, collator: Any) -> None:
@@ -64,11 +67,12 @@ def _fault(model: Any, collator: Any, rows: int) -> str | None:
     ids = (number * 7 % max(tokens // 2, 1) + tokens // 4 for number in itertools.count())
     sample, a, b, c, d = (list(itertools.islice(ids, n)) for n in (_SAMPLE, *4 * [_NEIGHBOUR]))
     try:
-        batches = [
-            collator([{"input_ids": s, "labels": s} for s in rows * [before, sample, after]])
-            for before, after in ((a, b), (a, b), (b, a), (c, d), (d, c))
-        ]
-    except (KeyError, TypeError, AttributeError) as error:
+        with random_state_kept(collator):
+            batches = [
+                collator([{"input_ids": s, "labels": s} for s in rows * [before, sample, after]])
+                for before, after in ((a, b), (a, b), (b, a), (c, d), (d, c))
+            ]
+    except Exception as error:
         raise PlanError(
             f"The collator cannot pack plain lists of input_ids and labels ({error!r:.200}), so it "
             "cannot be checked that the model keeps packed samples apart. Let it take such samples "
@@ -122,7 +126,10 @@ def _gap(first: torch.Tensor, second: torch.Tensor) -> float:
 
 
 def _outputs(model: Any, batch: Mapping[str, Any], table: Any) -> Any:
-    """Return the model's first output. Without labels, that is its logits."""
+    """Return a few entries of each token's first output: without labels, of its logits.
+
+    All logits of all trials could take more memory than training does under a fused loss.
+    """
     moved = {
         name: part.to(table.weight.device) if torch.is_tensor(part) else part
         for name, part in batch.items()
@@ -131,4 +138,9 @@ def _outputs(model: Any, batch: Mapping[str, Any], table: Any) -> Any:
     found = model(**moved)
     if isinstance(found, Mapping):
         found = next(value for value in found.values() if value is not None)
-    return found if torch.is_tensor(found) else found[0]
+    found = found if torch.is_tensor(found) else found[0]
+    if found.ndim < 3:
+        raise ValueError(f"its output of shape {tuple(found.shape)} is not one for each token")
+    # The largest entry is kept too, since the tolerances are shares of it.
+    largest = torch.linalg.vector_norm(found, torch.inf, dim=-1, keepdim=True)
+    return torch.cat([found[..., :: found.shape[-1] // _ENTRIES + 1], largest], dim=-1)

@@ -8,7 +8,7 @@ import contextlib
 import functools
 import math
 import sys
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -17,7 +17,7 @@ from transformers import Trainer
 from ...support import PlanError
 from .._fillers import weighted_loss
 from .._patching import replaced, wrapped
-from ._authors import users_override
+from ._authors import has_users_hooks, users_override, wrappers_and_model
 from ._loss_graph import CLASS_WEIGHTS_UNIT, has_class_weights, keep_gradient_finite
 from ._parallelism import gathers_checked, was_loaded_sharded
 from ._shared_counts import refuse_shared_divisor
@@ -55,6 +55,11 @@ class WeightedBackward:
         """Step into the trainer's loss and its backward pass, until the result is closed."""
         undo = wrapped(self._trainer, "compute_loss", self._compute_loss)
         undo.enter_context(wrapped(self._trainer.accelerator, "backward", self._backward))
+        if not self._loss.is_stated:
+            for model in filter(has_users_hooks, wrappers_and_model(self._trainer)):
+                guard = _LossGuard()
+                undo.enter_context(model.register_forward_hook(guard.note, prepend=True))
+                undo.enter_context(model.register_forward_hook(guard.compare))
         return undo
 
     def train_on(
@@ -67,6 +72,8 @@ class WeightedBackward:
                 if self._users_training_step or self._loss.is_stated:  # the user's code runs
                     undo.enter_context(self._direct_passes_weighted())
                     undo.enter_context(gathers_checked(self._trainer))
+                    if self._trainer.is_deepspeed_enabled:
+                        undo.enter_context(wrapped(model, "backward", self._engine_backward))
                 loss = training_step(model, batch, weights.items)
         finally:
             self.in_hand = None
@@ -142,6 +149,15 @@ class WeightedBackward:
             return stock(loss, **options)
         finally:
             self._is_in_backward = False
+
+    def _engine_backward(self, stock: Any, *args: Any, **kwargs: Any) -> Any:
+        """Refuse the user's call of DeepSpeed's engine, which divides by the accumulation again."""
+        if not self._is_in_backward:
+            raise PlanError(
+                "Under DeepSpeed, model.backward(loss) cannot be given its batch's weight. Call "
+                "self.accelerator.backward(loss) in its place, which also takes the engine's step."
+            )
+        return stock(*args, **kwargs)
 
     def _direct_passes_weighted(self) -> contextlib.ExitStack:
         """Weight `loss.backward()` too, until the result is closed."""
@@ -222,6 +238,36 @@ class WeightedBackward:
                 "mean over those, and they were counted before, for the whole step. Make that "
                 "change in the collator, or in get_batch_samples."
             )
+
+
+class _LossGuard:
+    """Two forward hooks, round the user's, which refuse a change to a library model's loss."""
+
+    _noted: tuple[torch.Tensor, int] | None = None  # the loss, and torch's count of writes to it
+
+    def note(self, model: Any, _: Any, output: Any) -> None:
+        loss = _loss_in(output)
+        self._noted = None if loss is None else (loss, _writes_to(loss))
+
+    def compare(self, model: Any, _: Any, output: Any) -> None:
+        noted, loss, self._noted = self._noted, _loss_in(output), None
+        if loss is not None and not (noted and loss is noted[0] and _writes_to(loss) == noted[1]):
+            raise PlanError(
+                f"A forward hook changes the loss of {type(model).__name__}, and evenbatch must "
+                "know what the new loss is a mean over. Pass the trainer one of these as "
+                f"loss_unit:\n{CHOICES}"
+            )
+
+
+def _writes_to(tensor: torch.Tensor) -> int:
+    return tensor._version  # noqa: SLF001
+
+
+def _loss_in(output: Any) -> torch.Tensor | None:
+    """Return the loss in a model's output, where the Trainer looks for it, if it is trained on."""
+    loss = output.get("loss") if isinstance(output, Mapping) else output[0]
+    is_loss = isinstance(loss, torch.Tensor) and loss.numel() == 1
+    return loss if is_loss and loss.requires_grad else None
 
 
 def _sum(terms: Iterable[torch.Tensor]) -> torch.Tensor:

@@ -289,8 +289,7 @@ class BatchingTrainer(LossTrainer):
             ) from error
         cursor = cursor_of(sampler)
         cursor.provenance.measured |= is_measured
-        if not self._keeps_old_defaults(dataset):
-            _refuse_fewer_sizes(len(cursor.plan_so_far.samples), dataset)
+        _refuse_fewer_sizes(len(cursor.plan_so_far.samples), dataset)
         return Planned(sampler, virtual, column)
 
     def _calibrated(self, dataset: Any, options: dict[str, Any]) -> dict[str, Any]:

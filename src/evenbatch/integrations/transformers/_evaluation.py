@@ -76,7 +76,7 @@ class Evaluation:
         # `run` hides these from the Trainer's loop.
         self._step, self._wanted = trainer.prediction_step, trainer.args.include_for_metrics
         self._scores_batches = trainer.args.batch_eval_metrics and trainer.compute_metrics
-        self._unscored: EvalPrediction | None = None
+        self._unscored: tuple[Any, ...] | None = None  # on the host, while the next batch runs
 
     def __getattr__(self, name: str) -> Any:
         """Give the DataLoader's attributes, such as `collate_fn`."""
@@ -113,7 +113,7 @@ class Evaluation:
         logits, labels, inputs = (self._joined(results, name) for name in _OUTPUTS)
         scores = {}
         if self._unscored is not None:
-            scores = trainer.compute_metrics(self._unscored, compute_result=True)
+            scores = self._score_waiting(is_last=True)
         elif trainer.compute_metrics and logits is not None and labels is not None:
             losses = self._joined(results, "losses") if "loss" in self._wanted else None
             scores = trainer.compute_metrics(EvalPrediction(logits, labels, inputs, losses))
@@ -205,10 +205,13 @@ class Evaluation:
         real = [] if info.filler else [_Result(info.indices, logits=send_to_device(outputs, "cpu"))]
         for result in _once_each(gathered(real, None)):
             if self._unscored is not None:
-                self._trainer.compute_metrics(self._unscored, compute_result=False)
-            self._unscored = EvalPrediction(
-                *send_to_device(result.logits, self._trainer.args.device)
-            )
+                self._score_waiting(is_last=False)
+            self._unscored = result.logits
+
+    def _score_waiting(self, is_last: bool) -> Any:
+        """Hand `compute_metrics` the batch that waits, on the device."""
+        outputs = send_to_device(self._unscored, self._trainer.args.device)
+        return self._trainer.compute_metrics(EvalPrediction(*outputs), compute_result=is_last)
 
 
 def _losses_in(results: list[_Result]) -> dict[str, float]:

@@ -75,15 +75,16 @@ def forget_preparation_for_evaluation(trainer: Any) -> None:
 
 @contextlib.contextmanager
 def holding_back(trainer: Any, model: Any) -> Iterator[None]:
-    """Let gradients only add up, as `Trainer._run_epoch` does for all but a step's last batch."""
+    """Let gradients only add up, for all but the last batch of a step that the cap has cut.
+
+    A sharded model still reduces each batch's gradient, as under `sync_each_batch`. Under `no_sync`
+    FSDP would keep the whole gradient on every rank, so a lower cap would need more memory.
+    DeepSpeed goes by `sync_gradients` alone.
+    """
     accelerator = trainer.accelerator
     syncs_each_batch = accelerator.gradient_state.plugin_kwargs.get("sync_each_batch")
-    context: contextlib.AbstractContextManager[Any]
-    if syncs_each_batch or trainer.is_deepspeed_enabled:  # which goes by sync_gradients alone
-        context = contextlib.nullcontext()
-    elif was_loaded_sharded(trainer) and hasattr(trainer.model, "set_requires_gradient_sync"):
-        context = trainer._defer_fsdp_gradient_reduction()
-    else:
+    context: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()
+    if not (syncs_each_batch or is_sharded(trainer)):
         context = accelerator.no_sync(model)
     accelerator.sync_gradients = False
     with context:

@@ -116,9 +116,10 @@ class ResumingTrainer(EvaluatingTrainer):
                             batch_size, resume_from_checkpoint=checkpoint, **arguments
                         )
                     except Exception as error:
-                        if not (self.args.auto_find_batch_size and is_out_of_memory(error)):
+                        may_retry = self.args.auto_find_batch_size
+                        if not (may_retry and is_out_of_memory(error, or_may_be=True)):
                             raise
-                        self._lowered = self._lower_limits()
+                        self._lowered = self._lower_limits(error)
                     # Only outside the handler has the error let go of the failed batch's tensors.
                     checkpoint = self._saved_for_retry() or checkpoint
         finally:
@@ -224,7 +225,7 @@ class ResumingTrainer(EvaluatingTrainer):
             Checkpoint(folder).save(self._record, position, source.steps is None, self._calibration)
         super().save_model(output_dir, _internal_call=_internal_call)
 
-    def _lower_limits(self) -> dict[str, Any]:
+    def _lower_limits(self, error: Exception) -> dict[str, Any]:
         """Return the options for the next try after running out of memory, and log them."""
         assert self._feed is not None
         options, sampler = self._feed.source.options, self._feed.batch_sampler
@@ -237,6 +238,8 @@ class ResumingTrainer(EvaluatingTrainer):
             lowered = (
                 {"max_total": new.get(PLAIN, new) if len(new) == 1 else new} if new != caps else {}
             )
+        if not lowered and not is_out_of_memory(error):
+            raise error  # no smaller batch has helped, so it may have another cause
         if not lowered:
             raise PlanError(
                 "The model runs out of memory, and its batches can be made no smaller. Give "
@@ -244,6 +247,12 @@ class ResumingTrainer(EvaluatingTrainer):
                 "lower max_total and oversize='skip'."
             )
         ((name, value),) = lowered.items()
+        if self.state.global_step and not _IS_ELASTIC:
+            raise PlanError(
+                f"The model ran out of memory, and transformers {transformers.__version__} would "
+                "begin the run again with the weights as they are, and so repeat samples. Start "
+                f"anew with {name}={value} in batching, or upgrade transformers."
+            ) from error
         logging.getLogger("evenbatch").warning(
             f"evenbatch: the model ran out of memory, and training goes on with {name}={value}"
         )
@@ -257,7 +266,7 @@ class ResumingTrainer(EvaluatingTrainer):
         model: Any = self.model
         model.zero_grad()
         clear_device_cache(garbage_collection=True)
-        if not self.state.global_step or not _IS_ELASTIC:
+        if not self.state.global_step:
             return None
         folder = Path(self.args.output_dir or "", _RETRY_FOLDER)
         with replaced(self.args, output_dir=str(folder), push_to_hub=False, save_only_model=False):

@@ -17,7 +17,7 @@ from ._authors import users_counter
 from ._backward import WeightedBackward
 from ._collators import is_known_to_pack, is_packed
 from ._feed import Feed
-from ._parallelism import holding_back
+from ._parallelism import holding_back, is_sharded
 from ._shared_counts import RankCounts, refuse_count_of_all_ranks, shared_counts
 from ._units import OF_LABELS, Count, Loss
 from ._weights import BatchWeights, CountedBatch, counting_alone, leading_term, weights_of_step
@@ -26,15 +26,25 @@ from ._weights import BatchWeights, CountedBatch, counting_alone, leading_term, 
 class _WholeStep(dict[str, Any]):
     """A step's batches as one, for the Trainer's loop, whose steps all have equally many.
 
-    Its entries are those that the loop counts tokens in. No override ever sees it.
+    Its entries give the loop the step's count of tokens. No override ever sees it.
     """
 
-    def __init__(self, batches: list[Any], main_input: str) -> None:
-        super().__init__(
-            (name, torch.cat([batch[name].flatten() for batch in batches]))
-            for name in (main_input, "attention_mask")
-            if all(isinstance(batch.get(name), torch.Tensor) for batch in batches)
-        )
+    def __init__(self, batches: list[Any], trainer: Any) -> None:
+        def all_have(name: str) -> bool:
+            return all(isinstance(batch.get(name), torch.Tensor) for batch in batches)
+
+        # `Trainer._track_num_input_tokens` (5.27) takes the mask's sum and the input's number of
+        # entries, so neither is copied. Only without a mask does it look for padding in the input.
+        super().__init__()
+        skips_padding = trainer.args.include_num_input_tokens_seen == "non_padding"
+        if skips_padding and all_have("attention_mask"):
+            self["attention_mask"] = torch.stack([b["attention_mask"].sum() for b in batches])
+        if all_have(name := getattr(trainer.model, "main_input_name", "input_ids")):
+            inputs = [batch[name] for batch in batches]
+            if skips_padding and "attention_mask" not in self:
+                self[name] = torch.cat([each.flatten() for each in inputs])
+            else:
+                self[name] = inputs[0].new_zeros(()).expand(sum(each.numel() for each in inputs))
         self.step = Step(batches)
 
 
@@ -63,6 +73,7 @@ class Steps:
         self._trainer, self._feed, self._loss, self.backward = trainer, feed, loss, backward
         self._options, self.replicas = feed.source.options, feed.source.ranks.likely_size
         self._check_packing = check_packing
+        self._ranks_saw_no_packing = False
         self._waiting: collections.deque[BatchWeights] = collections.deque()
         self._users_counter = users_counter(trainer)
         self._has_compared_counts = False
@@ -124,7 +135,7 @@ class Steps:
         self._waiting = collections.deque(weights)
         self.samples_done += sum(len(info.indices) for info in infos if not info.filler)
         if self._options.cuts_steps and len(fetched) > 1:
-            fetched = [_WholeStep(fetched, getattr(trainer.model, "main_input_name", "input_ids"))]
+            fetched = [_WholeStep(fetched, trainer)]
         return fetched, items
 
     def _compare_counts(self, counted: list[CountedBatch], items: Count | None) -> None:
@@ -176,11 +187,19 @@ class Steps:
             found = [True]
         elif 1 in (self._options.batch_size, self._options.max_samples):
             found = [False]
-        # The ranks of a sharded model can only run it together, so they decide together.
-        verdicts = {verdict for of_rank in gathered(found, None) for verdict in of_rank}
-        if True in verdicts:
+        # The ranks of a sharded model can only run it together, so at first they decide together.
+        # Later each looks by itself, since a collator may pack only the samples that fit.
+        if not self._ranks_saw_no_packing:
+            found = [verdict for of_rank in gathered(found, None) for verdict in of_rank]
+        elif True in found and is_sharded(self._trainer):
+            raise PlanError(
+                "The collator has begun to put several samples into a row, and one rank of a "
+                "sharded model cannot check that they do not see each other. Call "
+                "check_packing(model, collator) before training, and pass spot_check=False."
+            )
+        self._ranks_saw_no_packing |= False in found
+        if True in found:
             self._check_packing()
-        if verdicts != {None}:
             self._check_packing = None
 
     def _in_shape(self, batch: Any, info: BatchInfo) -> Any:

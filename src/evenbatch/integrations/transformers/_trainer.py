@@ -118,6 +118,7 @@ class EvenBatchTrainer(ResumingTrainer):
         self._check_trainer()
         loss = self._described_loss()
         self._require_equal_counts(loss)
+        self._run_hooks.enter_context(without_filler_warnings())  # any epoch may bring fillers
         super()._begin_run(checkpoint)
         assert self._feed is not None
         _parallelism.forget_preparation_for_evaluation(self)
