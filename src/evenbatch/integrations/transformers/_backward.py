@@ -266,8 +266,9 @@ def _writes_to(tensor: torch.Tensor) -> int:
 def _loss_in(output: Any) -> torch.Tensor | None:
     """Return the loss in a model's output, where the Trainer looks for it, if it is trained on."""
     loss = output.get("loss") if isinstance(output, Mapping) else output[0]
-    is_loss = isinstance(loss, torch.Tensor) and loss.numel() == 1
-    return loss if is_loss and loss.requires_grad else None
+    if isinstance(loss, torch.Tensor) and loss.numel() == 1 and loss.requires_grad:
+        return loss
+    return None
 
 
 def _sum(terms: Iterable[torch.Tensor]) -> torch.Tensor:
