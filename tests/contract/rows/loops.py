@@ -31,8 +31,7 @@ ROWS = [
         "accumulation that the sampler does not know of",
         {"accumulate_grad_batches": 2},
         {"accumulation_steps": 1},
-        warns="accumulation_steps=2",
-        without=("gradient", "figures"),
+        refused="accumulation_steps=2",
     ),
     lightning(
         "accumulation under a count",
@@ -86,8 +85,7 @@ ROWS = [
         "accumulation that the sampler does not know of",
         {"gradient_accumulation_steps": 2},
         {"accumulation_steps": 1},
-        warns="accumulation_steps=2",
-        without=("gradient", "figures"),
+        refused="accumulation_steps=2",
     ),
     accelerate(
         "a plugin for accumulation",

@@ -281,6 +281,7 @@ ROWS = [
         model="experimental.classifier",
         ranks=1,
         without=("figures",),
+        no_restart="metatrain cannot restart a classifier",
         covers=("experimental.classifier",),
     ),
     metatrain("two training sets", twist="two_sets", mode="count", without=("gradient", "figures")),

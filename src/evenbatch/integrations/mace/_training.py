@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from ...calibration import Calibration, with_limit
 from ...loader import BatchInfo, WeightedLoader
@@ -26,7 +27,7 @@ from ...support import PlanError, gathered, own_rank, world_size
 from ...watching import batches_in
 from .. import _limits
 from .._fillers import weighted_loss
-from .._patching import Hook, install_hooks, nothing, replaced, wrapped
+from .._patching import Hook, install_hooks, nothing, replaced, unweighted, wrapped
 from .._potentials import BareLoader, as_one_update, planned_weight
 from .._watching import EpochWatch, atoms_and_edges_in, usage_of_flags
 
@@ -69,7 +70,8 @@ def train(arguments: list[str]) -> None:
         else:
             parser.error("give --max-atoms, --max-edges or --memory-limit; or only --watch")
         sys.argv[1:] = arguments  # MACE reads them from there more than once
-        importlib.import_module("mace.cli.run_train").main()
+        with register_optimizer_step_pre_hook(batching.refuse_unweighted):
+            importlib.import_module("mace.cli.run_train").main()
 
 
 def _is_not_of_stock_batches(record: logging.LogRecord) -> bool:
@@ -99,6 +101,7 @@ class _Batching:
         self.limits, self.keeps_batch_size = _limits.Limits(), False
         self.is_restart = False
         self.watch: EpochWatch | None = None
+        self._has_weighted = False  # whether MACE has ever called a loss of ours
         self._calibration: Calibration | None = None
         self._names: dict[Any, str] = {}  # of the datasets behind MACE's loaders
         self._loaders: dict[tuple[Any, bool], BareLoader] = {}
@@ -162,7 +165,7 @@ class _Batching:
         for step in loader:
             loss = seconds = 0.0
             for batch, info in as_one_update(step, model, optimiser, *paused):
-                loss_fn = _weighted(arguments["loss_fn"], info)
+                loss_fn = functools.partial(self._weighted_loss, arguments["loss_fn"], info)
                 _, metrics = take_step(**shared | {"batch": batch, "loss_fn": loss_fn})
                 loss += float(metrics["loss"])
                 seconds += metrics["time"]
@@ -170,6 +173,18 @@ class _Batching:
                 arguments["logger"].log(
                     {"loss": loss, "time": seconds, "mode": "opt", "epoch": epoch}
                 )
+
+    def _weighted_loss(
+        self, loss_fn: Any, info: BatchInfo, pred: Mapping[str, Any], ref: Any
+    ) -> Any:
+        self._has_weighted = True
+        return _weighted(loss_fn, info)(pred, ref)
+
+    def refuse_unweighted(self, *_: Any) -> None:
+        """Raise `PlanError` before an optimiser's step, if no loss has had its weights."""
+        if self.limits and not self._has_weighted:
+            cause = "MACE updates the model without our train_one_epoch, or without its loss"
+            raise unweighted("mace-torch", cause, "Run it with mace_run_train.")
 
     def watch_one_epoch(self, stock: Any, *, data_loader: Any, **arguments: Any) -> None:
         """Run MACE's own epoch on its own batches, and watch it."""

@@ -9,6 +9,7 @@ import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from lightning.pytorch import Callback
 from torch.utils.data import DataLoader
 
 from ...calibration import Calibration, calibration_data, calibration_from, with_limit
@@ -21,7 +22,7 @@ from .. import _limits, lightning
 from .._accumulation import refuse_accumulation
 from .._cache_names import cache_name_for
 from .._fillers import without_filler_warnings
-from .._patching import Hook, check_trainer, nothing, replaced
+from .._patching import Hook, check_trainer, nothing, replaced, unweighted
 from .._watching import atoms_and_edges_in, usage_of_keys
 from ..lightning import ElasticResume
 from ..lightning._host import running_trainer
@@ -105,8 +106,19 @@ def dataloader(
     # So that an epoch can go on under other ranks or limits.
     if not any(isinstance(callback, ElasticResume) for callback in trainer.callbacks):
         trainer.callbacks.append(ElasticResume())
+    if not any(isinstance(callback, _RefusingUnweighted) for callback in trainer.callbacks):
+        trainer.callbacks.append(_RefusingUnweighted())
     loader = DataLoader(dataset, batch_sampler=sampler, **options)
     return _TrainingBatches(loader, "step" if keep_batch_size else "epoch", calibration, terms)
+
+
+class _RefusingUnweighted(Callback):
+    """Stops a run whose training step goes past the hooks on its loss."""
+
+    def on_train_batch_end(self, trainer: Any, module: Any, *_: Any) -> None:
+        if not WeightedTerms.of(module).has_weighted:
+            cause = f"{type(module).__name__}.training_step does not call its loss's metrics"
+            raise unweighted("nequip", cause, "Use torch.utils.data.DataLoader as the _target_.")
 
 
 def _refuse_compiling_in_turns(trainer: Any) -> None:

@@ -72,6 +72,7 @@ class WeightedTerms:
                 self._terms += [_Term(name, entry, metric, index) for index, metric in by_type]
             else:
                 self._terms.append(_Term(name, entry, module.loss[name], None))
+        self.has_weighted = False  # whether the hooks have ever run
         # Of the batch in hand:
         self._is_filler = False
         self._factors: list[float] = []
@@ -160,6 +161,7 @@ class WeightedTerms:
 
     def _weighted(self, number: int, _: Any, arguments: tuple[Any, ...], value: Any) -> Any:
         """Return a metric's value, with its gradient multiplied by its factor."""
+        self.has_weighted = True
         if not self._has_values[self._terms[number].name]:
             value = torch.zeros_like(value)  # in place of a mean of nothing
         weighted = value * self._factors[number]
