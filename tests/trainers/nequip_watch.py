@@ -5,6 +5,7 @@ from pathlib import Path
 
 import torch
 from lightning import Callback
+from nequip.train import EMALightningModule
 
 
 class Watch(Callback):
@@ -30,3 +31,8 @@ class Watch(Callback):
 
     def on_train_end(self, trainer, module):
         torch.save(dict(module.model.named_parameters()), f"{trainer.global_rank}.pt")
+
+
+class OwnLoss(EMALightningModule):
+    def training_step(self, batch, batch_idx, dataloader_idx=0):
+        return self(batch)["total_energy"].square().mean()

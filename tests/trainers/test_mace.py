@@ -162,3 +162,13 @@ def test_a_set_below_the_batch_size_trains_and_restarts_on_its_calibration(data,
     again = launch.python(*command, "--max_num_epochs", 2, "--restart_latest", cwd=tmp_path).stdout
     assert "A full batch is predicted" not in again
     assert re.findall(r"\d+ steps? an epoch", again) == re.findall(r"\d+ steps? an epoch", log)
+
+
+def test_a_version_that_steps_without_our_loss_is_refused(data, tmp_path):
+    (script := tmp_path / "other_version.py").write_text(
+        "import runpy, torch, mace.cli.run_train as run\n"
+        "run.main = torch.optim.SGD([torch.ones(1, requires_grad=True)], 0.1).step\n"
+        "runpy.run_module('evenbatch.integrations.mace', run_name='__main__')\n"
+    )
+    done = launch.python(script, *MODEL, *files(data), "--max-atoms", 40, cwd=tmp_path, check=False)
+    assert done.returncode and "weights do not reach mace-torch's loss" in done.stderr

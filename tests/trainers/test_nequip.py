@@ -185,3 +185,10 @@ def test_a_scan_is_kept_under_the_frames_and_the_transforms(data, tmp_path):
     ase.io.write(path, cells[::-1])
     assert name == cache_name_for(loaded_before, "edges")
     assert name != name_under(NeighborListTransform(3.0))
+
+
+def test_a_step_that_goes_past_the_loss_is_refused(data, tmp_path):
+    caps = OURS | {"max_atoms": 30}
+    own = "training_module._target_=trainers.nequip_watch.OwnLoss"
+    done = launch.python(*command(tmp_path, data, caps, caps), own, cwd=tmp_path, check=False)
+    assert done.returncode and "OwnLoss.training_step does not call its loss" in done.stderr

@@ -127,7 +127,14 @@ def _checked_backward(accelerator: Any, backward: Any, loss: Any, **options: Any
 
 def _with_steps_ended(accelerator: Any, pairs: Iterator[Any]) -> Iterator[Any]:
     """Let the plan say where steps end. `accumulate` would, by `_do_sync`, from its own count."""
-    with replaced(accelerator, _do_sync=nothing):
+    settings = dict(accelerator.gradient_state.plugin_kwargs)
+    if accelerator.distributed_type == "FSDP":
+        # Else every rank would hold the whole gradient, so a lower cap would need more memory.
+        settings["sync_each_batch"] = True
+    with (
+        replaced(accelerator, _do_sync=nothing),
+        replaced(accelerator.gradient_state, plugin_kwargs=settings),
+    ):
         try:
             for batch, info in pairs:
                 accelerator.sync_gradients = info.ends_step
