@@ -16,7 +16,7 @@ import torch
 from torch.utils.data import DataLoader
 
 import evenbatch
-from evenbatch.compat import fairchem, graphnet, metatrain
+from evenbatch.integrations import fairchem, graphnet, metatrain
 from evenbatch.integrations.lhotse import CutSampler
 from evenbatch.integrations.lightning import ElasticResume
 from evenbatch.integrations.transformers import PackedCollator

@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from evenbatch import Chunks, DistributedBatchSampler, Plan, PlanError, WeightedLoader
-from evenbatch.compat import fairchem, graphnet, metatrain
+from evenbatch.integrations import fairchem, graphnet, metatrain
 from evenbatch.planning.base import _pinned
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fillers", "ignore:This pass repeats")

@@ -67,7 +67,7 @@ _IMPORTED_LATE = {
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("compat", "integrations", "padding"):
+    if name in ("integrations", "padding"):
         return importlib.import_module(f".{name}", __name__)
     if name not in _IMPORTED_LATE:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

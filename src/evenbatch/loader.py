@@ -4,6 +4,7 @@ import functools
 from collections.abc import Iterator, Mapping
 from typing import Any, Literal
 
+from ._migrations import finder_of_old_names, with_added_attributes
 from .sampler import DistributedBatchSampler, cursor_of
 from .serving import BatchInfo, Host, IfHostExpects, PlannedSource, Source, find_host
 from .serving import spot_check as _spot_check
@@ -43,9 +44,6 @@ class WeightedLoader:
 
     batch_sampler: Any = IfHostExpects(None)  # a stream has none
     _host: Host | None = None  # by default, it is looked for at each use
-    # Older pickles lack these.
-    _over: str | None = None
-    _across_ranks, _spot_check = False, True
 
     def __init__(
         self,
@@ -92,7 +90,7 @@ class WeightedLoader:
         return {name: value for name, value in vars(self).items() if name != "_source"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        vars(self).update(with_added_attributes("WeightedLoader", state))
         self._source = self._new_source()
 
     @property
@@ -129,7 +127,7 @@ class WeightedLoader:
         (self._host or find_host()).load_state(self, self._source, state)
 
 
-StreamLoader = WeightedLoader  # the name in pickles of evenbatch 0.2
+__getattr__ = finder_of_old_names(__name__)
 
 
 def _moved_by_ray(wrapper: Any, batch: Any) -> Any:

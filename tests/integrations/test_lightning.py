@@ -10,7 +10,7 @@ from oracle import heavy_tailed
 from torch.utils.data import DataLoader
 
 from evenbatch import DistributedBatchSampler, PlanError, Predictions, WeightedLoader
-from evenbatch.compat.graphnet import LenMatchBatchSampler, RandomChunkSampler
+from evenbatch.integrations.graphnet import LenMatchBatchSampler, RandomChunkSampler
 from evenbatch.integrations.lightning import ElasticResume
 
 pytestmark = pytest.mark.frameworks
@@ -130,7 +130,7 @@ def test_no_batch_holds_only_events_that_graphnet_drops(batch_size):
 def test_integrations_are_there_after_a_plain_import():
     launch.python(
         "-c",
-        "import evenbatch; evenbatch.integrations.accelerate.prepare; evenbatch.compat.metatrain",
+        "import evenbatch as e; e.integrations.accelerate.prepare; e.integrations.metatrain",
     )
 
 

@@ -27,7 +27,7 @@ from torchtnt.framework import TrainUnit, train
 
 from evenbatch import Calibration, Plan, PlanError, check_sizes, read_sizes, sizes_of
 from evenbatch.cli import main
-from evenbatch.compat import fairchem
+from evenbatch.integrations import fairchem
 from evenbatch.integrations._cache_names import cache_name_for
 from evenbatch.integrations.fairchem import MaxAtomDistributedBatchSampler, _units
 
@@ -82,7 +82,10 @@ def test_sizes_through_subsets_and_repeating_concatenations(tmp_path):
 )
 def test_a_changed_target_in_the_loader_builder(tmp_path, config):
     dataset = dataset_in(tmp_path / "data", 40)
-    target = {"_target_": f"evenbatch.compat.fairchem.{config['_target_']}", "_partial_": True}
+    target = {
+        "_target_": f"evenbatch.integrations.fairchem.{config['_target_']}",
+        "_partial_": True,
+    }
     make = hydra.utils.instantiate({**config, **target, "seed": 0, "shuffle": True})
     loader = get_dataloader(dataset, make, functools.partial(data_list_collater, otf_graph=True), 2)
     loader.batch_sampler.set_epoch_and_start_iteration(1, 0)

@@ -21,7 +21,7 @@ from graphnet.models.data_representation.graphs.nodes import PercentileClusters
 from graphnet.models.detector.prometheus import Prometheus
 
 from evenbatch import read_sizes, sizes_of
-from evenbatch.compat import graphnet
+from evenbatch.integrations import graphnet
 
 # The examples that come with GraphNeT's source.
 KINDS = [

@@ -1,67 +1,10 @@
-"""Let pickles of earlier releases open, though the classes that they name have moved.
+"""All that reads what an earlier release stored, and nothing else.
 
-`pickle` imports a class's module by its stored name. For each module below, that gives a stand-in,
-which looks each class up in its present place.
+`_moved_modules` lets `pickle` find classes that have moved since. `_attributes` gives an unpickled
+object the attributes that its class has gained.
 """
 
-import importlib
-import importlib.machinery
-import sys
-import types
-from typing import Any
+from ._attributes import with_added_attributes
+from ._moved_modules import finder_of_old_names
 
-# For each module of evenbatch 0.3 or earlier: the present one, and its classes that have new names.
-_MOVED = {
-    "serving._cutting": ("inference._cutting", {}),
-    "serving._predictions": ("inference._predictions", {"_Batch": "BatchOutputs"}),
-    "streaming._comparing": ("_migrations", {"Job": "Unused"}),
-    "streaming._source": ("streaming._reading", {"Source": "IterableSource"}),
-    "streaming._turns": ("streaming._packing", {"Start": "BufferStart"}),
-    "streaming._merging": ("streaming._position", {"Marks": "WorkerPositions"}),
-    "streaming._state": (
-        "streaming._position",
-        {"Position": "StreamPosition", "Saved": "SavedPosition"},
-    ),
-    "streaming._ledger": (
-        "streaming._shard_ledger",
-        {
-            "News": "ShardUpdates",
-            "Use": "UsedSamples",
-            "Opened": "OpenShard",
-            "Leg": "EarlierProgress",
-        },
-    ),
-}
-
-
-class Unused:
-    """Stands in for a named tuple that a pickle holds, and that nothing reads any more."""
-
-    def __new__(cls, *_fields: Any) -> "Unused":
-        return super().__new__(cls)
-
-
-class _MovedModules:
-    """Python's finder and loader of those stand-ins."""
-
-    def find_spec(self, name: str, *_: Any) -> importlib.machinery.ModuleSpec | None:
-        package, _dot, inside = name.partition(".")
-        if package != "evenbatch" or inside not in _MOVED:
-            return None
-        return importlib.machinery.ModuleSpec(name, self)  # type: ignore[arg-type]
-
-    def create_module(self, spec: Any) -> None:
-        return None  # which asks for an ordinary module
-
-    def exec_module(self, module: types.ModuleType) -> None:
-        present, renamed = _MOVED[module.__name__.partition(".")[2]]
-
-        def find_class(name: str) -> Any:
-            if name.startswith("__"):
-                raise AttributeError(name)
-            return getattr(importlib.import_module(f"evenbatch.{present}"), renamed.get(name, name))
-
-        vars(module)["__getattr__"] = find_class
-
-
-sys.meta_path.append(_MovedModules())
+__all__ = ["finder_of_old_names", "with_added_attributes"]

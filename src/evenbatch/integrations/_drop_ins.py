@@ -9,7 +9,7 @@ import numpy as np
 from ..calibration import Calibration, as_calibration
 from ..planning import whole
 from ..sampler import DistributedBatchSampler
-from ..serving import DatasetSizes
+from ..serving import DatasetSizes, Position
 from ..sizes import usual_size
 from ..support import PlanError
 from ._limits import Limits, Sizes, in_trainers_words
@@ -28,6 +28,10 @@ class Lenient(DistributedBatchSampler):
             else:
                 return
         raise errors[0]
+
+    def next_pass(self) -> Position:
+        """Return where the next pass begins."""
+        return self._cursor.next_pass()
 
 
 def remainders_for(drop_last: bool | None) -> tuple[str, ...]:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from ..sampler import DistributedBatchSampler, cursor_of
+from ..sampler import DistributedBatchSampler
 from ..sizes import frames
 from ..support import PlanError, attributes_of, need
 
@@ -50,11 +50,11 @@ class CutSampler(DistributedBatchSampler):
         self.cuts = list(cuts)
         sizes = frames([cut.duration for cut in self.cuts])
         super().__init__(sizes, **{"padded": True, **options})
-        cursor_of(self).arrange = self._longest_first
+        self._cursor.arrange = self._longest_first
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        cursor_of(self).arrange = self._longest_first
+        self._cursor.arrange = self._longest_first
 
     def __iter__(self) -> Iterator[Any]:
         cut_set = need("lhotse", "CutSampler", extra="").CutSet.from_cuts

@@ -86,6 +86,37 @@ class PlannedSource:
     def epoch(self) -> int:
         return self._cursor.epoch
 
+    @property
+    def is_resumed(self) -> bool:
+        position = self._cursor.position
+        return bool(position.start or position.epoch_plan.earlier)
+
+    @property
+    def has_run_out(self) -> bool:
+        """Whether the latest pass has served its last batch."""
+        return self._cursor.position.phase is Phase.EXHAUSTED
+
+    @property
+    def steps_in_pass(self) -> int:
+        """The optimiser steps from where the pass begins to the end of its epoch."""
+        position = self._cursor.position
+        return position.epoch_plan.last_step - position.start_step
+
+    def keeps_batch_count(self, state: Mapping[str, Any]) -> bool:
+        """Return whether a framework's batch count, saved with `state`, still fits the epoch."""
+        plan, position = self._cursor.loaded(state)
+        if state["fingerprint"] == plan.fingerprint:
+            return True
+        epoch_plan, legs = position.epoch_plan, state["legs"]
+        accumulated = legs[-1]["options"]["accumulation_steps"]
+        # The steps are the very same, so only the batches in each can differ.
+        if not epoch_plan.earlier and epoch_plan.unplanned is None and len(legs) == 1:
+            return bool(accumulated == plan.options.accumulation_steps)
+        # The framework now counts whole steps, and counted those before unless it accumulated.
+        if plan.options.cuts_steps:
+            return bool(accumulated == 1 and epoch_plan.last_step == plan.num_steps)
+        return False
+
     def set_epoch(self, epoch: int, start_step: int | None = None) -> None:
         self._sampler.set_epoch(epoch, start_step)
 

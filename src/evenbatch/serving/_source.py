@@ -46,6 +46,10 @@ class Source(Protocol):
     def epoch(self) -> int:
         """The epoch of the pass under way, or else of the next."""
 
+    @property
+    def is_resumed(self) -> bool:
+        """Whether the pass that is about to begin goes on from a stored position."""
+
     def set_epoch(self, epoch: int, start_step: int | None = None) -> None:
         """Choose the epoch of the next pass."""
 

@@ -93,6 +93,10 @@ class StreamedSource:
     def epoch(self) -> int:
         return self._progress.epoch
 
+    @property
+    def is_resumed(self) -> bool:
+        return self._progress.is_loaded
+
     def set_epoch(self, epoch: int, start_step: int | None = None) -> None:
         if start_step:
             raise PlanError("A stream cannot seek. Go on from a state_dict() instead.")

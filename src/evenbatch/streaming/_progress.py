@@ -9,6 +9,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+from .._migrations import with_added_attributes
 from ..planning import whole
 from ..serving import PassCheck, Ranks, Seat, check_agreement, find_host
 from ..support import VERSION, PlanError, is_started
@@ -54,12 +55,10 @@ class Progress:
         name: by which a plain DataLoader's workers know this stream, to compare it.
     """
 
-    # Older pickles lack these.
-    _names_algorithm, _is_as_in_0_2 = False, False
+    _is_as_in_0_2 = False  # that release began this epoch, and read some sources otherwise
     _has_moved = False  # the last pass has gone beyond its first step, and the epoch is still its
     _was_a_look = False  # the last pass was left in its first step
     _watches_waiting = True
-    name = ""
     _resumed: SavedPosition | None = None  # what the last pass went on from
     _look: RecordedExchanges | None = None
     _seat: Seat | None = None  # in a spawned worker
@@ -83,8 +82,10 @@ class Progress:
         return state | {"_seat": self.ranks.seat()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _loaded=state["_loaded"] and SavedPosition(*state["_loaded"]))
-        if state.get("_read_in_workers") is None:
+        vars(self).update(with_added_attributes("Progress", state))
+        if self._loaded:  # which 0.2 stored as a plain tuple
+            self._loaded = SavedPosition(*self._loaded)
+        if self._read_in_workers is None:
             self._read_in_workers = _flag_shared_with_workers()
 
     @property

@@ -9,11 +9,12 @@ import itertools
 import math
 import numbers
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Set, Sized
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from .._migrations import with_added_attributes
 from ..planning import Ints, ceil_div, derive, hashed, shuffled
 from ..support import PlanError, attributes_of
 from ._libraries import PassSeed, shuffles_behind, what_tells_apart
@@ -40,7 +41,6 @@ class Shards:
     splits_workers = splits_ranks = True
     is_read_once = changes_by_itself = False
     why_no_state = None
-    shuffles: Sequence[int] = ()  # which older pickles lack
 
     def __init__(self, open_shard: Any, shards: Any) -> None:
         if not callable(open_shard) or isinstance(open_shard, Iterable):
@@ -74,6 +74,9 @@ class Shards:
                 [_contents(shard, _DEPTH) for shard in self.shards]
             )
         self.shuffles = shuffles_behind(open_shard)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(with_added_attributes("Shards", state))
 
     def as_in_0_2(self) -> "Shards":
         return self

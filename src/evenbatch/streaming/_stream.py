@@ -8,6 +8,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
+from .._migrations import with_added_attributes
 from ..calibration import Calibration, as_calibration, warn_of_bad_time_fit
 from ..planning import (
     NEWEST_ALGORITHM,
@@ -70,8 +71,6 @@ class Stream(StandsForSource):
         num_replicas: as for `DistributedBatchSampler`, as are `rank` and `process_group`.
     """
 
-    _accepts_fillers = False
-
     def __init__(
         self,
         source: Iterable[Any] | Callable[..., Iterable[Any]],
@@ -132,6 +131,9 @@ class Stream(StandsForSource):
         self._passes_in_worker = 0
         if ranks.settled:
             self._progress.settled()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(with_added_attributes("Stream", state))
 
     @property
     def epoch(self) -> int:

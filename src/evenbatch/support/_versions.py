@@ -3,7 +3,7 @@
 import re
 from types import ModuleType
 
-VERSION = "0.3.0"
+VERSION = "0.4.0"
 
 # `scripts/test-oldest` tests with exactly these.
 OLDEST = {

@@ -147,7 +147,7 @@ def _samplers(job):
         whole = core("common.data_parallel.BalancedBatchSampler", batch_size=len(VALID))
         return {"_target_": f"{__name__}.Replay"}, whole
     if job.row.twist == "balanced":
-        kind = {"_target_": "evenbatch.compat.fairchem.BalancedBatchSampler"}
+        kind = {"_target_": "evenbatch.integrations.fairchem.BalancedBatchSampler"}
         return kind | {"batch_size": COUNT // job.ranks}, kind | {"batch_size": 1}
     capped = {"_target_": "evenbatch.integrations.fairchem.MaxAtomDistributedBatchSampler"}
     capped |= {"max_atoms": None, **potentials.limits(job)}

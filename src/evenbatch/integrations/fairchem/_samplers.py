@@ -11,7 +11,7 @@ import numpy as np
 
 from ...calibration import Calibration
 from ...planning import LearntCost, bytes_in, whole
-from ...sampler import DistributedBatchSampler, cursor_of
+from ...sampler import DistributedBatchSampler
 from ...sizes import ATOMS_AND_EDGES, NoSizes, StructureMeasure, sizes_of
 from ...support import PlanError
 from .._cache_names import cache_name_for
@@ -65,7 +65,7 @@ class Restartable(DistributedBatchSampler):
             return
         if self._unplanned:
             self._unplanned["algorithm"] = algorithm
-        elif algorithm != cursor_of(self).plan.options.algorithm:
+        elif algorithm != self.plan.algorithm:
             ranks: Any = {"num_replicas": self.num_replicas, "rank": self.rank}
             with self._join_units(self.weighted):
                 DistributedBatchSampler.__init__(self, self.plan, algorithm=algorithm, **ranks)
@@ -77,8 +77,11 @@ class Restartable(DistributedBatchSampler):
         self._follow_start_iter()
 
     def _follow_start_iter(self) -> None:
-        cursor = cursor_of(self)
-        cursor.restart_at = self.start_iter * cursor.plan_so_far.options.stride
+        self._cursor.restart_at = self.start_iter * self._cursor.plan_so_far.options.stride
+
+    def state_after(self, steps: int) -> dict[str, Any]:
+        """Return the state after fairchem's count of steps, which may go past the epoch's end."""
+        return self.state_dict(min(steps, self._cursor.position.epoch_plan.last_step))
 
     def __iter__(self) -> Iterator[list[int]]:
         self._follow_start_iter()  # fairchem's callers may assign it
@@ -86,7 +89,7 @@ class Restartable(DistributedBatchSampler):
 
     def set_epoch(self, epoch: int, start_step: int | None = None) -> None:
         if epoch != self.epoch or start_step is not None:
-            self.start_iter = cursor_of(self).restart_at = 0
+            self.start_iter = self._cursor.restart_at = 0
         super().set_epoch(epoch, start_step)
 
 
@@ -171,7 +174,7 @@ class MaxAtomDistributedBatchSampler(Restartable, MaxAtoms):
         self._unplanned, self._measured = None, found
 
     def __iter__(self) -> Iterator[list[int]]:
-        needs_unit = self._unplanned or cursor_of(self).plan_so_far.options.cuts_steps
+        needs_unit = self._unplanned or self._cursor.plan_so_far.options.cuts_steps
         if needs_unit and not self._is_in_unit:
             raise PlanError(
                 "memory_limit and batch_size work only once MLIPTrainEvalUnit or MLIPEvalUnit has "

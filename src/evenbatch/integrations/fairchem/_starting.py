@@ -20,8 +20,7 @@ from torch.optim.swa_utils import AveragedModel
 
 from ...calibration import Calibration, with_limit
 from ...loader import WeightedLoader
-from ...planning import NEWEST_ALGORITHM
-from ...sampler import cursor_of
+from ...planning import NEWEST_ALGORITHM, view_of
 from ...serving import Source
 from ...support import PlanError, is_a, own_rank
 from .. import _limits
@@ -127,9 +126,8 @@ def save(stock: Any, unit: Any, checkpoint_location: str) -> None:
     sampler, folder = vars(unit).get(_SAMPLER), Path(checkpoint_location)
     if sampler is not None and own_rank(None) == 0:
         folder.mkdir(parents=True, exist_ok=True)
-        last_step = cursor_of(sampler).position.epoch_plan.last_step
-        steps = min(unit.train_progress.num_steps_completed_in_epoch, last_step)
-        (folder / _STATE_FILE).write_text(json.dumps(sampler.state_dict(steps)))
+        state = sampler.state_after(unit.train_progress.num_steps_completed_in_epoch)
+        (folder / _STATE_FILE).write_text(json.dumps(state))
         if sampler._without_ties:
             (folder / _TIES_FILE).touch()
         if sampler._measured:
@@ -151,7 +149,7 @@ def _our_loader(unit: Any, stock_loader: Any, checkpoint: Path | None, trains: b
         sampler._plan_with(found)
         steps = sampler.plan.num_steps
         logging.getLogger("evenbatch").info(f"evenbatch: the loader now has {steps:,} steps")
-    options = cursor_of(sampler).plan.options
+    options = view_of(sampler.plan).options
     over: Any = "epoch" if options.max_total and not options.cuts_steps else "step"
     weighted = WeightedLoader(stock_loader, over, spot_check=False)
     return BareLoader(weighted, whole_steps=trains and options.cuts_steps)

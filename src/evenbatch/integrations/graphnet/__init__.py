@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch.utils.data import DistributedSampler, Sampler, SequentialSampler
 
-from ...planning import ALGORITHM, Chunks, known_algorithm, whole
-from ...sampler import cursor_of
+from ..._migrations import with_added_attributes
+from ...planning import ALGORITHM, Chunks, known_algorithm, view_of, whole
 from ...sizes import NoSizes, chunk_sizes, sizes_of
 from ...support import PlanError
 from .._cache_names import cache_name_for
@@ -24,8 +24,6 @@ class RandomChunkSampler(DistributedSampler[int]):
     It is a `DistributedSampler` so that Lightning does not share it out a second time. The seed
     is the generator's initial one, or 0, and must be the same on all ranks.
     """
-
-    _algorithm = 1  # for pickles of evenbatch 0.1
 
     def __init__(
         self,
@@ -43,6 +41,9 @@ class RandomChunkSampler(DistributedSampler[int]):
         self.epoch, self.shuffle, self.drop_last = 0, True, False
         self._advances, self._algorithm = True, known_algorithm(algorithm)
         self._single: Lenient | None = None
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(with_added_attributes("RandomChunkSampler", state))
 
     def set_epoch(self, epoch: int) -> None:
         """Until this is called, each pass takes the next epoch by itself."""
@@ -170,9 +171,9 @@ class LenMatchBatchSampler(Sampler[list[int]]):
             if self._kept is None:
                 yield from batches
                 return
-            cursor = cursor_of(self._batches)
-            rank, position = cursor.rank(), cursor.next_pass()
-            traded = traded_batches(cursor.plan, position.epoch_plan, rank, self._kept)
+            rank, position = self._batches.rank, self._batches.next_pass()
+            plan = view_of(self._batches.plan)
+            traded = traded_batches(plan, position.epoch_plan, rank, self._kept)
             rest = traded[position.start - position.epoch_plan.first_step :]
             for _, batch in zip(batches, rest, strict=True):
                 yield batch

@@ -3,7 +3,7 @@
 from typing import Any
 
 from ...loader import source_of
-from ...sampler import cursor_of
+from ...serving import PlannedSource
 from ...support import PlanError
 from . import _counters
 from ._callback import Callback
@@ -25,16 +25,16 @@ class ElasticResume(Callback):
         if len(given) != 1 or len(loaders) != 1:
             raise PlanError("ElasticResume needs the training loader to be a WeightedLoader.")
         (loader,) = loaders
-        if source_of(loader).steps is None:  # a stream has no length to count up to
+        source = source_of(loader)
+        if not isinstance(source, PlannedSource):  # a stream has no length to count up to
             return
         _counters.load_forgotten_state(trainer, loader)
-        position = cursor_of(loader.batch_sampler).position
-        if not position.start and not position.epoch_plan.earlier:
+        if not source.is_resumed:
             return
         if not trainer.fit_loop.epoch_loop.batch_progress.current.ready:  # a new epoch begins
             return
-        if source_of(loader).options.cuts_steps:  # Lightning counts whole steps then
-            left = position.epoch_plan.last_step - position.start_step
+        if source.options.cuts_steps:  # Lightning counts whole steps then
+            left = source.steps_in_pass
         else:
             left = len(loader.batch_sampler.loss_weights())
         if left > len(loader):

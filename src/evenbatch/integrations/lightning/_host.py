@@ -6,9 +6,8 @@ from typing import Any
 
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
-from ...sampler import DistributedBatchSampler, cursor_of
-from ...serving import Cursor, Host, Phase, Source, find_host
-from ...streaming import progress_of
+from ...sampler import DistributedBatchSampler
+from ...serving import Cursor, Host, PlannedSource, Source, find_host
 from ...support import PlanError
 from .._accumulation import refuse_other_steps
 from .._patching import wrapped
@@ -107,7 +106,7 @@ class LightningHost(Host):
             yield from self._with_indices_noted(loader, source)
         elif not self._is_training_on(loader):
             yield from source.pairs()
-        elif source.steps is None:
+        elif not isinstance(source, PlannedSource):
             yield from self._training_without_length(loader, source)
         elif source.options.cuts_steps:
             pairs = self._training_with_length(loader, source)
@@ -115,21 +114,19 @@ class LightningHost(Host):
         else:
             yield from self._training_with_length(loader, source)
 
-    def _training_with_length(self, loader: Any, source: Source) -> Iterator[Any]:
+    def _training_with_length(self, loader: Any, source: PlannedSource) -> Iterator[Any]:
         """Begin a plan's pass. Lightning has set the epoch before it asks for a batch."""
         _counters.load_forgotten_state(self.trainer, loader)
         _counters.count_epoch_as_started(self.trainer, has_length=True)
-        position = cursor_of(loader.batch_sampler).position
-        has_place = position.start or position.epoch_plan.earlier
         done = _counters.batches_before_restart(self.trainer)
         # Beside a longer loader, a pass that has run out is followed by another in the same epoch.
-        if done and not has_place and position.phase is not Phase.EXHAUSTED:
+        if done and not source.is_resumed and not source.has_run_out:
             raise PlanError(
                 f"This checkpoint was saved after {done:,} batches of an epoch, by another loader, "
                 "and does not say which samples those held. Resume from a checkpoint at the end of "
                 "an epoch. If there is none, finish this epoch with the loader that began it."
             )
-        if not has_place and self.trainer.fit_loop.epoch_loop.restarting:
+        if not source.is_resumed and self.trainer.fit_loop.epoch_loop.restarting:
             _counters.count_from_zero(self.trainer)
         self._check_training(source)
         _pacing.keep_schedules_in_place(self.trainer, source)
@@ -138,7 +135,7 @@ class LightningHost(Host):
     def _training_without_length(self, loader: Any, source: Source) -> Iterator[Any]:
         """Yield a stream's pass. Lightning asks for a batch as soon as it has set it up."""
         trainer = self.trainer
-        stored_epoch = source.epoch if progress_of(loader.dataset).is_loaded else None
+        stored_epoch = source.epoch if source.is_resumed else None
         loader.set_epoch(_counters.epoch_to_read(trainer, stored_epoch))
         self._check_training(source)
         may_be_early = not _counters.held_states(trainer)
@@ -187,11 +184,10 @@ class LightningHost(Host):
 
     def load_state(self, loader: Any, source: Source, state: Mapping[str, Any]) -> None:
         """Load a state, unless Lightning would then end the epoch at the wrong batch."""
-        if source.steps is None or not _counters.trains_on(self.trainer, loader):
+        if not isinstance(source, PlannedSource) or not _counters.trains_on(self.trainer, loader):
             source.load_state_dict(state)
             return
-        cursor = cursor_of(loader.batch_sampler)
-        if not (_counters.has_elastic_resume(self.trainer) or _keeps_batch_count(cursor, state)):
+        if not (_counters.has_elastic_resume(self.trainer) or source.keeps_batch_count(state)):
             raise PlanError(
                 "The checkpoint is from other ranks or options, so Lightning would end the epoch "
                 "at the wrong batch. Add evenbatch.integrations.lightning.ElasticResume() to the "
@@ -212,19 +208,3 @@ class _NotedIndices:
 
     def of(self, stock: Any, given: Any) -> Any:
         return self.batches if self._loader in _counters.loaders_in(given) else stock(given)
-
-
-def _keeps_batch_count(cursor: Cursor, state: Mapping[str, Any]) -> bool:
-    """Return whether Lightning's stored count of batches still fits the epoch after `state`."""
-    plan, position = cursor.loaded(state)
-    if state["fingerprint"] == plan.fingerprint:
-        return True
-    epoch_plan, legs = position.epoch_plan, state["legs"]
-    accumulated = legs[-1]["options"]["accumulation_steps"]
-    # The steps are the very same, so only the batches in each can differ.
-    if not epoch_plan.earlier and epoch_plan.unplanned is None and len(legs) == 1:
-        return bool(accumulated == plan.options.accumulation_steps)
-    # Lightning counts whole steps, and counted those before unless it accumulated.
-    if plan.options.cuts_steps:
-        return accumulated == 1 and epoch_plan.last_step == plan.num_steps
-    return False

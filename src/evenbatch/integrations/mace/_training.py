@@ -20,7 +20,8 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from ...calibration import Calibration, with_limit
 from ...loader import BatchInfo, WeightedLoader
-from ...sampler import DistributedBatchSampler, cursor_of
+from ...planning import view_of
+from ...sampler import DistributedBatchSampler
 from ...serving import loader_like
 from ...sizes import NoSizes, graph_sizes, sizes_of
 from ...support import PlanError, gathered, own_rank, world_size
@@ -200,7 +201,7 @@ class _Batching:
     ) -> Any:
         """Return MACE's figures, with the loss that the whole set would have as one batch."""
         loader = self._loader(data_loader, trains=False)
-        samples = cursor_of(loader.batch_sampler).plan.samples
+        samples = view_of(loader.batch_sampler.plan).samples
         mean_atoms = int(samples.sizes[samples.names.index("atoms")] @ samples.counts) / len(
             samples
         )

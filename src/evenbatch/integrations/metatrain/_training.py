@@ -16,7 +16,7 @@ from torch.optim.lr_scheduler import LambdaLR, LRScheduler
 from torch.optim.swa_utils import AveragedModel
 
 from ...loader import WeightedLoader
-from ...sampler import cursor_of
+from ...planning import view_of
 from ...serving import BatchInfo, in_steps
 from ...support import PlanError, gathered, is_a, running_methods
 from .._patching import Hook, nothing, unweighted, wrapped
@@ -35,7 +35,7 @@ class Loader(BareLoader):
     watch: EpochWatch | None = None  # of all training loaders, held by the first
 
     def __init__(self, loader: Any, trains: bool) -> None:
-        has_count = cursor_of(loader.batch_sampler).plan.options.step_samples
+        has_count = view_of(loader.batch_sampler.plan).options.step_samples
         over: Any = "step" if has_count else "epoch"
         super().__init__(WeightedLoader(loader, over, spot_check=False))
         self.trains = trains

@@ -14,8 +14,8 @@ from transformers import GenerationMixin
 
 from ... import calibration
 from ...calibration import Calibration
-from ...planning import as_columns, bytes_in, ceil_div
-from ...sampler import DistributedBatchSampler, cursor_of
+from ...planning import as_columns, bytes_in, ceil_div, view_of
+from ...sampler import DistributedBatchSampler
 from ...serving import (
     MEASURING,
     SAMPLER_OPTIONS,
@@ -48,11 +48,13 @@ class Planned:
 
     Attributes:
         column: the one that the sizes are from, if it was named.
+        is_measured: the sizes were taken from the samples, and so need no spot check.
     """
 
     sampler: DistributedBatchSampler
     virtual: VirtualTokens
     column: Any
+    is_measured: bool
 
 
 class BatchingTrainer(LossTrainer):
@@ -195,9 +197,8 @@ class BatchingTrainer(LossTrainer):
         if not self._replace_batches:
             _parents.refuse_special_sampler(self, stock_loader)
         planned, collate = self._training_plan(), self._with_rows(stock_loader.collate_fn, rows)
-        cursor = cursor_of(planned.sampler)
-        if self._spot_check and not cursor.provenance.measured:
-            spot_check.spot_check(cursor.plan.samples, stock_loader)
+        if self._spot_check and not planned.is_measured:
+            spot_check.spot_check(view_of(planned.sampler.plan).samples, stock_loader)
         return self._plan_loader(
             stock_loader, planned, collate, self._cap_check(self.train_dataset)
         )
@@ -287,10 +288,8 @@ class BatchingTrainer(LossTrainer):
                 f"{argument}={{...}}, and an array of sizes into its entry 'sizes'. For samples "
                 "that are dicts of tokens, 'column': 'input_ids' will do."
             ) from error
-        cursor = cursor_of(sampler)
-        cursor.provenance.measured |= is_measured
-        _refuse_fewer_sizes(len(cursor.plan_so_far.samples), dataset)
-        return Planned(sampler, virtual, column)
+        _refuse_fewer_sizes(len(view_of(sampler.plan).samples), dataset)
+        return Planned(sampler, virtual, column, is_measured or callable(options.get("measure")))
 
     def _calibrated(self, dataset: Any, options: dict[str, Any]) -> dict[str, Any]:
         """Return the options with the sizes and a calibration. The model is measured only once."""

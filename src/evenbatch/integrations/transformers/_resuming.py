@@ -15,8 +15,8 @@ from transformers import Trainer
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
 from ...inference import lowered_caps
-from ...planning import PLAIN
-from ...sampler import DistributedBatchSampler, cursor_of
+from ...planning import PLAIN, view_of
+from ...sampler import DistributedBatchSampler
 from ...serving import Place, Source
 from ...support import PlanError, is_a, is_out_of_memory
 from .. import _schedules
@@ -375,5 +375,5 @@ def _largest_sizes(sampler: Any) -> dict[str, int]:
     """Return the largest of each size in a plan. A stream's are not known."""
     if sampler is None:
         return {}
-    problem = cursor_of(sampler).plan.problem
+    problem = view_of(sampler.plan).problem
     return dict(zip(problem.samples.names, problem.lengths.max(axis=1).tolist(), strict=True))

@@ -15,10 +15,10 @@ import types
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from compat import graphnet_corpus
+from drop_ins import graphnet_corpus
 
 from evenbatch import PlanError, sizes_of
-from evenbatch.compat import graphnet
+from evenbatch.integrations import graphnet
 
 RECORDED = [*map(json.loads, graphnet_corpus.path_for("cc7c88f").read_text().splitlines())]
 MODULE = "graphnet.data.dataset"

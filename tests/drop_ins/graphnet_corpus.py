@@ -1,6 +1,6 @@
 """The batches of GraphNeT's drop-ins, as a commit served them.
 
-    PYTHONPATH=CHECKOUT/src:tests python -m compat.graphnet_corpus COMMIT
+    PYTHONPATH=CHECKOUT/src:tests python -m drop_ins.graphnet_corpus COMMIT
 
 records them. Each case names its algorithm, so that a new default changes none.
 """
@@ -16,7 +16,7 @@ import launch
 import torch
 from cases import column, digest
 
-from evenbatch.compat.graphnet import LenMatchBatchSampler, RandomChunkSampler
+from evenbatch.integrations.graphnet import LenMatchBatchSampler, RandomChunkSampler
 
 CHOICES = {
     "algorithm": (1, 2),

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from evenbatch import PlanError
-from evenbatch.compat import fairchem, graphnet, metatrain
+from evenbatch.integrations import fairchem, graphnet, metatrain
 
 ATOMS = np.random.RandomState(0).randint(5, 60, 200)
 

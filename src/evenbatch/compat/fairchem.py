@@ -1,5 +1,0 @@
-"""`evenbatch.integrations.fairchem`, under its first name."""
-
-from ..integrations.fairchem import BalancedBatchSampler, MaxAtomDistributedBatchSampler
-
-__all__ = ["BalancedBatchSampler", "MaxAtomDistributedBatchSampler"]
