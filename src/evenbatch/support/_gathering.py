@@ -182,10 +182,13 @@ class Channel:
     def _arrive(self) -> None:
         """Come to the next meeting. The last rank to come tells the others that all have."""
         self._meetings += 1
-        # The two meetings of an exchange count apart, since only one rank waits for the second.
+        # A fast rank may come to the next exchange's first meeting while a slow one has yet to come
+        # to this one's second. So first and second meetings each have their own counter.
         arrivals = self._store.add(f"{self._prefix}/arrivals {self._meetings % 2}", 1)
         if arrivals % len(self.members) == 0:
+            # This sets the key only if it is empty, so the verdict of a rank that gave up stands.
             self._store.compare_set(self._key("outcome"), "", _ALL_HAVE_COME)
+        # After a timeout, this shows who is missing.
         self._store.set(f"{self._prefix}/progress of {self._place}", str(self._meetings))
 
     def _wait_for_all(self) -> None:
