@@ -45,8 +45,6 @@ from .inputs import (
 )
 from .packing import fitted, fullness_of, levelled_buffer, packed_buffer
 
-_LEVELS_FROM = 3  # the first algorithm that does
-
 
 class BufferPlan(NamedTuple):
     """Samples are named by their column in the table of sizes.
@@ -72,10 +70,10 @@ class BufferPlanner:
         self, options: Options, names: tuple[str, ...], cost: Any, has_peers: bool = False
     ) -> None:
         self.options, self.names, self._cost = options, names, cost
-        is_new = options.algorithm >= _LEVELS_FROM
-        self._has_peers = has_peers and is_new
+        self._has_peers = has_peers and options.features.matches_peer_costs
         is_balanced = cost is not None and (has_peers or options.num_replicas > 1)
-        self._levels = is_new and is_balanced and not (options.padded or options.rows)
+        can_level = options.features.levels_buffer_costs and not (options.padded or options.rows)
+        self._levels = is_balanced and can_level
         caps = options.max_total or {cost if isinstance(cost, str) else names[0]: HIGHEST_BOUND}
         self._capped = [names.index(name) for name in caps]
         self._caps = np.array([min(cap, HIGHEST_BOUND) for cap in caps.values()], np.int64)
@@ -166,7 +164,7 @@ class BufferPlanner:
             entries=None if entries is None else np.ascontiguousarray(entries[:, binding]),
             cost_entries=own_entries,
         )
-        return bounds, cost.unit if options.algorithm >= _LEVELS_FROM else 1
+        return bounds, cost.unit if options.features.has_comparable_costs else 1
 
     def _rows_to_wait(self, bounds: Bounds, owner: Ints, waited: int) -> Ints:
         """The emptiest of those with only new samples, so many that whole turns are left."""

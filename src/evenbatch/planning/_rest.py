@@ -62,7 +62,8 @@ def _with_the_same_steps(
     recipe = ("global_batch_size", "window", "remainder", "padded", "padded_per", "min_samples")
     if not now.global_batch_size or any(getattr(now, n) != getattr(then, n) for n in recipe):
         return None
-    if now.algorithm == 1 or now.in_memory or now.has_widths or not len(steps.counts):
+    can_keep = now.features.restart_keeps_steps and not (now.in_memory or now.has_widths)
+    if not can_keep or not len(steps.counts):
         return None
     wanted = problem.counts > 0
     others = np.sort(unseen.others[wanted[problem.samples.classes_of(unseen.others)]])

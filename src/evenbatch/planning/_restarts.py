@@ -16,7 +16,7 @@ from ._rest import Redealt, Unseen, schedule_of_rest
 from ._view import PlanView
 from ._witness import StepWitnesses, epoch_witness
 from .base import Batches, Ints, derive, join, offsets_of
-from .inputs import Options, Problem, whole
+from .inputs import Features, Options, Problem, whole
 
 _NOTHING = np.empty(0, np.int64)
 
@@ -112,8 +112,8 @@ class EpochPlan:
             found.append((epoch_plan, segment.steps))
         return found
 
-    def unseen(self, steps: int, algorithm: int) -> Unseen:
-        """What is left after `steps` of its own steps, for a segment under `algorithm`."""
+    def unseen(self, steps: int, features: Features) -> Unseen:
+        """What is left after `steps` of its own steps, for a segment with these `features`."""
         plan, no_batches = self.planned, Batches(_NOTHING, np.zeros(1, np.int64))
         if steps >= plan.num_steps:
             return Unseen(no_batches, _NOTHING, self.left_out(), no_batches, plan.options)
@@ -125,7 +125,7 @@ class EpochPlan:
         )
         by_step = Batches(batches.members, batches.offsets[places]), plan.options
         # What was to be left out may fit now. What a mixture skipped, though, was never drawn.
-        if not plan.problem.draws and (algorithm > 1 or not self.earlier):
+        if not plan.problem.draws and (features.restart_retries_left_out or not self.earlier):
             return Unseen(batches, self.left_out(), _NOTHING, *by_step)
         barred = plan.problem.skipped() if self.unplanned is None else self.unplanned
         return Unseen(batches, self._dropped(), barred, *by_step)
@@ -167,7 +167,7 @@ def continued(
     epoch_plan, unseen = EpochPlan.ordinary(plan.with_options(segments[0].options), epoch), None
     for number, segment in enumerate(segments):
         if number:
-            unseen = epoch_plan.unseen(segments[number - 1].steps, segment.options.algorithm)
+            unseen = epoch_plan.unseen(segments[number - 1].steps, segment.options.features)
             epoch_plan = _rest(plan, epoch, segments[:number], segment, unseen)
             if epoch_plan.ended_after:
                 return epoch_plan, epoch_plan.last_step
@@ -184,7 +184,7 @@ def continued(
         then = then.with_algorithm(ours.algorithm)
     if not then.is_traded_for(ours):
         own_means = goes_by_own_means(plan.problem, segments[0].options, ours)
-        unseen = epoch_plan.unseen(last.steps, ours.algorithm)
+        unseen = epoch_plan.unseen(last.steps, ours.features)
         begun = Segment(ours, 0, own_means, None, tails_by_group)
         epoch_plan = _rest(plan, epoch, segments, begun, unseen)
         return epoch_plan, epoch_plan.first_step if epoch_plan.earlier else epoch_plan.last_step
@@ -211,7 +211,7 @@ def goes_by_own_means(problem: Problem, first: Options, options: Options) -> boo
     Algorithm 1 does, except in a mixture, back under the epoch's `first` options, and on a single
     rank that drops samples. States of format 1 do not say so, and rely on exactly this rule.
     """
-    if options.algorithm > 1 or options.max_total or len(problem.samples.names) == 1:
+    if options.features.restart_keeps_means or options.max_total or len(problem.samples.names) == 1:
         return False
     drops = options.remainder == "drop" and len(problem.samples) % options.step_samples > 0
     return not (problem.draws or options == first or (drops and options.num_replicas == 1))

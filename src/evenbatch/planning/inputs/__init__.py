@@ -1,5 +1,6 @@
 """What the user gave, checked and put into tables: options, samples, cost and bounds."""
 
+from ._algorithms import ALGORITHM, NEWEST_ALGORITHM, Features, features_of, known_algorithm
 from ._bounds import (
     HIGHEST_BOUND,
     WHOLE_CAP,
@@ -28,15 +29,12 @@ from ._grouping import Chunks, Grouping, check_grouping
 from ._learnt_cost import LearntCost, as_cost, formula_of, terms_of
 from ._memory import memory_for_draws
 from ._options import (
-    ALGORITHM,
     MAX_SIZE,
     MODES,
-    NEWEST_ALGORITHM,
     PLAIN,
     Declared,
     Options,
     check_options,
-    known_algorithm,
     remainder_in,
 )
 from ._problem import BatchTotals, Problem
@@ -63,6 +61,7 @@ __all__ = [
     "Coding",
     "Cost",
     "Declared",
+    "Features",
     "Form",
     "Grouping",
     "LearntCost",
@@ -90,6 +89,7 @@ __all__ = [
     "entries_in",
     "entries_table",
     "expected_counts",
+    "features_of",
     "formula_of",
     "known_algorithm",
     "length_row",

@@ -7,8 +7,9 @@ import numpy as np
 
 from ...support import PlanError
 from ..base import Batches, Ints, ceil_div, pinned
+from ._algorithms import ALGORITHM, features_of
 from ._entries import lengths_of_entry
-from ._options import ALGORITHM, MAX_DRAWS, bound_words
+from ._options import MAX_DRAWS, bound_words
 from ._problem import Problem
 from ._totals import Total
 
@@ -32,7 +33,7 @@ class Bounds:
         one_length: the samples have a single size, so sorting them leaves no doubt.
         step_batches: the batches in a step.
         nodes: the dead ends after which an exhaustive search gives up.
-        algorithm: the version of the planner.
+        features: what the planner's algorithm switches on.
         widening: as for `Problem`.
         is_quick: a large plan under several caps, where the last few batches are not worth saving.
         is_trial: as for `Problem`.
@@ -57,7 +58,8 @@ class Bounds:
         self.lengths, self.entries, self.cost_entries = load, entries, cost_entries
         if entries is not None:
             load = load * entries
-        self.algorithm, self.widening = algorithm, pinned.MAX_EXTRA_PADDING
+        self.features = features_of(algorithm)
+        self.widening = pinned.MAX_EXTRA_PADDING
         self.is_quick = self.is_trial = False
         self.has_floor = bool(floors.any())
         self.load, self.caps, self.floors, self.total = load, caps, floors, total
@@ -250,9 +252,9 @@ def check_range(problem: Problem) -> None:
         reach = count * int(lengths.max())
         if not (options.total.pads or problem.draws):
             reach = min(reach, int(lengths @ problem.counts))
-        # Algorithm 1 packs under the highest bound instead, which makes more batches.
-        too_high = min(reach, caps.get(name, 0)) > HIGHEST_BOUND and options.algorithm > 1
-        if too_high or floors.get(name, 0) > HIGHEST_BOUND:
+        cap_is_too_high = min(reach, caps.get(name, 0)) > HIGHEST_BOUND
+        floor_is_too_high = floors.get(name, 0) > HIGHEST_BOUND
+        if floor_is_too_high or (cap_is_too_high and options.features.refuses_huge_totals):
             raise PlanError(
                 f"Batches could total more than 2**50 in {name!r}, which is the limit. "
                 "Divide the sizes and their bounds by a common factor."

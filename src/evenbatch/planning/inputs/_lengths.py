@@ -45,8 +45,8 @@ class LengthOrder:
         problem, options = self._problem, self._problem.options
         padded, budget = problem.padded_lengths, options.extra_padding
         if budget is None:
-            is_new = options.algorithm > 1 or problem.entries is not None
-            budget = pinned.EXTRA_PADDING if len(padded) == 1 and is_new else 0
+            spends = options.features.spends_padding_by_default or problem.entries is not None
+            budget = pinned.EXTRA_PADDING if len(padded) == 1 and spends else 0
         if not budget:
             return None
         ascending, samples = stable_order(self.rank), int(problem.counts.sum())

@@ -9,13 +9,12 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from ...support import PlanError
+from ._algorithms import ALGORITHM, Features, features_of, known_algorithm
 from ._checks import choice, positive, positive_or_none, share_or_none, truth, whole
 from ._conflicts import refuse_conflicts
 from ._totals import PADDED, SUMMED, Total
 
 MODES = ("max_total", "batch_size", "global_batch_size")
-NEWEST_ALGORITHM = 3  # a change to any batch needs the next number
-ALGORITHM = 2  # the newest that changes a plan. Algorithm 3 changes only streams.
 # Far beyond any job; more would only exhaust the memory.
 MAX_STEP_BATCHES, MAX_DRAWS = 1 << 24, 1 << 33
 MAX_SIZE = 1 << 40
@@ -181,6 +180,11 @@ class Options:
             name: _from_json(value) for name, value in data.items() if name in cls.declared()
         }
         return cls(**values)
+
+    @property
+    def features(self) -> Features:
+        """What `algorithm` switches on."""
+        return features_of(self.algorithm)
 
     @property
     def total(self) -> Total:
@@ -378,16 +382,6 @@ def remainder_in(given: Mapping[str, Any]) -> Any:
     if remainder is None:
         return "drop" if drops else "fill"
     return remainder
-
-
-def known_algorithm(value: Any) -> int:
-    """Return the algorithm that makes a plan's batches, for one that a user has named."""
-    if (algorithm := whole("algorithm", value, 1)) > NEWEST_ALGORITHM:
-        raise PlanError(
-            f"algorithm={algorithm} is unknown: this release has 1 to {NEWEST_ALGORITHM}. "
-            "Name one of those, or upgrade evenbatch."
-        )
-    return min(algorithm, ALGORITHM)
 
 
 def _bounds(

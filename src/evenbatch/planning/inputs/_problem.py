@@ -87,7 +87,7 @@ class Problem:
         self.given_cost: Cost = cost
         self.default_cost, self.cost_overflowed = cost.default, cost.wrapped is not None
         self.cost: Ints = cost.values
-        if options.algorithm == 1 and cost.wrapped is not None:
+        if cost.wrapped is not None and not options.features.corrects_cost_overflow:
             self.cost = cost.wrapped
         self.over = np.zeros(len(samples.counts), np.bool_)
         self.counts, alone = samples.counts, self.totals_alone
@@ -125,7 +125,8 @@ class Problem:
         """Whether padded batches are grouped on several lengths at once."""
         if self.entries is not None:
             return len(self.padded_lengths) > 1
-        return self.options.algorithm > 1 and len(self.options.max_total or self.lengths) > 1
+        padded_sizes = len(self.options.max_total or self.lengths)
+        return self.options.features.groups_by_every_length and padded_sizes > 1
 
     @property
     def widening(self) -> float:
@@ -136,7 +137,7 @@ class Problem:
     def is_large(self) -> bool:
         """Whether it is, or is part of, a plan that takes the quicker ways of algorithm 2."""
         samples = max(self._whole_size, len(self.samples))
-        return self.options.algorithm > 1 and samples >= pinned.LARGE_PLAN
+        return self.options.features.hurries_large_plans and samples >= pinned.LARGE_PLAN
 
     @property
     def tile_items(self) -> int:

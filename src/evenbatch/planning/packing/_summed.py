@@ -49,7 +49,8 @@ class SumPacker(Packer):
     def fit(self, tight: Packing, batches: int) -> Packing | None:
         found = super().fit(tight, batches)
         floors_missed = not found and self.fewest <= batches <= self.most and self.bounds.has_floor
-        if floors_missed and self.bounds.algorithm > 1 and batches not in self.impossible:
+        may_deal = self.bounds.features.deals_to_meet_floors
+        if floors_missed and may_deal and batches not in self.impossible:
             # `tight` cares only for the count. Dealing sorted items to and fro evens out totals.
             lap, place = np.divmod(arange(len(self.items))[::-1], batches)
             folded = Packing(np.where(lap % 2, batches - 1 - place, place), batches)
@@ -99,8 +100,9 @@ class SumPacker(Packer):
         return Packing(owner, batches) if sound else None
 
     def _adjust(self, tight: Packing, batches: int) -> Packing | None:
-        many = self.bounds.algorithm > 1 and self.bounds.step_batches > pinned.MANY_STEP_BATCHES
-        if many and batches > tight.batches and (level := self._split_evenly(batches)):
+        has_large_steps = self.bounds.step_batches > pinned.MANY_STEP_BATCHES
+        hurries = has_large_steps and self.bounds.features.hurries_large_steps
+        if hurries and batches > tight.batches and (level := self._split_evenly(batches)):
             return level
         owner = tight.owner.copy()
         if batches < tight.batches:

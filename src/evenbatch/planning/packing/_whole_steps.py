@@ -170,7 +170,7 @@ def dropped(
     for kept in _without_large(bounds, items, batches, limit, key):
         if found := fitted(bounds, kept, batches, key):
             return found
-    if best and bounds.algorithm > 1 and bounds.total.pads:
+    if best and bounds.features.varies_dropped_samples and bounds.total.pads:
         return _with_others_dropped(bounds, items, best, key)
     return best
 

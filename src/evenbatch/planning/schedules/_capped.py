@@ -21,7 +21,7 @@ class CappedSchedule:
         self._bounds = ProblemBounds(problem)
         step_batches = problem.options.step_batches
         self._spare = pinned.SPARE_STEPS * step_batches
-        if problem.options.algorithm > 1 and step_batches > pinned.MANY_STEP_BATCHES:
+        if problem.options.features.hurries_large_steps and step_batches > pinned.MANY_STEP_BATCHES:
             self._spare = step_batches + (pinned.SPARE_STEPS - 1) * pinned.MANY_STEP_BATCHES
         tiling, self._rest = self._layout_of(steps) if steps else self._first_layout()
         self.drops = len(tiling.rest) - len(self._rest.members)
@@ -33,7 +33,7 @@ class CappedSchedule:
     def epoch(self, number: int) -> DealtEpoch:
         key = self._problem.key(number)
         tiling, rest = self._layout(key) if number else (self._tiling, self._rest)
-        if self._problem.options.algorithm > 1:
+        if self._problem.options.features.stirs_small_batches:
             rest = stirred_long(self._bounds, rest, derive(key, "stir"))
             if len(tiling.repeats) and np.ptp(tiling.repeats) == 0:  # or items could not trade
                 patterns = stirred_long(self._bounds, tiling.patterns, derive(key, "stir tile"))
@@ -54,7 +54,7 @@ class CappedSchedule:
         batches = min(steps * options.step_batches, int(problem.counts.sum()))
         if options.remainder == "drop":
             batches -= batches % options.step_batches
-        may_drop = options.remainder == "drop" or options.algorithm == 1
+        may_drop = options.remainder == "drop" or not options.features.keeps_every_draw
         for drops in (0, len(problem.samples)) if may_drop else (0,):
             if found := self._attempts(problem.key(0), batches, drops, pinned.LAYOUT_ATTEMPTS):
                 if drops and options.remainder != "drop":

@@ -42,7 +42,7 @@ class _Facts(NamedTuple):
     padded: bool | None = None
     short_batches: bool | None = None
     chunks: bool | None = None
-    algorithm: int | None = None
+    sweeps_chunks: bool | None = None  # see `Features`
     small_pools: bool | None = None
     whole_epoch: bool | None = None  # and not one epoch's draws, or what a restart left
 
@@ -81,7 +81,7 @@ _TABLE: list[tuple[_Facts, list[Maker]]] = [
     (_Facts(chunks=False, padded=True),      [loosened_schedule, CappedSchedule]),
     (_Facts(chunks=False, whole_epoch=True), [merged_schedule, CappedSchedule]),
     (_Facts(chunks=False),                   [CappedSchedule]),
-    (_Facts(algorithm=1),                    [ChunkCappedSchedule, _chunks_ignored]),
+    (_Facts(sweeps_chunks=False),            [ChunkCappedSchedule, _chunks_ignored]),
     (_Facts(small_pools=True),               [ChunkSweepSchedule, _chunks_ignored]),
     (_Facts(),                               [ChunkCappedSchedule, ChunkSweepSchedule, _chunks_ignored]),  # noqa: E501
 ]
@@ -126,7 +126,7 @@ def _chosen(problem: Problem, steps: int | None, whole_epoch: bool) -> Schedule:
         padded=options.padded,
         short_batches=bool(options.short_batches),
         chunks=chunks,
-        algorithm=options.algorithm,
+        sweeps_chunks=options.features.sweeps_chunks,
         small_pools=chunks and has_small_pools(problem),
         whole_epoch=whole_epoch,
     )

@@ -14,8 +14,9 @@ _DEVIATIONS = 4
 
 
 def draws_for(problem: Problem) -> Draws:
-    plain = problem.options.algorithm == 1 and problem.labels is None
-    return Draws(problem) if plain else FreshDraws(problem)
+    if problem.options.features.draws_afresh or problem.labels is not None:
+        return FreshDraws(problem)
+    return Draws(problem)
 
 
 class FreshDraws(Draws):

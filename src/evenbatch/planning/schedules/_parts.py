@@ -129,7 +129,8 @@ def filler_at(problem: Problem, parts: list[Part], epoch: int, step: int) -> Int
 def _filler_beside(problem: Problem, parts: list[Part], number: int) -> Ints:
     """A filler for a step of part `number`. Algorithm 1 has one filler for all sources."""
     part, options = parts[number], problem.options
-    if options.algorithm == 1 and problem.labels is None and not options.min_samples:
+    has_one_filler = not options.features.filler_from_own_source
+    if has_one_filler and problem.labels is None and not options.min_samples:
         part = next((other for other in parts if other.schedule.missing), part)
     filler: Ints = part.samples[part.schedule.filler(0, 0)]
     return filler

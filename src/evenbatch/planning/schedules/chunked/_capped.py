@@ -19,7 +19,8 @@ class ChunkCappedSchedule:
     """Finds a number of batches that random orders of the chunks fit, then keeps to it."""
 
     def __init__(self, problem: Problem, steps: int | None = None) -> None:
-        nodes = pinned.POOL_NODES if problem.options.algorithm > 1 else None
+        gives_up_sooner = problem.options.features.shortens_chunk_search
+        nodes = pinned.POOL_NODES if gives_up_sooner else None
         self._problem, self._bounds = problem, ProblemBounds(problem, nodes)
         self._trial_bounds = copy.copy(self._bounds)
         # Even in a trial, an epoch that is asked for must have its batches.
@@ -29,7 +30,7 @@ class ChunkCappedSchedule:
         fewest = bounds.fewest(bounds.load, problem.counts)
         self.steps = steps or ceil_div(fewest + fewest // pinned.SPARE_CHUNK_BATCHES, step_batches)
         tries = pinned.STEP_COUNTS
-        if options.algorithm > 1 and options.has_floor:  # each try lays out that many orders
+        if gives_up_sooner and options.has_floor:  # each try lays out that many orders
             tries = pinned.FLOOR_LAYOUTS // (2 * pinned.CHUNK_ORDERS)
         for _ in range(tries):
             self._batches, self._drops = min(self.steps * step_batches, samples), 0
