@@ -25,7 +25,7 @@ DECIDE_NOTHING = {
     *("__init__", "_tuning", "_jit", "_compiler", "_machine_code", "_sorting", "_sorting_kernels"),
     *("_plan", "_view", "_options", "_checks", "_columns", "_grouping", "_loss_weights", "_stats"),
     *("_saving", "_state", "_witness", "_pickling", "_old_pickles", "_conflicts", "_memory"),
-    *("_ahead", "_threads", "_forms", "_in_order"),
+    *("_ahead", "_threads", "_forms", "_in_order", "_arguments"),
 }
 # Cases reach these only compiled, where no line can be traced.
 ALWAYS_COMPILED = {"_sweep_kernels", "_run_kernels", "_merged_kernels"}

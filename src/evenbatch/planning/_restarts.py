@@ -107,7 +107,7 @@ class EpochPlan:
         found = []
         for number, segment in enumerate(self.earlier):
             so_far = list(self.earlier[: number + 1])
-            then = plan.with_options(segment.options)
+            then = plan.with_checked_options(segment.options)
             epoch_plan, _ = continued(then, self.epoch, so_far, segment.tails_by_group)
             found.append((epoch_plan, segment.steps))
         return found
@@ -164,7 +164,10 @@ def continued(
     if len(segments) == 1 and segments[0].steps == 0 and segments[0].options != ours:
         return EpochPlan.ordinary(plan, epoch), 0
 
-    epoch_plan, unseen = EpochPlan.ordinary(plan.with_options(segments[0].options), epoch), None
+    epoch_plan, unseen = (
+        EpochPlan.ordinary(plan.with_checked_options(segments[0].options), epoch),
+        None,
+    )
     for number, segment in enumerate(segments):
         if number:
             unseen = epoch_plan.unseen(segments[number - 1].steps, segment.options.features)
@@ -195,7 +198,7 @@ def continued(
             stacklevel=4,
         )
         if not earlier:
-            epoch_plan = EpochPlan.ordinary(epoch_plan.plan.with_options(then), epoch)
+            epoch_plan = EpochPlan.ordinary(epoch_plan.plan.with_checked_options(then), epoch)
         steps = Redealt(epoch_plan.planned.schedule, epoch_plan.planned.epoch(epoch), ours)
         epoch_plan = dataclasses.replace(epoch_plan, plan=PlanView(plan.problem, steps))
     elif last.options != ours:  # without chunks, steps depend only on the number of batches in each

@@ -25,7 +25,7 @@ from .base import (
     threads_for,
     union,
 )
-from .inputs import ALGORITHM, BatchTotals, Options, Problem, Samples, whole
+from .inputs import ALGORITHM, BatchTotals, Options, Problem, Samples, refuse_senseless, whole
 from .schedules import (
     CutEpoch,
     Epoch,
@@ -210,9 +210,19 @@ class PlanView:
         """The stats of the first steps of epoch 0, which for a small plan are all."""
         return summarise(self._problem, itertools.islice(self.step_totals(0), _GLANCED_RUNS))
 
-    def with_options(self, options: Options, origin: Origin | None = None) -> "PlanView":
-        """A plan of the same samples, which are not sorted again."""
-        origin, problem = origin or self._origin, self._problem.with_options(options)
+    def with_options(self, options: Options) -> "PlanView":
+        """Check these new options, and return a plan of the same samples under them."""
+        refuse_senseless(options)
+        return self.with_checked_options(options)
+
+    def with_checked_options(self, options: Options, origin: Origin | None = None) -> "PlanView":
+        """Return a plan of the same samples under options that were checked before.
+
+        The samples are not sorted again. Stored options come this way, since what an earlier
+        release allowed must go on.
+        """
+        origin = origin or self._origin
+        problem = self._problem.with_options(options)
         if problem is not self._problem:
             return PlanView(problem, None, origin, self._file)
         if origin == self._origin:
@@ -220,7 +230,7 @@ class PlanView:
         return PlanView(problem, self._schedule, origin, self._file)
 
     def with_algorithm(self, algorithm: int, origin: Origin) -> "PlanView":
-        return self.with_options(self.options.with_algorithm(algorithm), origin)
+        return self.with_checked_options(self.options.with_algorithm(algorithm), origin)
 
     def warn_of_fillers(self) -> None:
         if self.fillers:

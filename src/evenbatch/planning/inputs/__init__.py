@@ -1,6 +1,7 @@
 """What the user gave, checked and put into tables: options, samples, cost and bounds."""
 
 from ._algorithms import ALGORITHM, NEWEST_ALGORITHM, Features, features_of, known_algorithm
+from ._arguments import check_options, remainder_in
 from ._bounds import (
     HIGHEST_BOUND,
     WHOLE_CAP,
@@ -13,7 +14,7 @@ from ._bounds import (
 from ._budget import NODES
 from ._checks import bytes_in, whole, whole_in
 from ._columns import as_column, as_columns, names_of
-from ._conflicts import Request, refuse_uneven_parts
+from ._conflicts import Request, refuse_senseless, refuse_uneven_parts
 from ._cost import Cost, check_cost, class_costs
 from ._curve import curve_rank
 from ._entries import (
@@ -34,8 +35,6 @@ from ._options import (
     PLAIN,
     Declared,
     Options,
-    check_options,
-    remainder_in,
 )
 from ._problem import BatchTotals, Problem
 from ._samples import Coding, Samples
@@ -98,6 +97,7 @@ __all__ = [
     "memory_for_draws",
     "names_of",
     "padded_lengths",
+    "refuse_senseless",
     "refuse_uneven_parts",
     "remainder_in",
     "rounded_lengths",

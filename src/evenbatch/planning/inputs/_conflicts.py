@@ -1,12 +1,10 @@
 """Options that do not go together, each pair with its reason and a fix."""
 
 import dataclasses
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from ...support import PlanError
-
-if TYPE_CHECKING:
-    from ._options import Options
+from ._options import MAX_DRAWS, MAX_STEP_BATCHES, Options, bound_words
 
 CHUNKS_OFF = "Pass chunks=None"
 """A sampler may have taken the chunks from its dataset, so leaving them out is not enough."""
@@ -21,7 +19,7 @@ class Request(NamedTuple):
         has_parts: groups or sources never share a step.
     """
 
-    options: "Options"
+    options: Options
     has_parts: bool = False
 
     def advice(self, option: str, *values: str) -> str:
@@ -41,7 +39,7 @@ class Request(NamedTuple):
         return True
 
 
-def refuse_uneven_parts(options: "Options") -> None:
+def refuse_uneven_parts(options: Options) -> None:
     """For an epoch of several parts, some of which cannot give every rank a batch."""
     if options.remainder == "uneven":
         raise PlanError(
@@ -50,7 +48,30 @@ def refuse_uneven_parts(options: "Options") -> None:
         )
 
 
-def refuse_conflicts(options: "Options") -> None:
+def refuse_senseless(options: Options) -> None:
+    if options.step_batches <= MAX_STEP_BATCHES < options.step_batches * (options.rows or 1):
+        raise PlanError(f"A step can have at most {MAX_STEP_BATCHES:,} rows in all. Lower rows.")
+    if options.step_batches > MAX_STEP_BATCHES:
+        raise PlanError(
+            f"{options.rank_words()} makes {options.step_batches:,} batches a step, and the limit "
+            f"is {MAX_STEP_BATCHES:,}. Pass the number of data-parallel processes as num_replicas."
+        )
+    if (options.num_samples or 0) > MAX_DRAWS:
+        raise PlanError(
+            f"num_samples={options.num_samples} is above the limit of {MAX_DRAWS:,}, since an "
+            "epoch's draws are held in memory. Lower it and train for more epochs."
+        )
+    refuse_conflicts(options)
+    for name, floor in (options.min_total or {}).items():
+        cap = (options.max_total or {}).get(name, floor)
+        if floor > cap:
+            raise PlanError(
+                f"{bound_words('min_total', name, floor)} is above "
+                f"{bound_words('max_total', name, cap)}. Lower the floor or raise the cap."
+            )
+
+
+def refuse_conflicts(options: Options) -> None:
     """Raise `PlanError` for the first combination of options that cannot be planned."""
     if options.padded_per:
         _check_padded_per(options)
@@ -95,7 +116,7 @@ def refuse_conflicts(options: "Options") -> None:
         )
 
 
-def _check_count_without_cap(options: "Options") -> None:
+def _check_count_without_cap(options: Options) -> None:
     mode = "batch_size" if options.batch_size else "global_batch_size"
     for option, used in (
         ("min_total", options.min_total),
@@ -109,7 +130,7 @@ def _check_count_without_cap(options: "Options") -> None:
             )
 
 
-def _check_fixed_count(options: "Options") -> None:
+def _check_fixed_count(options: Options) -> None:
     least = options.least_samples
     if options.batch_size and options.batch_size < least:
         raise PlanError(f"min_samples={least} is above batch_size={options.batch_size}. Lower it.")
@@ -122,7 +143,7 @@ def _check_fixed_count(options: "Options") -> None:
         )
 
 
-def _check_count_under_cap(options: "Options") -> None:
+def _check_count_under_cap(options: Options) -> None:
     _refuse_first(
         "global_batch_size and max_total together",
         (
@@ -148,7 +169,7 @@ def _check_count_under_cap(options: "Options") -> None:
     )
 
 
-def _check_padded_per(options: "Options") -> None:
+def _check_padded_per(options: Options) -> None:
     _refuse_first(
         "padded_per",
         (
@@ -167,7 +188,7 @@ def _check_padded_per(options: "Options") -> None:
     )
 
 
-def _check_steps_filled_to_cap(options: "Options") -> None:
+def _check_steps_filled_to_cap(options: Options) -> None:
     name = options.padded_per
     _refuse_first(
         "padded_per, max_total and window",
@@ -194,7 +215,7 @@ def _check_steps_filled_to_cap(options: "Options") -> None:
     )
 
 
-def _check_shapes(options: "Options") -> None:
+def _check_shapes(options: Options) -> None:
     _refuse_first(
         "shapes",
         (
@@ -232,7 +253,7 @@ def _check_shapes(options: "Options") -> None:
     )
 
 
-def _check_rows(options: "Options") -> None:
+def _check_rows(options: Options) -> None:
     rows = options.rows or 1
     _refuse_first(
         "rows",

@@ -1,7 +1,7 @@
 """Which samples count as alike in length, where batches are padded."""
 
 import functools
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -9,9 +9,7 @@ from ..base import Ints, owners_of, pinned, stable_order
 from ._bands import band_starts
 from ._curve import curve_rank
 from ._entries import lengths_of_entry
-
-if TYPE_CHECKING:
-    from ._problem import Problem
+from ._tables import ClassTables
 
 
 class Bands(NamedTuple):
@@ -23,46 +21,46 @@ class Bands(NamedTuple):
 
 
 class LengthOrder:
-    """The order of a problem's classes (see `_curve`), and its bands (see `_bands`)."""
+    """The order of the classes (see `_curve`), and its bands (see `_bands`)."""
 
-    def __init__(self, problem: "Problem") -> None:
-        self._problem = problem
+    def __init__(self, tables: ClassTables) -> None:
+        self._tables = tables
 
     @functools.cached_property
     def rank(self) -> Ints:
-        problem = self._problem
-        if problem.entries is not None:
-            lengths = problem.padded_lengths
-            means = lengths @ problem.samples.counts // len(problem.samples) + 1
+        tables = self._tables
+        if tables.entries is not None:
+            lengths = tables.padded_lengths
+            means = lengths @ tables.samples.counts // len(tables.samples) + 1
             return lengths[0] if len(lengths) == 1 else curve_rank(lengths, means)
         rows = self._padded_rows
-        if not (problem.options.padded and problem.has_several_lengths):
-            return problem.size_rank
-        return curve_rank(problem.lengths[rows], problem.means[rows])
+        if not (tables.options.padded and tables.has_several_lengths):
+            return tables.size_rank
+        return curve_rank(tables.lengths[rows], tables.means[rows])
 
     @functools.cached_property
     def bands(self) -> Bands | None:
-        problem, options = self._problem, self._problem.options
-        padded, budget = problem.padded_lengths, options.extra_padding
+        tables, options = self._tables, self._tables.options
+        padded, budget = tables.padded_lengths, options.extra_padding
         if budget is None:
-            spends = options.features.spends_padding_by_default or problem.entries is not None
+            spends = options.features.spends_padding_by_default or tables.entries is not None
             budget = pinned.EXTRA_PADDING if len(padded) == 1 and spends else 0
         if not budget:
             return None
-        ascending, samples = stable_order(self.rank), int(problem.counts.sum())
+        ascending, samples = stable_order(self.rank), int(tables.counts.sum())
         count = options.step_samples // options.step_batches or options.max_samples or samples
         batch = np.full(len(ascending), min(count, samples), np.int64)
-        names = problem.samples.names
-        amounts = problem.counts if problem.entries is None else problem.counts * problem.entries
+        names = tables.samples.names
+        amounts = tables.counts if tables.entries is None else tables.counts * tables.entries
         mean_entries = max(int(amounts.sum()) // samples, 1)
-        of_sample = lengths_of_entry(problem.lengths, names, options) * mean_entries
+        of_sample = lengths_of_entry(tables.lengths, names, options) * mean_entries
         for name, cap in (options.max_total or {}).items():
             lengths = of_sample[names.index(name), ascending]
             batch = np.minimum(batch, min(cap, 1 << 62) // np.maximum(lengths, 1)).clip(1)
-        over = problem.over[ascending]
+        over = tables.over[ascending]
         starts = band_starts(
             padded[:, ascending],
-            problem.counts[ascending],
+            tables.counts[ascending],
             amounts[ascending],
             batch,
             over | np.roll(over, 1),
@@ -78,14 +76,14 @@ class LengthOrder:
     @property
     def _padded_rows(self) -> list[int]:
         """The sizes whose padding counts: the capped ones, or all."""
-        names, caps = self._problem.samples.names, self._problem.options.max_total
+        names, caps = self._tables.samples.names, self._tables.options.max_total
         return [row for row, name in enumerate(names) if not caps or name in caps]
 
     @property
     def _pool(self) -> int:
         """About how many samples are sorted by length together."""
-        options, chunks = self._problem.options, self._problem.grouping.chunks
-        pool = int(self._problem.counts.sum())
+        options, chunks = self._tables.options, self._tables.grouping.chunks
+        pool = int(self._tables.counts.sum())
         if chunks is not None:
             pool = min(pool, int(chunks.max()) * (options.in_memory or 1))
         if window := 1 if options.cuts_steps else options.steps_in_window:

@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 from ...support import PlanError
 from ._algorithms import ALGORITHM, Features, features_of, known_algorithm
 from ._checks import choice, positive, positive_or_none, share_or_none, truth, whole
-from ._conflicts import refuse_conflicts
 from ._totals import PADDED, SUMMED, Total
 
 MODES = ("max_total", "batch_size", "global_batch_size")
@@ -283,9 +282,7 @@ class Options:
         return " or ".join(given or ["min_total"])
 
     def with_ranks(self, num_replicas: int) -> "Options":
-        options = dataclasses.replace(self, num_replicas=num_replicas)
-        _refuse_senseless(options)
-        return options
+        return dataclasses.replace(self, num_replicas=num_replicas)
 
     def with_algorithm(self, algorithm: int) -> "Options":
         return dataclasses.replace(self, algorithm=algorithm)
@@ -318,115 +315,3 @@ def _from_json(value: Any) -> Any:
 
 def bound_words(option: str, name: str, value: int) -> str:
     return f"{option}={value}" if name == PLAIN else f"{option}[{name!r}]={value}"
-
-
-def check_options(names: tuple[str, ...], given: Mapping[str, Any]) -> Options:
-    """Turn `Plan`'s keyword arguments into `Options`, or raise `PlanError`."""
-    modes = [mode for mode in MODES if given[mode] is not None]
-    if len(modes) != 1 and modes != ["max_total", "global_batch_size"]:
-        hint = ""
-        if "max_total" in modes:
-            hint = (
-                " To keep a step's count under a cap, give global_batch_size (batch_size × ranks) "
-                "beside max_total. To cap a batch's count, use max_samples."
-            )
-        raise PlanError(
-            "Give exactly one of max_total, batch_size and global_batch_size; "
-            f"got {' and '.join(modes) or 'none'}.{hint}"
-        )
-
-    padded_per = _counting_size(given["padded_per"], names)
-    padded = truth("padded", given["padded"]) or padded_per is not None
-    given = {**given, "remainder": remainder_in(given), "padded": padded}
-    declared, chunks = Options.declared().items(), given["chunks"]
-    caps = _bounds("max_total", given["max_total"], names, names, least=1)
-    options = Options(
-        max_total=caps,
-        padded_per=padded_per,
-        min_total=_bounds("min_total", given["min_total"], names, tuple(caps or names), least=0),
-        in_memory=chunks and int(chunks.in_memory),
-        loader_workers=chunks and int(chunks.loader_workers),
-        short_batches=chunks and (bool(chunks.short_batches) or None),
-        **{name: option.check(name, given[name]) for name, option in declared if option.check},
-    )
-    if isinstance(options.oversize, Mapping) and not set(options.oversize) <= set(caps or ()):
-        raise PlanError(
-            f"oversize names {list(options.oversize)}, but max_total caps {list(caps or ())}. "
-            "Name only sizes that have a cap."
-        )
-    _refuse_senseless(options)
-    return options
-
-
-def _counting_size(name: Any, names: tuple[str, ...]) -> str | None:
-    """Return the size that `padded_per` names, after checking that there is another to pad."""
-    if name is None:
-        return None
-    if not isinstance(name, str) or name not in names or len(names) < 2:
-        have = "one plain array" if names == (PLAIN,) else str(list(names))
-        raise PlanError(
-            f"padded_per={name!r} must name one of two or more sizes, but the sizes are {have}. "
-            "Give them as a mapping, such as {'atoms': atoms, 'neighbors': most_neighbours}, with "
-            "padded_per='atoms'."
-        )
-    return name
-
-
-def remainder_in(given: Mapping[str, Any]) -> Any:
-    """What the arguments `remainder` and `drop_last` ask for together."""
-    drops, remainder = truth("drop_last", given["drop_last"]), given["remainder"]
-    if drops and remainder not in (None, "drop"):
-        raise PlanError(
-            f"drop_last=True means remainder='drop', but remainder={remainder!r}. Give one of them."
-        )
-    if remainder is None:
-        return "drop" if drops else "fill"
-    return remainder
-
-
-def _bounds(
-    option: str, value: Any, names: tuple[str, ...], implied: tuple[str, ...], least: int
-) -> dict[str, int] | None:
-    if value is None:
-        return None
-    if not isinstance(value, Mapping):
-        if len(implied) > 1:
-            raise PlanError(
-                f"{option}={value!r} does not say which of the sizes {list(implied)} it bounds. "
-                f"Give a mapping, such as {option}={{{implied[0]!r}: {value!r}}}."
-            )
-        value = {implied[0]: whole(option, value, least)}
-    if not value and least:
-        raise PlanError(f"{option} is an empty mapping. Cap at least one of {list(names)}.")
-    for name in value:
-        if name not in names:
-            have = "one plain array" if names == (PLAIN,) else str(list(names))
-            raise PlanError(
-                f"{option} names {name!r}, but the sizes are {have}. "
-                "Give the sizes as a mapping with that key, or bound a size that exists."
-            )
-    bounds = {name: whole(f"{option}[{name!r}]", value[name], least) for name in sorted(value)}
-    return {name: bound for name, bound in bounds.items() if bound} or None
-
-
-def _refuse_senseless(options: Options) -> None:
-    if options.step_batches <= MAX_STEP_BATCHES < options.step_batches * (options.rows or 1):
-        raise PlanError(f"A step can have at most {MAX_STEP_BATCHES:,} rows in all. Lower rows.")
-    if options.step_batches > MAX_STEP_BATCHES:
-        raise PlanError(
-            f"{options.rank_words()} makes {options.step_batches:,} batches a step, and the limit "
-            f"is {MAX_STEP_BATCHES:,}. Pass the number of data-parallel processes as num_replicas."
-        )
-    if (options.num_samples or 0) > MAX_DRAWS:
-        raise PlanError(
-            f"num_samples={options.num_samples} is above the limit of {MAX_DRAWS:,}, since an "
-            "epoch's draws are held in memory. Lower it and train for more epochs."
-        )
-    refuse_conflicts(options)
-    for name, floor in (options.min_total or {}).items():
-        cap = (options.max_total or {}).get(name, floor)
-        if floor > cap:
-            raise PlanError(
-                f"{bound_words('min_total', name, floor)} is above "
-                f"{bound_words('max_total', name, cap)}. Lower the floor or raise the cap."
-            )

@@ -8,14 +8,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...support import PlanError
-from ..base import Batches, Ints, arange, derive, in_blocks, owners_of, pinned, ranges
+from ..base import Batches, Ints, derive, in_blocks, owners_of, pinned, ranges
 from ._conflicts import Request
-from ._cost import Cost, class_costs
+from ._cost import Cost
 from ._entries import (
-    check_entries,
     entries_in,
     lengths_of_entry,
-    padded_lengths,
     rounded_lengths,
     totals_alone,
 )
@@ -25,6 +23,7 @@ from ._options import Options, bound_words
 from ._samples import Samples
 from ._shapes import Shapes
 from ._sorting import split_by
+from ._tables import ClassTables
 
 
 class BatchTotals(NamedTuple):
@@ -40,15 +39,10 @@ class BatchTotals(NamedTuple):
         return BatchTotals(*(field[..., which] for field in self))
 
 
-class Problem:
-    """Tables with one column for each class of `samples`.
+class Problem(ClassTables):
+    """All inputs of a plan, checked against each other, and the smaller problems made from them.
 
     Attributes:
-        lengths: the sizes as bounds count them, that is rounded up to `pad_to_multiple_of`.
-        entries: each class's under `padded_per`. Otherwise None, and each sample is one.
-        cost: what ranks are balanced on. Under `padded_per` it is that of one entry.
-        over: whether a class is above a cap.
-        counts: the samples to schedule, which leaves out those that `oversize` skips.
         request: what the user asked for. A problem that is made from another keeps it.
         banded: for a problem from `loosened`, whether a class shares its band with another.
         is_trial: its batches are only counted, so they need not be mixed or evened out.
@@ -75,39 +69,12 @@ class Problem:
             salt: makes the random choices differ from those of other problems with this seed.
             means: the mean of each size, if `length_rank` is not to go by that of `samples`.
         """
-        self.samples, self.options, self.grouping = samples, options, grouping
-        self._salt, self._given_means = salt, means
+        super().__init__(samples, options, cost, grouping, means)
+        self._salt = salt
         has_parts = grouping.groups is not None or bool(options.one_source_per_batch)
         self.request = Request(options, has_parts)
-        self.lengths = rounded_lengths(samples.sizes, samples.names, options)
-        self.entries = entries_in(samples.sizes, samples.names, options)
-        check_entries(self.lengths, samples.names, options, options.num_samples or len(samples))
-        if not isinstance(cost, Cost):
-            cost = class_costs(cost, samples.names, self.lengths, options, len(samples))
-        self.given_cost: Cost = cost
-        self.default_cost, self.cost_overflowed = cost.default, cost.wrapped is not None
-        self.cost: Ints = cost.values
-        if cost.wrapped is not None and not options.features.corrects_cost_overflow:
-            self.cost = cost.wrapped
-        self.over = np.zeros(len(samples.counts), np.bool_)
-        self.counts, alone = samples.counts, self.totals_alone
-        for name, cap in (options.max_total or {}).items():
-            is_over = alone[samples.names.index(name)] > min(cap, 1 << 62)
-            self.over |= is_over
-            if options.oversize_of(name) == "skip":
-                self.counts = np.where(is_over, 0, self.counts)
         if (options.oversize == "error" and self.over.any()) or not self.counts.any():
             raise PlanError(self._oversize_words())
-
-    @property
-    def totals_alone(self) -> Ints:
-        """Each total of a batch that holds only one sample of the class."""
-        return totals_alone(self.lengths, self.samples.names, self.options)
-
-    @property
-    def padded_lengths(self) -> Ints:
-        """The rows in which a padded batch's samples should be alike."""
-        return padded_lengths(self.lengths, self.cost, self.samples.names, self.options)
 
     @property
     def draws(self) -> bool:
@@ -119,14 +86,6 @@ class Problem:
     def is_drawn(self) -> bool:
         """Whether these samples are one epoch's draws, or some of those."""
         return self.draws or self._of_draws
-
-    @property
-    def has_several_lengths(self) -> bool:
-        """Whether padded batches are grouped on several lengths at once."""
-        if self.entries is not None:
-            return len(self.padded_lengths) > 1
-        padded_sizes = len(self.options.max_total or self.lengths)
-        return self.options.features.groups_by_every_length and padded_sizes > 1
 
     @property
     def widening(self) -> float:
@@ -298,33 +257,6 @@ class Problem:
         if searched and options.extra_padding and lengths.bands:
             return lengths.bands.band
         return lengths.rank
-
-    @functools.cached_property
-    def size_rank(self) -> Ints:
-        """A number for each class that orders them from small to large."""
-        if len(self.lengths) == 1:
-            row: Ints = self.lengths[0]
-            return row
-        # A sample is as long as its largest share, of a cap or else of that size's mean.
-        names, caps = self.samples.names, self.options.max_total
-        scales = caps or dict(zip(names, self.means.tolist(), strict=True))
-        shares = [self.lengths[names.index(name)] / scale for name, scale in scales.items()]
-        ranks = np.empty(len(self.cost), np.int64)
-        ranks[np.argsort(np.max(shares, axis=0), kind="stable")] = arange(len(ranks))
-        return ranks
-
-    @functools.cached_property
-    def means(self) -> Ints:
-        """Just above the mean of each size."""
-        if self._given_means is not None:
-            return self._given_means
-        means: Ints = self.lengths @ self.samples.counts // len(self.samples) + 1
-        return means
-
-    @property
-    def cost_alone(self) -> Ints:
-        """The cost of a batch that holds only one sample of the class."""
-        return self.cost if self.entries is None else self.cost * self.entries
 
     def smallest_sample(self, allowed: Ints | bool = True) -> Ints:
         """A batch of the cheapest sample of the `allowed` classes, not empty if that can be had."""

@@ -1,7 +1,7 @@
 """The shapes that a plan's batches are padded to."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -10,10 +10,8 @@ from ..base import BLOCK, Ints, offsets_of
 from ._budget import WITHIN_ANOTHER, Budget, budget_for
 from ._columns import as_columns
 from ._options import PLAIN
+from ._tables import ClassTables
 from ._widths import Lengths, rows_of, widths_for
-
-if TYPE_CHECKING:
-    from ._problem import Problem
 
 Shape = tuple[int, int] | dict[str, int]
 
@@ -27,18 +25,18 @@ class Shapes:
         budget: where sizes add up, that of one row.
     """
 
-    def __init__(self, problem: "Problem") -> None:
-        options, self._names = problem.options, problem.samples.names
+    def __init__(self, tables: ClassTables) -> None:
+        options, self._names = tables.options, tables.samples.names
         self.budget: Budget | None = None
         self.widths = self.rows = np.empty(0, np.int64)
         self.row, self._times = 0, options.rows or 1
         if options.padded:
-            self.row = length_row(problem)
-            self.widths = widths_for(lengths_of(problem), options)
+            self.row = length_row(tables)
+            self.widths = widths_for(lengths_of(tables), options)
             self.rows = rows_of(self.widths, options)
         else:
-            counts = expected_counts(problem)
-            self.budget = budget_for(self._names, problem.lengths, counts, options)
+            counts = expected_counts(tables)
+            self.budget = budget_for(self._names, tables.lengths, counts, options)
 
     def listed(self) -> list[Shape]:
         if self.budget is None:
@@ -77,9 +75,9 @@ class Shapes:
         return shape
 
 
-def length_row(problem: "Problem") -> int:
-    names = problem.samples.names
-    lengths = list(problem.options.max_total or [n for n in names if n != WITHIN_ANOTHER] or names)
+def length_row(tables: ClassTables) -> int:
+    names = tables.samples.names
+    lengths = list(tables.options.max_total or [n for n in names if n != WITHIN_ANOTHER] or names)
     if len(lengths) > 1:
         raise PlanError(
             f"A padded shape has one width, but there are the lengths {lengths}. Plan on one of "
@@ -88,16 +86,16 @@ def length_row(problem: "Problem") -> int:
     return names.index(lengths[0])
 
 
-def lengths_of(problem: "Problem") -> Lengths:
-    return Lengths.of(problem.lengths[length_row(problem)], expected_counts(problem))
+def lengths_of(tables: ClassTables) -> Lengths:
+    return Lengths.of(tables.lengths[length_row(tables)], expected_counts(tables))
 
 
-def expected_counts(problem: "Problem") -> Ints:
+def expected_counts(tables: ClassTables) -> Ints:
     """The samples of each class in the mean epoch."""
-    samples, (_, sources, weights, _) = problem.samples, problem.grouping
+    samples, (_, sources, weights, _) = tables.samples, tables.grouping
     if weights is None:
-        return problem.counts * ((problem.options.num_samples or 0) / problem.counts.sum() or 1)
-    scheduled = problem.counts > 0
+        return tables.counts * ((tables.options.num_samples or 0) / tables.counts.sum() or 1)
+    scheduled = tables.counts > 0
     edges = np.array([0, len(samples)]) if sources is None else offsets_of(sources)
     shares, drawable = np.zeros(len(scheduled)), 0
     for source in np.flatnonzero([1] if sources is None else weights).tolist():
@@ -111,6 +109,6 @@ def expected_counts(problem: "Problem") -> Ints:
         shares += own / max(np.cumsum(own)[-1], 1) * (1 if sources is None else weights[source])
     if not drawable:
         # not pinned: the draws are refused later, with the reason
-        return problem.counts
-    counts: Ints = shares / np.cumsum(shares)[-1] * (problem.options.num_samples or drawable)
+        return tables.counts
+    counts: Ints = shares / np.cumsum(shares)[-1] * (tables.options.num_samples or drawable)
     return counts
