@@ -15,15 +15,12 @@ from speed import in_new_process
 from evenbatch import Plan
 from evenbatch.padding import pad_arrays, pad_sequences
 
-WASTE_ROWS = [("squad", 1, 8192), ("librispeech", 1, 20_000), ("km3net_orca", 20, 16_384)]
 TOKENS, SHAPES, VOCABULARY, EPOCHS, GRAPHS = 8192, 4, 256, 1, 32
 EXAMPLES = str(Path(__file__).parent.parent / "examples")
 
 
 def lhotse_widths(lengths: np.ndarray, count: int) -> list[int]:
     """Its bucket edges, which give each bucket an equal total, and the longest length."""
-    if count == 1:
-        return [int(lengths.max())]
     lhotse, sampling = map(peers.imported, ("lhotse", "lhotse.dataset.sampling.dynamic_bucketing"))
     cuts = [lhotse.MonoCut(str(i), 0, n, 0) for i, n in enumerate(lengths.tolist())]
     return [*map(int, sampling.estimate_duration_buckets(cuts, count)), int(lengths.max())]
@@ -32,39 +29,6 @@ def lhotse_widths(lengths: np.ndarray, count: int) -> list[int]:
 def waste(plan: Plan, lengths: np.ndarray, ranks: int) -> float:
     padded = sum(np.prod(plan.shape_of(lengths[batch])) for batch in plan.batches())
     return float(1 - lengths.sum() / (padded * ranks))
-
-
-def waste_of_sequences(data: Path | None) -> None:
-    rows, counts = [], (1, 2, 4, 8, 16)
-    for name, copies, cap in WASTE_ROWS:
-        if (lengths := sizes_named(name, data)) is not None:
-            lengths, options = np.tile(lengths, copies), {"max_total": cap, "num_replicas": 8}
-            for method, choose in (
-                ("lhotse's edges", lhotse_widths),
-                ("evenbatch", lambda _, k: k),
-            ):
-                plans = (
-                    Plan(lengths, padded=True, shapes=choose(lengths, k), **options) for k in counts
-                )
-                rows.append(
-                    [f"{name}, {cap:,}", method, *(f"{waste(p, lengths, 8):.1%}" for p in plans)]
-                )
-    print_table("Waste by number of shapes, 8 ranks", ["data, cap", "widths", *counts], rows)
-
-
-def choosing(samples: int = 10**8) -> None:
-    lengths = np.resize(
-        np.random.RandomState(0).lognormal(6, 1, 10**6).clip(1, 8192).astype(np.uint16), samples
-    )
-    seconds = []
-    for shapes in ([8192], [8192], 16):  # the first loads the kernels
-        start = time.perf_counter()
-        Plan(lengths, max_total=65_536, padded=True, shapes=shapes, num_replicas=8)
-        seconds.append(time.perf_counter() - start)
-    print(
-        f"\nA whole plan of {samples:,} lengths: {seconds[1]:.2f} s with a given width, "
-        f"{seconds[2]:.2f} s choosing 16."
-    )
 
 
 def train_transformer(lengths: np.ndarray, options: dict[str, Any]) -> list[Any]:
@@ -108,7 +72,7 @@ def transformer(data: Path | None) -> None:
         "multiples of 128": {"shapes": list(range(128, lengths.max() + 128, 128))},
         f"lhotse's edges, {SHAPES} buckets": {"shapes": lhotse_widths(lengths, SHAPES)},
         f"evenbatch, `shapes={SHAPES}`": {"shapes": SHAPES},
-        "the same, `pad_to_multiple_of=16`": {"shapes": SHAPES, "pad_to_multiple_of": 16},
+        "evenbatch, `shapes=7`": {"shapes": 7},
     }
     rows = [
         [name, *in_new_process(train_transformer, lengths, how)] for name, how in methods.items()
@@ -152,14 +116,8 @@ def graph_batches(
         yield from jraph_batches(sizes, order, {**shape, "samples": 2 * GRAPHS})
     else:
         batches = peers.cut(order, GRAPHS)
-        totals = {
-            name: np.array([own[b].sum() + 1 for b in batches]) for name, own in sizes.items()
-        }
-        for own in totals.values():
-            multiple = 2 ** int(np.log2(own.mean() / 2))
-            own[:] = own.max() if method == "the heaviest batch" else -(-own // multiple) * multiple
-        for batch, atoms, edges in zip(batches, totals["atoms"], totals["edges"], strict=True):
-            yield batch, {"atoms": atoms, "edges": edges, "samples": GRAPHS + 1}
+        heaviest = {name: max(own[b].sum() for b in batches) + 1 for name, own in sizes.items()}
+        yield from ((batch, {**heaviest, "samples": GRAPHS + 1}) for batch in batches)
 
 
 def jraph_batches(sizes: dict[str, np.ndarray], order: np.ndarray, shape: dict[str, int]) -> Any:
@@ -178,7 +136,6 @@ def jraph_batches(sizes: dict[str, np.ndarray], order: np.ndarray, shape: dict[s
 def graph_network(data: Path | None, count: int = 16_000) -> None:
     methods = [
         "the heaviest batch",
-        "multiples",
         "jraph's `dynamically_batch`",
         "evenbatch, `shapes=1`",
     ]
@@ -201,12 +158,9 @@ def graph_network(data: Path | None, count: int = 16_000) -> None:
 
 if __name__ == "__main__":
     parser = parser_for(__doc__)
-    parser.add_argument("--only", choices=["waste", "transformer", "graphs"])
+    parser.add_argument("--only", choices=["transformer", "graphs"])
     arguments = parser.parse_args()
     print_machine()
-    if arguments.only in (None, "waste"):
-        waste_of_sequences(arguments.data)
-        choosing()
     if arguments.only in (None, "graphs"):
         graph_network(arguments.data)
     if arguments.only in (None, "transformer"):

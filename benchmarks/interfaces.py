@@ -1,6 +1,5 @@
-"""Each public call with its defaults, beside what a user would write in its place, on one core."""
+"""The main public calls with their defaults, beside what a user would write instead, on one core."""
 
-import json
 import os
 import tempfile
 import time
@@ -11,7 +10,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow.csv
-import pyarrow.json
 import torch
 from common import parser_for, print_machine, print_table
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset, RandomSampler
@@ -47,59 +45,25 @@ def exhaust(iterable: Any) -> None:
 
 def of_sizes(sizes: np.ndarray, folder: Path) -> Iterator[Case]:
     texts = ["x" * size for size in sizes.tolist()]
-    tokens = [{"input_ids": [1] * size, "label": 0} for size in sizes.tolist()]
-
-    def count_tokens(sample: Any) -> int:
-        return len(sample["input_ids"])
-
-    for kind, samples, measure in (
-        ("texts", texts, len),
-        ("dicts of tokens", tokens, count_tokens),
-    ):
-        yield Case(
-            f"`sizes_of`, {kind}",
-            lambda samples=samples, measure=measure: evenbatch.sizes_of(samples, measure),
-            "a list comprehension",
-            lambda samples=samples, measure=measure: [measure(sample) for sample in samples],
-        )
-    table, manifest, array = folder / "a.csv", folder / "a.jsonl", folder / "a.npy"
+    yield Case(
+        "`sizes_of`, texts",
+        lambda: evenbatch.sizes_of(texts, len),
+        "a list comprehension",
+        lambda: [len(text) for text in texts],
+    )
+    table = folder / "a.csv"
     table.write_text(
         "id,path,length\n" + "".join(f"{n},a/{n}.wav,{s}\n" for n, s in enumerate(sizes))
     )
-    seconds = np.random.default_rng(0).uniform(1, 20, len(sizes)).round(3).tolist()
-    records = (
-        {"audio_filepath": f"a/{n}.wav", "duration": s, "text": "a few words"}
-        for n, s in enumerate(seconds)
-    )
-    manifest.write_text("".join(json.dumps(record) + "\n" for record in records))
-    np.save(array, sizes)
     yield Case(
         "`read_sizes`, CSV",
         lambda: evenbatch.read_sizes(table),
         "pyarrow",
         lambda: pyarrow.csv.read_csv(table),
     )
-    yield Case(
-        "`read_sizes`, a JSON Lines manifest",
-        lambda: evenbatch.read_sizes(manifest),
-        "pyarrow",
-        lambda: pyarrow.json.read_json(manifest),
-    )
-    yield Case(
-        "`read_sizes`, NumPy",
-        lambda: evenbatch.read_sizes(array),
-        "`np.load`",
-        lambda: np.load(array),
-    )
-    yield Case(
-        "`check_sizes`",
-        lambda: evenbatch.check_sizes(texts, sizes),
-        "comparing all",
-        lambda: [*map(len, texts)] == sizes.tolist(),
-    )
 
 
-def of_plans(sizes: np.ndarray, folder: Path) -> Iterator[Case]:
+def of_plans(sizes: np.ndarray, _: Path) -> Iterator[Case]:
     indices = range(len(sizes))
 
     def random() -> BatchSampler:
@@ -129,23 +93,9 @@ def of_plans(sizes: np.ndarray, folder: Path) -> Iterator[Case]:
                 zip(batch, (row.clone() for row in torch.zeros(len(batch), 4)), strict=True)
             )
 
-    def train(batches: Any) -> None:
-        for batch in batches:
-            model(torch.ones(len(batch), 4)).sum().backward()
-
-    model, stock = torch.nn.Linear(4, 4), "torch's sampler"
+    stock = "torch's sampler"
     groups = np.arange(len(sizes)) % max(len(sizes) // 20, 1)
-    Plan(sizes, max_total=CAP).save(saved := folder / "a.plan")
     yield Case("The sampler, an epoch", lambda: exhaust(ours()), stock, lambda: exhaust(random()))
-    yield Case(
-        "`Plan.load`, an epoch",
-        lambda: exhaust(Plan.load(saved).batches()),
-        stock,
-        lambda: exhaust(random()),
-    )
-    yield Case(
-        "`Plan.stats`", lambda: Plan(sizes, max_total=CAP).stats(), stock, lambda: exhaust(random())
-    )
     yield Case(
         "A plan with a group for every 20 samples",
         lambda: exhaust(Plan(sizes, max_total=CAP, groups=groups).batches()),
@@ -165,12 +115,6 @@ def of_plans(sizes: np.ndarray, folder: Path) -> Iterator[Case]:
         lambda: with_states(random()),
     )
     yield Case("`Predictions`", predictions, "a dict of rows", by_index)
-    yield Case(
-        "`Watch`, a tiny model",
-        lambda: train(evenbatch.Watch(model, random(), sizes=sizes.take)),
-        "the loop alone",
-        lambda: train(random()),
-    )
 
 
 def of_streams(sizes: np.ndarray, _: Path) -> Iterator[Case]:
@@ -203,9 +147,8 @@ def of_streams(sizes: np.ndarray, _: Path) -> Iterator[Case]:
     yield Case(
         "`Stream`", lambda: exhaust(Stream(texts, measure=len, max_total=CAP)), instead, plain
     )
-    yield Case("`WeightedLoader` round a `Stream`", lambda: weighted(texts), instead, plain)
     yield Case(
-        "The same with shards",
+        "`WeightedLoader`, a stream of shards",
         lambda: weighted(lambda n: texts[n::SHARDS], shards=range(SHARDS)),
         instead,
         plain,

@@ -1,4 +1,4 @@
-"""lhotse, Hugging Face, trl and PyG, each on its own job; then chunks and mixtures."""
+"""lhotse, Hugging Face, trl and PyG, each on its own job; then chunks."""
 
 import time
 from collections.abc import Callable
@@ -16,7 +16,6 @@ from common import (
     parser_for,
     print_machine,
     print_table,
-    repeats,
     reset_peak_memory,
     sizes_named,
 )
@@ -26,9 +25,7 @@ from evenbatch import Chunks, DistributedBatchSampler, Plan
 Maker = Callable[[int], Any]  # from a rank to its batches
 
 
-def lhotse_job(
-    frames: np.ndarray, cap: int = 30_000, seed: int = 0
-) -> tuple[Maker, dict[str, Any]]:
+def lhotse_job(frames: np.ndarray, cap: int = 30_000) -> tuple[Maker, dict[str, Any]]:
     lhotse = peers.imported("lhotse")
     sampling = peers.imported("lhotse.dataset.sampling")
     cuts = lhotse.CutSet.from_cuts(
@@ -38,7 +35,7 @@ def lhotse_job(
     def make(rank: int) -> Any:
         options = {
             "max_duration": cap / 100,
-            "seed": seed,
+            "seed": 0,
             "num_buckets": 30,
             "shuffle": True,
             "world_size": 1,
@@ -137,75 +134,19 @@ def beside_peers(data: Path | None) -> None:
     print_table("One rank's epoch", ["job", "sampler", "quality", "seconds", "extra MB"], rows)
 
 
-def mixing_under_a_padded_cap(data: Path | None, cap: int = 20_000) -> None:
-    if (frames := sizes_named("librispeech", data)) is None:
-        return
-    epochs = {"lhotse, 30 buckets": [list(lhotse_job(frames, cap, seed)[0](0)) for seed in (0, 1)]}
-    for name, extra in (("evenbatch", None), ("evenbatch, `extra_padding=0`", 0)):
-        plan = Plan(frames, max_total=cap, padded=True, extra_padding=extra)
-        epochs[name] = [[batch.tolist() for batch in plan.batches(epoch)] for epoch in (0, 1)]
-    rows = [[name, len(a), padding(a, frames), repeats(a, b)] for name, (a, b) in epochs.items()]
-    print_table(
-        f"librispeech, padded, cap {cap:,}", ["sampler", "batches", "padding", "repeats"], rows
-    )
-
-
-def with_chunks(data: Path | None, each: int = 5000) -> None:
+def with_chunks(chunk: int = 5000, count: int = 256) -> None:
+    sizes = np.random.RandomState(0).choice(sizes_named("mptrj", None), 50 * chunk)
     rows = []
-    for name, count in [
-        ("mptrj", 32),
-        ("mptrj", 256),
-        ("km3net_orca", 32),
-        ("km3net_orca", 128),
-        ("librispeech", 32),
-    ]:
-        if (sizes := sizes_named(name, data)) is None:
-            continue
-        sizes = np.random.RandomState(0).choice(sizes, 50 * each)
-        options = {"num_replicas": 8, "chunks": Chunks(each, 1, 2)}
-        capped = Plan(
-            sizes, max_total=max(int(count * sizes.mean()), sizes.max()), **options
-        ).stats(1)
-        padded = Plan(sizes, batch_size=count, padded=True, **options).stats(1)
-        options["chunks"] = Chunks(each, 1, 2, short_batches=True)
-        short = Plan(sizes, batch_size=count, padded=True, **options).stats(1)
-        ascending = np.argsort(sizes.reshape(-1, each)) + np.arange(0, len(sizes), each)[:, None]
-        sorts = [
-            padding((batch for pool in pools for batch in peers.cut(pool, count)), sizes)
-            for pools in (ascending[:, ::-1], ascending)
-        ]
-        rows.append([f"{name}, {count}", capped.fill, padded.balance, padded.padding, *sorts])
-        rows[-1] += [short.padding, short.balance, f"{short.steps / padded.steps - 1:.1%}"]
-    header = ["data, batch", "fill under a cap", "padded: balance", "padding"]
-    header += ["each pool sorted, short batch shortest", "short batch longest"]
-    header += ["`short_batches`: padding", "balance", "more steps"]
-    print_table(f"Chunks of {each:,}, one in memory, 8 ranks of 2 workers", header, rows)
-
-
-def mixture(data: Path | None) -> None:
-    parts = [sizes_named(name, data) for name in ("mptrj", "qm9", "coremof")]
-    if any(part is None for part in parts):
-        return
-    options = {
-        "max_total": 12_000,
-        "num_replicas": 8,
-        "sources": [*map(len, parts)],
-        "weights": [1] * 3,
-    }
-    rows = []
-    for draws, apart in [(None, False), (100_000, False), (None, True)]:
-        plan = Plan(np.concatenate(parts), num_samples=draws, one_source_per_batch=apart, **options)
-        rows.append(
-            [draws or "all", str(apart), plan.num_steps, min(plan.stats(e).fill for e in range(3))]
-        )
-    header = ["`num_samples`", "`one_source_per_batch`", "steps", "least fill in 3 epochs"]
-    print_table("mptrj, qm9 and coremof in equal shares, cap 12,000, 8 ranks", header, rows)
+    for short_batches in (False, True):
+        chunks = Chunks(chunk, 1, 2, short_batches=short_batches)
+        stats = Plan(sizes, batch_size=count, padded=True, num_replicas=8, chunks=chunks).stats(1)
+        rows.append([str(short_batches), stats.padding, stats.steps])
+    title = f"mptrj at {count} a batch in chunks of {chunk:,}, one in memory, 8 ranks of 2 workers"
+    print_table(title, ["`short_batches`", "padding", "steps"], rows)
 
 
 if __name__ == "__main__":
     folder = parser_for(__doc__).parse_args().data
     print_machine()
     beside_peers(folder)
-    mixing_under_a_padded_cap(folder)
-    with_chunks(folder)
-    mixture(folder)
+    with_chunks()

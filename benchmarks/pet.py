@@ -6,7 +6,6 @@ import runpy
 import sys
 import tempfile
 import time
-import warnings
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +13,8 @@ import ase.io
 import numpy as np
 import torch
 import torch.distributed as dist
-from common import keep_freed_memory, parser_for, print_machine, print_table
+from common import print_table
+from mad_setup import CAP, STOCK_COUNT, parser_for_potential, set_up
 from metatomic.torch import systems_to_torch
 from metatrain.pet import PET
 from metatrain.utils.architectures import get_default_hypers
@@ -33,8 +33,7 @@ from evenbatch.integrations._drop_ins import MaxAtoms
 from evenbatch.integrations.metatrain import _architectures
 from evenbatch.serving import in_steps
 
-CAP, COUNT = 256, 8
-PEER, STOCK = "metatrain's sampler", f"metatrain, {COUNT} structures a batch"
+PEER, STOCK = "metatrain's sampler", f"metatrain, {STOCK_COUNT} structures a batch"
 OURS, KEPT = "evenbatch", "evenbatch --keep-batch-size"
 FLOOR = "each structure's own padding, and no waiting"
 Steps = list[list[list[int]]]  # one rank's: for each step, its batches
@@ -78,11 +77,11 @@ def steps_of(method: str, sizes: Any, ranks: int, rank: int, device: str) -> Ste
         return [[batch] for batch in sampler]
     if method == STOCK:
         indices = DistributedSampler(range(len(atoms)), ranks, rank, drop_last=True)
-        return [[batch] for batch in BatchSampler(indices, COUNT, drop_last=False)]
+        return [[batch] for batch in BatchSampler(indices, STOCK_COUNT, drop_last=False)]
     batch_cost = _architectures.batch_cost_on(torch.device(device))
     options = _architectures.random_steps_in_pieces(sizes, batch_cost)
     options |= {"num_replicas": ranks, "rank": rank, "cost": _architectures.PADDED_COST}
-    options |= {"batch_size": COUNT} if method == KEPT else {}
+    options |= {"batch_size": STOCK_COUNT} if method == KEPT else {}
     ours = MaxAtoms(None, sizes, CAP, 0, True, False, **options)
     loader = WeightedLoader(DataLoader(range(len(atoms)), batch_sampler=ours), spot_check=False)
     return [[info.indices for _, info in step] for step in in_steps(loader)]
@@ -166,7 +165,7 @@ def two_real_ranks(structures: list[ase.Atoms]) -> None:
     commands = {PEER: ["metatrain"], OURS: [ours], KEPT: [ours, "--keep-batch-size"]}
     for method, command in commands.items():
         with tempfile.TemporaryDirectory() as folder:
-            training = {"num_epochs": 1, "batch_size": COUNT, "max_atoms_per_batch": CAP}
+            training = {"num_epochs": 1, "batch_size": STOCK_COUNT, "max_atoms_per_batch": CAP}
             training |= {"distributed": True, "num_workers": 0, "checkpoint_interval": 1}
             options: Any = {"architecture": {"name": "pet", "training": training}, "test_set": 0.0}
             for name, part in (("training", structures), ("validation", structures[:24])):
@@ -195,22 +194,12 @@ def labelled(structure: ase.Atoms) -> ase.Atoms:
 
 
 def main() -> None:
-    parser = parser_for(__doc__)
-    parser.add_argument("--ranks", type=int, nargs="*", default=[8, 64], help="that are simulated")
+    parser = parser_for_potential(__doc__)
     parser.add_argument("--batches", type=int, default=64, help="steps × ranks that are timed")
     parser.add_argument("--real", type=int, default=200, help="structures for two real ranks")
     parser.add_argument("--adaptive", type=int, help="PET's num_neighbors_adaptive")
-    parser.add_argument("--device", default="cpu")
     flags = parser.parse_args()
-    if not flags.data or not (path := flags.data / "files" / "mad_val_1000.extxyz").exists():
-        print("(skipping: no files/mad_val_1000.extxyz under --data)")
-        return
-    warnings.simplefilter("ignore")
-    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-    torch.set_num_threads(1)
-    keep_freed_memory()
-    print_machine()
-    structures = [labelled(each) for each in ase.io.read(path, ":")]
+    structures = [labelled(each) for each in set_up(flags)]
     if flags.real:
         two_real_ranks(structures[:: max(len(structures) // flags.real, 1)])
     model = Model(structures, flags.device, flags.adaptive)

@@ -1,33 +1,29 @@
 """A real MACE or NequIP on the mad structures. Run it in that trainer's environment."""
 
 import copy
-import os
 import tempfile
 import time
-import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import ase.io
+import ase
 import numpy as np
 import peers
 import torch
 import torch.distributed as dist
-from common import Ranks, keep_freed_memory, parser_for, print_machine, print_table
+from common import Ranks, print_table
+from mad_setup import CAP, STOCK_COUNT, parser_for_potential, set_up
 from ranks_in_turn import clock_for, timed
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import BatchSampler, DistributedSampler
 
-from evenbatch import Calibration, LearntCost, Watch
+from evenbatch import LearntCost, Watch
 from evenbatch.integrations import _limits
 
-CUTOFF, CAP, STOCK_COUNT = 5.0, 256, 8
-CALIBRATION_BYTES = 450_000_000  # so much that the cap on atoms decides
-CALIBRATED_RANKS, WARM_UP = 8, 2
+CUTOFF = 5.0
+WARM_UP = 2  # batches
 OURS = "evenbatch"
-CALIBRATED = "evenbatch, calibrated"
 LEARNT = "evenbatch, learnt cost"
-FLOOR = "the same batch on all ranks"
 
 
 class Potential(NamedTuple):
@@ -113,15 +109,13 @@ def named(sizes: list[list[int]]) -> dict[str, np.ndarray]:
     return dict(zip(("atoms", "edges"), np.transpose(sizes), strict=True))
 
 
-def samplers(
-    sizes: Any, ranks: int, calibration: Calibration | None, cost: LearntCost | None
-) -> dict[str, list[Any]]:
+def samplers(sizes: Any, ranks: int, cost: LearntCost | None = None) -> dict[str, list[Any]]:
     """Each method's sampler on each rank. Ours is the one that the integrations make."""
     atoms = sizes["atoms"]
 
-    def ours(rank: int, calibration: Calibration | None = None, cost: Any = None) -> Any:
+    def ours(rank: int, cost: Any = None) -> Any:
         limits = _limits.Limits(max_atoms=CAP, cost=cost)
-        return limits.sampler(sizes, calibration, "mad", num_replicas=ranks, rank=rank)
+        return limits.sampler(sizes, None, "mad", num_replicas=ranks, rank=rank)
 
     def stock(rank: int) -> Any:
         return BatchSampler(DistributedSampler(range(len(atoms)), ranks, rank), STOCK_COUNT, True)
@@ -134,8 +128,6 @@ def samplers(
         ),
         OURS: ours,
     }
-    if calibration:
-        makers[CALIBRATED] = lambda rank: ours(rank, calibration)
     if cost:
         makers[LEARNT] = lambda rank: ours(rank, cost=cost)
     return {name: [make(rank) for rank in range(ranks)] for name, make in makers.items()}
@@ -152,7 +144,7 @@ def sizes_in(potential: Potential, indices: list[int]) -> dict[str, np.ndarray]:
 
 def learnt_cost(potential: Potential) -> LearntCost | None:
     """Watch one epoch of our default batches on one rank."""
-    (sampler,) = samplers(potential.sizes, 1, None, None)[OURS]
+    (sampler,) = samplers(potential.sizes, 1)[OURS]
     watch = Watch(potential.model, sampler, sizes=lambda indices: sizes_in(potential, indices))
     for indices in watch:
         backward(
@@ -167,16 +159,10 @@ def distinct(ranks: Ranks) -> int:
     return len({index for batches in ranks for batch in batches for index in batch})
 
 
-def simulated(
-    potential: Potential, ranks: int, copies: int, found: Any, cost: Any, flags: Any
-) -> None:
+def simulated(potential: Potential, ranks: int, copies: int, flags: Any) -> None:
     sizes = {name: np.tile(values, copies) for name, values in potential.sizes.items()}
-    made = samplers(sizes, ranks, found, cost)
+    made = samplers(sizes, ranks)
     methods = {name: [list(sampler) for sampler in own] for name, own in made.items()}
-    if flags.only_ours:
-        methods = {name: own for name, own in methods.items() if name.startswith(OURS)}
-    # What waiting is left then is noise in the timings.
-    methods[FLOOR] = [methods[OURS][0]] * ranks
 
     def collate(_: str, batch: list[int]) -> Any:
         return potential.collate([potential.graphs[i % len(potential.graphs)] for i in batch])
@@ -188,7 +174,6 @@ def simulated(
         clock_for(flags.device),
         flags.repeats,
     )
-    floor = timings.pop(FLOOR)
     speeds = {name: distinct(methods[name]) / timing.total for name, timing in timings.items()}
     rows = [
         [
@@ -196,20 +181,11 @@ def simulated(
             round(speeds[name]),
             f"{speeds[name] / next(iter(speeds.values())):.2f}",
             f"{timing.waiting:.1%}",
-            f"{1 - made[name][0].plan.stats().balance:.1%}" if name.startswith(OURS) else "",
             f"{distinct(methods[name]) / len(sizes['atoms']):.1%}",
         ]
         for name, timing in timings.items()
     ]
-    rows.append([FLOOR, "", "", f"{floor.waiting:.1%}", "", ""])
-    header = [
-        "batches",
-        "structures a second",
-        "times the first",
-        "waiting",
-        "predicted",
-        "trained on",
-    ]
+    header = ["batches", "structures a second", "times the first", "waiting", "trained on"]
     print_table(f"{ranks} ranks, {len(sizes['atoms']):,} structures, {flags.device}", header, rows)
 
 
@@ -217,7 +193,7 @@ def real_rank(rank: int, potential: Potential, cost: Any, store: str) -> None:
     dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=2)
     methods = {
         name: [list(sampler) for sampler in own]
-        for name, own in samplers(potential.sizes, 2, None, cost).items()
+        for name, own in samplers(potential.sizes, 2, cost).items()
     }
     # The methods take turns, so each has a model and a watch of its own.
     models = {name: DistributedDataParallel(copy.deepcopy(potential.model)) for name in methods}
@@ -249,37 +225,18 @@ def real_rank(rank: int, potential: Potential, cost: Any, store: str) -> None:
 
 
 def main() -> None:
-    parser = parser_for(__doc__)
+    parser = parser_for_potential(__doc__)
     parser.add_argument("model", choices=["mace", "nequip"])
-    parser.add_argument("--ranks", type=int, nargs="*", default=[8, 64], help="that are simulated")
     parser.add_argument("--no-real-ranks", action="store_true")
-    parser.add_argument("--only-ours", action="store_true", help="simulate no other sampler")
     parser.add_argument("--repeats", type=int, default=1, help="timings of each batch")
-    parser.add_argument("--device", default="cpu")
     flags = parser.parse_args()
-    if not flags.data or not (path := flags.data / "files" / "mad_val_1000.extxyz").exists():
-        print("(skipping: no files/mad_val_1000.extxyz under --data)")
-        return
-    warnings.simplefilter("ignore")
-    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-    torch.set_num_threads(1)
-    torch.manual_seed(0)
-    keep_freed_memory()
-    print_machine()
-    potential = {"mace": mace, "nequip": nequip}[flags.model](ase.io.read(path, ":"), flags.device)
-    model, graphs, collate, forward, sizes = potential
-    cost = learnt_cost(potential)
+    potential = {"mace": mace, "nequip": nequip}[flags.model](set_up(flags), flags.device)
     if not flags.no_real_ranks:
         with tempfile.TemporaryDirectory() as folder:
-            given = potential, cost, f"{folder}/store"
+            given = potential, learnt_cost(potential), f"{folder}/store"
             torch.multiprocessing.start_processes(real_rank, given, 2, start_method="fork")
     for ranks in flags.ranks:
-        found = None
-        if ranks <= CALIBRATED_RANKS and not flags.only_ours:
-            given = lambda batch: forward(model, batch), graphs, collate, sizes
-            found = _limits.calibrated(model, *given, CALIBRATION_BYTES)
-            print(found)
-        simulated(potential, ranks, max(ranks // 16, 1), found, cost, flags)
+        simulated(potential, ranks, max(ranks // 16, 1), flags)
 
 
 if __name__ == "__main__":

@@ -19,13 +19,8 @@ def main() -> None:
     if arguments.only != "speed":
         quality.under_a_cap(arguments.data, arguments.multipack)
         quality.with_a_fixed_count(arguments.data)
-        quality.when_padded(arguments.data)
-        quality.with_a_count_under_a_cap(arguments.data)
-        quality.on_two_lengths(arguments.data)
-        quality.on_equal_sizes()
     if arguments.only != "quality":
-        for samples in (1_580_312, 20_000_000):
-            speed.planning(samples, arguments.multipack)
+        speed.planning(1_580_312, arguments.multipack)  # all of MPtrj
         first_use()
 
 

@@ -1,4 +1,4 @@
-"""From a million to a billion samples, with the sizes mapped from a file."""
+"""Up to a billion samples, with the sizes mapped from a file."""
 
 import multiprocessing
 import pickle
@@ -10,14 +10,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numba
 import numpy as np
 import peers
 from common import memory, parser_for, print_machine, print_table, reset_peak_memory, sizes_named
 from speed import in_new_process
 
 import evenbatch
-from evenbatch import Chunks, Plan
+from evenbatch import Plan
 
 
 def mapped(path: Path, samples: int) -> np.ndarray:
@@ -41,46 +40,26 @@ def sampler(sizes: Any, ranks: int = 8, **options: Any) -> Any:
     return evenbatch.DistributedBatchSampler(sizes, num_replicas=ranks, rank=0, **options)
 
 
-@numba.njit
-def counting_sort(sizes: np.ndarray, order: np.ndarray) -> None:
-    cursors = np.zeros(1 << 16, np.int64)
-    for size in sizes:
-        cursors[size] += 1
-    cursors = np.cumsum(cursors) - cursors
-    for index in range(len(sizes)):
-        order[cursors[sizes[index]]] = index
-        cursors[sizes[index]] += 1
-
-
 def ours(path: Path, samples: int) -> list[Any]:
     sizes = mapped(path, samples)
-    next(iter(sampler(sizes[: 1 << 24], max_total=1024)))
-    counting_sort(sizes[:9], np.empty(9, np.uint32))
-    runs, limits = [], []
-    for _ in range(1 if samples > 10**8 else 3):
-        runs.append(timed(lambda: sampler(sizes, max_total=1024), samples))
-        limits.append(sorting_time(sizes))
-    stats = Plan(sizes, max_total=1024, num_replicas=8).stats()
-    excess = f"{stats.steps / stats.lower_bound - 1:.3%}"
-    first, epoch, size = np.median(runs, axis=0).tolist()
-    return [float(np.median(limits)), first, epoch, f"{size:.1f}", excess]
+    next(iter(sampler(sizes[: 1 << 24], max_total=1024)))  # loads the kernels
+    return timed(lambda: sampler(sizes, max_total=1024), samples)
 
 
 def theirs(path: Path, samples: int) -> list[Any]:
     sizes = mapped(path, samples)
     peers.metatrain(sizes[:999], 1024, 1, 0)
-    first, epoch, size = timed(lambda: peers.metatrain(sizes, 1024, 8, 0), samples)
-    return [first, epoch, f"{size:.0f}"]
+    return timed(lambda: peers.metatrain(sizes, 1024, 8, 0), samples)
 
 
-def by_samples(path: Path, most: int) -> None:
-    rows = []
-    for samples in (n for n in (10**6, 10**7, 10**8, 10**9) if n <= most):
-        rival = in_new_process(theirs, path, samples) if samples <= 10**8 else ["", "", ""]
-        rows.append([samples, *in_new_process(ours, path, samples), *rival])
-    header = ["samples", "one counting sort (s)", "first batch (s)", "whole epoch (s)", "extra B"]
-    header += ["steps over the bound", "metatrain: first batch", "whole epoch", "extra B"]
-    print_table("By samples: cap 1,024, one of 8 ranks", header, rows)
+def largest(path: Path, most: int) -> None:
+    """Time metatrain on as many samples as `by_ranks` has, and evenbatch on any larger number."""
+    samples = min(most, 10**8)
+    rows = [["metatrain", samples, *in_new_process(theirs, path, samples)]]
+    if most > samples:
+        rows.append(["evenbatch", most, *in_new_process(ours, path, most)])
+    header = ["sampler", "samples", "first batch (s)", "whole epoch (s)", "extra bytes a sample"]
+    print_table("Cap 1,024, one of 8 ranks", header, rows)
 
 
 def by_ranks(path: Path, samples: int) -> None:
@@ -94,53 +73,25 @@ def by_ranks(path: Path, samples: int) -> None:
     print_table(f"By ranks: {samples:,} samples, cap 1,024", header, rows)
 
 
-def modes(atoms: np.ndarray) -> dict[str, tuple[Any, dict[str, Any]]]:
+def two_caps(path: Path, samples: int) -> list[list[Any]]:
+    """Time two caps, one cap and the peer in turn, so that a drift of the machine reaches all."""
+    atoms = np.array(mapped(path, samples))
     noise = np.random.RandomState(0).randint(0, 1 << 20, len(atoms))
     edges = 20 * atoms + noise % (50 * atoms + 1)  # 20 to 70 an atom, as varied as in real data
-    return {
-        "cap": (atoms, {"max_total": 1024}),
-        "two caps": ({"a": atoms, "e": edges}, {"max_total": {"a": 1024, "e": 46_000}}),
-        "cap, all sizes distinct": ((atoms.astype(np.int64) << 20) + noise, {"max_total": 1 << 30}),
-        "cap, padded": (atoms, {"max_total": 1024, "padded": True}),
-        "cap, chunks": (atoms, {"max_total": 1024, "chunks": Chunks(50_000)}),
-        "cap, half drawn": (atoms, {"max_total": 1024, "num_samples": len(atoms) // 2}),
-        "cap, four groups": (atoms, {"max_total": 1024, "groups": (noise % 4).astype(np.uint8)}),
-        "`global_batch_size` under a cap": (atoms, {"global_batch_size": 256, "max_total": 512}),
-        "`batch_size`": (atoms, {"batch_size": 32}),
-        "`batch_size`, padded": (atoms, {"batch_size": 32, "padded": True}),
-        "`batch_size`, padded, chunks": (
-            atoms,
-            {"batch_size": 32, "padded": True, "chunks": Chunks(50_000)},
-        ),
-        "`global_batch_size`, `window=64`": (atoms, {"global_batch_size": 256, "window": 64}),
+    both, caps = {"atoms": atoms, "edges": edges}, {"atoms": 1024, "edges": 46_000}
+    makers = {
+        "one cap": partial(sampler, atoms, max_total=1024),
+        "two caps": partial(sampler, both, max_total=caps),
+        "metatrain, one cap": partial(peers.metatrain, atoms, 1024, 8, 0),
     }
-
-
-def sorting_time(sizes: np.ndarray) -> float:
-    start = time.perf_counter()
-    counting_sort(sizes, np.empty(len(sizes), np.uint32))
-    return time.perf_counter() - start
-
-
-def by_mode(path: Path, samples: int) -> list[list[Any]]:
-    """The modes and the peer take turns, so that a drift of the machine reaches all alike."""
-    atoms = np.array(mapped(path, samples))
-    makers = {name: partial(sampler, s, **o) for name, (s, o) in modes(atoms).items()}
-    makers["metatrain, cap"] = partial(peers.metatrain, atoms, 1024, 8, 0)
     runs = np.median([[timed(make, samples) for make in makers.values()] for _ in range(3)], axis=0)
-    limit, peer = np.median([sorting_time(atoms) for _ in range(3)]), runs[-1, 1]
-    return [
-        [name, first, epoch, f"{peer / epoch:.1f}", f"{epoch / limit:.0f}", f"{size:.0f}"]
-        for name, (first, epoch, size) in zip(makers, runs.tolist(), strict=True)
-    ]
+    return [[name, *figures] for name, figures in zip(makers, runs.tolist(), strict=True)]
 
 
-def by_modes(path: Path) -> None:
-    by_mode(path, 30_000)  # which loads the kernels
-    header = ["mode", "first batch (s)", "whole epoch (s)", "metatrain ÷ epoch"]
-    header += ["epoch ÷ counting sort", "extra B"]
-    for samples in (10**6, 10**7):
-        print_table(f"By mode: {samples:,} samples, one of 8 ranks", header, by_mode(path, samples))
+def by_caps(path: Path, samples: int = 10**7) -> None:
+    two_caps(path, 30_000)  # loads the kernels
+    header = ["caps", "first batch (s)", "whole epoch (s)", "extra bytes a sample"]
+    print_table(f"By caps: {samples:,} samples, one of 8 ranks", header, two_caps(path, samples))
 
 
 def start_saved(path: Path, rank: int) -> tuple[float, float, int]:
@@ -179,9 +130,9 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "sizes.npy")
         np.save(path, np.resize(sizes_named("mptrj", None).astype(np.uint16), max(most, 10**7)))
-        by_samples(path, most)
+        largest(path, most)
         by_ranks(path, min(most, 10**8))
-        by_modes(path)
+        by_caps(path)
         saved(path, most)
 
 

@@ -20,8 +20,8 @@ from common import memory, parser_for, print_machine, print_table, reset_peak_me
 
 from evenbatch import Stream, WeightedLoader
 
-SAMPLES, BUFFER, LOOKAHEAD, RANKS = 100_000, 1000, 64, 8
-CAPS = {"mptrj": 512, "km3net_orca": 4096, "wikipedia": 2048, "squad": 384}
+SAMPLES, BUFFER, RANKS = 100_000, 1000, 8
+CAPS = {"mptrj": 512, "wikipedia": 2048, "squad": 384}
 SPEECH_CAP, FRAMES_PER_SECOND = 20_000, 100
 Packer = Callable[[list[int], int], Iterable[list[int]]]  # of sizes and a cap: each batch's sizes
 
@@ -122,41 +122,12 @@ def padded(data: Path | None) -> None:
     )
 
 
-def allowed_by_buffer(sizes: list[int], buffer: int) -> float:
-    """The best balance of squared sizes, if each buffer's samples make steps of their own.
-
-    The k costliest steps take at least as long as their largest samples. They hold at most the
-    largest samples that fit them, and the other steps must share the rest.
-    """
-    cap, least = CAPS["mptrj"], 0.0
-    for own in -np.sort(-np.reshape(sizes, (-1, buffer))):
-        cost, steps = np.square(own), np.arange(own.sum() // (RANKS * cap))
-        largest = np.append(0, cost[::RANKS].cumsum())[steps]
-        held = np.interp(
-            steps * RANKS * cap, np.append(0, own.cumsum()), np.append(0, cost.cumsum())
-        )
-        least += (largest + (cost.sum() - held) / RANKS).max()
-    return float(np.square(sizes).sum() / RANKS / least)
-
-
-def allowed_by_window(sizes: list[int], lookahead: int) -> float:
-    """The same for parts. No samples are traded, so a window lasts as long as on its worst rank."""
-    room = CAPS["mptrj"] * lookahead
-    windows = sum(sizes) // room
-    parts = [np.array(sizes[rank::RANKS]) for rank in range(RANKS)]
-    costs = [np.bincount(own.cumsum() // room, np.square(own), windows) for own in parts]
-    return float(np.mean(costs, axis=0).sum() / np.max(costs, axis=0).sum())
-
-
 def one_rank(rank: int, sizes: list[int], store: str) -> None:
     dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=RANKS)
     cases: dict[str, Any] = {
         "one stream, `buffer=10_000`": (sizes, {"sharded": False, "buffer": 10_000}),
         "one stream": (sizes, {"sharded": False}),
-        "one stream, `algorithm=2`": (sizes, {"sharded": False, "algorithm": 2}),
-        "a part each, `algorithm=2`": (sizes[rank::RANKS], {"sharded": True, "algorithm": 2}),
         "a part each": (sizes[rank::RANKS], {"sharded": True}),
-        "a part each, `lookahead=256`": (sizes[rank::RANKS], {"sharded": True, "lookahead": 256}),
     }
     rows = []
     for name, (source, options) in cases.items():
@@ -164,13 +135,9 @@ def one_rank(rank: int, sizes: list[int], store: str) -> None:
         own = [np.square(batch).sum() * (not info.filler) for batch, info in WeightedLoader(stream)]
         dist.all_gather_object(costs := [None] * RANKS, own)
         balance = np.mean(costs, axis=0).sum() / np.max(costs, axis=0).sum()
-        if options["sharded"]:
-            allowed = allowed_by_window(sizes, options.get("lookahead", LOOKAHEAD))
-        else:
-            allowed = allowed_by_buffer(sizes, options.get("buffer", BUFFER))
-        rows.append([name, float(balance), allowed, f"{stream.filler_share:.1%}"])
+        rows.append([name, float(balance), f"{stream.filler_share:.1%}"])
     if rank == 0:
-        header = ["", "balance", "bound", "fillers"]
+        header = ["", "balance", "fillers"]
         print_table("Squared sizes of mptrj on 8 real ranks", header, rows)
 
 

@@ -11,13 +11,12 @@ sys.path.insert(0, str(Path(__file__).parent.parent / "examples"))
 import calibrated
 import learning
 import transformer
-import two_ranks
 from graph_network import as_graphs, load_structures
 
 
 def main() -> None:
     parser = parser_for(__doc__)
-    parser.add_argument("--only", choices=["transformer", "graphs", "learning", "calibration"])
+    parser.add_argument("--only", choices=["transformer", "learning", "calibration"])
     parser.add_argument("--epochs", type=int, default=50, help="of each learning run")
     parser.add_argument("--ranks", type=int, default=1, help="that each learning run plans for")
     arguments = parser.parse_args()
@@ -34,9 +33,6 @@ def main() -> None:
         print("(no files/mad_val_1000.extxyz under --data: using ASE's molecules with toy labels)")
         path = None
     graphs = as_graphs(load_structures(path))
-    if arguments.only in (None, "graphs"):
-        for device in devices:
-            two_ranks.compare(graphs, gpu=device == "cuda")
     if arguments.only in (None, "calibration"):
         for device in devices:
             calibrated.compare(graphs, sizes_named("km3net_orca", arguments.data), device)

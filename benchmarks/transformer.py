@@ -60,7 +60,6 @@ def compare(lengths: np.ndarray, device: torch.device, batch: int = 128) -> None
     spent = {"evenbatch, `padded=True`": time.perf_counter() - start}
     epochs = {
         "random batches": split([]),
-        "random, sorted and split 80:20 in `collate_fn`": split([0.8]),
         "random, sorted and split in 8 in `collate_fn`": split([i / 8 for i in range(1, 8)]),
         "buckets 16 wide": [[b] for b in peers.buckets(lengths, batch)],
         "evenbatch, `padded=True`": ours,
