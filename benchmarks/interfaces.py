@@ -1,4 +1,4 @@
-"""The main public calls with their defaults, beside what a user would write instead, on one core."""
+"""The main calls with their defaults, beside what a user would write instead, on one core."""
 
 import os
 import tempfile
