@@ -26,44 +26,27 @@ plugins:
 nav:
   - Start:
       - index.md
-      - quickstart.md
-      - watching.md
-  - Your data:
-      - graphs.md
-      - text.md
-      - speech.md
-      - events.md
-  - Concepts:
       - concepts.md
+  - Guide:
       - modes.md
-      - shapes.md
-      - sources.md
+      - sizes.md
       - resuming.md
-      - calibration.md
-      - chunks.md
-      - mixtures.md
+      - measuring.md
+      - large-datasets.md
       - streams.md
       - inference.md
-      - scale.md
-      - checks.md
+      - devices.md
   - Trainers:
       - frameworks.md
+      - hugging-face.md
       - your-own-loss.md
-      - devices.md
-      - mace.md
-      - nequip.md
-      - trl.md
-      - fairchem.md
-      - metatrain.md
-      - graphnet.md
-      - another-trainer.md
+      - potentials.md
+      - speech-and-events.md
   - Reference:
       - api.md
-      - command.md
       - guarantees.md
       - formats.md
       - upgrading.md
-      - glossary.md
       - benchmarks.md
   - Internals:
       - algorithm.md

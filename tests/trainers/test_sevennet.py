@@ -41,8 +41,6 @@ def test_a_stopped_run_goes_on_and_validation_is_that_of_the_whole_set(files, tm
 
 
 def test_the_page_shows_the_example():
-    page, example = (
-        (launch.ROOT / name).read_text() for name in ("docs/another-trainer.md", EXAMPLE)
-    )
+    page, example = ((launch.ROOT / name).read_text() for name in ("docs/potentials.md", EXAMPLE))
     lines = "".join(re.findall(r"```py\n(.*?)```", page, re.S)).splitlines()
     assert len(lines) > 20 and all(line.strip() in example for line in lines)
