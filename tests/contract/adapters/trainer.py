@@ -208,7 +208,14 @@ def _replaying(steps):
     return Replaying
 
 
+def _save_what_can_be_resumed():
+    """transformers 5.27 renames some models' weights as it saves, and resumes without them."""
+    kind = transformers.PreTrainedModel
+    kind.save_pretrained = functools.partialmethod(kind.save_pretrained, save_original_format=False)
+
+
 def run(job, kind=Setup, twists=None):
+    _save_what_can_be_resumed()
     setup = kind(job)
     if job.row.twist:
         (globals() | (twists or {}))[job.row.twist](setup)
@@ -462,8 +469,10 @@ def _after_another_run(setup, change):
     def fit_twice(trainer):
         if not setup.job.is_stock:
             undo, first = change(trainer), copy.deepcopy(trainer.model.state_dict())
+            saving, trainer.args.save_strategy = trainer.args.save_strategy, "no"
             with recorder.paused():
                 trainer.train()
+            trainer.args.save_strategy = saving
             trainer.model.load_state_dict(first)
             trainer.optimizer = None
             undo()
