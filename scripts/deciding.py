@@ -24,7 +24,7 @@ sys.path.insert(0, str(ROOT / "tests"))
 DECIDE_NOTHING = {
     *("__init__", "_tuning", "_jit", "_compiler", "_machine_code", "_sorting", "_sorting_kernels"),
     *("_plan", "_view", "_options", "_checks", "_columns", "_grouping", "_loss_weights", "_stats"),
-    *("_saving", "_state", "_witness", "_pickling", "_old_pickles", "_conflicts", "_memory"),
+    *("_saving", "_state", "_witness", "_pickling", "_conflicts", "_memory"),
     *("_ahead", "_threads", "_forms", "_in_order", "_arguments"),
 }
 # Cases reach these only compiled, where no line can be traced.

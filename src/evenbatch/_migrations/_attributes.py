@@ -6,6 +6,7 @@ from typing import Any
 # For each class, the values with which it behaves as it did before it had these attributes.
 _ADDED: dict[str, dict[str, Any]] = {
     "WeightedLoader": {"_over": None, "_across_ranks": False, "_spot_check": True},
+    "Stats": {"fills": {}},
     "Stream": {"_accepts_fillers": False},
     "Progress": {"_names_algorithm": False, "name": "", "_read_in_workers": None},
     "Shards": {"shuffles": ()},

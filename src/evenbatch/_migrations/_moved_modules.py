@@ -39,6 +39,13 @@ _MOVED: dict[str, tuple[str, dict[str, str]]] = {
     ),
 }
 
+# The private modules of evenbatch 0.1, whose classes are gone.
+_GONE_FROM_PLANNING = (
+    "arrays bounds bulk capped chunk_capped chunk_counted composed counted dealing drawing "
+    "grouping listed merging options problem resuming samples streams"
+)
+_GONE = ["_course", "_errors", "_ranks", *(f"planning._{n}" for n in _GONE_FROM_PLANNING.split())]
+_MOVED.update({module: ("_migrations._stand_ins", {}) for module in _GONE})
 
 # For each module that is still there, its classes that have new names.
 _RENAMED = {"evenbatch.loader": {"StreamLoader": "WeightedLoader"}}

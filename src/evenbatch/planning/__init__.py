@@ -5,11 +5,11 @@ what. The rest of the package sees a plan through `PlanView`. Each folder import
 before it: `base`, `inputs`, `packing`, `schedules`, and then the files here.
 """
 
+from .._migrations.plan_pickles import position_data
 from ._buffers import BufferPlan, BufferPlanner
 from ._counted_buffers import CountPlanner
 from ._in_order import batches_in_order, plan_in_order
 from ._loss_weights import loss_weights
-from ._old_pickles import position_data
 from ._plan import Plan, plan_of, view_of
 from ._restarts import EpochPlan
 from ._state import described_problem, dump_state, load_state, position_in

@@ -47,7 +47,7 @@ from .packing import fitted, fullness_of, levelled_buffer, packed_buffer
 
 
 class BufferPlan(NamedTuple):
-    """Samples are named by their column in the table of sizes.
+    """The batches of one buffer. Samples are named by their column in the table of sizes.
 
     Attributes:
         batches: turn by turn, and in each turn rank by rank. One that is empty needs a filler.
@@ -61,7 +61,7 @@ class BufferPlan(NamedTuple):
 
 
 class BufferPlanner:
-    """For sizes with these `names`, and a `cost` as for `Plan` but for an array.
+    """Plans buffers under a cap, for sizes with these `names` and a `cost` that is no array.
 
     With `has_peers`, other ranks plan parts of their own, and match their batches to these.
     """
@@ -81,12 +81,12 @@ class BufferPlanner:
         self._planned = 0  # samples so far
 
     def lengths_of(self, sizes: Ints) -> Ints:
-        """The sizes as the caps count them: rounded up, and padded to their width."""
+        """Return the sizes as the caps count them: rounded up, and padded to their width."""
         lengths = rounded_lengths(sizes, self.names, self.options).copy()
         if len(self._widths):
-            own = lengths[self._capped[0]]
-            fitting = np.append(self._widths, HIGHEST_BOUND + 1)[np.searchsorted(self._widths, own)]
-            lengths[self._capped[0]] = fitting
+            row = self._capped[0]
+            widths = np.append(self._widths, HIGHEST_BOUND + 1)  # the last is for what fits none
+            lengths[row] = widths[np.searchsorted(self._widths, lengths[row])]
         return lengths
 
     def totals_alone(self, sizes: Ints) -> Ints:
@@ -94,14 +94,22 @@ class BufferPlanner:
         return totals_alone(self.lengths_of(sizes), self.names, self.options)
 
     def over(self, sizes: Ints) -> Ints:
-        """Which samples exceed a cap, or the largest width."""
+        """Return a mask of the samples that exceed a cap, or the largest width."""
         return np.asarray(
             (self.totals_alone(sizes)[self._capped] > self._caps[:, None]).any(axis=0)
         )
 
     def plan(self, sizes: Ints, waited: int, key: int, is_last: bool) -> BufferPlan:
-        """`sizes` has a column for each sample. The first `waited` are from the buffer before."""
-        (bounds, unit), ranks = self._bounds(sizes), self.options.num_replicas
+        """Pack a buffer into whole turns of batches, and choose the samples that wait.
+
+        Args:
+            sizes: a column for each sample.
+            waited: how many samples, at the front, are from the buffer before.
+            key: decides the random choices.
+            is_last: no buffer follows, so nothing may wait.
+        """
+        bounds, cost_unit = self._bounds(sizes)
+        ranks = self.options.num_replicas
         rows, waiting = self._packed(bounds, waited, key, is_last)
         turns = ceil_div(len(rows.counts), ranks * (self.options.rows or 1))
         if not turns:  # all wait
@@ -113,10 +121,13 @@ class BufferPlanner:
         if self._has_peers:
             order = _evenly_mixed(cost)
             batches, cost = batches.take(order), cost[order]
-        return BufferPlan(batches, cost * unit, waiting)
+        return BufferPlan(batches, cost * cost_unit, waiting)
 
     def _packed(self, bounds: Bounds, waited: int, key: int, is_last: bool) -> tuple[Batches, Ints]:
-        """Return the rows to serve now, and the samples that wait."""
+        """Return the rows to serve now, and the samples that wait.
+
+        A row is what is packed under the cap: a whole batch, unless the option `rows` is set.
+        """
         items = arange(len(bounds.load))
         owner = levelled_buffer(bounds, waited, key) if self._levels and not is_last else None
         if owner is not None:
@@ -133,25 +144,27 @@ class BufferPlanner:
         """Return what the packers need, and the unit of its costs."""
         self._planned += sizes.shape[1]
         expect_work(self._planned)
-        options, lengths, count = self.options, self.lengths_of(sizes), sizes.shape[1]
-        names, caps, over = self.names, self._caps, self.over(sizes)
+        options, names, caps = self.options, self.names, self._caps
+        lengths = self.lengths_of(sizes)
+        count = sizes.shape[1]
+        over = self.over(sizes)
         check_entries(lengths, names, options, count)
         load = lengths_of_entry(lengths, names, options)[self._capped]
-        own_entries = entries_in(lengths, names, options)
+        sample_entries = entries_in(lengths, names, options)
         cost = class_costs(self._cost, names, lengths, options, count)
         alike = (
-            load if own_entries is None else padded_lengths(lengths, cost.values, names, options)
+            load if sample_entries is None else padded_lengths(lengths, cost.values, names, options)
         )
         several = options.padded and len(alike) > 1
         length_rank = curve_rank(alike, np.maximum(alike.mean(axis=1), 1)) if several else alike[0]
         # Samples of size 0 would fit beside an oversize one, unless the count keeps them out.
-        has_empty = not (load if own_entries is None else own_entries).all()
+        has_empty = not (load if sample_entries is None else sample_entries).all()
         if options.max_samples or (over.any() and has_empty):
             most = min(options.max_samples or count, HIGHEST_BOUND) // (options.rows or 1)
             load, caps = np.vstack([load, np.ones(count, np.int64)]), np.append(caps, most)
         load[:, over] = caps[:, None]
         binding = np.argsort(-(load.sum(axis=1) / caps), kind="stable")
-        entries = entries_table(own_entries, load.T.shape, len(self._capped), over)
+        entries = entries_table(sample_entries, load.T.shape, len(self._capped), over)
         bounds = Bounds(
             np.ascontiguousarray(load[binding].T),
             caps[binding],
@@ -162,39 +175,43 @@ class BufferPlanner:
             one_length=not several and entries is None,
             step_batches=options.num_replicas,
             entries=None if entries is None else np.ascontiguousarray(entries[:, binding]),
-            cost_entries=own_entries,
+            cost_entries=sample_entries,
         )
         return bounds, cost.unit if options.features.has_comparable_costs else 1
 
     def _rows_to_wait(self, bounds: Bounds, owner: Ints, waited: int) -> Ints:
-        """The emptiest of those with only new samples, so many that whole turns are left."""
+        """Choose the emptiest rows that hold only new samples, so many that whole turns are left.
+
+        Args:
+            owner: each sample's row.
+        """
         fullness, counts = fullness_of(bounds, owner), np.bincount(owner)
-        free = np.ones(len(counts), np.bool_)
-        free[owner[:waited]] = False
-        emptiest = np.flatnonzero(free)[stable_order(fullness[free])]
+        may_wait = np.ones(len(counts), np.bool_)
+        may_wait[owner[:waited]] = False
+        emptiest = np.flatnonzero(may_wait)[stable_order(fullness[may_wait])]
         within = np.cumsum(counts[emptiest]) * pinned.WAITING_PARTS <= len(owner)
         wanted = int((within & (fullness[emptiest] < pinned.FULL_ENOUGH)).sum())
         if len(emptiest) and fullness[emptiest[0]] < pinned.FULL:
             wanted = max(wanted, 1)
-        each = self.options.num_replicas * (self.options.rows or 1)
-        count = wanted + (len(counts) - wanted) % each
+        turn_rows = self.options.num_replicas * (self.options.rows or 1)
+        count = wanted + (len(counts) - wanted) % turn_rows
         if count > len(emptiest):
-            count -= each
+            count -= turn_rows
         # Where whole turns cannot be left, all are served, spread over one turn more.
         return emptiest[: max(count, 0)]
 
     def _dealt(self, bounds: Bounds, rows: Batches, turns: int, key: int) -> Batches:
-        """Rows of like cost share a turn, in which they are dealt to and fro among the ranks."""
-        ranks, each = self.options.num_replicas, self.options.rows or 1
+        """Deal the rows to and fro among the ranks, so that rows of like cost share a turn."""
+        ranks, batch_rows = self.options.num_replicas, self.options.rows or 1
         mixed = shuffled(len(rows.counts), derive(key, "rows"))
         if ranks > 1:
             cost = bounds.costs(rows)
             mixed = mixed[stable_order(cost[mixed])[::-1]]
         # Where rows are lacking, every batch gets its first before any gets its second.
-        lap, place = np.divmod(arange(turns * ranks * each), turns * ranks)
+        lap, place = np.divmod(arange(turns * ranks * batch_rows), turns * ranks)
         turn, rank = np.divmod(place, ranks)
-        seats = ((turn * each + lap) * ranks + rank)[: len(mixed)]
-        turn, lap, rank = np.unravel_index(np.sort(seats), (turns, each, ranks))
+        seats = ((turn * batch_rows + lap) * ranks + rank)[: len(mixed)]
+        turn, lap, rank = np.unravel_index(np.sort(seats), (turns, batch_rows, ranks))
         batch_of_row = np.empty(len(mixed), np.int64)
         batch_of_row[mixed] = turn * ranks + np.where(lap % 2, ranks - 1 - rank, rank)
         places = shuffled_runs(arange(1, turns + 1) * ranks, derive(key, "ranks")) % ranks
@@ -210,16 +227,17 @@ def _evenly_mixed(cost: Ints) -> Ints:
 
 
 def _spread(bounds: Bounds, rows: Batches, count: int, key: int) -> Batches:
-    """The same samples in `count` rows, or in one each if they are fewer."""
+    """Return the same samples in `count` rows, or in one each if they are fewer."""
     count = min(count, len(rows.members))
-    if found := fitted(bounds, rows.members, count, derive(key, "spread")):
-        return found
+    if refitted := fitted(bounds, rows.members, count, derive(key, "spread")):
+        return refitted
     # not pinned: a last resort, for which samples that have company leave it
     return _with_some_alone(rows, count)
 
 
 # not pinned: see above
 def _with_some_alone(rows: Batches, count: int) -> Batches:
+    """Move samples out of shared rows into rows of their own, until there are `count` rows."""
     owner = owners_of(rows.counts)
     leaving = (np.flatnonzero(np.diff(owner) == 0) + 1)[: count - len(rows.counts)]
     owner[leaving] = arange(len(rows.counts), count)

@@ -23,7 +23,7 @@ from .packing import Cut, Cutter, splitting
 
 
 class CountPlanner(BufferPlanner):
-    """Samples are named by their column in the table of sizes."""
+    """Plans a stream under a fixed count. Samples are named by their column of `sizes`."""
 
     def plan(self, sizes: Ints, waited: int, key: int, is_last: bool) -> BufferPlan:
         """Return a buffer's samples in random lots, which no option changes. None waits."""
@@ -46,14 +46,16 @@ class CountPlanner(BufferPlanner):
         if not self._has_peers:
             return steps
         # Other ranks sort their shares of these steps too, so heavy ones meet.
-        bounds = self._bounds(sizes)[0]
+        bounds, _ = self._bounds(sizes)
         alone = bounds.cost if bounds.cost_entries is None else bounds.cost * bounds.cost_entries
         cost = steps.reduce(np.add, alone[steps.members])
         return splitting.by_cost(steps, cost, 0 * counts, 1)
 
     def cut(self, sizes: Ints, steps: Batches, key: int) -> Cut:
         """Cut each step into as many batches as the options or the cap need. No step is empty."""
-        (bounds, _), options, numbers = self._bounds(sizes), self.options, arange(len(steps.counts))
+        bounds, _ = self._bounds(sizes)
+        options = self.options
+        numbers = arange(len(steps.counts))
         if options.cuts_steps:
             cut = Cutter(bounds, 1).cut(steps.members, steps.counts, hashed(key, numbers))
             assert cut is not None  # only a floor can be missed

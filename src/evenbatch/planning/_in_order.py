@@ -17,23 +17,25 @@ from .schedules import ListedSchedule
 def plan_in_order(plan: Plan) -> Plan:
     """Return a plan under the same caps whose batches follow the dataset, rank after rank."""
     problem = view_of(plan).problem
-    batches = _runs(problem, arange(len(problem.samples)))
+    batches = _cut_in_order(problem, arange(len(problem.samples)))
     return plan_of(PlanView(problem, ListedSchedule(problem, batches)))
 
 
 def batches_in_order(plan: Plan, indices: Iterable[int]) -> list[list[int]]:
     """Cut `indices` into batches under a plan's caps, without changing their order."""
-    members, offsets = _runs(view_of(plan).problem, np.fromiter(indices, np.int64))
+    members, offsets = _cut_in_order(view_of(plan).problem, np.fromiter(indices, np.int64))
     return [batch.tolist() for batch in np.split(members, offsets[1:-1]) if len(batch)]
 
 
-def _runs(problem: Problem, indices: np.ndarray) -> Batches:
+def _cut_in_order(problem: Problem, indices: np.ndarray) -> Batches:
     """Make each batch as long as the caps or the count allow, and keep groups apart."""
-    options, classes = problem.options, problem.samples.classes_of(indices)
+    options = problem.options
+    classes = problem.samples.classes_of(indices)
     is_kept = problem.counts[classes] > 0  # `oversize` may skip some
     indices, classes = indices[is_kept], classes[is_kept]
-    labels = problem.labels
-    edges = [] if labels is None else (np.flatnonzero(np.diff(labels[indices])) + 1).tolist()
+    edges: list[int] = []  # where the label changes
+    if problem.labels is not None:
+        edges = (np.flatnonzero(np.diff(problem.labels[indices])) + 1).tolist()
     starts: list[int] = []
     for start, stop in zip([0, *edges], [*edges, len(indices)], strict=True):
         if options.max_total:

@@ -12,41 +12,46 @@ from .inputs import PLAIN
 def loss_weights(
     plan: PlanView, epoch: int, rank: int, unit: str, over: str, across_ranks: bool = False
 ) -> NDArray[np.float64]:
-    """See `Plan.loss_weights`."""
+    """Return the factor for each of a rank's batches; see `Plan.loss_weights`."""
     options, samples = plan.options, plan.samples
-    rank, row = plan.checked_rank(rank), _row_of(unit, samples.names)
+    rank = plan.checked_rank(rank)
+    row = _row_of(unit, samples.names)
     if over == "step":
         table = _units(plan, epoch, None, row).reshape(-1, options.num_replicas)
-        mine, turns = table[:, rank], plan.turns(epoch, 0, plan.num_steps)
-        whole_step = np.repeat(np.add.reduceat(table.sum(axis=1), offsets_of(turns)[:-1]), turns)
+        units = table[:, rank]
+        turns = plan.turns(epoch, 0, plan.num_steps)
+        step_units = np.repeat(np.add.reduceat(table.sum(axis=1), offsets_of(turns)[:-1]), turns)
     elif over == "epoch":
-        mine = _units(plan, epoch, rank, row)
-        each = np.ones_like(samples.counts) if row is None else samples.sizes[row]
-        whole_step = each @ plan.epoch(epoch).scheduled() / plan.num_steps
+        units = _units(plan, epoch, rank, row)
+        by_class = np.ones_like(samples.counts) if row is None else samples.sizes[row]
+        step_units = by_class @ plan.epoch(epoch).scheduled() / plan.num_steps
     else:
         raise PlanError(f"over must be 'epoch' or 'step', not {over!r}.")
     if across_ranks:
-        mine = _mean_over_ranks(plan, epoch, rank, row)
-    weights: NDArray[np.float64] = mine / np.where(whole_step, whole_step, 1)
+        units = _mean_over_ranks(plan, epoch, rank, row)
+    weights: NDArray[np.float64] = units / np.where(step_units, step_units, 1)
     return weights[: plan.length(rank, epoch)] * options.num_replicas
 
 
 def _row_of(unit: str, names: tuple[str, ...]) -> int | None:
-    """The size that `unit` names, or None for the count of samples."""
-    if unit in names or (unit == PLAIN and len(names) == 1):
-        return names.index(unit) if unit in names else 0
+    """Return the row of the size that `unit` names, or None for the count of samples."""
+    if unit in names:
+        return names.index(unit)
+    if unit == PLAIN and len(names) == 1:
+        return 0
     if unit != "samples":
         raise PlanError(f"unit must be 'samples' or one of {list(names)}, not {unit!r}.")
     return None
 
 
 def _units(plan: PlanView, epoch: int, rank: int | None, row: int | None) -> Ints:
+    """Return each batch's total of size `row`, or its count if that is None. A filler has 0."""
     runs = plan.batch_totals(epoch, rank)
     return np.concatenate([run.counts if row is None else run.totals[row] for run in runs])
 
 
 def _mean_over_ranks(plan: PlanView, epoch: int, rank: int, row: int | None) -> Ints:
-    """For each real batch of `rank`, the mean count in the batches that all ranks have then."""
+    """Return, for each real batch of `rank`, the mean units of all ranks' batches beside it."""
     options, samples = plan.options, plan.samples
     units = _units(plan, epoch, None, row).reshape(-1, options.num_replicas)
     real = _units(plan, epoch, None, None).reshape(units.shape) > 0

@@ -7,22 +7,25 @@ from typing import Any
 from ..support import PlanError
 from . import _saving
 from ._view import PlanView
-from .base import in_blocks
+from .base import Ints, in_blocks
 from .inputs import Cost, Grouping, Options, Problem, Samples
 
 VERSION = 1
 
 
 def as_data(plan: PlanView) -> dict[str, Any]:
+    """Return a plan's inputs, or only its file's path if it was loaded from one."""
     data = {"version": VERSION, "options": plan.options.as_data(), "origin": plan.origin}
     if plan.file is not None:
-        return data | {"file": str(plan.file), "fingerprint": plan.fingerprint}
+        return {**data, "file": str(plan.file), "fingerprint": plan.fingerprint}
     samples, cost = plan.samples, plan.problem.given_cost
 
-    def by_sample(values: Any) -> Any:
-        return in_blocks(len(samples), int(values.max()), lambda at: values[samples.classes_of(at)])
+    def by_sample(by_class: Ints) -> Ints:
+        largest = int(by_class.max())
+        return in_blocks(len(samples), largest, lambda at: by_class[samples.classes_of(at)])
 
-    return data | {
+    return {
+        **data,
         "sizes": dict(zip(samples.names, map(by_sample, samples.sizes), strict=True)),
         "cost_by_sample": None if samples.cost is None else by_sample(samples.cost),
         # A function's values, for the distinct sizes in ascending order.
@@ -32,6 +35,7 @@ def as_data(plan: PlanView) -> dict[str, Any]:
 
 
 def from_data(data: dict[str, Any]) -> PlanView:
+    """Plan again from what `as_data` returned."""
     if data["version"] > VERSION:
         raise PlanError(f"The pickle has the newer format {data['version']}. Upgrade evenbatch.")
     options = Options.from_data(data["options"])
@@ -45,8 +49,10 @@ def from_data(data: dict[str, Any]) -> PlanView:
                     f"{path} holds another plan than when this was pickled. Save that again."
                 )
             return plan
-        samples, by_size = Samples.of(data["sizes"], data["cost_by_sample"]), data["cost_by_size"]
-        cost = by_size and Cost(by_size[0], wrapped=by_size[1])
-        return PlanView(
-            Problem(samples, options, cost, Grouping(**data["grouping"])), None, data["origin"]
-        )
+        samples = Samples.of(data["sizes"], data["cost_by_sample"])
+        cost = None
+        if data["cost_by_size"]:
+            values, wrapped = data["cost_by_size"]
+            cost = Cost(values, wrapped=wrapped)
+        problem = Problem(samples, options, cost, Grouping(**data["grouping"]))
+        return PlanView(problem, None, data["origin"])

@@ -1,15 +1,19 @@
-"""`Plan`: the public face of planning."""
+"""`Plan`, the public class of the planner.
+
+It checks the user's arguments into a `Problem`, and answers every question through a `PlanView`.
+"""
 
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from .._migrations import plan_pickles
 from ..support import PlanError, count_of
-from . import _old_pickles, _pickling, _saving
+from . import _pickling, _saving
 from ._loss_weights import loss_weights
 from ._stats import Stats
 from ._view import Origin, PlanView
@@ -26,6 +30,15 @@ from .inputs import (
     names_of,
     whole,
 )
+
+
+class _HeaviestBatch(NamedTuple):
+    """A batch's total, and its place among all ranks' batches in steps `start` to `stop`."""
+
+    total: int
+    start: int
+    stop: int
+    place: int
 
 
 class Plan:
@@ -130,19 +143,45 @@ class Plan:
         shuffle: bool = True,
         algorithm: int | None = None,
     ) -> None:
-        given = dict(locals())
+        arguments = {
+            "max_total": max_total,
+            "batch_size": batch_size,
+            "global_batch_size": global_batch_size,
+            "min_total": min_total,
+            "max_samples": max_samples,
+            "min_samples": min_samples,
+            "padded": padded,
+            "padded_per": padded_per,
+            "batch_overhead": batch_overhead,
+            "pad_to_multiple_of": pad_to_multiple_of,
+            "extra_padding": extra_padding,
+            "shapes": shapes,
+            "rows": rows,
+            "window": window,
+            "accumulation_steps": accumulation_steps,
+            "chunks": chunks,
+            "num_samples": num_samples,
+            "one_source_per_batch": one_source_per_batch,
+            "oversize": oversize,
+            "remainder": remainder,
+            "drop_last": drop_last,
+            "num_replicas": num_replicas,
+            "seed": seed,
+            "shuffle": shuffle,
+            "algorithm": algorithm,
+        }
         names = names_of(sizes)
         if not (chunks is None or isinstance(chunks, Chunks)):
             raise PlanError(f"chunks must be an evenbatch.Chunks, not {chunks!r:.60}.")
-        options = check_options(names, given)
+        options = check_options(names, arguments)
         cost = as_cost(cost)
         check_cost(cost, names, options)
-        per_sample = not (cost is None or isinstance(cost, str) or callable(cost))
-        samples = Samples.of(sizes, cost if per_sample else None, options.padded_per)
+        cost_is_array = not (cost is None or isinstance(cost, str) or callable(cost))
+        samples = Samples.of(sizes, cost if cost_is_array else None, options.padded_per)
         grouping = check_grouping(len(samples), options, chunks, sources, weights, groups)
-        table = cost if samples.cost is None else Cost(samples.cost)
+        class_cost = cost if samples.cost is None else Cost(samples.cost)
         origin: Origin = "default" if algorithm is None else "named"
-        self._view = PlanView(Problem(samples, options, table, grouping), None, origin)
+        self._view = PlanView(Problem(samples, options, class_cost, grouping), None, origin)
         self._view.warn_of_fillers()
 
     @property
@@ -171,7 +210,7 @@ class Plan:
         return shapes.listed() if shapes else []
 
     def shape_of(self, sizes: ArrayLike | Mapping[str, ArrayLike]) -> Shape:
-        """The shape of the batch whose samples have these sizes, for a collate function.
+        """Return the shape of the batch whose samples have these sizes, for a collate function.
 
         >>> plan = Plan([3, 4, 9, 10], max_total=20, padded=True, shapes=[4, 10])
         >>> plan.shapes, plan.shape_of([3])
@@ -186,14 +225,14 @@ class Plan:
     def batches(
         self, epoch: int = 0, rank: int = 0, start_step: int = 0
     ) -> Iterator[NDArray[np.int64]]:
-        """One rank's batches, as arrays of indices. Starting at any step costs the same."""
+        """Yield one rank's batches, as arrays of indices. Starting at any step costs the same."""
         start = whole("start_step", start_step, 0, self.num_steps)
         if start:
             self._view.warn_if_algorithm_matters(epoch)
         return self._view.batches(epoch, rank, start)
 
     def batches_per_step(self, epoch: int = 0) -> NDArray[np.int64]:
-        """How many batches every rank has in each step.
+        """Return how many batches every rank has in each step.
 
         That is `accumulation_steps`, unless `global_batch_size` and `max_total` are both given.
 
@@ -211,7 +250,7 @@ class Plan:
         *,
         across_ranks: bool = False,
     ) -> NDArray[np.float64]:
-        """What to multiply each batch's mean loss by: `ranks × n / N`, and 0 for a filler.
+        """Return the factor for each batch's mean loss: `ranks × n / N`, and 0 for a filler.
 
         `n` is the batch's count of `unit`: "samples", "size" or the name of a size. With
         `over="epoch"`, `N` is the mean step's count, so that every sample weighs the same. With
@@ -228,31 +267,32 @@ class Plan:
         return loss_weights(self._view, epoch, rank, unit, over, across_ranks)
 
     def left_out(self, epoch: int = 0) -> NDArray[np.int64]:
-        """The indices, ascending, of the samples that `oversize` or `remainder` leaves out."""
+        """Return the ascending indices of the samples that `oversize` or `remainder` leaves out."""
         return self._view.left_out(epoch)
 
     def stats(self, epoch: int = 0) -> Stats:
-        """Fill, balance, padding and more, for this epoch over all ranks."""
+        """Return fill, balance, padding and more, for this epoch over all ranks."""
         return self._view.stats(epoch)
 
     def heaviest_batches(self, epoch: int = 0) -> dict[str, NDArray[np.int64]]:
-        """The epoch's heaviest batch on any rank: by each size's name, and by count as "samples".
+        """Return the epoch's heaviest batches: by each size's name, and by count as "samples".
 
         Run these before the first step, to meet an out-of-memory error then and not hours later.
         """
-        problem, laid_out = self._view.problem, self._view.epoch(epoch)
+        problem = self._view.problem
+        laid_out = self._view.epoch(epoch)
         names = (*problem.samples.names, "samples")
-        best = dict.fromkeys(names, (-1, 0, 0, 0))
+        heaviest = dict.fromkeys(names, _HeaviestBatch(total=-1, start=0, stop=0, place=0))
         for start, stop in self._view.step_runs(laid_out, None):
-            found = laid_out.totals_of(start, stop, None)
-            totals = problem.options.total.pick(found.totals, found.padded)
-            for name, row in zip(names, (*totals, found.counts), strict=True):
-                place = int(np.where(found.counts, row, -1).argmax())
-                if row[place] > best[name][0]:
-                    best[name] = int(row[place]), start, stop, place
+            run = laid_out.totals_of(start, stop, None)
+            size_totals = problem.options.total.pick(run.totals, run.padded)
+            for name, totals in zip(names, (*size_totals, run.counts), strict=True):
+                place = int(np.where(run.counts, totals, -1).argmax())  # never an empty batch
+                if totals[place] > heaviest[name].total:
+                    heaviest[name] = _HeaviestBatch(int(totals[place]), start, stop, place)
         return {
             name: laid_out.batches(start, stop, None).take(np.array([place])).members
-            for name, (_, start, stop, place) in best.items()
+            for name, (_, start, stop, place) in heaviest.items()
         }
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -273,31 +313,28 @@ class Plan:
         return _pickling.as_data(self._view)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if data := state if "version" in state else _old_pickles.plan_data(state):
+        data = state if "version" in state else plan_pickles.plan_data(state)
+        if data is not None:
             self._view = _pickling.from_data(data)
 
     def __repr__(self) -> str:
-        samples, steps = (
-            count_of(len(self._view.samples), "sample"),
-            count_of(self.num_steps, "step"),
-        )
+        samples = count_of(len(self._view.samples), "sample")
+        steps = count_of(self.num_steps, "step")
         return f"<Plan of {samples} in {steps}, {self._view.options.rank_words()}>"
 
 
 def view_of(plan: Plan) -> PlanView:
+    """Return a plan's inner view, which the rest of the package works with."""
     return plan._view  # noqa: SLF001
 
 
 def plan_of(view: PlanView) -> Plan:
-    """The public face of a view."""
+    """Wrap a view in a public `Plan`, without planning again."""
     plan = object.__new__(Plan)
     plan._view = view
     return plan
 
 
-def _reopened(*old: Any) -> Plan:
-    """evenbatch 0.1 pickled a loaded plan as a call of this function."""
-    return plan_of(_pickling.from_data(_old_pickles.saved_plan_data(*old)))
-
+_reopened = plan_pickles.reopen_saved_plan  # pickles of evenbatch 0.1 look for it here
 
 __test__ = {"Plan": Plan}  # doctest would pass over a class that names the package as its module

@@ -1,4 +1,8 @@
-"""Schedules for what is left of an epoch after the options have changed."""
+"""Schedules for what is left of an epoch after a restart under other options.
+
+`_restarts` works out which samples are unseen. Their steps are kept if they can be, and otherwise
+they are planned anew.
+"""
 
 from typing import NamedTuple
 
@@ -42,25 +46,29 @@ class Unseen(NamedTuple):
 def schedule_of_rest(
     problem: Problem, unseen: Unseen, salt: int, own_means: bool, tails_by_group: bool
 ) -> tuple[Schedule | None, Ints]:
-    """One epoch of the `unseen` samples, if any is scheduled, and those that it is not given.
+    """Return a schedule of the `unseen` samples, and those of them that it is not given.
 
-    The last two arguments are those of a `Segment`.
+    The schedule is None if no step can be made. The last two arguments are those of a `Segment`.
     """
     check_range(problem)
     check_company(problem)
     inner = planned_as(problem)
     kept = _with_the_same_steps(inner, unseen, salt, tails_by_group)
-    found = kept or _anew(inner, unseen, salt, own_means)
-    return found[0] and served_as(problem, found[0]), found[1]
+    schedule, withheld = kept or _anew(inner, unseen, salt, own_means)
+    return None if schedule is None else served_as(problem, schedule), withheld
 
 
 def _with_the_same_steps(
     problem: Problem, unseen: Unseen, salt: int, tails_by_group: bool
 ) -> tuple[Schedule, Ints] | None:
-    """Under one `global_batch_size`, other ranks or another cap need not change any step."""
-    now, then, steps = problem.options, unseen.options, unseen.steps
-    recipe = ("global_batch_size", "window", "remainder", "padded", "padded_per", "min_samples")
-    if not now.global_batch_size or any(getattr(now, n) != getattr(then, n) for n in recipe):
+    """Return a schedule that keeps each step's samples, and the samples in no step; or None.
+
+    Under one `global_batch_size`, other ranks or another cap need not change any step.
+    """
+    now, then = problem.options, unseen.options
+    steps = unseen.steps
+    deciding = ("global_batch_size", "window", "remainder", "padded", "padded_per", "min_samples")
+    if not now.global_batch_size or any(getattr(now, n) != getattr(then, n) for n in deciding):
         return None
     can_keep = now.features.restart_keeps_steps and not (now.in_memory or now.has_widths)
     if not can_keep or not len(steps.counts):
@@ -69,12 +77,12 @@ def _with_the_same_steps(
     others = np.sort(unseen.others[wanted[problem.samples.classes_of(unseen.others)]])
     # Samples in no step must get one now, unless they are a dropped tail that is too short for one.
     tails = problem.apart(others) if tails_by_group else [others]
-    if max(map(len, tails)) > (now.global_batch_size - 1) * (now.remainder == "drop"):
+    longest_tail = now.global_batch_size - 1 if now.remainder == "drop" else 0
+    if max(map(len, tails)) > longest_tail:
         return None
-    lacking = steps.counts.min() < now.step_batches * now.least_samples
-    if (lacking and now.remainder != "fill") or not wanted[
-        problem.samples.classes_of(steps.members)
-    ].all():
+    needs_fillers = steps.counts.min() < now.step_batches * now.least_samples
+    are_all_wanted = wanted[problem.samples.classes_of(steps.members)].all()
+    if (needs_fillers and now.remainder != "fill") or not are_all_wanted:
         return None
     return KeptSchedule(problem, steps, problem.key(salt)), unseen.others
 
@@ -82,7 +90,9 @@ def _with_the_same_steps(
 def _anew(
     problem: Problem, unseen: Unseen, salt: int, own_means: bool
 ) -> tuple[Schedule | None, Ints]:
-    options, samples = problem.options, np.concatenate([unseen.batches.members, unseen.others])
+    """Plan the unseen samples afresh, group by group. Also return those that get no step."""
+    options = problem.options
+    samples = np.concatenate([unseen.batches.members, unseen.others])
     wanted = problem.counts[problem.samples.classes_of(samples)] > 0
     groups = problem.apart(np.sort(samples[wanted]))
     least = max(options.step_samples, options.step_batches) if options.remainder == "drop" else 1
@@ -103,11 +113,15 @@ def _anew(
 
 
 def _as_they_were(problem: Problem, group: Ints, batches: Batches) -> Schedule | None:
-    """Where no new packing of `group` is found, its old batches, if they keep the new bounds."""
+    """Return a schedule of a group's old batches, or None if they break the new bounds.
+
+    This is the last resort where no new packing of the group is found.
+    """
     real = np.flatnonzero(batches.counts)
     firsts = batches.members[batches.offsets[real]]
     old = batches.take(real[np.isin(firsts, group)])
-    order, options = stable_order(old.members), problem.options
+    order = stable_order(old.members)
+    options = problem.options
     if not options.max_total or options.has_widths or not np.array_equal(old.members[order], group):
         # not pinned: the state is then refused
         return None
@@ -121,7 +135,10 @@ def _as_they_were(problem: Problem, group: Ints, batches: Batches) -> Schedule |
 
 
 class Redealt:
-    """An epoch's very steps, handed to another number of ranks with as many batches a step."""
+    """An epoch's very steps, handed to another number of ranks with as many batches a step.
+
+    It serves as both the `Schedule` and its only `Epoch`.
+    """
 
     def __init__(self, schedule: Schedule, epoch: Epoch, options: Options) -> None:
         self.steps, self.missing, self.filler = schedule.steps, schedule.missing, schedule.filler
@@ -141,4 +158,5 @@ class Redealt:
         return self._epoch.totals_of(start, stop, None).take(self._places(stop - start, rank))
 
     def _places(self, steps: int, rank: int | None) -> Ints:
+        """Return where a new rank's batches lie among all batches of this many steps."""
         return places_in(arange(steps), self._options, rank)

@@ -1,10 +1,15 @@
-"""The stored form of a sampler's position."""
+"""A sampler's position as plain data, for `state_dict` and `load_state_dict`.
+
+A state names the data by digests, and lists the epoch's segments under "legs". `_restarts` plans
+how to go on from those.
+"""
 
 import json
 import zlib
 from collections.abc import Mapping
 from typing import Any
 
+from .._migrations import sampler_states
 from ..support import PlanError
 from ._restarts import EpochPlan, Segment, continued, goes_by_own_means
 from ._view import PlanView
@@ -13,25 +18,18 @@ from .inputs import ALGORITHM, Options, Problem
 VERSION = 3
 # With another value of these, the stored segments would not describe what was trained on, or the
 # change is most likely a mistake.
-_FIXED = ("seed", "shuffle", "pad_to_multiple_of", "num_samples", "one_source_per_batch")
-_DATA = {
+_FIXED_OPTIONS = ("seed", "shuffle", "pad_to_multiple_of", "num_samples", "one_source_per_batch")
+_DATA_DIFFERENCES = {
     "sizes": "The samples' sizes are not the same, or not in the same order",
     "cost": "The cost is not the same",
     "grouping": "The chunks, sources or weights are not the same",
 }
-# What gives the sizes or cost of evenbatch 0.1, which saved format 1, where they were corrected.
-_EARLIER = {
-    "sizes": (
-        " If the data is the same, evenbatch 0.1 read it otherwise. Name the column that it used "
-        "with column=, or give a list of the files that it read with order='given'."
-    ),
-    "cost": " evenbatch 0.1 believed any time fit: for that, pass cost=calibration.seconds_of.",
-}
+_START_ANEW = "or begin an epoch with set_epoch instead of loading"
 _as_sorted_json = json.JSONEncoder(sort_keys=True).encode
 
 
 def described_problem(problem: Problem) -> dict[str, Any]:
-    """What a plan depends on beside its options."""
+    """Return the algorithm, and digests of all else but options that a plan depends on."""
     return {
         "algorithm": problem.options.algorithm,
         "samples": len(problem.samples),
@@ -42,7 +40,7 @@ def described_problem(problem: Problem) -> dict[str, Any]:
 
 
 def dump_state(plan: PlanView, epoch_plan: EpochPlan, batches: int) -> dict[str, Any]:
-    """`batches` is a position in the epoch, at `plan`'s `Options.stride`."""
+    """Return the state at position `batches` of an epoch; see `Options.stride`."""
     steps, into_step = divmod(batches, plan.options.stride)
     state = {
         "version": VERSION,
@@ -57,35 +55,20 @@ def dump_state(plan: PlanView, epoch_plan: EpochPlan, batches: int) -> dict[str,
 
 
 def load_state(plan: PlanView, state: Mapping[str, Any]) -> tuple[PlanView, EpochPlan, int]:
-    """The plan and the epoch's plan to go on with, and the batches done as in `dump_state`.
+    """Check a state, and return the plan, the epoch's plan and the position to go on from.
 
     The plan takes the state's algorithm, unless the user named one.
     """
     _check_whole(state)
     segments = _segments_in(state, plan)
-    if (
-        newest := max(state["algorithm"], *(segment.options.algorithm for segment in segments))
-    ) > ALGORITHM:
+    newest = max(state["algorithm"], *(segment.options.algorithm for segment in segments))
+    if newest > ALGORITHM:
         raise PlanError(
             f"The state was planned by algorithm {newest}, and this release has up to "
             f"{ALGORITHM}. Upgrade evenbatch."
         )
-    problem = plan.problem
-    ours = described_problem(
-        problem.with_options(problem.options.with_algorithm(state["algorithm"]))
-    )
-    anew = "or begin an epoch with set_epoch instead of loading"
-    for key, fact in _DATA.items():
-        if state[key] != ours[key]:
-            raise PlanError(
-                f"The state is from other data. {fact} ({state['samples']:,} samples then, "
-                f"{ours['samples']:,} now). Use the data that it was saved with, {anew}."
-                + (_EARLIER.get(key, "") if state["version"] == 1 else "")
-            )
-    options = plan.options
-    for name in _FIXED:
-        if (then := getattr(segments[0].options, name)) != (now := getattr(options, name)):
-            raise PlanError(f"The state has {name}={then}, not {now}. Pass {name}={then}, {anew}.")
+    _check_same_data(plan.problem, state)
+    _check_fixed_options(segments[0].options, plan.options)
     if plan.origin != "named":
         plan = plan.with_algorithm(state["algorithm"], "stored")
     epoch_plan, batches = position_in(plan, state)
@@ -96,31 +79,66 @@ def load_state(plan: PlanView, state: Mapping[str, Any]) -> tuple[PlanView, Epoc
 
 
 def position_in(plan: PlanView, state: Mapping[str, Any]) -> tuple[EpochPlan, int]:
-    """The same for a state that is known to be of these samples."""
-    epoch_plan, steps = continued(
-        plan, state["epoch"], _segments_in(state, plan), tails_by_group=state["version"] >= 3
-    )
+    """Return the epoch's plan and the position in it, for a state that is of these samples."""
+    segments = _segments_in(state, plan)
+    tails_by_group = sampler_states.judges_tails_by_group(state)
+    epoch_plan, steps = continued(plan, state["epoch"], segments, tails_by_group)
     return epoch_plan, steps * plan.options.stride + state["batches_into_step"]
 
 
 def _segment_as_data(segment: Segment) -> dict[str, Any]:
-    optional = ("own_means", "witness", "tails_by_group")
-    given = {name: value for name in optional if (value := getattr(segment, name))}
-    return {"options": segment.options.as_data(), "steps": segment.steps, **given}
+    """Return a segment as plain data, without the fields that have their default."""
+    data = {"options": segment.options.as_data(), "steps": segment.steps}
+    for name in ("own_means", "witness", "tails_by_group"):
+        if value := getattr(segment, name):
+            data[name] = value
+    return data
 
 
 def _segments_in(state: Mapping[str, Any], plan: PlanView) -> list[Segment]:
-    segments: list[Segment] = []
-    for stored in state["legs"]:
-        options, own_means = Options.from_data(stored["options"]), stored.get("own_means", False)
-        if segments and state["version"] == 1:
-            own_means = goes_by_own_means(plan.problem, segments[0].options, options)
-        witness, tails_by_group = stored.get("witness"), stored.get("tails_by_group", False)
-        segments.append(Segment(options, stored["steps"], own_means, witness, tails_by_group))
-    return segments
+    """Return the segments of the epoch that a state holds."""
+
+    def own_means_of(first: Mapping[str, Any], later: Mapping[str, Any]) -> bool:
+        return goes_by_own_means(plan.problem, Options.from_data(first), Options.from_data(later))
+
+    return [
+        Segment(
+            options=Options.from_data(stored["options"]),
+            steps=stored["steps"],
+            own_means=stored.get("own_means", False),
+            witness=stored.get("witness"),
+            tails_by_group=stored.get("tails_by_group", False),
+        )
+        for stored in sampler_states.upgraded_segments(state, own_means_of)
+    ]
+
+
+def _check_same_data(problem: Problem, state: Mapping[str, Any]) -> None:
+    """Raise `PlanError` if the state was saved with other sizes, costs or groupings."""
+    # The digest of the cost can depend on the algorithm.
+    options = problem.options.with_algorithm(state["algorithm"])
+    now = described_problem(problem.with_options(options))
+    for key, difference in _DATA_DIFFERENCES.items():
+        if state[key] != now[key]:
+            raise PlanError(
+                f"The state is from other data. {difference} ({state['samples']:,} samples then, "
+                f"{now['samples']:,} now). Use the data that it was saved with, {_START_ANEW}."
+                + sampler_states.advice_on_changed_data(state, key)
+            )
+
+
+def _check_fixed_options(stored: Options, options: Options) -> None:
+    """Raise `PlanError` if an option differs that must not change during an epoch."""
+    for name in _FIXED_OPTIONS:
+        then, now = getattr(stored, name), getattr(options, name)
+        if then != now:
+            raise PlanError(
+                f"The state has {name}={then}, not {now}. Pass {name}={then}, {_START_ANEW}."
+            )
 
 
 def _check_whole(state: Any) -> None:
+    """Raise `PlanError` unless this is an unchanged state, of a format that can be read."""
     if not isinstance(state, Mapping) or not isinstance(state.get("version"), int):
         raise PlanError("This is not a sampler's state: it has no version. Pass a state_dict().")
     if state["version"] > VERSION:
@@ -129,10 +147,11 @@ def _check_whole(state: Any) -> None:
             "Upgrade evenbatch."
         )
     try:
-        whole = state.get("checksum") == _checksum({k: state[k] for k in state if k != "checksum"})
+        content = {key: state[key] for key in state if key != "checksum"}
+        is_whole = state.get("checksum") == _checksum(content)
     except (TypeError, ValueError):
-        whole = False
-    if not whole:
+        is_whole = False
+    if not is_whole:
         raise PlanError(
             "The state is damaged: its checksum does not match. Use an earlier checkpoint, and "
             "store states unchanged. To choose a position, use set_epoch(epoch, start_step)."

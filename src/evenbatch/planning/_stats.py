@@ -1,4 +1,4 @@
-"""Figures that describe an epoch."""
+"""Figures that describe an epoch, for `Plan.stats`, the log line and the reports."""
 
 import dataclasses
 from collections.abc import Iterable
@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from .._migrations import with_added_attributes
 from .base import Ints, ceil_div, hashed, offsets_of, union
 from .inputs import BatchTotals, Problem, best_widths, expected_counts, length_row, lengths_of
 
@@ -49,7 +50,7 @@ class Stats:
     shapes: int = dataclasses.field(default=0, compare=False)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({"fills": {}} | state)  # a pickle of evenbatch 0.1 lacks it
+        vars(self).update(with_added_attributes("Stats", state))
 
 
 class StepTotals(NamedTuple):
@@ -59,35 +60,37 @@ class StepTotals(NamedTuple):
     turns: Ints
 
     def cost_by_rank(self) -> Ints:
-        """A row for each step, and a column for each rank."""
+        """Return the summed costs, with a row for each step and a column for each rank."""
         by_turn = self.batches.cost.reshape(int(self.turns.sum()), -1)
         return np.add.reduceat(by_turn, offsets_of(self.turns)[:-1])
 
 
 def summarise(problem: Problem, blocks: Iterable[StepTotals], left_out: int = 0) -> Stats:
-    """Stats of whole steps, given in step order."""
+    """Add up the totals of runs of whole steps into `Stats`."""
     options, names = problem.options, problem.samples.names
     caps = caps_of(problem)
     sizes, padded, filled, heaviest = np.zeros((4, len(names)), np.int64)
-    steps = step_batches = real = scheduled = most = cost = waited = 0
+    steps = all_batches = real_batches = scheduled = most_samples = 0
+    cost = slowest_cost = 0  # over all ranks, and of each step's costliest rank
     shapes = [np.empty(0, np.int64)]
-    for held in blocks:
-        block, steps = held.batches, steps + len(held.turns)
+    for run in blocks:
+        block = run.batches
+        steps += len(run.turns)
         shapes.append(union(_shape_keys(problem, block)))
-        step_batches += len(block.counts)
-        real += int(np.count_nonzero(block.counts))
+        all_batches += len(block.counts)
+        real_batches += int(np.count_nonzero(block.counts))
         scheduled += int(block.counts.sum())
-        most = max(most, int(block.counts.max()))
+        most_samples = max(most_samples, int(block.counts.max()))
         sizes += block.unpadded.sum(axis=1)
         padded += block.padded.sum(axis=1)
         # An oversize sample fills its batch, and no more.
         filled += np.minimum(block.unpadded, caps[:, None]).sum(axis=1)
         heaviest = np.maximum(heaviest, options.total.pick(block.totals, block.padded).max(1))
-        by_rank = held.cost_by_rank()
+        by_rank = run.cost_by_rank()
         cost += int(by_rank.sum())
-        waited += int(by_rank.max(axis=1).sum())
+        slowest_cost += int(by_rank.max(axis=1).sum())
 
-    batches = real if options.remainder == "uneven" else step_batches
+    batches = real_batches if options.remainder == "uneven" else all_batches
     capped = zip(names, filled.tolist(), caps.tolist(), strict=True)
     fills = {name: total / (cap * batches) for name, total, cap in capped if cap}
     return Stats(
@@ -95,21 +98,21 @@ def summarise(problem: Problem, blocks: Iterable[StepTotals], left_out: int = 0)
         steps=steps,
         lower_bound=lower_bound(problem, scheduled, filled),
         batches=batches,
-        fillers=batches - real,
+        fillers=batches - real_batches,
         left_out=left_out,
         fill=max(fills.values(), default=None),
-        balance=cost / (waited * options.num_replicas) if waited else 1.0,
+        balance=cost / (slowest_cost * options.num_replicas) if slowest_cost else 1.0,
         padding=float(((padded - sizes) / np.maximum(padded, 1)).max()),
         heaviest=dict(zip(names, heaviest.tolist(), strict=True)),
-        mean_samples=scheduled / real,
-        most_samples=most,
+        mean_samples=scheduled / real_batches,
+        most_samples=most_samples,
         fills=fills,
         shapes=len(union(*shapes)),
     )
 
 
 def _shape_keys(problem: Problem, block: BatchTotals) -> Ints:
-    """A number for each real batch, which is the same for batches of one shape."""
+    """Return a number for each real batch, which is the same for batches of one shape."""
     real = block.take(np.flatnonzero(block.counts))
     if shapes := problem.shapes:
         return shapes.number_of(real.padded[shapes.row] // real.counts).clip(0)
@@ -120,37 +123,41 @@ def _shape_keys(problem: Problem, block: BatchTotals) -> Ints:
 
 
 def waste_of(problem: Problem, steps: StepTotals) -> dict[str, float]:
-    """For each size that the plan's shapes bound, the share of those shapes that is padding."""
-    shapes, names, block = problem.shapes, problem.samples.names, steps.batches
+    """Return, for each size that the plan's shapes bound, the share of them that is padding."""
+    shapes = problem.shapes
     if shapes is None:
         return {}
-    room, places = shapes.listed()[0], len(block.counts)
-    if isinstance(room, dict):
-        room = {name: total * places for name, total in room.items()}
-    else:  # a filler has the shape of its step's first batch
-        firsts = block.take(offsets_of(steps.turns)[:-1] * problem.options.num_replicas)
-        each = (shapes.rows * shapes.widths.astype(np.float64))[_shape_keys(problem, firsts)]
-        room = {names[shapes.row]: int(each.sum()) * problem.options.step_batches}
+    names, block = problem.samples.names, steps.batches
+    shape = shapes.listed()[0]
+    if isinstance(shape, dict):  # all batches share this one budget
+        room = {name: total * len(block.counts) for name, total in shape.items()}
+    else:  # a step has one shape, its fillers too
+        first_batches = block.take(offsets_of(steps.turns)[:-1] * problem.options.num_replicas)
+        areas = shapes.rows * shapes.widths.astype(np.float64)
+        area_by_step = areas[_shape_keys(problem, first_batches)]
+        room = {names[shapes.row]: int(area_by_step.sum()) * problem.options.step_batches}
     real = dict(zip(names, block.totals.sum(axis=1).tolist(), strict=True))
     return {name: 1 - real[name] / room[name] for name in names if name in room}
 
 
 def waste_by_shapes(problem: Problem, most: int) -> list[float]:
-    """The least waste of a padded plan with 1, 2, ... shapes, up to `most` or to the last gain."""
+    """Return the least share of padding with 1, 2, ... shapes, up to `most` or the last gain."""
     lengths = lengths_of(problem)
     real = float(expected_counts(problem) @ problem.samples.sizes[length_row(problem)])
     return [min(1 - real / padded, 1) for _, padded in best_widths(lengths, problem.options, most)]
 
 
 def caps_of(problem: Problem) -> Ints:
-    """The cap on each size of a whole batch, or 0."""
-    budget, rows = problem.shapes and problem.shapes.budget, problem.options.rows or 1
-    caps = budget.totals if budget else problem.options.max_total or {}
+    """Return the cap on each size of a whole batch, or 0 where there is none."""
+    caps = problem.options.max_total or {}
+    if problem.shapes and problem.shapes.budget:
+        caps = problem.shapes.budget.totals
+    rows = problem.options.rows or 1
     return np.array([min(caps.get(name, 0) * rows, 1 << 62) for name in problem.samples.names])
 
 
 def lower_bound(problem: Problem, samples: int, totals: Ints) -> int:
-    """The steps that this many samples need, whose sizes add up to `totals`."""
+    """Return the fewest steps that could hold this many samples, whose sizes add up to `totals`."""
     options = problem.options
     per_step = options.step_samples or (options.max_samples or samples) * options.step_batches
     pairs = zip(totals.tolist(), caps_of(problem).tolist(), strict=True)
@@ -158,6 +165,6 @@ def lower_bound(problem: Problem, samples: int, totals: Ints) -> int:
     if options.fills_steps and options.padded_per and options.max_total:
         entries = int(totals[problem.samples.names.index(options.padded_per)])
         needs = [ceil_div(entries, options.max_total[options.padded_per] * options.step_batches)]
-    elif options.cuts_steps:
+    elif options.cuts_steps:  # a step takes as many batches as the caps need
         needs = []
     return max([ceil_div(samples, per_step), *needs])

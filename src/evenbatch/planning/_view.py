@@ -1,4 +1,9 @@
-"""The one read-only view of a plan, through which the rest of the package sees it."""
+"""`PlanView`, the read-only view through which the rest of the package sees a plan.
+
+A schedule lays out epochs, in which a batch that a rank lacks is empty. The view serves their
+batches rank by rank, with fillers. A *turn* is one batch on each rank; a *run* is some consecutive
+steps that are made together. Wherever `rank` may be None, that means all ranks.
+"""
 
 import functools
 import hashlib
@@ -7,7 +12,7 @@ import json
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -43,6 +48,13 @@ _COMPARED_RUNS = 32  # of steps, for a warning. Seeking must not cost a whole la
 _GLANCED_RUNS = 16  # runs of steps that a log line is estimated from
 
 
+class _CachedEpoch(NamedTuple):
+    """The epoch that was laid out last."""
+
+    number: int
+    epoch: Epoch
+
+
 class PlanView:
     """A problem and its schedule. Nothing that it offers changes a batch.
 
@@ -60,7 +72,7 @@ class PlanView:
     ) -> None:
         self._problem, self._origin, self._file = problem, origin, file
         self._schedule = schedule or schedule_for(problem)
-        self._latest: tuple[int, Epoch] | None = None
+        self._latest: _CachedEpoch | None = None
 
     @property
     def problem(self) -> Problem:
@@ -97,6 +109,7 @@ class PlanView:
 
     @functools.cached_property
     def fingerprint(self) -> str:
+        """A digest of the sizes, cost, grouping, options and algorithm."""
         problem = self._problem
         digests = [self.samples.digest, problem.cost_digest, problem.grouping_digest]
         text = json.dumps(
@@ -105,24 +118,26 @@ class PlanView:
         return hashlib.sha256(text.encode()).hexdigest()[:32]
 
     def checked_rank(self, rank: int) -> int:
+        """Return `rank` as an int, or raise `PlanError` if the plan has no such rank."""
         return whole("rank", rank, 0, self.options.num_replicas - 1)
 
     def turns(self, epoch: int, start: int, stop: int) -> Ints:
-        """How many batches each rank has in each of these steps."""
+        """Return how many batches each rank has in each of these steps."""
         if self.options.cuts_steps and isinstance(laid_out := self.epoch(epoch), CutEpoch):
             return laid_out.turns(start, stop)
         return np.broadcast_to(np.int64(self.options.accumulation_steps), stop - start)
 
     def positions(self, epoch: int, start_step: int) -> Iterator[int]:
-        """The position after each of a rank's batches from this step on; see `Options.stride`."""
+        """Yield the position after each of a rank's batches; see `Options.stride`."""
         stride = self.options.stride
         if not self.options.cuts_steps:
             return itertools.count(start_step * stride + 1)
 
         def of_run(start: int, stop: int) -> list[int]:
-            turns, firsts = self.turns(epoch, start, stop), arange(start, stop) * stride
-            after = ranges(firsts + 1, turns)
-            after[np.cumsum(turns) - 1] = firsts + stride
+            turns = self.turns(epoch, start, stop)
+            step_starts = arange(start, stop) * stride
+            after = ranges(step_starts + 1, turns)
+            after[np.cumsum(turns) - 1] = step_starts + stride  # a step's last batch ends it
             listed: list[int] = after.tolist()
             return listed
 
@@ -130,26 +145,26 @@ class PlanView:
         return itertools.chain.from_iterable(itertools.starmap(of_run, runs))
 
     def length(self, rank: int, epoch: int = 0) -> int:
-        """The number of batches that `rank` gets in an epoch."""
+        """Return the number of batches that `rank` gets in an epoch."""
         if self.options.cuts_steps:
             return int(self.turns(epoch, 0, self.num_steps).sum())
-        served = self.num_steps * self.options.step_batches - (
-            self._schedule.missing - self.fillers
-        )
+        unfilled = self._schedule.missing - self.fillers
+        served = self.num_steps * self.options.step_batches - unfilled
         return len(range(rank, served, self.options.num_replicas))
 
     def epoch(self, epoch: int) -> Epoch:
-        """Laid out when it is first needed. Only the latest is kept."""
-        number, latest = self._number(epoch), self._latest
-        if latest is None or latest[0] != number:
+        """Return an epoch's layout. Only the latest is cached."""
+        number = self._number(epoch)
+        latest = self._latest
+        if latest is None or latest.number != number:
             expect_work(len(self.samples), is_new=False)  # another plan may have been made since
-            self._latest = latest = number, self._schedule.epoch(number)
-        return latest[1]
+            self._latest = latest = _CachedEpoch(number, self._schedule.epoch(number))
+        return latest.epoch
 
     def step_runs(
         self, epoch: Epoch, rank: int | None, start: int = 0
     ) -> Iterator[tuple[int, int]]:
-        """The steps from `start` on, in runs that are cheap to make in one go."""
+        """Yield the first step and the end of each run of steps from `start` on."""
         while start < self.num_steps:
             expect_work(len(self.samples), is_new=False)
             stop = min(epoch.run_end(start, rank), self.num_steps)
@@ -157,57 +172,73 @@ class PlanView:
             start = stop
 
     def batches(self, epoch: int, rank: int, start_step: int = 0) -> Iterator[Ints]:
-        """One rank's batches, fillers included."""
+        """Yield one rank's batches as arrays, fillers included."""
         runs = self._served(epoch, self.epoch(epoch), self.checked_rank(rank), start_step)
         return itertools.chain.from_iterable(itertools.starmap(_cut_up, runs))
 
     def lists(self, epoch: int, rank: int, start_step: int = 0) -> Iterator[list[int]]:
-        """The same as lists, which are quicker to make a run at a time."""
+        """Yield one rank's batches as lists. That is quicker than converting each array."""
         runs = self._served(epoch, self.epoch(epoch), self.checked_rank(rank), start_step)
         cut = (_cut_up(members.tolist(), offsets) for members, offsets in runs)
         return itertools.chain.from_iterable(cut)
 
     def _served(self, epoch: int, laid_out: Epoch, rank: int, first: int) -> Iterator[Batches]:
-        def made(run: tuple[int, int]) -> tuple[int, int, Batches]:
+        """Yield a rank's batches from step `first` on, a run of steps at a time."""
+
+        def make_run(run: tuple[int, int]) -> tuple[int, int, Batches]:
             return *run, laid_out.batches(*run, rank)
 
-        own_share = len(self.samples) // self.options.num_replicas
-        threads = threads_for(own_share) if runs_are_independent(self.options) else 1
-        for start, stop, batches in in_turns(made, self.step_runs(laid_out, rank, first), threads):
-            if (counts := batches.counts).all():
+        rank_samples = len(self.samples) // self.options.num_replicas
+        threads = threads_for(rank_samples) if runs_are_independent(self.options) else 1
+        runs = self.step_runs(laid_out, rank, first)
+        for start, stop, batches in in_turns(make_run, runs, threads):
+            if batches.counts.all():
                 yield batches
-                continue
-            steps, served = start + owners_of(self.turns(epoch, start, stop)), []
-            for step, batch in zip(steps.tolist(), _cut_up(*batches), strict=True):
-                if len(batch) or self.options.remainder != "uneven":
-                    served.append(batch if len(batch) else self.filler(epoch, step))
-            counts = np.array([*map(len, served)], np.int64)
-            yield Batches(np.concatenate([batches.members[:0], *served]), offsets_of(counts))
+            else:
+                yield self._without_empty_batches(batches, epoch, start, stop)
+
+    def _without_empty_batches(
+        self, batches: Batches, epoch: int, start: int, stop: int
+    ) -> Batches:
+        """Put fillers in place of a rank's empty batches, or leave those out if "uneven"."""
+        steps = start + owners_of(self.turns(epoch, start, stop))
+        served = []
+        for step, batch in zip(steps.tolist(), _cut_up(*batches), strict=True):
+            if len(batch):
+                served.append(batch)
+            elif self.options.remainder != "uneven":
+                served.append(self.filler(epoch, step))
+        counts = np.array([len(batch) for batch in served], np.int64)
+        no_members = batches.members[:0]  # gives the type if nothing is served
+        return Batches(np.concatenate([no_members, *served]), offsets_of(counts))
 
     def filler(self, epoch: int, step: int) -> Ints:
+        """Return the samples that a rank repeats if it has no real batch in this step."""
         if self.options.cuts_steps and isinstance(laid_out := self.epoch(epoch), CutEpoch):
             return laid_out.filler(step)
         return self._schedule.filler(self._number(epoch), step).copy()
 
     def batch_totals(self, epoch: int, rank: int | None = None) -> Iterator[BatchTotals]:
-        """What one rank's batches hold, or all ranks', run by run."""
+        """Yield the totals of one rank's batches, or of all ranks', run by run."""
         laid_out = self.epoch(epoch)
         return (laid_out.totals_of(*run, rank) for run in self.step_runs(laid_out, rank))
 
     def step_totals(self, epoch: int) -> Iterator[StepTotals]:
-        """What the batches of all ranks hold, run by run."""
+        """Yield the totals of all ranks' batches and each step's turns, run by run."""
         laid_out = self.epoch(epoch)
         for run in self.step_runs(laid_out, None):
             yield StepTotals(laid_out.totals_of(*run, None), self.turns(epoch, *run))
 
     def left_out(self, epoch: int) -> Ints:
+        """Return the ascending indices of the samples that are in no batch of this epoch."""
         return np.sort(self.epoch(epoch).left_out())
 
     def stats(self, epoch: int) -> Stats:
+        """Return the stats of a whole epoch."""
         return summarise(self._problem, self.step_totals(epoch), len(self.left_out(epoch)))
 
     def glance(self) -> Stats:
-        """The stats of the first steps of epoch 0, which for a small plan are all."""
+        """Return the stats of the first steps of epoch 0, which for a small plan are all."""
         return summarise(self._problem, itertools.islice(self.step_totals(0), _GLANCED_RUNS))
 
     def with_options(self, options: Options) -> "PlanView":
@@ -230,9 +261,11 @@ class PlanView:
         return PlanView(problem, self._schedule, origin, self._file)
 
     def with_algorithm(self, algorithm: int, origin: Origin) -> "PlanView":
+        """Return the plan under another algorithm. `origin` says who chose that."""
         return self.with_checked_options(self.options.with_algorithm(algorithm), origin)
 
     def warn_of_fillers(self) -> None:
+        """Warn if the epochs have filler batches, and say how to avoid them."""
         if self.fillers:
             # Dropping needs one whole step to keep.
             ways = ("drop", "uneven") if self.num_steps > self.fillers else ("uneven",)
@@ -246,17 +279,12 @@ class PlanView:
             )
 
     def warn_if_algorithm_matters(self, epoch: int) -> None:
-        """A step number, unlike a state, does not say which algorithm planned the earlier steps."""
-        options, groups = self.options, self._problem.grouping.groups
-        newer = (options.min_samples, options.shapes, options.rows, options.short_batches)
-        if (
-            any(newer)
-            or options.padded_per
-            or options.cuts_steps
-            or options.extra_padding
-            or groups is not None
-        ):
-            return  # no release that began with algorithm 1 had these
+        """Warn if going on from a step number could lose samples.
+
+        A step number, unlike a state, does not say which algorithm planned the earlier steps.
+        """
+        if self._has_options_newer_than_algorithm_1():
+            return
         if self._origin == "default" and self.depends_on_algorithm(epoch, _COMPARED_RUNS):
             newest = self.options.algorithm
             warnings.warn(
@@ -268,8 +296,22 @@ class PlanView:
                 stacklevel=3,
             )
 
+    def _has_options_newer_than_algorithm_1(self) -> bool:
+        """Return whether it uses an option that no release with algorithm 1 as its default had."""
+        options = self.options
+        return bool(
+            options.min_samples
+            or options.shapes
+            or options.rows
+            or options.short_batches
+            or options.padded_per
+            or options.cuts_steps
+            or options.extra_padding
+            or self._problem.grouping.groups is not None
+        )
+
     def depends_on_algorithm(self, epoch: int, runs: int | None = None) -> bool:
-        """Whether this epoch, or its first `runs`, has other batches under another algorithm."""
+        """Return whether this epoch, or its first `runs`, differs under another algorithm."""
         if not algorithms_may_differ(self._problem):
             return False
         if is_slow_in_algorithm_1(self._problem, self._schedule):
@@ -285,12 +327,13 @@ class PlanView:
             return True
 
     def _equals(self, other: "PlanView", epoch: int, runs: int | None) -> bool:
+        """Return whether both have the same batches and fillers in an epoch or its first `runs`."""
         if other.num_steps != self.num_steps:
             return False
-        mine, theirs = self.epoch(epoch), other.epoch(epoch)
-        for start, stop in itertools.islice(self.step_runs(mine, None), runs):
-            batches = mine.batches(start, stop, None)
-            if not all(map(np.array_equal, batches, theirs.batches(start, stop, None))):
+        laid_out, other_laid_out = self.epoch(epoch), other.epoch(epoch)
+        for start, stop in itertools.islice(self.step_runs(laid_out, None), runs):
+            batches = laid_out.batches(start, stop, None)
+            if not all(map(np.array_equal, batches, other_laid_out.batches(start, stop, None))):
                 return False
             steps = owners_of(self.turns(epoch, start, stop) * self.options.num_replicas)
             with_fillers = start + union(steps[batches.counts == 0])
@@ -300,11 +343,12 @@ class PlanView:
         return True
 
     def _number(self, epoch: int) -> int:
-        """The epoch whose batches `epoch` has."""
+        """Return the epoch whose batches `epoch` has: itself, or 0 without shuffling."""
         number = whole("epoch", epoch, 0)
         return number if self.options.shuffle else 0
 
 
 def _cut_up(members: Any, offsets: Ints) -> Iterator[Any]:
+    """Yield the slices of an array or a list that lie between consecutive `offsets`."""
     edges = offsets.tolist()
     return map(members.__getitem__, map(slice, edges, edges[1:]))

@@ -1,29 +1,32 @@
-"""Checksums of batches, by which a stored state tells whether a release plans as it expects."""
+"""Witnesses: checksums of batches, which a sampler's state stores.
+
+On loading, `_restarts` computes them again. If they differ, this release plans other batches than
+the one that saved the state, and the state is refused.
+"""
 
 import zlib
-from typing import TYPE_CHECKING
 
 import numpy as np
 
+from ._view import PlanView
 from .base import Batches, ceil_div, offsets_of, pinned
 from .inputs import Problem
 from .schedules import Epoch
-
-if TYPE_CHECKING:
-    from ._view import PlanView
 
 _STEPS_AT_ONCE = 64
 
 
 def epoch_witness(problem: Problem, epoch: Epoch, steps: int) -> int:
-    """Of a small epoch's every step, or else of a few runs of steps from its first to its last."""
+    """Return a checksum of a few runs of steps spread over an epoch, or of all of a small one."""
     samples = problem.options.num_samples or len(problem.samples)
     length = min(ceil_div(pinned.WITNESS_RUN_SAMPLES * steps, samples), steps)
     runs = min(pinned.WITNESS_RUNS, ceil_div(steps, length))
     checksum = steps
     for run in range(runs):
         start = (steps - length) * run // max(runs - 1, 1)
-        checksum = _checksum(epoch.batches(start, start + length, _rank(problem)), checksum)
+        checksum = _checksum(
+            epoch.batches(start, start + length, _witnessed_rank(problem)), checksum
+        )
     return checksum
 
 
@@ -33,7 +36,7 @@ class StepWitnesses:
     A loader may ask for a state after every step, so several steps' batches are made at once.
     """
 
-    def __init__(self, plan: "PlanView", epoch: int) -> None:
+    def __init__(self, plan: PlanView, epoch: int) -> None:
         self._plan, self._epoch = plan, epoch
         self._steps = range(0)  # those that are at hand
         self._batches: Batches
@@ -48,7 +51,9 @@ class StepWitnesses:
         return _checksum(self._batches.between(first, stop), checksum)
 
     def _make(self, start: int) -> None:
-        plan, rank = self._plan, _rank(self._plan.problem)
+        """Make and keep the batches of step `start`, and later ones if steps come in order."""
+        plan = self._plan
+        rank = _witnessed_rank(plan.problem)
         # A single state, as in a checkpoint, needs only its own step.
         count = _STEPS_AT_ONCE if start == self._steps.stop and self._steps else 1
         self._steps = range(start, min(start + count, plan.num_steps))
@@ -58,11 +63,13 @@ class StepWitnesses:
         self._first_places = (offsets_of(turns) * ranks).tolist()
 
 
-def _rank(problem: Problem) -> int | None:
+def _witnessed_rank(problem: Problem) -> int | None:
+    """Return the one rank whose batches count where steps are very large, or None for all."""
     return 0 if problem.options.step_batches > pinned.WITNESS_STEP_BATCHES else None
 
 
 def _checksum(batches: Batches, checksum: int) -> int:
+    """Return `checksum`, continued over these batches."""
     for array in batches:
         checksum = zlib.crc32(np.ascontiguousarray(array, "<i8").data, checksum)
     return checksum
