@@ -1,4 +1,8 @@
-"""What the user gave, checked and put into tables: options, samples, cost and bounds."""
+"""What the user gave, checked and put into tables: options, samples, cost and bounds.
+
+Arguments become `Options`, and sizes become `Samples`, sorted into classes of equal ones. Together
+they make a `Problem`, from which schedules start. Packers see only its `Bounds`.
+"""
 
 from ._algorithms import ALGORITHM, NEWEST_ALGORITHM, Features, features_of, known_algorithm
 from ._arguments import check_options, remainder_in

@@ -13,9 +13,9 @@ from ._conflicts import refuse_senseless
 from ._options import MODES, PLAIN, Options
 
 
-def check_options(names: tuple[str, ...], given: Mapping[str, Any]) -> Options:
+def check_options(names: tuple[str, ...], arguments: Mapping[str, Any]) -> Options:
     """Turn `Plan`'s keyword arguments into `Options`, or raise `PlanError`."""
-    modes = [mode for mode in MODES if given[mode] is not None]
+    modes = [mode for mode in MODES if arguments[mode] is not None]
     if len(modes) != 1 and modes != ["max_total", "global_batch_size"]:
         hint = ""
         if "max_total" in modes:
@@ -28,19 +28,22 @@ def check_options(names: tuple[str, ...], given: Mapping[str, Any]) -> Options:
             f"got {' and '.join(modes) or 'none'}.{hint}"
         )
 
-    padded_per = _counting_size(given["padded_per"], names)
-    padded = truth("padded", given["padded"]) or padded_per is not None
-    given = {**given, "remainder": remainder_in(given), "padded": padded}
-    declared, chunks = Options.declared().items(), given["chunks"]
-    caps = _bounds("max_total", given["max_total"], names, names, least=1)
+    padded_per = _counting_size(arguments["padded_per"], names)
+    padded = truth("padded", arguments["padded"]) or padded_per is not None
+    arguments = {**arguments, "remainder": remainder_in(arguments), "padded": padded}
+    declared = Options.declared().items()
+    chunks = arguments["chunks"]
+    caps = _bounds("max_total", arguments["max_total"], names, names, least=1)
     options = Options(
         max_total=caps,
         padded_per=padded_per,
-        min_total=_bounds("min_total", given["min_total"], names, tuple(caps or names), least=0),
+        min_total=_bounds(
+            "min_total", arguments["min_total"], names, tuple(caps or names), least=0
+        ),
         in_memory=chunks and int(chunks.in_memory),
         loader_workers=chunks and int(chunks.loader_workers),
         short_batches=chunks and (bool(chunks.short_batches) or None),
-        **{name: option.check(name, given[name]) for name, option in declared if option.check},
+        **{name: option.check(name, arguments[name]) for name, option in declared if option.check},
     )
     if isinstance(options.oversize, Mapping) and not set(options.oversize) <= set(caps or ()):
         raise PlanError(
@@ -65,9 +68,10 @@ def _counting_size(name: Any, names: tuple[str, ...]) -> str | None:
     return name
 
 
-def remainder_in(given: Mapping[str, Any]) -> Any:
-    """What the arguments `remainder` and `drop_last` ask for together."""
-    drops, remainder = truth("drop_last", given["drop_last"]), given["remainder"]
+def remainder_in(arguments: Mapping[str, Any]) -> Any:
+    """Return the `remainder` that the arguments `remainder` and `drop_last` ask for together."""
+    drops = truth("drop_last", arguments["drop_last"])
+    remainder = arguments["remainder"]
     if drops and remainder not in (None, "drop"):
         raise PlanError(
             f"drop_last=True means remainder='drop', but remainder={remainder!r}. Give one of them."
@@ -80,6 +84,12 @@ def remainder_in(given: Mapping[str, Any]) -> Any:
 def _bounds(
     option: str, value: Any, names: tuple[str, ...], implied: tuple[str, ...], least: int
 ) -> dict[str, int] | None:
+    """Check a cap or a floor, and return it by the names of the sizes. A floor of 0 is left out.
+
+    Args:
+        implied: the sizes that a plain number could mean. It is refused if there are several.
+        least: the lowest value that is allowed.
+    """
     if value is None:
         return None
     if not isinstance(value, Mapping):

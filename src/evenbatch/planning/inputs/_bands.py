@@ -25,7 +25,7 @@ def band_starts(
     budget: float,
     thinning: float,
 ) -> Ints | None:
-    """Where bands begin among classes in their order. None if ties mix well, or none can be had.
+    """Return where bands begin among the ordered classes; None if ties mix well or none fit.
 
     Args:
         lengths: a row for each padded length.
@@ -40,6 +40,7 @@ def band_starts(
     alike = np.ascontiguousarray((lengths * (totals.max() / totals)[:, None]).astype(np.int64).T)
 
     def padding(starts: Ints) -> float:
+        """Return the share of padding, if every sample is as long as the longest of its band."""
         padded = np.maximum.reduceat(lengths, starts, axis=1) @ np.add.reduceat(entries, starts)
         return float(1 - (totals / np.maximum(padded, 1)).min())
 
@@ -49,6 +50,7 @@ def band_starts(
 
     @functools.lru_cache(2)
     def starts_at(price: int) -> Ints:
+        """Return where bands begin at this step of the scale of prices."""
         opens = np.ones(len(counts), np.uint8)
         if price:
             opens[1:] = walls[1:]
@@ -63,6 +65,7 @@ def band_starts(
         return np.flatnonzero(opens)
 
     def mixes(price: int) -> bool:
+        """Return whether few enough pairs of samples would meet again in the next epoch."""
         starts = starts_at(price)
         held, mates = np.add.reduceat(counts, starts), batch[starts] - 1
         pairs = held * mates.astype(np.float64)
@@ -81,7 +84,10 @@ def band_starts(
 
 @kernel
 def grow(opens: Ints, lengths: Ints, counts: Ints, batch: Ints, tops: Ints, price: int) -> None:
-    """Mark in `opens` each class that would raise its band's padding above the price."""
+    """Mark in `opens` each class that would raise its band's padding above the price.
+
+    `lengths` is flat, class by class. `tops` is scratch space for a band's largest lengths.
+    """
     dims = len(tops)
     held = total = members = 0
     for c in range(len(opens)):

@@ -1,4 +1,4 @@
-"""Caps and floors as a table, and what they prove about the number of batches."""
+"""`Bounds`: caps and floors as a table for the packers, and what they prove about a packing."""
 
 import functools
 from collections.abc import Iterator
@@ -54,7 +54,7 @@ class Bounds:
         entries: Ints | None = None,
         cost_entries: Ints | None = None,
     ) -> None:
-        """With `entries`, `load` is that of one entry."""
+        """Store the tables. With `entries`, the given `load` is that of one entry."""
         self.lengths, self.entries, self.cost_entries = load, entries, cost_entries
         if entries is not None:
             load = load * entries
@@ -74,10 +74,12 @@ class Bounds:
 
     @property
     def ladder(self) -> tuple[tuple[bool, int], ...]:
+        """The ways of filling batches, in the order that they are tried; see `pinned.LADDER`."""
         return pinned.QUICK_LADDER if self.is_quick else pinned.LADDER
 
     @property
     def negligible(self) -> int:
+        """Saving one batch in this many is not worth a tighter packing."""
         return pinned.QUICK_NEGLIGIBLE if self.is_quick else pinned.NEGLIGIBLE_BATCHES
 
     @functools.cached_property
@@ -95,13 +97,13 @@ class Bounds:
                 yield column > cap // (together + 1), together
 
     def fewest(self, load: Ints, counts: Ints | None = None) -> int:
-        """No packing of these rows, each `counts` times, has fewer batches."""
+        """Return a lower bound on the batches that hold these rows, each `counts` times."""
         least = min(len(load), 1) if counts is None else int(counts.any())
         needs = [ceil_div(_sum(taken, counts), room) for taken, room in self.demands(load)]
         return max(least, *needs)
 
     def most(self, load: Ints, counts: Ints | None = None) -> int:
-        """No packing of these rows, or of some of them, has more batches that meet the floors."""
+        """Return an upper bound on the batches that these rows can bring up to the floors."""
         most = samples = len(load) if counts is None else int(counts.sum())
         for column, floor in zip(load.T, self.floors.tolist(), strict=True):
             if floor:
@@ -112,7 +114,7 @@ class Bounds:
         return most
 
     def totals(self, batches: Batches) -> Ints:
-        """A row for each batch of classes, a column for each dimension."""
+        """Return the totals of batches of classes: a row a batch, and a column a dimension."""
         lengths, entries = self.tables_of(batches.members)
         return self.total.of(batches, lengths.T, None if entries is None else entries.T).T
 
@@ -141,7 +143,7 @@ class Bounds:
         return starts
 
     def hold(self, batches: Batches) -> Ints:
-        """Which batches of classes are within every bound."""
+        """Return a mask of the batches of classes that are not empty and keep every bound."""
         totals = self.totals(batches)
         within = ((self.floors <= totals) & (totals <= self.caps)).all(axis=1)
         result: Ints = within & (batches.counts > 0)
@@ -175,43 +177,45 @@ class ProblemBounds(Bounds):
     def __init__(self, problem: Problem, nodes: int | None = None) -> None:
         options, names = problem.options, problem.samples.names
         caps, floors = options.max_total or {}, options.min_total or {}
-        budget, most = problem.shapes and problem.shapes.budget, options.max_samples
+        budget = problem.shapes.budget if problem.shapes else None
+        most_samples = options.max_samples
         if budget:
-            caps, most = budget.totals, budget.most_samples
+            caps, most_samples = budget.totals, budget.most_samples
         bounded = [name for name in names if name in caps or name in floors]
         of_entry = lengths_of_entry(problem.lengths, names, options)
         rows = [of_entry[names.index(name)] for name in bounded]
         count = len(problem.samples)
-        tops = [
+        # A size that has only a floor gets a cap that no batch can exceed.
+        dimension_caps = [
             caps.get(name, max(count * int(row.max()), floors.get(name, 1)))
             for name, row in zip(bounded, rows, strict=True)
         ]
-        bottoms = [floors.get(name, 0) for name in bounded]
+        dimension_floors = [floors.get(name, 0) for name in bounded]
         if budget and budget.nodes:  # every slot holds one node anyway, whether real or padding
             at = bounded.index(budget.nodes)
-            rows[at], tops[at] = np.maximum(rows[at] - 1, 0), tops[at] - budget.slots
+            rows[at] = np.maximum(rows[at] - 1, 0)
+            dimension_caps[at] -= budget.slots
         # Samples of size 0 would fit beside an oversize one, unless the count keeps them out.
         sizes = rows if problem.entries is None else [problem.entries]
-        counted = most or options.min_samples or not rows
+        counted = most_samples or options.min_samples or not rows
         if counted or (problem.over.any() and min(row.min() for row in sizes) == 0):
             rows.append(np.ones_like(problem.cost))
-            tops.append(min(most or count, count))
-            bottoms.append(options.min_samples or 0)
-        limits = np.array(
-            [[min(n, HIGHEST_BOUND) for n in row] for row in (tops, bottoms)], np.int64
-        )
+            dimension_caps.append(min(most_samples or count, count))
+            dimension_floors.append(options.min_samples or 0)
+        cap_row = np.array([min(cap, HIGHEST_BOUND) for cap in dimension_caps], np.int64)
+        floor_row = np.array([min(floor, HIGHEST_BOUND) for floor in dimension_floors], np.int64)
         load = np.stack(rows, axis=1)
-        load[problem.over] = limits[0]
+        load[problem.over] = cap_row
         entries = entries_table(problem.entries, load.shape, len(bounded), problem.over)
         if entries is not None:
             # A band's length may take a sample above a cap that its own length keeps.
-            load = np.where(entries, np.minimum(load, limits[0] // np.maximum(entries, 1)), load)
+            load = np.where(entries, np.minimum(load, cap_row // np.maximum(entries, 1)), load)
         alone = load if entries is None else load * entries
-        order = np.argsort(-(problem.counts @ alone / limits[0]), kind="stable")
+        order = np.argsort(-(problem.counts @ alone / cap_row), kind="stable")
         super().__init__(
             np.ascontiguousarray(load[:, order]),
-            limits[0, order],
-            limits[1, order],
+            cap_row[order],
+            floor_row[order],
             options.total,
             problem.cost,
             problem.length_rank if options.total.pads else problem.lengths[0],
@@ -223,13 +227,15 @@ class ProblemBounds(Bounds):
             cost_entries=problem.entries,
         )
         self.problem, self.widening = problem, problem.widening
-        self.is_quick, self.is_trial = problem.is_large and len(caps) > 1, problem.is_trial
+        self.is_quick = problem.is_large and len(caps) > 1
+        self.is_trial = problem.is_trial
 
     def most_batches(self) -> int:
-        """`most` for all of the problem's samples."""
+        """Return an upper bound on the batches that all samples can bring up to the floors."""
         return self.most(self.load, self.problem.counts)
 
     def words(self) -> str:
+        """Return the caps and floors as a message names them."""
         options = self.problem.options
         words = [
             bound_words(option, name, bound)

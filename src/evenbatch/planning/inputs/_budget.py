@@ -32,36 +32,42 @@ class Budget(NamedTuple):
 
     @property
     def most_samples(self) -> int:
-        return self.slots - (self.nodes is not None)
+        """The real samples that fit. With nodes, one slot is kept for a padding graph."""
+        return self.slots if self.nodes is None else self.slots - 1
 
 
 def budget_for(names: tuple[str, ...], sizes: Ints, counts: Ints, options: Options) -> Budget:
-    """The user's caps, and for the rest the data's own ratios. `counts` are those of an epoch."""
-    caps, held = dict(options.max_total or {}), counts > 0
+    """Return a budget of the user's caps, and of the data's own ratios for all else.
+
+    Args:
+        sizes, counts: each class's sizes, and its samples in an epoch.
+    """
+    caps = dict(options.max_total or {})
     # Unlike a sum, a running sum adds floats in the same order on every machine.
     totals = np.cumsum(sizes * counts.astype(np.float64), axis=1)[:, -1]
     means = dict(zip(names, (totals / np.cumsum(counts)[-1]).tolist(), strict=True))
-    largest = dict(zip(names, sizes[:, held].max(axis=1).tolist(), strict=True))
+    largest = dict(zip(names, sizes[:, counts > 0].max(axis=1).tolist(), strict=True))
     nodes = next((name for name in NODES if name in names), None)
-    limit = options.max_samples and options.max_samples // (options.rows or 1)
+    count_cap = options.max_samples and options.max_samples // (options.rows or 1)
+    # The samples in a typical batch, and from that the most that a batch may have.
     typical = min(cap / means[name] if means[name] else math.inf for name, cap in caps.items())
-    typical = min(typical, limit or math.inf, int(np.ceil(counts).sum()))
-    most = limit or max(math.ceil(typical * pinned.SLOT_GROWTH) + 1, options.least_samples)
-    if nodes in caps and not limit:  # a few slots fewer are better than a refusal
+    typical = min(typical, count_cap or math.inf, int(np.ceil(counts).sum()))
+    most = count_cap or max(math.ceil(typical * pinned.SLOT_GROWTH) + 1, options.least_samples)
+    if nodes in caps and not count_cap:  # a few slots fewer are better than a refusal
         room = caps[nodes] - max(largest[nodes], 2)
         most = room if pinned.FEWEST_SLOTS * most <= room < most else most
-    slots = most + (nodes is not None)
+    slots = most if nodes is None else most + 1
     spare = max(slots - typical, 1)
     if nodes in caps and means[nodes]:
         typical = min(typical, (caps[nodes] - spare) / means[nodes])
-    for name in names:
+    for name in names:  # a size without a cap gets the total of a typical batch
         if name not in caps and name != WITHIN_ANOTHER:
             derived, least = typical * means[name], max(largest[name], 1)
             if name == nodes:
                 derived, least = derived + spare, least + slots - 1
             caps[name] = max(math.ceil(derived), least)
     if nodes and (needed := max(largest[nodes], 2) + slots - 1) > caps[nodes]:
-        fix = f"Raise it to {needed}" + ("" if limit else f" and pass max_samples={most}")
+        fix = f"Raise it to {needed}" + ("" if count_cap else f" and pass max_samples={most}")
         raise PlanError(
             f"{bound_words('max_total', nodes, caps[nodes])} leaves no room for padding: beside "
             f"the largest sample, of {largest[nodes]}, each of the shape's {slots - 1} other "

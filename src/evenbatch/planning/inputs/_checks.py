@@ -13,7 +13,7 @@ _BYTES_IN |= {"kib": 2**10, "mib": 2**20, "gib": 2**30, "tib": 2**40}
 
 
 def whole(option: str, value: Any, least: int | None = None, most: int | None = None) -> int:
-    """`value` as an int. Whole floats such as `1e5` pass; truth values and fractions do not."""
+    """Return `value` as an int. Whole floats such as `1e5` pass; bools and fractions do not."""
     if hasattr(value, "item") and getattr(value, "ndim", None) == 0:
         value = value.item()
     if isinstance(value, float) and value.is_integer():
@@ -28,7 +28,7 @@ def whole(option: str, value: Any, least: int | None = None, most: int | None = 
 
 
 def whole_in(text: str) -> int:
-    """The whole number that a flag's text spells, in any way that `whole` takes.
+    """Return the whole number that a flag's text spells, in any way that `whole` takes.
 
     >>> whole_in("8_192"), whole_in("1e5")
     (8192, 100000)
@@ -40,7 +40,7 @@ def whole_in(text: str) -> int:
 
 
 def bytes_in(limit: Any) -> int:
-    """The bytes in a memory limit, which is a number or a text with a unit.
+    """Return the bytes in a memory limit, which is a number or a text with a unit.
 
     >>> bytes_in("1.5 GB"), bytes_in("2MiB"), bytes_in(3e9)
     (1500000000, 2097152, 3000000000)
@@ -53,6 +53,7 @@ def bytes_in(limit: Any) -> int:
 
 
 def positive(option: str, value: Any) -> int:
+    """Return `value` as an int of at least 1."""
     return whole(option, value, 1)
 
 
@@ -61,18 +62,21 @@ def positive_or_none(option: str, value: Any) -> int | None:
 
 
 def truth(option: str, value: Any) -> bool:
+    """Return `value` as a bool. Numbers and texts are refused."""
     if not isinstance(value, (bool, np.bool_)):
         raise PlanError(f"{option} must be True or False, not {value!r}.")
     return bool(value)
 
 
 def choice(option: str, value: Any, choices: tuple[str, ...]) -> str:
+    """Return `value`, if it is one of `choices`."""
     if not isinstance(value, str) or value not in choices:
         raise PlanError(f"{option} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
     return value
 
 
 def share_or_none(option: str, value: Any) -> float | None:
+    """Return `value` as a float from 0 to below 1, or None."""
     if value is None:
         return None
     if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 <= float(value) < 1:

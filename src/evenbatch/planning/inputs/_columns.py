@@ -14,7 +14,7 @@ from ._options import MAX_DRAWS, MAX_SIZE, PLAIN
 
 
 def names_of(sizes: Any) -> tuple[str, ...]:
-    """The names of the sizes, sorted, so that the order of a mapping never matters."""
+    """Return the names of the sizes, sorted, so that the order of a mapping never matters."""
     if not isinstance(sizes, Mapping):
         return (PLAIN,)
     if not sizes:
@@ -28,7 +28,7 @@ def names_of(sizes: Any) -> tuple[str, ...]:
 
 
 def as_columns(sizes: Any, label: str = "sizes") -> dict[str, Ints]:
-    """Sizes as equally long arrays of a narrow type, in the order of their names."""
+    """Check the sizes, and return them by name as equally long arrays of a narrow type."""
     if not isinstance(sizes, Mapping):
         return {PLAIN: as_column(sizes, label)}
     columns = {name: as_column(sizes[name], f"{label}[{name!r}]") for name in names_of(sizes)}
@@ -39,7 +39,7 @@ def as_columns(sizes: Any, label: str = "sizes") -> dict[str, Ints]:
 
 
 def as_column(values: Any, label: str) -> Ints:
-    """`values` as uint16, uint32 or int64, whichever is the first to fit.
+    """Check one array of sizes, and return it as the first of uint16, uint32 and int64 to fit.
 
     It is a private copy, unless they are very many and mapped read-only from a file.
     """
@@ -60,7 +60,7 @@ def as_column(values: Any, label: str) -> Ints:
 
 
 def is_mapped(array: Ints) -> bool:
-    """Whether kernels can work on this array where it lies in a file, and it is worth that."""
+    """Return whether this large array lies in a file, where kernels can read it without a copy."""
     usable = (
         array.dtype.isnative and np.can_cast(array.dtype, np.int64) and array.flags.c_contiguous
     )
@@ -73,7 +73,7 @@ def is_mapped(array: Ints) -> bool:
 
 
 def as_numbers(values: Any, label: str) -> Ints:
-    """`values` as a flat array of real numbers."""
+    """Return `values` as a flat array of real numbers. An error calls them `label`."""
     if isinstance(values, range) and len(values) > MAX_DRAWS:
         raise PlanError(
             f"{label} has {len(values):,} entries, and the limit is {MAX_DRAWS:,}. Give one size a "
@@ -91,13 +91,10 @@ def as_numbers(values: Any, label: str) -> Ints:
         array = np.fromiter(values, object)
     if array.ndim != 1:
         got = f"shape {array.shape}" if array.ndim else f"a {type(values).__name__}"
-        is_stream = (
-            not array.ndim and hasattr(values, "__iter__") and not hasattr(values, "__len__")
-        )
-        raise PlanError(
-            f"{label} must be a flat array or list, one number a sample; got {got}."
-            + " For a stream of samples, use evenbatch.Stream." * is_stream
-        )
+        message = f"{label} must be a flat array or list, one number a sample; got {got}."
+        if not array.ndim and hasattr(values, "__iter__") and not hasattr(values, "__len__"):
+            message += " For a stream of samples, use evenbatch.Stream."
+        raise PlanError(message)
     if array.dtype.kind in "iuf":
         return array
     # NumPy turns [1, "a"] into two strings, so look for the culprit in what was given.
@@ -108,7 +105,7 @@ def as_numbers(values: Any, label: str) -> Ints:
 
 
 def _upper_bound(block: Ints) -> int | None:
-    """A number as wide as the largest entry, or None if an entry is no valid size."""
+    """Return a number with as many bits as the largest entry, or None if one is no valid size."""
     if block.dtype.kind == "f":
         valid = block.min() >= 0 and float(block.max()) < MAX_SIZE
         return int(block.max()) if valid and (block == np.floor(block)).all() else None
@@ -117,6 +114,7 @@ def _upper_bound(block: Ints) -> int | None:
 
 
 def _refuse_first(block: Ints, start: int, label: str) -> None:
+    """Raise `PlanError` for the first invalid size in a block that begins at index `start`."""
     for index, value in enumerate(block.tolist(), start):
         entry = f"{label}[{index}] is {value}"
         if not 0 <= value < float("inf"):

@@ -1,4 +1,7 @@
-"""Options that do not go together, each pair with its reason and a fix."""
+"""Refuse options that do not go together, each with its reason and a fix.
+
+`Request` runs the same checks on any advice, so that no message suggests what would be refused.
+"""
 
 import dataclasses
 from typing import Any, NamedTuple
@@ -23,12 +26,13 @@ class Request(NamedTuple):
     has_parts: bool = False
 
     def advice(self, option: str, *values: str) -> str:
-        """Such as "remainder='drop' or 'uneven'", with only the values that are not refused."""
+        """Return a text such as "remainder='drop' or 'uneven'", of the values that are allowed."""
         allowed = [value for value in values if self._allows({option: value})]
         words = [f"{v!r} ({_MEANINGS[v]})" if v in _MEANINGS else repr(v) for v in allowed]
         return f"{option}={' or '.join(words)}" if words else ""
 
     def _allows(self, change: dict[str, Any]) -> bool:
+        """Return whether the options would be accepted after this change."""
         options = dataclasses.replace(self.options, **change)
         try:
             refuse_conflicts(options)
@@ -40,7 +44,7 @@ class Request(NamedTuple):
 
 
 def refuse_uneven_parts(options: Options) -> None:
-    """For an epoch of several parts, some of which cannot give every rank a batch."""
+    """Refuse remainder="uneven" for an epoch of several parts, where one lacks batches."""
     if options.remainder == "uneven":
         raise PlanError(
             "With groups or one_source_per_batch, remainder='uneven' would put the ranks out "
@@ -49,6 +53,7 @@ def refuse_uneven_parts(options: Options) -> None:
 
 
 def refuse_senseless(options: Options) -> None:
+    """Raise `PlanError` if the options exceed a limit or contradict each other."""
     if options.step_batches <= MAX_STEP_BATCHES < options.step_batches * (options.rows or 1):
         raise PlanError(f"A step can have at most {MAX_STEP_BATCHES:,} rows in all. Lower rows.")
     if options.step_batches > MAX_STEP_BATCHES:
@@ -117,6 +122,7 @@ def refuse_conflicts(options: Options) -> None:
 
 
 def _check_count_without_cap(options: Options) -> None:
+    """Refuse the options that need `max_total`, where that is not given."""
     mode = "batch_size" if options.batch_size else "global_batch_size"
     for option, used in (
         ("min_total", options.min_total),
@@ -131,6 +137,7 @@ def _check_count_without_cap(options: Options) -> None:
 
 
 def _check_fixed_count(options: Options) -> None:
+    """Refuse a count that cannot give every batch its fewest samples."""
     least = options.least_samples
     if options.batch_size and options.batch_size < least:
         raise PlanError(f"min_samples={least} is above batch_size={options.batch_size}. Lower it.")
@@ -144,6 +151,7 @@ def _check_fixed_count(options: Options) -> None:
 
 
 def _check_count_under_cap(options: Options) -> None:
+    """Refuse what does not go with `global_batch_size` and `max_total` together."""
     _refuse_first(
         "global_batch_size and max_total together",
         (
@@ -170,6 +178,7 @@ def _check_count_under_cap(options: Options) -> None:
 
 
 def _check_padded_per(options: Options) -> None:
+    """Refuse what does not go with `padded_per`."""
     _refuse_first(
         "padded_per",
         (
@@ -189,6 +198,7 @@ def _check_padded_per(options: Options) -> None:
 
 
 def _check_steps_filled_to_cap(options: Options) -> None:
+    """Refuse what does not go with steps that are filled up to the cap on `padded_per`."""
     name = options.padded_per
     _refuse_first(
         "padded_per, max_total and window",
@@ -216,6 +226,7 @@ def _check_steps_filled_to_cap(options: Options) -> None:
 
 
 def _check_shapes(options: Options) -> None:
+    """Refuse what does not go with `shapes`."""
     _refuse_first(
         "shapes",
         (
@@ -254,6 +265,7 @@ def _check_shapes(options: Options) -> None:
 
 
 def _check_rows(options: Options) -> None:
+    """Refuse what does not go with `rows`."""
     rows = options.rows or 1
     _refuse_first(
         "rows",
@@ -276,6 +288,7 @@ def _check_rows(options: Options) -> None:
 
 
 def _refuse_first(setting: str, *cases: tuple[object, str]) -> None:
+    """Raise `PlanError` for the first case, a pair of a condition and a reason, that applies."""
     for applies, reason in cases:
         if applies:
             raise PlanError(f"With {setting}, {reason}.")

@@ -1,4 +1,4 @@
-"""Costs as integers whose sums cannot overflow."""
+"""Turn the option `cost` into an integer for each class of samples, whose sums cannot overflow."""
 
 import math
 from collections.abc import Callable
@@ -34,6 +34,7 @@ class Cost(NamedTuple):
 
 
 def check_cost(cost: Any, names: tuple[str, ...], options: Options) -> None:
+    """Raise `PlanError` if `cost` does not go with these sizes and options, or must be named."""
     if isinstance(cost, str) and cost not in names:
         raise PlanError(f"cost={cost!r} is not among the sizes {list(names)}. Name one.")
     if isinstance(cost, LearntCost) and cost.padded_per != options.padded_per:
@@ -66,7 +67,10 @@ def _sizes_with_a_cost(
 def class_costs(
     cost: Any, names: tuple[str, ...], lengths: Ints, options: Options, samples: int
 ) -> Cost:
-    """The cost of each column of `lengths`, where `cost` is None, a name or a function."""
+    """Return the cost of each column of `lengths`, where `cost` is None, a name or a function.
+
+    `samples` is the most costs that will be added up.
+    """
     if options.padded_per:  # a cost is added up over all entries
         samples *= max(int(lengths[names.index(options.padded_per)].max()), 1)
     if callable(cost):
@@ -84,11 +88,17 @@ def class_costs(
 
 
 def _unit_of(table: Ints, values: Any) -> float:
+    """Return what 1 in `table` stands for, where `table` was quantised from `values`."""
     return float(np.max(values)) / max(int(table.max()), 1)
 
 
 def quantised(values: Any, label: str, expected: int, samples: int) -> Ints:
-    """Integers in proportion to `values`, small enough that `samples` of them can be summed."""
+    """Return integers in proportion to `values`, so small that `samples` of them can be summed.
+
+    Args:
+        label: names the values in an error.
+        expected: how many values there must be.
+    """
     array = as_numbers(values, label)
     if len(array) != expected:
         raise PlanError(
@@ -110,12 +120,15 @@ def quantised(values: Any, label: str, expected: int, samples: int) -> Ints:
 
 
 def _cost_bits(samples: int) -> int:
+    """Return the binary digits that a cost may have, if this many are to be added up."""
     return max(min(36, 60 - samples.bit_length()), 1)
 
 
 def _of_function(
     cost: Callable[[Any], Any], names: tuple[str, ...], lengths: Ints, samples: int
 ) -> Cost:
+    """Call the user's cost function on `lengths`, and correct any overflow in its result."""
+
     def table_of(result: Any) -> Ints:
         return quantised(result, "cost(sizes)", lengths.shape[1], samples)
 
@@ -123,12 +136,12 @@ def _of_function(
         table = table_of(result)
         return Cost(table, unit=_unit_of(table, as_numbers(result, "cost(sizes)")))
 
-    def call(dtype: type) -> Any:
+    def call_with(dtype: type) -> Any:
         table: Ints = lengths.astype(dtype)
         return cost(table[0] if names == (PLAIN,) else dict(zip(names, table, strict=True)))
 
     try:
-        result = call(np.int64)
+        result = call_with(np.int64)
     except Exception as error:
         given = "an int64 array" if names == (PLAIN,) else f"a dict of int64 arrays {list(names)}"
         raise PlanError(
@@ -138,7 +151,7 @@ def _of_function(
     # NumPy's integers wrap around in silence. Floats show whether that happened.
     try:
         with np.errstate(all="ignore"):
-            unwrapped = as_numbers(call(np.float64), "cost(sizes)")
+            unwrapped = as_numbers(call_with(np.float64), "cost(sizes)")
             gap = abs(unwrapped - as_numbers(result, "cost(sizes)"))
             overflowed = (gap > 1 + _EXACT_ENOUGH * abs(unwrapped)) | np.isinf(unwrapped)
     except Exception:  # the function needs integers, or its result is refused
@@ -146,6 +159,7 @@ def _of_function(
     if not overflowed.any():
         return cost_of(result)
     exact = cost_of(unwrapped)
+    # Algorithm 1 goes by the wrapped values, unless it could tell that they were wrong.
     noticed = lengths.max() >= _CUBE_OVERFLOWS and np.asarray(result).dtype.kind == "i"
     if (noticed and unwrapped.max() >= 2.0**62) or not np.min(result) >= 0:
         return exact

@@ -10,7 +10,7 @@ from ..base import Ints, arange, pinned, stable_order
 
 
 def curve_rank(lengths: Ints, means: Ints) -> Ints:
-    """Each column's place along the curve. `lengths` has a row for each length."""
+    """Return each column's place along the curve. `lengths` has a row for each length."""
     bits = max(min(pinned.CURVE_BITS, 60 // len(lengths)), 1)
     # Padding counts as a share of each length's mean, so that is the unit on every axis.
     scaled = lengths / means[:, None]
@@ -21,7 +21,7 @@ def curve_rank(lengths: Ints, means: Ints) -> Ints:
 
 
 def _distance(points: Ints, bits: int) -> Ints:
-    """How far along the curve each column lies (Skilling 2004). It overwrites `points`."""
+    """Return how far along the curve each column lies (Skilling 2004). Overwrites `points`."""
     for bit in range(bits - 1, 0, -1):
         # Turn and mirror the lower digits into the frame of the sub-cube that this digit selects.
         lower = (1 << bit) - 1

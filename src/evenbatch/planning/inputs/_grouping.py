@@ -59,14 +59,18 @@ class Grouping(NamedTuple):
     groups: Ints | None = None
 
     def digest(self) -> str:
+        """Return a digest of all four arrays, for a plan's fingerprint."""
         digest = hashlib.sha256()
-        # Absent groups add nothing, so that digests from before that option still hold.
-        for array in self if self.groups is not None else self[:-1]:
+        arrays = [self.chunks, self.sources, self.weights]
+        if self.groups is not None:  # so that digests from before that option still hold
+            arrays.append(self.groups)
+        for array in arrays:
             digest.update(b"/" if array is None else b"%d/" % len(array))
             digest.update(b"" if array is None else np.ascontiguousarray(array, "<i8").data)
         return digest.hexdigest()[:32]
 
     def subset(self, ascending: Ints) -> "Grouping":
+        """Return the grouping of these samples. Only the chunks carry over."""
         if self.chunks is None:
             return Grouping()
         return Grouping(np.diff(np.searchsorted(ascending, np.cumsum(self.chunks)), prepend=0))
@@ -75,6 +79,7 @@ class Grouping(NamedTuple):
 def check_grouping(
     samples: int, options: Options, chunks: Chunks | None, sources: Any, weights: Any, groups: Any
 ) -> Grouping:
+    """Check `chunks`, `sources`, `weights` and `groups`, and return them as integer arrays."""
     counts = None
     if chunks is not None:
         given = chunks.samples_per_chunk
@@ -111,7 +116,7 @@ def check_grouping(
 
 
 def _numbered(labels: Any, samples: int) -> Ints:
-    """Each sample's label as a small number."""
+    """Return each sample's label as its number among the sorted labels."""
     if isinstance(labels, range) and len(labels) != samples:  # which may be too long to convert
         raise PlanError(
             f"groups needs a label for each of the {samples:,} samples; got {len(labels):,} "
@@ -137,13 +142,16 @@ def _numbered(labels: Any, samples: int) -> Ints:
 
 
 def _is_mixed(labels: Any) -> bool:
-    """NumPy would turn 1 and "1" into one text, and fail on tuples that differ in length."""
+    """Return whether a list's labels differ in type or are tuples, so must stay objects.
+
+    NumPy would turn 1 and "1" into one text, and fail on tuples that differ in length.
+    """
     kinds = set(map(type, labels)) if isinstance(labels, (list, tuple)) else set()
     return len(kinds) > 1 or bool(kinds & {tuple, list})
 
 
 def _label_text(label: Any, index: int) -> str:
-    """The same text on every rank for equal labels."""
+    """Return a text that is the same on every rank for equal labels."""
     label = label.item() if isinstance(label, np.generic) else label
     if isinstance(label, (tuple, list, np.ndarray)):
         return repr([_label_text(part, index) for part in label])
@@ -155,6 +163,7 @@ def _label_text(label: Any, index: int) -> str:
 
 
 def _counts(name: str, given: Any, samples: int) -> Ints:
+    """Return the samples in each chunk or source, after checking that they add up."""
     counts = as_column(given, name).astype(np.int64)
     if counts.sum() != samples:
         raise PlanError(

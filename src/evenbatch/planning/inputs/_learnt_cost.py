@@ -23,7 +23,8 @@ def terms_of(columns: Mapping[str, Any]) -> dict[str, NDArray[np.float64]]:
     floats = {name: np.asarray(sizes, np.float64) for name, sizes in columns.items()}
     terms = {"samples": np.ones(len(next(iter(floats.values()))))}
     for name, sizes in floats.items():
-        terms |= {name: sizes, f"{name}^2": sizes * sizes}
+        terms[name] = sizes
+        terms[f"{name}^2"] = sizes * sizes
     return terms
 
 
@@ -117,5 +118,6 @@ def as_cost(given: Any) -> Any:
 
 
 def _is_saved_cost(path: Path) -> bool:
+    """Return whether a file holds a saved cost, and so may be overwritten by one."""
     with path.open("rb") as file:
         return re.search(rb'"kind":\s*"cost"', file.read(_HEAD_BYTES)) is not None

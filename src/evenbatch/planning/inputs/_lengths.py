@@ -28,6 +28,7 @@ class LengthOrder:
 
     @functools.cached_property
     def rank(self) -> Ints:
+        """A number for each class, by which classes of like lengths sort next to each other."""
         tables = self._tables
         if tables.entries is not None:
             lengths = tables.padded_lengths
@@ -40,6 +41,7 @@ class LengthOrder:
 
     @functools.cached_property
     def bands(self) -> Bands | None:
+        """The bands that `extra_padding` pays for, or None if there are none."""
         tables, options = self._tables, self._tables.options
         padded, budget = tables.padded_lengths, options.extra_padding
         if budget is None:
@@ -47,23 +49,17 @@ class LengthOrder:
             budget = pinned.EXTRA_PADDING if len(padded) == 1 and spends else 0
         if not budget:
             return None
-        ascending, samples = stable_order(self.rank), int(tables.counts.sum())
-        count = options.step_samples // options.step_batches or options.max_samples or samples
-        batch = np.full(len(ascending), min(count, samples), np.int64)
-        names = tables.samples.names
-        amounts = tables.counts if tables.entries is None else tables.counts * tables.entries
-        mean_entries = max(int(amounts.sum()) // samples, 1)
-        of_sample = lengths_of_entry(tables.lengths, names, options) * mean_entries
-        for name, cap in (options.max_total or {}).items():
-            lengths = of_sample[names.index(name), ascending]
-            batch = np.minimum(batch, min(cap, 1 << 62) // np.maximum(lengths, 1)).clip(1)
+        ascending = stable_order(self.rank)
+        samples = int(tables.counts.sum())
+        entries = tables.counts if tables.entries is None else tables.counts * tables.entries
+        mean_entries = max(int(entries.sum()) // samples, 1)
         over = tables.over[ascending]
         starts = band_starts(
             padded[:, ascending],
             tables.counts[ascending],
-            amounts[ascending],
-            batch,
-            over | np.roll(over, 1),
+            entries[ascending],
+            self._samples_in_batch(mean_entries)[ascending],
+            over | np.roll(over, 1),  # an oversize class shares no band
             budget,
             self._pool / samples,
         )
@@ -72,6 +68,19 @@ class LengthOrder:
         band = np.empty_like(ascending)
         band[ascending] = owners_of(np.diff(starts, append=len(band)))
         return Bands(ascending, starts, band)
+
+    def _samples_in_batch(self, mean_entries: int) -> Ints:
+        """Return, for each class, about how many samples a batch of only that class holds."""
+        tables, options = self._tables, self._tables.options
+        names = tables.samples.names
+        samples = int(tables.counts.sum())
+        count = options.step_samples // options.step_batches or options.max_samples or samples
+        fitting = np.full(len(tables.counts), min(count, samples), np.int64)
+        sample_lengths = lengths_of_entry(tables.lengths, names, options) * mean_entries
+        for name, cap in (options.max_total or {}).items():
+            lengths = sample_lengths[names.index(name)]
+            fitting = np.minimum(fitting, min(cap, 1 << 62) // np.maximum(lengths, 1)).clip(1)
+        return fitting
 
     @property
     def _padded_rows(self) -> list[int]:
@@ -86,6 +95,7 @@ class LengthOrder:
         pool = int(self._tables.counts.sum())
         if chunks is not None:
             pool = min(pool, int(chunks.max()) * (options.in_memory or 1))
-        if window := 1 if options.cuts_steps else options.steps_in_window:
+        window = 1 if options.cuts_steps else options.steps_in_window
+        if window:
             return min(pool, window * options.step_samples)
         return min(pool, pinned.WIDE_SAMPLES) if options.step_samples else pool

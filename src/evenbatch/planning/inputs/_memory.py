@@ -12,7 +12,7 @@ _LEAST_BYTES_A_DRAW = 16  # its index as drawn, sorted, and widened to 64 bits
 
 @contextlib.contextmanager
 def memory_for_draws(count: int) -> Iterator[None]:
-    """Raise `PlanError` if an epoch of `count` draws cannot be, or turns out not to be, held."""
+    """Raise `PlanError` if `count` draws cannot fit in memory, or the body runs out of it."""
     needed, limit = count * _LEAST_BYTES_A_DRAW, _memory_limit()
     refusal = PlanError(
         f"An epoch's {count:,} draws are held in memory, where they take {needed / 1e9:.3g} GB or "
@@ -30,7 +30,7 @@ def memory_for_draws(count: int) -> Iterator[None]:
 
 
 def _memory_limit() -> int | None:
-    """The machine's memory in bytes, or a lower limit on this process."""
+    """Return the machine's memory in bytes, or a lower limit on this process; None if unknown."""
     if sys.platform == "win32":
         return None
     import resource  # Windows has no such module

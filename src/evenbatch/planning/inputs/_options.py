@@ -1,4 +1,8 @@
-"""A plan's options. Each is declared once, and its check, stored form and flag follow from that."""
+"""`Options`: a plan's options as plain data, and what follows from them.
+
+Each is declared once, and its check, its stored form and its command-line flag follow from that.
+`_arguments` makes them from the user's arguments.
+"""
 
 import dataclasses
 import functools
@@ -41,15 +45,20 @@ class Declared(NamedTuple):
 
 
 def _option(*declared: Any, absent: Any = None) -> Any:
-    """`absent` is what stored data means by leaving the option out."""
+    """Declare a field of `Options`, from the fields of `Declared`.
+
+    `absent` is what stored data means by leaving the option out.
+    """
     return dataclasses.field(default=absent, metadata={"declared": Declared(*declared)})
 
 
 def _one_of(text: str, *choices: str) -> tuple[Any, ...]:
+    """Return the fields of `Declared` for an option that takes one of these choices."""
     return text, functools.partial(choice, choices=choices), choices
 
 
 def _oversize(option: str, value: Any) -> str | dict[str, str]:
+    """Check `oversize`, which is one choice, or a choice for each capped size."""
     if not isinstance(value, Mapping):
         return choice(option, value, choices=_OVERSIZE)
     return {
@@ -59,32 +68,33 @@ def _oversize(option: str, value: Any) -> str | dict[str, str]:
 
 
 def _multiple(option: str, value: Any) -> int:
+    """Check `pad_to_multiple_of`, for which None means 1."""
     return 1 if value is None else whole(option, value, 1, MAX_SIZE)
 
 
 def _true_or_none(option: str, value: Any) -> bool | None:
+    """Check a truth value. False becomes None, so that stored options leave it out."""
     return truth(option, value) or None
 
 
 def _above_one(option: str, value: Any) -> int | None:
-    """1 means the same as leaving the option out, and so gives the same plan."""
+    """Check a count. 1 becomes None, so that it gives the same plan as leaving the option out."""
     number = positive_or_none(option, value)
     return None if number == 1 else number
 
 
 def _amount_or_none(option: str, value: Any) -> float | None:
+    """Check a finite number that is not negative, or None."""
     if value is None:
         return None
-    if (
-        isinstance(value, bool)
-        or not isinstance(value, numbers.Real)
-        or not 0 <= float(value) < math.inf
-    ):
+    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    if not is_number or not 0 <= float(value) < math.inf:
         raise PlanError(f"{option} must be a number from 0 up, not {value!r}.")
     return float(value)
 
 
 def _count_or_widths(option: str, value: Any) -> int | tuple[int, ...] | None:
+    """Check `shapes`, and return a number of shapes, the ascending widths, or None."""
     if isinstance(value, str) or not isinstance(value, Iterable) or getattr(value, "ndim", 1) == 0:
         return positive_or_none(option, value)
     listed = list(itertools.islice(value, MAX_WIDTHS + 1))
@@ -93,12 +103,14 @@ def _count_or_widths(option: str, value: Any) -> int | tuple[int, ...] | None:
             f"{option} lists more widths than the limit of {MAX_WIDTHS:,}. List fewer, or give "
             "how many to choose."
         )
-    if not (widths := {whole(f"A width in {option}", width, 1, MAX_SIZE) for width in listed}):
+    widths = {whole(f"A width in {option}", width, 1, MAX_SIZE) for width in listed}
+    if not widths:
         raise PlanError(f"{option} is an empty list. Give some widths, or how many to choose.")
     return tuple(sorted(widths))
 
 
 def _algorithm(option: str, value: Any) -> int:
+    """Check `algorithm`, for which None means the newest."""
     return ALGORITHM if value is None else known_algorithm(value)
 
 
@@ -159,14 +171,19 @@ class Options:
 
     @classmethod
     def declared(cls) -> dict[str, Declared]:
+        """Return how each option is checked and given, by its name."""
         return {field.name: field.metadata["declared"] for field in dataclasses.fields(cls)}
 
     def as_data(self) -> dict[str, Any]:
-        """Without what is absent, so that a new option changes no older fingerprint."""
+        """Return the options as JSON data.
+
+        Absent ones are left out, so that a new option changes no older fingerprint.
+        """
         return {name: _as_json(value) for name, value in self._present.items()}
 
     @functools.cached_property  # a loader may store the options after every batch
     def _present(self) -> dict[str, Any]:
+        """The options that differ from what leaving them out would mean."""
         return {
             field.name: value
             for field in dataclasses.fields(self)
@@ -175,6 +192,7 @@ class Options:
 
     @classmethod
     def from_data(cls, data: Mapping[str, Any]) -> "Options":
+        """Make options from what `as_data` returned. They are not checked again."""
         values: Any = {
             name: _from_json(value) for name, value in data.items() if name in cls.declared()
         }
@@ -211,11 +229,12 @@ class Options:
 
     @property
     def least_samples(self) -> int:
-        """In a batch."""
+        """The fewest samples that a batch may have."""
         return self.min_samples or 1
 
     @property
     def has_floor(self) -> bool:
+        """Whether a batch's total or its count has a lower bound."""
         return bool(self.min_total or self.min_samples)
 
     @property
@@ -225,13 +244,15 @@ class Options:
 
     @property
     def fills_steps(self) -> bool:
-        """Whether such steps are filled up to the cap on `padded_per`, and have no fixed count."""
+        """Whether steps have no fixed count, and are filled up to the cap on `padded_per`."""
         return bool(self.padded_per and self.window and not self.step_samples)
 
     @property
     def steps_in_window(self) -> int | None:
         """`window`, or None where that is left to the planner. Under `padded_per` it is 1."""
-        return self.window or (1 if self.padded_per and self.step_samples else None)
+        if self.window:
+            return self.window
+        return 1 if self.padded_per and self.step_samples else None
 
     @property
     def has_widths(self) -> bool:
@@ -240,13 +261,16 @@ class Options:
 
     @property
     def stride(self) -> int:
-        """A position in an epoch is `steps × stride` plus a rank's batches of the next step."""
+        """How far one step moves a position in the epoch.
+
+        A position is `steps × stride`, plus the batches that a rank has had of the next step.
+        """
         if self.cuts_steps:  # no rank has more batches in a step than this
             return self.step_samples or MAX_STEP_BATCHES
         return self.accumulation_steps
 
     def row_by_row(self) -> "Options":
-        """With each of a batch's `rows` as a batch of its own."""
+        """Return the options under which each of a batch's `rows` is a batch of its own."""
         rows = self.rows or 1
         return dataclasses.replace(
             self,
@@ -272,29 +296,32 @@ class Options:
         )
 
     def without_cap(self) -> "Options":
+        """Return the options without `max_total` and those that depend on it."""
         return dataclasses.replace(
             self, max_total=None, max_samples=None, oversize="error", shapes=None
         )
 
     def floor_words(self) -> str:
-        """The names of the floors, for advice."""
+        """Return the names of the floors that are set, for advice in a message."""
         given = [name for name in ("min_total", "min_samples") if getattr(self, name)]
         return " or ".join(given or ["min_total"])
 
     def with_ranks(self, num_replicas: int) -> "Options":
+        """Return the options for other ranks. `PlanView.with_options` checks that they fit."""
         return dataclasses.replace(self, num_replicas=num_replicas)
 
     def with_algorithm(self, algorithm: int) -> "Options":
         return dataclasses.replace(self, algorithm=algorithm)
 
     def is_traded_for(self, other: "Options") -> bool:
-        """Whether `other` at most trades ranks for accumulation, or the reverse."""
+        """Return whether `other` is the same, but for trading ranks and accumulation steps."""
         traded = dataclasses.replace(
             self, num_replicas=other.num_replicas, accumulation_steps=other.accumulation_steps
         )
         return self.step_batches == other.step_batches and traded == other
 
     def rank_words(self) -> str:
+        """Return the options that set a step's number of batches, as a message names them."""
         words = f"num_replicas={self.num_replicas}"
         if self.accumulation_steps > 1:
             words += f" × accumulation_steps={self.accumulation_steps}"
@@ -302,16 +329,19 @@ class Options:
 
 
 def _as_json(value: Any) -> Any:
+    """Return an option's value with a list for a tuple, and a copy of any dict."""
     if isinstance(value, tuple):
         return list(value)
     return dict(value) if isinstance(value, dict) else value
 
 
 def _from_json(value: Any) -> Any:
+    """Return a stored value as `Options` holds it: a list as a tuple, and a dict sorted."""
     if isinstance(value, list):
         return tuple(value)
     return dict(sorted(value.items())) if isinstance(value, dict) else value
 
 
 def bound_words(option: str, name: str, value: int) -> str:
+    """Return a bound as a message names it, such as "max_total['atoms']=512"."""
     return f"{option}={value}" if name == PLAIN else f"{option}[{name!r}]={value}"

@@ -1,4 +1,8 @@
-"""Samples, cost and options together: what every way of planning starts from."""
+"""`Problem`: samples, cost and options together, from which every schedule starts.
+
+Schedules also plan smaller problems that are made from it: a group, an epoch's draws, or the
+samples that a restart left.
+"""
 
 import copy
 import functools
@@ -27,7 +31,7 @@ from ._tables import ClassTables
 
 
 class BatchTotals(NamedTuple):
-    """What some batches hold, batch by batch along the last axis."""
+    """The counts, totals and costs of some batches, which lie along the last axis."""
 
     counts: Ints
     totals: Ints  # a row for each size
@@ -36,6 +40,7 @@ class BatchTotals(NamedTuple):
     unpadded: Ints  # the part of `padded` that is no padding
 
     def take(self, which: Ints) -> "BatchTotals":
+        """Return the totals of the batches at these places."""
         return BatchTotals(*(field[..., which] for field in self))
 
 
@@ -94,25 +99,28 @@ class Problem(ClassTables):
 
     @property
     def is_large(self) -> bool:
-        """Whether it is, or is part of, a plan that takes the quicker ways of algorithm 2."""
+        """Whether this is, or is part of, a plan that is packed in quicker ways for its size."""
         samples = max(self._whole_size, len(self.samples))
         return self.options.features.hurries_large_plans and samples >= pinned.LARGE_PLAN
 
     @property
     def tile_items(self) -> int:
+        """The fewest samples in a tile; see `packing/_tiling.py`."""
         return pinned.PART_TILE_ITEMS if self.is_large and self._whole_size else pinned.TILE_ITEMS
 
     def key(self, epoch: int) -> int:
+        """Return the key from which all of an epoch's random choices are derived."""
         return derive(self.options.seed, epoch, *self._salt)
 
     def with_options(self, options: Options) -> "Problem":
+        """Return the problem of the same samples under other options, or itself if equal."""
         if options == self.options:
             return self
         cost = None if self.default_cost else self.given_cost
         return Problem(self.samples, options, cost, self.grouping)
 
     def subset(self, ascending: Ints, salt: int, own_means: bool = False) -> "Problem":
-        """The problem of these samples, which may repeat, with random choices of its own.
+        """Return the problem of these samples, which may repeat, with its own random choices.
 
         With `own_means`, several padded sizes are compared by their means among these samples.
         """
@@ -125,7 +133,7 @@ class Problem(ClassTables):
         return problem
 
     def as_trial(self) -> "Problem":
-        """The same problem, for a schedule that has the same counts and is never served."""
+        """Return the same problem, marked for a schedule that is only counted, never served."""
         problem = copy.copy(self)
         problem.is_trial = True
         return problem
@@ -140,17 +148,21 @@ class Problem(ClassTables):
         return problem
 
     def row_by_row(self) -> "Problem":
-        """The same samples and cost, with each row as a batch."""
+        """Return the problem in which each of a batch's `rows` is a batch of its own."""
         options = self.options.row_by_row()
         problem = Problem(self.samples, options, Cost(self.cost), self.grouping, self._salt)
         problem.shapes, problem.request = self.shapes, self.request
         return problem
 
     def loosened(self) -> "Problem | None":
-        """With nearly equal lengths rounded up to one, if that mixes better within the budget."""
-        if (found := LengthOrder(self).bands) is None:
+        """Return the problem with each band's lengths rounded up to one, so that they mix.
+
+        Return None if there are no bands; see `_bands`.
+        """
+        bands = LengthOrder(self).bands
+        if bands is None:
             return None
-        ascending, starts, band = found
+        ascending, starts, band = bands
         problem = copy.copy(self)
         problem.lengths = np.maximum.reduceat(self.lengths[:, ascending], starts, axis=1)[:, band]
         if self.entries is not None and self.options.padded_per:
@@ -160,7 +172,7 @@ class Problem(ClassTables):
         return problem
 
     def apart(self, ascending: Ints) -> list[Ints]:
-        """These samples in the parts that never share a step, of which some may be empty."""
+        """Split these samples into the parts that never share a step. Some may be empty."""
         sources, groups = self.grouping.sources, self.labels
         parts = [ascending]
         if self.options.one_source_per_batch and sources is not None:
@@ -170,7 +182,7 @@ class Problem(ClassTables):
         return [part.take(piece) for part in parts for piece in split_by(groups.take(part))]
 
     def scheduled_apart(self) -> list[Ints]:
-        """`apart` for all samples that are not skipped, in a problem that draws none."""
+        """Return `apart` for all samples that are not skipped, in a problem without draws."""
         samples, wanted = self.samples, self.counts > 0
         if self.labels is not None and self.counts.sum() == len(samples):
             return split_by(self.labels)
@@ -178,12 +190,15 @@ class Problem(ClassTables):
         return self.apart(np.flatnonzero(is_in))
 
     def merged(self, firsts: Ints) -> "Problem":
-        """The classes from each of `firsts` on as one class, of their largest sizes and cost."""
+        """Return the problem in which the classes from each of `firsts` to the next are one.
+
+        A merged class has the largest sizes and cost of its members.
+        """
         cost = Cost(np.maximum.reduceat(self.cost, firsts))
         return Problem(self.samples.merged(firsts), self.options, cost, self.grouping, self._salt)
 
     def skipped(self) -> Ints:
-        """The samples that `oversize` leaves out."""
+        """Return the indices of the samples that `oversize` leaves out."""
         counts = self.samples.counts - self.counts
         return (
             self.samples.deal(owners_of(counts), ranges(0 * counts, counts), 0)
@@ -192,13 +207,13 @@ class Problem(ClassTables):
         )
 
     def all_but(self, left_out: Ints) -> Ints:
-        """The samples in each class, less these."""
+        """Return the number of samples in each class, not counting those in `left_out`."""
         missing = np.bincount(self.samples.classes_of(left_out), minlength=len(self.counts))
         counts: Ints = self.samples.counts - missing
         return counts
 
     def totals_of(self, batches: Batches) -> BatchTotals:
-        """Of batches whose members are classes."""
+        """Return the totals of batches whose members are classes."""
         classes, counts = batches.members, batches.counts
         names, options = self.samples.names, self.options
         sizes = self.samples.sizes.take(classes, axis=1)
@@ -206,17 +221,20 @@ class Problem(ClassTables):
         totals = batches.reduce(np.add, sizes)
         longest = rounded_lengths(batches.reduce(np.maximum, sizes), names, options)
         cost = options.total.of(batches, self.cost[classes], entries)
-        if (held := entries_in(totals, names, options)) is None:
+        batch_entries = entries_in(totals, names, options)
+        if batch_entries is None:
             return BatchTotals(counts, totals, counts * longest, cost, totals)
-        padded = held * lengths_of_entry(longest, names, options)
+        padded = batch_entries * lengths_of_entry(longest, names, options)
         unpadded = batches.reduce(np.add, totals_alone(sizes, names, options))
         return BatchTotals(counts, totals, padded, cost, unpadded)
 
     def totals_of_samples(self, batches: Batches) -> BatchTotals:
+        """Return the totals of batches whose members are indices of samples."""
         return self.totals_of(Batches(self.samples.classes_of(batches.members), batches.offsets))
 
     @functools.cached_property
     def shapes(self) -> Shapes | None:
+        """The fixed shapes that batches are padded to, if the option `shapes` is set."""
         return Shapes(self) if self.options.shapes else None
 
     @functools.cached_property
@@ -225,14 +243,15 @@ class Problem(ClassTables):
         groups, shapes = self.grouping.groups, self.shapes
         if shapes is None or shapes.budget:
             return groups
-        by_class, kinds = shapes.number_of(self.lengths[shapes.row]), len(shapes.widths)
+        shape_of_class = shapes.number_of(self.lengths[shapes.row])
+        num_shapes = len(shapes.widths)
 
         def label(at: slice) -> Ints:
             group = 0 if groups is None else groups[at].astype(np.int64)
-            result: Ints = by_class[self.samples.classes_of(at)] + kinds * group
+            result: Ints = shape_of_class[self.samples.classes_of(at)] + num_shapes * group
             return result
 
-        top = kinds * (1 if groups is None else int(groups.max()) + 1)
+        top = num_shapes * (1 if groups is None else int(groups.max()) + 1)
         return in_blocks(len(self.samples), top, label)
 
     @functools.cached_property
@@ -241,6 +260,7 @@ class Problem(ClassTables):
 
     @functools.cached_property
     def cost_digest(self) -> str:
+        """A digest of every sample's cost, given the sizes."""
         if self.given_cost.digest:
             return self.given_cost.digest
         # The cost is a function of the sizes unless it came as an array, so the table says all.
@@ -259,7 +279,10 @@ class Problem(ClassTables):
         return lengths.rank
 
     def smallest_sample(self, allowed: Ints | bool = True) -> Ints:
-        """A batch of the cheapest sample of the `allowed` classes, not empty if that can be had."""
+        """Return a batch of the cheapest sample of the `allowed` classes, as a filler.
+
+        Where there is a choice, that sample is under the caps and has no size of 0.
+        """
         allowed = (self.counts > 0) & allowed
         for preferred in (~self.over, (self.samples.sizes > 0).all(axis=0)):
             if (allowed & preferred).any():
@@ -269,6 +292,7 @@ class Problem(ClassTables):
         return np.array([self.samples.first_of(cheapest)], np.int64)
 
     def _oversize_words(self) -> str:
+        """Return the message for samples above a cap."""
         samples = self.samples
         rows = dict(zip(samples.names, self.totals_alone, strict=True))
         name, cap = next(

@@ -1,4 +1,8 @@
-"""Samples sorted into classes: those that share every size and the cost are interchangeable."""
+"""Samples sorted into classes: those that share every size and the cost are interchangeable.
+
+The planner packs classes, of which there are far fewer than samples. Only at the end does `deal`
+put a sample's index into each place.
+"""
 
 import functools
 import hashlib
@@ -77,10 +81,13 @@ class Samples:
             columns.append(quantised(cost, "cost", count, count * entries))
         expect_work(count)
         if len(columns) == 1 and (sparse := sorted_sparse(columns[0])):
-            coding, table, counts = Coding(None, None, order=sparse[0]), sparse[1][None], sparse[2]
+            order, values, counts = sparse
+            coding = Coding(None, None, order=order)
+            table = values[None]
         else:
             codes, present, tally, table = _classify(columns)
-            coding, counts = Coding(codes, present, tally), tally.sum(axis=0)[present]
+            coding = Coding(codes, present, tally)
+            counts = tally.sum(axis=0)[present]
         by_class = np.ascontiguousarray(table[: len(named)])
         if count * int(by_class.max()) >> 61:
             raise PlanError(
@@ -93,7 +100,7 @@ class Samples:
     def from_arrays(
         cls, names: tuple[str, ...], arrays: dict[str, Ints], cost: Ints | None, digest: str | None
     ) -> "Samples":
-        """From what `as_arrays` gave."""
+        """Make samples from the arrays that `as_arrays` returned."""
         coding = Coding(arrays["codes"], arrays["present"], order=arrays["order"])
         expect_work(len(arrays["codes"]))
         sizes = arrays["sizes"].reshape(len(names), -1)
@@ -103,6 +110,7 @@ class Samples:
         return self._count
 
     def as_arrays(self) -> dict[str, Ints]:
+        """Return the arrays that a saved plan holds, by name."""
         codes, present = self._codes, self._present
         verify(codes)
         verify(self._order)
@@ -111,24 +119,31 @@ class Samples:
         return {"codes": codes, "order": self._order, **tables}
 
     def subset(self, indices: Ints) -> "Samples":
-        """These samples, numbered from 0, with the same classes. Some may then be empty."""
+        """Return these samples, numbered from 0, with the same classes. Some may be empty."""
         codes, present = self._codes_of(indices), self._present
         tally = counted(codes, int(present[-1]) + 1)
         counts = tally.sum(axis=0)[present]
         return Samples(self.names, self.sizes, counts, self.cost, Coding(codes, present, tally))
 
     def merged(self, firsts: Ints) -> "Samples":
-        """The classes from each of `firsts` on as one class, of their largest sizes."""
+        """Return the samples with the classes from each of `firsts` to the next as one.
+
+        A merged class has the largest sizes of its members.
+        """
         sizes = np.maximum.reduceat(self.sizes, firsts, axis=1)
         coding = Coding(None, None, None, self._order)
         return Samples(self.names, sizes, np.add.reduceat(self.counts, firsts), None, coding)
 
     def relabelled(self, labels: Ints, count: int) -> "Samples":
-        """For dealing only: class `c` becomes part of class `labels[c]`, which is below `count`."""
-        counts, held = np.zeros(count, np.int64), self.counts > 0
-        np.add.at(counts, labels[held], self.counts[held])
+        """Return samples without sizes, for `deal`, in which class `c` is part of `labels[c]`.
+
+        Every label is below `count`.
+        """
+        counts = np.zeros(count, np.int64)
+        has_samples = self.counts > 0
+        np.add.at(counts, labels[has_samples], self.counts[has_samples])
         order = self._order
-        if (np.diff(labels[held]) < 0).any():
+        if (np.diff(labels[has_samples]) < 0).any():
             by_label = stable_order(labels)
             verify(order)
             order = order[ranges(self._starts[by_label], self.counts[by_label])]
@@ -137,13 +152,14 @@ class Samples:
         )
 
     def classes_of(self, indices: Ints | slice) -> Ints:
+        """Return the class of each of these samples."""
         if self._coding.present is None:
             return self._codes_of(indices).astype(np.int64)
         result: Ints = self._class_of_code.take(self._codes_of(indices))
         return result
 
     def first_of(self, wanted: Ints) -> int:
-        """The lowest index whose class is among the `wanted`, a mask with a true entry."""
+        """Return the lowest index whose class is in the mask `wanted`, which has a true entry."""
         for start in range(0, len(self), BLOCK):
             hits = wanted[self.classes_of(slice(start, start + BLOCK))]
             if hits.any():
@@ -151,7 +167,11 @@ class Samples:
         raise AssertionError("every class has a member")
 
     def deal(self, classes: Ints, ordinals: Ints, key: int) -> Ints:
-        """The indices of members `ordinals` of `classes`, each class shuffled by `key`."""
+        """Return the index of member `ordinals[i]` of class `classes[i]`, for each `i`.
+
+        The members of each class are shuffled by `key`.
+        """
+        # Both ways give the same keys. The one with fewer hashes is taken.
         few = len(self.counts) < len(classes)
         keys = hashed(key, arange(len(self.counts))).take(classes) if few else hashed(key, classes)
         places = permuted(ordinals, self.counts.take(classes), keys)
@@ -162,11 +182,11 @@ class Samples:
 
     @functools.cached_property
     def digest(self) -> str:
-        """Of every sample's sizes, whatever type they came in."""
+        """A digest of every sample's sizes, whatever type they came in."""
         return self._known_digest or self.digest_of(self.sizes, repr(self.names))
 
     def digest_of(self, table: Ints, label: str) -> str:
-        """Of the values that each sample has in `table`, which has a column for each class."""
+        """Return a digest of each sample's values in `table`, which has a column a class."""
         digest = hashlib.sha256(f"{label}/{len(self)}".encode())
         for row in table:
             by_code = row.astype("<u2" if row.max() < 1 << 16 else "<i8")[self._class_of_code]
@@ -175,11 +195,13 @@ class Samples:
         return digest.hexdigest()[:32]
 
     def _codes_of(self, indices: Ints | slice) -> Ints:
+        """Return these samples' codes, after verifying that part of any saved plan."""
         verify(self._codes, indices)
         return self._codes[indices] if isinstance(indices, slice) else self._codes.take(indices)
 
     @functools.cached_property
     def _codes(self) -> Ints:
+        """Every sample's code."""
         if self._coding.codes is not None:
             return self._coding.codes
         verify(self._order)
@@ -189,6 +211,7 @@ class Samples:
 
     @property
     def _present(self) -> Ints:
+        """The codes that have a class, ascending."""
         return arange(len(self.counts)) if self._coding.present is None else self._coding.present
 
     @functools.cached_property
@@ -197,6 +220,7 @@ class Samples:
 
     @functools.cached_property
     def _starts(self) -> Ints:
+        """Where each class begins in `_order`."""
         return offsets_of(self.counts)[:-1]
 
     @functools.cached_property
@@ -210,7 +234,10 @@ class Samples:
 
 
 def _classify(columns: list[Ints]) -> tuple[Ints, Ints, Ints, Ints]:
-    """Like `encoded`, with a row of values for each column."""
+    """Return what `encoded` does, for the combinations of values in several columns.
+
+    The last result has a row of values for each column.
+    """
     codes, present, tally, values = encoded(columns[0])
     table = values[None]
     for column in columns[1:]:
@@ -223,7 +250,7 @@ def _classify(columns: list[Ints]) -> tuple[Ints, Ints, Ints, Ints]:
 
 
 def _paired(first: Ints, first_present: Ints, second: Ints, second_present: Ints) -> Ints:
-    """One number for each sample's two codes, in their order."""
+    """Return one number for each sample's two codes, which sorts as the pairs do."""
     high, low = ranks_of(first_present) * len(second_present), ranks_of(second_present)
     top = len(first_present) * len(second_present)
     return in_blocks(len(first), top, lambda at: high.take(first[at]) + low.take(second[at]))

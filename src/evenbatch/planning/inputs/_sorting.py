@@ -10,9 +10,12 @@ from ._columns import is_mapped
 
 
 def encoded(column: Ints) -> tuple[Ints, Ints, Ints, Ints]:
-    """Each entry's code, the codes that occur, the table of `counted`, and the codes' values.
+    """Give each distinct value of a column a small code. Codes ascend with the values.
 
-    Codes ascend with the values. Small values serve as their own codes.
+    Small values serve as their own codes.
+
+    Returns:
+        Each entry's code, the codes that occur, the table of `counted`, and those codes' values.
     """
     top = int(column.max())
     if top < max(1 << 16, len(column)):
@@ -38,9 +41,9 @@ def ranks_of(present: Ints) -> Ints:
 
 
 def sorted_sparse(column: Ints) -> tuple[Ints, Ints, Ints] | None:
-    """Where values are too large to count: a stable argsort, the distinct values and their counts.
+    """Return a stable argsort, the distinct values and their counts; or None for `encoded` to do.
 
-    It needs far less memory than `encoded`.
+    This is for values that are too large to count. It needs far less memory than `encoded`.
     """
     if column.dtype == np.uint16:
         return None
@@ -60,6 +63,7 @@ def sorted_sparse(column: Ints) -> tuple[Ints, Ints, Ints] | None:
 
 
 def _sort_in_place(values: Ints) -> None:
+    """Sort an array, on two threads if it is long."""
     if threads_for(len(values)) == 1:
         values.sort()
         return
@@ -69,7 +73,7 @@ def _sort_in_place(values: Ints) -> None:
 
 
 def counted(codes: Ints, width: int) -> Ints:
-    """How often each code below `width` occurs, with a row for each stretch of the samples."""
+    """Return how often each code below `width` occurs, with a row for each thread's stretch."""
     parts = threads_for(len(codes)) if len(codes) >= 64 * width else 1
     table = np.zeros((parts, width), np.int64)
     _each_stretch(codes, parts, lambda part, some, _: kernels.count_codes(some, table[part]))
@@ -77,7 +81,7 @@ def counted(codes: Ints, width: int) -> Ints:
 
 
 def sorted_indices(codes: Ints, table: Ints) -> Ints:
-    """A stable argsort, from the `table` of `counted`. Any number of stretches gives the same."""
+    """Return a stable argsort of `codes`, from the `table` that `counted` made of them."""
     # Code by code, each stretch's members follow those of the stretch before.
     cursors = np.ascontiguousarray(offsets_of(table.T.ravel())[:-1].reshape(-1, len(table)).T)
     order = np.empty(len(codes), np.int64 if len(codes) >> 32 else np.uint32)
@@ -99,6 +103,8 @@ def split_by(labels: Ints) -> list[Ints]:
 
 
 def _each_stretch(codes: Ints, parts: int, work: Callable[[int, Ints, int], None]) -> None:
+    """Call `work(number, stretch, first index)` for each of `parts` stretches, on threads."""
+
     def run(part: int) -> None:
         first = len(codes) * part // parts
         work(part, codes[first : len(codes) * (part + 1) // parts], first)

@@ -1,4 +1,4 @@
-"""The two passes of a counting sort, and one that reads a sorted array."""
+"""Compiled loops for `_sorting`. Each has a twin in NumPy, for inputs not worth compiling for."""
 
 import numpy as np
 
@@ -17,12 +17,14 @@ def _scatter_in_numpy(codes: Ints, first: int, cursors: Ints, order: Ints) -> No
 
 @kernel_or(_count_in_numpy)
 def count_codes(codes: Ints, counts: Ints) -> None:
+    """Add to `counts` how often each code occurs."""
     for i in range(len(codes)):
         counts[codes[i]] += 1
 
 
 @kernel_or(_scatter_in_numpy)
 def scatter_codes(codes: Ints, first: int, cursors: Ints, order: Ints) -> None:
+    """Write each sample's index, counted from `first`, into `order` at its code's cursor."""
     for i in range(len(codes)):
         code = codes[i]
         order[cursors[code]] = first + i
@@ -41,7 +43,10 @@ def _untag_in_numpy(tagged: Ints, shift: int, order: Ints, counts: Ints) -> int:
 
 @kernel_or(_untag_in_numpy)
 def untag(tagged: Ints, shift: int, order: Ints, counts: Ints) -> int:
-    """Split sorted `value << shift | index`. The distinct values overwrite it; say how many."""
+    """Split sorted `value << shift | index` into `order` and `counts`. Count distinct values.
+
+    The distinct values overwrite the front of `tagged`, and their number is returned.
+    """
     distinct, last = 0, -1
     for i in range(len(tagged)):
         order[i], value = tagged[i] & ((1 << shift) - 1), tagged[i] >> shift

@@ -61,7 +61,7 @@ class ClassTables:
 
     @property
     def totals_alone(self) -> Ints:
-        """Each total of a batch that holds only one sample of the class."""
+        """For each size and class, the total of a batch that holds only one such sample."""
         return totals_alone(self.lengths, self.samples.names, self.options)
 
     @property
@@ -93,7 +93,7 @@ class ClassTables:
 
     @functools.cached_property
     def means(self) -> Ints:
-        """Just above the mean of each size."""
+        """A whole number just above the mean of each size, so never 0."""
         if self._given_means is not None:
             return self._given_means
         means: Ints = self.lengths @ self.samples.counts // len(self.samples) + 1
@@ -101,5 +101,5 @@ class ClassTables:
 
     @property
     def cost_alone(self) -> Ints:
-        """The cost of a batch that holds only one sample of the class."""
+        """For each class, the cost of a batch that holds only one such sample."""
         return self.cost if self.entries is None else self.cost * self.entries

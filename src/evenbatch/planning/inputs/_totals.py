@@ -12,7 +12,7 @@ from ..base import Batches, Ints, arange
 
 
 class Total(abc.ABC):
-    """One way to count. Caps, floors and costs all go by it.
+    """One way to count a batch's total. Caps, floors and costs all go by it.
 
     Attributes:
         pads: short samples take as much room as the longest, so like lengths belong together.
@@ -22,22 +22,24 @@ class Total(abc.ABC):
 
     @abc.abstractmethod
     def of(self, batches: Batches, values: Ints, entries: Ints | None = None) -> Ints:
-        """Each batch's total of `values`, which like `entries` has the members on its last axis."""
+        """Return each batch's total of `values`. Its last axis, like `entries`, has the members."""
 
     @abc.abstractmethod
     def running(self, load: Ints, entries: Ints | None = None) -> Ints:
-        """The totals of the first row of `load`, of the first two, and so on."""
+        """Return the totals of the first row of `load`, of the first two, and so on."""
 
     @abc.abstractmethod
     def joined(self, total: int, count: int, size: int) -> int:
-        """The total after a sample of `size` joins a batch of `count` samples and this `total`."""
+        """Return the total after a sample of `size` joins `count` samples with this `total`."""
 
     @abc.abstractmethod
     def pick(self, summed: Ints, padded: Ints) -> Ints:
-        """Of totals that were counted both ways, its own."""
+        """Return whichever of the two is counted in this way."""
 
 
 class _Summed(Total):
+    """A batch's total is the sum of its sizes."""
+
     pads = False
 
     def of(self, batches: Batches, values: Ints, entries: Ints | None = None) -> Ints:
@@ -54,16 +56,18 @@ class _Summed(Total):
 
 
 class _Padded(Total):
+    """A batch's total is its entries × its largest size."""
+
     pads = True
 
     def of(self, batches: Batches, values: Ints, entries: Ints | None = None) -> Ints:
-        held = batches.counts if entries is None else batches.reduce(np.add, entries)
-        totals: Ints = batches.reduce(np.maximum, values) * held
+        rows = batches.counts if entries is None else batches.reduce(np.add, entries)
+        totals: Ints = batches.reduce(np.maximum, values) * rows
         return totals
 
     def running(self, load: Ints, entries: Ints | None = None) -> Ints:
-        held = arange(1, len(load) + 1)[:, None] if entries is None else entries.cumsum(axis=0)
-        totals: Ints = np.maximum.accumulate(load) * held
+        rows = arange(1, len(load) + 1)[:, None] if entries is None else entries.cumsum(axis=0)
+        totals: Ints = np.maximum.accumulate(load) * rows
         return totals
 
     def joined(self, total: int, count: int, size: int) -> int:

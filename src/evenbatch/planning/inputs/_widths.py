@@ -25,16 +25,16 @@ class Lengths(NamedTuple):
 
     @classmethod
     def of(cls, lengths: Ints, counts: Ints) -> "Lengths":
-        """From those of classes. A width is at least 1."""
-        held = np.flatnonzero(counts)
-        held = held[np.argsort(lengths[held], kind="stable")]
-        values = np.maximum(lengths[held], 1)
+        """Make them from each class's length and count. A length of 0 counts as 1."""
+        classes = np.flatnonzero(counts)
+        classes = classes[np.argsort(lengths[classes], kind="stable")]
+        values = np.maximum(lengths[classes], 1)
         last = np.flatnonzero(np.diff(values, append=-1))
-        return cls(values[last], np.rint(np.cumsum(counts[held])[last]).astype(np.int64))
+        return cls(values[last], np.rint(np.cumsum(counts[classes])[last]).astype(np.int64))
 
 
 def rows_of(widths: Ints, options: Options) -> Ints:
-    """The rows in the shape of each width."""
+    """Return the number of rows in the shape of each width."""
     if not options.max_total:
         count = ceil_div(options.step_samples, options.step_batches)
         if count > MAX_SIZE:
@@ -49,7 +49,7 @@ def rows_of(widths: Ints, options: Options) -> Ints:
 
 
 def widths_for(lengths: Lengths, options: Options) -> Ints:
-    """The best widths, or those of the user's that have a sample."""
+    """Return the best widths, or those of the user's widths that some sample needs."""
     if not isinstance(options.shapes, tuple):
         *_, (widths, _) = best_widths(lengths, options, options.shapes or 1)
         return widths
@@ -74,7 +74,7 @@ def widths_for(lengths: Lengths, options: Options) -> Ints:
 
 
 def best_widths(lengths: Lengths, options: Options, most: int) -> Iterator[tuple[Ints, float]]:
-    """For at most 1, 2, ... `most` widths: the best, and the padded size of an epoch with them.
+    """Yield the best widths, and an epoch's padded size with them, for 1, 2, ... `most` widths.
 
     It stops early where one more width gains nothing.
     """
@@ -98,7 +98,7 @@ def best_widths(lengths: Lengths, options: Options, most: int) -> Iterator[tuple
 
 
 def _candidates(lengths: Lengths) -> Lengths:
-    """Of very many lengths, some that are spread evenly by count, and some by value."""
+    """Thin out very many lengths to some that are spread evenly by count, and some by value."""
     values, up_to = lengths
     if len(values) <= pinned.WIDTH_CANDIDATES:
         return lengths
@@ -110,6 +110,7 @@ def _candidates(lengths: Lengths) -> Lengths:
 
 
 def _costs(samples: Ints, widths: Ints, options: Options) -> Ints:
+    """Return the padded size of `samples` samples in whole steps of each width, or `_NEVER`."""
     rows, step_batches = rows_of(widths.ravel(), options)[:, None], options.step_batches
     full = options.step_samples or np.minimum(rows, 1 << 36) * step_batches
     steps = -(-samples // full)

@@ -14,7 +14,11 @@ from ._schedule import Schedule
 
 
 class CappedSchedule:
-    """The first layout fixes the number of batches, and stands by for epochs that miss it."""
+    """Packs each epoch under a cap, always into as many batches as epoch 0.
+
+    A layout is a `Tiling`, whose patterns repeat, and batches for the samples outside it. An epoch
+    that finds no layout of its own takes that of epoch 0, stirred.
+    """
 
     def __init__(self, problem: Problem, steps: int | None = None) -> None:
         self._problem = problem
@@ -49,7 +53,10 @@ class CappedSchedule:
         return filler_for(self._bounds, self)
 
     def _layout_of(self, steps: int) -> tuple[Tiling, Batches]:
-        """Exactly this many steps. Algorithm 1 leaves out what does not fit, even unasked."""
+        """Return a layout of exactly this many steps, or raise `PlanError`.
+
+        Algorithm 1 leaves out what does not fit, even unasked.
+        """
         problem, options = self._problem, self._problem.options
         batches = min(steps * options.step_batches, int(problem.counts.sum()))
         if options.remainder == "drop":
@@ -69,6 +76,7 @@ class CappedSchedule:
         )
 
     def _first_layout(self) -> tuple[Tiling, Batches]:
+        """Return epoch 0's layout, in as few whole steps as `remainder` allows."""
         problem, bounds, options = self._problem, self._bounds, self._problem.options
         key = problem.key(0)
         while True:
@@ -96,6 +104,7 @@ class CappedSchedule:
         return tiling, found
 
     def _layout(self, key: int) -> tuple[Tiling, Batches]:
+        """Return a later epoch's layout, with as many batches as the first."""
         # Where patterns repeat, classes are large, so that dealing alone would be fresh.
         found = self._attempts(
             key,
@@ -108,6 +117,10 @@ class CappedSchedule:
     def _attempts(
         self, epoch_key: int, total: int, drops: int, attempts: int
     ) -> tuple[Tiling, Batches] | None:
+        """Try for a layout of `total` batches that leaves out at most `drops` samples.
+
+        Each attempt keeps more samples outside the tiles. Return None if all fail.
+        """
         for attempt in range(attempts):
             key = derive(epoch_key, attempt)
             tiling = tiling_of(
@@ -127,6 +140,7 @@ class CappedSchedule:
 
 
 def filler_for(bounds: ProblemBounds, schedule: Schedule) -> Ints:
+    """Return a filler batch that keeps the floors: one cheap sample if that is enough."""
     problem = bounds.problem
     alone = (bounds.load >= bounds.floors).all(axis=1) & (problem.counts > 0)
     if (alone & ~problem.over).any() or problem.over[problem.counts > 0].all():

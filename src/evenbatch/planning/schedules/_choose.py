@@ -48,6 +48,7 @@ class _Facts(NamedTuple):
 
 
 def _drawn(problem: Problem, steps: int | None) -> Schedule:
+    """Return the schedule for epochs that draw their samples."""
     draws = draws_for(problem)
     make = DrawnSchedule if draws.parts_are_fixed else RarePartsSchedule
     with memory_for_draws(draws.count):
@@ -55,10 +56,12 @@ def _drawn(problem: Problem, steps: int | None) -> Schedule:
 
 
 def _grouped(problem: Problem, steps: int | None) -> Schedule:
+    """Return the schedule that plans each group alone."""
     return GroupedSchedule(problem, part_schedule)
 
 
 def _chunks_ignored(problem: Problem, steps: int | None) -> Schedule:
+    """Return a schedule that ignores the chunks, and warn. This is the last resort."""
     schedule = CappedSchedule(problem, steps)
     options = problem.options
     advice = f"Lower {options.floor_words()}" if options.has_floor else "Raise max_total"
@@ -89,32 +92,33 @@ _TABLE: list[tuple[_Facts, list[Maker]]] = [
 
 
 def schedule_for(problem: Problem) -> Schedule:
-    """All epochs of a plan."""
+    """Check that a problem's bounds can be met, and return the schedule of all its epochs."""
     check_range(problem)
     check_company(problem)
     return served_as(problem, _chosen(planned_as(problem), None, whole_epoch=True))
 
 
 def planned_as(problem: Problem) -> Problem:
-    """What is planned first, where a later stage changes the batches."""
+    """Return the problem to plan first, where rows are then joined or steps are then cut."""
     if problem.options.rows:
         return problem.row_by_row()
     return problem.before_cutting() if problem.options.cuts_steps else problem
 
 
 def served_as(problem: Problem, planned: Schedule) -> Schedule:
-    """That later stage, for a schedule of `planned_as(problem)`."""
+    """Join the rows or cut the steps of a schedule of `planned_as(problem)`, if that is needed."""
     if problem.options.rows:
         return RowsSchedule(problem, planned)
     return CutSchedule(problem, planned) if problem.options.cuts_steps else planned
 
 
 def part_schedule(problem: Problem, steps: int | None = None) -> Schedule:
-    """Each of the problem's samples once. Under a cap, `steps` asks for that many."""
+    """Return a schedule that takes each sample once. Under a cap, `steps` asks for so many."""
     return _chosen(problem, steps, whole_epoch=False)
 
 
 def _chosen(problem: Problem, steps: int | None, whole_epoch: bool) -> Schedule:
+    """Try the schedules that the table lists for a problem, and return the first that works."""
     options, chunks = problem.options, problem.grouping.chunks is not None
     # Samples may be skipped for a cap that only a later stage has.
     skips = bool(((problem.counts < problem.samples.counts) & ~problem.over).any())
@@ -141,6 +145,7 @@ def _chosen(problem: Problem, steps: int | None, whole_epoch: bool) -> Schedule:
 
 @functools.cache  # each of a plan's groups asks
 def _makers_for(facts: _Facts) -> list[Maker]:
+    """Return the schedules of the first row of the table that matches."""
     return next(
         makers
         for row, makers in _TABLE
@@ -149,7 +154,7 @@ def _makers_for(facts: _Facts) -> list[Maker]:
 
 
 def runs_are_independent(options: Options) -> bool:
-    """Whether threads may ask an epoch for several runs of steps at once.
+    """Return whether threads may ask an epoch for several runs of steps at once.
 
     Epochs of counted steps keep their latest blocks, and have threads of their own.
     """
@@ -158,14 +163,14 @@ def runs_are_independent(options: Options) -> bool:
 
 
 def algorithms_may_differ(problem: Problem) -> bool:
-    """If False, all algorithms give the same ordinary epochs."""
+    """Return False if all algorithms are sure to give the same ordinary epochs."""
     options = problem.options
     several = options.padded and len(problem.samples.names) > 1
     return bool(options.max_total) or problem.draws or several or problem.cost_overflowed
 
 
 def is_slow_in_algorithm_1(problem: Problem, schedule: Schedule) -> bool:
-    """Whether algorithm 1 may take a minute here, which is why algorithm 2 does otherwise."""
+    """Return whether algorithm 1 may take a minute here, where later ones do otherwise."""
     chunked = bool(problem.options.max_total) and problem.grouping.chunks is not None
     # Under a floor, algorithm 2 gives up sooner on the way of packing that both try first.
     gave_up = problem.options.has_floor and not isinstance(schedule, ChunkCappedSchedule)

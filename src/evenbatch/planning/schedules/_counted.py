@@ -28,10 +28,15 @@ from ._schedule import places_in
 
 
 class CountedSchedule:
-    """Steps take consecutive stretches of one shuffle, so any window can be made on its own."""
+    """Gives each step the next stretch of one shuffle, so any window can be made on its own.
+
+    Attributes:
+        starts: where each step begins in the shuffle.
+        windows: the step at which each window begins.
+    """
 
     def __init__(self, problem: Problem, steps: int | None = None) -> None:
-        """With more `steps` than the counts need, the last ones are smaller."""
+        """Count each step's samples. With more `steps` than needed, the last are smaller."""
         options = problem.options
         self.problem = problem
         self.starts = offsets_of(step_counts(len(problem.samples), options, problem.request, steps))
@@ -62,7 +67,7 @@ class CountedSchedule:
 
 
 class CountedEpoch:
-    """Makes a block of whole windows at a time, and keeps the latest."""
+    """An epoch under a fixed count. It makes a block of whole windows at a time."""
 
     def __init__(self, schedule: CountedSchedule, key: int) -> None:
         self._schedule, self._problem, self._key = schedule, schedule.problem, key
@@ -88,7 +93,7 @@ class CountedEpoch:
         return len(self._schedule.windows) > self._schedule.steps
 
     def samples_of(self, start: int, stop: int) -> Batches:
-        """The samples that each step has drawn."""
+        """Return the samples that each of these steps has drawn, before any regrouping."""
         starts = self._schedule.starts[start : stop + 1]
         return Batches(self._draw(starts[0], starts[-1]), starts - starts[0])
 
@@ -102,19 +107,22 @@ class CountedEpoch:
         return self._problem.all_but(self.left_out())
 
     def _draw(self, start: int, stop: int) -> Ints:
+        """Return the samples from place `start` to `stop` of the epoch's shuffle."""
         count = len(self._problem.samples)
         return permuted(arange(start, stop), count, derive(self._key, "draw"))
 
     def _block_of(self, step: int) -> int:
+        """Return the number of the block that holds a step."""
         window = int(np.searchsorted(self._schedule.windows, step, side="right")) - 1
         return window // self._schedule.windows_per_group
 
     def _windows_of(self, block: int) -> Ints:
-        """The steps at which the windows of a block start and stop."""
+        """Return the steps at which the windows of a block start and stop."""
         span = self._schedule.windows_per_group
         return self._schedule.windows[block * span : (block + 1) * span + 1]
 
     def _make(self, block: int) -> Batches:
+        """Return all batches of a block, in step order."""
         windows = self._windows_of(block)
         starts = self._schedule.starts[windows[0] : windows[-1] + 1]
         samples = self._draw(starts[0], starts[-1])
@@ -127,7 +135,7 @@ class CountedEpoch:
 def arranged(
     problem: Problem, samples: Ints, steps: Ints, counts: Ints, window: Ints, blend: bool, key: int
 ) -> Batches:
-    """Randomly drawn `samples` as the batches of `steps`, in step order.
+    """Split randomly drawn `samples` into the balanced batches of `steps`, in step order.
 
     Step `steps[i]` takes `counts[i]` samples, and may trade with those of the same `window[i]`.
     With `blend`, sorted batches are loosened: the draw alone would not make them fresh.

@@ -8,7 +8,10 @@ from ..inputs import Options, Problem, Request
 
 
 def step_counts(samples: int, options: Options, request: Request, steps: int | None = None) -> Ints:
-    """Only the last step can have too few for its batches. `steps` may ask for more steps."""
+    """Return the number of samples in each step. `steps` may ask for more steps than needed.
+
+    Only the last step can have too few samples for its batches.
+    """
     full, least = options.step_samples, options.step_batches * options.least_samples
     if options.remainder == "drop":
         if samples < full:
@@ -27,12 +30,12 @@ def step_counts(samples: int, options: Options, request: Request, steps: int | N
 
 
 def missing_in(last_step: int, options: Options) -> int:
-    """The empty places in a last step of this many samples."""
+    """Return how many batches are empty in a last step of this many samples."""
     return max(options.step_batches - last_step // options.least_samples, 0)
 
 
 def counted_filler(problem: Problem) -> Ints:
-    """The cheapest sample, or the `min_samples` cheapest."""
+    """Return a filler batch of the cheapest sample, or of the `min_samples` cheapest."""
     least = problem.options.least_samples
     if least == 1:
         return problem.smallest_sample()
@@ -43,7 +46,10 @@ def counted_filler(problem: Problem) -> Ints:
 
 
 def _with_empty_places(samples: int, options: Options, request: Request, steps: int) -> Ints:
-    """Batches are as small as they may be, so that as few as possible are missing."""
+    """Return each step's samples, where there are too few for every batch to have some.
+
+    Batches are as small as they may be, so that as few as possible are missing.
+    """
     least, step_batches = options.least_samples, options.step_batches
     batches, odd = divmod(samples, least)
     last = batches - (steps - 1) * step_batches

@@ -34,7 +34,10 @@ _MOST_OVERHEAD = 1 << 40  # times a step's batches, it must fit into 64 bits
 
 
 class CutSchedule:
-    """`uncut` plans the steps. `missing` counts only the places that it leaves empty."""
+    """Cuts each step of the schedule `uncut` into as many batches as the caps need.
+
+    `missing` counts only the batches that `uncut` leaves empty.
+    """
 
     def __init__(self, problem: Problem, uncut: Schedule) -> None:
         options, bounds = problem.options, ProblemBounds(problem)
@@ -69,7 +72,10 @@ class CutSchedule:
         return self.epoch(epoch).filler(step)
 
     def _checked(self, number: int) -> "CutEpoch":
-        """Without a floor every step can be cut, so none is until it is needed."""
+        """Return an epoch, or raise `NotFound` if one of its steps cannot meet a floor.
+
+        Without a floor every step can be cut, so none is until it is needed.
+        """
         key = derive(self._problem.key(number), "cut")
         epoch = CutEpoch(self._problem, self._uncut, number, self._cutter, key)
         if self._problem.options.has_floor:
@@ -78,7 +84,7 @@ class CutSchedule:
 
 
 class CutEpoch:
-    """Cuts a block of steps at a time. It keeps the latest, or all of a small epoch."""
+    """An epoch whose steps are cut a block at a time. It keeps the latest, or all if few."""
 
     def __init__(
         self, problem: Problem, uncut: Schedule, number: int, cutter: Cutter, key: int
@@ -96,7 +102,7 @@ class CutEpoch:
         return start - start % self._span + self._span
 
     def turns(self, start: int, stop: int) -> Ints:
-        """How many batches each rank has in each of these steps."""
+        """Return how many batches each rank has in each of these steps."""
         for first in range(start - start % self._span, stop, self._span):
             if not self._turns[first]:
                 self._block(first)
@@ -116,6 +122,7 @@ class CutEpoch:
         return self._problem.totals_of_samples(self.batches(start, stop, rank))
 
     def filler(self, step: int) -> Ints:
+        """Return the batch that a rank repeats if it lacks one in this step."""
         return cheapest_batch(self._problem, self.batches(step, step + 1, None))
 
     def left_out(self) -> Ints:
@@ -126,10 +133,12 @@ class CutEpoch:
 
     @functools.cached_property
     def _steps(self) -> Epoch:
+        """The epoch before its steps are cut."""
         return self._uncut.epoch(self._number)
 
     @functools.cached_property
     def _cuts(self) -> Blocks[Cut | None]:
+        """Cuts the blocks, several at once where threads may share the uncut epoch."""
         steps = len(self._turns)
         # Other counted epochs keep what they have made last, so only one thread may ask them.
         is_shareable = self._drawn or self._problem.options.fills_steps
@@ -161,6 +170,7 @@ class CutEpoch:
         return Cut(Batches(steps.members[positions], offsets), turns)
 
     def _block(self, first: int) -> Cut:
+        """Return the cut block that begins at step `first`, or raise `NotFound`."""
         if found := self._blocks.get(first):
             return found
         found = self._cuts.get(first // self._span, self._cut)
@@ -175,7 +185,10 @@ class CutEpoch:
         return found
 
     def _warn_of_fillers(self, cut: Cut) -> None:
-        """Those of a step that has too few samples even for one batch a rank are known already."""
+        """Warn once if cutting gives a step more batches than it has samples for.
+
+        A step with too few even for one batch a rank was warned of when the plan was made.
+        """
         options = self._problem.options
         counts = np.diff(cut.batches.offsets[offsets_of(cut.turns) * options.num_replicas])
         lacking = cut.turns * options.num_replicas > counts // options.least_samples
@@ -223,7 +236,7 @@ def _refuse_possible_fillers(bounds: ProblemBounds) -> None:
 
 
 def cheapest_batch(problem: Problem, step: Batches) -> Ints:
-    """A filler that suits the step, whatever its bounds and its group."""
+    """Return a step's cheapest real batch. As a filler it suits any bounds and group."""
     totals = problem.totals_of_samples(step)
     real = np.flatnonzero(totals.counts)
     return step.take(real[[totals.cost[real].argmin()]]).members

@@ -72,10 +72,11 @@ class DealtEpoch:
         return self._used
 
     def _deal(self, classes: Ints, ordinals: Ints) -> Ints:
+        """Return the index of member `ordinals[i]` of each class, in this epoch's shuffle."""
         return self._problem.samples.deal(classes, ordinals, derive(self._key, "deal"))
 
     def _locate(self, start: int, stop: int, rank: int | None) -> tuple[Ints, Ints, Ints]:
-        """Each place's pattern, which copy of it, and whether there is a batch for it at all."""
+        """Return each batch's pattern, which copy of that it is, and whether it exists at all."""
         options = self._problem.options
         width, whole = options.step_batches, self._batches // options.step_batches
         steps = arange(start, stop)

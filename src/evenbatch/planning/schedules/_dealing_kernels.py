@@ -25,7 +25,7 @@ def _slots_in_numpy(
 def list_slots(
     counts: Ints, firsts: Ints, copy: Ints, slots: Ints, first: Ints, classes: Ints, ordinals: Ints
 ) -> None:
-    """The class and the member for each slot of batches that are this `copy` of their pattern."""
+    """Write the class and member for each slot of batches that are this `copy` of a pattern."""
     done = 0
     for batch in range(len(counts)):
         for slot in range(firsts[batch], firsts[batch] + counts[batch]):

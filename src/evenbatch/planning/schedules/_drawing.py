@@ -99,21 +99,25 @@ class Draws:
         self.set_edges(self._rounded(np.concatenate([[0], edges / edges[-1] * self.count])))
 
     def _rounded(self, edges: Ints) -> Ints:
-        """Each part's steps must be the same in every epoch, and so its draws are."""
+        """Round the edges between sources, if each has steps of its own.
+
+        Each part's steps must be the same in every epoch, and so its draws must be.
+        """
         return np.rint(edges) if self._problem.options.one_source_per_batch else edges
 
     def set_edges(self, edges: Ints) -> None:
+        """Store where each source's share of the draws begins, as a whole part and a fraction."""
         edges = np.where(abs(edges - np.rint(edges)) < _ROUNDING_ERROR, np.rint(edges), edges)
         self._whole = edges.astype(np.int64)
         self._fraction = (edges % 1 * _ONE).astype(np.int64)
         self.varies = bool(self._fraction.any() or (np.diff(self._whole) % self._sizes).any())
 
     def of(self, epoch: int) -> list[Ints]:
-        """The epoch's samples, ascending, in the parts that share no step and have any."""
+        """Return an epoch's samples, ascending, in the parts that share no step and have any."""
         return [part for part in self.by_part(epoch) if len(part)]
 
     def by_part(self, epoch: int) -> list[Ints]:
-        """The same, with the parts that draw nothing."""
+        """Return an epoch's samples, ascending, for every part, even one that draws nothing."""
         counts, block = self._walk(epoch)
         samples = np.empty(self.count, self._members.dtype)
 
@@ -125,18 +129,19 @@ class Draws:
         return [np.sort(part).astype(np.int64) for part in parts]
 
     def _shuffled(self, source: Ints, lap: Ints, place: Ints) -> Ints:
-        """Which of the sorted samples stands at `place` in this lap."""
+        """Return which of the sorted samples stands at `place` in this lap."""
         run = self._run_at(place)
         first, keys = self._runs[run], hashed(self._key, run << LAP_BITS ^ lap)
         first += permuted(place - first, self._runs[run + 1] - first, keys)
         return first
 
     def _classes_at(self, source: Ints, lap: Ints, place: Ints) -> Ints:
+        """Return the class of the sample that stands at `place` in this lap."""
         result: Ints = self._classes[self._run_at(place)]
         return result
 
     def totals(self, epoch: int, values: Ints) -> Ints:
-        """The sum of `values`, which has an entry a class, over each part of `of(epoch)`."""
+        """Return the sum of `values`, which has an entry a class, over each part of `of(epoch)`."""
         counts, block = self._walk(epoch)
         totals = np.zeros(len(counts), np.int64)
         for source, lap, place in map(block, range(0, self.count, BLOCK)):
@@ -148,12 +153,15 @@ class Draws:
         return result
 
     def _counts(self, epoch: int) -> tuple[Ints, Ints]:
-        """Each source's draws before this epoch, and in it."""
+        """Return each source's number of draws before this epoch, and in it."""
         before = self._drawn_before(epoch)
         return before, (self._drawn_before(epoch + 1) - before).astype(np.int64)
 
     def _walk(self, epoch: int) -> tuple[Ints, Callable[[int], tuple[Ints, Ints, Ints]]]:
-        """Each source's number of draws, and what gives a block's sources, laps and places."""
+        """Return each source's number of draws in an epoch, and a function that lists them.
+
+        From the start of a block of draws, that function gives each one's source, lap and place.
+        """
         before, counts = self._counts(epoch)
         laps = (before // self._sizes % (1 << LAP_BITS)).astype(np.int64)
         offsets, places = offsets_of(counts), (before % self._sizes).astype(np.int64)
@@ -170,17 +178,18 @@ class Draws:
         return counts, block
 
     def _place(self, source: Ints, nth: Ints) -> Ints:
-        """Where the `nth` draw of a lap through `source` stands among the sorted samples."""
+        """Return where the `nth` draw of a lap through `source` stands among the sorted samples."""
         place: Ints = (nth * self._strides[source] + self._first_draws[source]) % self._sizes[
             source
         ]
         return place + self._starts[source]
 
     def _run_at(self, places: Ints) -> Ints:
+        """Return the run of equal samples that holds each of these places."""
         return np.searchsorted(self._runs, places, side="right") - 1
 
     def _drawn_before(self, epoch: int) -> Ints:
-        """Each source's draws in the earlier epochs, without going through those.
+        """Return each source's draws in the earlier epochs, without going through those.
 
         A share of 2.3 draws must be 2 in most epochs and 3 in some. Each epoch adds an offset from
         0 to 1 to every edge between shares, and rounds down. The offsets are the epoch's binary
@@ -201,9 +210,9 @@ class Draws:
 
 
 def _queued(problem: Problem, source: Ints) -> tuple[Ints, Ints, Ints, Ints]:
-    """The samples by source, then from short to long, in runs of one class and source.
+    """Sort the samples by source, then from short to long, into runs of one class and source.
 
-    Also the runs' offsets, classes and sources. Skipped samples stand behind the last run.
+    Return them, and the runs' offsets, classes and sources. Skipped samples follow the last run.
     """
     by_length = stable_order(problem.size_rank)
     width = len(by_length)
@@ -225,7 +234,7 @@ def _queued(problem: Problem, source: Ints) -> tuple[Ints, Ints, Ints, Ints]:
 
 
 def _golden_strides(sizes: Ints) -> Ints:
-    """For each size, a coprime stride whose multiples spread most evenly around it."""
+    """Return, for each size, a coprime stride whose multiples spread most evenly around it."""
     distinct, which = np.unique(sizes, return_inverse=True)
     strides = []
     for size in distinct.tolist():
@@ -237,7 +246,10 @@ def _golden_strides(sizes: Ints) -> Ints:
 
 
 def _unevenness(stride: int, size: int) -> float:
-    """The sum of the continued fraction of `stride / size`, which bounds the discrepancy."""
+    """Return the sum of the continued fraction of `stride / size`; infinite if not coprime.
+
+    That sum bounds how unevenly the stride's multiples spread.
+    """
     total = 0
     while stride:
         total, stride, size = total + size // stride, size % stride, stride

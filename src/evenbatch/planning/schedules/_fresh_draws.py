@@ -14,13 +14,14 @@ _DEVIATIONS = 4
 
 
 def draws_for(problem: Problem) -> Draws:
+    """Return the way of drawing that the problem's algorithm and groups call for."""
     if problem.options.features.draws_afresh or problem.labels is not None:
         return FreshDraws(problem)
     return Draws(problem)
 
 
 class FreshDraws(Draws):
-    """It differs from `Draws` in two ways.
+    """Draws whose order is new in every lap. They differ from `Draws` in two ways.
 
     Each lap shuffles bands of samples of like size, and not only equal ones. A band is twice as
     long as a lap has epochs, so a sample can come in any epoch, and an epoch still has every size.
@@ -32,7 +33,7 @@ class FreshDraws(Draws):
     """
 
     def at_most(self) -> "FreshDraws":
-        """The draws that give each part, in every epoch, as many as it can get in any."""
+        """Return draws that give each part, in every epoch, as many as it can get in any."""
         draws = copy.copy(self)
         exact = self._edges[self._parts]
         draws.set_edges(self._with_parts(self._edges, offsets_of(self.part_counts[1]), exact))
@@ -46,7 +47,7 @@ class FreshDraws(Draws):
         return whole - (fraction < 0), whole + (fraction > 0)
 
     def classes(self, epochs: int) -> list[Ints]:
-        """For each part of `of`, the classes that the first epochs draw: a row an epoch."""
+        """Return, for each part of `of`, the classes that the first epochs draw: a row each."""
         counts = self._first_counts(epochs)
         source = owners_of(counts.ravel()) % len(self.sources)
         nth = ranges((np.cumsum(counts, axis=0) - counts).ravel(), counts.ravel())
@@ -56,7 +57,7 @@ class FreshDraws(Draws):
         return [part for part in parts if part.size]
 
     def spread(self, values: Ints) -> Ints:
-        """For each part of `of`, about the most by which two epochs' sums of `values` differ.
+        """Return, for each part of `of`, about how far two epochs' sums of `values` can differ.
 
         A source's bands are sorted, so together they add about one draw's worth of chance.
         """
@@ -70,6 +71,7 @@ class FreshDraws(Draws):
         return spread[self.part_counts[1] > 0]
 
     def _rounded(self, edges: Ints) -> Ints:
+        """Round each part's draws to a whole number, unless that changes its share too much."""
         options, exact = self._problem.options, edges[self._parts]
         shares, rounded = np.diff(exact), np.diff(np.rint(exact))
         self._edges = edges
@@ -86,7 +88,7 @@ class FreshDraws(Draws):
         return self._with_parts(edges, np.rint(exact), exact)
 
     def _with_parts(self, edges: Ints, wanted: Ints, exact: Ints) -> Ints:
-        """`edges`, stretched so that the `exact` edges of the parts become the `wanted`."""
+        """Return `edges`, stretched so that the parts' `exact` edges become the `wanted`."""
         lengths = np.diff(self._parts)
         scale = np.diff(wanted) / np.where(np.diff(exact), np.diff(exact), 1)
         inner = (edges[:-1] - np.repeat(exact[:-1], lengths)) * np.repeat(scale, lengths)
@@ -117,7 +119,7 @@ class FreshDraws(Draws):
         return before, counts[0]
 
     def _first_counts(self, epochs: int) -> Ints:
-        """Each source's draws in the first epochs: a row an epoch."""
+        """Return each source's draws in the first epochs, with a row for each epoch."""
         blocks = range(-(-epochs >> pinned.FRESH_LEVELS))
         counts = np.concatenate([self._of_block(block)[1] for block in blocks])
         for level in reversed(range(pinned.FRESH_LEVELS)):
@@ -127,7 +129,7 @@ class FreshDraws(Draws):
         return counts
 
     def _of_block(self, block: int) -> tuple[Ints, Ints]:
-        """Each source's draws before a block of epochs, and as a table of one row those in it."""
+        """Return each source's draws before a block of epochs, and in it as a one-row table."""
         # Each seed begins elsewhere in the sequence that rounds the blocks.
         first = self._key % (1 << pinned.FRESH_LEVELS)
         zero, before, after = (
@@ -136,7 +138,7 @@ class FreshDraws(Draws):
         return before - zero, (after - before).astype(np.int64)[None]
 
     def _halved(self, counts: Ints, level: int, spans: list[int]) -> Ints:
-        """The earlier half of each row's draws. Row `i` is for the stretch of epochs `spans[i]`."""
+        """Return the earlier half of each row's draws. Row `i` is for the epochs `spans[i]`."""
         keys = np.array([derive(self._key, level, span) for span in spans], np.int64)
         early, odd = counts >> 1, np.flatnonzero(counts & 1)
         if len(self._parts) > 2:
@@ -153,7 +155,7 @@ class FreshDraws(Draws):
 
     @functools.cached_property
     def _bands(self) -> Ints:
-        """Each source's band. The last of a source is about as long as its others."""
+        """The length of each source's bands. Its last is about as long as its others."""
         draws = np.maximum(np.diff(self._edges).astype(np.int64), 1)
         bands = np.maximum(self._sizes // np.maximum(2 * self._sizes // draws, pinned.DRAW_BAND), 1)
         result: Ints = -(-self._sizes // bands)
@@ -161,5 +163,6 @@ class FreshDraws(Draws):
 
     @functools.cached_property
     def _class_by_place(self) -> Ints:
+        """The class of each of the sorted samples."""
         classes = self._classes.astype(narrow(len(self._problem.counts)))
         return np.repeat(classes, np.diff(self._runs))

@@ -10,7 +10,10 @@ from ._schedule import PartPlanner
 
 
 class GroupedSchedule:
-    """It also serves a fixed count that skips samples, whose others then form one group."""
+    """Plans each group with `plan`, and interleaves their steps anew in each epoch.
+
+    It also serves a fixed count that skips samples, whose others then form one group.
+    """
 
     def __init__(self, problem: Problem, plan: PartPlanner) -> None:
         self._problem, self._parts, withheld = problem, [], [np.empty(0, np.int64)]

@@ -10,7 +10,7 @@ from ._listed import ListedEpoch
 
 
 class _KeptEpoch(ListedEpoch):
-    """The samples that it lacks were trained on before the restart, and are not left out."""
+    """The rest of an epoch. Samples that it lacks were trained on, and are not left out."""
 
     def left_out(self) -> Ints:
         return self._problem.skipped()
@@ -21,7 +21,7 @@ class _KeptEpoch(ListedEpoch):
 
 
 class KeptSchedule:
-    """`steps` holds the samples of each step. It is one epoch long."""
+    """One epoch whose steps have the given samples. `steps` lists those, step by step."""
 
     def __init__(self, problem: Problem, steps: Batches, key: int) -> None:
         blocks = []

@@ -10,7 +10,7 @@ from ._schedule import places_in, places_of
 
 
 class ListedEpoch:
-    """`batches` holds indices of samples, with missing ones at the end left off.
+    """An epoch of the given `batches` of sample indices. Missing ones at the end are left off.
 
     They are in step order, unless `source` says which of them each place has.
     """
@@ -45,11 +45,12 @@ class ListedEpoch:
         return self._problem.all_but(self.left_out())
 
     def _taken(self, which: Ints) -> Batches:
+        """Return the batches with these numbers. A subclass may make them only now."""
         return self._batches.take(which)
 
 
 class ListedSchedule:
-    """These batches in every epoch. With `steps`, they are spread evenly over that many."""
+    """Serves the same batches in every epoch, spread evenly over `steps` if that is given."""
 
     def __init__(self, problem: Problem, batches: Batches, steps: int | None = None) -> None:
         step_batches, real = (

@@ -10,7 +10,10 @@ _SPREAD = 1.5  # bands pad by their budget, and a little more where a batch span
 
 
 def loosened_schedule(problem: Problem, steps: int | None) -> Schedule:
-    """Raises `NotFound` where ties mix well already, or where mixing would cost too much."""
+    """Return a schedule in which the samples of a band mix freely.
+
+    Raise `NotFound` where ties mix well already, or where mixing would cost too much.
+    """
     if problem.options.min_total or (loose := problem.loosened()) is None:
         raise NotFound
     try:

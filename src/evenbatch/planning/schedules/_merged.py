@@ -15,7 +15,7 @@ from ._schedule import Epoch, NotFound
 
 
 class MergedSchedule:
-    """Packs `merged`, and measures the batches by the true sizes."""
+    """Packs the problem `merged`, and measures its batches by the true sizes in `problem`."""
 
     def __init__(self, problem: Problem, merged: Problem) -> None:
         self._problem, self._packed = problem, CappedSchedule(merged)
@@ -30,6 +30,8 @@ class MergedSchedule:
 
 
 class _MergedEpoch:
+    """An epoch of the merged problem, whose totals go by the true sizes."""
+
     def __init__(self, problem: Problem, packed: Epoch) -> None:
         self._problem, self._packed = problem, packed
 
@@ -50,7 +52,7 @@ class _MergedEpoch:
 
 
 def merged_schedule(problem: Problem, steps: int | None = None) -> MergedSchedule:
-    """Raises `NotFound` where merging does not apply or does not pay."""
+    """Return a schedule of merged classes, or raise `NotFound` where that does not pay."""
     options, samples = problem.options, problem.samples
     caps, classes = options.max_total or {}, len(samples.counts)
     if (

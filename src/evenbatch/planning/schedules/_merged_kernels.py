@@ -5,7 +5,7 @@ from ..base import Ints, helper, kernel
 
 @helper
 def agree(first: int, second: int, bits: int) -> bool:
-    """Whether two numbers have the same `bits` leading binary digits, in the same places."""
+    """Return whether two numbers have the same `bits` leading binary digits, in the same places."""
     gap = (first ^ second) << bits  # which must have no more digits than `first`
     return gap <= first or gap ^ first < first
 

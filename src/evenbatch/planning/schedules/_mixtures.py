@@ -21,7 +21,10 @@ from ._step_count import checked_steps, estimated_steps, in_steps
 
 
 class DrawnSchedule:
-    """`missing` is that of epoch 0. Under a floor, other epochs may have more fillers."""
+    """Plans each epoch's `draws` with `plan`, in as many steps as epoch 0 has.
+
+    `missing` is that of epoch 0. Under a floor, other epochs may have more fillers.
+    """
 
     def __init__(self, problem: Problem, plan: PartPlanner, draws: Draws) -> None:
         self._problem, self._draws, self._plan = problem, draws, plan
@@ -62,7 +65,7 @@ class DrawnSchedule:
         return filler_at(self._problem, self._first.parts, epoch, step)
 
     def _parts_with_a_step(self, drawn: list[Ints]) -> dict[int, Part]:
-        """The parts of epoch 0 by number. Under "drop", those that make no step are left out."""
+        """Plan epoch 0's parts, by number. Under "drop", leave out those that make no step."""
         parts, refusals = {}, []
         for number, samples in enumerate(drawn):
             try:
@@ -76,23 +79,25 @@ class DrawnSchedule:
         return parts
 
     def _interleaved(self, epoch: int, drawn: list[Ints], parts: list[Part]) -> PartsSchedule:
+        """Return the epoch of these parts. The draws of any other part are left out."""
         dropped = [samples for n, samples in enumerate(drawn) if n not in self._first_parts]
         return PartsSchedule(
             self._problem, parts, epoch, np.concatenate(dropped) if dropped else None
         )
 
     def _part(self, epoch: int, number: int, samples: Ints, steps: int | None) -> Part:
-        """Part `number` of an epoch, in `steps` steps if that is given."""
+        """Plan part `number` of an epoch, in `steps` steps if that is given."""
         problem = self._problem.subset(samples, derive(epoch, number))
         return Part(
             samples, in_steps(self._plan, problem, steps) if steps else self._plan(problem, None)
         )
 
     def _later_part(self, epoch: int, number: int, samples: Ints) -> Part:
+        """Plan a part of a later epoch, with other draws if its own do not fit."""
         return self._fitted(epoch, number, samples) or self._exchanged(epoch, number, samples)
 
     def _fitted(self, epoch: int, number: int, samples: Ints) -> Part | None:
-        """The part, if it can give every rank as many batches as in epoch 0."""
+        """Plan a part with as many batches on each rank as in epoch 0, or return None."""
         first = self._first_parts[number].schedule
         part = None
         with contextlib.suppress(PlanError):
@@ -101,7 +106,7 @@ class DrawnSchedule:
         return None if part and uneven and part.schedule.missing != first.missing else part
 
     def _exchanged(self, epoch: int, number: int, samples: Ints) -> Part:
-        """Exchange ever more draws for those of epoch 0, which are known to fit."""
+        """Exchange ever more of a part's draws for those of epoch 0, until the part fits."""
         first, drawn, part, count = self._first_parts[number], samples, None, 1
         while part is None and not np.array_equal(drawn, first.samples):
             drawn, count = _towards(self._problem, samples, first.samples, count), 2 * count
@@ -119,7 +124,7 @@ class DrawnSchedule:
 
 
 def _towards(problem: Problem, drawn: Ints, target: Ints, count: int) -> Ints:
-    """`drawn`, with the `count` that differ most in size from those of `target` exchanged."""
+    """Return `drawn`, with the `count` that differ most in size from `target`'s exchanged."""
     classes_of, share = problem.samples.classes_of, ProblemBounds(problem).share
     drawn, target = (some[stable_order(share[classes_of(some)])] for some in (drawn, target))
     furthest = stable_order(abs(share[classes_of(drawn)] - share[classes_of(target)]))[-count:]

@@ -121,13 +121,13 @@ class PartsSchedule:
 
 
 def filler_at(problem: Problem, parts: list[Part], epoch: int, step: int) -> Ints:
-    """For an epoch whose parts have as many steps as these, without laying it out."""
+    """Return a step's filler without laying out its epoch, whose parts are as long as these."""
     counts = np.array([part.schedule.steps for part in parts], np.int64)
     return _filler_beside(problem, parts, int(interleaved(counts, problem.key(epoch))[0][step]))
 
 
 def _filler_beside(problem: Problem, parts: list[Part], number: int) -> Ints:
-    """A filler for a step of part `number`. Algorithm 1 has one filler for all sources."""
+    """Return a filler for a step of part `number`. Algorithm 1 has one for all sources."""
     part, options = parts[number], problem.options
     has_one_filler = not options.features.filler_from_own_source
     if has_one_filler and problem.labels is None and not options.min_samples:
@@ -137,7 +137,7 @@ def _filler_beside(problem: Problem, parts: list[Part], number: int) -> Ints:
 
 
 def interleaved(counts: Ints, key: int) -> tuple[Ints, Ints]:
-    """For each step, its part and its number there, where the parts have `counts` steps.
+    """Return each step's part, and its number there, where the parts have `counts` steps.
 
     Each part's steps are spread evenly from time 0 to 1, and all are then sorted by time.
     """

@@ -20,7 +20,7 @@ from ._step_count import in_steps
 
 
 class RarePartsSchedule:
-    """`missing` is that of epoch 0."""
+    """Gives all epochs as many steps as the most demanding needs. `missing` is epoch 0's."""
 
     def __init__(self, problem: Problem, plan: PartPlanner, draws: Draws) -> None:
         assert isinstance(draws, FreshDraws)
@@ -45,6 +45,7 @@ class RarePartsSchedule:
         return self.epoch(epoch).filler(epoch, step)
 
     def _later(self, number: int) -> PartsSchedule:
+        """Return an epoch after the first, with a warning if it has new fillers or other draws."""
         try:
             epoch = self._laid_out(number)
         # not pinned: no input is known whose draws do not fit
@@ -64,6 +65,7 @@ class RarePartsSchedule:
         return epoch
 
     def _laid_out(self, epoch: int) -> PartsSchedule:
+        """Plan an epoch's draws. Spare steps go to the parts with most draws in a step."""
         drawn = self._draws.by_part(epoch)
         counts = np.array([len(samples) for samples in drawn])
         steps = np.minimum(self._enough, counts)

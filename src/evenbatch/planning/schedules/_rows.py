@@ -9,7 +9,10 @@ from ._schedule import Epoch, Schedule, places_of
 
 
 class RowsSchedule:
-    """A batch may lack some rows. Only one that lacks all is missing."""
+    """Joins the batches of `by_row` into batches of `rows` rows.
+
+    A batch may lack some rows. Only one that lacks all is missing.
+    """
 
     def __init__(self, problem: Problem, by_row: Schedule) -> None:
         options, self._problem, self._by_row = problem.options, problem, by_row
@@ -34,6 +37,8 @@ class RowsSchedule:
 
 
 class _RowsEpoch:
+    """An epoch whose batches are joined from the rows that `by_row` has as its batches."""
+
     def __init__(self, problem: Problem, by_row: Epoch) -> None:
         self._problem, self._by_row = problem, by_row
 
