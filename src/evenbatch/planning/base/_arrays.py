@@ -26,9 +26,11 @@ class Batches(NamedTuple):
 
     @property
     def counts(self) -> Ints:
+        """The number of members in each batch."""
         return self.offsets[1:] - self.offsets[:-1]
 
     def take(self, which: Ints) -> "Batches":
+        """Return the batches with these numbers, in this order."""
         counts = self.offsets[which + 1] - self.offsets[which]
         return Batches(self.members[ranges(self.offsets[which], counts)], offsets_of(counts))
 
@@ -47,11 +49,12 @@ class Batches(NamedTuple):
 
 
 def arange(*bounds: Any) -> Ints:
-    """`np.arange` in int64. On Windows, NumPy 1 would count in int32, which overflows."""
+    """Return `np.arange` in int64. On Windows, NumPy 1 would count in int32, which overflows."""
     return np.arange(*bounds, dtype=np.int64)
 
 
 def join(parts: list[Batches]) -> Batches:
+    """Return the batches of all parts, one after another."""
     members = np.concatenate([part.members for part in parts])
     return Batches(members, offsets_of(np.concatenate([part.counts for part in parts])))
 
@@ -63,17 +66,19 @@ def group(members: Ints, owner: Ints, batches: int) -> Batches:
 
 
 def offsets_of(counts: Ints) -> Ints:
+    """Return where runs of these lengths begin, and the last one ends: [2, 1] gives [0, 2, 3]."""
     offsets = np.zeros(len(counts) + 1, np.int64)
     np.add.accumulate(counts, dtype=np.int64, out=offsets[1:])
     return offsets
 
 
 def owners_of(counts: Ints) -> Ints:
+    """Return the run of each element, for runs of these lengths: [2, 1] gives [0, 0, 1]."""
     return arange(len(counts)).repeat(counts)
 
 
 def ranges(starts: Ints, counts: Ints) -> Ints:
-    """The ranges of `counts[i]` integers from `starts[i]`, end to end."""
+    """Return the ranges of `counts[i]` integers from `starts[i]`, end to end."""
     offsets = offsets_of(counts)
     result: Ints = (starts - offsets[:-1]).repeat(counts)
     result += arange(offsets[-1])
@@ -81,7 +86,10 @@ def ranges(starts: Ints, counts: Ints) -> Ints:
 
 
 def in_blocks(count: int, top: int, make: Callable[[slice], Ints]) -> Ints:
-    """`make(slice(0, count))`, whose values reach `top` at most, with no large temporary."""
+    """Compute `make(slice(0, count))` block by block, so that no temporary array is large.
+
+    Its values must be `top` at most, which decides the type of the result.
+    """
     result = np.empty(count, narrow(top))
     for start in range(0, count, BLOCK):
         block = slice(start, min(start + BLOCK, count))
@@ -90,17 +98,21 @@ def in_blocks(count: int, top: int, make: Callable[[slice], Ints]) -> Ints:
 
 
 def narrow(top: int) -> type[Any]:
+    """Return the first of uint16, uint32 and int64 that holds `top`."""
     return np.int64 if top >> 32 else np.uint32 if top >> 16 else np.uint16
 
 
 def spans(offsets: Ints, size: int | None = None) -> Iterator[tuple[int, int]]:
-    """Cut the runs between `offsets` into groups of about `size`: the first run, and the stop."""
+    """Group the runs between `offsets`, about `size` elements each. Yield first run and stop."""
     firsts = np.searchsorted(offsets[:-1], arange(0, max(int(offsets[-1]), 1), size or BLOCK))
     return pairwise(union(firsts, np.array([len(offsets) - 1])).tolist())
 
 
 def union(*parts: Ints) -> Ints:
-    """Like `np.union1d` for non-negative integers, but faster, and without importing `np.ma`."""
+    """Return the distinct values, ascending, as `np.union1d` does for non-negative integers.
+
+    This is faster, and does not import `np.ma`.
+    """
     ascending = np.sort(np.concatenate(parts))
     result: Ints = ascending[run_ends(ascending) - 1]
     return result
@@ -114,12 +126,12 @@ def run_ends(values: Ints) -> Ints:
 
 
 def even_parts(total: int, parts: int) -> Ints:
-    """`total` cut into `parts` whole numbers that differ by one at most, the larger first."""
+    """Cut `total` into `parts` whole numbers that differ by one at most, the larger first."""
     return total // parts + (arange(parts) < total % parts)
 
 
 def stable_order(keys: Ints) -> Ints:
-    """A stable argsort of non-negative integers."""
+    """Return a stable argsort of non-negative integers."""
     if len(keys) <= _FEW_KEYS:
         return keys.argsort(kind="stable")
     shift, bits = len(keys).bit_length(), int(keys.max(initial=0)).bit_length()
@@ -137,7 +149,7 @@ def stable_order(keys: Ints) -> Ints:
 
 
 def descending_within(groups: Ints, keys: Ints) -> Ints:
-    """The stable order that sorts by ascending `groups`, then by descending `keys`."""
+    """Return the stable order that sorts by ascending `groups`, then by descending `keys`."""
     top = int(keys.max(initial=0))
     if int(groups.max(initial=0)).bit_length() + top.bit_length() < 62:
         return stable_order(groups * (top + 1) + (top - keys))
@@ -145,7 +157,7 @@ def descending_within(groups: Ints, keys: Ints) -> Ints:
 
 
 def descending_in_runs(counts: Ints, keys: Ints) -> Ints:
-    """The same where the groups are consecutive runs of these lengths."""
+    """Return the stable order that sorts each run of these lengths by descending `keys`."""
     width, top = int(counts.max(initial=0)), int(keys.max(initial=0))
     shift = width.bit_length()
     if not 0 < len(keys) == width * len(counts) or top.bit_length() + shift > 31:
@@ -159,4 +171,5 @@ def descending_in_runs(counts: Ints, keys: Ints) -> Ints:
 
 
 def ceil_div(a: int, b: int) -> int:
+    """Return `a / b`, rounded up."""
     return -(-a // b)

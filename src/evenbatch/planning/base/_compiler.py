@@ -26,13 +26,13 @@ def helper(function: Callable[_P, _R]) -> Callable[_P, _R]:
 
 
 def large_helper(function: Callable[_P, _R]) -> Callable[_P, _R]:
-    """The same without copying its code into each caller, which would slow the compiler."""
+    """Let kernels call `function` without copying it into each, which would slow the compiler."""
     _unregistered.append((function, False))
     return function
 
 
 def wrapping_product(a: Any, b: int) -> Any:
-    """`a * b` modulo 2**63, for integers and int64 arrays."""
+    """Return `a * b` modulo 2**63, for integers and int64 arrays."""
     return (a * b) & _MASK
 
 
@@ -43,7 +43,7 @@ def _unsigned_product(a: Any, b: Any) -> Any:
 
 @functools.cache
 def identity(function: Callable[..., Any]) -> str:
-    """A digest of a kernel's module, name and code, and of all that it calls or reads."""
+    """Return a digest of a kernel's module, name and code, and of all that it calls or reads."""
     parts = [
         sys.version_info[:2],
         _FLAGS,
@@ -54,6 +54,7 @@ def identity(function: Callable[..., Any]) -> str:
 
 
 def _parts(function: Any, seen: set[Any]) -> Iterator[Any]:
+    """Yield a function's name and code, and the constants and unseen functions that it uses."""
     seen.add(function)
     code = function.__code__
     yield function.__module__, function.__qualname__, code.co_code, code.co_consts, code.co_names
@@ -66,7 +67,7 @@ def _parts(function: Any, seen: set[Any]) -> Iterator[Any]:
 
 
 def assembly(function: Callable[..., Any], args: tuple[Any, ...]) -> tuple[str, str]:
-    """LLVM's assembly of a kernel for these arguments, and the name of its function there."""
+    """Return LLVM's assembly of a kernel for these arguments, and its function's name there."""
     numba = _numba()
     signature = tuple(map(numba.typeof, args))
     bare = numba.njit([signature], no_cpython_wrapper=True, **_FLAGS)(function)
@@ -75,7 +76,7 @@ def assembly(function: Callable[..., Any], args: tuple[Any, ...]) -> tuple[str, 
 
 @functools.cache
 def dispatcher(function: Callable[..., Any]) -> Callable[..., Any]:
-    """The ordinary way, which works on any machine."""
+    """Return the kernel under `numba.njit`, which is slow to start but works on any machine."""
     # Numba's cache watches only the kernel's own file, not its helpers'. The name covers both.
     named = types.FunctionType(function.__code__, function.__globals__, function.__name__)
     named.__qualname__ = f"{function.__name__}_{identity(function)}"
@@ -87,12 +88,12 @@ def dispatcher(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def is_in_a_file(function: Callable[..., Any]) -> bool:
-    """As opposed to a zip archive."""
+    """Return whether a function's source is a plain file, and not in a zip archive."""
     return os.path.isfile(function.__code__.co_filename)
 
 
 def _numba() -> Any:
-    """Numba, once it knows every helper."""
+    """Return the module `numba`, after registering any new helpers with it."""
     numba = _imported_numba()
     while _unregistered:
         function, inline = _unregistered.pop()
@@ -102,6 +103,7 @@ def _numba() -> Any:
 
 @functools.cache
 def _imported_numba() -> Any:
+    """Import Numba, and tell it how to compile `wrapping_product`."""
     import numba.extending
 
     numba.extending.overload(wrapping_product, strict=False)(lambda a, b: _unsigned_product)

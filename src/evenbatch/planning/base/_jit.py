@@ -46,6 +46,7 @@ class _Work:
     seconds_in_all: float = 0.0
 
     def repays_compiling(self, elements: int) -> bool:
+        """Return whether the plan, or a call on this many elements, is worth compiling for."""
         is_large = self.samples >= _LARGE_INPUT or elements >= _HUGE_CALL
         return is_large or self.seconds_on_plan > _PATIENCE
 
@@ -69,6 +70,7 @@ def kernel(
     ready: dict[tuple[Any, ...], Callable[..., Any] | None] = {}
 
     def compiled(args: tuple[Any, ...], build: bool) -> Callable[..., Any] | None:
+        """Return the compiled kernel for these arguments, or None if that needs `build`."""
         kinds = tuple(map(_kind, args))
         if found := ready.get(kinds):
             return found
@@ -102,18 +104,19 @@ def kernel(
 
 
 def kernel_or(in_numpy: Callable[..., Any]) -> Callable[[Callable[_P, _R]], Callable[_P, _R]]:
-    """`kernel` as a decorator, with a stand-in."""
+    """Return a decorator like `kernel`, which uses `in_numpy` in place of interpreting."""
     return lambda function: kernel(function, in_numpy)
 
 
 def _choice() -> str | None:
+    """Return what the environment says of compiling, such as "always" or "never"."""
     if os.environ.get("NUMBA_DISABLE_JIT", "0") not in ("", "0"):
         return "never"
     return os.environ.get("EVENBATCH_COMPILE")
 
 
 def _kind(arg: Any) -> Any:
-    """All that Numba tells arguments apart by."""
+    """Return all that Numba tells an argument's type by, or None for an integer."""
     if not isinstance(arg, np.ndarray):
         return None
     flags = arg.flags
@@ -123,7 +126,10 @@ def _kind(arg: Any) -> Any:
 def _compiled(
     function: Callable[..., Any], args: tuple[Any, ...], kinds: tuple[Any, ...], build: bool
 ) -> Callable[..., Any] | None:
-    """`function` for arguments of these kinds. Without `build`, only if that is quick."""
+    """Return `function` compiled for these kinds of arguments, from the cache if it is there.
+
+    If it is not, compile it only with `build`, and otherwise return None.
+    """
     # Object code rests on Numba's inner workings. Whatever goes wrong, Numba's own way remains.
     with contextlib.suppress(Exception):
         if _machine_code.is_usable(function):

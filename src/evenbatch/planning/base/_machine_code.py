@@ -33,7 +33,7 @@ _word_at = ctypes.c_int64.from_address
 
 
 def is_usable(function: Callable[..., Any]) -> bool:
-    """Whether this kernel may be kept as object code, on this machine and with this Numba."""
+    """Return whether this kernel may be kept as object code, on this machine and Numba."""
     version = tuple(map(int, re.findall(r"\d+", _numba_version())[:2]))
     known = _KNOWN_NUMBA[0] <= version <= _KNOWN_NUMBA[1]
     return (
@@ -45,7 +45,7 @@ def is_usable(function: Callable[..., Any]) -> bool:
 
 
 def find(name: str) -> Callable[..., int] | None:
-    """The kernel that `keep` stored under this name on a processor like this one."""
+    """Return the kernel that `keep` stored under this name for such a processor, or None."""
     for folder in _folders():
         with contextlib.suppress(OSError):
             content = (folder / _file_name(name)).read_bytes()
@@ -73,7 +73,7 @@ def keep(name: str, ir: str, symbol: str, args: tuple[Any, ...]) -> Callable[...
 
 
 def _store(name: str, content: bytes) -> None:
-    """In the first folder that can be written, if any can."""
+    """Write a file into the first cache folder that can be written, if any can."""
     for folder in _folders():
         with contextlib.suppress(OSError):
             folder.mkdir(parents=True, exist_ok=True)
@@ -83,7 +83,10 @@ def _store(name: str, content: bytes) -> None:
 
 
 class _Linked:
-    """Calls by Numba's convention: places for the result and an exception, then the arguments."""
+    """A kernel's object code, linked into this process.
+
+    It is called by Numba's convention: places for the result and an exception, then the arguments.
+    """
 
     def __init__(self, code: bytes) -> None:
         llvm = _llvm()
@@ -104,7 +107,10 @@ class _Linked:
 
 
 def _words(args: tuple[Any, ...]) -> list[int]:
-    """A flat array is two unused owners, its count, item size, address, shape and stride."""
+    """Return the arguments as the 64-bit words that a compiled kernel takes.
+
+    A flat array is two unused owners, its count, item size, address, shape and stride.
+    """
     words: list[int] = []
     for arg in args:
         if isinstance(arg, np.ndarray):
@@ -117,17 +123,20 @@ def _words(args: tuple[Any, ...]) -> list[int]:
 
 @functools.cache
 def _prototype(words: int) -> Any:
+    """Return the ctypes type of a kernel that takes this many words."""
     # Any integer of 64 bits passes as a pointer, which ctypes converts twice as fast.
     return ctypes.CFUNCTYPE(ctypes.c_int32, *[ctypes.c_void_p] * words)
 
 
 def _folders() -> list[Path]:
+    """Return the folders for object code, the preferred one first."""
     if chosen := os.environ.get("NUMBA_CACHE_DIR"):
         return [Path(chosen, "evenbatch")]
     return [Path(__file__).with_name("__pycache__"), stored.cache_folder() / "kernels"]
 
 
 def _file_name(name: str) -> str:
+    """Return the name of a kernel's file, for this processor and these compilers."""
     # The nodes of a cluster share a home folder, and may differ in their instructions.
     key = name, _processor(), _numba_version(), importlib.import_module("llvmlite").__version__
     return hashlib.sha256(repr(key).encode()).hexdigest()[:32] + ".kernel"
@@ -135,7 +144,7 @@ def _file_name(name: str) -> str:
 
 @functools.cache
 def _numba_version() -> str:
-    """Read from its source, since importing Numba or the packages' metadata takes too long."""
+    """Read Numba's version from its source, since importing it or its metadata is slow."""
     spec = importlib.util.find_spec("numba")
     text = Path(spec.origin).with_name("_version.py").read_text() if spec and spec.origin else ""
     found = re.search(r'"version":\s*"([^"]+)"', text)
@@ -144,6 +153,7 @@ def _numba_version() -> str:
 
 @functools.cache
 def _processor() -> dict[str, str]:
+    """Return this processor's name and features, as LLVM takes them."""
     return {
         "cpu": _llvm().get_host_cpu_name(),
         "features": _llvm().get_host_cpu_features().flatten(),
@@ -151,12 +161,14 @@ def _processor() -> dict[str, str]:
 
 
 def _target() -> Any:
+    """Return LLVM's target machine for this processor."""
     target = _llvm().Target.from_triple(_llvm().get_process_triple())
     return target.create_target_machine(**_processor(), opt=3, reloc="static", jit=True)
 
 
 @functools.cache
 def _llvm() -> Any:
+    """Import llvmlite's binding, and prepare it to make code for this machine."""
     from llvmlite import binding
 
     binding.initialize_native_target()

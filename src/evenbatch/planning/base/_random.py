@@ -13,19 +13,19 @@ from ._threads import on_threads, threads_for
 
 
 def derive(*parts: int | str) -> int:
-    """A key that depends on every part: `(seed, epoch, purpose)` never replays another triple."""
+    """Return a key that depends on every part, so `(seed, epoch)` never replays another pair."""
     digest = hashlib.blake2b("/".join(map(str, parts)).encode(), digest_size=8).digest()
     return int.from_bytes(digest, "little") >> 1
 
 
 def hashed(key: int, counters: Ints) -> Ints:
-    """One random 63-bit number per counter."""
+    """Return one random 63-bit number for each counter."""
     result: Ints = kernels.draw(key, counters.astype(np.int64, copy=False))
     return result
 
 
 def permuted(values: Ints, sizes: Ints | int, keys: Ints | int) -> Ints:
-    """Where keyed permutations of `range(size)` send `values`, at O(1) a value.
+    """Return where keyed permutations of `range(size)` send `values`, at O(1) a value.
 
     >>> sorted(permuted(np.arange(5), 5, derive("example")).tolist())
     [0, 1, 2, 3, 4]
@@ -48,7 +48,7 @@ def permuted(values: Ints, sizes: Ints | int, keys: Ints | int) -> Ints:
 
 @functools.lru_cache(4)
 def _tables(size: int, key: int) -> Ints:
-    """Every value that the rounds of one permutation can add, which are about 8 × √size."""
+    """Return every value that the rounds of one permutation can add: about 8 × √size."""
     half, rows = kernels.grid_of(size)
     parts = []
     for turn in range(kernels.TURNS):
@@ -58,12 +58,12 @@ def _tables(size: int, key: int) -> Ints:
 
 
 def shuffled(count: int, key: int) -> Ints:
-    """A whole permutation of `range(count)`."""
+    """Return a whole permutation of `range(count)`."""
     return shuffled_runs(np.array([count], np.int64), key)
 
 
 def shuffled_runs(ends: Ints, key: int) -> Ints:
-    """`range(ends[-1])`, shuffled inside each of the runs that stop at `ends`."""
+    """Return `range(ends[-1])`, shuffled inside each of the runs that stop at `ends`."""
     return shuffle_runs(arange(int(ends[-1])), ends, key)
 
 

@@ -23,7 +23,7 @@ def mix(x: Any) -> Any:
 
 @helper
 def draw(key: Any, counter: Any) -> Any:
-    """Random number `counter` of the stream `key`. Either may be an int64 array."""
+    """Return random number `counter` of the stream `key`. Either may be an int64 array."""
     return mix(key ^ wrapping_product(counter, 0x1E3779B97F4A7C15))
 
 
@@ -35,7 +35,10 @@ def below(random: Any, bound: Any) -> Any:
 
 @helper
 def grid_of(size: Any) -> Any:
-    """The binary digits of a column, and the rows: together at least 256, and just over `size`."""
+    """Return the binary digits of a column, and the rows, of a grid that holds `size` values.
+
+    The grid has just over `size` cells, and at least 256.
+    """
     last = size + (256 - size) * (size < 256) - 1
     # About half of the binary digits of `last`, found by bisection.
     half = 4
@@ -49,16 +52,19 @@ def grid_of(size: Any) -> Any:
 
 @helper
 def row_shift(column: Any, rows: Any, key: Any, turn: int) -> Any:
+    """Return how many rows a round moves the values of this column."""
     return below(mix(key ^ (turn << 41) ^ column), rows)
 
 
 @helper
 def column_mask(row: Any, half: Any, key: Any, turn: int) -> Any:
+    """Return the bits that a round flips in the column of this row's values."""
     return mix(key ^ (turn << 41) ^ (1 << 40) ^ row) & ((1 << half) - 1)
 
 
 @helper
 def two_rounds(value: Any, half: Any, rows: Any, key: Any, turn: int) -> Any:
+    """Move a value to another row of the grid, and then to another column. That is reversible."""
     row, column = value >> half, value & ((1 << half) - 1)
     row += row_shift(column, rows, key, turn)
     row -= rows * (row >= rows)
@@ -67,7 +73,7 @@ def two_rounds(value: Any, half: Any, rows: Any, key: Any, turn: int) -> Any:
 
 @helper
 def feistel(value: Any, size: Any, key: Any) -> Any:
-    """Eight rounds on the grid of `size`. It has no branches, so it works on arrays too."""
+    """Permute the grid of `size` in eight rounds. It has no branches, so it works on arrays too."""
     half, rows = grid_of(size)
     for turn in range(TURNS):
         value = two_rounds(value, half, rows, key, turn)
@@ -124,7 +130,7 @@ def _look_up_in_numpy(values: Ints, tables: Ints, size: int, out: Ints) -> None:
 
 @helper
 def from_tables(value: Any, tables: Ints, size: int) -> Any:
-    """`feistel`, where `tables` has for each turn every `row_shift`, then every `column_mask`."""
+    """Do `feistel` by `tables`, which has each turn's `row_shift`s, then its `column_mask`s."""
     half, rows = grid_of(size)
     row, column = value >> half, value & ((1 << half) - 1)
     for turn in range(TURNS):
@@ -137,7 +143,7 @@ def from_tables(value: Any, tables: Ints, size: int) -> Any:
 
 @kernel_or(_look_up_in_numpy)
 def look_up(values: Ints, tables: Ints, size: int, out: Ints) -> None:
-    """`permute` for one size and one key."""
+    """Do `permute` for one size and one key, by the `tables` that `from_tables` takes."""
     half, rows = grid_of(size)
     for i in range(len(values)):
         out[i] = values[i]

@@ -1,6 +1,8 @@
 """Ways to put some items into batches within `Bounds`, or to split them evenly.
 
-They know nothing of epochs. The compiled loops of each are in the `_kernels` file beside it.
+Schedules call them, and they know nothing of epochs. An *item* is one sample, named by its class.
+An `owner` array gives each item's batch. The compiled loops of each module are in the `_kernels`
+file beside it.
 """
 
 from . import _splitting as splitting

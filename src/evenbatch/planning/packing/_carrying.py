@@ -19,7 +19,7 @@ Ladder = tuple[tuple[bool, int], ...]
 
 
 def packed_buffer(bounds: Bounds, waited: int, key: int) -> Ints:
-    """The batch of each row of `bounds.load`, of which the first `waited` have waited."""
+    """Return the batch of each row of `bounds.load`, of which the first `waited` have waited."""
     items = arange(len(bounds.load))
     if bounds.total.pads:
         padded = PaddedPacker(bounds, items, key)
@@ -62,14 +62,14 @@ def _around(bounds: Bounds, begun: Ints, key: int, ballast: Any = 0, ladder: Lad
 
 
 def fullness_of(bounds: Bounds, owner: Ints) -> Ints:
-    """Each batch's largest share of a cap, in parts of `pinned.FULL`. Padding does not count."""
+    """Return each batch's largest share of a cap, without padding, in parts of `pinned.FULL`."""
     totals = np.array([np.bincount(owner, column) for column in bounds.load.T])
     shares: Ints = (totals / bounds.caps[:, None]).max(axis=0) * pinned.FULL
     return shares.astype(np.int64)
 
 
 def _best(bounds: Bounds, waited: int, key: int, ladder: Ladder = ()) -> Ints:
-    """Climbs the ladder until the room that is wasted no longer shows."""
+    """Return each item's batch, from ever more thorough packings until little room is wasted."""
     packer = SumPacker(bounds, arange(len(bounds.load)), key)
     by_size = stable_order(bounds.share[packer.items])[::-1]
     is_early = packer.items[by_size] < waited
@@ -88,10 +88,12 @@ def _best(bounds: Bounds, waited: int, key: int, ladder: Ladder = ()) -> Ints:
 
 
 def _owners(order: Ints, of_sorted: Ints) -> Ints:
+    """Return each item's batch in the items' own order, from that in a packer's `order`."""
     owner = np.empty_like(of_sorted)
     owner[order] = of_sorted
     return owner
 
 
 def _with_load(bounds: Bounds, load: Ints, caps: Ints) -> Bounds:
+    """Return bounds for other items and caps, with the same floors and way of counting."""
     return Bounds(load, caps, bounds.floors, bounds.total, load[:, 0], load[:, 0])

@@ -84,6 +84,7 @@ class Cutter:
         return cut if len(cut.batches.members) == len(classes) else None
 
     def _summed(self, classes: Ints, counts: Ints, keys: Ints) -> Cut | None:
+        """Do `cut` where a batch's total is the sum of its sizes."""
         ranks, dims = self._ranks, self._load.shape[1]
         cost, given = self._bounds.cost[classes], np.full(len(classes), -1, np.int64)
         order = descending_in_runs(counts, cost)

@@ -13,7 +13,7 @@ WINDOWS = 4  # of items, that are scanned in vain before the search gives up
 
 @helper
 def breach(load: Ints, limits: Ints, totals: Ints, batch: int, out: int, into: int) -> int:
-    """How far `batch` would be outside its bounds without `out` and with `into`."""
+    """Return how far `batch` would be outside its bounds without `out` and with `into`."""
     dims, amount = len(limits) // 3, 0
     for d in range(dims - 1):
         total = totals[batch * dims + d]
@@ -42,6 +42,7 @@ def move(
 
 @helper
 def clear(totals: Ints, owner: Ints, by_rank: Ints, used: int) -> None:
+    """Empty all batches, whose totals take up the first `used` entries of `totals`."""
     for i in range(used):
         totals[i] = 0
     for i in range(len(owner)):
@@ -107,6 +108,7 @@ def improve(
 
 @large_helper
 def first_in_breach(load: Ints, limits: Ints, totals: Ints, batches: int) -> int:
+    """Return the first batch that is outside its bounds, or -1."""
     for batch in range(batches):
         if breach(load, limits, totals, batch, -1, -1):
             return batch
@@ -115,6 +117,7 @@ def first_in_breach(load: Ints, limits: Ints, totals: Ints, batches: int) -> int
 
 @helper
 def is_even(by_rank: Ints, costliest: int) -> bool:
+    """Return whether no rank costs much more than the mean, or more than the `costliest` item."""
     total = top = 0
     for cost in by_rank:
         total, top = total + cost, max(top, cost)
@@ -123,7 +126,7 @@ def is_even(by_rank: Ints, costliest: int) -> bool:
 
 @large_helper
 def mend(owner: Ints, load: Ints, limits: Ints, totals: Ints, by_rank: Ints, batches: int) -> bool:
-    """Bring the batches within bounds and level the ranks. Say whether the first has worked."""
+    """Bring the batches within bounds and level the ranks. Return whether all are in bounds."""
     first = misses = 0
     windows = min((len(owner) + STEP_SCANNED - 1) // STEP_SCANNED, WINDOWS)
     for _ in range(STEP_MOVES + 2 * batches):
@@ -166,7 +169,7 @@ def spread(
 def first_fit(
     load: Ints, limits: Ints, totals: Ints, owner: Ints, by_rank: Ints, queue: Ints
 ) -> int:
-    """First-fit decreasing, which heeds no floor. It returns the number of batches."""
+    """Pack by first-fit decreasing, which heeds no floor, and return the number of batches."""
     dims, items = len(limits) // 3, len(owner)
     for item in range(items):  # a Shell sort, by the largest share of a cap
         share = 0
@@ -200,6 +203,7 @@ def first_fit(
 
 @helper
 def fewest_turns(load: Ints, limits: Ints, items: int, ranks: int) -> int:
+    """Return a lower bound on the batches that each rank needs for these items."""
     dims, batches = len(limits) // 3, 1
     for d in range(dims - 2):
         total = large = 0

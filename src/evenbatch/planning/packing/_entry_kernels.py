@@ -201,6 +201,7 @@ def level(
 
 @helper
 def highest(values: Ints) -> int:
+    """Return the largest of some values that are not negative."""
     top = 0
     for value in values:
         top = max(top, value)

@@ -26,11 +26,15 @@ def search(bounds: Bounds, classes: Ints, batches: int, key: int) -> list[int] |
     turns = [(*range(first, batches), *range(first)) for first in firsts]
 
     def is_wanting(batch: tuple[int, ...]) -> bool:
+        """Return whether a batch is empty or below a floor."""
         return not batch[0] or any(map(int.__lt__, batch[1:], floors))
 
     @functools.cache
     def joined(batch: tuple[int, ...], depth: int) -> tuple[tuple[int, ...], int] | None:
-        """The batch with this item, and 1 if that ends its want; None if it does not fit."""
+        """Add item `depth` to a batch, or return None if it does not fit.
+
+        Return the new batch, and 1 if it has just stopped wanting, or else 0.
+        """
         item = items[depth]
         if entries is None:
             sizes = zip(batch[1:], load[item], strict=True)
@@ -43,6 +47,7 @@ def search(bounds: Bounds, classes: Ints, batches: int, key: int) -> list[int] |
         return (after, is_wanting(batch) - is_wanting(after)) if fits else None
 
     def place(depth: int, wanting: int) -> bool:
+        """Place the items from `depth` on, while `wanting` batches need more; say if it worked."""
         if wanting > len(items) - depth:
             return False
         if depth == len(items):

@@ -10,7 +10,7 @@ LOAD, COUNT, PART, ENTRY = 0, 1, 2, 3  # the places in an entry, and its length
 
 @helper
 def fill_heap(heap: Ints, first: int, stop: int) -> None:
-    """Enter these parts, empty."""
+    """Put the parts from `first` to `stop` into the heap, all empty."""
     for part in range(first, stop):
         at = ENTRY * (part - first)
         heap[at + LOAD], heap[at + COUNT], heap[at + PART] = 0, 0, part

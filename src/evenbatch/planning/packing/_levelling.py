@@ -50,7 +50,7 @@ def begun_batches(bounds: Bounds, waited: int, batches: int) -> Ints | None:
 
 
 def _excess(bounds: Bounds) -> Ints:
-    """Return it for the costly samples, and 0 for the others."""
+    """Return each costly sample's excess, and 0 for the others."""
     cost, share = bounds.cost, bounds.share
     is_costly = cost * float(share.sum()) > pinned.COSTLY * share * float(cost.sum())
     rate = cost[~is_costly].sum() / max(share[~is_costly].sum(), 1)

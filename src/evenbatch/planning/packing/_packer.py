@@ -39,32 +39,34 @@ class Packer(abc.ABC):
 
     @functools.cached_property
     def fewest(self) -> int:
+        """A lower bound on the batches that hold the items."""
         return self.bounds.fewest(self.load)
 
     @functools.cached_property
     def most(self) -> int:
+        """An upper bound on the batches that the items can bring up to the floors."""
         return self.bounds.most(self.load)
 
     @abc.abstractmethod
     def tight(self, enough: int) -> Packing:
-        """As few batches as can be found, or `enough`. Floors are not heeded."""
+        """Pack into as few batches as can be found, or into `enough`. Floors are not heeded."""
 
     @abc.abstractmethod
     def stir(self, packing: Packing) -> Packing:
-        """The same number of batches, in bounds, with other company for the items."""
+        """Return as many batches, in bounds, with other company for the items."""
 
     @abc.abstractmethod
     def _adjust(self, tight: Packing, batches: int) -> Packing | None:
-        """`fit` by heuristics."""
+        """Turn `tight` into exactly `batches` batches in bounds by heuristics, or return None."""
 
     def fit(self, tight: Packing, batches: int) -> Packing | None:
-        """Exactly `batches` batches within all bounds, with the slack spread, if they are found."""
+        """Return exactly `batches` batches within all bounds, with the slack spread; or None."""
         if not self.fewest <= batches <= self.most:
             return None
         return self._adjust(tight, batches) or self.search(batches)
 
     def search(self, batches: int) -> Packing | None:
-        """`fit` by exhaustive search, if there are few items."""
+        """Look for exactly `batches` batches by exhaustive search, if there are few items."""
         if len(self.items) > pinned.SEARCHED_ITEMS:
             return None
         try:
@@ -77,12 +79,13 @@ class Packer(abc.ABC):
         return Packing(np.array(owner, np.int64), batches)
 
     def ties_matter(self) -> bool:
-        """Whether a packing may no longer fit once items of equal rank change places."""
+        """Return whether a packing may no longer fit once items of equal rank change places."""
         return False
 
     def mend(self, tight: Packing) -> Packing:
-        """As many of these batches as possible brought up to the floors."""
+        """Bring as many of these batches as possible up to the floors."""
         return tight
 
     def classes(self, packing: Packing) -> Batches:
+        """Return a packing as batches whose members are classes."""
         return group(self.items, *packing)

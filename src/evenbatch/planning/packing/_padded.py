@@ -44,6 +44,7 @@ class PaddedPacker(Packer):
         return bool(changes.any())
 
     def _cut(self, caps: Ints) -> Packing:
+        """Cut the sorted items into the longest runs under these caps."""
         owner = np.empty(len(self.items), np.int64)
         batch = np.zeros(2 * len(caps), np.int64)
         return Packing(owner, kernels.cut(owner, *self._flat, caps, batch, self._lookahead))
@@ -122,7 +123,7 @@ def blended(
     stops: Ints | None = None,
     entries: Ints | None = None,
 ) -> Ints:
-    """The members of length-sorted `batches`, rows of `load`, exchanged between neighbours.
+    """Return the members of length-sorted `batches`, rows of `load`, swapped between neighbours.
 
     Sorting alone would make the same batches in every epoch where lengths seldom tie. Each batch
     may widen by the share that is padding already, and by `widening` at most. No member moves

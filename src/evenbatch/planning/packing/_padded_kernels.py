@@ -30,6 +30,7 @@ def joins(load: Ints, entries: Ints, caps: Ints, batch: Ints, item: int, opens: 
 def cut_greedily(
     owner: Ints, load: Ints, entries: Ints, caps: Ints, batch: Ints, lookahead: int
 ) -> int:
+    """Do the work of `cut`, as a helper that `lowest_caps` can call too."""
     for item in range(len(owner)):
         owner[item] = -1
     batches = 0
@@ -75,7 +76,7 @@ def lowest_caps(
 
 @kernel
 def longest_runs(lengths: Ints, before: Ints, bound: int, stops: Ints, queue: Ints) -> None:
-    """For each start, the last stop up to which `entries × longest` stays within `bound`.
+    """Find, for each start, the last stop up to which `entries × longest` is within `bound`.
 
     `before[i]` counts the entries of the items before item `i`.
 
@@ -101,7 +102,7 @@ def longest_runs(lengths: Ints, before: Ints, bound: int, stops: Ints, queue: In
 
 @kernel
 def count_cuts(first_stops: Ints, last_stops: Ints, sign: int, counts: Ints, queue: Ints) -> None:
-    """The fewest batches that the items from each one on can make; with `sign` -1, the most.
+    """Count the fewest batches that the items from each one on make; with `sign` -1, the most.
 
     A batch from `start` may stop from `first_stops[start]` to `last_stops[start]`. Where no cut
     exists, the count is out of range. `queue[head:tail]` holds the best stops, the best first.

@@ -18,7 +18,7 @@ from ._heap_kernels import ENTRY
 
 
 def even_counts(counts: Ints, parts: int, least: int = 1) -> Ints:
-    """A row for each step of `counts` samples: those in each of its `parts` batches.
+    """Share each step's `counts` samples evenly among `parts` batches. Return a row a step.
 
     Where there are not `least` for each, the last batches are empty.
     """
@@ -29,21 +29,21 @@ def even_counts(counts: Ints, parts: int, least: int = 1) -> Ints:
 
 
 def even_cut(counts: Ints, parts: int, least: int = 1) -> Ints:
-    """The same as offsets."""
+    """Return the offsets of the batches whose sizes `even_counts` gives."""
     return offsets_of(even_counts(counts, parts, least).ravel())
 
 
 def regrouped(cost: Ints, counts: Ints, window: Ints, step_batches: int, least: int) -> Ints:
-    """An order of the samples that gives each step random batches of like cost from its window.
+    """Return an order of the samples that gives each step random batches of like cost.
 
-    The few large samples of a window then meet in the same steps, where they balance each other.
+    Steps trade only inside their window, whose few large samples then meet in the same steps.
     """
     batches = Batches(arange(len(cost)), even_cut(counts, step_batches, least))
     return by_cost(batches, batches.reduce(np.add, cost), window, step_batches).members
 
 
 def by_cost(batches: Batches, cost: Ints, window: Ints, step_batches: int) -> Batches:
-    """The batches of each window from costly to cheap."""
+    """Return the batches of each window, sorted from costly to cheap."""
     # Only batches of one count change places, so that every step keeps its own count.
     kind = np.repeat(window, step_batches) * (batches.counts.max() + 1) + batches.counts
     source = np.empty(len(kind), np.int64)
@@ -52,7 +52,7 @@ def by_cost(batches: Batches, cost: Ints, window: Ints, step_batches: int) -> Ba
 
 
 def split_sums(cost: Ints, counts: Ints, parts: int, equal: bool, least: int = 1) -> Batches:
-    """Each step's positions in `parts` batches of like cost; if `equal`, of like count too."""
+    """Split each step's positions into `parts` batches of like cost; if `equal`, like count too."""
     if parts == 1:
         return Batches(arange(len(cost)), offsets_of(counts))
     order = descending_in_runs(counts, cost)
@@ -66,7 +66,10 @@ def split_sums(cost: Ints, counts: Ints, parts: int, equal: bool, least: int = 1
 
 
 def split_padded(cost: Ints, counts: Ints, parts: int, equal: bool, least: int) -> Batches:
-    """The same for steps that are sorted by length, and whose batches are padded."""
+    """Cut each step, which is sorted by length, into `parts` padded batches of like cost.
+
+    With `equal`, their counts are even instead.
+    """
     offsets = even_cut(counts, parts, least)
     if not equal and parts > 1:
         kernels.split_padded(cost, offsets_of(counts), parts, least, offsets)
@@ -74,7 +77,7 @@ def split_padded(cost: Ints, counts: Ints, parts: int, equal: bool, least: int) 
 
 
 def into_places(cost: Ints, options: Options, steps: Ints, key: int) -> Ints:
-    """Which batch goes into each place of the whole `steps`, so that the ranks' sums are alike."""
+    """Return the batch for each place of the whole `steps`, so that the ranks' sums are alike."""
     ranks, micro = options.num_replicas, options.accumulation_steps
     by_rank = arange(len(cost))
     if micro > 1:

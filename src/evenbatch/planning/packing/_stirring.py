@@ -12,7 +12,7 @@ from ..inputs import Bounds
 
 
 def stirred_long(bounds: Bounds, batches: Batches, key: int) -> Batches:
-    """`batches` of classes, as they are unless they hold only a few each."""
+    """Stir `batches` of classes at length if they hold only a few each, or else return them."""
     items, count = len(batches.members), len(batches.counts)
     few = count < items < pinned.FEW_PER_BATCH * count
     if bounds.total.pads or not few or not pinned.LOOSENED_ITEMS <= items <= pinned.MOST_STIRS:

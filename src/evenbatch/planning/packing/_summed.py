@@ -12,7 +12,7 @@ _SCALED_CAP = 1 << 40
 
 
 def scales_of(caps: Ints) -> Ints:
-    """What a unit of each size counts for, so that every cap counts the same."""
+    """Return what a unit of each size counts for, so that every cap counts the same."""
     scales: Ints = np.maximum(_SCALED_CAP // caps, 1)
     return scales
 
@@ -21,7 +21,7 @@ class SumPacker(Packer):
     """Adds items in random order, and closes each batch with those that fit its gap."""
 
     def __init__(self, bounds: Bounds, items: Ints, key: int, rung: int | None = None) -> None:
-        """With `rung`, only that one is tried. `tight` sets it to the one that won."""
+        """With `rung`, try only that entry of `Bounds.ladder`. `tight` sets it to the winner."""
         super().__init__(bounds, items, bounds.load[items, 0], key)
         self.rung = rung
         self.scales = scales_of(bounds.caps)
@@ -66,13 +66,14 @@ class SumPacker(Packer):
         return search.packing if (search.totals[:, :-2] <= self.bounds.caps).all() else tight
 
     def _fill(self, largest_first: bool, effort: int) -> Packing:
+        """Pack the items in one of the ways of `Bounds.ladder`."""
         openers = np.empty(0, np.int64)
         if largest_first:
             openers = stable_order(self.bounds.share[self.items])[::-1].copy()
         return self.filled(openers, effort)
 
     def filled(self, openers: Ints, effort: int) -> Packing:
-        """One run of `kernels.fill`. `openers` are positions among the sorted items."""
+        """Pack by one run of `kernels.fill`. `openers` are positions among the sorted items."""
         count, dims = self.load.shape
         caps, volume = self.bounds.caps, [column.sum() for column in self.load.T]
         owner = np.empty(count, np.int64)
@@ -92,7 +93,7 @@ class SumPacker(Packer):
         return Packing(owner, batches)
 
     def _split_evenly(self, batches: int) -> Packing | None:
-        """By the first size alone, if that happens to keep all bounds."""
+        """Split the items evenly by their first size, or return None if that breaks a bound."""
         split = split_sums(self.load[:, 0], np.array([len(self.items)]), batches, equal=False)
         owner = np.empty(len(self.items), np.int64)
         owner[split.members] = owners_of(split.counts)
@@ -166,6 +167,10 @@ class _LocalSearch:
             self.run(kernels.LEVEL, focus, len(focus) * (6 * members + 24))
 
     def run(self, mode: int, focus: Ints, tries: int) -> None:
+        """Try this many moves and swaps between the batches in `focus` and any others.
+
+        `mode` says which are taken; see `kernels.exchange`.
+        """
         owner, batches = self.packing
         listed = np.zeros(batches, np.int64)
         listed[focus] = 1
@@ -185,13 +190,14 @@ class _LocalSearch:
         )
 
     def _in_breach(self) -> Ints:
+        """Return the batches that are above a cap or below a floor."""
         totals, (caps, floors, _) = self.totals[:, :-2], self._limits[:, :-2]
         in_breach: Ints = ((totals > caps) | (totals < floors)).any(axis=1).nonzero()[0]
         return in_breach
 
 
 def _repair_tries(items: int) -> int:
-    """Many for each item of a small input, and a few for each of a large one."""
+    """Return the moves to try in a repair: many for each of a few items, and else a few each."""
     return (
         min(pinned.REPAIR_TRIES_OF_FEW * items, pinned.REPAIR_TRIES_EXTRA)
         + pinned.REPAIR_TRIES * items

@@ -17,6 +17,7 @@ NEAR, MOVE_ONE, MOVE_TO_FIRST = 0b1, 0b10001, 0b100000
 
 @helper
 def place(queue: Ints, where: Ints, item: int, position: int) -> None:
+    """Swap `item` into this position of `queue`, and keep `where` up to date."""
     other = queue[position]
     queue[where[item]] = other
     where[other] = where[item]
@@ -26,7 +27,7 @@ def place(queue: Ints, where: Ints, item: int, position: int) -> None:
 
 @helper
 def last_run_within(widths: Ints, room: int) -> int:
-    """By bisection. The first is known to be."""
+    """Return the last of the ascending `widths` that is at most `room`. The first must be."""
     # Widths are distinct whole numbers, which bounds the run. Small ones often leave none out.
     high = min(len(widths), room - widths[0] + 1)
     low = high - 1 if widths[high - 1] <= room else 0
@@ -41,7 +42,7 @@ def last_run_within(widths: Ints, room: int) -> int:
 
 @helper
 def free_item_below(item: int, taken: int, where: Ints, skip: Ints, start: int, cursor: int) -> int:
-    """The largest free item from `item` down, other than `taken`, or -1. It shortens `skip`."""
+    """Return the largest free item from `item` down, but for `taken`, or -1. Shorten `skip`."""
     while item >= 0 and (where[item] < cursor or item == taken):
         lower = skip[item]
         if lower >= 0 and where[lower] < start:
@@ -52,7 +53,7 @@ def free_item_below(item: int, taken: int, where: Ints, skip: Ints, start: int, 
 
 @helper
 def shortfall(aim: int, total: int, scale: int) -> int:
-    """Squared, so that one large gap counts for more than several small ones."""
+    """Return the scaled gap to `aim`, squared so that one large gap outweighs several small."""
     gap = (max(aim - total, 0) * scale) >> SCALE_SHIFT
     return gap * gap
 
@@ -287,6 +288,7 @@ def exchange(
 
 @kernel
 def add_up(owner: Ints, load: Ints, totals: Ints, dims: int) -> None:
+    """Add each item's row of `load` to its batch's row of `totals`."""
     for item in range(len(owner)):
         for d in range(dims):
             totals[owner[item] * dims + d] += load[item * dims + d]

@@ -35,11 +35,12 @@ class Tiling(NamedTuple):
 
     @property
     def batches(self) -> int:
+        """The number of batches that the patterns stand for."""
         return int(self.repeats.sum())
 
 
 def tiling_of(bounds: ProblemBounds, spare: int, key: int) -> Tiling:
-    """Patterns for most samples, leaving about `spare` batches' worth to take up the slack."""
+    """Find patterns for most samples, leaving about `spare` batches' worth to take up slack."""
     counts = bounds.problem.counts
     nothing = np.empty(0, np.int64)
     no_patterns = Batches(nothing, np.zeros(1, np.int64)), nothing
@@ -85,7 +86,7 @@ def _piecemeal(
 
 
 def _packed(packer: Packer) -> tuple[Batches, Ints]:
-    """A tight packing, and which batches to keep: not the last, which is partly empty."""
+    """Pack tightly. Also return a mask of the batches to keep: those in bounds, but the last."""
     spare = packer.fewest // packer.bounds.negligible if packer.bounds.is_quick else 0
     batches = packer.classes(packer.mend(packer.tight(packer.fewest + 1 + spare)))
     sound = packer.bounds.hold(batches)
@@ -110,7 +111,7 @@ def _tiled(bounds: ProblemBounds, spare: int, key: int) -> tuple[Batches, Ints] 
 
 
 def _pure(bounds: ProblemBounds, spare: int) -> tuple[Batches, Ints]:
-    """Full batches of a single class, which have no padding at all."""
+    """Return patterns, and their repeats, that are full of one class and so have no padding."""
     counts = bounds.problem.counts
     members = np.minimum((bounds.caps // np.maximum(bounds.load, 1)).min(axis=1), counts + 1)
     full = counts // members

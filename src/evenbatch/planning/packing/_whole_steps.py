@@ -31,11 +31,12 @@ _PACKERS: dict[Total, Callable[[Bounds, Ints, int], Packer]] = {
 
 
 def packer_for(bounds: Bounds, items: Ints, key: int) -> Packer:
+    """Return the packer that suits the way in which `bounds` counts a total."""
     return _PACKERS[bounds.total](bounds, items, key)
 
 
 def fitted(bounds: Bounds, items: Ints, batches: int, key: int) -> Batches | None:
-    """All of `items` in exactly `batches` batches, if those are found."""
+    """Return all of `items` in exactly `batches` batches, or None if those are not found."""
     packer = packer_for(bounds, items, key)
     if not packer.fewest <= batches <= packer.most:
         return None
@@ -44,13 +45,14 @@ def fitted(bounds: Bounds, items: Ints, batches: int, key: int) -> Batches | Non
 
 
 def stirred(bounds: Bounds, batches: Batches, key: int) -> Batches:
+    """Return as many batches of the same items, in bounds, with other company for each."""
     packer = packer_for(bounds, batches.members, key)
     owner = owners_of(batches.counts)[packer.order]
     return packer.classes(packer.stir(Packing(owner, len(batches.counts))))
 
 
 class Fitting:
-    """The ways to pack `items` beside `beside` batches that exist already."""
+    """The ways to pack `items` into steps, together with `beside` batches that exist already."""
 
     def __init__(self, bounds: ProblemBounds, items: Ints, beside: int, key: int) -> None:
         self._bounds, self._beside, self._key = bounds, beside, key
@@ -62,7 +64,7 @@ class Fitting:
         )
 
     def even(self) -> Batches | None:
-        """Every item, in the fewest batches that make whole steps."""
+        """Pack every item into the fewest batches that make whole steps, or return None."""
         count = self._tight.batches
         first = self._whole(
             self._packer.fewest if self._few else max(count - self._step_batches, 1)
@@ -73,7 +75,7 @@ class Fitting:
         return self._first_of(range(first, last + 1, self._step_batches))
 
     def uneven(self) -> Batches | None:
-        """Every item, with the last step as full as can be."""
+        """Pack every item, with an incomplete last step as full as can be, or return None."""
         packer, count = self._packer, self._tight.batches
         if self._few:
             options = list(range(packer.fewest, packer.most + 1))
@@ -85,7 +87,7 @@ class Fitting:
         return self._first_of(sorted(options, key=lambda b: (self._whole(b) - b, b)))
 
     def dropping(self) -> Batches | None:
-        """Whole steps, with as few items left out as can be found."""
+        """Pack whole steps, with as few items left out as can be found, or return None."""
         packer = self._packer
         top = min(
             self._whole(packer.most + 1) - self._step_batches, self._whole(self._tight.batches)
@@ -109,7 +111,7 @@ class Fitting:
         return best
 
     def refusal(self, even: bool) -> PlanError:
-        """Why there are no whole steps, if `even`, or else no batches at all."""
+        """Return the error for finding no whole steps, if `even`, or else no batches at all."""
         bounds, packer, problem = self._bounds, self._packer, self._bounds.problem
         fewest = bounds.fewest(bounds.load, problem.counts) if self._beside else packer.fewest
         most = bounds.most_batches()
@@ -137,10 +139,11 @@ class Fitting:
         )
 
     def _whole(self, batches: int) -> int:
-        """The least number from `batches` up that makes whole steps."""
+        """Return the least number of batches, from `batches` up, that makes whole steps."""
         return batches + -(batches + self._beside) % self._step_batches
 
     def _first_of(self, options: range | list[int]) -> Batches | None:
+        """Return a packing into the first of these numbers of batches that works, or None."""
         for batches in options:
             if packing := self._packer.fit(self._tight, batches):
                 return self._packer.classes(packing)
@@ -150,7 +153,7 @@ class Fitting:
 def dropped(
     bounds: Bounds, items: Ints, batches: int, limit: int, key: int, has_rivals: bool = False
 ) -> Batches | None:
-    """Exactly `batches` batches that leave out few items, `limit` at most, chosen by `key`.
+    """Return exactly `batches` batches that leave out few items, `limit` at most; or None.
 
     A trial takes the first that are found, unless it `has_rivals` that they are compared with.
     """
@@ -176,7 +179,10 @@ def dropped(
 
 
 def _with_others_dropped(bounds: Bounds, items: Ints, kept: Batches, key: int) -> Batches:
-    """Sorting always leaves out the same items, so let each try to take a random one's place."""
+    """Let each left-out item try to take a random one's place.
+
+    Sorting alone would leave out the same items in every epoch.
+    """
     classes = len(bounds.load)
     out = owners_of(
         np.bincount(items, minlength=classes) - np.bincount(kept.members, minlength=classes)
@@ -196,7 +202,7 @@ def _with_others_dropped(bounds: Bounds, items: Ints, kept: Batches, key: int) -
 
 
 def _subsets(items: Ints, limit: int, key: int) -> Iterator[Ints]:
-    """Each different way to drop up to `limit` items: fewer first, and otherwise at random."""
+    """Yield the items kept by each way to drop up to `limit`: fewer first, else at random."""
     for drops in range(1, min(limit, len(items) - 1) + 1):
         choices = list(itertools.combinations(sorted(items.tolist()), len(items) - drops))
         order = shuffled(len(choices), derive(key, "subsets")).tolist()
@@ -205,7 +211,7 @@ def _subsets(items: Ints, limit: int, key: int) -> Iterator[Ints]:
 
 
 def _fullest(bounds: Bounds, items: Ints, batches: int, key: int) -> Batches | None:
-    """The `batches` sound batches of a tight packing that hold the most items."""
+    """Return the `batches` most numerous batches in bounds of a tight packing, or None."""
     packer = packer_for(bounds, items, key)
     found = packer.classes(packer.mend(packer.tight(batches)))
     sound = np.flatnonzero(bounds.hold(found))
@@ -218,7 +224,7 @@ def _fullest(bounds: Bounds, items: Ints, batches: int, key: int) -> Batches | N
 def _without_large(
     bounds: Bounds, items: Ints, batches: int, limit: int, key: int
 ) -> Iterator[Ints]:
-    """The items less ever more large ones: first a random choice that suffices, then the top."""
+    """Yield the items less ever more large ones: a random choice that suffices, then the top."""
     items = items[stable_order(bounds.share[items])[::-1]]
     demands = list(bounds.demands(bounds.load[items]))
     running = np.stack([offsets_of(taken) for taken, _ in demands], axis=1)

@@ -1,4 +1,8 @@
-"""What every way of planning delivers."""
+"""`Schedule` and `Epoch`: what every way of planning delivers to `PlanView`.
+
+A *place* is a batch's number among all ranks' batches of a step, or of an epoch. The classes that
+follow these protocols do not repeat the docstrings here.
+"""
 
 from collections.abc import Callable
 from typing import Protocol
@@ -19,16 +23,19 @@ class Epoch(Protocol):
     """
 
     def run_end(self, start: int, rank: int | None) -> int:
-        """Where a run of steps from `start` should stop, to be made cheaply in one go."""
+        """Return where a run of steps from `start` should stop, to be made cheaply in one go."""
 
-    def batches(self, start: int, stop: int, rank: int | None) -> Batches: ...
+    def batches(self, start: int, stop: int, rank: int | None) -> Batches:
+        """Return the batches of these steps, as indices of samples."""
 
-    def totals_of(self, start: int, stop: int, rank: int | None) -> BatchTotals: ...
+    def totals_of(self, start: int, stop: int, rank: int | None) -> BatchTotals:
+        """Return the counts, totals and costs of the batches of these steps."""
 
-    def left_out(self) -> Ints: ...
+    def left_out(self) -> Ints:
+        """Return the indices of the samples that are in no batch, in any order."""
 
     def scheduled(self) -> Ints:
-        """How many samples of each class are in the batches."""
+        """Return how many samples of each class are in the batches."""
 
 
 class Schedule(Protocol):
@@ -42,10 +49,11 @@ class Schedule(Protocol):
     steps: int
     missing: int
 
-    def epoch(self, number: int) -> Epoch: ...
+    def epoch(self, number: int) -> Epoch:
+        """Lay out the epoch with this number."""
 
     def filler(self, epoch: int, step: int) -> Ints:
-        """The indices of a batch that can stand in an empty place of this step."""
+        """Return the indices of a batch that can stand in an empty place of this step."""
 
 
 PartPlanner = Callable[[Problem, int | None], Schedule]
@@ -53,12 +61,13 @@ PartPlanner = Callable[[Problem, int | None], Schedule]
 
 
 def places_of(options: Options, rank: int | None) -> Ints:
+    """Return a rank's places within one step, or all places if `rank` is None."""
     if rank is None:
         return arange(options.step_batches)
     return arange(rank, options.step_batches, options.num_replicas)
 
 
 def places_in(steps: Ints, options: Options, rank: int | None) -> Ints:
-    """Where a rank's batches of these steps are among those of all ranks."""
+    """Return where a rank's batches of these steps are among those of all ranks."""
     table: Ints = steps[:, None] * options.step_batches + places_of(options, rank)
     return table.ravel()

@@ -24,7 +24,9 @@ from ._schedule import places_of
 
 
 class ShapedSchedule:
-    """A bucket is the samples of one width. `steps` is for draws, which lie in a single bucket.
+    """Gives each bucket, the samples of one width, whole steps of its own.
+
+    `steps` is for draws, which lie in a single bucket.
 
     Attributes:
         buckets: the samples with one class for each bucket, and a last one for those skipped.
@@ -53,12 +55,14 @@ class ShapedSchedule:
         return ShapedEpoch(self, self.problem.key(number))
 
     def filler(self, epoch: int, step: int) -> Ints:
-        """The step's first batch has its shape."""
+        """Return the step's first batch, which has the step's shape."""
         members, offsets = self.epoch(epoch).batches(step, step + 1, None)
         return members[: offsets[1]]
 
 
 class ShapedEpoch:
+    """An epoch that interleaves the buckets' steps, and shuffles each bucket into them."""
+
     def __init__(self, schedule: ShapedSchedule, key: int) -> None:
         self._schedule, self._problem, self._key = schedule, schedule.problem, derive(key, "deal")
         self._bucket, nth = interleaved(schedule.lengths, key)
@@ -94,10 +98,12 @@ class ShapedEpoch:
         return self._problem.all_but(self.left_out())
 
     def _deal(self, buckets: Ints, ordinals: Ints) -> Ints:
+        """Return the index of member `ordinals[i]` of each bucket, in this epoch's shuffle."""
         return self._schedule.buckets.deal(buckets, ordinals, self._key)
 
 
 def _step_counts(samples: int, rows: int, problem: Problem, steps: int | None) -> Ints:
+    """Return the samples in each step of one bucket, whose shape has this many rows."""
     options = problem.options
     if options.max_total:
         options = dataclasses.replace(

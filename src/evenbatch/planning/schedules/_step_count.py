@@ -23,7 +23,7 @@ Steps = dict[int, int]
 
 
 def in_steps(plan: PartPlanner, problem: Problem, steps: int) -> Schedule:
-    """A schedule of exactly `steps` steps, with fillers if the bounds allow too few batches."""
+    """Return a schedule of exactly `steps` steps, with fillers if it has too few batches."""
     with contextlib.suppress(PlanError):
         schedule = plan(problem, steps)
         if schedule.steps == steps and not (
@@ -34,6 +34,7 @@ def in_steps(plan: PartPlanner, problem: Problem, steps: int) -> Schedule:
 
 
 def _with_fillers(plan: PartPlanner, problem: Problem, steps: int) -> Schedule:
+    """Spread the fewest batches over `steps` steps, or raise `PlanError` if that is not allowed."""
     fewest = plan(problem, None)
     if fewest.steps == steps:
         return fewest
@@ -92,7 +93,7 @@ def estimated_steps(
 def _calculated_steps(
     plan: PartPlanner, problem: Problem, first: list[Ints], spread: Ints, least: Steps
 ) -> Steps:
-    """The same from epoch 0 alone, given how far each part's total can stray."""
+    """Estimate each part's steps from epoch 0 alone, given how far its total can stray."""
     steps = {}
     for part in least:
         trial = _on_one_rank(problem, first[part], derive(0, part))
@@ -104,13 +105,16 @@ def _calculated_steps(
 
 
 def _on_one_rank(problem: Problem, samples: Ints, salt: int) -> Problem:
-    """There the steps are the batches, with no rounding to hide how many are needed."""
+    """Return a trial problem of these samples for one rank.
+
+    There each batch is a step, so no rounding hides how many are needed.
+    """
     options = dataclasses.replace(problem.options, num_replicas=1, accumulation_steps=1)
     return problem.with_options(options).subset(samples, salt).as_trial()
 
 
 def _steps_for(batches: int, options: Options, trials: list[Problem]) -> int:
-    """Enough steps for this many batches, unless the trials cannot make so many."""
+    """Return enough steps for this many batches, unless the trials cannot make so many."""
     most = min(ProblemBounds(trial).most_batches() for trial in trials)
     enough = ceil_div(min(batches, most), options.step_batches)
     must_be_full = options.has_floor or options.remainder in ("drop", "error")
@@ -124,7 +128,7 @@ def _steps_for(batches: int, options: Options, trials: list[Problem]) -> int:
 def checked_steps(
     plan: PartPlanner, problem: Problem, draws: FreshDraws, estimate: Steps, fewest: Steps
 ) -> Steps:
-    """The estimate if the hardest of many epochs fit it, or else the nearest count that they do."""
+    """Return the estimate if the hardest of many epochs fit it, or the nearest count that does."""
     epochs = min(
         pinned.TRIAL_DRAWS // max(draws.count, len(draws.sources) // 16), pinned.TRIAL_EPOCHS
     )
@@ -144,7 +148,7 @@ def checked_steps(
 
 
 def _hardest(bounds: ProblemBounds, classes: Ints) -> Iterator[int]:
-    """The epochs, rows of `classes`, with the most volume and the most large samples.
+    """Yield the epochs, rows of `classes`, with the most volume and the most large samples.
 
     Under a floor, the lightest are hard too.
     """
@@ -158,6 +162,7 @@ def _hardest(bounds: ProblemBounds, classes: Ints) -> Iterator[int]:
 
 
 def _nearest_count(plan: PartPlanner, trials: list[Problem], estimate: int, fewest: int) -> int:
+    """Return a step count near `estimate` that all trials fit, or raise `PlanError`."""
     options = trials[0].options
     if options.remainder == "drop":  # what does not fit is left out, but no step may lack a batch
         counts = [estimate + 1 - (1 << n) for n in range(estimate.bit_length())] + [1]
@@ -184,7 +189,7 @@ def _nearest_count(plan: PartPlanner, trials: list[Problem], estimate: int, fewe
 
 @contextlib.contextmanager
 def _quiet() -> Iterator[None]:
-    """Trial epochs are not served, so what they would warn of is no news to the user."""
+    """Silence warnings, for trial epochs, which are never served."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         yield

@@ -72,7 +72,10 @@ class ChunkCappedSchedule:
         return self._first()
 
     def _probed(self, orders: int) -> Callable[[], ListedEpoch]:
-        """Epoch 0, if this many orders work. Under a floor, where some fail, if one does."""
+        """Try this many orders of the chunks, and return a function that gives epoch 0.
+
+        Raise `Missed` if any fails. Under a floor, where some do, it is enough that one works.
+        """
         keys = [derive(self._problem.key(0), order) for order in range(pinned.CHUNK_ORDERS * 2)]
         if not self._bounds.has_floor:
             return [self._tried(key) for key in keys[:orders]][0]  # noqa: RUF015
@@ -94,6 +97,7 @@ class ChunkCappedSchedule:
         return functools.cache(lambda: self._laid_out(key, False))
 
     def _laid_out(self, key: int, greedy: int) -> ListedEpoch:
+        """Return the epoch for the order of chunks that `key` gives, or raise `Missed`."""
         problem, readers = self._problem, self._readers
         order, ends = chunk_order(problem, self._drops, key)
         period = self._batches * (problem.options.in_memory or 1) // len(ends)
@@ -110,6 +114,7 @@ class ChunkCappedSchedule:
     def _packed(
         self, bounds: ProblemBounds, order: Ints, ends: Ints, greedy: bool, key: int
     ) -> ChunkPacking:
+        """Pack the samples in `order`, whose chunks stop at `ends`, or raise `Missed`."""
         classes_of = self._problem.samples.classes_of
         classes = in_blocks(len(order), len(bounds.load), lambda at: classes_of(order[at]))
         packing = ChunkPacking(bounds, classes, ends, self._batches, greedy, key)

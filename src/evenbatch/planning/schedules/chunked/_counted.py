@@ -28,7 +28,7 @@ from ._readers import Readers, chunk_order, in_steps, pool_ends, positions
 
 
 class ChunkCountedSchedule:
-    """Counts are known in advance, so each reader simply takes the next samples that it needs."""
+    """Gives each reader the next samples that it needs, since all counts are known in advance."""
 
     def __init__(self, problem: Problem, steps: int | None = None) -> None:
         self._problem, step_batches = problem, problem.options.step_batches
@@ -82,6 +82,7 @@ class ChunkCountedSchedule:
         return in_steps(problem, order, made, groups, self._readers, priorities)
 
     def _window_ends(self) -> Ints:
+        """Return the positions in the readers' samples at which a window of steps ends."""
         options = self._problem.options
         window = self._readers.places // (
             options.step_batches * min(options.window or self.steps, self.steps)
@@ -122,6 +123,6 @@ class ChunkCountedSchedule:
 
 
 def _typical(lengths: Ints) -> int:
-    """The length of the pool that the median sample is in."""
+    """Return the length of the pool that the median sample is in."""
     ascending = np.sort(lengths)
     return int(ascending[np.searchsorted(np.cumsum(ascending), ascending.sum() // 2)])

@@ -73,18 +73,22 @@ class ChunkPacking:
         return self._samples - self._batches
 
     def _volume_of(self, samples: Ints) -> Ints:
+        """Return the summed load of these samples, in each dimension."""
         volume = np.zeros(len(self._bounds.caps), np.int64)
         for start in range(0, len(samples), BLOCK):
             volume += self._load_of(samples[start : start + BLOCK]).sum(axis=0)
         return volume
 
     def _load_of(self, samples: Ints) -> Ints:
+        """Return a row of `Bounds.load` for each of these samples."""
         return self._bounds.load.take(self._classes.take(samples), axis=0)
 
     def _needs(self, volume: Ints) -> float:
+        """Return how many full batches a volume makes, in the dimension that binds most."""
         return float(max((volume / self._bounds.caps).tolist()))
 
     def _count_off(self, samples: Ints, batches: int) -> None:
+        """Take these samples and this many batches off what is still to be packed."""
         self._volume -= self._volume_of(samples)
         self._samples -= len(samples)
         self._batches -= batches
@@ -186,6 +190,7 @@ class ChunkPacking:
         return self._close_but_lightest(samples, packer, tight)
 
     def _close_but_lightest(self, samples: Ints, packer: Packer, tight: Packing) -> Ints:
+        """Close all batches of `tight` but the lightest, and return that one's samples."""
         bounds = self._bounds
         if bounds.total.pads:
             lightest = tight.batches - 1
@@ -206,5 +211,6 @@ class ChunkPacking:
         return result
 
     def _next_key(self) -> int:
+        """Return a new random key."""
         self._key = derive(self._key)
         return self._key

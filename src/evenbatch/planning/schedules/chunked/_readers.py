@@ -45,6 +45,7 @@ class Readers(NamedTuple):
 
     @classmethod
     def of(cls, options: Options, batches: int) -> "Readers":
+        """Return the readers of an epoch that has this many batches over all ranks."""
         workers = max(options.loader_workers or 0, 1)
         turn, rank = np.divmod(arange(batches), options.num_replicas)
         reader = rank * workers + turn % workers
@@ -72,11 +73,15 @@ class Readers(NamedTuple):
 
 
 def positions(count: int) -> Ints:
+    """Return `range(count)` as int32 if that fits, to save memory, and else as int64."""
     return np.arange(count, dtype=np.int64 if count >> 31 else np.int32)
 
 
 def chunk_order(problem: Problem, drops: int, key: int) -> tuple[Ints, Ints]:
-    """The scheduled samples less `drops` random ones, chunk by chunk, and where chunks end."""
+    """Shuffle the chunks and each one's samples. Return the samples, and where chunks end.
+
+    Skipped samples are left out, and so are `drops` random ones.
+    """
     counts = problem.grouping.chunks
     assert counts is not None
     turn = shuffled(len(counts), derive(key, "chunks"))
@@ -95,7 +100,7 @@ def chunk_order(problem: Problem, drops: int, key: int) -> tuple[Ints, Ints]:
 
 
 def pool_ends(chunk_ends: Ints, reader_ends: Ints, in_memory: int) -> Ints:
-    """Where pools end, if each reader takes `in_memory` of its own pieces of chunks at a time."""
+    """Return where pools end, if each reader takes `in_memory` of its chunks at a time."""
     pieces = union(chunk_ends, reader_ends)
     counts = np.diff(np.searchsorted(pieces, reader_ends, side="right"), prepend=0)
     nth = ranges(np.ones_like(counts), counts)
@@ -103,14 +108,14 @@ def pool_ends(chunk_ends: Ints, reader_ends: Ints, in_memory: int) -> Ints:
 
 
 class ChunkEpoch(ListedEpoch):
-    """The batches are `made` of positions in `order`. A rank looks up only its own samples."""
+    """An epoch whose batches are `made` of positions in `order`. Each rank looks up its own."""
 
     def __init__(self, problem: Problem, order: Ints, made: Batches, source: Ints) -> None:
         super().__init__(problem, Batches(order, made.offsets), source)
         self._positions = Batches(made.members, self._batches.offsets)
 
     def _taken(self, which: Ints) -> Batches:
-        """Each batch lists the samples of older chunks first."""
+        """Return the batches with these numbers. Each lists the samples of older chunks first."""
         taken, order = self._positions.take(which), self._batches.members
         batch = owners_of(taken.counts) * len(order)
         return Batches(order.take(np.sort(batch + taken.members) - batch), taken.offsets)
@@ -119,7 +124,7 @@ class ChunkEpoch(ListedEpoch):
 def in_steps(
     problem: Problem, order: Ints, made: Batches, groups: Ints, readers: Readers, priorities: Ints
 ) -> ChunkEpoch:
-    """The epoch of the batches `made` reader by reader from positions in `order`.
+    """Return the epoch of the batches `made` reader by reader from positions in `order`.
 
     Batches of one group may change places, and do so to match the other ranks' costs.
     """
@@ -163,7 +168,7 @@ def costs_of(problem: Problem, order: Ints, made: Batches) -> Ints:
 
 
 def matched(groups: Ints, cost: Ints, priorities: Ints) -> Ints:
-    """For each place, the batch of its group whose cost ranks as the place's priority does."""
+    """Return, for each place, the batch of its group whose cost ranks as its priority does."""
     source = np.empty(len(groups), np.int64)
     source[descending_within(groups, priorities)] = descending_within(groups, cost)
     return source

@@ -22,6 +22,7 @@ from ._readers import Readers, pool_ends
 
 
 def suits_a_run(bounds: ProblemBounds, batches: int) -> bool:
+    """Return whether this is a large plan under one summed cap, with many samples a batch."""
     plain = len(bounds.caps) == 1 and not bounds.total.pads and not bounds.has_floor
     many = bounds.problem.counts.sum() >= pinned.RUN_PER_BATCH * batches
     return bool(bounds.problem.is_large and plain and many)
@@ -30,7 +31,7 @@ def suits_a_run(bounds: ProblemBounds, batches: int) -> bool:
 def packed_in_a_run(
     bounds: ProblemBounds, order: Ints, chunk_ends: Ints, readers: Readers, key: int
 ) -> tuple[Batches, Ints, Ints] | None:
-    """The samples of `order` reader by reader, and each batch's cost and group, if they fit."""
+    """Return the batches reader by reader, with their costs and groups; None if they do not fit."""
     problem, samples, load = bounds.problem, order.copy(), bounds.load.ravel()
 
     def classes_now() -> Ints:
@@ -55,7 +56,7 @@ def packed_in_a_run(
 
 
 def _shared_out(load: Ints, classes: Ints, lengths: Ints) -> Ints:
-    """Where each reader's stretch ends."""
+    """Return where each reader's stretch ends, if its volume is in proportion to its batches."""
     starts = range(0, len(classes), BLOCK)
     volumes = offsets_of(np.array([load.take(classes[at : at + BLOCK]).sum() for at in starts]))
     wanted = (np.cumsum(lengths)[:-1] / lengths.sum() * volumes[-1]).astype(np.int64)

@@ -30,7 +30,7 @@ from ._readers import ChunkEpoch, Readers, chunk_order, costs_of, in_places, in_
 
 
 class ShortBatchSchedule:
-    """Raises `NotFound` where pools are too small to have batches of their own."""
+    """Cuts each pool into batches of its own, or raises `NotFound` if pools are too small."""
 
     def __init__(self, problem: Problem, steps: int | None = None) -> None:
         options, chunks = problem.options, problem.grouping.chunks
@@ -67,7 +67,7 @@ class ShortBatchSchedule:
         return self._laid_out(0)
 
     def _balance(self, epoch: ListedEpoch) -> float:
-        """Of the first steps."""
+        """Return the balance, as in `Stats`, of an epoch's first steps."""
         steps = min(self.steps, pinned.BALANCE_STEPS)
         cost = epoch.totals_of(0, steps, None).cost.reshape(-1, self._problem.options.num_replicas)
         return int(cost.sum()) / max(int(cost.max(axis=1).sum()) * cost.shape[1], 1)
@@ -80,10 +80,11 @@ class ShortBatchSchedule:
         return counted_filler(self._problem)
 
     def _room_for(self, chunks: int) -> int:
-        """The most places that the pools of this many chunks can leave empty."""
+        """Return the most samples that the batches of this many chunks can be short of."""
         return (chunks // (self._problem.options.in_memory or 1) + 1) * (self._size - 1)
 
     def _laid_out(self, number: int) -> ListedEpoch | None:
+        """Return an epoch, or None if no order of the chunks gives every batch its samples."""
         problem, options, readers = self._problem, self._problem.options, self._readers
         for attempt in range(2 * pinned.CHUNK_ORDERS):
             key = derive(problem.key(number), attempt)
@@ -104,7 +105,7 @@ class ShortBatchSchedule:
         return in_steps(problem, order, made, pool, readers, priorities)
 
     def _matched(self, order: Ints, made: Batches, batches: Ints, key: int) -> Ints:
-        """The batch of each place, where a pool has so few that each one's step matters."""
+        """Return the batch of each place, where a pool has so few that each one's step matters."""
         cost, pool = costs_of(self._problem, order, made), owners_of(batches)
         by_cost, offsets = descending_within(pool, cost), offsets_of(batches)
         pools, source = np.concatenate([pool, pool]), np.full(len(pool), -1, np.int64)
@@ -124,14 +125,17 @@ class ShortBatchSchedule:
         return in_places(self._problem, cost, pool, self._readers, source)
 
     def _pools(self, chunks: Ints) -> tuple[Ints, Ints]:
-        """The samples and the batches of each pool, where each chunk is one."""
+        """Return the number of samples and of batches in each pool, where each chunk is one."""
         batches = -(-chunks // self._size)
         spare = len(self._readers.places) - int(batches.sum())
         extra = (np.cumsum(chunks) / chunks.sum() * spare).astype(np.int64)
         return chunks, batches + np.diff(extra, prepend=0)
 
     def _joined(self, chunks: Ints) -> tuple[Ints, Ints]:
-        """The same for pools of several. A reader's last leaves its rest to the next reader."""
+        """Return the number of samples and of batches in each pool of several chunks.
+
+        A reader's last pool leaves its rest to the next reader.
+        """
         size, in_memory = self._size, self._problem.options.in_memory or 1
         left, samples = chunks.tolist()[::-1], int(chunks.sum())
         batches_left, pools = len(self._readers.places), []
@@ -157,7 +161,7 @@ class ShortBatchSchedule:
         return table[:, 0].copy(), table[:, 1].copy()
 
     def _cut(self, order: Ints, held: Ints, batches: Ints, key: int) -> Batches:
-        """Positions in `order`, pool by pool, and in each from long to short."""
+        """Cut each pool, from long to short, into batches of positions in `order`."""
         problem, edges, places = self._problem, offsets_of(held), offsets_of(batches)
         members, counts = positions(len(order)), np.empty(places[-1], np.int64)
         for first, stop in spans(edges, pinned.SORTED_POOL_SAMPLES):

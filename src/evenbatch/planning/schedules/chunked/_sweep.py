@@ -27,7 +27,7 @@ _STEP_COUNTS = 5  # tried before giving up
 
 
 def has_small_pools(problem: Problem) -> bool:
-    """Whether a call of a packer for each pool would take longer than the packing itself."""
+    """Return whether calling a packer for each pool would take longer than the packing."""
     chunks = problem.grouping.chunks
     assert chunks is not None
     pools = ceil_div(int(np.count_nonzero(chunks)), problem.options.in_memory or 1)
@@ -37,7 +37,7 @@ def has_small_pools(problem: Problem) -> bool:
 
 
 class ChunkSweepSchedule:
-    """With `steps`, it takes that many or raises `NotFound`."""
+    """Packs each epoch in one sweep. With `steps`, it takes that many or raises `NotFound`."""
 
     def __init__(self, problem: Problem, steps: int | None = None) -> None:
         self._problem, self._bounds = problem, ProblemBounds(problem, pinned.POOL_NODES)
@@ -69,6 +69,7 @@ class ChunkSweepSchedule:
         return filler_for(self._bounds, self)
 
     def _likely_steps(self) -> list[int]:
+        """Return rising step counts to try, from tight sweeps of a few orders of the chunks."""
         keys = [derive(self._problem.key(0), "trial", n) for n in range(_TRIAL_ORDERS)]
         readers = Readers.of(self._problem.options, _Order(self._bounds, 0, keys[0]).needs(None))
         counts = [_Order(self._bounds, 0, key).needs(readers) for key in keys]
@@ -78,6 +79,7 @@ class ChunkSweepSchedule:
         return [least + more for more in extra]
 
     def _laid_out(self, number: int) -> ListedEpoch | None:
+        """Return an epoch, or None if none of several orders of the chunks fits its batches."""
         readers = Readers.of(self._problem.options, self._batches)
         for attempt in range(2 * pinned.CHUNK_ORDERS):
             order = _Order(self._bounds, self._drops, derive(self._problem.key(number), attempt))
@@ -87,6 +89,8 @@ class ChunkSweepSchedule:
 
 
 class _Swept(NamedTuple):
+    """The batches of a sweep, and the group in which each may change places."""
+
     batches: Batches
     groups: Ints
 
@@ -104,11 +108,11 @@ class _Order:
         self._ranks = problem.length_rank[classes] if bounds.total.pads else self._volumes
 
     def needs(self, readers: Readers | None) -> int:
-        """The fewest batches that a sweep makes, with readers of about these lengths."""
+        """Return the fewest batches that a sweep makes, with readers of about these lengths."""
         return len(self._marks(readers)) - 1
 
     def in_steps(self, readers: Readers) -> ListedEpoch | None:
-        """The epoch, if as many batches as `readers` has are found."""
+        """Return the epoch, or None if as many batches as `readers` has are not found."""
         bounds, problem, wanted = self._bounds, self._bounds.problem, len(readers.places)
         made, groups = self._swept(readers, self._marks(readers))
         if len(groups) < wanted or made.offsets[-1] < len(made.members):
@@ -123,7 +127,10 @@ class _Order:
         return in_steps(problem, self._order, made, groups, readers, priorities)
 
     def _with_end_repacked(self, made: Batches, wanted: int) -> tuple[Batches, int] | None:
-        """The last few batches packed anew whatever their chunks, and how many others are kept."""
+        """Pack the last few batches anew, whatever their chunks, or return None.
+
+        Return all batches, and how many of them were kept.
+        """
         for count in _REPACKED_BATCHES:
             if (kept := max(wanted - count, 0)) > len(made.counts):
                 continue
@@ -137,6 +144,7 @@ class _Order:
         return None
 
     def _blended(self, made: Batches, groups: Ints) -> Ints:
+        """Return the members of padded batches, exchanged between neighbours of one group."""
         group_ends = made.offsets[np.searchsorted(groups, groups, side="right")]
         stops = group_ends[owners_of(made.counts)]
         return blended(
@@ -144,9 +152,9 @@ class _Order:
         )
 
     def _marks(self, readers: Readers | None) -> Ints:
-        """The volume that is left before each batch of a tight sweep, and after the last.
+        """Return the volume that is left before each batch of a tight sweep, and after the last.
 
-        That is negative, by what the last batch lacks of the mean.
+        That last mark is negative, by what the last batch lacks of the mean.
         """
         tight = self._swept(readers, np.empty(0, np.int64)).batches
         volumes = tight.reduce(np.add, self._volumes[tight.members])
@@ -154,7 +162,7 @@ class _Order:
         return np.append(np.cumsum(volumes[::-1])[::-1], -lacking)
 
     def _swept(self, readers: Readers | None, marks: Ints) -> _Swept:
-        """Without `marks`, the sweep is tight: it heeds no floor and no last batch."""
+        """Sweep once, at the pace of `marks`. Without any, heed no floor and fill every batch."""
         caps, options = self._bounds.caps, self._bounds.problem.options
         lengths = np.ones(1, np.int64) if readers is None else readers.counts[readers.counts > 0]
         reader_ends, floors = np.cumsum(lengths), self._bounds.floors

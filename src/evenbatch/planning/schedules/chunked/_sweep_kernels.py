@@ -25,7 +25,7 @@ MAX_LEEWAY = 0.25  # the share of a cap by which the last batches may fall short
 
 @helper
 def total_with(load: Ints, limits: Ints, padded: int, count: int, item: int, d: int) -> int:
-    """The open batch's total in dimension `d`, were `item` to join its `count` members."""
+    """Return the open batch's total in dimension `d`, were `item` to join its `count` members."""
     dims = len(limits) // ROWS
     held, length = limits[TOTALS * dims + d], load[item * dims + d]
     total: int = max(held // max(count, 1), length) * (count + 1) if padded else held + length
@@ -34,6 +34,7 @@ def total_with(load: Ints, limits: Ints, padded: int, count: int, item: int, d: 
 
 @helper
 def is_under_floor(limits: Ints) -> bool:
+    """Return whether the open batch is below a floor in any dimension."""
     dims = len(limits) // ROWS
     under = False
     for d in range(dims):
@@ -43,7 +44,7 @@ def is_under_floor(limits: Ints) -> bool:
 
 @helper
 def fits(load: Ints, limits: Ints, padded: int, count: int, item: int) -> bool:
-    """Whether `item` may join. Only the true caps limit the first member."""
+    """Return whether `item` may join. Only the true caps limit the first member."""
     dims = len(limits) // ROWS
     row = LOWERED if count else CAPS
     within = True
@@ -81,6 +82,7 @@ def arrange(items: Ints, ranks: Ints, first: int, stop: int, padded: int, key: i
 
 @helper
 def reverse(items: Ints, first: int, stop: int) -> None:
+    """Reverse `items[first:stop]` in place."""
     for i in range((stop - first) // 2):
         items[first + i], items[stop - 1 - i] = items[stop - 1 - i], items[first + i]
 
@@ -119,7 +121,7 @@ def swap(items: Ints, load: Ints, limits: Ints, first: int, cursor: int, stop: i
 
 @helper
 def pool_end(volumes: Ints, chunk_ends: Ints, chunk: int, in_memory: int, room: int) -> int:
-    """The chunk behind the pool that starts with `chunk`.
+    """Return the chunk behind the pool that starts with `chunk`.
 
     A pool of several chunks must fit well into the volume `room` that its reader has left, or the
     next reader would have to read them all again.
@@ -139,7 +141,7 @@ def pool_end(volumes: Ints, chunk_ends: Ints, chunk: int, in_memory: int, room: 
 def pace_for(
     limits: Ints, marks: Ints, mark: int, volume_left: int, left: int, padded: int
 ) -> float:
-    """The share of the caps at which the volume left makes `left` batches.
+    """Return the share of the caps at which the volume left makes `left` batches.
 
     Two spare batches are kept for bad luck, and spent evenly over the last few.
     """
