@@ -1,5 +1,7 @@
 import copy
+import itertools
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -314,3 +316,38 @@ def test_fillers_are_not_trained_on_without_weights(way):
             list(training)
     else:
         assert len(list(training)) == 3
+
+
+def weighted_loader(count=200):
+    sampler = DistributedBatchSampler([1 + n % 7 for n in range(count)], max_total=20)
+    return WeightedLoader(DataLoader(range(count), batch_sampler=sampler))
+
+
+def test_a_loaded_position_holds_until_a_pass_has_finished_its_epoch():
+    batches = iter(first := weighted_loader())
+    list(itertools.islice(batches, 9))
+    (second := weighted_loader()).load_state_dict(first.state_dict())
+    list(itertools.islice(second, 5))
+    assert [info.indices for _, info in second] == [info.indices for _, info in batches]
+    assert len(list(second)) == len(second)
+
+
+def test_a_state_is_refused_while_another_thread_reads_ahead():
+    batches = iter(loader := weighted_loader())
+    with ThreadPoolExecutor(1) as reader:
+        state = reader.submit(lambda: next(batches) and loader.state_dict()).result()
+        with pytest.raises(PlanError, match="Another thread reads"):
+            loader.state_dict()
+        reader.submit(list, batches).result()
+    assert loader.state_dict() != state
+
+
+def test_fillers_may_reach_a_validation_between_two_steps():
+    sampler = DistributedBatchSampler([5] * 5, max_total=5, num_replicas=2, rank=0)
+    optimiser, batches = torch.optim.SGD([torch.ones(1, requires_grad=True)]), iter(sampler)
+    with torch.no_grad():
+        next(batches)
+    optimiser.step()
+    next(batches), optimiser.step()
+    with pytest.raises(PlanError, match="filler"):
+        next(batches)

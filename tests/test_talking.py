@@ -67,6 +67,10 @@ def test_the_others_name_a_killed_rank_within_the_jobs_timeout(folder, moment):
         ("sizes", "stale index"),
         ("epoch", "Call set_epoch on every rank"),
         ("position", "Load the same state"),
+        ("one rank's epoch", "Call set_epoch on every rank"),
+        ("one rank's step", "Load the same state"),
+        ("a later seed", "without adding the rank"),
+        ("local ranks", "both take the batches of rank=0"),
     ],
 )
 def test_the_loader_refuses_ranks_that_differ_in_an_own_loop(folder, case, words):
@@ -77,7 +81,14 @@ def test_the_loader_refuses_ranks_that_differ_in_an_own_loop(folder, case, words
 def test_the_loader_lets_ranks_go_their_own_ways(folder):
     cases = ["a look and an evaluation alone", "two at once", "own positions", "far apart"]
     for rank in results(folder, "own loop"):
-        assert [rank[case] for case in cases] == [None] * 4
+        assert [rank[case] for case in [*cases, "any order", "unchecked"]] == [None] * 6
+
+
+def test_two_streams_never_take_each_others_messages(folder):
+    ranks = results(folder, "threads")
+    assert all("are in different streams" in rank["crossed"] for rank in ranks)
+    for parts in zip(*(rank["passes"] for rank in ranks), strict=True):
+        assert sorted(itertools.chain(*parts)) == [*range(600)]
 
 
 @pytest.fixture
@@ -161,7 +172,7 @@ def test_posts_from_before_a_restart_are_no_disagreement_and_do_not_pile_up(serv
     monkeypatch.setattr(_noticeboard, "_store_for", lambda seat, in_worker: server)
 
     def serve(rank, life, **facts):
-        PassCheck(Seat(rank, frozenset([1 - rank]), 0, life, None), facts).at_end()
+        PassCheck(Seat(rank, rank, frozenset([1 - rank]), 0, life, None), facts).at_end()
 
     for epoch in range(300):
         serve(0, "first", epoch=epoch), serve(1, "first", epoch=epoch)

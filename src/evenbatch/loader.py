@@ -1,6 +1,7 @@
 """A DataLoader whose batches come with their weights, and which knows how far training is."""
 
 import functools
+import threading
 from collections.abc import Iterator, Mapping
 from typing import Any, Literal
 
@@ -18,13 +19,14 @@ __all__ = ["BatchInfo", "WeightedLoader"]
 _SETTINGS = {"collate_fn", "batch_size", "drop_last", "generator", "in_order", "timeout"}
 _SETTINGS |= {"num_workers", "persistent_workers", "prefetch_factor", "worker_init_fn"}
 _SETTINGS |= {"multiprocessing_context", "pin_memory", "pin_memory_device"}
+_NOT_PICKLED = ("_source", "_reading_thread")
 
 
 class WeightedLoader:
     """Yields `(batch, BatchInfo)` from a loader whose `batch_sampler` is ours, or of a `Stream`.
 
-    It works with workers, prefetching and any collate function. Its `state_dict` counts the
-    batches that it has handed out, so it is exact with no argument.
+    It works with any collate function. Its `state_dict` counts the batches that it has handed out,
+    so it is exact however far the DataLoader's workers have fetched ahead.
 
     >>> import torch
     >>> sampler = DistributedBatchSampler([9, 3, 3, 3], max_total=9)
@@ -38,12 +40,13 @@ class WeightedLoader:
             `Stream`. A `Stream` may also be given as it is.
         over: as for `Plan.loss_weights`. By default "epoch"; for a `Stream` always "step".
         across_ranks: likewise.
-        spot_check: load 8 samples before the first batch to compare them with their sizes, and
-            compare the first batches with the cap.
+        spot_check: load 8 samples before the first batch to compare them with their sizes,
+            compare the first batches with the cap, and compare this rank with its neighbours.
     """
 
     batch_sampler: Any = IfHostExpects(None)  # a stream has none
     _host: Host | None = None  # by default, it is looked for at each use
+    _reading_thread: int | None = None  # during a pass
 
     def __init__(
         self,
@@ -69,7 +72,7 @@ class WeightedLoader:
             self.sampler = self  # frameworks call `set_epoch` on a loader's `sampler`
             is_rays = hasattr(self.loader, "_move_to_device")
             move = functools.partial(_moved_by_ray, self.loader) if is_rays else None
-            return StreamedSource(stream, inner, self._across_ranks, move)
+            return StreamedSource(stream, inner, self._across_ranks, move, self._spot_check)
 
         sampler = self.batch_sampler = _sampler_of(inner)
         self.dataset, cursor = inner.dataset, cursor_of(sampler)
@@ -78,7 +81,16 @@ class WeightedLoader:
         if has_samples:
             _spot_check.check_length(cursor.plan_so_far.samples, inner.dataset)
         over, checks = self._over or "epoch", self._spot_check and has_samples
-        return PlannedSource(self.loader, inner, sampler, cursor, over, self._across_ranks, checks)
+        return PlannedSource(
+            self.loader,
+            inner,
+            sampler,
+            cursor,
+            over,
+            self._across_ranks,
+            spot_check=checks,
+            compares_ranks=self._spot_check,
+        )
 
     def __getattr__(self, name: str) -> Any:
         """Give the settings of the DataLoader, such as `collate_fn`."""
@@ -87,7 +99,7 @@ class WeightedLoader:
         return getattr(self.loader, name)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_source"}
+        return {name: value for name, value in vars(self).items() if name not in _NOT_PICKLED}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(with_added_attributes("WeightedLoader", state))
@@ -116,10 +128,24 @@ class WeightedLoader:
         return True
 
     def __iter__(self) -> Iterator[tuple[Any, BatchInfo]]:
-        return (self._host or find_host()).iterate(self, self._source)
+        return self._noting_thread((self._host or find_host()).iterate(self, self._source))
+
+    def _noting_thread(self, items: Iterator[Any]) -> Iterator[Any]:
+        """Yield a pass, and meanwhile remember which thread has begun it."""
+        self._reading_thread = threading.get_ident()
+        try:
+            yield from items
+        finally:
+            self._reading_thread = None
 
     def state_dict(self) -> dict[str, Any]:
         """Return the position after the batches handed out so far. Save it after a whole step."""
+        if self._reading_thread not in (None, threading.get_ident()):
+            raise PlanError(
+                "Another thread reads this loader, and may be ahead of training, so a restart from "
+                "this state would lose samples. Call state_dict() in that thread after each batch, "
+                "pass it on with the batch, and save the one whose batch was trained on last."
+            )
         return self._source.state_dict((self._host or find_host()).batches_ahead(self))
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:

@@ -13,6 +13,7 @@ import socket
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
@@ -105,6 +106,17 @@ def subgroups(rank):
     return found
 
 
+def threads(rank):
+    """Two streams that the ranks read in different orders; and at once, each in its own group."""
+    both = [iter(shards(seed=1)), iter(shards(seed=1))]
+    next(both[0]), next(both[1])
+    found = {"crossed": failure(lambda: list(both[rank % 2]))}
+    loaders = [shards(seed=seed, process_group=dist.new_group()) for seed in (1, 2)]
+    with ThreadPoolExecutor(2) as pool:
+        passes = pool.map(lambda own: [n for b, info in own if info.weight for n in b], loaders)
+        return found | {"passes": list(passes)}
+
+
 def own_loop(rank):
     """What `WeightedLoader` notices, and what it lets pass."""
 
@@ -127,12 +139,35 @@ def own_loop(rank):
 
     def far_apart():
         short = loader(max_total=5000)
-        for epoch in range(300 if rank == 0 else 1):
+        for epoch in range(600 if rank == 0 else 1):
             short.set_epoch(epoch), list(short)
         sampler().check_ranks()
         return short
 
+    def after_a_healthy_epoch(seed, move):
+        list(own := loader(seed=seed))
+        sampler().check_ranks()
+        return move(own) or own
+
+    def in_any_order():
+        both = [loader(seed=31), loader(seed=32), loader(seed=33)]
+        sampler().check_ranks()
+        return itertools.chain(*both[rank:], *both[:rank])
+
+    def unchecked():
+        return WeightedLoader(loader(seed=40 + rank).loader, spot_check=False)
+
     cases = {
+        "any order": in_any_order,
+        "unchecked": unchecked,
+        "one rank's epoch": lambda: after_a_healthy_epoch(
+            50, lambda own: own.set_epoch(int(not rank))
+        ),
+        "one rank's step": lambda: after_a_healthy_epoch(
+            51, lambda own: own.set_epoch(0, 5 * (not rank))
+        ),
+        "a later seed": lambda: after_a_healthy_epoch(60, lambda _: loader(seed=60 + rank)),
+        "local ranks": lambda: loader(seed=70, num_replicas=3, rank=rank % 2),
         "a look and an evaluation alone": alone_first,
         "two at once": lambda: zip(loader(seed=1), loader(seed=2), strict=True),
         "own positions": lambda: from_step(rank, remainder="uneven"),
@@ -176,7 +211,7 @@ def losing_a_rank(moment):
 
 def on_one_machine():
     list(sampler(num_replicas=2, rank=0)), list(shards(num_replicas=1))  # to load the kernels once
-    for name, run in {"subgroups": subgroups, "own loop": own_loop}.items():
+    for name, run in {"subgroups": subgroups, "own loop": own_loop, "threads": threads}.items():
         for process in on_loopback(name, 3, run):
             process.join()
     processes = []

@@ -119,7 +119,7 @@ def test_a_look_after_loading_a_state_moves_nothing(workers):
     batches = iter(first := fresh())
     list(itertools.islice(batches, 7))
     (second := fresh()).load_state_dict(first.state_dict())
-    next(iter(second)), next(iter(second)), second.set_epoch(0)
+    next(iter(second)), list(itertools.islice(second, 3)), second.set_epoch(0)
     assert [batch for batch, _ in second] == [batch for batch, _ in batches] != []
     second.set_epoch(0)
     assert sum(len(batch) for batch, _ in second) == len(ITEMS)

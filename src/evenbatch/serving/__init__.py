@@ -21,7 +21,7 @@ from ._counts import shares_of_step
 from ._cursor import Cursor, Provenance
 from ._host import Host, IfHostExpects, find_host
 from ._loaders import loader_for_a_look, loader_like
-from ._noticeboard import PassCheck, Seat
+from ._noticeboard import PassCheck, Seat, announce_loader
 from ._planned import PlannedSource, infos_of_pass
 from ._position import EpochUse, Phase, Position
 from ._ranks import Ranks
@@ -50,6 +50,7 @@ __all__ = [
     "Seat",
     "Source",
     "Step",
+    "announce_loader",
     "check_agreement",
     "coverage_of",
     "find_host",

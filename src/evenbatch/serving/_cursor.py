@@ -135,7 +135,7 @@ class Cursor:
         """Return where an iterator would begin, were it first advanced now."""
         if self.position.phase is Phase.WAITING:
             return self.position
-        if self.position.is_a_look:
+        if self.position.keeps_its_start:
             return Position.at(self.position.epoch_plan, self.position.start)
         return Position.at(self._ordinary(self.epoch), self.restart_at)
 

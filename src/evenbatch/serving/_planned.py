@@ -17,7 +17,7 @@ from ._batch_info import BatchInfo, Coverage, step_with_details
 from ._collated import PaddingWatch
 from ._cursor import Cursor
 from ._loaders import loader_for_a_look
-from ._noticeboard import PassCheck
+from ._noticeboard import PassCheck, announce_loader
 from ._position import Phase, Position
 from ._ranks import Ranks
 from ._source import Place
@@ -50,6 +50,7 @@ class PlannedSource:
         loader: what is iterated. `inner` is the DataLoader itself, if `loader` wraps one.
         sampler: the `DistributedBatchSampler` of that loader, whose cursor is `cursor`.
         over, across_ranks, spot_check: as for `WeightedLoader`.
+        compares_ranks: compare each pass with those of the other ranks.
     """
 
     def __init__(
@@ -61,6 +62,7 @@ class PlannedSource:
         over: str,
         across_ranks: bool,
         spot_check: bool,
+        compares_ranks: bool,
     ) -> None:
         self._loader, self._inner, self._sampler, self._cursor = loader, inner, sampler, cursor
         self.over, self._across_ranks = over, across_ranks
@@ -68,6 +70,9 @@ class PlannedSource:
         self._padding_watch = PaddingWatch() if spot_check else None
         self._pass: _Pass | None = None  # the one that batches were last handed out from
         self._dataset_length: int | None = None  # at the first pass
+        self._compares_ranks = compares_ranks
+        if compares_ranks:
+            announce_loader(self.ranks.seat(), cursor.facts)
         cursor.knows_of_fillers = True
 
     @property
@@ -154,6 +159,8 @@ class PlannedSource:
                 if current.is_overtaken:
                     self._go_on_with(current)
         except GeneratorExit:
+            if current:
+                current.position.was_left = True
             if earlier and current:
                 self._undo_if_a_look(current, earlier)
             raise
@@ -193,7 +200,7 @@ class PlannedSource:
 
     def _check_of_pass(self) -> PassCheck | None:
         """Return what compares the pass under way with the other ranks', if there are any."""
-        seat = self.ranks.seat()
+        seat = self.ranks.seat() if self._compares_ranks else None
         if seat is None:
             return None
         facts = self._cursor.facts()

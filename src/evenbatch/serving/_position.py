@@ -32,6 +32,7 @@ class Position:
         drawn: how far the loader has drawn, which may be ahead of training.
         renewed: an iterator was made since the last batch. It may never be advanced.
         handed_out: how far a `WeightedLoader` has passed the batches on, if one draws them.
+        was_left: that loader's iterator has been dropped, as by a `break`.
     """
 
     epoch_plan: EpochPlan
@@ -40,6 +41,7 @@ class Position:
     phase: Phase = Phase.WAITING
     renewed: bool = False
     handed_out: int | None = None
+    was_left: bool = False
 
     @classmethod
     def at(cls, epoch_plan: EpochPlan, start: int = 0) -> "Position":
@@ -60,13 +62,19 @@ class Position:
 
     @property
     def is_a_look(self) -> bool:
-        """Whether this pass has not used up its start, so that the next one begins there too."""
+        """Whether this pass may have served only to look at the data."""
         end_of_first_step = (self.start_step + 1) * self.stride
         if self.handed_out is not None:
             return self.handed_out <= end_of_first_step
         # Workers draw ahead, so a sampler alone cannot tell how far a pass has really got.
         is_unfinished = self.drawn < self.finish or self.drawn <= end_of_first_step
         return self.phase is Phase.SERVING and is_unfinished
+
+    @property
+    def keeps_its_start(self) -> bool:
+        """Whether the next pass of this epoch begins where this one did, such as at a resume."""
+        is_unfinished = self.handed_out is not None and self.handed_out < self.finish
+        return self.is_a_look or (self.was_left and is_unfinished)
 
     def end(self, rank: int) -> int:
         """Where `rank` runs out. Under `remainder="uneven"`, rank 0 is among the last to."""

@@ -107,10 +107,12 @@ class Ranks:
         if size == 1 or not is_started():
             return None
         members = self._members or members_of(None)
+        if len(members) == size:
+            return seat_among(members, self.resolve()[1])
         # More processes than ranks may be separate runs, unless a framework's mesh has joined them.
-        if len(members) != size and not (self._replicas and self._replicas[0] == size):
-            return None
-        return seat_among(members)
+        if self._replicas and self._replicas[0] == size:
+            return seat_among(members, None)
+        return None
 
     def _look(self) -> tuple[int, int | None]:
         """Look the ranks up. The last answer is kept for loader workers, which cannot ask."""

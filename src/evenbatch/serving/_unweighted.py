@@ -26,8 +26,10 @@ def refused_in_training(
 
     with optimisers.register_optimizer_step_post_hook(note_step):
         for batch in batches:
+            # A batch for validation may be drawn between two steps, but not with gradients on.
+            may_train, has_stepped = sys.modules["torch"].is_grad_enabled(), False
             yield batch
-            if has_stepped and not has_weights():
+            if may_train and has_stepped and not has_weights():
                 raise PlanError(
                     f"The samples cannot be shared equally for {plan.options.rank_words()}, so an "
                     f"epoch has {count_of(plan.fillers, 'filler')}. A filler repeats real data, "

@@ -1,14 +1,19 @@
 """The exchanges of ranks that read their own data, and must agree on each step."""
 
-import functools
+import secrets
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 from ..serving import refuse_differences
-from ..support import PlanError, gathered, is_started, world_size
+from ..support import PlanError, add_note, gathered, is_started, world_size
 from ._recipe import Recipe
 
 _T = TypeVar("_T")
+_SAME_ORDER = (
+    "Make every pass on all ranks and in one order, also one that only looks at a few batches. For "
+    "a look on one rank, make another Stream with num_replicas=1. Streams that are read in "
+    "different threads each need a process_group of their own."
+)
 
 Gather = Callable[[Any], list[Any]]
 """Takes this process's value, and returns that of each process."""
@@ -22,14 +27,17 @@ class RecordedExchanges(NamedTuple):
 
     Attributes:
         witness: what shows that a pass begins as that one did.
+        name: as in `Exchange`.
     """
 
     witness: Any
     answers: list[list[Any]]
+    name: str = ""
 
 
 class _Message(NamedTuple):
     rank: int
+    name: str  # of the pass
     number: int  # of the exchanges in this pass
     facts: Mapping[str, Any] | None  # in the first
     error: tuple[bool, str] | None  # whether it is a `PlanError`, and its words
@@ -45,6 +53,7 @@ class Exchange:
 
     Attributes:
         look: the exchanges so far, while the pass is in its first window.
+        name: of the pass. The first rank draws it, and the others take it in the first exchange.
     """
 
     def __init__(
@@ -55,7 +64,7 @@ class Exchange:
         earlier: RecordedExchanges | None,
     ) -> None:
         self._recipe, self._gather, self._facts, self._earlier = recipe, gather, facts, earlier
-        self._count = 0
+        self._count, self.name = 0, secrets.token_hex(8)
         self._known: list[list[Any]] = []  # answers from the earlier look
         self.look: RecordedExchanges | None = None
 
@@ -63,7 +72,7 @@ class Exchange:
         """Make a window's first exchange. `witness` tells this rank's samples from others."""
         self.look = None if self._count else RecordedExchanges((self._facts, witness), [])
         if self.look and self._earlier and self.look.witness == self._earlier.witness and not error:
-            self._known = self._earlier.answers
+            self._known, self.name = self._earlier.answers, self._earlier.name
         return self.gather(value, error)
 
     def gather(self, value: _T, error: Exception | None = None) -> list[_T]:
@@ -72,18 +81,19 @@ class Exchange:
         answers = self._known[self._count] if is_known else self._asked(value, error)
         self._count += 1
         if self.look:
-            self.look.answers.append(answers)
+            self.look = self.look._replace(answers=[*self.look.answers, answers], name=self.name)
         return answers
 
     def _asked(self, value: Any, error: Exception | None) -> list[Any]:
         words = f"{type(error).__name__}: {error}"
         failure = (isinstance(error, PlanError), words) if error else None
         facts = None if self._count else self._facts
-        own = _Message(self._recipe.rank, self._count, facts, failure, value)
+        own = _Message(self._recipe.rank, self.name, self._count, facts, failure, value)
         messages: list[_Message] = self._gather(own)
         if error:
             raise error
         _check(messages)
+        self.name = messages[0].name
         # The processes of one model replica all give the same.
         by_rank = {message.rank: message.value for message in messages}
         if sorted(by_rank) != [*range(self._recipe.ranks)]:
@@ -100,12 +110,17 @@ def _check(messages: list[_Message]) -> None:
         if message.error:
             kind = _PlanErrorElsewhere if message.error[0] else RuntimeError
             raise kind(f"The stream failed on rank {message.rank}: {message.error[1]}")
-    if len({message.number for message in messages}) > 1:
+    passes = {(message.name, message.number) if message.number else None for message in messages}
+    if len(passes) > 1:
         raise PlanError(
-            "Some ranks have begun the stream again while others go on with it. Make every pass on "
-            "all ranks, also one that only looks at a few batches."
+            "Some ranks have begun the stream again while others go on with it, or they are in "
+            f"different streams. {_SAME_ORDER}"
         )
-    refuse_differences({n: message.facts or {} for n, message in enumerate(messages)})
+    try:
+        refuse_differences({n: message.facts or {} for n, message in enumerate(messages)})
+    except PlanError as error:
+        add_note(error, f"Or else the ranks have begun different streams. {_SAME_ORDER}")
+        raise
 
 
 def refuse_equal_parts(openings: list[int | None]) -> None:
@@ -128,4 +143,13 @@ def gather_among(recipe: Recipe, group: Any) -> Gather:
             "or pass remainder='uneven' if their steps need not be equal."
         )
     # A stream may be read in a thread, or by one rank ahead of the others, so it has its own topic.
-    return functools.partial(gathered, group=group, topic="stream", timeout=recipe.timeout)
+    topic = f"streams of group {getattr(group, 'group_name', '')}"
+
+    def gather(value: Any) -> list[Any]:
+        try:
+            return gathered(value, group, topic, recipe.timeout)
+        except RuntimeError as error:
+            add_note(error, f"{_SAME_ORDER} If only some ranks share it, pass their process_group.")
+            raise
+
+    return gather

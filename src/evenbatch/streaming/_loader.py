@@ -75,9 +75,14 @@ class StreamedSource:
     over, steps = "step", None
 
     def __init__(
-        self, stream: Stream, loader: Any, across_ranks: bool, move: Callable[[Any], Any] | None
+        self,
+        stream: Stream,
+        loader: Any,
+        across_ranks: bool,
+        move: Callable[[Any], Any] | None,
+        compares_ranks: bool = True,
     ) -> None:
-        self._move = move
+        self._move, self._compares_ranks = move, compares_ranks
         self._stream, self._progress, self._across_ranks = stream, progress_of(stream), across_ranks
         self._loader = None if loader is stream else loader
 
@@ -109,7 +114,8 @@ class StreamedSource:
         stream, progress = self._stream, self._progress
         has_shapes, weighted_step = bool(stream.shapes), None
         coverage = Coverage(is_resumed=progress.start.batches + progress.start.served > 0)
-        for item, step, place in progress.serve(_noting_ends(loading_of(self._loader), coverage)):
+        loading = loading_of(self._loader)._replace(compares_ranks=self._compares_ranks)
+        for item, step, place in progress.serve(_noting_ends(loading, coverage)):
             if step is not weighted_step:
                 weighted_step, table = step, _weights(step, self._across_ranks)
             batch, turns, number = item

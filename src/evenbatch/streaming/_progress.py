@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from .._migrations import with_added_attributes
 from ..planning import whole
-from ..serving import PassCheck, Ranks, Seat, check_agreement, find_host
+from ..serving import PassCheck, Ranks, Seat, announce_loader, check_agreement, find_host
 from ..support import VERSION, PlanError, is_started
 from . import _exchange, _position
 from ._advice import Adviser, say_if_skipping
@@ -39,12 +39,14 @@ class Loading(NamedTuple):
         read: starts a rank's `readers` at these marks.
         workers: how many read the source, in words.
         collate: under a fixed count, turns the steps' lists of samples into batches.
+        compares_ranks: also where they make no exchange.
     """
 
     read: Callable[[Recipe, tuple[WorkerPosition, ...]], Iterator[PackedBatch | EndOfWorker]]
     readers: int
     workers: str
     collate: Callable[[Iterator[StreamStep]], Iterator[StreamStep]] = iter
+    compares_ranks: bool = True
 
 
 class Progress:
@@ -59,7 +61,7 @@ class Progress:
     _has_moved = False  # the last pass has gone beyond its first step, and the epoch is still its
     _was_a_look = False  # the last pass was left in its first step
     _watches_waiting = True
-    _resumed: SavedPosition | None = None  # what the last pass went on from
+    _resumed: SavedPosition | None = None  # what an unfinished pass went on from
     _look: RecordedExchanges | None = None
     _seat: Seat | None = None  # in a spawned worker
 
@@ -121,8 +123,8 @@ class Progress:
         return self._state_for_next_pass() is not None
 
     def _state_for_next_pass(self) -> SavedPosition | None:
-        """Return the loaded state, unless a pass that was more than a look has used it up."""
-        return self._loaded or (self._resumed if self._was_a_look else None)
+        """Return the state that was loaded, until a pass has finished its epoch."""
+        return self._loaded or self._resumed
 
     @property
     def recipe(self) -> Recipe:
@@ -146,6 +148,12 @@ class Progress:
         recipe.check_ranks()
         recipe.options()
         return recipe
+
+    def check_and_announce(self) -> None:
+        """Check a new stream against the job's ranks, and tell those that it exists."""
+        recipe = self.settled()
+        if not recipe.communicates:
+            announce_loader(self.ranks.seat(), lambda: _facts_of(recipe, self.start))
 
     def compare_ranks(self) -> None:
         """Raise `PlanError` on all ranks unless they are at one place. All must call this."""
@@ -196,6 +204,7 @@ class Progress:
         """Yield the next pass: each batch, its step, and its place in that step."""
         recipe, position = self._begun(loading)
         if position.finished:
+            self._resumed = None
             return
         recent, skips = self._recent, recipe.packing["remainder"] == "uneven"
         adviser = Adviser(recipe, self._watches_waiting) if recipe.rank == 0 else None
@@ -223,6 +232,7 @@ class Progress:
             StreamPosition(None, 0, end.step + end.steps_served, end.batches, end.fillers, True)
         )
         self._look, self._repeats, self._has_moved = None, True, True
+        self._resumed = None
         self._was_a_look = False
         if adviser:
             adviser.end(end, ledger)
@@ -249,7 +259,7 @@ class Progress:
         else:
             steps = steps_alone(recipe, merger, position, each)
         # Ranks that exchange have compared their facts in doing so.
-        if not exchange and (seat := self.ranks.seat() or self._seat):
+        if loading.compares_ranks and not exchange and (seat := self.ranks.seat() or self._seat):
             info = worker_info()
             check = PassCheck(seat, facts, info.id if info else None)
             steps = _checked(steps, check, is_shared=not recipe.sharded)
@@ -259,6 +269,7 @@ class Progress:
         """Yield the batches of `serve` more quickly, where each is a step of the only rank."""
         recipe, position = self._begun(loading)
         if position.finished:
+            self._resumed = None
             return
         recent = self._recent
         for latest in enumerate(loading.read(recipe, _marks_at(position, recipe, 1).workers), 1):
@@ -270,6 +281,7 @@ class Progress:
         if self._recent is recent:
             self._go_to(self.position._replace(parts=None, finished=True), None)
             self._repeats = self._has_moved = True
+            self._resumed = None
             self._was_a_look = False
 
     def _begun(self, loading: Loading) -> tuple[Recipe, StreamPosition]:

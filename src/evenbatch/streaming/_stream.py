@@ -130,7 +130,7 @@ class Stream(StandsForSource):
         self._shapes = recipe.shapes()
         self._passes_in_worker = 0
         if ranks.settled:
-            self._progress.settled()
+            self._progress.check_and_announce()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(with_added_attributes("Stream", state))

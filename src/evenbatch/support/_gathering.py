@@ -16,6 +16,7 @@ import io
 import pickle
 import secrets
 import struct
+import threading
 import time
 import weakref
 from collections.abc import Sequence
@@ -32,6 +33,11 @@ _LONGEST_INLINE, _PIECE = 1 << 16, 1 << 22
 _HEADER = struct.Struct("<IQ")  # before each value: its rank's place in the group, and its length
 _ALL_HAVE_COME = b"all"  # the outcome of a meeting. Any other outcome says who is missing.
 _POLL = 0.005  # seconds between two looks for ranks that want to join
+_STORE_HAS_GONE = (
+    "The job's store no longer answers, so its host has ended: that is rank 0, or its launcher. "
+    "Its own output should say why. If it had only finished early, end the program with "
+    "torch.distributed.barrier()."
+)
 
 # For each process group, the channel of each topic.
 _channels: weakref.WeakKeyDictionary[Any, dict[str, "Channel"]] = weakref.WeakKeyDictionary()
@@ -56,11 +62,9 @@ def gathered(value: _T, group: Any, topic: str = "", timeout: float | None = Non
         everyone = [value] * world_size(group)
         dist.all_gather_object(everyone, value, group)
         return everyone
-    pickled, by_topic = pickle.dumps(value), _channels.setdefault(group, {})
-    # It is put back only after a success. After a failure, the ranks begin afresh.
-    channel = by_topic.pop(topic, None) or _new_channel(group, topic)
-    values = channel.exchange(pickled, timeout or timeout_of(group))
-    by_topic[topic] = channel
+    by_topic = _channels.setdefault(group, {})
+    channel = by_topic.get(topic) or by_topic.setdefault(topic, _new_channel(group, topic))
+    values = channel.exchange(pickle.dumps(value), timeout or timeout_of(group))
     return [pickle.loads(values.pop(0)) for _ in channel.members]
 
 
@@ -88,32 +92,36 @@ class Channel:
         self._prefix = ""  # of all other keys. The first exchange agrees on it.
         self._meetings = 0  # that this rank has come to
         self._timeout = self._deadline = 0.0
+        self._one_thread = threading.Lock()
 
     def exchange(self, value: bytes, timeout: float) -> list[bytes]:
         """Return the value of each member, or raise `MissingRanksError` after `timeout` seconds."""
-        self._timeout, self._deadline = timeout, time.monotonic() + timeout
+        with self._one_thread:
+            self._timeout, self._deadline = timeout, time.monotonic() + timeout
+            try:
+                return self._meet_twice(value)
+            except BaseException as error:
+                self._prefix, self._meetings = "", 0  # the next exchange begins afresh
+                is_torchs = isinstance(error, RuntimeError) and type(error) is not MissingRanksError
+                if is_torchs:
+                    raise MissingRanksError(_STORE_HAS_GONE) from error
+                raise
+
+    def _meet_twice(self, value: bytes) -> list[bytes]:
+        """Write this rank's value, read those of all, and clear the store."""
         is_first = not self._prefix
-        try:
-            if is_first:
-                self._join()
-            self._write(value)
-            self._arrive()
+        if is_first:
+            self._join()
+        self._write(value)
+        self._arrive()
+        self._wait_for_all()
+        values = self._read()
+        self._arrive()
+        # The first time all wait, or one might enter the lobby again before it is cleared.
+        if self._place == 0 or is_first:
             self._wait_for_all()
-            values = self._read()
-            self._arrive()
-            # The first time all wait, or one might enter the lobby again before it is cleared.
-            if self._place == 0 or is_first:
-                self._wait_for_all()
-            if self._place == 0:
-                self._delete(values, keep_outcome=is_first)
-        except MissingRanksError:
-            raise
-        except RuntimeError as error:  # torch's DistNetworkError and its kin
-            raise MissingRanksError(
-                "The job's store no longer answers, so its host has ended: that is rank 0, or its "
-                "launcher. Its own output should say why. If it had only finished early, end the "
-                "program with torch.distributed.barrier()."
-            ) from error
+        if self._place == 0:
+            self._delete(values, keep_outcome=is_first)
         return values
 
     def _join(self) -> None:

@@ -53,6 +53,8 @@ def prepare(
     With `global_batch_size` and `max_total` together, it also tells `accelerator.accumulate`, the
     prepared optimiser and the prepared scheduler where each step ends.
     """
+    if isinstance(loader, WeightedLoader):
+        raise PlanError("prepare makes the WeightedLoader itself. Pass the DataLoader inside it.")
     if way := unsupported_splitting(accelerator):
         raise PlanError(
             f"evenbatch does not support {way}, under which Accelerate cuts each batch up. Use "
