@@ -273,7 +273,7 @@ def negatives_under_a_cap(setup):
 def gathered_by_sample(setup):
     class Gathering:
         def compute_loss(self, model, inputs, *arguments, **options):
-            self.accelerator.gather_for_metrics(inputs["attention_mask"].sum(dim=1))
+            self.accelerator.gather_for_metrics(inputs["attention_mask"])
             return super().compute_loss(model, inputs, *arguments, **options)
 
     setup.mixins.append(Gathering)

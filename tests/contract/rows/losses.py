@@ -41,6 +41,7 @@ def ways_for(loss):
 
 negatives = functools.partial(row, "in batch negatives")
 
+CANNOT_SAVE = "safetensors cannot save a plain module from the simulated device"
 ROWS = [
     *(
         row(loss, way, **options)
@@ -55,7 +56,7 @@ ROWS = [
         for name, split in SPLITS.items()
     ),
     *(
-        row(loss, "a second device", on_second_device=True, mode="count")
+        row(loss, "a second device", on_second_device=True, mode="count", no_restart=CANNOT_SAVE)
         for loss in ("class weights", "intent and slots", "a term that most batches lack")
     ),
     row("class weights", "as samples", "class_weights_as_samples", refused="class weights.*lambda"),
