@@ -1,6 +1,8 @@
 """One module or folder for each framework or trainer, whose internals appear nowhere else.
 
-The private modules are what several of them share.
+The private modules are what several of them share. `_patching` wraps another library's functions.
+The four trainers of interatomic potentials (MACE, NequIP, metatrain and fairchem) take their caps
+from `_limits`, and their loss weights and steps from `_potentials`.
 """
 
 from ..support import imported_late

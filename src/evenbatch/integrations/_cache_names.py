@@ -1,4 +1,4 @@
-"""Names under which the scan of another library's dataset can be kept.
+"""Names under which the sizes of another library's dataset can be cached between runs.
 
 A name is made of the dataset's files, and of the settings that decide what it loads from them. We
 know both only for these very classes. Any other dataset, or a subclass, is scanned in every run.
@@ -19,35 +19,40 @@ class _Unknown(Exception):
 
 
 def cache_name_for(dataset: Any, *measure: Any) -> str | bool:
-    """Return a value for `sizes_of`'s `cache`. `measure` says in plain data what is counted."""
+    """Return a value for `sizes_of`'s `cache`: a name that changes whenever the sizes could.
+
+    For a dataset that is not known here, return True, which is that argument's default.
+
+    Args:
+        measure: says in plain data what is counted, such as "edges" and a cutoff.
+    """
     try:
-        return repr([measure, _facts_of(dataset)])
+        return repr([measure, _identity_of(dataset)])
     except (_Unknown, OSError):
         return True
 
 
-def _facts_of(dataset: Any) -> list[Any]:
-    """Return all that decides a dataset's samples."""
-    kind = package_of(type(dataset)), type(dataset).__name__
+def _identity_of(dataset: Any) -> list[Any]:
+    """Return all that decides a dataset's samples, as plain data. Raise `_Unknown` if unsure."""
+    package, class_name = package_of(type(dataset)), type(dataset).__name__
+    kind = package, class_name
     if kind in (("torch", "Subset"), ("fairchem", "Subset"), ("nequip", "SubsetByRandomSlice")):
-        return [_facts_of(dataset.dataset), _digest(dataset.indices)]
+        return [_identity_of(dataset.dataset), _digest(dataset.indices)]
     if kind in (("torch", "ConcatDataset"), ("fairchem", "ConcatDataset")):
-        return [*map(_facts_of, dataset.datasets), _digest(dataset.cumulative_sizes)]
+        return [*map(_identity_of, dataset.datasets), _digest(dataset.cumulative_sizes)]
     if kind == ("fairchem", "AseDBDataset"):
         return _of_fairchem(dataset)
     if kind == ("nequip", "ASEDataset"):  # it holds its frames, whatever the file has become since
         return [_of_frames(dataset.data_list), *map(_of_nequip_transform, dataset.transforms)]
-    if kind[0] == "nequip" and kind[1] in _NEQUIP_SETTINGS:
-        path, *settings = (getattr(dataset, name) for name in _NEQUIP_SETTINGS[kind[1]])
-        paths = str(path).split(";") if kind[1] == "HDF5Dataset" else [path]
-        return [_files(paths), _plain(settings), *map(_of_nequip_transform, dataset.transforms)]
+    if package == "nequip" and class_name in _NEQUIP_SETTINGS:
+        return _of_nequip_file(dataset, class_name)
     if kind == ("metatrain", "DiskDataset"):
         return _files([dataset.zip_file_path])
     if kind == ("metatrain", "MemmapDataset"):
         return _files([Path(dataset.x.path).parent])
     if kind == ("datasets", "Dataset"):
         return _of_hugging_face(dataset)
-    if kind[0] == "graphnet":
+    if package == "graphnet":
         return _of_graphnet(dataset)
     raise _Unknown
 
@@ -59,6 +64,15 @@ _NEQUIP_SETTINGS = {
     "NPZDataset": ("file_path", "key_mapping"),
     "HDF5Dataset": ("file_name", "key_mapping"),
 }
+
+
+def _of_nequip_file(dataset: Any, class_name: str) -> list[Any]:
+    """Return the files, settings and transforms of a NequIP dataset that reads as it goes."""
+    path, *settings = (getattr(dataset, name) for name in _NEQUIP_SETTINGS[class_name])
+    paths = [path]
+    if class_name == "HDF5Dataset":  # it takes several files in one string
+        paths = str(path).split(";")
+    return [_files(paths), _plain(settings), *map(_of_nequip_transform, dataset.transforms)]
 
 
 def _of_frames(frames: list[dict[str, Any]]) -> str:
@@ -108,37 +122,40 @@ def _of_hugging_face(dataset: Any) -> list[Any]:
     paths = []
     for name in sorted({"image", "images"} & set(dataset.column_names)):
         images = dataset.data.column(name)
-        while hasattr(images.type, "value_type"):
+        while hasattr(images.type, "value_type"):  # a row may hold lists of images
             images = pyarrow.compute.list_flatten(images)
         if not pyarrow.types.is_struct(images.type):  # they are addresses, which may serve anything
             raise _Unknown
-        contents, names = (pyarrow.compute.struct_field(images, f) for f in ("bytes", "path"))
+        # An image that is stored in the table is covered by the fingerprint. The others are files.
+        contents = pyarrow.compute.struct_field(images, "bytes")
+        names = pyarrow.compute.struct_field(images, "path")
         paths += names.filter(contents.is_null()).drop_null().to_pylist()
     return [dataset._fingerprint, _files(paths)]
 
 
 def _files(paths: Any) -> list[Any]:
     """Return what changes whenever one of these files, or of those in these folders, is written."""
-    facts = []
+    identities = []
     for path in (Path(each).absolute() for each in paths):
         files = [path] if path.is_file() else sorted(filter(_is_data, path.rglob("*")))
         if not files:
             raise _Unknown
-        facts.append([str(path), identity_of_files(files)])
-    return facts
+        identities.append([str(path), identity_of_files(files)])
+    return identities
 
 
 def _is_data(file: Path) -> bool:
-    """Return False for our own indexes, and for the lock that LMDB writes even to read."""
+    """Return whether a file holds data, unlike our indexes and the lock that LMDB writes."""
     return file.is_file() and ".evenbatch" not in file.parts and file.name != "lock.mdb"
 
 
 def _digest(indices: Any) -> str:
+    """Return a hash of a sequence of integers."""
     return hashlib.sha256(np.asarray(indices, np.int64).tobytes()).hexdigest()
 
 
 def _plain(settings: Any) -> Any:
-    """Return settings as lists, texts and numbers."""
+    """Return settings as lists, texts and numbers, whose `repr` is the same in every run."""
     if settings is None or isinstance(settings, (str, int, float, slice, Path)):
         return settings
     if hasattr(settings, "items"):  # also OmegaConf's

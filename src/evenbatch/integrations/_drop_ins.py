@@ -1,4 +1,9 @@
-"""What the drop-ins share: they go on where the originals do, and say what that costs."""
+"""Base classes of the drop-ins, which have the names and arguments of other libraries' samplers.
+
+fairchem's, metatrain's and GraphNeT's are built on these. Where the original sampler accepts data
+that the planner would refuse, such as a structure above the cap, a drop-in accepts it too, and
+warns of what is left out.
+"""
 
 import itertools
 import warnings
@@ -16,7 +21,7 @@ from ._limits import Limits, Sizes, in_trainers_words
 
 
 class Lenient(DistributedBatchSampler):
-    """A sampler under the first of `remainders` that can be planned."""
+    """A sampler that tries each of `remainders` in turn, and keeps the first that gives a plan."""
 
     def __init__(self, sizes: Any, remainders: tuple[str, ...], **options: Any) -> None:
         errors = []
@@ -37,11 +42,13 @@ class Lenient(DistributedBatchSampler):
 def remainders_for(drop_last: bool | None) -> tuple[str, ...]:
     """Return the remainders to try, the one that was asked for first."""
     # Dropping fails where there is not one whole step, and filling where a floor cannot be met.
-    return ("drop", "fill") if drop_last else ("fill", "drop")
+    if drop_last:
+        return ("drop", "fill")
+    return ("fill", "drop")
 
 
 class MaxAtoms(Lenient):
-    """The sampler that fairchem and metatrain both have."""
+    """Batches of `min_atoms` to `max_atoms` atoms: the base of fairchem's and metatrain's."""
 
     def __init__(
         self,
@@ -63,18 +70,16 @@ class MaxAtoms(Lenient):
 
         Args:
             sizes: the atoms, or a dict of them and the edges or the neighbours.
-            batch_size: for one rank.
+            batch_size: the structures of a step, for each rank. The caps then cut each step.
             name: of the dataset, for the log.
-            skips_above_max_atoms: as the originals do. Above any other limit, a structure gets a
-                batch to itself.
+            skips_above_max_atoms: leave out a structure above `max_atoms`, as the originals do.
+                Otherwise, and above any other limit, a structure gets a batch to itself.
         """
         self.dataset, self.shuffle, self.drop_last = dataset, shuffle, drop_last
         if not (max_edges or calibration or batch_size):
             max_atoms = whole("max_atoms", max_atoms, 1)
-        limits, found = (
-            Limits.checked(max_atoms, max_edges, None, cost),
-            as_calibration(calibration),
-        )
+        limits = Limits.checked(max_atoms, max_edges, None, cost)
+        loaded_calibration = as_calibration(calibration)
         self.max_atoms = limits.max_atoms
         self.min_atoms = whole("min_atoms", min_atoms, 0, max_atoms)
         if batch_size is not None:
@@ -85,26 +90,28 @@ class MaxAtoms(Lenient):
             ranks = options["num_replicas"]
             options["global_batch_size"] = whole("batch_size", batch_size, 1) * ranks
         if isinstance(sizes, dict):
-            columns = sizes
-            options |= limits.options(sizes, found)
+            sizes_by_name = sizes
+            options |= limits.options(sizes, loaded_calibration)
             options["min_total"] = {"atoms": min_atoms} if min_atoms else None
         elif max_edges or calibration:
             raise PlanError("max_edges and calibration need the model's cutoff. Give cutoff too.")
         else:
-            columns = {"atoms": sizes}
+            sizes_by_name = {"atoms": sizes}
             options |= {"max_total": max_atoms, "min_total": min_atoms, "cost": limits.cost}
 
-        exceeded = limits.exceeded(columns, found, options)
-        skipped = exceeded.pop("atoms", None) if skips_above_max_atoms else None
-        if skipped is not None:
-            exceeded = {size: is_over & ~skipped for size, is_over in exceeded.items()}
-        if exceeded or skipped is not None:
-            options["oversize"] = _oversize(skipped, exceeded)
+        exceeded = limits.exceeded(sizes_by_name, loaded_calibration, options)
+        is_skipped = None
+        if skips_above_max_atoms and "atoms" in exceeded:
+            is_skipped = exceeded.pop("atoms")
+            exceeded = {size: is_over & ~is_skipped for size, is_over in exceeded.items()}
+        if exceeded or is_skipped is not None:
+            options["oversize"] = _oversize(is_skipped, exceeded)
         with in_trainers_words():
             named = DatasetSizes(sizes, name)
             super().__init__(named, remainders_for(drop_last), shuffle=shuffle, **options)
-        limits.warn_of_lone(exceeded, columns, name)
-        self._warn_of_skipped(columns, 0 if skipped is None else int(skipped.sum()), name)
+        limits.warn_of_lone(exceeded, sizes_by_name, name)
+        too_large = 0 if is_skipped is None else int(is_skipped.sum())
+        self._warn_of_skipped(sizes_by_name, too_large, name)
 
     def _warn_of_skipped(self, sizes: Sizes, too_large: int, name: str) -> None:
         """Say how many structures are above `max_atoms`, and how many the floor leaves out."""
@@ -116,38 +123,50 @@ class MaxAtoms(Lenient):
                 "atoms.",
                 stacklevel=4,
             )
-        if self.min_atoms and (short := len(self.plan.left_out()) - too_large):
+        if not self.min_atoms:
+            return
+        below_floor = len(self.plan.left_out()) - too_large
+        if below_floor:
             warnings.warn(
-                f"{short:,} of {len(atoms):,} structures are skipped in each epoch, to give every "
-                f"rank batches of min_atoms={self.min_atoms} or more. Lower min_atoms to keep "
-                "them.",
+                f"{below_floor:,} of {len(atoms):,} structures are skipped in each epoch, to give "
+                f"every rank batches of min_atoms={self.min_atoms} or more. Lower min_atoms to "
+                "keep them.",
                 stacklevel=4,
             )
 
     @property
     def num_samples(self) -> int:
-        """The batches of each rank. The originals count those under this name."""
+        """The number of batches of each rank, which the originals have under this name."""
         return len(self)
 
     @property
     def total_size(self) -> int:
-        """The batches of all ranks."""
+        """The number of batches of all ranks."""
         return len(self) * self.num_replicas
 
     @property
     def all_batches(self) -> list[list[int]]:
         """The current epoch's batches over all ranks, step by step and without fillers."""
-        ranks = [self.plan.batches(self.epoch, rank) for rank in range(self.num_replicas)]
-        real = [self.plan.loss_weights(self.epoch, rank) > 0 for rank in range(self.num_replicas)]
-        batches = (batch for step in zip(*ranks, strict=True) for batch in step)
-        return [batch.tolist() for batch in itertools.compress(batches, np.ravel(real, "F"))]
+        ranks = range(self.num_replicas)
+        batches = [self.plan.batches(self.epoch, rank) for rank in ranks]
+        is_real = [self.plan.loss_weights(self.epoch, rank) > 0 for rank in ranks]
+        batches_by_step = itertools.chain.from_iterable(zip(*batches, strict=True))
+        is_real_by_step = np.transpose(is_real).ravel()
+        return [batch.tolist() for batch in itertools.compress(batches_by_step, is_real_by_step)]
 
 
-def _oversize(skipped: Any, exceeded: dict[str, Any]) -> Any:
-    """Return the plainest `oversize` that leaves out `skipped`, and runs the `exceeded` alone."""
+def _oversize(is_skipped: Any, exceeded: dict[str, Any]) -> Any:
+    """Return the sampler's option `oversize`, which says what becomes of too large structures.
+
+    Args:
+        is_skipped: which structures to leave out for their atoms, or None if none may be.
+        exceeded: for each other cap, which structures are above it, and so must run alone.
+    """
     if not any(is_over.any() for is_over in exceeded.values()):
         return "skip"
-    return "alone" if skipped is None else {"atoms": "skip"}
+    if is_skipped is None:
+        return "alone"
+    return {"atoms": "skip"}  # above a cap that is not named here, a structure runs alone
 
 
 def single_size(sizes: Any) -> Any:
@@ -161,5 +180,5 @@ def single_size(sizes: Any) -> Any:
 
 
 def atoms_in(sample: Any) -> Any:
-    """Measure one structure or graph."""
+    """Return the atoms of one structure, or the nodes of one graph."""
     return single_size(usual_size(sample))

@@ -1,4 +1,9 @@
-"""Keep fillers out of training. They run only so that all ranks take the same passes."""
+"""Keep fillers out of training.
+
+A filler is a batch that a rank runs only so that all ranks take equally many passes. Its loss has
+the weight 0. The integrations multiply their losses through this module, so that a filler adds
+nothing to the gradient even if its loss is NaN.
+"""
 
 import contextlib
 import sys
@@ -9,7 +14,7 @@ from typing import Any
 
 @contextlib.contextmanager
 def without_filler_warnings() -> Iterator[None]:
-    """Leave out the warnings whose advice is to multiply the loss by the weights, as we do."""
+    """Silence the warnings that advise multiplying the loss by the weights, where we do that."""
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*fillers.*Multiply the loss by")
         yield
@@ -28,7 +33,8 @@ def with_finite_gradient(loss: Any) -> Any:
     A filler is a single sample, so its loss may be a mean of no labels, and 0 × NaN is NaN. The
     pass must still reach every parameter, since the other ranks wait for their gradients.
     """
-    if (last_node := loss.grad_fn) is None:
+    last_node = loss.grad_fn
+    if last_node is None:
         return loss
     guarded = loss.clone()
     # Some nodes serve later batches too, so none is touched until this backward pass begins.
@@ -37,7 +43,7 @@ def with_finite_gradient(loss: Any) -> Any:
 
 
 def _guard_graph(last_node: Any) -> None:
-    """Guard every node of autograd's graph that leads to this one."""
+    """Make the gradients finite at this node of autograd's graph, and at all that lead to it."""
     seen, waiting = {last_node}, [last_node]
     while waiting:
         node = waiting.pop()
@@ -58,7 +64,10 @@ def _guard_once(node: Any) -> None:
 
 
 def _made_finite(gradient: Any) -> Any:
-    """Put 0 for all that is not finite. A copy would need memory that a real batch does not."""
+    """Return a gradient with 0 for all that is not finite.
+
+    That is done in place where it can be, since a copy needs memory that a real batch does not.
+    """
     torch = sys.modules["torch"]
     is_plain = type(gradient) is torch.Tensor and not gradient.requires_grad
     # A stride of 0 marks an expanded tensor, which cannot be written to.

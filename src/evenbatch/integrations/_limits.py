@@ -1,4 +1,8 @@
-"""The limits on a batch of structures, which the four trainers of potentials share."""
+"""The limits on a batch of structures, which the four trainers of potentials share.
+
+A structure is one sample: a molecule or a crystal. MACE, NequIP, metatrain and fairchem each turn
+their flags or config into `Limits`, which then makes the sampler for each of their datasets.
+"""
 
 import argparse
 import contextlib
@@ -22,8 +26,8 @@ from ._fillers import without_filler_warnings
 Sizes = Mapping[str, Any]
 """Each structure's "atoms", and its "edges" or its most "neighbors" where those are known."""
 
-# The planner's names for a bound, and those that the trainers' options have for it.
-_OWN_WORDS = {
+# Patterns in the planner's messages, each with what stands in its place for a trainer's user.
+_TRAINERS_WORDS = {
     r"max_total\['(edges|neighbors)'\]": "max_edges",
     r"max_total\['memory'\]=(\d+)": r"the \1 bytes that memory_limit leaves for a batch",
     r"max_total(\['atoms'\])?": "max_atoms",
@@ -48,21 +52,24 @@ class Limits:
     def checked(
         cls, max_atoms: Any, max_edges: Any, memory_limit: Any, cost: Any = None
     ) -> "Limits":
-        """Make limits from what a user gave."""
-        return cls(
-            None if max_atoms is None else whole("max_atoms", max_atoms, 1),
-            None if max_edges is None else whole("max_edges", max_edges, 1),
-            None if memory_limit is None else bytes_in(memory_limit),
-            learnt_cost(cost),
-        )
+        """Make limits from a user's values, or raise `PlanError` for a bad one."""
+        if max_atoms is not None:
+            max_atoms = whole("max_atoms", max_atoms, 1)
+        if max_edges is not None:
+            max_edges = whole("max_edges", max_edges, 1)
+        if memory_limit is not None:
+            memory_limit = bytes_in(memory_limit)
+        return cls(max_atoms, max_edges, memory_limit, learnt_cost(cost))
 
     def __bool__(self) -> bool:
+        """Return whether there is any limit. A cost alone is none."""
         return bool(self.max_atoms or self.max_edges or self.memory_limit)
 
     def caps(self, form: Form) -> dict[str, int]:
         """Return the limits on sizes, as a sampler's `max_total`.
 
-        A model that pads each atom's neighbours computes the padded pairs, so those are its edges.
+        For a model that pads each atom's neighbours, `max_edges` caps the padded pairs, since it
+        computes all of those.
         """
         pairs = "neighbors" if form.padded_per == "atoms" else "edges"
         caps = {"atoms": self.max_atoms, pairs: self.max_edges}
@@ -71,11 +78,14 @@ class Limits:
     def options(self, sizes: Sizes, calibration: Calibration | None) -> dict[str, Any]:
         """Return a sampler's options for these limits. Ranks are balanced on what takes time."""
         form = form_of(sizes, calibration)
-        options = {"max_total": self.caps(form) or None, **form.options()}
+        options: dict[str, Any] = {"max_total": self.caps(form) or None, **form.options()}
         if calibration:
-            return options | {"calibration": calibration, "cost": self.cost or calibration.cost}
-        costliest = next(name for name in ("neighbors", "edges", "atoms") if name in sizes)
-        return options | {"cost": self.cost or costliest}
+            options["calibration"] = calibration
+            options["cost"] = self.cost or calibration.cost
+        else:
+            costliest = next(name for name in ("neighbors", "edges", "atoms") if name in sizes)
+            options["cost"] = self.cost or costliest
+        return options
 
     def exceeded(
         self, sizes: Sizes, calibration: Calibration | None, options: Mapping[str, Any]
@@ -89,27 +99,37 @@ class Limits:
         caps = self.caps(form)
         if calibration:
             ranks = options.get("num_replicas") or world_size(None)
-            given = {**options, "max_total": caps, "cost": calibration.cost}
-            sizes, given = calibrated_arguments(calibration, sizes, given, ranks)
-            caps = given["max_total"]
+            uncalibrated = {**options, "max_total": caps, "cost": calibration.cost}
+            # This adds each structure's bytes to the sizes, and a cap on those to the caps.
+            sizes, with_memory = calibrated_arguments(calibration, sizes, uncalibrated, ranks)
+            caps = with_memory["max_total"]
         exceeded = {}
         for name, cap in caps.items():
-            entries = sizes[form.padded_per] if form.padded_per not in (None, name) else 1
-            exceeded[name] = np.asarray(sizes[name], np.int64) * entries > cap
+            total_alone = np.asarray(sizes[name], np.int64)
+            if form.padded_per not in (None, name):  # such as neighbours, which count for each atom
+                total_alone = total_alone * sizes[form.padded_per]
+            exceeded[name] = total_alone > cap
         return exceeded
 
     def warn_of_lone(self, exceeded: Mapping[str, Any], sizes: Sizes, dataset: str) -> None:
         """Warn of the structures that get a batch to themselves, which is then above a limit."""
-        words = {"atoms": f"max_atoms={self.max_atoms}", MEMORY: "memory_limit"}
         for name, is_over in exceeded.items():
             if is_over.any():
                 warnings.warn(
                     f"{is_over.sum():,} of {len(is_over):,} structures of {dataset} exceed "
-                    f"{words.get(name, f'max_edges={self.max_edges}')}, and each gets a batch to "
+                    f"{self._option_for(name)}, and each gets a batch to "
                     f"itself. They have up to {sizes['atoms'][is_over].max():,} atoms: raise the "
                     "limit to hold those.",
                     stacklevel=3,
                 )
+
+    def _option_for(self, size: str) -> str:
+        """Return the option that caps this size, as it is to stand in a message."""
+        if size == "atoms":
+            return f"max_atoms={self.max_atoms}"
+        if size == MEMORY:
+            return "memory_limit"
+        return f"max_edges={self.max_edges}"
 
     def sampler(
         self, sizes: Sizes, calibration: Calibration | None, dataset: str, **options: Any
@@ -125,12 +145,16 @@ class Limits:
     def sampler_without_fillers(
         self, sizes: Sizes, calibration: Calibration | None, dataset: str, **ranks: Any
     ) -> DistributedBatchSampler:
-        """Plan for figures that would count a filler. If one is needed, every rank takes all."""
-        given = sizes, calibration, dataset
+        """Plan an evaluation with no fillers, which the trainer's metrics would count.
+
+        If the ranks cannot get equally many batches without one, every rank takes the whole set.
+        """
         try:
-            return self.sampler(*given, shuffle=False, remainder="error", **ranks)
+            return self.sampler(
+                sizes, calibration, dataset, shuffle=False, remainder="error", **ranks
+            )
         except PlanError:
-            return self.sampler(*given, shuffle=False, num_replicas=1, rank=0)
+            return self.sampler(sizes, calibration, dataset, shuffle=False, num_replicas=1, rank=0)
 
     def in_order(
         self, indices: Iterable[int], sizes: Sizes, calibration: Calibration | None
@@ -150,24 +174,28 @@ def form_of(sizes: Sizes, calibration: Calibration | None = None) -> Form:
     """Return how sizes add up in a batch. Neighbours are counted only for models that pad them."""
     if calibration:
         return calibration.form
-    return Form(True, "atoms") if "neighbors" in sizes else Form()
+    if "neighbors" in sizes:
+        return Form(padded=True, padded_per="atoms")
+    return Form()
 
 
 @contextlib.contextmanager
 def in_trainers_words() -> Iterator[None]:
-    """Let the planner's refusals name the trainer's options, since it has none of the planner's."""
+    """Reword any `PlanError` to name the trainer's options, such as max_atoms for max_total."""
     try:
         yield
     except PlanError as error:
         message = str(error)
-        for planners, trainers in _OWN_WORDS.items():
-            message = re.sub(planners, trainers, message)
+        for pattern, replacement in _TRAINERS_WORDS.items():
+            message = re.sub(pattern, replacement, message)
         raise PlanError(message) from None
 
 
-def learnt_cost(given: Any) -> LearntCost | None:
-    """Return what a trainer's option `cost` stands for: it may be the path of a saved one."""
-    return given if given is None or isinstance(given, LearntCost) else LearntCost.load(given)
+def learnt_cost(cost: Any) -> LearntCost | None:
+    """Return a trainer's option `cost` as a `LearntCost`, which is loaded if it is a path."""
+    if cost is None or isinstance(cost, LearntCost):
+        return cost
+    return LearntCost.load(cost)
 
 
 def add_flags(parser: argparse.ArgumentParser, trains: bool = True) -> None:
@@ -205,10 +233,13 @@ def calibrated(
     trains: bool = True,
     knows_form: bool = True,
 ) -> Calibration:
-    """Measure `forward`, which gives the outputs that the loss needs, and their backward pass.
+    """Measure a model's memory and time on batches of `dataset`, to plan under `memory_limit`.
 
     Args:
-        knows_form: the sizes were chosen for this model, so they show how it adds them up.
+        forward: runs the model on a batch, and gives the outputs that the loss needs.
+        trains: measure the backward pass too.
+        knows_form: the sizes were chosen for this model, so they show whether it pads. Otherwise
+            that is found out by measuring.
     """
 
     # The trainer's own loss keeps records and talks to other ranks, so this stands in for it.

@@ -3,6 +3,8 @@
 `replaced` and `wrapped` change an attribute at once, and return what undoes that: use them in a
 `with` statement, or call `close` later. `install_hooks` checks a trainer's version, and wraps its
 functions for the rest of the process.
+
+Throughout the integrations, `stock` is the library's own function that a wrapper stands in for.
 """
 
 import contextlib
@@ -21,6 +23,7 @@ from ..support import PlanError, replaced
 __all__ = [
     "TESTED",
     "Hook",
+    "Stock",
     "check_trainer",
     "install_hooks",
     "nothing",
@@ -36,9 +39,12 @@ TESTED = {
     "fairchem-core": "2.24.0",
     "trl": "1.20.0",
 }
-"""`scripts/test-trainers` tests with exactly these."""
+"""The version of each trainer that `scripts/test-trainers` tests with."""
 
-_installed: dict[str, contextlib.ExitStack] = {}
+Stock = Callable[..., Any]
+"""A library's own function, which a wrapper gets as its first argument."""
+
+_installed: dict[str, contextlib.ExitStack] = {}  # for each package, what undoes its hooks
 
 
 class Hook(NamedTuple):
@@ -46,7 +52,7 @@ class Hook(NamedTuple):
 
     Attributes:
         path: such as "package.module:Class.method".
-        arguments: those that it must have.
+        arguments: the names of the arguments that it must have.
         wrapper: runs in its place, and gets the stock function before its arguments.
     """
 
@@ -61,7 +67,8 @@ def wrapped(owner: Any, name: str, wrapper: Callable[..., Any]) -> contextlib.Ex
     A module's function is also replaced in the modules of its package that imported it by name.
     """
     stock = getattr(owner, name)
-    if not isinstance(owner, (type, types.ModuleType)):  # unlike a closure, this can be pickled
+    if not isinstance(owner, (type, types.ModuleType)):
+        # An instance may be pickled with its attributes. A partial can be, and a closure cannot.
         return replaced(owner, **{name: functools.partial(wrapper, stock)})
 
     @functools.wraps(stock)
@@ -78,7 +85,10 @@ def wrapped(owner: Any, name: str, wrapper: Callable[..., Any]) -> contextlib.Ex
 
 
 def install_hooks(package: str, hooks: Collection[Hook]) -> None:
-    """Check a trainer, and put the wrappers of `hooks` in place of those installed before."""
+    """Wrap a trainer's functions for the rest of the process, after checking that it has them.
+
+    The wrappers of an earlier call for the same package are removed first.
+    """
     check_trainer(package, hooks)
     if package in _installed:
         _installed[package].close()
@@ -92,8 +102,10 @@ def check_trainer(package: str, hooks: Iterable[Hook]) -> None:
     """Raise `PlanError` if a hook is missing, and warn of a version that is not tested."""
     tested, version = TESTED[package], _version_of(package)
     for hook in hooks:
+        module = hook.path.partition(":")[0]
+        top_package = module.partition(".")[0]
         try:
-            importlib.import_module(hook.path.partition(":")[0].partition(".")[0])
+            importlib.import_module(top_package)
         except ModuleNotFoundError as error:
             raise ImportError(f"This needs {package}: pip install {package}=={tested}") from error
         if not _exists(hook):
@@ -109,10 +121,14 @@ def check_trainer(package: str, hooks: Iterable[Hook]) -> None:
 
 
 def unweighted(package: str, cause: str, way_past: str) -> PlanError:
-    """Return the error for a trainer that has our hooks, and has gone past one of them.
+    """Return the error for a trainer that has trained without our loss weights.
 
-    That a function exists does not show that it is called. So each integration checks, as it
-    trains, that the weights have reached the loss.
+    That a wrapped function exists does not show that it is called. So each integration checks, as
+    it trains, that the weights have reached the loss.
+
+    Args:
+        cause: which of the wrapped functions the trainer has not called.
+        way_past: a sentence that tells the user how to train all the same.
     """
     tested, version = TESTED[package], _version_of(package)
     if version != tested:
@@ -124,6 +140,7 @@ def unweighted(package: str, cause: str, way_past: str) -> PlanError:
 
 
 def _version_of(package: str) -> str:
+    """Return a package's installed version, as it is to stand in a message."""
     try:
         return importlib.metadata.version(package)
     except importlib.metadata.PackageNotFoundError:
@@ -131,7 +148,7 @@ def _version_of(package: str) -> str:
 
 
 def nothing(*_: Any, **__: Any) -> None:
-    """Take the place of a method that must not run."""
+    """Do nothing, in the place of a method that must not run."""
 
 
 def _exists(hook: Hook) -> bool:
@@ -144,6 +161,7 @@ def _exists(hook: Hook) -> bool:
 
 
 def _owner_and_name(path: str) -> tuple[Any, str]:
+    """Return the module or class that holds the function at a `Hook.path`, and its name there."""
     module, _, names = path.partition(":")
     *classes, name = names.split(".")
     return functools.reduce(getattr, classes, importlib.import_module(module)), name

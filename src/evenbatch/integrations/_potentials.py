@@ -1,13 +1,16 @@
 """How the trainers of interatomic potentials take our weights and our steps.
 
-Their loops want bare batches, and clear, step and clip after each. Their losses are sums of terms,
-each a mean over the labelled values of one output. Every trainer multiplies each term by a weight.
-`planned_weight` gives it where all values are labelled, and `step_weights` where some may not be.
+Their loops take batches without a `BatchInfo`, which `BareLoader` gives them. They update the model
+after every batch, which `as_one_update` turns into once for each step.
+
+Their losses are sums of terms, each a mean over the labelled values of one output. Each integration
+multiplies every term by a weight. `planned_weight` gives it where all values are labelled, and
+`step_weights` where some may not be.
 """
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
@@ -26,18 +29,24 @@ class BareLoader:
 
     Attributes:
         in_hand: the `BatchInfo` of the bare batch that was handed out last.
-        around: is put around each pass's batches with their `BatchInfo`, to watch them.
+        around: wraps each pass's iterator of (batch, `BatchInfo`) pairs. A watch sets it.
     """
 
     def __init__(self, loader: WeightedLoader, whole_steps: bool = False) -> None:
-        self.weighted, self.source, self.whole_steps = loader, source_of(loader), whole_steps
-        self.dataset, self.batch_sampler = loader.dataset, loader.batch_sampler
+        self.weighted = loader
+        self.source = source_of(loader)
+        self.whole_steps = whole_steps
+        # The trainers read these three of a DataLoader.
+        self.dataset = loader.dataset
+        self.batch_sampler = loader.batch_sampler
         self.collate_fn = loader.loader.collate_fn
         self.in_hand: BatchInfo | None = None
         self.around: Callable[[Iterator[Any]], Iterator[Any]] = iter
 
     def __len__(self) -> int:
-        return (self.source.steps or 0) if self.whole_steps else self.source.length()
+        if self.whole_steps:
+            return self.source.steps or 0
+        return self.source.length()
 
     def __iter__(self) -> Iterator[Any]:
         pairs = self.around(self.source.pairs())
@@ -51,8 +60,9 @@ class BareLoader:
 
 def planned_weight(info: BatchInfo, unit: str) -> float:
     """Return the weight of a mean over all of a batch's "samples", "atoms" or "edges"."""
-    is_plain = unit == "atoms" and unit not in info.weights  # then atoms are the plan's only size
-    return info.weights[PLAIN if is_plain else unit]
+    if unit == "atoms" and unit not in info.weights:
+        return info.weights[PLAIN]  # the plan has one size, without a name, and that is the atoms
+    return info.weights[unit]
 
 
 def step_weights(
@@ -68,10 +78,13 @@ def step_weights(
             over. A filler has none.
         planned: likewise, each term's `planned_weight`.
     """
-    rows = [[*own, *weights] for own, weights in zip(counts, planned, strict=True)]
+    # Both tables go side by side into one, so that the ranks need only one collective.
+    rows = [[*row, *weights] for row, weights in zip(counts, planned, strict=True)]
     shares, totals = shares_of_step(rows, device, summed_over_ranks)
-    terms = len(counts[0])
-    return shares[:, :terms] * totals[terms:]
+    num_terms = len(counts[0])
+    share_of_values = shares[:, :num_terms]
+    weight_of_step = totals[num_terms:]
+    return share_of_values * weight_of_step
 
 
 def summed_over_ranks(values: torch.Tensor) -> torch.Tensor:
@@ -82,13 +95,24 @@ def summed_over_ranks(values: torch.Tensor) -> torch.Tensor:
     return values
 
 
+class Paused(NamedTuple):
+    """An object that must act only once in a step, such as a scheduler.
+
+    Attributes:
+        attributes: replace its own until the step's last batch, such as `{"step": nothing}`.
+    """
+
+    owner: Any
+    attributes: Mapping[str, Any]
+
+
 def as_one_update(
-    step: Step, model: Any, optimiser: Any, *paused: tuple[Any, Mapping[str, Any]]
+    step: Step, model: Any, optimiser: Any, *paused: Paused
 ) -> Iterator[tuple[Any, BatchInfo]]:
     """Yield a step's batches to a loop that updates after each, so that it updates only once.
 
-    Until the last batch, gradients only add up. Each of `paused` is an object, such as a scheduler,
-    with the attributes that keep it from acting until then.
+    Until the last batch, gradients only add up: they are not synchronised, clipped or cleared, and
+    neither the optimiser nor any of `paused` acts.
     """
     if len(step) == 1:
         yield step[0]

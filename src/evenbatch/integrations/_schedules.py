@@ -11,9 +11,9 @@ from typing import Any
 
 from torch.optim.lr_scheduler import LambdaLR, LRScheduler, ReduceLROnPlateau
 
-from ._patching import wrapped
+from ._patching import Stock, wrapped
 
-_ROUNDING = 1e-6  # of a step
+_ROUNDING = 1e-6  # a position this little below a whole step counts as that step
 
 
 def counts_steps(scheduler: Any) -> bool:
@@ -23,10 +23,11 @@ def counts_steps(scheduler: Any) -> bool:
 
 def move_to(scheduler: LambdaLR, step: float) -> None:
     """Put a scheduler at this step of its function, and give the optimiser that step's rates."""
+    # torch's `last_epoch` counts steps, and `step` below adds 1 to it.
     scheduler.last_epoch = step - 1  # type: ignore[assignment]
     # torch would warn that the optimiser has not stepped yet.
     scheduler._step_count = max(scheduler._step_count, 2)
-    type(scheduler).step(scheduler)
+    type(scheduler).step(scheduler)  # the class's, since `paced` may have wrapped the instance's
 
 
 def was_made_anew(scheduler: Any) -> bool:
@@ -53,7 +54,8 @@ def paced(
     """
     calls = 0
 
-    def catch_up(take_step: Any) -> None:
+    def catch_up(take_step: Stock) -> None:
+        """Advance the scheduler to where the run stands after `calls` steps."""
         target = position + calls * rate
         if is_smooth:
             move_to(scheduler, target)
@@ -61,12 +63,12 @@ def paced(
         for _ in range(math.floor(target + _ROUNDING) - _steps_taken(scheduler)):
             take_step()
 
-    def step(take_step: Any) -> None:
+    def step(take_step: Stock) -> None:
         nonlocal calls
         calls += 1
         catch_up(take_step)
 
-    def state_dict(stock: Any) -> dict[str, Any]:
+    def state_dict(stock: Stock) -> dict[str, Any]:
         # torch saves all of a scheduler's attributes, which would include these two wrappers.
         return {key: value for key, value in stock().items() if key not in ("step", "state_dict")}
 
@@ -77,6 +79,7 @@ def paced(
 
 
 def _steps_taken(scheduler: Any) -> int:
+    """Return how many steps one of torch's or DeepSpeed's schedulers has taken."""
     if hasattr(scheduler, "last_batch_iteration"):  # DeepSpeed's schedulers count from -1
         return int(scheduler.last_batch_iteration) + 1
     return int(scheduler.last_epoch)

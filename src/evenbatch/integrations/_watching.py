@@ -1,4 +1,8 @@
-"""The watch inside a trainer: after each epoch it logs the report, and saves the cost."""
+"""Watch a trainer's epochs: log where the time went after each, and save the learnt cost.
+
+An integration passes its training batches through an `EpochWatch`, which times them with the
+`Recorder` of `evenbatch.watching`. The log ends with how to use the cost in that trainer.
+"""
 
 import itertools
 import logging
@@ -22,25 +26,27 @@ class EpochWatch:
     """Watches the epochs of one run, and saves the cost in `folder`.
 
     Attributes:
-        options: those of the training batches, if they are ours.
+        options: those of the plan behind the training batches. None if the trainer makes them.
     """
 
     def __init__(
         self, folder: str | os.PathLike[str], usage: Usage, options: Options | None = None
     ) -> None:
-        self._recorder, self._folder, self._usage = Recorder(), Path(folder).absolute(), usage
         self.options = options
-        self._path: Path | None = None
+        self._recorder = Recorder()
+        self._folder = Path(folder).absolute()
+        self._usage = usage
+        self._path: Path | None = None  # of the saved cost, which each epoch overwrites
 
     def watched(self, model: Any, items: Iterable[Any], describe: Describe) -> Iterator[Any]:
-        """Yield the items of an epoch. Call `end_epoch` after it."""
+        """Yield an epoch's items, and time the model on each. Call `end_epoch` afterwards."""
         self._recorder.form = Form.of(self.options)
         return self._recorder.watched(model, items, describe)
 
     def epoch(
         self, model: Any, items: Iterable[Any], describe: Describe = batches_in
     ) -> Iterator[Any]:
-        """Yield the items of an epoch and then end it, for a loop that takes all of them."""
+        """Yield and time an epoch's items, and then report. For a loop that takes all of them."""
         yield from self.watched(model, items, describe)
         self.end_epoch()
 
@@ -55,12 +61,13 @@ class EpochWatch:
             self._folder.mkdir(parents=True, exist_ok=True)
             self._path = self._path or self._free_path()
             report.cost.save(self._path)
-            message += f"\n{self._usage(str(self._path), None if self.options else report.options)}"
+            suggested_options = None if self.options else report.options
+            message += "\n" + self._usage(str(self._path), suggested_options)
         # As a warning, since most trainers show nothing less.
         logging.getLogger("evenbatch").warning(message)
 
     def _free_path(self) -> Path:
-        """Return a new file's path. An earlier run's cost may be what this one is planned with."""
+        """Return an unused path for the cost, since this run may be planned with an earlier one."""
         endings = itertools.chain([""], (f"-{number}" for number in itertools.count(2)))
         paths = (self._folder / f"evenbatch-cost{ending}.json" for ending in endings)
         return next(path for path in paths if not path.exists())
@@ -82,14 +89,19 @@ def usage_of_keys(path: str, options: dict[str, Any] | None) -> str:
 
 def usage_of_options(path: str, options: dict[str, Any] | None) -> str:
     """Say how to use a cost in a sampler."""
-    arguments = (options or {}) | {"cost": path}
-    return "To use it, give our sampler " + ", ".join(f"{n}={v!r}" for n, v in arguments.items())
+    arguments = {**(options or {}), "cost": path}
+    listed = ", ".join(f"{name}={value!r}" for name, value in arguments.items())
+    return f"To use it, give our sampler {listed}"
 
 
-def atoms_and_edges_in(owners: Any, senders: Any, structures: int) -> dict[str, Any]:
-    """Count by structure, from each atom's structure and from each edge's first atom."""
+def atoms_and_edges_in(
+    structure_of_atom: torch.Tensor, sender_of_edge: torch.Tensor, num_structures: int
+) -> dict[str, Any]:
+    """Return the atoms and the edges of each structure in a collated batch of graphs."""
 
-    def counted(labels: Any) -> Any:  # `bincount` would wait for the device
-        return labels.new_zeros(structures).index_add_(0, labels, torch.ones_like(labels))
+    def counted(structures: torch.Tensor) -> torch.Tensor:  # `bincount` would wait for the device
+        ones = torch.ones_like(structures)
+        return structures.new_zeros(num_structures).index_add_(0, structures, ones)
 
-    return {"atoms": counted(owners), "edges": counted(owners[senders])}
+    structure_of_edge = structure_of_atom[sender_of_edge]
+    return {"atoms": counted(structure_of_atom), "edges": counted(structure_of_edge)}

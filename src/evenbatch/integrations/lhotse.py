@@ -1,4 +1,4 @@
-"""lhotse, whose datasets take a whole `CutSet` at a time."""
+"""A sampler for lhotse, whose datasets take a whole `CutSet` in place of an index."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -9,7 +9,8 @@ from ..support import PlanError, attributes_of, need
 
 __all__ = ["CutSampler"]
 
-_SOURCES = {"cuts", "iterator", "source"}
+# The attributes under which a `CutSet` holds its lazy operation, and such an operation its input.
+_INPUT_ATTRIBUTES = {"cuts", "iterator", "source"}
 
 
 class CutSampler(DistributedBatchSampler):
@@ -49,7 +50,8 @@ class CutSampler(DistributedBatchSampler):
             )
         self.cuts = list(cuts)
         sizes = frames([cut.duration for cut in self.cuts])
-        super().__init__(sizes, **{"padded": True, **options})
+        options.setdefault("padded", True)
+        super().__init__(sizes, **options)
         self._cursor.arrange = self._longest_first
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -61,6 +63,7 @@ class CutSampler(DistributedBatchSampler):
         return (cut_set(self.cuts[index] for index in batch) for batch in super().__iter__())
 
     def _longest_first(self, batch: list[int]) -> list[int]:
+        """Return a batch's indices in the order in which lhotse's datasets sort its cuts."""
         return sorted(batch, key=lambda index: -self.cuts[index].duration)
 
 
@@ -71,9 +74,12 @@ def _is_endless(cuts: Any) -> bool:
         return True
     if name == "LazyRepeater" and cuts.times is None:
         return True
-    # A `CutSet` holds its lazy operation, and that its source or a list of them.
-    own = attributes_of(cuts)
-    sources = own.get("iterators") or [own[name] for name in own.keys() & _SOURCES]
-    endless = [_is_endless(part) for part in sources]
-    # With `stop_early`, a multiplexer ends as soon as one of its sources does.
-    return bool(endless) and (all if getattr(cuts, "stop_early", False) else any)(endless)
+    attributes = attributes_of(cuts)
+    inputs = attributes.get("iterators")  # of an operation that joins several
+    if not inputs:
+        inputs = [attributes[name] for name in attributes.keys() & _INPUT_ATTRIBUTES]
+    if not inputs:
+        return False
+    if getattr(cuts, "stop_early", False):  # a multiplexer that ends as soon as one input does
+        return all(map(_is_endless, inputs))
+    return any(map(_is_endless, inputs))

@@ -2,6 +2,7 @@
 
 fairchem builds its loaders before its model, and resumes by a count of steps. So when a unit
 starts, a memory limit is measured, the loader is replaced by ours, and a stored position is loaded.
+`_units` installs the three public functions here as hooks.
 """
 
 import copy
@@ -25,76 +26,95 @@ from ...serving import Source
 from ...support import PlanError, is_a, own_rank
 from .. import _limits
 from .._fillers import without_filler_warnings
-from .._patching import nothing, replaced
+from .._patching import Stock, nothing, replaced
 from .._potentials import BareLoader
 from .._schedules import move_to
 from .._watching import EpochWatch, usage_of_keys
-from ._samplers import Restartable
+from ._restartable import Restartable
 
-_STATE_FILE, _CALIBRATION_FILE = "evenbatch.json", "evenbatch-calibration.json"
-_TIES_FILE = "evenbatch-counts-ties"  # an empty file, which says how the run counts its edges
-_SAMPLER = "_evenbatch_sampler"  # the attribute of a training unit
+# The files that we add to a checkpoint's folder.
+_STATE_FILE = "evenbatch.json"
+_CALIBRATION_FILE = "evenbatch-calibration.json"
+_TIES_FILE = "evenbatch-counts-ties"  # empty. It says that the run's edges include tied neighbours.
+
+_SAMPLER_ATTRIBUTE = "_evenbatch_sampler"  # under which a training unit holds its sampler
 
 
-def start_training(stock: Any, unit: Any, state: Any) -> None:
-    """Run `on_train_start`, and put the sampler where the checkpoint, if any, has left off."""
+def start_training(stock: Stock, unit: Any, state: Any) -> None:
+    """Stand in for `on_train_start`: give the unit our loader, at its checkpoint's position."""
     phase = state.train_state
     sampler = getattr(phase.dataloader, "batch_sampler", None)
     if not isinstance(sampler, Restartable):
         stock(unit, state)
         return
     location = getattr(unit, "lazy_state_location", None)  # of the checkpoint to go on from
-    folder = Path(location) if location else None
-    if folder and (folder / _STATE_FILE).is_file() and not (folder / _TIES_FILE).exists():
-        sampler._count_without_ties()
-        sampler._without_ties = None
-    sampler._take_algorithm(_algorithm_of_run(folder))
-    loader = _our_loader(unit, phase.dataloader, folder, trains=True)
-    vars(unit)[_SAMPLER] = sampler
+    checkpoint = Path(location) if location else None
+    _plan_as_the_run_began(sampler, checkpoint)
+    loader = _our_loader(unit, phase.dataloader, checkpoint, trains=True)
+    vars(unit)[_SAMPLER_ATTRIBUTE] = sampler
     if unit.scheduler is None:  # it would be sized by the batches, which may be more than the steps
         unit.load_scheduler(len(loader))
     # Loading a checkpoint overwrites a schedule's lengths with those that it was saved with.
-    functions = [*map(copy.copy, getattr(unit.scheduler, "lr_lambdas", ()))]
-    # fairchem would go on at its count of steps, which under another plan is another place.
+    new_lambdas = [copy.copy(function) for function in getattr(unit.scheduler, "lr_lambdas", ())]
+    # This loads the checkpoint. fairchem would then set the sampler to its count of steps, which
+    # under another plan is another place.
     with replaced(sampler, set_epoch_and_start_iteration=nothing):
         stock(unit, state)
-    progress = unit.train_progress
-    epoch, step = progress.num_epochs_completed, progress.num_steps_completed_in_epoch
-    if step and folder and (folder / _STATE_FILE).is_file():
-        _load_position(sampler, folder / _STATE_FILE)
+    epoch = unit.train_progress.num_epochs_completed
+    step = unit.train_progress.num_steps_completed_in_epoch
+    if step and checkpoint and (checkpoint / _STATE_FILE).is_file():
+        _load_position(sampler, checkpoint / _STATE_FILE)
     else:
         sampler.set_epoch_and_start_iteration(epoch, step)
-    if folder:
-        _move_schedule(unit.scheduler, functions, loader.source)
+    if checkpoint:
+        _move_schedule(unit.scheduler, new_lambdas, loader.source)
     if sampler.watch:
         watch = EpochWatch(".", usage_of_keys, loader.source.options)
         loader.around = functools.partial(watch.epoch, unit.model)
     replaced(phase, _dataloader=loader)
 
 
+def _plan_as_the_run_began(sampler: Restartable, checkpoint: Path | None) -> None:
+    """Give the sampler the way of counting edges, and the algorithm, that its run began with."""
+    if (
+        checkpoint
+        and (checkpoint / _STATE_FILE).is_file()
+        and not (checkpoint / _TIES_FILE).exists()
+    ):
+        sampler._count_without_ties()
+        sampler._without_ties = None  # so that later checkpoints lack the file too
+    sampler._take_algorithm(_algorithm_of_run(checkpoint))
+
+
 def _algorithm_of_run(checkpoint: Path | None) -> int:
     """Return the newest algorithm for a new run, and otherwise the one that it began with."""
     if checkpoint is None:
         return NEWEST_ALGORITHM
-    if not (path := checkpoint / _STATE_FILE).is_file():
-        return 1  # it holds only a count of steps, which is one of the first algorithm's
+    path = checkpoint / _STATE_FILE
+    if not path.is_file():
+        return 1  # the checkpoint holds only a count of steps, made under the first algorithm
     return int(json.loads(path.read_text()).get("algorithm", 1))
 
 
-def _move_schedule(scheduler: Any, functions: list[Any], source: Source) -> None:
-    """Move a loaded schedule to the run's share, if an epoch's steps have changed.
+def _move_schedule(scheduler: Any, new_lambdas: list[Any], source: Source) -> None:
+    """Move a loaded schedule to the share of the run that is done, if an epoch's steps changed.
 
     Args:
-        functions: the schedule as it was made for this run's epochs.
+        new_lambdas: the scheduler's functions as they were made for the steps that an epoch has
+            now, before the checkpoint overwrote them.
     """
-    if not functions or not is_a(functions[0], "fairchem.core.modules.scheduler", "CosineLRLambda"):
+    if not new_lambdas:
+        return
+    if not is_a(new_lambdas[0], "fairchem.core.modules.scheduler", "CosineLRLambda"):
         return
     place = source.place()
-    steps_done = (place.epoch + 1) * (source.steps or 0) - ((place.last_step or 0) - place.step)
-    # A schedule that is given in steps has the same length under any plan.
-    has_other_length = functions[0].max_epochs != scheduler.lr_lambdas[0].max_epochs
+    steps_at_end_of_epoch = (place.epoch + 1) * (source.steps or 0)
+    steps_left_in_epoch = (place.last_step or 0) - place.step
+    steps_done = steps_at_end_of_epoch - steps_left_in_epoch
+    # `max_epochs` counts steps. A schedule that is given in steps has the same under any plan.
+    has_other_length = new_lambdas[0].max_epochs != scheduler.lr_lambdas[0].max_epochs
     if has_other_length and steps_done != scheduler.last_epoch:
-        scheduler.lr_lambdas = functions
+        scheduler.lr_lambdas = new_lambdas
         move_to(scheduler, steps_done)
 
 
@@ -110,8 +130,8 @@ def _load_position(sampler: Restartable, path: Path) -> None:
         ) from error
 
 
-def start_evaluation(stock: Any, unit: Any, state: Any) -> None:
-    """Run `on_eval_epoch_start` with our loader."""
+def start_evaluation(stock: Stock, unit: Any, state: Any) -> None:
+    """Stand in for `on_eval_epoch_start`: give the unit our loader, at its first batch."""
     phase = state.eval_state
     sampler = getattr(phase.dataloader, "batch_sampler", None)
     if isinstance(sampler, Restartable):
@@ -121,9 +141,10 @@ def start_evaluation(stock: Any, unit: Any, state: Any) -> None:
     stock(unit, state)
 
 
-def save(stock: Any, unit: Any, checkpoint_location: str) -> None:
-    """Save a checkpoint. Our files come first, so that every complete one has them."""
-    sampler, folder = vars(unit).get(_SAMPLER), Path(checkpoint_location)
+def save(stock: Stock, unit: Any, checkpoint_location: str) -> None:
+    """Stand in for `save_state`. Our files come first, so every complete checkpoint has them."""
+    sampler = vars(unit).get(_SAMPLER_ATTRIBUTE)
+    folder = Path(checkpoint_location)
     if sampler is not None and own_rank(None) == 0:
         folder.mkdir(parents=True, exist_ok=True)
         state = sampler.state_after(unit.train_progress.num_steps_completed_in_epoch)
@@ -136,28 +157,29 @@ def save(stock: Any, unit: Any, checkpoint_location: str) -> None:
 
 
 def _our_loader(unit: Any, stock_loader: Any, checkpoint: Path | None, trains: bool) -> BareLoader:
-    """Plan the loader's sampler if it has waited for the model, and wrap the loader."""
+    """Return our loader around fairchem's. Under a memory limit, make the real plan first."""
     sampler = stock_loader.batch_sampler
     sampler._is_in_unit = True
     if sampler._unplanned:
         if checkpoint and (checkpoint / _CALIBRATION_FILE).is_file():
-            found = with_limit(
-                Calibration.load(checkpoint / _CALIBRATION_FILE), sampler._memory_limit
-            )
+            stored = Calibration.load(checkpoint / _CALIBRATION_FILE)
+            calibration = with_limit(stored, sampler._memory_limit)
         else:
-            found = _calibrated(unit, stock_loader, trains)
-        sampler._plan_with(found)
+            calibration = _calibrated(unit, stock_loader, trains)
+        sampler._plan_with(calibration)
         steps = sampler.plan.num_steps
         logging.getLogger("evenbatch").info(f"evenbatch: the loader now has {steps:,} steps")
     options = view_of(sampler.plan).options
-    over: Any = "epoch" if options.max_total and not options.cuts_steps else "step"
+    has_batch_size = options.cuts_steps or not options.max_total
+    over: Any = "step" if has_batch_size else "epoch"
     weighted = WeightedLoader(stock_loader, over, spot_check=False)
     return BareLoader(weighted, whole_steps=trains and options.cuts_steps)
 
 
 def _calibrated(unit: Any, loader: Any, trains: bool) -> Calibration:
     """Measure the unit's model on the loader's dataset."""
-    model, sampler = unit.model, loader.batch_sampler
+    sampler = loader.batch_sampler
+    model = unit.model
     while isinstance(model, (DistributedDataParallel, AveragedModel)):
         model = model.module
     parallel = sys.modules.get("fairchem.core.common.gp_utils")
@@ -173,9 +195,9 @@ def _calibrated(unit: Any, loader: Any, trains: bool) -> Calibration:
         with torch.autocast(device.type, unit.autocast_dtype, unit.autocast_enabled):
             return list(_tensors_in(model(batch.to(device))))
 
-    sizes, limit = sampler._unplanned["sizes"], sampler._memory_limit
+    sizes = sampler._unplanned["sizes"]
     return _limits.calibrated(
-        model, forward, loader.dataset, loader.collate_fn, sizes, limit, trains
+        model, forward, loader.dataset, loader.collate_fn, sizes, sampler._memory_limit, trains
     )
 
 

@@ -1,7 +1,14 @@
-"""Loss weights and whole steps inside fairchem's training and evaluation units."""
+"""Loss weights and whole steps inside fairchem's training and evaluation units.
+
+A unit's loss is a sum over its tasks, such as energy and forces. Each task's `DDPMTLoss` adds its
+values up, and then divides by their count in `_ddp_mean`. We replace that method for the length of
+a call, either to learn the count or to divide on this rank alone and apply our weight.
+"""
 
 import collections
+import contextlib
 import copy
+import dataclasses
 import functools
 import importlib
 from collections.abc import Callable
@@ -13,15 +20,29 @@ from ...serving import BatchInfo, Step
 from ...support import PlanError, gathered, is_a
 from .. import _patching
 from .._fillers import weighted_loss
-from .._patching import Hook, nothing, replaced
-from .._potentials import BareLoader, as_one_update, planned_weight, step_weights
+from .._patching import Hook, Stock, nothing, replaced
+from .._potentials import BareLoader, Paused, as_one_update, planned_weight, step_weights
 from . import _starting
-from ._samplers import Restartable
+from ._restartable import Restartable
 
 _UNITS = "fairchem.core.units.mlip_unit.mlip_unit"
-_TALLY = "_evenbatch_tally"  # the attribute of an evaluation unit
+_LOSSES = "fairchem.core.modules.loss"
+# Attributes that we give a unit or a loader.
+_TALLIES = "_evenbatch_tally"  # of an evaluation unit: each task's `_Tally`
 _WEIGHTED = "_evenbatch_weighted"  # of a training unit: whether any batch has been weighted
-_NO_TARGET = 12345.0  # a prediction that misses every target, since a loss of 0 is not counted
+_COMPARED = "compared"  # of a loader: the iterator of the pass for which the ranks were compared
+_FAR_FROM_ANY_TARGET = 12345.0  # a made-up prediction. A value whose loss is 0 is not counted.
+
+TaskLoss = Callable[[], Any]
+"""Computes one task's loss on one batch, by fairchem's own code."""
+
+
+@dataclasses.dataclass
+class _Tally:
+    """One task's loss over this rank's batches of an evaluation, before it is divided."""
+
+    total: float = 0.0
+    count: int = 0
 
 
 @functools.cache
@@ -30,8 +51,12 @@ def install() -> None:
     training, evaluation = f"{_UNITS}:MLIPTrainEvalUnit", f"{_UNITS}:MLIPEvalUnit"
     hooks = [
         Hook(f"{_UNITS}:compute_loss", ("tasks", "predictions", "batch")),
-        Hook("fairchem.core.modules.loss:DDPMTLoss._ddp_mean", ("num_samples", "loss")),
-        Hook("torchtnt.framework.unit:TrainUnit.get_next_train_batch", ("state",), _of_any_unit),
+        Hook(f"{_LOSSES}:DDPMTLoss._ddp_mean", ("num_samples", "loss")),
+        Hook(
+            "torchtnt.framework.unit:TrainUnit.get_next_train_batch",
+            ("state",),
+            _next_batch_of_any_unit,
+        ),
         Hook(f"{training}.on_train_start", ("state",), _starting.start_training),
         Hook(f"{training}.get_next_train_batch", ("state", "data_iter"), _next_batch),
         Hook(f"{training}.train_step", ("state", "data"), _train_step),
@@ -43,8 +68,12 @@ def install() -> None:
     _patching.install_hooks("fairchem-core", hooks)
 
 
-def _each_loss(compute: Callable[[Any, Callable[[], Any]], Any]) -> Any:
-    """Until the result is closed, a task's loss is `compute(task, its stock loss function)`."""
+def _task_losses_from(compute: Callable[[Any, TaskLoss], Any]) -> contextlib.ExitStack:
+    """Let `compute` give each task's loss in `compute_loss`, until the result is closed.
+
+    Args:
+        compute: gets the task, and a function that computes the task's loss as fairchem does.
+    """
     units: Any = importlib.import_module(_UNITS)
     stock = units.compute_loss
 
@@ -57,7 +86,7 @@ def _each_loss(compute: Callable[[Any, Callable[[], Any]], Any]) -> Any:
     return replaced(units, compute_loss=compute_loss)
 
 
-def _sum_and_count(task: Any, loss: Callable[[], Any]) -> tuple[Any, int]:
+def _sum_and_count(task: Any, task_loss: TaskLoss) -> tuple[Any, int]:
     """Return a task's loss before it is divided, and what this rank adds to the divisor."""
     counts = []
 
@@ -66,24 +95,30 @@ def _sum_and_count(task: Any, loss: Callable[[], Any]) -> tuple[Any, int]:
         return loss
 
     with replaced(task.loss_fn, _ddp_mean=undivided):
-        total = loss()
+        total = task_loss()
     if not counts and _is_fairchems_mean(task):
         raise _unweighted(f"the loss of the task {task.name!r} does not call DDPMTLoss._ddp_mean")
     return total, sum(counts)
 
 
 def _is_fairchems_mean(task: Any) -> bool:
-    is_fairchems = is_a(task.loss_fn, "fairchem.core.modules.loss", "DDPMTLoss")
+    """Return whether a task's loss is a mean by fairchem's class, which calls `_ddp_mean`."""
+    is_fairchems = is_a(task.loss_fn, _LOSSES, "DDPMTLoss")
     return is_fairchems and task.loss_fn.reduction != "sum"
 
 
 def _unweighted(cause: str) -> PlanError:
+    """Return the error for a unit whose loss does not get our weights."""
     way_past = "To do without them, give the sampler weighted: false, and a cap or a count alone."
     return _patching.unweighted("fairchem-core", cause, way_past)
 
 
-def _of_any_unit(stock: Any, unit: Any, state: Any, data_iter: Any) -> Any:
-    """Refuse to let a unit that we have not stepped into train on batches that need weights."""
+def _next_batch_of_any_unit(stock: Stock, unit: Any, state: Any, data_iter: Any) -> Any:
+    """Stand in for torchtnt's `get_next_train_batch`, which all training units inherit.
+
+    A unit of another class than fairchem's has none of our hooks, so it is refused batches that
+    need weights.
+    """
     loader = state.train_state.dataloader
     sampler = getattr(loader, "batch_sampler", None)
     if isinstance(sampler, Restartable) and sampler.weighted and not sampler._is_in_unit:
@@ -91,80 +126,100 @@ def _of_any_unit(stock: Any, unit: Any, state: Any, data_iter: Any) -> Any:
     return stock(unit, state, data_iter)
 
 
-def _next_batch(stock: Any, unit: Any, state: Any, data_iter: Any) -> Any:
-    """Compare the ranks before the first batch of each pass, and refuse unweighted training."""
+def _next_batch(stock: Stock, unit: Any, state: Any, data_iter: Any) -> Any:
+    """Stand in for `get_next_train_batch` of fairchem's unit, and make two checks on the way.
+
+    The ranks are compared before each pass. And a subclass whose `train_step` goes past ours is
+    refused when it asks for its second batch.
+    """
     loader = state.train_state.dataloader
     if not isinstance(loader, BareLoader):
         return stock(unit, state, data_iter)
-    if vars(loader).get("compared") is not data_iter:
-        vars(loader)["compared"] = data_iter
+    begins_pass = vars(loader).get(_COMPARED) is not data_iter
+    if begins_pass:
+        vars(loader)[_COMPARED] = data_iter
         loader.source.compare_ranks()
     # A subclass that takes whole steps gets their weights with them.
-    if loader.batch_sampler.weighted and not loader.whole_steps:
-        if vars(unit).get(_WEIGHTED) is False:
-            raise _unweighted(
-                f"{type(unit).__name__} asks for a second batch, and the first has not gone "
-                "through MLIPTrainEvalUnit.train_step"
-            )
-        batch = stock(unit, state, data_iter)
-        vars(unit).setdefault(_WEIGHTED, False)
-        return batch
-    return stock(unit, state, data_iter)
+    if loader.whole_steps or not loader.batch_sampler.weighted:
+        return stock(unit, state, data_iter)
+    # The attribute is missing before the first batch, and then False until `_train_step` has run.
+    if vars(unit).get(_WEIGHTED) is False:
+        raise _unweighted(
+            f"{type(unit).__name__} asks for a second batch, and the first has not gone "
+            "through MLIPTrainEvalUnit.train_step"
+        )
+    batch = stock(unit, state, data_iter)
+    vars(unit).setdefault(_WEIGHTED, False)
+    return batch
 
 
-def _train_step(stock: Any, unit: Any, state: Any, data: Any) -> Any:
+def _train_step(stock: Stock, unit: Any, state: Any, data: Any) -> Any:
     """Train on a batch, or on each batch of a whole step, with each task's loss weighted."""
     if isinstance(data, Step):
         step = data
-    elif info := _weighted_batch(state.train_state):
+    elif info := _info_to_weight_by(state.train_state):
         step = Step([(data, info)])
     else:
         return stock(unit, state, data)
     device = next(unit.model.parameters()).device
-    planned = [[planned_weight(info, _unit_of(task)) for task in unit.tasks] for _, info in step]
+    planned = [
+        [planned_weight(info, _mean_is_over(task)) for task in unit.tasks] for _, info in step
+    ]
     counts = [_counts_in(batch.to(device), info, unit.tasks) for batch, info in step]
     weights_of_batches = iter(step_weights(counts, planned, device))
-    so_far: dict[str, Any] = collections.defaultdict(float)
+    task_names = [task.name for task in unit.tasks]
+    loss_so_far: dict[str, Any] = collections.defaultdict(float)  # of each task, in this step
 
-    def weighted(info: BatchInfo, weights: dict[str, Any], task: Any, loss: Any) -> Any:
+    def weighted(info: BatchInfo, weights: dict[str, Any], task: Any, task_loss: TaskLoss) -> Any:
+        """Return one task's weighted loss on one batch."""
         with replaced(task.loss_fn, _ddp_mean=_mean_on_this_rank):
-            value = loss()
+            value = task_loss()
         if info.filler:
             value = weighted_loss(value, 0)
         elif getattr(task.loss_fn, "reduction", None) != "sum":
             value = value * weights[task.name]
         # fairchem logs the last batch's loss, so that carries the value of the earlier ones.
-        total = value + so_far[task.name]
-        so_far[task.name] = total.detach()
+        total = value + loss_so_far[task.name]
+        loss_so_far[task.name] = total.detach()
         return total
 
-    unclipped = {"clip_grad_norm": None, "last_grad_norm": None}
-    paused: list[Any] = [(unit, unclipped | {"logger": None, "print_every": float("inf")})]
-    paused.append((unit.scheduler, {"step": nothing}))
-    if unit.ema_model is not None:
-        paused.append((unit.ema_model, {"update_parameters": nothing}))
-    for batch, info in as_one_update(step, unit.model, unit.optimizer, *paused):
-        names, row = [task.name for task in unit.tasks], next(weights_of_batches).float()
-        weights = dict(zip(names, row, strict=True))
-        with _each_loss(functools.partial(weighted, info, weights)):
+    for batch, info in as_one_update(step, unit.model, unit.optimizer, *_once_in_a_step(unit)):
+        weights = dict(zip(task_names, next(weights_of_batches).float(), strict=True))
+        with _task_losses_from(functools.partial(weighted, info, weights)):
             result = stock(unit, state, batch)
-        if not so_far:
+        if not loss_so_far:
             raise _unweighted("MLIPTrainEvalUnit.train_step does not call compute_loss")
     vars(unit)[_WEIGHTED] = True
     return result
 
 
-def _unit_of(task: Any) -> str:
-    """Return what a task's loss is a mean over, if nothing is masked."""
+def _once_in_a_step(unit: Any) -> list[Paused]:
+    """Return what must wait for a step's last batch: clipping, logging, the schedule and EMA."""
+    no_clipping_or_logging = {
+        "clip_grad_norm": None,
+        "last_grad_norm": None,
+        "logger": None,
+        "print_every": float("inf"),
+    }
+    paused = [Paused(unit, no_clipping_or_logging), Paused(unit.scheduler, {"step": nothing})]
+    if unit.ema_model is not None:
+        paused.append(Paused(unit.ema_model, {"update_parameters": nothing}))
+    return paused
+
+
+def _mean_is_over(task: Any) -> str:
+    """Return what a task's loss is a mean over if nothing is masked: "atoms" or "samples"."""
     reduction = getattr(task.loss_fn, "reduction", "mean")
     return "atoms" if task.level == "atom" and reduction == "mean" else "samples"
 
 
 def _mean_on_this_rank(num_samples: int, loss: torch.Tensor) -> Any:
-    """Stand in for `DDPMTLoss._ddp_mean`, which divides by the mean count of all ranks."""
+    """Divide by this rank's count, where `DDPMTLoss._ddp_mean` takes the mean of all ranks'."""
     mean = loss / max(num_samples, 1)
     parallel = importlib.import_module("fairchem.core.common.gp_utils")
-    return parallel.scale_backward_grad(mean) if parallel.initialized() else mean
+    if parallel.initialized():  # `_ddp_mean` does this too, under graph parallelism
+        return parallel.scale_backward_grad(mean)
+    return mean
 
 
 def _counts_in(batch: Any, info: BatchInfo, tasks: Any) -> list[float]:
@@ -175,49 +230,60 @@ def _counts_in(batch: Any, info: BatchInfo, tasks: Any) -> list[float]:
     compute_loss = importlib.import_module(_UNITS).compute_loss
     counts: list[float] = []
     for task in tasks:
-        if info.filler or not is_a(task.loss_fn, "fairchem.core.modules.loss", "DDPMTLoss"):
-            counts.append(planned_weight(info, _unit_of(task)))  # in proportion to all values
+        if info.filler or not is_a(task.loss_fn, _LOSSES, "DDPMTLoss"):
+            counts.append(planned_weight(info, _mean_is_over(task)))  # in proportion to all values
             continue
-        made_up = {task.name: {task.property: torch.full_like(batch[task.name], _NO_TARGET)}}
-        loss = functools.partial(compute_loss, [task], made_up, batch)
-        counts.append(_sum_and_count(task, loss)[1])
+        made_up = torch.full_like(batch[task.name], _FAR_FROM_ANY_TARGET)
+        predictions = {task.name: {task.property: made_up}}
+        task_loss = functools.partial(compute_loss, [task], predictions, batch)
+        _, count = _sum_and_count(task, task_loss)
+        counts.append(count)
     return counts
 
 
-def _weighted_batch(phase: Any) -> Any:
-    """Return the `BatchInfo` of the batch in hand, if its loader is ours and is to be weighted."""
+def _info_to_weight_by(phase: Any) -> BatchInfo | None:
+    """Return the `BatchInfo` of the current batch, or None unless it is ours and to be weighted.
+
+    Args:
+        phase: torchtnt's state of training or of evaluation, which holds the loader.
+    """
     loader = phase.dataloader
-    is_weighted = isinstance(loader, BareLoader) and loader.batch_sampler.weighted
-    return loader.in_hand if is_weighted else None
+    if isinstance(loader, BareLoader) and loader.batch_sampler.weighted:
+        return loader.in_hand
+    return None
 
 
-def _eval_step(stock: Any, unit: Any, state: Any, data: Any) -> Any:
+def _eval_step(stock: Stock, unit: Any, state: Any, data: Any) -> Any:
     """Evaluate a batch, and keep each task's sum and count. fairchem keeps only their quotient."""
-    if not (info := _weighted_batch(state.eval_state)):
+    info = _info_to_weight_by(state.eval_state)
+    if info is None:
         return stock(unit, state, data)
-    tally = vars(unit).setdefault(_TALLY, {task.name: [0.0, 0] for task in unit.tasks})
+    tallies = vars(unit).setdefault(_TALLIES, {task.name: _Tally() for task in unit.tasks})
 
-    def tallied(task: Any, loss: Callable[[], Any]) -> Any:
-        total, count = _sum_and_count(task, loss)
+    def tallied(task: Any, task_loss: TaskLoss) -> Any:
+        total, count = _sum_and_count(task, task_loss)
         if not info.filler:
-            tally[task.name][0] += float(total.detach())
-            tally[task.name][1] += count
+            tallies[task.name].total += float(total.detach())
+            tallies[task.name].count += count
         return total.detach()
 
-    # A filler's figures go into copies, which are dropped.
+    # A filler's metrics go into copies, which are dropped.
     copies = {}
     if info.filler:
         copies = {"running_metrics": copy.deepcopy(unit.running_metrics), "total_atoms": 0}
-    with _each_loss(tallied), replaced(unit, **copies):
+    with _task_losses_from(tallied), replaced(unit, **copies):
         return stock(unit, state, data)
 
 
-def _end_evaluation(stock: Any, unit: Any, state: Any) -> Any:
-    """Report the loss that the whole set would have as one batch."""
-    if tally := vars(unit).pop(_TALLY, None):
-        ranks, loss = gathered(tally, None), 0.0
-        for name in tally:
-            total, count = (sum(rank[name][part] for rank in ranks) for part in (0, 1))
+def _end_evaluation(stock: Stock, unit: Any, state: Any) -> Any:
+    """Stand in for `on_eval_epoch_end`, and report the loss of the whole set as one batch."""
+    tallies = vars(unit).pop(_TALLIES, None)
+    if tallies:
+        of_all_ranks = gathered(tallies, None)
+        loss = 0.0
+        for name in tallies:
+            total = sum(of_rank[name].total for of_rank in of_all_ranks)
+            count = sum(of_rank[name].count for of_rank in of_all_ranks)
             loss += total / max(count, 1)
         unit.total_loss_metrics.metric = loss
     return stock(unit, state)

@@ -1,4 +1,8 @@
-"""Drop-ins for GraphNeT's samplers: change the import."""
+"""Drop-ins for GraphNeT's samplers: change the import.
+
+A sample is one event in a detector, and its size is its number of pulses. A chunk is one of the
+dataset's files, of which a loader worker holds only a few in memory.
+"""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -33,21 +37,25 @@ class RandomChunkSampler(DistributedSampler[int]):
         *,
         algorithm: int = 1,
     ) -> None:
-        self.dataset = self.data_source = data_source
+        self.dataset = self.data_source = data_source  # torch's name for it, and GraphNeT's
         self.chunks = chunk_sizes(data_source) or [len(data_source)]
         self._draws = None if num_samples is None else whole("num_samples", num_samples, 1)
         self.num_samples = self._draws or len(data_source)
         self.seed = generator.initial_seed() if generator else 0
-        self.epoch, self.shuffle, self.drop_last = 0, True, False
-        self._advances, self._algorithm = True, known_algorithm(algorithm)
-        self._single: Lenient | None = None
+        self.epoch = 0
+        self.shuffle = True
+        self.drop_last = False
+        self._advances = True  # each pass takes the next epoch, since nobody has set one
+        self._algorithm = known_algorithm(algorithm)
+        self._single: Lenient | None = None  # made by `_indices`
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(with_added_attributes("RandomChunkSampler", state))
 
     def set_epoch(self, epoch: int) -> None:
-        """Until this is called, each pass takes the next epoch by itself."""
-        self.epoch, self._advances = epoch, False
+        """Choose the epoch. Until this is first called, each pass takes the next one by itself."""
+        self.epoch = epoch
+        self._advances = False
 
     def __len__(self) -> int:
         return len(self._indices())
@@ -55,12 +63,13 @@ class RandomChunkSampler(DistributedSampler[int]):
     def __iter__(self) -> Iterator[int]:
         batches = self._indices()
         batches.set_epoch(self.epoch)
-        self.epoch += self._advances
+        if self._advances:
+            self.epoch += 1
         for (index,) in batches:
             yield index
 
     def _indices(self) -> Lenient:
-        """Return a sampler of single indices, which is planned at its first use."""
+        """Return the sampler behind this one, whose batches are single indices. Plan it once."""
         if self._single is None:
             sizes = np.ones(len(self.data_source), np.uint8)
             options = _shared_options(self, self.dataset, Chunks(self.chunks))
@@ -71,7 +80,11 @@ class RandomChunkSampler(DistributedSampler[int]):
 
 
 class _BatchSize(int):
-    """Lightning rebuilds a batch sampler from its `batch_size`, so the rest travels with that."""
+    """A batch size that also carries the other arguments of a `LenMatchBatchSampler`.
+
+    Lightning rebuilds a batch sampler from its `batch_size` and `drop_last`, and a sampler of its
+    choice. Any other argument would be lost.
+    """
 
     sampler: Any
     options: dict[str, Any]
@@ -89,9 +102,9 @@ class LenMatchBatchSampler(Sampler[list[int]]):
     """
 
     sampler: Any
-    _batches: Lenient
+    _batches: Lenient  # the sampler that plans and serves the batches
     _kept: Any = None  # which events the collate function keeps, if it drops any
-    _arguments: Any = ()  # to plan again under a state's algorithm, if none was named
+    _arguments: Any = ()  # those of `_planned`, to plan again if no algorithm was named
 
     def __init__(
         self,
@@ -106,12 +119,14 @@ class LenMatchBatchSampler(Sampler[list[int]]):
         loader_workers: int = 0,
         algorithm: int | None = None,
     ) -> None:
-        workers_in_algorithm_1 = loader_workers  # where Lightning's rebuilding loses them
-        if isinstance(batch_size, _BatchSize):
+        # Algorithm 1 keeps its released batches, for which a rebuilt sampler had lost its workers.
+        workers_in_algorithm_1 = loader_workers
+        if isinstance(batch_size, _BatchSize):  # Lightning is rebuilding one of these
             algorithm = batch_size.options["algorithm"]
             loader_workers = batch_size.options["loader_workers"]
             if isinstance(sampler, SequentialSampler):  # the loader's unused one, in `predict`
-                sampler, workers_in_algorithm_1 = batch_size.sampler, loader_workers
+                sampler = batch_size.sampler
+                workers_in_algorithm_1 = loader_workers
         # Lightning rebuilds this around its own DistributedSampler, which has `dataset`.
         dataset = getattr(sampler, "data_source", getattr(sampler, "dataset", None))
         if dataset is None or _wraps_a_sampler(dataset):
@@ -119,41 +134,45 @@ class LenMatchBatchSampler(Sampler[list[int]]):
                 f"A {type(sampler).__name__} has no data_source. Pass RandomChunkSampler(dataset); "
                 "under Lightning, set use_distributed_sampler=False."
             )
-        self.sampler, self.drop_last = sampler, drop_last
-        self.batch_size = _BatchSize(batch_size := whole("batch_size", batch_size, 1))
+        self.sampler = sampler
+        self.drop_last = drop_last
+        batch_size = whole("batch_size", batch_size, 1)
+        self.batch_size = _BatchSize(batch_size)
         self.batch_size.sampler = sampler
         self.batch_size.options = {"algorithm": algorithm, "loader_workers": loader_workers}
-        try:
-            sizes = sizes_of(dataset)
-        except NoSizes:
-            sizes = sizes_of(dataset, atoms_in, cache=cache_name_for(dataset, "nodes"), workers=1)
+        pulses = _pulses_in(dataset)
         workers = workers_in_algorithm_1, loader_workers
-        arguments = sampler, dataset, single_size(sizes), batch_size, drop_last, workers
-        self._batches = _planned(
-            *arguments, ALGORITHM if algorithm is None else known_algorithm(algorithm)
-        )
-        self._arguments = arguments if algorithm is None else ()
-        kept = np.asarray(single_size(sizes)) >= LEAST_PULSES
+        arguments = sampler, dataset, pulses, batch_size, drop_last, workers
+        if algorithm is None:
+            self._batches = _planned(*arguments, ALGORITHM)
+            self._arguments = arguments
+        else:
+            self._batches = _planned(*arguments, known_algorithm(algorithm))
+            self._arguments = ()
+        kept = np.asarray(pulses) >= LEAST_PULSES
         self._kept = kept if kept.any() and not kept.all() else None
-        self._follows = isinstance(sampler, DistributedSampler)
+        self._follows = isinstance(sampler, DistributedSampler)  # so it has an epoch to follow
 
     def set_epoch(self, epoch: int) -> None:
+        """Choose the epoch of the next pass, here and in `sampler`."""
         self._batches.set_epoch(epoch)
         if self._follows:
             self.sampler.set_epoch(epoch)
 
     def state_dict(self, steps_done: int | None = None) -> dict[str, Any]:
-        self._follow()
+        """Return the position, as `DistributedBatchSampler.state_dict` does."""
+        self._follow_epoch()
         return self._batches.state_dict(steps_done)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._follow()
+        """Go on from a stored position, under its algorithm unless one was named."""
+        self._follow_epoch()
         batches = self._batches
-        # Algorithms differ in an option here, so the inner sampler cannot change by itself.
-        stored: Any = state.get("algorithm") if isinstance(state, Mapping) else None
-        is_other = stored in range(1, ALGORITHM + 1) and stored != batches.plan.algorithm
-        if self._arguments and is_other:
-            arguments: Any = *self._arguments, stored
+        stored_algorithm: Any = state.get("algorithm") if isinstance(state, Mapping) else None
+        is_known = stored_algorithm in range(1, ALGORITHM + 1)
+        if self._arguments and is_known and stored_algorithm != batches.plan.algorithm:
+            # `_planned` gives each algorithm other `Chunks`, so `batches` cannot change by itself.
+            arguments: Any = *self._arguments, stored_algorithm
             batches = _planned(*arguments)
             batches.set_epoch(self._batches.epoch)
         batches.load_state_dict(state)
@@ -167,26 +186,38 @@ class LenMatchBatchSampler(Sampler[list[int]]):
         batches = iter(self._batches)
 
         def served() -> Iterator[list[int]]:
-            self._follow()
+            self._follow_epoch()
             if self._kept is None:
                 yield from batches
                 return
-            rank, position = self._batches.rank, self._batches.next_pass()
+            rank = self._batches.rank
+            position = self._batches.next_pass()
             plan = view_of(self._batches.plan)
             traded = traded_batches(plan, position.epoch_plan, rank, self._kept)
             rest = traded[position.start - position.epoch_plan.first_step :]
+            # The planned batches are taken too, since that is what moves the stored position.
             for _, batch in zip(batches, rest, strict=True):
                 yield batch
 
         return served()
 
-    def _follow(self) -> None:
-        """Take the inner sampler's epoch, since Lightning tells only that one."""
-        if self._follows and (
-            self.sampler.epoch != self._batches.epoch
-            or not getattr(self.sampler, "_advances", True)
-        ):
+    def _follow_epoch(self) -> None:
+        """Take the epoch of `self.sampler`, since Lightning calls `set_epoch` only on that."""
+        if not self._follows:
+            return
+        has_other_epoch = self.sampler.epoch != self._batches.epoch
+        epoch_was_set = not getattr(self.sampler, "_advances", True)  # of a `RandomChunkSampler`
+        if has_other_epoch or epoch_was_set:
             self._batches.set_epoch(self.sampler.epoch)
+
+
+def _pulses_in(dataset: Any) -> Any:
+    """Return each event's pulses or nodes: those that the dataset stores, or else by a scan."""
+    try:
+        sizes = sizes_of(dataset)
+    except NoSizes:
+        sizes = sizes_of(dataset, atoms_in, cache=cache_name_for(dataset, "nodes"), workers=1)
+    return single_size(sizes)
 
 
 def _planned(
@@ -198,18 +229,30 @@ def _planned(
     workers: tuple[int, int],
     algorithm: int,
 ) -> Lenient:
-    """Plan the batches. `workers` are the loader's in algorithm 1, and in later ones."""
+    """Return the sampler behind a `LenMatchBatchSampler`.
+
+    Args:
+        workers: the loader's workers to plan for under algorithm 1, and under any later one.
+    """
+    workers_in_algorithm_1, loader_workers = workers
+    samples_per_chunk = chunk_sizes(dataset)
     chunks = None
-    if counts := chunk_sizes(dataset):
-        held, is_later = getattr(dataset, "_cache_size", 1), algorithm > 1
-        chunks = Chunks(counts, held, workers[is_later], is_later and not drop_last)
-    options = _shared_options(sampler, dataset, chunks) | {"algorithm": algorithm}
+    if samples_per_chunk:
+        in_memory = getattr(dataset, "_cache_size", 1)  # of GraphNeT's `ParquetDataset`
+        if algorithm == 1:
+            chunks = Chunks(samples_per_chunk, in_memory, workers_in_algorithm_1)
+        else:
+            chunks = Chunks(
+                samples_per_chunk, in_memory, loader_workers, short_batches=not drop_last
+            )
+    options = _shared_options(sampler, dataset, chunks)
+    options["algorithm"] = algorithm
     return Lenient(sizes, remainders_for(drop_last), batch_size=batch_size, padded=True, **options)
 
 
 def _shared_options(sampler: Any, dataset: Any, chunks: Chunks | None) -> dict[str, Any]:
-    """Return the plan's options that GraphNeT's sampler of indices stands for."""
-    draws = getattr(sampler, "_draws", None)
+    """Return a plan's options for these chunks, with the seed and `num_samples` of `sampler`."""
+    draws = getattr(sampler, "_draws", None)  # a `RandomChunkSampler`'s `num_samples`, if given
     return {
         "chunks": chunks,
         "seed": getattr(sampler, "seed", 0),
@@ -219,6 +262,6 @@ def _shared_options(sampler: Any, dataset: Any, chunks: Chunks | None) -> dict[s
 
 def _wraps_a_sampler(dataset: Any) -> bool:
     """Return whether this is a sampler that Lightning presents as a dataset, to share it out."""
-    return any(
-        isinstance(part, Sampler) for part in getattr(dataset, "__dict__", {}).values()
-    ) and hasattr(dataset, "reset")
+    attributes = getattr(dataset, "__dict__", {})
+    holds_a_sampler = any(isinstance(value, Sampler) for value in attributes.values())
+    return holds_a_sampler and hasattr(dataset, "reset")

@@ -2,6 +2,8 @@
 
 python -m evenbatch.integrations.mace --max-atoms N <the arguments of mace_run_train>
 python -m evenbatch.integrations.mace eval --max-atoms N <the arguments of mace_eval_configs>
+
+`_training` runs the first, and `_labelling` the second.
 """
 
 import sys

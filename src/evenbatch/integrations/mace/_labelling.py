@@ -20,7 +20,7 @@ from ...planning import Form
 from ...sizes import ATOMS_AND_EDGES, StructureMeasure
 from ...support import PlanError
 from .. import _limits
-from .._patching import Hook, check_trainer, replaced, wrapped
+from .._patching import Hook, Stock, check_trainer, replaced, wrapped
 
 _COMMAND = "mace.cli.eval_configs"
 _HOOKS = [
@@ -28,7 +28,7 @@ _HOOKS = [
     Hook(f"{_COMMAND}:run", ("args",)),
     Hook(f"{_COMMAND}:get_model_output", ("model",)),
 ]
-_MEASURED = 1000  # structures from the start of the file, on which the model's memory is measured
+_STRUCTURES_TO_MEASURE = 1000  # the model's memory is measured on so many, from the file's start
 
 
 def label(arguments: list[str]) -> None:
@@ -40,7 +40,8 @@ def label(arguments: list[str]) -> None:
     )
     _limits.add_flags(parser, trains=False)
     flags, mace_arguments = parser.parse_known_args(arguments)
-    if not (limits := _limits.limits_from(parser, flags)):
+    limits = _limits.limits_from(parser, flags)
+    if not limits:
         parser.error("give --max-atoms, --max-edges or --memory-limit")
     check_trainer("mace-torch", _HOOKS)
     sys.argv[1:] = mace_arguments  # MACE's parser reads them from there
@@ -55,17 +56,23 @@ def label(arguments: list[str]) -> None:
 
 
 def _label_file(options: argparse.Namespace, limits: _limits.Limits) -> None:
-    files = importlib.import_module("ase.io")
-    structures = files.iread(options.configs, index=":")
-    head = list(itertools.islice(structures, _MEASURED if limits.memory_limit else 1))
+    """Label the structures of `options.configs` in batches, and write them to `options.output`."""
+    ase_io = importlib.import_module("ase.io")
+    structures = ase_io.iread(options.configs, index=":")
+    # The first structure is needed to load the model, and more of them to measure it.
+    head_length = _STRUCTURES_TO_MEASURE if limits.memory_limit else 1
+    head = list(itertools.islice(structures, head_length))
     if not head:
         raise PlanError(f"{options.configs} holds no structure. Name a file that does.")
     labeller = _Labeller(options, head[0])
-    calibration = labeller.calibrated(head, limits.memory_limit) if limits.memory_limit else None
+    calibration = None
+    if limits.memory_limit:
+        calibration = labeller.calibrated(head, limits.memory_limit)
+    needs_edges = calibration or limits.max_edges
     labelled = predict(
         labeller.label,
         itertools.chain(head, structures),
-        measure=labeller.sizes_of if calibration or limits.max_edges else _atoms_of,
+        measure=labeller.sizes_of if needs_edges else _atoms_of,
         max_total=limits.caps(Form()) or None,
         calibration=calibration,
         oversize="alone",
@@ -73,7 +80,7 @@ def _label_file(options: argparse.Namespace, limits: _limits.Limits) -> None:
     )
     # Writing empties an earlier output, so it begins only once there is a result.
     first = next(labelled)
-    files.write(options.output, itertools.chain([first], labelled), format="extxyz")
+    ase_io.write(options.output, itertools.chain([first], labelled), format="extxyz")
 
 
 def _atoms_of(structure: Any) -> dict[str, int]:
@@ -89,22 +96,26 @@ class _Labeller:
     _model: Any
 
     def __init__(self, options: argparse.Namespace, first: Any) -> None:
-        self._command, self._options = importlib.import_module(_COMMAND), options
+        self._command = importlib.import_module(_COMMAND)
+        self._options = options
         with wrapped(self._command, "get_model_output", self._keep_model):
             self._run([first])
         options.enable_cueq = False  # the model that is kept has been converted
         self.sizes_of: Any = StructureMeasure.of(ATOMS_AND_EDGES, float(self._model.r_max))
 
-    def _keep_model(self, stock: Any, model: Any, *arguments: Any, **options: Any) -> Any:
+    def _keep_model(self, stock: Stock, model: Any, *arguments: Any, **options: Any) -> Any:
+        """Stand in for MACE's `get_model_output`, and keep the model that it is given."""
         self._model = model
         return stock(model, *arguments, **options)
 
     def label(self, structures: list[Any]) -> list[Any]:
         """Return the structures with MACE's labels, from one call of the model."""
+        # MACE's `run` would load the model from its file again.
         with replaced(torch, load=lambda *_, **__: self._model):
             return self._run(structures)
 
     def _run(self, structures: list[Any]) -> list[Any]:
+        """Run MACE's command on these structures as one batch, and return what it would write."""
         written: list[Any] = []
         self._options.batch_size = len(structures)
         with replaced(
@@ -117,8 +128,8 @@ class _Labeller:
 
     def calibrated(self, structures: list[Any], memory_limit: int) -> Calibration:
         """Measure the memory that labelling needs, on batches of these structures."""
-        each = [*map(self.sizes_of, structures)]
-        sizes = {name: [own[name] for own in each] for name in each[0]}
+        rows = [self.sizes_of(structure) for structure in structures]
+        sizes = {name: [row[name] for row in rows] for name in rows[0]}
 
         def forward(batch: list[Any]) -> list[Any]:
             self.label(batch)

@@ -1,7 +1,11 @@
 """MACE's own training, with planned batches.
 
 MACE has no option for a sampler. This replaces its loop over an epoch and the loaders of all that
-runs the model, and leaves the rest to `mace_run_train`.
+runs the model, and leaves the rest to `mace_run_train`. `train` reads the flags and installs the
+hooks, which are the methods of `_Batching`.
+
+A sample is one structure, such as a molecule or a crystal. As in MACE's losses, `pred` is the
+model's outputs, and `ref` the batch with its labels.
 """
 
 import argparse
@@ -28,17 +32,18 @@ from ...support import PlanError, gathered, own_rank, world_size
 from ...watching import batches_in
 from .. import _limits
 from .._fillers import weighted_loss
-from .._patching import Hook, install_hooks, nothing, replaced, unweighted, wrapped
-from .._potentials import BareLoader, as_one_update, planned_weight
+from .._patching import Hook, Stock, install_hooks, nothing, replaced, unweighted, wrapped
+from .._potentials import BareLoader, Paused, as_one_update, planned_weight
 from .._watching import EpochWatch, atoms_and_edges_in, usage_of_flags
 
-_BY_ATOM = ("forces", "magforces")  # every other output in a loss has an entry for each structure
+# Every other output in a loss has an entry for each sample.
+_PER_ATOM_OUTPUTS = ("forces", "magforces")
 _TRAINING = "mace.tools.train"
 _EPOCH = f"{_TRAINING}:train_one_epoch"
 _LOADER = "mace.tools.torch_geometric.dataloader:DataLoader.__init__"
 # How MACE's log lines about its own batches begin.
-_OF_STOCK_BATCHES = ("Batch size", "Validation batch size", "Number of gradient updates")
-_OF_EPOCH = ("model", "loss_fn", "data_loader", "epoch", "logger", "distributed_model")
+_STOCK_BATCH_LOG_LINES = ("Batch size", "Validation batch size", "Number of gradient updates")
+_EPOCH_ARGUMENTS = ("model", "loss_fn", "data_loader", "epoch", "logger", "distributed_model")
 
 
 def train(arguments: list[str]) -> None:
@@ -58,16 +63,17 @@ def train(arguments: list[str]) -> None:
     with wrapped(tools, "build_default_arg_parser", _with_our_flags):
         flags = tools.build_default_arg_parser().parse_args(arguments)
         batching.limits = _limits.limits_from(parser, flags)
-        batching.keeps_batch_size, batching.is_restart = flags.keep_batch_size, flags.restart_latest
+        batching.keeps_batch_size = flags.keep_batch_size
+        batching.is_restart = flags.restart_latest
         if flags.watch:
             folder = flags.results_dir or Path(flags.work_dir, "results")
             batching.watch = EpochWatch(folder, usage_of_flags)
         only_watches = flags.watch and not (flags.keep_batch_size or flags.cost)
         if batching.limits:
-            logging.getLogger().addFilter(_is_not_of_stock_batches)
+            logging.getLogger().addFilter(_keeps_log_line)
         elif only_watches:
             # MACE keeps its own batches, so this one hook takes the place of all those above.
-            install_hooks("mace-torch", [Hook(_EPOCH, _OF_EPOCH, batching.watch_one_epoch)])
+            install_hooks("mace-torch", [Hook(_EPOCH, _EPOCH_ARGUMENTS, batching.watch_one_epoch)])
         else:
             parser.error("give --max-atoms, --max-edges or --memory-limit; or only --watch")
         sys.argv[1:] = arguments  # MACE reads them from there more than once
@@ -75,22 +81,26 @@ def train(arguments: list[str]) -> None:
             importlib.import_module("mace.cli.run_train").main()
 
 
-def _is_not_of_stock_batches(record: logging.LogRecord) -> bool:
-    """Return whether to log a line. Our samplers log the steps that are really taken."""
-    return not str(record.msg).startswith(_OF_STOCK_BATCHES)
+def _keeps_log_line(record: logging.LogRecord) -> bool:
+    """Return False for MACE's log lines about its own batches, which are not the ones that run."""
+    return not str(record.msg).startswith(_STOCK_BATCH_LOG_LINES)
 
 
 def _keeping_a_small_set(
-    stock: Any, loader: Any, dataset: Any, *others: Any, **options: Any
+    stock: Stock, loader: Any, dataset: Any, *others: Any, **options: Any
 ) -> None:
-    """Build one of MACE's loaders, which would drop all of a set below `--batch_size`."""
+    """Stand in for the `__init__` of MACE's DataLoader, so that a small set still has a batch.
+
+    Under `drop_last`, a set of fewer structures than `--batch_size` would have none.
+    """
     if options.get("drop_last") and len(dataset) < options.get("batch_size", 1):
         options["drop_last"] = False
     stock(loader, dataset, *others, **options)
 
 
-def _with_our_flags(build_parser: Any) -> Any:
-    parser = build_parser()
+def _with_our_flags(stock: Stock) -> Any:
+    """Stand in for MACE's `build_default_arg_parser`, and add our flags to its parser."""
+    parser = stock()
     _limits.add_flags(parser)
     return parser
 
@@ -99,19 +109,21 @@ class _Batching:
     """Stands in for those functions of MACE that take batches. Each gets the stock one first."""
 
     def __init__(self) -> None:
-        self.limits, self.keeps_batch_size = _limits.Limits(), False
+        # `train` sets these four from the flags, which can be read only once MACE is imported.
+        self.limits = _limits.Limits()
+        self.keeps_batch_size = False
         self.is_restart = False
         self.watch: EpochWatch | None = None
         self._has_weighted = False  # whether MACE has ever called a loss of ours
         self._calibration: Calibration | None = None
-        self._names: dict[Any, str] = {}  # of the datasets behind MACE's loaders
-        self._loaders: dict[tuple[Any, bool], BareLoader] = {}
+        self._names: dict[Any, str] = {}  # for each of MACE's loaders, its set's name in our log
+        self._loaders: dict[tuple[Any, bool], BareLoader] = {}  # by MACE's loader and `trains`
 
     def hooks(self) -> list[Hook]:
         """Return the functions of MACE that we need, each with what runs in its place."""
         return [
             Hook(f"{_TRAINING}:train", ("train_loader", "checkpoint_handler", "rank"), self.train),
-            Hook(_EPOCH, _OF_EPOCH, self.train_one_epoch),
+            Hook(_EPOCH, _EPOCH_ARGUMENTS, self.train_one_epoch),
             Hook(_LOADER, ("dataset", "batch_size"), _keeping_a_small_set),
             Hook(f"{_TRAINING}:take_step", ("model", "loss_fn", "batch", "optimizer", "ema")),
             Hook(f"{_TRAINING}:evaluate", ("loss_fn", "data_loader"), self.evaluate),
@@ -123,7 +135,7 @@ class _Batching:
             ),
         ]
 
-    def train(self, stock: Any, **arguments: Any) -> None:
+    def train(self, stock: Stock, **arguments: Any) -> None:
         """Run MACE's loop over the epochs, after measuring the model if there is a memory limit."""
         if self.limits.memory_limit:
             limit = self.limits.memory_limit
@@ -133,18 +145,10 @@ class _Batching:
             for head, loader in arguments["valid_loaders"].items()
         }
         self._names[arguments["train_loader"]] = "the training set"
-        with contextlib.ExitStack() as stack:
-            if rank := own_rank(None):
-                # Only rank 0 counts MACE's patience, and so jumps to the second stage's epoch
-                # alone. All ranks have the same figures, so all count here, but only rank 0 writes.
-                arguments |= {"rank": 0, "log_wandb": False}
-                stack.enter_context(replaced(arguments["logger"], log=nothing))
-                stack.enter_context(replaced(arguments["checkpoint_handler"], save=nothing))
-                if plotter := arguments.get("plotter"):
-                    stack.enter_context(
-                        wrapped(plotter, "plot", lambda plot, *a: plot(*a[:2], rank))
-                    )
+        if own_rank(None) == 0:
             stock(**arguments)
+        else:
+            _train_as_rank_0(stock, arguments)
 
     def train_one_epoch(self, _: Any, *, data_loader: Any, epoch: int, **arguments: Any) -> None:
         """Run MACE's `take_step` on each planned batch, with its loss weighted."""
@@ -155,11 +159,13 @@ class _Batching:
         loader.source.set_epoch(epoch)
         loader.source.compare_ranks()
 
-        take_step = importlib.import_module(_TRAINING).take_step
-        wanted = inspect.signature(take_step).parameters
         model = arguments["distributed_model"] or arguments["model"]
-        shared = {name: arguments[name] for name in arguments if name in wanted} | {"model": model}
-        paused = [] if ema is None else [(ema, {"update": nothing})]
+        take_step = importlib.import_module(_TRAINING).take_step
+        # MACE's `train_one_epoch` hands on those of its arguments that `take_step` has too.
+        parameters = inspect.signature(take_step).parameters
+        step_arguments = {name: arguments[name] for name in arguments if name in parameters}
+        step_arguments["model"] = model
+        paused = [] if ema is None else [Paused(ema, {"update": nothing})]
         if self.watch:
             self.watch.options = loader.source.options
             loader.around = functools.partial(self.watch.epoch, model)
@@ -167,7 +173,7 @@ class _Batching:
             loss = seconds = 0.0
             for batch, info in as_one_update(step, model, optimiser, *paused):
                 loss_fn = functools.partial(self._weighted_loss, arguments["loss_fn"], info)
-                _, metrics = take_step(**shared | {"batch": batch, "loss_fn": loss_fn})
+                _, metrics = take_step(**{**step_arguments, "batch": batch, "loss_fn": loss_fn})
                 loss += float(metrics["loss"])
                 seconds += metrics["time"]
             if own_rank(None) == 0:
@@ -178,8 +184,14 @@ class _Batching:
     def _weighted_loss(
         self, loss_fn: Any, info: BatchInfo, pred: Mapping[str, Any], ref: Any
     ) -> Any:
+        """Return MACE's loss of a batch, with its means over samples and over atoms weighted."""
         self._has_weighted = True
-        return _weighted(loss_fn, info)(pred, ref)
+        per_sample_terms, per_atom_terms = _terms_of(loss_fn, pred, ref)
+        if info.filler:
+            return weighted_loss(per_sample_terms + per_atom_terms, 0)
+        sample_weight = planned_weight(info, "samples")
+        atom_weight = planned_weight(info, "atoms")
+        return per_sample_terms * sample_weight + per_atom_terms * atom_weight
 
     def refuse_unweighted(self, *_: Any) -> None:
         """Raise `PlanError` before an optimiser's step, if no loss has had its weights."""
@@ -187,7 +199,7 @@ class _Batching:
             cause = "MACE updates the model without our train_one_epoch, or without its loss"
             raise unweighted("mace-torch", cause, "Run it with mace_run_train.")
 
-    def watch_one_epoch(self, stock: Any, *, data_loader: Any, **arguments: Any) -> None:
+    def watch_one_epoch(self, stock: Stock, *, data_loader: Any, **arguments: Any) -> None:
         """Run MACE's own epoch on its own batches, and watch it."""
         assert self.watch is not None
         if isinstance(arguments["optimizer"], torch.optim.LBFGS):
@@ -197,50 +209,53 @@ class _Batching:
         stock(data_loader=self.watch.epoch(model, data_loader, describe), **arguments)
 
     def evaluate(
-        self, stock: Any, model: Any, loss_fn: Any, data_loader: Any, *others: Any, **options: Any
+        self, stock: Stock, model: Any, loss_fn: Any, data_loader: Any, *others: Any, **options: Any
     ) -> Any:
-        """Return MACE's figures, with the loss that the whole set would have as one batch."""
+        """Run MACE's `evaluate` on planned batches. The loss is that of the set as one batch."""
         loader = self._loader(data_loader, trains=False)
-        samples = view_of(loader.batch_sampler.plan).samples
-        mean_atoms = int(samples.sizes[samples.names.index("atoms")] @ samples.counts) / len(
-            samples
-        )
+        mean_atoms = _mean_atoms(loader.batch_sampler)
 
         def summed(pred: Mapping[str, Any], ref: Any) -> Any:
-            """Return the batch's part of the loss. MACE adds those up, and divides by the count."""
-            by_structure, by_atom = _terms_of(loss_fn, pred, ref)
-            return by_structure * ref.num_graphs + by_atom * len(ref.positions) / mean_atoms
+            """Return the batch's part of the loss. MACE divides their sum by the samples."""
+            per_sample_terms, per_atom_terms = _terms_of(loss_fn, pred, ref)
+            num_samples, num_atoms = ref.num_graphs, len(ref.positions)
+            return per_sample_terms * num_samples + per_atom_terms * num_atoms / mean_atoms
 
         return stock(model, summed, loader, *others, **options)
 
-    def infer(self, stock: Any, all_data_loaders: Any, *others: Any, **options: Any) -> Any:
+    def infer(self, stock: Stock, all_data_loaders: Any, *others: Any, **options: Any) -> Any:
         """Run the model for MACE's plots, on planned batches."""
-        self._names = {
-            loader: repr(name) for name, loader in all_data_loaders.items()
-        } | self._names
-        loaders = {name: self._loader(loader, False) for name, loader in all_data_loaders.items()}
+        for name, loader in all_data_loaders.items():
+            self._names.setdefault(loader, repr(name))
+        loaders = {
+            name: self._loader(loader, trains=False) for name, loader in all_data_loaders.items()
+        }
         return stock(loaders, *others, **options)
 
-    def label(self, stock: Any, *arguments: Any, **options: Any) -> Any:
-        """Let a foundation model label the replayed structures, within the limits."""
+    def label(self, stock: Stock, *arguments: Any, **options: Any) -> Any:
+        """Lower the batch size with which a foundation model labels the replayed structures."""
         call = inspect.signature(stock).bind(*arguments, **options).arguments
-        # Their edges and their bytes are not known yet, so only a single one is sure to fit.
-        count = 1
-        if self.limits.max_atoms and not (self.limits.max_edges or self.limits.memory_limit):
-            largest = max((len(config.atomic_numbers) for config in call["configs"]), default=1)
-            count = max(min(self.limits.max_atoms // largest, call["batch_size"]), 1)
-        return stock(**call | {"batch_size": count})
+        limits = self.limits
+        if limits.max_atoms and not (limits.max_edges or limits.memory_limit):
+            most_atoms = max((len(config.atomic_numbers) for config in call["configs"]), default=1)
+            sure_to_fit = limits.max_atoms // most_atoms
+            call["batch_size"] = max(min(sure_to_fit, call["batch_size"]), 1)
+        else:  # their edges and their bytes are not known yet, so only a single one is sure to fit
+            call["batch_size"] = 1
+        return stock(**call)
 
     def _loader(self, stock_loader: Any, trains: bool) -> BareLoader:
         """Return our loader in place of one of MACE's. For training, it yields whole steps."""
-        if (stock_loader, trains) not in self._loaders:
+        key = stock_loader, trains
+        if key not in self._loaders:
             sampler = self._sampler(stock_loader, trains)
             loader = loader_like(stock_loader, stock_loader.dataset, batch_sampler=sampler)
-            weighted = WeightedLoader(loader, "step" if self.keeps_batch_size else "epoch")
-            self._loaders[stock_loader, trains] = BareLoader(weighted, whole_steps=trains)
-            if not trains:  # MACE lists shards in an order that may differ by node
-                self._loaders[stock_loader, trains].source.compare_ranks()
-        return self._loaders[stock_loader, trains]
+            weighted = WeightedLoader(loader, over="step" if self.keeps_batch_size else "epoch")
+            self._loaders[key] = BareLoader(weighted, whole_steps=trains)
+            # MACE lists shards in an order that may differ by node. Training compares each epoch.
+            if not trains:
+                self._loaders[key].source.compare_ranks()
+        return self._loaders[key]
 
     def _sampler(self, stock_loader: Any, trains: bool) -> DistributedBatchSampler:
         """Plan the batches of one of MACE's loaders, with its seed and its batch size."""
@@ -255,6 +270,32 @@ class _Batching:
         return self.limits.sampler(sizes, self._calibration, name, **options)
 
 
+def _train_as_rank_0(stock: Stock, arguments: Mapping[str, Any]) -> None:
+    """Run MACE's `train` on another rank as if that were rank 0, but let it write nothing.
+
+    In MACE only rank 0 counts the epochs without improvement, and so would jump to the second
+    stage's epoch alone. All ranks have the same validation loss, so here all of them count.
+    """
+    rank = own_rank(None)
+
+    def plot_as_own_rank(plot: Stock, epoch: int, model: Any, *_: Any) -> Any:
+        return plot(epoch, model, rank)
+
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(replaced(arguments["logger"], log=nothing))
+        stack.enter_context(replaced(arguments["checkpoint_handler"], save=nothing))
+        if plotter := arguments.get("plotter"):
+            stack.enter_context(wrapped(plotter, "plot", plot_as_own_rank))
+        stock(**{**arguments, "rank": 0, "log_wandb": False})
+
+
+def _mean_atoms(sampler: DistributedBatchSampler) -> float:
+    """Return the mean number of atoms in the structures of a sampler's dataset."""
+    samples = view_of(sampler.plan).samples  # each distinct size once, with how many have it
+    atoms = samples.sizes[samples.names.index("atoms")]
+    return int(atoms @ samples.counts) / len(samples)
+
+
 def _calibration_of_run(
     arguments: Mapping[str, Any], memory_limit: int, is_restart: bool
 ) -> Calibration:
@@ -265,57 +306,57 @@ def _calibration_of_run(
     """
     checkpoints = arguments["checkpoint_handler"].io
     path = Path(checkpoints.directory, f"{checkpoints.tag}_evenbatch-calibration.json")
-    # Measuring takes all ranks, and they may not see the same folder.
-    stored = Calibration.load(path) if own_rank(None) == 0 and path.is_file() else None
+    # The ranks may not see the same folder, and either all must measure or none. So rank 0 reads.
+    stored = None
+    if own_rank(None) == 0 and path.is_file():
+        stored = Calibration.load(path)
     stored = gathered(stored, None)[0]
     if stored and is_restart:
         return with_limit(stored, memory_limit)
-    model, loader, wanted = (arguments[name] for name in ("model", "train_loader", "output_args"))
-    options = {"compute_virials": wanted["virials"], "compute_stress": wanted["stress"]}
+    model = arguments["model"]
+    loader = arguments["train_loader"]
+    wanted = arguments["output_args"]
 
     def forward(batch: Any) -> list[Any]:
+        """Return those of the model's outputs that the batch has labels for."""
         inputs = batch.to(arguments["device"]).to_dict()
-        outputs = model(inputs, training=True, compute_force=wanted["forces"], **options)
+        outputs = model(
+            inputs,
+            training=True,
+            compute_force=wanted["forces"],
+            compute_virials=wanted["virials"],
+            compute_stress=wanted["stress"],
+        )
         return [outputs[name] for name in inputs if outputs.get(name) is not None]
 
     sizes = _sizes_of(loader.dataset)
-    found = _limits.calibrated(
+    calibration = _limits.calibrated(
         model, forward, loader.dataset, loader.collate_fn, sizes, memory_limit
     )
     if own_rank(None) == 0:
         path.parent.mkdir(parents=True, exist_ok=True)
-        found.save(path)
-    return found
+        calibration.save(path)
+    return calibration
 
 
 def _terms_of(loss_fn: Any, pred: Mapping[str, Any], ref: Any) -> tuple[Any, Any]:
-    """Return the part of a loss that is a mean over structures, and the part over atoms."""
-    # MACE's losses return only their sum. Given exact forces, the terms by atom are 0.
-    exact = {name: ref[name] for name in _BY_ATOM if pred.get(name) is not None}
-    by_structure = loss_fn(pred={**pred, **exact}, ref=ref, ddp=False)
-    return by_structure, loss_fn(pred=pred, ref=ref, ddp=False) - by_structure
-
-
-def _weighted(loss_fn: Any, info: BatchInfo) -> Any:
-    """Return MACE's loss function with each term weighted, whichever loss it is."""
-
-    def weighted(pred: Mapping[str, Any], ref: Any) -> Any:
-        by_structure, by_atom = _terms_of(loss_fn, pred, ref)
-        if info.filler:
-            return weighted_loss(by_structure + by_atom, 0)
-        structures, atoms = planned_weight(info, "samples"), planned_weight(info, "atoms")
-        return by_structure * structures + by_atom * atoms
-
-    return weighted
+    """Split MACE's loss into its means over samples, as of energies, and those over atoms."""
+    # MACE's losses return only their sum. With the labels as predicted forces, the terms over
+    # atoms are 0, which leaves those over samples.
+    exact = {name: ref[name] for name in _PER_ATOM_OUTPUTS if pred.get(name) is not None}
+    per_sample_terms = loss_fn(pred={**pred, **exact}, ref=ref, ddp=False)
+    return per_sample_terms, loss_fn(pred=pred, ref=ref, ddp=False) - per_sample_terms
 
 
 def _sizes_of(dataset: Any) -> Any:
     """Return each structure's atoms and edges. A dataset that does not know both is scanned."""
     with contextlib.suppress(NoSizes):
-        if isinstance(sizes := sizes_of(dataset), dict):
+        sizes = sizes_of(dataset)
+        if isinstance(sizes, dict):
             return sizes
     return sizes_of(dataset, graph_sizes)
 
 
 def _sizes_in_batch(batch: Any) -> dict[str, Any]:
+    """Return the atoms and the edges of each structure in one of MACE's collated batches."""
     return atoms_and_edges_in(batch.batch, batch.edge_index[0], len(batch.ptr) - 1)

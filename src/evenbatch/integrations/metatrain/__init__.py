@@ -41,4 +41,7 @@ def install(
     from . import _loaders  # it needs torch, and the samplers do not
 
     limits = Limits.checked(max_atoms, max_edges, memory_limit, cost)
-    _loaders.install(_loaders.Flags(limits, edges, keep_batch_size, watch, new_plan))
+    flags = _loaders.Flags(
+        limits, edges=edges, keep_batch_size=keep_batch_size, watch=watch, new_plan=new_plan
+    )
+    _loaders.install(flags)

@@ -1,7 +1,8 @@
-"""What each of metatrain's architectures pays for, and how to count that in a dataset.
+"""Which size decides the time and memory of each architecture, and how to count it in a dataset.
 
 PET and FlashMD pad every atom's neighbours to the most that any atom of the batch has. The others
 work on a list of edges, but for DPA3, which gives every atom the same number of neighbours.
+`_loaders` plans on these sizes. A sample is one structure, which metatrain calls a system.
 """
 
 import dataclasses
@@ -38,11 +39,12 @@ PADDED_COST = LearntCost(
 
 # What running one more batch costs, in padded pairs. A CPU is busy with even a small batch. An
 # accelerator is not, since Python takes longer to launch PET's kernels than those take to run.
-_BATCH_COST_ON_CPU, _BATCH_COST_ON_ACCELERATOR = 200, 30_000
+_BATCH_COST_ON_CPU = 200
+_BATCH_COST_ON_ACCELERATOR = 30_000
 
 
 def network_in(model: Any) -> Any:
-    """Return the model that does the work, inside DDP or a model of uncertainties or classes."""
+    """Return the network inside any wrappers: DDP, an LLPR uncertainty model or a classifier."""
     if isinstance(model, torch.nn.parallel.DistributedDataParallel):
         model = model.module
     while any(is_a(model, *kind) for kind in _WRAPPING_MODELS):
@@ -75,46 +77,60 @@ def random_steps_in_pieces(sizes: dict[str, Any], batch_cost: int) -> dict[str, 
     """Return a sampler's options for training a model that pads its neighbours.
 
     Each step is drawn at random, as metatrain's are. Only then is it sorted by neighbours, and cut
-    into as many batches as pay.
+    into several batches, where the padding that this saves is worth more than they cost.
+
+    Args:
+        batch_cost: what one more batch costs, in padded pairs.
     """
     mean_cost = float((PADDED_COST(sizes) * sizes["atoms"]).mean())
+    # The planner takes a batch's overhead in samples of the mean cost.
     return {"window": 1, "batch_overhead": round(batch_cost / mean_cost, 3)}
 
 
 def sizes_for(model: Any, dataset: Any, names: tuple[str, ...], together: bool) -> dict[str, Any]:
-    """Count these sizes of each structure, as `model` will see it.
+    """Return the sizes `names` of each structure in a dataset, as `model` will see it.
 
     Args:
         together: all ranks make this call, so each can count a part.
     """
     network = network_in(model)
-    if "neighbors" in names and is_a(network, "metatrain.pet.model", "PET"):
+    counts_neighbours = "neighbors" in names
+    if counts_neighbours and is_a(network, "metatrain.pet.model", "PET"):
         cutoff = network.cutoff  # a repulsive baseline may ask for another list
     else:
         cutoff = max(options.cutoff for options in neighbour_lists_of(model))
-    if "neighbors" in names:  # a crystal's shell at the very cutoff would widen the whole batch
+    if counts_neighbours:
+        # Rounding may put a crystal's whole shell of neighbours inside the cutoff, which would
+        # widen the padding of its batch. So count a little further out.
         cutoff *= ROUNDING
     measure: Any = StructureMeasure.of(names, cutoff)
-    if "neighbors" in names and getattr(network, "num_neighbors_adaptive", None) is not None:
+    if counts_neighbours and getattr(network, "num_neighbors_adaptive", None) is not None:
         measure = _AdaptiveNeighbours.of(network)
-    elif (from_file := _sizes_in_file(dataset, names, cutoff)) is not None:
-        check_sizes(dataset, from_file, measure=measure)
-        return from_file
+    else:
+        from_file = _sizes_in_file(dataset, names, cutoff)
+        if from_file is not None:
+            check_sizes(dataset, from_file, measure=measure)
+            return from_file
     if not together or len(dataset) < world_size(None):
-        return sizes_of(dataset, measure, cache=False, workers=1)  # type: ignore[return-value]
+        return _scanned(dataset, measure)
     own_part = np.array_split(np.arange(len(dataset)), world_size(None))[own_rank(None)]
-    # metatrain's systems cannot be sent to other processes, and are in memory anyway.
-    parts: Any = gathered(
-        sizes_of(Subset(dataset, own_part.tolist()), measure, cache=False, workers=1), None
-    )
+    parts = gathered(_scanned(Subset(dataset, own_part.tolist()), measure), None)
     return {name: np.concatenate([part[name] for part in parts]) for name in names}
 
 
+def _scanned(dataset: Any, measure: Any) -> dict[str, Any]:
+    """Measure every structure of a dataset in this process."""
+    # metatrain's systems cannot be sent to other processes, and are in memory anyway.
+    return sizes_of(dataset, measure, cache=False, workers=1)  # type: ignore[return-value]
+
+
 def _sizes_in_file(dataset: Any, names: tuple[str, ...], cutoff: float) -> dict[str, Any] | None:
-    """Read the sizes from the file behind a dataset, and keep them. Return None if it has none."""
+    """Read the sizes from the file behind a dataset, and cache them. Return None if it has none."""
     if isinstance(dataset, Subset):
-        whole = _sizes_in_file(dataset.dataset, names, cutoff)
-        return whole and {name: sizes[np.asarray(dataset.indices)] for name, sizes in whole.items()}
+        all_sizes = _sizes_in_file(dataset.dataset, names, cutoff)
+        if all_sizes is None:
+            return None
+        return {name: sizes[np.asarray(dataset.indices)] for name, sizes in all_sizes.items()}
     if is_a(dataset, _DATASETS, "DiskDataset"):
         path = Path(dataset.zip_file_path)
     elif is_a(dataset, _DATASETS, "MemmapDataset"):
@@ -152,16 +168,19 @@ class _AdaptiveNeighbours:
         return cls(pet.cutoff, atom_cutoffs)
 
     def __call__(self, sample: Any) -> dict[str, int]:
+        """Return a structure's atoms, and the most neighbours that any of them keeps."""
         system = sample.system
         search = importlib.import_module("vesin").NeighborList(cutoff=self.cutoff, full_list=True)
         geometry = (
             part.detach().cpu().numpy() for part in (system.positions, system.cell, system.pbc)
         )
+        # For each pair within the cutoff: the indices of its two atoms, and their distance.
         first, second, distances = search.compute(*geometry, "ijd")
         if not len(distances):
             return {"atoms": len(system), "neighbors": 0}
         centers = torch.from_numpy(first.astype(np.int64))
         cutoffs = self.atom_cutoffs(centers, torch.from_numpy(distances), num_nodes=len(system))
         cutoffs = cutoffs.detach().numpy()
-        kept = centers.numpy()[distances <= (cutoffs[first] + cutoffs[second]) / 2]
-        return {"atoms": len(system), "neighbors": int(np.bincount(kept).max(initial=0))}
+        is_kept = distances <= (cutoffs[first] + cutoffs[second]) / 2
+        neighbours_of_atom = np.bincount(centers.numpy()[is_kept])
+        return {"atoms": len(system), "neighbors": int(neighbours_of_atom.max(initial=0))}

@@ -1,9 +1,13 @@
-"""Planned loaders for metatrain's trainers, and capped ones wherever else it runs a model."""
+"""Planned loaders for metatrain's trainers, and capped ones wherever else it runs a model.
+
+A trainer calls `build_train_dataloaders` and then `build_val_dataloaders`, which `_Builder` stands
+in for. `_training` then serves their batches. A sample is one structure, such as a molecule.
+"""
 
 import dataclasses
 import importlib
 import logging
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils.data import DataLoader
@@ -17,7 +21,7 @@ from .. import _patching
 from .._drop_ins import MaxAtoms
 from .._fillers import without_filler_warnings
 from .._limits import Limits
-from .._patching import Hook, replaced
+from .._patching import Hook, Stock, replaced
 from .._watching import EpochWatch, usage_of_flags
 from . import _training
 from ._architectures import (
@@ -46,16 +50,27 @@ class Flags:
     new_plan: bool
 
     @property
-    def need_pairs(self) -> bool:
-        """Whether they cannot be met on the atoms alone."""
-        has_edges_cost = bool(self.limits.cost and "edges" in self.limits.cost.names)
-        return self.edges or bool(
-            self.limits.max_edges or self.limits.memory_limit or has_edges_cost
-        )
+    def need_edges(self) -> bool:
+        """Whether the flags need each structure's edges or neighbours, and not only its atoms."""
+        limits = self.limits
+        cost_has_edges = bool(limits.cost and "edges" in limits.cost.names)
+        return bool(self.edges or limits.max_edges or limits.memory_limit or cost_has_edges)
+
+
+class _Data(NamedTuple):
+    """The first three arguments of metatrain's functions that build loaders.
+
+    Attributes:
+        distributed_samplers: metatrain's own for each dataset, or None for each on a single rank.
+    """
+
+    datasets: list[Any]
+    distributed_samplers: list[Any]
+    collate: Any
 
 
 def install(flags: Flags) -> None:
-    """Step into metatrain, or raise `PlanError` if it lacks a function that this needs."""
+    """Wrap metatrain's functions, or raise `PlanError` if it lacks one that this needs."""
     loaders = importlib.import_module(_LOADERS)
     replaced(loaders, MaxAtomDistributedBatchSampler=MaxAtomDistributedBatchSampler)
     _patching.install_hooks("metatrain", [*_Builder(flags).hooks(), *_training.HOOKS])
@@ -69,8 +84,10 @@ class _Builder:
         self._limits = flags.limits  # with the option `max_atoms_per_batch`, once that is seen
         self._restarted: RunRecord | None = None  # of the checkpoint that the next run goes on from
         self._run: RunRecord | None = None  # of the run that is training, or has trained last
-        self._model: Any = None  # likewise
-        self._follows_training = False  # the next loaders validate, and fit no statistics
+        self._model: Any = None  # of that same run
+        # `build_val_dataloaders` builds validation loaders right after `build_train_dataloaders`.
+        # At any other time it builds those on which a baseline is fitted.
+        self._validation_is_next = False
 
     def hooks(self) -> list[Hook]:
         """Return the functions of metatrain that build loaders, each with its stand-in."""
@@ -85,7 +102,7 @@ class _Builder:
             Hook("metatrain.llpr.model:LLPRUncertaintyModel._get_dataloader", (), self.for_llpr),
         ]
 
-    def load_trainer(self, stock: Any, checkpoint: Any, context: str, hypers: Any) -> Any:
+    def load_trainer(self, stock: Stock, checkpoint: Any, context: str, hypers: Any) -> Any:
         """Load a trainer, and note the plan of its checkpoint if the run goes on from there."""
         if context == "restart" and not self._flags.new_plan:
             self._restarted = RunRecord.in_checkpoint(checkpoint) or self._unrecorded_run()
@@ -99,12 +116,12 @@ class _Builder:
                 "evenbatch 0.3. Add --new-plan for those that suit the model best."
             )
         flags = self._flags
-        algorithm = 2 if flags.need_pairs or flags.keep_batch_size else 1
-        return RunRecord("edges" if flags.need_pairs else "atoms", algorithm, is_unrecorded=True)
+        algorithm = 2 if flags.need_edges or flags.keep_batch_size else 1
+        return RunRecord("edges" if flags.need_edges else "atoms", algorithm, is_unrecorded=True)
 
     def for_training(
         self,
-        stock: Any,
+        stock: Stock,
         train_datasets: Any,
         train_distributed_samplers: Any,
         collate_fn_train: Any,
@@ -113,37 +130,45 @@ class _Builder:
         min_atoms_per_batch: int,
         num_workers: int,
     ) -> Any:
-        """Return a loader for each training set, and the samplers that are told the epoch."""
-        data = train_datasets, train_distributed_samplers, collate_fn_train
-        variables, flags = _training.variables_of_train(), self._flags
-        has_limits = self._take_cap(max_atoms_per_batch)
+        """Stand in for `build_train_dataloaders`, which begins a run.
+
+        Returns:
+            A loader for each training set, and the samplers whose `set_epoch` the trainer calls.
+        """
+        data = _Data(train_datasets, train_distributed_samplers, collate_fn_train)
+        flags = self._flags
+        variables = _training.variables_of_train()
+        self._take_cap(max_atoms_per_batch)
+        has_limits = bool(self._limits)
         self._model = variables.get("model")
-        self._run, self._restarted = self._record_of_run(), None
-        is_asked_for = flags.need_pairs or flags.keep_batch_size or flags.watch or flags.limits.cost
-        if self._run.is_unrecorded and not (has_limits or is_asked_for):
+        self._run = self._record_of_run()
+        self._restarted = None
+        needs_plan = flags.need_edges or flags.keep_batch_size or flags.watch or flags.limits.cost
+        if self._run.is_unrecorded and not (has_limits or needs_plan):
+            # Such a run began on metatrain's own batches, and so goes on with them.
             loaders, samplers = stock(*data, batch_size, None, min_atoms_per_batch, num_workers)
             _training.left_to_metatrain.update(loaders)
             return loaders, samplers
 
         all_sizes = [self._sizes(dataset) for dataset in train_datasets]
         self._measure_model(train_datasets, all_sizes)
-        if "self" in variables:
+        if "self" in variables:  # that is the trainer
             self._run.store_in(variables["self"])
-        self._follows_training = True
+        self._validation_is_next = True
         # As in metatrain, the floor holds only beside a cap.
         options: dict[str, Any] = {"min_atoms": min_atoms_per_batch if has_limits else 0}
         if flags.keep_batch_size or not has_limits:
             options["batch_size"] = batch_size
         elif self._run.is_unrecorded and self._run.size == "atoms":
-            options["drop_last"] = True
-        loaders = self._loaders(*data, all_sizes, num_workers, trains=True, **options)
+            options["drop_last"] = True  # as that run began
+        loaders = self._loaders(data, all_sizes, num_workers, trains=True, **options)
         if flags.watch:
-            loaders[0].watch = EpochWatch(".", usage_of_flags, loaders[0].source.options)
+            loaders[0].epoch_watch = EpochWatch(".", usage_of_flags, loaders[0].source.options)
         return loaders, [loader.batch_sampler for loader in loaders]
 
     def for_validation(
         self,
-        stock: Any,
+        stock: Stock,
         val_datasets: Any,
         val_distributed_samplers: Any,
         collate_fn_val: Any,
@@ -151,50 +176,61 @@ class _Builder:
         max_atoms_per_batch: int | None,
         num_workers: int,
     ) -> Any:
-        """Return a loader for each validation set. metatrain also fits its baselines through it."""
-        data = val_datasets, val_distributed_samplers, collate_fn_val
-        validates, self._follows_training = self._follows_training, False
-        if not (validates or max_atoms_per_batch):
-            return stock(*data, batch_size, None, num_workers)
-        options = {} if self._take_cap(max_atoms_per_batch) else {"batch_size": batch_size}
-        if validates:
-            all_sizes = [self._sizes(dataset) for dataset in val_datasets]
-        else:  # a baseline has no neighbours
-            all_sizes = [sizes_in(dataset, None) for dataset in val_datasets]
-        return self._loaders(*data, all_sizes, num_workers, trains=False, **options)
+        """Stand in for `build_val_dataloaders`, and return a loader for each dataset.
 
-    def _take_cap(self, max_atoms_per_batch: int | None) -> bool:
-        """Add metatrain's own cap to the limits, and return whether there are any."""
-        given = self._flags.limits
-        self._limits = dataclasses.replace(given, max_atoms=given.max_atoms or max_atoms_per_batch)
-        return bool(self._limits)
+        metatrain calls it for the validation sets, and also for the sets that baselines are fitted
+        on. Without a cap, the latter keep its own loaders.
+        """
+        data = _Data(val_datasets, val_distributed_samplers, collate_fn_val)
+        is_validation = self._validation_is_next
+        self._validation_is_next = False
+        if not (is_validation or max_atoms_per_batch):
+            return stock(*data, batch_size, None, num_workers)
+        self._take_cap(max_atoms_per_batch)
+        options = {} if self._limits else {"batch_size": batch_size}
+        if is_validation:
+            all_sizes = [self._sizes(dataset) for dataset in val_datasets]
+        else:  # a baseline uses no neighbours, so only its atoms count
+            all_sizes = [sizes_in(dataset, None) for dataset in val_datasets]
+        return self._loaders(data, all_sizes, num_workers, trains=False, **options)
+
+    def _take_cap(self, max_atoms_per_batch: int | None) -> None:
+        """Set the limits in force: those of the flags, with metatrain's cap if they have none."""
+        of_flags = self._flags.limits
+        max_atoms = of_flags.max_atoms or max_atoms_per_batch
+        self._limits = dataclasses.replace(of_flags, max_atoms=max_atoms)
 
     def _record_of_run(self) -> RunRecord:
         """Return the restarted run's choices if they can meet the flags, and else make new ones."""
-        flags, cost = self._flags, self._flags.limits.cost
+        size = self._size_to_plan_on()
+        restarted = self._restarted
+        if restarted is not None:
+            lacks_edges = restarted.size == "atoms" and self._flags.need_edges
+            cost_needs_other_size = self._flags.limits.cost and restarted.size != size
+            if not (lacks_edges or cost_needs_other_size):
+                return restarted
+        device = torch.device("cpu")
+        if self._model is not None:
+            device = next(self._model.parameters()).device
+        return RunRecord(size, NEWEST_ALGORITHM, batch_cost_on(device))
+
+    def _size_to_plan_on(self) -> str:
+        """Return what a new run would balance its ranks on: "atoms", "edges" or "neighbors"."""
         size = size_paid_for(self._model)
+        cost = self._flags.limits.cost
         if cost:  # it is a formula in the sizes that were watched
             size = next((name for name in ("neighbors", "edges") if name in cost.names), "atoms")
-        if size == "atoms" and flags.need_pairs:
+        if size == "atoms" and self._flags.need_edges:
             if self._model is None or not neighbour_lists_of(self._model):
                 raise PlanError(
                     "This model asks for no neighbour list, so it has no edges to count. Keep only "
                     "max_atoms_per_batch."
                 )
-            size = "edges"
-        if (before := self._restarted) is not None:
-            lacks_size = (before.size == "atoms" and flags.need_pairs) or (
-                cost and before.size != size
-            )
-            if not lacks_size:
-                return before
-        device = (
-            torch.device("cpu") if self._model is None else next(self._model.parameters()).device
-        )
-        return RunRecord(size, NEWEST_ALGORITHM, batch_cost_on(device))
+            return "edges"
+        return size
 
     def _sizes(self, dataset: Any, together: bool = True) -> Any:
-        """Return each structure's atoms, or a dict of those and the size that the run pays for."""
+        """Return each structure's atoms, or a dict of those and the size that the run plans on."""
         assert self._run is not None
         if self._run.size == "atoms":
             return sizes_in(dataset, None)
@@ -203,17 +239,19 @@ class _Builder:
     def _measure_model(self, datasets: Any, all_sizes: list[Any]) -> None:
         """Under a memory limit, give the run its calibration: the stored one, or a new one."""
         assert self._run is not None
-        if not (limit := self._limits.memory_limit):
+        limit = self._limits.memory_limit
+        if not limit:
             return
         if self._run.calibration:
-            found = with_limit(self._run.calibration, limit)
+            calibration = with_limit(self._run.calibration, limit)
         else:
-            dataset, sizes = max(
-                zip(datasets, all_sizes, strict=True), key=lambda pair: len(pair[0])
+            largest = max(range(len(datasets)), key=lambda number: len(datasets[number]))
+            outside_ddp = getattr(self._model, "module", self._model)
+            targets = outside_ddp.dataset_info.targets
+            calibration = calibrated(
+                self._model, targets, datasets[largest], all_sizes[largest], limit, trains=True
             )
-            targets = getattr(self._model, "module", self._model).dataset_info.targets
-            found = calibrated(self._model, targets, dataset, sizes, limit, trains=True)
-        self._run = dataclasses.replace(self._run, calibration=found)
+        self._run = dataclasses.replace(self._run, calibration=calibration)
 
     @property
     def _calibration(self) -> Calibration | None:
@@ -221,88 +259,107 @@ class _Builder:
         return self._run.calibration if self._run and self._limits.memory_limit else None
 
     def _loaders(
-        self,
-        datasets: Any,
-        ranks: Any,
-        collate: Any,
-        all_sizes: list[Any],
-        workers: int,
-        trains: bool,
-        **options: Any,
+        self, data: _Data, all_sizes: list[Any], workers: int, trains: bool, **options: Any
     ) -> list[_training.Loader]:
-        """Return a planned loader for each dataset. `ranks` has metatrain's sampler of each."""
-        run, limits = self._run, self._limits
-        options = {"min_atoms": 0, "drop_last": False, "shuffle": trains} | options
-        options |= {"max_atoms": limits.max_atoms, "algorithm": run.algorithm if run else None}
-        # metatrain's own cap skips larger structures. A limit of ours never does.
-        is_own_cap = not self._flags.limits.max_atoms or bool(run and run.is_unrecorded)
-        options["skips_above_max_atoms"] = is_own_cap
-        loading: Any = {"num_workers": workers, "collate_fn": collate}
-        loading["multiprocessing_context"] = "fork" if workers else None
+        """Return a planned loader for each dataset. `options` are those of `MaxAtoms`."""
+        run = self._run
+        # metatrain's own cap skips larger structures, as every cap does in an unrecorded run.
+        skips_larger = not self._flags.limits.max_atoms or bool(run and run.is_unrecorded)
+        common_options = {
+            "min_atoms": 0,
+            "drop_last": False,
+            "shuffle": trains,
+            "max_atoms": self._limits.max_atoms,
+            "algorithm": run.algorithm if run else None,
+            "skips_above_max_atoms": skips_larger,
+            **options,
+        }
+        purpose = "training" if trains else "validation"
         loaders = []
-        for number, (dataset, place, sizes) in enumerate(
-            zip(datasets, ranks, all_sizes, strict=True)
-        ):
-            own = options | self._options_for(sizes, trains, "batch_size" in options)
-            own["num_replicas"], own["rank"] = (place.num_replicas, place.rank) if place else (1, 0)
-            own["name"] = f"{'training' if trains else 'validation'} set {number}"
+        sets = zip(data.datasets, data.distributed_samplers, all_sizes, strict=True)
+        for number, (dataset, stock_sampler, sizes) in enumerate(sets):
+            set_options = common_options | self._options_for(sizes, trains, "batch_size" in options)
+            if stock_sampler:
+                set_options.update(num_replicas=stock_sampler.num_replicas, rank=stock_sampler.rank)
+            else:
+                set_options.update(num_replicas=1, rank=0)
             with without_filler_warnings():
-                sampler = MaxAtoms(dataset, sizes, **own)
-            loader = DataLoader(dataset, batch_sampler=sampler, **loading)
+                sampler = MaxAtoms(dataset, sizes, name=f"{purpose} set {number}", **set_options)
+            loader = DataLoader(
+                dataset,
+                batch_sampler=sampler,
+                num_workers=workers,
+                collate_fn=data.collate,
+                multiprocessing_context="fork" if workers else None,
+            )
             loaders.append(_training.Loader(loader, trains))
         return loaders
 
-    def _options_for(self, sizes: Any, trains: bool, has_count: bool) -> dict[str, Any]:
+    def _options_for(self, sizes: Any, trains: bool, has_batch_size: bool) -> dict[str, Any]:
         """Return the options that depend on which sizes a dataset's plan has."""
         limits = self._limits
-        if not isinstance(sizes, dict):
+        if not isinstance(sizes, dict):  # it has only the atoms
             return {"cost": limits.cost if trains else None}
         options: dict[str, Any] = {"max_edges": limits.max_edges, "cost": limits.cost}
         options["calibration"] = self._calibration
         if "neighbors" not in sizes:
             return options
         options["cost"] = limits.cost or PADDED_COST
-        if trains and (has_count or limits.max_atoms):
+        if trains and (has_batch_size or limits.max_atoms):
             assert self._run is not None
             options |= random_steps_in_pieces(sizes, self._run.batch_cost)
-            if not limits:  # only steps under a cap are cut, so this is one that holds any
+            if not limits:
+                # The planner cuts only steps under a cap, so give it one that no step can reach.
                 options["max_atoms"] = int(sizes["atoms"].sum())
         return options
 
     def evaluate(
-        self, stock: Any, model: Any, dataset: Any, options: Any, *others: Any, **settings: Any
+        self, stock: Stock, model: Any, dataset: Any, options: Any, *others: Any, **settings: Any
     ) -> Any:
-        """Evaluate the finished model within the limits. It builds a DataLoader of its own."""
+        """Stand in for metatrain's `_eval_targets`, so that its batches keep within the limits.
+
+        That function builds a DataLoader of its own, so torch's class is replaced for that call.
+        """
         if not self._limits:
             return stock(model, dataset, options, *others, **settings)
 
         def capped(*arguments: Any, **loading: Any) -> Any:
-            undo.close()
+            undo.close()  # any later DataLoader is an ordinary one
             return self._in_order(DataLoader(*arguments, **loading), model, options)
 
         with replaced(torch.utils.data, DataLoader=capped) as undo:
             return stock(model, dataset, options, *others, **settings)
 
-    def for_llpr(self, stock: Any, model: Any, *others: Any, **options: Any) -> Any:
-        """Return the loader on which a model of uncertainties is fitted, within the limits."""
+    def for_llpr(self, stock: Stock, model: Any, *others: Any, **options: Any) -> Any:
+        """Return the loader that an LLPR uncertainty model is fitted on, within the limits."""
         combined = stock(model, *others, **options)
-        hypers = getattr(_training.variables_of_train().get("self"), "hypers", {})
-        if not self._take_cap(hypers.get("max_atoms_per_batch") or self._limits.max_atoms):
+        trainer = _training.variables_of_train().get("self")
+        hypers = getattr(trainer, "hypers", {})
+        self._take_cap(hypers.get("max_atoms_per_batch") or self._limits.max_atoms)
+        if not self._limits:
             return combined
         targets = model.dataset_info.targets
         loaders = [self._in_order(each, model, targets) for each in combined.dataloaders]
-        return type(combined)(loaders, False)
+        return type(combined)(loaders, shuffle=False)
 
     def _in_order(self, stock_loader: Any, model: Any, targets: Any) -> Any:
         """Return a loader of the same structures in the same order, within the limits."""
-        dataset, limits, calibration = stock_loader.dataset, self._limits, self._calibration
+        dataset = stock_loader.dataset
+        limits = self._limits
+        calibration = self._calibration
         if not (limits.max_edges or limits.memory_limit) or not neighbour_lists_of(model):
-            sizes, limits = {"atoms": sizes_in(dataset, None)}, Limits(limits.max_atoms)
+            # Only atoms are capped, or the model has no edges.
+            sizes = {"atoms": sizes_in(dataset, None)}
+            limits = Limits(limits.max_atoms)
         elif self._run is not None and (calibration or not limits.memory_limit):
+            # The run that has trained here has chosen the sizes, and measured what is needed.
             sizes = self._sizes(dataset, together=False)
-        elif limits.memory_limit:  # nothing was trained, so nothing has been measured
+        elif limits.memory_limit:
+            # Nothing was trained, so nothing has been measured.
             sizes = sizes_for(model, dataset, STRUCTURE_SIZES, together=False)
-            calibration = calibrated(model, targets, dataset, sizes, limits.memory_limit, False)
+            calibration = calibrated(
+                model, targets, dataset, sizes, limits.memory_limit, trains=False
+            )
         else:
             sizes = sizes_for(model, dataset, ("atoms", "edges"), together=False)
         if not limits:

@@ -17,21 +17,24 @@ def calibrated(
     """Measure `model` as it predicts `targets`, on batches from `dataset`."""
     if isinstance(model, torch.nn.parallel.DistributedDataParallel):  # dpa3 has wrapped it by now
         model = model.module
-    parameter, lists = next(model.parameters()), neighbour_lists_of(model)
+    parameter = next(model.parameters())  # the inputs need its type and its device
+    lists = neighbour_lists_of(model)
     neighbours = importlib.import_module("metatrain.utils.neighbor_lists")
     evaluate = importlib.import_module("metatrain.utils.evaluate_model").evaluate_model
 
     def collate(samples: list[Any]) -> list[Any]:
-        return [neighbours.get_system_with_neighbor_lists(s.system, lists) for s in samples]
+        add_lists = neighbours.get_system_with_neighbor_lists
+        return [add_lists(sample.system, lists) for sample in samples]
 
     def forward(systems: list[Any]) -> Iterator[Any]:
+        """Yield every tensor that the model predicts, gradients such as forces too."""
         systems = [system.to(dtype=parameter.dtype, device=parameter.device) for system in systems]
         for output in evaluate(model, systems, targets, trains).values():
             for block in output.blocks():
                 yield block.values
                 yield from (gradient.values for _, gradient in block.gradients())
 
-    # An exported model is a script, whose architecture is not known.
+    # Outside training the model is an exported script, of which we do not know whether it pads.
     return _limits.calibrated(
         model, forward, dataset, collate, sizes, memory_limit, trains, knows_form=trains
     )

@@ -10,7 +10,8 @@ from typing import Any
 from ...calibration import Calibration, calibration_data, calibration_from
 from ...support import PlanError
 
-_ENTRY, _VERSION = "evenbatch", 1
+_ENTRY = "evenbatch"  # the record's key in `hypers`
+_VERSION = 1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,19 +33,22 @@ class RunRecord:
     calibration: Calibration | None = None
 
     def store_in(self, trainer: Any) -> None:
-        """Put it into each checkpoint that the trainer saves from now on."""
+        """Put the record into each checkpoint that the trainer saves from now on."""
         data = {"version": _VERSION, **vars(self)}
-        data["calibration"] = self.calibration and calibration_data(self.calibration)
+        if self.calibration is not None:
+            data["calibration"] = calibration_data(self.calibration)
         # A copy, since metatrain writes the original into the options for a restart.
         trainer.hypers = {**trainer.hypers, _ENTRY: data}
 
     @classmethod
     def in_checkpoint(cls, checkpoint: Mapping[str, Any]) -> "RunRecord | None":
         """Return the record of a loaded checkpoint, if it has one."""
-        fields = dict((checkpoint.get("train_hypers") or {}).get(_ENTRY, {}))
+        hypers = checkpoint.get("train_hypers") or {}
+        fields = dict(hypers.get(_ENTRY, {}))
         if not fields:
             return None
-        if (version := fields.pop("version")) > _VERSION:
+        version = fields.pop("version")
+        if version > _VERSION:
             raise PlanError(
                 f"The checkpoint's plan has the newer format {version}. Upgrade evenbatch."
             )

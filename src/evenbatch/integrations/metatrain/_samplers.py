@@ -1,4 +1,7 @@
-"""Samplers with the names and signatures of metatrain's."""
+"""Samplers with the names and signatures of metatrain's, for a program with its own loaders.
+
+The loaders of metatrain's trainers are built in `_loaders`.
+"""
 
 from typing import Any
 
@@ -26,10 +29,19 @@ class MaxAtomDistributedBatchSampler(MaxAtoms):
         max_edges: int | None = None,
         calibration: Calibration | str | None = None,
     ) -> None:
-        options: Any = {"num_replicas": num_replicas, "rank": rank, "algorithm": algorithm}
-        options |= {"max_edges": max_edges, "calibration": calibration}
-        sizes = sizes_in(dataset, cutoff)
-        super().__init__(dataset, sizes, max_atoms, min_atoms, shuffle, drop_last, **options)
+        super().__init__(
+            dataset,
+            sizes_in(dataset, cutoff),
+            max_atoms,
+            min_atoms,
+            shuffle,
+            drop_last,
+            max_edges=max_edges,
+            calibration=calibration,
+            num_replicas=num_replicas,
+            rank=rank,
+            algorithm=algorithm,
+        )
 
 
 class MaxAtomBatchSampler(MaxAtomDistributedBatchSampler):
@@ -46,7 +58,14 @@ class MaxAtomBatchSampler(MaxAtomDistributedBatchSampler):
         algorithm: int = 1,
     ) -> None:
         super().__init__(
-            dataset, max_atoms, 1, 0, shuffle, drop_last, min_atoms, algorithm=algorithm
+            dataset,
+            max_atoms,
+            num_replicas=1,
+            rank=0,
+            shuffle=shuffle,
+            drop_last=drop_last,
+            min_atoms=min_atoms,
+            algorithm=algorithm,
         )
 
 
@@ -57,6 +76,6 @@ def sizes_in(dataset: Any, cutoff: float | None) -> Any:
         return sizes_of(dataset, ATOMS_AND_EDGES, cutoff, cache=name, workers=1)
     try:
         return single_size(sizes_of(dataset))
-    except NoSizes:
+    except NoSizes:  # it stores none, so load each structure
         name = cache_name_for(dataset, "atoms")
         return single_size(sizes_of(dataset, atoms_in, cache=name, workers=1))

@@ -2,6 +2,8 @@
 
 NequIP builds three kinds of loader from one entry of its config: for its statistics, for training
 and for evaluation. Which one is wanted shows in what Lightning is doing at the time.
+
+A sample is one structure, such as a molecule or a crystal. NequIP calls it a frame.
 """
 
 import importlib
@@ -33,7 +35,7 @@ _HOOKS = [
     Hook("nequip.train:NequIPLightningModule.process_target", ("batch",)),
     Hook("nequip.data._key_registry:get_field_type", ("error_on_unregistered",)),
 ]
-_CALIBRATION = "calibration"  # the entry of a state
+_CALIBRATION = "calibration"  # the key under which the training loader's state holds it
 
 
 def dataloader(
@@ -51,7 +53,9 @@ def dataloader(
     drop_last: bool = False,
     **options: Any,
 ) -> Any:
-    """The `_target_` of `train_dataloader`, `val_dataloader` and `test_dataloader`.
+    """Build one of NequIP's loaders, with planned batches.
+
+    Name it as the `_target_` of `train_dataloader`, `val_dataloader` and `test_dataloader`.
 
     Args:
         dataset: given by NequIP, as are `collate_fn` and `generator`.
@@ -71,13 +75,14 @@ def dataloader(
         raise PlanError("Give the dataloader one of max_atoms, max_edges and memory_limit.")
     if keep_batch_size and not batch_size:
         raise PlanError("keep_batch_size needs a batch_size. Give the dataloader one.")
-    for name in options.keys() & {"sampler", "batch_sampler"}:
-        raise PlanError(f"evenbatch makes the batches. Remove the dataloader's {name}.")
+    for name in ("sampler", "batch_sampler"):
+        if name in options:
+            raise PlanError(f"evenbatch makes the batches. Remove the dataloader's {name}.")
     options |= {"collate_fn": collate_fn, "generator": generator}
     trainer = running_trainer()
     sizes: Any = sizes_of(dataset, _atoms_and_edges, cache=cache_name_for(dataset, "edges"))
     if trainer is None:
-        # As for statistics, where each rank needs all of the data, or their models would differ.
+        # NequIP computes statistics. Each rank needs all of the data, or their models would differ.
         batches = _batches_without_trainer(limits, sizes, batch_size, shuffle, generator)
         return DataLoader(dataset, batch_sampler=batches, **options)
 
@@ -88,32 +93,32 @@ def dataloader(
         batches = _evaluation_batches(trainer, limits, sizes, calibration)
         return _Batches(DataLoader(dataset, batch_sampler=batches, **options))
 
-    steps: dict[str, Any] = {"accumulation_steps": trainer.accumulate_grad_batches}
     if keep_batch_size:
-        refuse_accumulation("accumulate_grad_batches", trainer.accumulate_grad_batches)
-        if is_a(trainer.lightning_module, "nequip.train", "ConFIGLightningModule"):
-            raise PlanError(
-                "ConFIG combines the gradients of one batch and then steps, so it cannot add up a "
-                "step of several. Remove keep_batch_size."
-            )
-        steps = {"global_batch_size": batch_size * trainer.world_size}
+        _check_can_keep_batch_size(trainer)
+        step_options: dict[str, Any] = {"global_batch_size": batch_size * trainer.world_size}
+    else:
+        step_options = {"accumulation_steps": trainer.accumulate_grad_batches}
     seed = getattr(trainer.datamodule, "seed", 0)
-    name = "the training set"
-    sampler = limits.sampler(sizes, calibration, name, seed=seed, shuffle=shuffle, **steps)
+    sampler = limits.sampler(
+        sizes, calibration, "the training set", seed=seed, shuffle=shuffle, **step_options
+    )
     terms = WeightedTerms.of(trainer.lightning_module)
     if keep_batch_size:
         terms.refuse_other_than_means()
-    # So that an epoch can go on under other ranks or limits.
-    if not any(isinstance(callback, ElasticResume) for callback in trainer.callbacks):
-        trainer.callbacks.append(ElasticResume())
-    if not any(isinstance(callback, _RefusingUnweighted) for callback in trainer.callbacks):
-        trainer.callbacks.append(_RefusingUnweighted())
+    _add_callback(trainer, ElasticResume)  # so that an epoch can go on under other ranks or limits
+    _add_callback(trainer, _RefusingUnweighted)
     loader = DataLoader(dataset, batch_sampler=sampler, **options)
     return _TrainingBatches(loader, "step" if keep_batch_size else "epoch", calibration, terms)
 
 
+def _add_callback(trainer: Any, kind: type[Callback]) -> None:
+    """Give Lightning's trainer a callback of this class, unless it has one."""
+    if not any(isinstance(callback, kind) for callback in trainer.callbacks):
+        trainer.callbacks.append(kind())
+
+
 class _RefusingUnweighted(Callback):
-    """Stops a run whose training step goes past the hooks on its loss."""
+    """Stops a run whose training step has not called the metrics that carry our loss weights."""
 
     def on_train_batch_end(self, trainer: Any, module: Any, *_: Any) -> None:
         if not WeightedTerms.of(module).has_weighted:
@@ -121,8 +126,18 @@ class _RefusingUnweighted(Callback):
             raise unweighted("nequip", cause, "Use torch.utils.data.DataLoader as the _target_.")
 
 
+def _check_can_keep_batch_size(trainer: Any) -> None:
+    """Raise `PlanError` unless the trainer can add up a step that is cut into several batches."""
+    refuse_accumulation("accumulate_grad_batches", trainer.accumulate_grad_batches)
+    if is_a(trainer.lightning_module, "nequip.train", "ConFIGLightningModule"):
+        raise PlanError(
+            "ConFIG combines the gradients of one batch and then steps, so it cannot add up a "
+            "step of several. Remove keep_batch_size."
+        )
+
+
 def _refuse_compiling_in_turns(trainer: Any) -> None:
-    """Refuse a setting under which one rank would wait for the others for ever."""
+    """Refuse NEQUIP_NODE_PARALLEL_COMPILE, under which a rank could wait for ever."""
     compiling = importlib.import_module("nequip.nn.compile")
     in_turns = getattr(compiling, "_NEQUIP_NODE_PARALLEL_COMPILE", False)
     networks = trainer.lightning_module.model.values()
@@ -138,8 +153,9 @@ def _refuse_compiling_in_turns(trainer: Any) -> None:
 def _batches_without_trainer(
     limits: _limits.Limits, sizes: Any, batch_size: int | None, shuffle: bool, generator: Any
 ) -> "_Reshuffled":
-    """Return batches of all of the data. With no model to measure, bytes cannot be capped."""
+    """Return a batch sampler over all of the data, for a loop outside Lightning's trainer."""
     if not (limits.max_atoms or limits.max_edges):
+        # There is no model to measure for `memory_limit`, so take the atoms of a usual batch.
         usual_atoms = int(sizes["atoms"].mean() * (batch_size or 1))
         limits = _limits.Limits(max_atoms=max(usual_atoms, int(sizes["atoms"].max())))
     seed = generator.initial_seed() if generator else 0
@@ -151,7 +167,8 @@ class _Reshuffled:
     """A batch sampler for a loop that sets no epoch: each pass is the plan's next one."""
 
     def __init__(self, plan: Plan) -> None:
-        self._plan, self._epochs = plan, itertools.count()
+        self._plan = plan
+        self._epochs = itertools.count()
 
     def __len__(self) -> int:
         return self._plan.num_steps
@@ -170,12 +187,13 @@ class Watching(lightning.Watching):
         super().__init__(_sizes_in_batch)
 
     def _timed_part(self, module: Any) -> Any:
-        """Leave out the loss, whose figures may wait for other ranks."""
+        """Return the network to time. The loss is left out: it may wait for other ranks."""
         networks = list(module.model.values())
         return networks[0] if len(networks) == 1 else module
 
 
 def _sizes_in_batch(batch: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the atoms and the edges of each frame in one of NequIP's collated batches."""
     if "batch" not in batch:  # a single frame
         return {name: [size] for name, size in _atoms_and_edges(batch).items()}
     return atoms_and_edges_in(batch["batch"], batch["edge_index"][0], len(batch["num_atoms"]))
@@ -184,11 +202,18 @@ def _sizes_in_batch(batch: Mapping[str, Any]) -> dict[str, Any]:
 def _evaluation_batches(
     trainer: Any, limits: _limits.Limits, sizes: Any, calibration: Calibration | None
 ) -> Any:
-    """Return the batches of an evaluation: in the dataset's order, wherever that could show."""
-    kind = importlib.import_module("nequip.train.callbacks.write_xyz").XYZFileWriter
-    writers = [callback for callback in trainer.callbacks if isinstance(callback, kind)]
+    """Return the batch sampler of a validation or test set.
+
+    The ranks share the set, unless a callback writes the predictions to a file. Then, as on a
+    single rank, the frames keep the dataset's order.
+    """
     stage = "test" if trainer.testing else "val"
-    writers = [writer for writer in writers if getattr(writer, "prefix", stage) == stage]
+    writer_class = importlib.import_module("nequip.train.callbacks.write_xyz").XYZFileWriter
+    writers = [
+        callback
+        for callback in trainer.callbacks
+        if isinstance(callback, writer_class) and getattr(callback, "prefix", stage) == stage
+    ]
     if trainer.world_size > 1 and not writers:
         return limits.sampler_without_fillers(sizes, calibration, f"the {stage} set")
     # Each rank's writer appends to the same file. So all ranks take all frames, and one writes.
@@ -202,7 +227,8 @@ class _Batches:
     """A loader that Lightning does not take apart to add a sampler of its own."""
 
     def __init__(self, loader: Any) -> None:
-        self._loader, self.dataset = loader, loader.dataset
+        self._loader = loader
+        self.dataset = loader.dataset
 
     def __len__(self) -> int:
         return len(self._loader)
@@ -212,13 +238,17 @@ class _Batches:
 
 
 class _TrainingBatches(WeightedLoader):
-    """NequIP wants bare dicts, so each batch carries what its weights need as further entries."""
+    """The training loader, whose batches carry what their loss weights need as further entries.
+
+    NequIP takes each batch as a dict of tensors, so a `BatchInfo` cannot go beside it.
+    """
 
     def __init__(
         self, loader: Any, over: Any, calibration: Calibration | None, terms: WeightedTerms
     ) -> None:
         super().__init__(loader, over, spot_check=False)
-        self._calibration, self._terms = calibration, terms
+        self._calibration = calibration
+        self._terms = terms
 
     def __iter__(self) -> Iterator[Any]:
         options = source_of(self).options
@@ -232,13 +262,18 @@ class _TrainingBatches(WeightedLoader):
 
     def state_dict(self) -> dict[str, Any]:
         """Return the position, and the calibration that the plan was made with."""
-        stored = {_CALIBRATION: calibration_data(self._calibration)} if self._calibration else {}
-        return super().state_dict() | stored
+        state = dict(super().state_dict())
+        if self._calibration:
+            state[_CALIBRATION] = calibration_data(self._calibration)
+        return state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        if state:  # it is empty in a checkpoint from NequIP's own loader
-            with without_filler_warnings():
-                super().load_state_dict({k: v for k, v in state.items() if k != _CALIBRATION})
+        """Go on from a stored position. Its calibration was read when the loader was built."""
+        if not state:  # the checkpoint is from NequIP's own loader
+            return
+        position = {key: value for key, value in state.items() if key != _CALIBRATION}
+        with without_filler_warnings():
+            super().load_state_dict(position)
 
 
 def _atoms_and_edges(frame: Mapping[str, Any]) -> dict[str, int]:
@@ -252,13 +287,16 @@ def _calibration(
     """Measure the model if there is a memory limit, unless a checkpoint has the result."""
     if memory_limit is None:
         return None
+    # NequIP's data module keeps a checkpoint's state here, until the loader has been built.
     state = getattr(trainer.datamodule, "_train_dataloader_state_dict_0", {})
     if trainer.training and _CALIBRATION in state:
         stored = calibration_from(state[_CALIBRATION], "The checkpoint's calibration")
         return with_limit(stored, memory_limit)
-    module, trains = trainer.lightning_module, trainer.training
+    module = trainer.lightning_module
+    trains = trainer.training
 
     def forward(batch: dict[str, Any]) -> list[Any]:
+        """Return those of the model's outputs that the batch has labels for."""
         module.model.train(trains)
         outputs = module({name: value.to(module.device) for name, value in batch.items()})
         return [outputs[name] for name in outputs if name in batch]

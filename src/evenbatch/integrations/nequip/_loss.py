@@ -16,9 +16,10 @@ from ...serving import BatchInfo, Step
 from ...support import PlanError
 from .._potentials import planned_weight, step_weights, summed_over_ranks
 
-# The entries that a batch gains: a table for its whole step, and its own row in that.
-_STEP, _TURN = "evenbatch_step", "evenbatch_turn"
-_HELD = "_evenbatch_terms"  # the attribute of a loss that has its `WeightedTerms`
+# The two entries that `with_counts` adds to a batch.
+_STEP = "evenbatch_step"  # the counts and planned weights of each term in each batch of its step
+_TURN = "evenbatch_turn"  # its index in the step, whether it is a filler, and `accumulated`
+_TERMS_ATTRIBUTE = "_evenbatch_terms"  # under which a loss holds its `WeightedTerms`
 _UNITS = {"graph": "samples", "node": "atoms", "edge": "edges"}  # by the kind of a field
 
 
@@ -26,7 +27,7 @@ class _Term(NamedTuple):
     """One metric of the loss.
 
     Attributes:
-        name, entry: its entry's name and settings.
+        name, entry: the name and the settings of its entry in the `MetricsManager`.
         atom_type: the index of the type that it is over, under `per_type`.
     """
 
@@ -37,35 +38,41 @@ class _Term(NamedTuple):
 
     @property
     def unit(self) -> str:
-        """What it is a mean over, if no value is left out."""
+        """What the term is a mean over if no value is left out: "samples", "atoms" or "edges"."""
         return _UNITS.get(getattr(self.entry.field, "type", "graph"), "samples")
 
     @property
     def is_sum(self) -> bool:
-        """Whether it adds its values up, and so counts each equally already."""
+        """Whether the term adds its values up, and so counts each equally without a weight."""
         return getattr(self.metric, "reduction", "mean") == "sum"
 
     @property
     def type_coefficient(self) -> float:
-        """Its weight among its entry's types."""
+        """The coefficient that the config gives this term's type of atom, or else 1."""
         coefficients = getattr(self.entry, "per_type_coeffs", None)
         return float(coefficients[self.atom_type]) if coefficients else 1.0
 
     def count_in(self, batch: Mapping[str, Any], info: BatchInfo) -> float:
-        """Return how many of a batch's values it is over, or a number in proportion to that."""
+        """Return how many of a batch's values the term is over, or a number in proportion to that.
+
+        Where the term takes every value, the planned weight is such a number, and 0 for a filler.
+        """
         if info.filler or not (self.entry.ignore_nan or self.entry.per_type):
             return planned_weight(info, self.unit)
-        _, values = self.entry.field(batch, batch)
+        _, values = self.entry.field(batch, batch)  # it picks the predictions and the labels
         if self.atom_type is not None:
             values = values[batch["atom_types"].view(-1) == self.atom_type]
-        return float((~values.isnan()).sum() if self.entry.ignore_nan else values.numel())
+        if self.entry.ignore_nan:
+            return float((~values.isnan()).sum())
+        return float(values.numel())
 
 
 class WeightedTerms:
     """Hooks on a module's loss, which scale each term's gradient and keep its logged value."""
 
     def __init__(self, module: Any) -> None:
-        self._module, self._terms = module, []
+        self._module = module
+        self._terms: list[_Term] = []
         for name, entry in module.loss.entries.items():
             if entry.per_type:
                 by_type = enumerate(module.loss[name])
@@ -73,10 +80,10 @@ class WeightedTerms:
             else:
                 self._terms.append(_Term(name, entry, module.loss[name], None))
         self.has_weighted = False  # whether the hooks have ever run
-        # Of the batch in hand:
+        # `_weigh_batch` sets these for the batch whose loss is being computed.
         self._is_filler = False
-        self._factors: list[float] = []
-        self._has_values: dict[str, bool] = {}  # for each entry
+        self._factors: list[float] = []  # by which each term's gradient is multiplied
+        self._has_values: dict[str, bool] = {}  # whether each entry has any value to be a mean of
 
         module.loss.register_forward_pre_hook(self._weigh_batch)
         for number, term in enumerate(self._terms):
@@ -86,16 +93,17 @@ class WeightedTerms:
     @classmethod
     def of(cls, module: Any) -> "WeightedTerms":
         """Return the hooks on a Lightning module's loss, which are put there only once."""
-        if _HELD not in vars(module.loss):
-            vars(module.loss)[_HELD] = cls(module)
-        terms: WeightedTerms = vars(module.loss)[_HELD]
+        if _TERMS_ATTRIBUTE not in vars(module.loss):
+            vars(module.loss)[_TERMS_ATTRIBUTE] = cls(module)
+        terms: WeightedTerms = vars(module.loss)[_TERMS_ATTRIBUTE]
         return terms
 
     def refuse_other_than_means(self) -> None:
         """Raise `PlanError` for a term whose gradient cannot be put together from batches."""
         metrics = importlib.import_module("nequip.train.metrics")
         kinds = metrics.MeanSquaredError, metrics.HuberLoss, metrics.StratifiedHuberForceLoss
-        means = [kind.compute for kind in kinds]  # MeanAbsoluteError shares the first's
+        # A metric is known by its `compute`. MeanAbsoluteError has the same as MeanSquaredError.
+        means = [kind.compute for kind in kinds]
         for term in self._terms:
             if term.entry.coeff and type(term.metric).compute not in means:
                 raise PlanError(
@@ -134,24 +142,33 @@ class WeightedTerms:
         on_this_rank = step_weights(counts, planned, target[_STEP].device)
         on_all_ranks = summed_over_ranks(on_this_rank)
         is_in_step = (on_all_ranks.sum(dim=0) > 0).tolist()
-        # A metric that is synchronised is a mean over the batches that all ranks have in hand.
-        own, joint = on_this_rank[turn].tolist(), on_all_ranks[turn].tolist()
+        own_weights = on_this_rank[turn].tolist()
+        joint_weights = on_all_ranks[turn].tolist()
+        # A metric that is synchronised is a mean over the batches that all ranks run in this turn.
         weights = [
-            joint[number] if term.metric.dist_sync_on_step else own[number]
+            joint_weights[number] if term.metric.dist_sync_on_step else own_weights[number]
             for number, term in enumerate(self._terms)
         ]
 
-        # NequIP divides an entry by the coefficients of the types in this batch, not in the step.
-        in_batch, in_step = (dict.fromkeys(self._module.loss.entries, 0.0) for _ in range(2))
-        for term, weight, is_counted in zip(self._terms, weights, is_in_step, strict=True):
-            in_batch[term.name] += term.type_coefficient * (weight > 0)
-            in_step[term.name] += term.type_coefficient * is_counted
+        # NequIP divides an entry by the coefficients of the types in this batch. As one batch, the
+        # step would be divided by those of the types in the step. `types_share` corrects that.
+        in_batch = self._coefficients_by_entry([weight > 0 for weight in weights])
+        in_step = self._coefficients_by_entry(is_in_step)
         self._has_values = {name: total > 0 for name, total in in_batch.items()}
         self._factors = []
         for term, weight in zip(self._terms, weights, strict=True):
+            # Lightning divides the loss by `accumulated`, and NequIP multiplies it by the ranks.
             factor = accumulated if term.is_sum else weight / self._module.world_size
             types_share = in_batch[term.name] / (in_step[term.name] or 1)
             self._factors.append(0.0 if self._is_filler else factor * types_share)
+
+    def _coefficients_by_entry(self, has_values: list[bool]) -> dict[str, float]:
+        """Return each entry's sum of type coefficients, over those terms that have values."""
+        totals = dict.fromkeys(self._module.loss.entries, 0.0)
+        for term, is_present in zip(self._terms, has_values, strict=True):
+            if is_present:
+                totals[term.name] += term.type_coefficient
+        return totals
 
     def _without_filler(self, _: Any, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
         """Give a metric none of a filler's values, so that other ranks' means leave it out."""
@@ -165,9 +182,11 @@ class WeightedTerms:
         if not self._has_values[self._terms[number].name]:
             value = torch.zeros_like(value)  # in place of a mean of nothing
         weighted = value * self._factors[number]
-        if isinstance(predictions := arguments[0], torch.Tensor):
+        predictions = arguments[0]
+        if isinstance(predictions, torch.Tensor):
             # Other ranks wait for this one's gradients, even if it has no value to learn from.
             weighted = weighted + 0 * predictions.sum()
+        # This has the plain value, which NequIP logs, and the weighted gradient.
         return value.detach() + (weighted - weighted.detach())
 
 
