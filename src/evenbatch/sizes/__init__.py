@@ -1,4 +1,11 @@
-"""Sizes from datasets and from files, and the index that keeps them."""
+"""Find each sample's size, from files or from a dataset object. The planner starts from these.
+
+From files: `_read` has `read_sizes`. `_sources` lists the files, `_registry` picks a reader from
+`formats/` for each, `_scan` runs the readers, and `_index` keeps the result for later runs.
+
+From a dataset: `_dataset` has `sizes_of`. `_protocols` asks the dataset for sizes that it has
+stored, and `_measure` loads and measures every sample instead.
+"""
 
 from ._columns import frames
 from ._dataset import check_sizes, described_sizes_of, fields_sizes, guessed_column, sizes_of

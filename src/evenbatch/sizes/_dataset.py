@@ -1,4 +1,8 @@
-"""`sizes_of` and `check_sizes`: sizes from a dataset object."""
+"""`sizes_of` and `check_sizes`: sizes from a dataset object.
+
+Sizes that the dataset stores come from `_protocols`. With a `measure`, `_measure` loads every
+sample instead. Samplers and loaders call this module when they are given a dataset.
+"""
 
 import contextlib
 import functools
@@ -33,7 +37,7 @@ def sizes_of(
     cache: bool | str = True,
     workers: int | None = None,
 ) -> Sizes:
-    """One size a sample, or a dict of such arrays, in the dataset's order.
+    """Return one size a sample, or a dict of such arrays, in the dataset's order.
 
     Without `measure`, the dataset must have `data_sizes(indices)`, be of a known framework, or be
     a `Subset` or `ConcatDataset` of such. No sample is then loaded, but for a few that show whether
@@ -54,9 +58,16 @@ def sizes_of(
             changes. Without one, every call scans; False also leaves out the advice to give one.
         workers: processes to scan with. By default, one for each core.
     """
-    reading: Any = {"column": column, "cache": cache, "workers": workers}
-    reading |= {"cutoff": cutoff, "max_neighbors": max_neighbors}
-    return cast(Sizes, described_sizes_of(dataset, measure, **reading)[0])
+    sizes, _ = described_sizes_of(
+        dataset,
+        measure,
+        cutoff=cutoff,
+        max_neighbors=max_neighbors,
+        column=column,
+        cache=cache,
+        workers=workers,
+    )
+    return cast(Sizes, sizes)
 
 
 def described_sizes_of(
@@ -69,7 +80,7 @@ def described_sizes_of(
     cache: bool | str = True,
     workers: int | None = None,
 ) -> tuple[Any, str]:
-    """`sizes_of`, and a line that says where they come from."""
+    """Return what `sizes_of` does, and a line of text that says where the sizes come from."""
     measure = as_measure(measure, cutoff, max_neighbors)
     if measure is not None and column is not None:
         raise PlanError("Give measure or column, but not both.")
@@ -81,6 +92,7 @@ def described_sizes_of(
         except (NoSizes, NotStored):
             if column is None:
                 raise
+            # The column is not stored, so load each sample and look at its field of that name.
             measure = functools.partial(fields_sizes, column)
     if measure is not None:
         _check_pandas(dataset)
@@ -94,10 +106,10 @@ def described_sizes_of(
             where = "" if name == PLAIN else f" in {name!r}"
             warn_all_zero(type(dataset).__name__ + where)
     by_name = {name: np.asarray(sizes, np.int64) for name, sizes in columns.items()}
-    source = describe(type(dataset).__name__, notes)
+    description = describe(type(dataset).__name__, notes)
     if list(by_name) == [PLAIN] and not isinstance(column, (list, tuple)):
-        return by_name[PLAIN], source
-    return by_name, source
+        return by_name[PLAIN], description
+    return by_name, description
 
 
 def _check_pandas(dataset: Any) -> None:
@@ -116,18 +128,27 @@ def _check_pandas(dataset: Any) -> None:
 
 
 def _stored_columns(dataset: Any, column: Any, notes: list[Note]) -> Columns:
-    columns = {}
+    """Return the stored sizes that `column` asks for, and add to `notes` how they were found.
+
+    `column` is None for whatever the dataset stores, one name, or a list of names.
+    """
+    columns: Columns = {}
     for name in columns_in(column):
-        own: list[Note] = []
-        found = stored_sizes(dataset, name, own)
-        warn_of_doubts((type(dataset).__name__, note) for note in own if note.column)
-        notes += own
-        if column is None or (isinstance(column, str) and name not in found):
-            return found
-        if name not in found and list(found) != [PLAIN]:
-            raise PlanError(f"The dataset has no size {name!r}. Choose from {list(found)}.")
-        columns[PLAIN if isinstance(column, str) else name] = found.get(name, found.get(PLAIN))
-    return cast(Columns, columns)
+        new_notes: list[Note] = []
+        stored = stored_sizes(dataset, name, new_notes)
+        warn_of_doubts((type(dataset).__name__, note) for note in new_notes if note.column)
+        notes += new_notes
+        if column is None:
+            return stored
+        if isinstance(column, str):
+            return {PLAIN: stored[name]} if name in stored else stored
+        if name in stored:
+            columns[name] = stored[name]
+        elif list(stored) == [PLAIN]:  # a table gives the column that was asked for without a name
+            columns[name] = stored[PLAIN]
+        else:
+            raise PlanError(f"The dataset has no size {name!r}. Choose from {list(stored)}.")
+    return columns
 
 
 def guessed_column(dataset: Any) -> str | None:
@@ -139,13 +160,15 @@ def guessed_column(dataset: Any) -> str | None:
 
 
 def fields_sizes(column: Any, sample: Any) -> Any:
-    """A `measure` for the field named `column`, or for each of a list of fields."""
+    """Return the size of a sample's field named `column`, or a dict for a list of names."""
 
     def size_of(name: str) -> Any:
         value = sample[name] if isinstance(sample, Mapping) else getattr(sample, name)
         return length_of(value, name)
 
-    return size_of(column) if isinstance(column, str) else {name: size_of(name) for name in column}
+    if isinstance(column, str):
+        return size_of(column)
+    return {name: size_of(name) for name in column}
 
 
 def check_sizes(

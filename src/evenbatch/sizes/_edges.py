@@ -1,4 +1,8 @@
-"""Count a structure's pairs of neighbours, in a file or in memory."""
+"""Count a structure's pairs of neighbours, which are the edges of its graph.
+
+`_scan` counts them for structures in files, and `StructureMeasure` for samples in memory. The
+search itself is done by the library vesin.
+"""
 
 import dataclasses
 import threading
@@ -17,7 +21,7 @@ _finders = threading.local()  # each keeps its buffers between calls, so threads
 
 
 def counts_of(structure: Structure, query: Query, tie_tolerance: float | None = None) -> list[int]:
-    """Return the sizes of `query.counted`.
+    """Count a structure's atoms, edges or neighbours: one number for each of `query.counted`.
 
     Edges are the directed pairs closer than the cutoff, periodic images included. Neighbours are
     the most of those that any one atom has. `tie_tolerance` is that of `StructureMeasure`.
@@ -25,7 +29,8 @@ def counts_of(structure: Structure, query: Query, tie_tolerance: float | None = 
     positions = np.asarray(structure.positions, np.float64).reshape(-1, 3)
     cell = np.array(structure.cell, np.float64).reshape(3, 3)
     periodic = np.ravel(structure.pbc).astype(bool).tolist()
-    periodic = periodic * 3 if len(periodic) == 1 else periodic
+    if len(periodic) == 1:  # one value for all three axes
+        periodic = periodic * 3
     if not np.isfinite(positions.sum() + cell.sum()):
         raise ValueError("a position or the cell is not finite")
     sizes = {ATOMS: len(positions), EDGES: 0, NEIGHBORS: 0}
@@ -44,13 +49,15 @@ def _pair_counts(
     query: Query,
     tie_tolerance: float | None,
 ) -> tuple[int, int]:
-    """Return the edges, and the most neighbours of an atom. Those may be 0 if not asked for."""
-    wanted, cutoff = "P", query.cutoff  # vesin's letters: P for pairs, d for distances
+    """Return the number of edges, and the most neighbours of an atom (or 0 if not needed)."""
+    quantities = "P"  # what vesin's `NeighborList.compute` returns: P for pairs, d for distances
+    cutoff = query.cutoff
     if tie_tolerance is not None and cutoff:
-        wanted, cutoff = "Pd", cutoff * ROUNDING
-    pairs, *distances = _finder(cutoff).compute(positions, box, periodic, wanted, copy=False)
+        quantities = "Pd"
+        cutoff *= ROUNDING
+    pairs, *distances = _finder(cutoff).compute(positions, box, periodic, quantities, copy=False)
     if not len(pairs) or not (query.max_neighbors or NEIGHBORS in query.counted):
-        return 2 * len(pairs), 0
+        return 2 * len(pairs), 0  # vesin lists each pair once, and it is an edge both ways
     by_atom = np.bincount(pairs.ravel().astype(np.int64))
     if query.max_neighbors and tie_tolerance is not None:
         by_atom = _with_ties(pairs, distances[0], query.max_neighbors, tie_tolerance)
@@ -59,12 +66,19 @@ def _pair_counts(
     return int(by_atom.sum()), int(by_atom.max())
 
 
-def _with_ties(pairs: Any, distances: Any, most: int, tolerance: float) -> Any:
-    """Return each atom's neighbours up to the first beyond `most`, and those that tie with that."""
-    atoms, squares = pairs.ravel().astype(np.int64), np.repeat(distances**2, 2)
-    counts, by_distance = np.bincount(atoms), squares[np.lexsort((squares, atoms))]
-    last_kept = np.cumsum(counts) - counts + np.minimum(most, counts - 1)
-    limits = (by_distance[last_kept] + tolerance) * ROUNDING
+def _with_ties(pairs: np.ndarray, distances: np.ndarray, most: int, tolerance: float) -> np.ndarray:
+    """Count each atom's neighbours under a limit of `most` that does not separate ties.
+
+    An atom keeps its nearest `most` + 1 neighbours, and all whose squared distance is within
+    `tolerance` of the last of those.
+    """
+    atoms = pairs.ravel().astype(np.int64)  # each pair counts for both of its atoms
+    squares = np.repeat(distances**2, 2)
+    counts = np.bincount(atoms)
+    sorted_squares = squares[np.lexsort((squares, atoms))]  # by atom, and then nearest first
+    first_of_atom = np.cumsum(counts) - counts
+    last_kept = first_of_atom + np.minimum(most, counts - 1)
+    limits = (sorted_squares[last_kept] + tolerance) * ROUNDING
     return np.bincount(atoms[squares <= limits[atoms]])
 
 
@@ -73,8 +87,8 @@ class StructureMeasure:
     """A `measure` for structures in memory, which counts what `read_sizes` counts in files.
 
     Attributes:
-        tie_tolerance: in squared distance. With it, `max_neighbors` parts no neighbours that tie,
-            and pairs at the very cutoff count too.
+        tie_tolerance: in squared distance. With it, `max_neighbors` keeps neighbours that are
+            equally far together, and pairs at the very cutoff count too.
     """
 
     query: Query
@@ -97,9 +111,9 @@ class StructureMeasure:
         if not self.query.counted:
             return len(structure.positions)
         counts = counts_of(structure, self.query, self.tie_tolerance)
-        return (
-            dict(zip(self.query.counted, counts, strict=True)) if self.query.is_named else counts[0]
-        )
+        if self.query.is_named:
+            return dict(zip(self.query.counted, counts, strict=True))
+        return counts[0]
 
 
 def as_measure(measure: Any, cutoff: Any, max_neighbors: Any) -> Any:
@@ -111,10 +125,12 @@ def as_measure(measure: Any, cutoff: Any, max_neighbors: Any) -> Any:
 
 def structure_in(sample: Any) -> Structure:
     """Return the geometry of ASE's `Atoms`, or of a sample of fairchem or metatrain."""
-    system = getattr(sample, "system", sample)
+    system = getattr(sample, "system", sample)  # metatrain keeps the geometry there
     positions = getattr(system, "positions", None)
     try:
-        parts = system.pos if positions is None else positions, system.cell, system.pbc
+        if positions is None:
+            positions = system.pos
+        parts = positions, system.cell, system.pbc
     except AttributeError:
         raise TypeError(
             f"a {type(sample).__name__} has no positions, cell and pbc, as ASE's Atoms have"
@@ -125,7 +141,7 @@ def structure_in(sample: Any) -> Structure:
 
 
 def _finder(cutoff: float | None) -> Any:
-    """Return this thread's search for neighbours under a cutoff."""
+    """Return this thread's `vesin.NeighborList` for a cutoff, and make it on first use."""
     finders: dict[float | None, Any] = vars(_finders).setdefault("by_cutoff", {})
     if cutoff not in finders:
         vesin = need("vesin", "Counting edges or neighbours", "edges")
@@ -140,8 +156,11 @@ def _completed(cell: np.ndarray, periodic: list[bool]) -> np.ndarray:
         return cell
     if not all(periodic):
         is_periodic = np.array(periodic)
-        cell[~is_periodic] = np.linalg.svd(cell[is_periodic])[2][sum(periodic) :]
+        # The last rows of this basis are at right angles to the periodic vectors.
+        _, _, basis = np.linalg.svd(cell[is_periodic])
+        cell[~is_periodic] = basis[sum(periodic) :]
     (a, b, c), (d, e, f), (g, h, i) = cell.tolist()  # NumPy's determinant takes ten times as long
-    if abs(a * (e * i - f * h) - b * (d * i - f * g) + c * (d * h - e * g)) < _LEAST_VOLUME:
+    volume = abs(a * (e * i - f * h) - b * (d * i - f * g) + c * (d * h - e * g))
+    if volume < _LEAST_VOLUME:
         raise ValueError("it is periodic, but its cell has no volume")
     return cell

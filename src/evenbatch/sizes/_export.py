@@ -1,4 +1,7 @@
-"""Write fairchem's `metadata.npz`."""
+"""Write fairchem's `metadata.npz`, where its datasets look for their samples' sizes.
+
+`evenbatch index --fairchem` calls this.
+"""
 
 import zipfile
 from pathlib import Path
@@ -11,7 +14,7 @@ from ._registry import explained
 
 
 def export_fairchem(path: Path, columns: dict[str, Ints]) -> None:
-    """Store `columns`. The other fields of an existing file are kept, unread."""
+    """Write `columns` as the arrays of a .npz file. An existing file's other arrays are kept."""
     writing.check_folder(path)
     with (
         writing.replacing(path) as file,
@@ -26,6 +29,10 @@ def export_fairchem(path: Path, columns: dict[str, Ints]) -> None:
 
 
 def _copy_others(path: Path, archive: zipfile.ZipFile, samples: int) -> None:
+    """Copy into `archive` the arrays of the file at `path` that it does not have yet.
+
+    Raise `PlanError` if those describe another number of samples.
+    """
     with zipfile.ZipFile(path) as old:
         others = [name for name in old.namelist() if name not in archive.namelist()]
         with np.load(path) as arrays:

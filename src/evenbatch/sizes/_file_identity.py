@@ -1,4 +1,7 @@
-"""Tell whether files have changed since their sizes were stored."""
+"""Tell whether files have changed since their sizes were stored.
+
+An index keeps the `identity` of each file that it was made from, and `_scan` compares it.
+"""
 
 import hashlib
 import os
@@ -6,24 +9,34 @@ import time
 from collections.abc import Iterable
 from pathlib import Path
 
+# How finely a file system tells time, in seconds. FAT, the coarsest, counts in steps of two.
+_COARSE_TICK = 2.0
+_FINE_TICK = 0.02
+
 
 def identity(files: Iterable[Path]) -> str:
-    """Changes whenever one of the files is written, even if its size and date are put back."""
-    facts = [(file.name, *_facts(file.stat())[: 2 if _is_touched(file) else 3]) for file in files]
-    return hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
-
-
-def _is_touched(file: Path) -> bool:
-    """Under root, SQLite sets the owner of a log even to read it, which moves its change time."""
-    return file.name.endswith("-wal") and hasattr(os, "geteuid") and os.geteuid() == 0
+    """Return a hash that changes when a file is written, even if its size and date are put back."""
+    stamps = [_stamp(file) for file in files]
+    return hashlib.sha256(repr(stamps).encode()).hexdigest()[:32]
 
 
 def let_settle(files: Iterable[Path]) -> None:
-    """Wait out the clock tick of the latest change: a write within it would leave no trace."""
-    changed = max(file.stat().st_ctime_ns for file in files)
-    tick = 2.0 if changed % 10**9 == 0 else 0.02
-    time.sleep(min(max(changed / 1e9 + tick - time.time(), 0), tick))
+    """Sleep until the file system's clock has ticked since the latest change of these files.
+
+    A second write within the same tick would leave their `identity` as it is.
+    """
+    changed_ns = max(file.stat().st_ctime_ns for file in files)
+    has_whole_seconds = changed_ns % 10**9 == 0
+    tick = _COARSE_TICK if has_whole_seconds else _FINE_TICK
+    until_next_tick = changed_ns / 1e9 + tick - time.time()
+    time.sleep(min(max(until_next_tick, 0), tick))
 
 
-def _facts(status: os.stat_result) -> tuple[int, int, int]:
-    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
+def _stamp(file: Path) -> tuple[object, ...]:
+    """Return a file's name, size and times."""
+    status = file.stat()
+    is_root = hasattr(os, "geteuid") and os.geteuid() == 0
+    if is_root and file.name.endswith("-wal"):
+        # Under root, SQLite sets the owner of its log even to read it, which moves the change time.
+        return file.name, status.st_size, status.st_mtime_ns
+    return file.name, status.st_size, status.st_mtime_ns, status.st_ctime_ns

@@ -1,4 +1,8 @@
-"""The interface behind which every file format sits."""
+"""The interface behind which every file format sits, and helpers for the formats' readers.
+
+A `Query` says what the user wants. A `Format` reads that from a file, one `Span` at a time, and
+gives a `Reading`: the sizes, and a `Note` of how they were found.
+"""
 
 import dataclasses
 import math
@@ -7,15 +11,16 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-from ..planning import whole
+from ..planning import ceil_div, whole
 from ..support import PlanError
 
 _T = TypeVar("_T")
 
 Span = tuple[int, int] | None
-"""A part of a file, in records or bytes as its format likes. None is the whole."""
+"""The start and end of a part of a file, in records or bytes by its format. None is the whole."""
 
-MAX_SPANS = 256
+MAX_SPANS = 256  # of one file
+_EDGE_SLOWDOWN = 16  # spans are this many times shorter where edges are counted, which is slow
 ATOMS, EDGES, NEIGHBORS = STRUCTURE_SIZES = ("atoms", "edges", "neighbors")
 ATOMS_AND_EDGES = (ATOMS, EDGES)
 COUNTED_EDGES = "atoms, and "  # how a note's unit begins where atoms and their pairs were counted
@@ -28,7 +33,9 @@ class Query:
     Attributes:
         counted: the sizes that need a neighbour search, in the order of `STRUCTURE_SIZES`. Each
             structure gives an entry for each of them in turn.
-        is_named: the user has listed them, and so gets a dict.
+        is_named: the user gave `measure` as a list, and so gets a dict of sizes.
+
+    The other attributes are the arguments of `read_sizes`.
     """
 
     counted: tuple[str, ...] = ()
@@ -45,9 +52,11 @@ class Query:
         return bool(self.counted)
 
     def as_data(self) -> dict[str, Any]:
-        """Return it as an index stores it. `counted_in` reads the counted sizes back."""
+        """Return the query as JSON data for an index. `counted_in` reads `counted` back from it."""
         fields = ("cutoff", "max_neighbors", "column", "table", "truth_table")
-        data = {"edges": self.edges} | {name: getattr(self, name) for name in fields}
+        data: dict[str, Any] = {"edges": self.edges}
+        for name in fields:
+            data[name] = getattr(self, name)
         if self.counted == ATOMS_AND_EDGES:
             data["with_atoms"] = True
         elif NEIGHBORS in self.counted:
@@ -62,7 +71,7 @@ class Query:
         max_neighbors: Any,
         column: Any = None,
         table: Any = None,
-        truth: Any = None,
+        truth_table: Any = None,
     ) -> "Query":
         """Make a query of what a user gave, or raise `PlanError`."""
         is_named = isinstance(measure, (list, tuple))
@@ -86,19 +95,25 @@ class Query:
             )
         if max_neighbors is not None:
             max_neighbors = whole("max_neighbors", max_neighbors, 1)
-        tables = (table,) if isinstance(table, str) else tuple(table or ()) or None
-        counted = counted if needs_search else ()
-        return cls(counted, cutoff, max_neighbors, column, tables, truth, is_named)
+        tables: tuple[str, ...] | None = None
+        if isinstance(table, str):
+            tables = (table,)
+        elif table:
+            tables = tuple(table) or None
+        if not needs_search:
+            counted = ()
+        return cls(counted, cutoff, max_neighbors, column, tables, truth_table, is_named)
 
     @property
     def unit(self) -> str:
         """What was counted, in words, such as "atoms, and edges under 5"."""
         searched = " and ".join(name for name in self.counted if name != ATOMS)
-        return f"{COUNTED_EDGES if ATOMS in self.counted else ''}{searched} under {self.cutoff:g}"
+        prefix = COUNTED_EDGES if ATOMS in self.counted else ""
+        return f"{prefix}{searched} under {self.cutoff:g}"
 
 
 def counted_in(stored_query: Mapping[str, Any]) -> tuple[str, ...]:
-    """Return the sizes that take turns in an index, or none if it holds a single size."""
+    """Return the names of the sizes that an index has for each sample, or () if it has just one."""
     if stored_query.get("with_atoms"):
         return ATOMS_AND_EDGES
     counted = tuple(stored_query.get("counted", ()))
@@ -106,17 +121,26 @@ def counted_in(stored_query: Mapping[str, Any]) -> tuple[str, ...]:
 
 
 def usual_cost(names: Collection[str], padded_per: str | None) -> str:
-    """Return the size of structures that a model's time follows best."""
-    return NEIGHBORS if NEIGHBORS in names and (padded_per or EDGES not in names) else EDGES
+    """Choose which of the measured sizes to balance on, as a model's time follows it best.
+
+    That is the edges, unless they were not counted or the model pads each atom's neighbours.
+    """
+    if NEIGHBORS in names and (padded_per or EDGES not in names):
+        return NEIGHBORS
+    return EDGES
 
 
 def measure_for_caps(measure: Any, cutoff: Any, caps: Any, padded_per: Any = None) -> Any:
-    """Return the sizes that a cutoff asks for, going by the options, unless `measure` is given."""
+    """Choose what to count for a user who gave a cutoff but no `measure`.
+
+    It follows from the names in `caps`, which is `max_total`, and from `padded_per`. A `measure`
+    that was given is returned as it is.
+    """
     capped = set(caps) if isinstance(caps, Mapping) else set()
     if measure is not None or cutoff is None or not capped <= set(STRUCTURE_SIZES):
         return measure
     if padded_per == ATOMS or NEIGHBORS in capped:
-        return tuple(name for name in STRUCTURE_SIZES if name != EDGES or EDGES in capped)
+        return STRUCTURE_SIZES if EDGES in capped else (ATOMS, NEIGHBORS)
     return ATOMS_AND_EDGES if capped else None
 
 
@@ -136,13 +160,17 @@ class Reading(NamedTuple):
 
 
 class Structure(NamedTuple):
+    """The geometry of some atoms: positions, three cell vectors, and which axes are periodic."""
+
     positions: Any
     cell: Any
     pbc: Any
 
 
 class Format:
-    """One way to store samples.
+    """The reader of one file format. Each module in `formats/` has a subclass.
+
+    A scan calls `split`, and then `sizes` for each span, or `structures` if it counts edges.
 
     Attributes:
         suffixes: lower-case endings of its files; none if it is a folder.
@@ -150,7 +178,8 @@ class Format:
         options: the fields of `Query` that it reads, besides those for edges.
         sorts_lists: its own dataset class sorts a list of files.
         is_table: its libraries read a folder with all of its subfolders.
-        guesses_spans: a span may fail though the file is sound, and cannot number its records.
+        guesses_spans: `split` only guesses where records start. So a span may fail though the
+            file is sound, and does not know its records' numbers.
         version: rises when the same file would give other sizes, which outdates indexes.
     """
 
@@ -164,42 +193,50 @@ class Format:
     version = "1"
 
     def claims(self, path: Path) -> bool:
-        """Whether the content is of this format. Asked of folders, and of files by suffix."""
+        """Return whether the content is of this format. A file's suffix is known to fit."""
         return True
 
     def files(self, path: Path) -> list[Path]:
-        """The files whose change would change the sizes."""
+        """Return the files whose change would change the sizes."""
         return [path]
 
     def split(self, path: Path, query: Query) -> list[Span]:
-        """Parts that can be read side by side, in order. They depend on the file alone."""
+        """Split a file into spans that can be read side by side, in the order of their samples.
+
+        The spans must depend on the file and the query alone, since processes share them.
+        """
         return [None]
 
     def sizes(self, path: Path, query: Query, span: Span) -> Any:
+        """Return one size for each sample in a span: a sequence, or a `Reading` with a note."""
         raise NotImplementedError
 
     def doubts(self, path: Path, span: Span) -> tuple[str, ...]:
-        """Those of `sizes`, for a read of the structures."""
+        """Return the warnings that `sizes` would note, for a scan that calls `structures`."""
         return ()
 
     def structures(self, path: Path, span: Span) -> Iterator[Structure]:
-        """Only where the unit is atoms."""
+        """Yield the geometry of each sample in a span. Only formats of atoms have this."""
         raise NotImplementedError
 
 
 def record_spans(count: int, query: Query, least: int = 4096) -> list[Span]:
-    stride = max(least // 16 if query.edges else least, -(-count // MAX_SPANS), 1)
+    """Split `count` records into at most `MAX_SPANS` spans, of `least` records or more each."""
+    if query.edges:
+        least //= _EDGE_SLOWDOWN
+    stride = max(least, ceil_div(count, MAX_SPANS), 1)
     if count <= stride:
         return [None]
     return [(start, min(start + stride, count)) for start in range(0, count, stride)]
 
 
 def within(span: Span) -> slice:
+    """Return the slice that selects a span's records."""
     return slice(*span) if span else slice(None)
 
 
 def each_record(path: Path, records: Iterable[Any], read: Callable[[Any], _T]) -> Iterator[_T]:
-    """`read` of each record, with the record's name added to whatever a library raises."""
+    """Yield `read(record)` for each record. Any error becomes one that names the record."""
     for record in records:
         try:
             yield read(record)
@@ -212,15 +249,20 @@ def each_record(path: Path, records: Iterable[Any], read: Callable[[Any], _T]) -
 
 
 def starts_with(path: Path, magic: bytes) -> bool:
+    """Return whether a file begins with these bytes."""
     with path.open("rb") as file:
         return file.read(len(magic)) == magic
 
 
-def only_one(path: object, candidates: list[str], option: str, fits: str) -> str:
+def only_one(path: object, candidates: list[str], option: str, wanted: str) -> str:
+    """Return the single candidate, or raise a `PlanError` that says to choose with `option`.
+
+    `wanted` is what the candidates could be, in words, such as "truth table".
+    """
     if len(candidates) != 1:
-        found = f"several: {candidates}" if candidates else "none"
+        problem = f"several: {candidates}" if candidates else "none"
         raise PlanError(
-            f"{path} needs one {fits}, and has {found}. "
+            f"{path} needs one {wanted}, and has {problem}. "
             f"Choose with {option}=NAME (--{option.replace('_', '-')})."
         )
     return candidates[0]

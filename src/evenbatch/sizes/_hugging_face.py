@@ -1,6 +1,10 @@
-"""Read the sizes that a Hugging Face `Dataset` stores, and check them against its transform."""
+"""Read the sizes that a Hugging Face `Dataset` stores, and check them against its transform.
 
-from typing import Any
+`_protocols` calls this for such a dataset. The sizes come from its Arrow table, which is quick. But
+a transform runs only when a sample is loaded, so a few are loaded to see that it keeps them.
+"""
+
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -12,6 +16,10 @@ from ._random_state import random_state_kept
 from ._recognising import length_of
 from .formats._arrow import column_sizes
 
+if TYPE_CHECKING:
+    import pyarrow
+    from datasets import Dataset
+
 _CHECKED = 32  # samples. A transform may decode audio, so loading all could take hours.
 _AS_STORED = "pass sizes_of(dataset.with_format(None)) as the sizes"
 
@@ -20,14 +28,18 @@ class NotStored(PlanError):
     """The sizes are known only once the transform has run. A scan of the column gives them."""
 
 
-def hugging_face_sizes(dataset: Any, column: str | None, notes: list[Note], indices: Ints) -> Ints:
+def hugging_face_sizes(
+    dataset: "Dataset", column: str | None, notes: list[Note], indices: Ints
+) -> Ints:
     """Return the sizes of the samples at `indices`. `notes` gets how they were found."""
-    table, is_transformed = dataset.data.table, dataset.format["type"] == "custom"
+    table = dataset.data.table
+    is_transformed = dataset.format["type"] == "custom"  # after `set_transform`, `with_transform`
     if is_transformed and column is not None and column not in table.column_names:
         raise NotStored(f"The dataset stores no column {column!r}.")
+    # `select`, `shuffle` and `filter` leave the table whole, and list its rows in `_indices`.
     rows = None if dataset._indices is None else dataset._indices.column(0).to_numpy()
     try:
-        found, note = column_sizes(
+        all_sizes, note = column_sizes(
             "The dataset", table.schema, column, lambda name: table[name].chunks, rows
         )
     except NoColumn as error:
@@ -37,24 +49,29 @@ def hugging_face_sizes(dataset: Any, column: str | None, notes: list[Note], indi
             f"{error} Or pass column='input_ids' to measure them through the dataset's transform."
         ) from None
     notes.append(note)
-    sizes = as_column(found, "The dataset's sizes")[indices]
+    sizes = as_column(all_sizes, "The dataset's sizes")[indices]
     if is_transformed and len(sizes) and note.column:
         spots = _spots_in(sizes)
         size_at = dict(zip(indices[spots].tolist(), sizes[spots].tolist(), strict=True))
         size_in_row = size_at if rows is None else {rows[i]: size for i, size in size_at.items()}
-        if fields := _fields_to_check(table, size_in_row, note.column, is_named=column is not None):
+        fields = _fields_to_check(table, size_in_row, note.column, is_named=column is not None)
+        if fields:
             _check_transform(dataset, size_at, fields, column)
     return sizes
 
 
 def _spots_in(sizes: Ints) -> list[int]:
-    """Return the largest and smallest sample, which cutting and padding change, and random ones."""
+    """Choose the positions of the samples to check.
+
+    They are the largest and the smallest, which truncation and padding change, and random ones.
+    """
     random = permuted(np.arange(min(_CHECKED, len(sizes))), len(sizes), derive("spots")).tolist()
-    return [*dict.fromkeys([int(sizes.argmax()), int(sizes.argmin()), *random])][:_CHECKED]
+    spots = [int(sizes.argmax()), int(sizes.argmin()), *random]
+    return list(dict.fromkeys(spots))[:_CHECKED]
 
 
 def _fields_to_check(
-    table: Any, size_in_row: dict[int, int], column: str, is_named: bool
+    table: "pyarrow.Table", size_in_row: dict[int, int], column: str, is_named: bool
 ) -> list[str]:
     """Return the fields of a served sample that must have its stored size.
 
@@ -62,8 +79,10 @@ def _fields_to_check(
     stale once the transform lengthens 'input_ids'.
     """
     names = [column]
-    if isinstance(table[column][next(iter(size_in_row))].as_py(), (int, float)):
+    first_row = next(iter(size_in_row))
+    if isinstance(table[column][first_row].as_py(), (int, float)):
         names += [name for name in table.column_names if is_sequence_name(name) and name != column]
+    # Keep those that have the stored size before the transform.
     fields = [
         name
         for name in names
@@ -75,6 +94,7 @@ def _fields_to_check(
 
 
 def _has_size(value: Any, name: str, size: int) -> bool:
+    """Return whether the value of a sample's field `name` stands for this size."""
     # An array of one row counts as that row, where the stored list of one row counted as 1.
     if size == 1 and not holds_tokens(name) and tuple(getattr(value, "shape", ()))[:1] == (1,):
         return True
@@ -85,22 +105,27 @@ def _has_size(value: Any, name: str, size: int) -> bool:
 
 
 def _check_transform(
-    dataset: Any, size_at: dict[int, int], fields: list[str], asked: str | None
+    dataset: "Dataset", size_at: dict[int, int], fields: list[str], asked: str | None
 ) -> None:
-    """Raise `PlanError` if the transform gives one of these samples another size."""
+    """Raise `PlanError` if the transform gives one of these samples another size.
+
+    `size_at` has the stored size by the sample's index, and `asked` is the user's column, if any.
+    """
 
     def changes() -> list[tuple[int, str, Any]]:
-        found = []
+        """Load the samples, and return the index, field and new size wherever one differs."""
+        mismatches = []
         for index, size in size_at.items():
             sample = dataset[index]
             for name in fields:
                 if name in sample and not _has_size(sample[name], name, size):
-                    found.append((index, name, int(length_of(sample[name], name))))
-        return found
+                    mismatches.append((index, name, int(length_of(sample[name], name))))
+        return mismatches
 
     try:
         with random_state_kept(dataset):
-            if not (changed := changes()):
+            changed = changes()
+            if not changed:
                 return
             is_random = changed != changes()
     except Exception as error:
@@ -109,18 +134,18 @@ def _check_transform(
             f"{error}. Correct that or, if the transform keeps the sizes, {_AS_STORED}."
         ) from error
     index, name, served = changed[0]
-    fact = (
+    change = (
         f"The dataset's transform changes {name!r}: sample {index} is stored with size "
         f"{size_at[index]:,}, and served with {served:,}."
     )
     if is_random:
         raise PlanError(
-            f"{fact} It does so at random, so give an upper bound for each sample: {_AS_STORED}, "
+            f"{change} It does so at random, so give an upper bound for each sample: {_AS_STORED}, "
             "plus the most that the transform adds."
         )
     # A scan of the column that was asked for helps only if that is the one that changes.
     refusal = NotStored if asked in (None, name) else PlanError
     raise refusal(
-        f"{fact} Pass column={name!r} to measure every sample through the transform. To plan on "
+        f"{change} Pass column={name!r} to measure every sample through the transform. To plan on "
         f"the stored sizes instead, {_AS_STORED}."
     )

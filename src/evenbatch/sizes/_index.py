@@ -1,4 +1,8 @@
-"""Where sizes are kept between runs."""
+"""Find, read and write an index: a file that keeps sizes between runs.
+
+It holds arrays of sizes, and JSON "content" that says what they were read from. `_scan` makes
+indexes of files, `_measure` of datasets, and `_sharing` of the finished parts of either.
+"""
 
 import contextlib
 import hashlib
@@ -13,23 +17,29 @@ import numpy as np
 from ..planning import Ints
 from ..support import PlanError, stored
 
-KIND, VERSION = "size index", 3
+KIND = "size index"
+VERSION = 3
 CHECKED_VERSION = 2  # the first with checksums. An index without "neighbors" is still written so.
 SUFFIX = ".sizes"
 _REMEDY = "Run `evenbatch index` on the data again."
-_HEAD_BYTES = 128
+_HEAD_BYTES = 128  # of a file, which are searched for the remains of an index's header
+_WRITE_BITS = 0o222  # of a file's mode
 
 
 def folders_for(data: Path) -> list[Path]:
-    """Beside the data, hidden from the globs that dataset classes use; then the user's cache."""
+    """Return the folders for an index of this data: one beside it, then the user's cache.
+
+    The first is hidden, so that the globs of dataset classes do not take an index for data.
+    """
     return [(data if data.is_dir() else data.parent) / ".evenbatch", stored.cache_folder()]
 
 
 def first_writable(folders: list[Path]) -> Path:
+    """Return the first of these folders that can be written, and create it if need be."""
     for folder in folders:
         nearest = next(place for place in (folder, *folder.parents) if place.exists())
         # The mode counts too, so that root leaves a read-only dataset alone.
-        if nearest.stat().st_mode & 0o222 and os.access(nearest, os.W_OK):
+        if nearest.stat().st_mode & _WRITE_BITS and os.access(nearest, os.W_OK):
             with contextlib.suppress(OSError):
                 folder.mkdir(parents=True, exist_ok=True)
                 return folder
@@ -40,37 +50,49 @@ def first_writable(folders: list[Path]) -> Path:
 
 
 def name_of(*parts: Any) -> str:
+    """Return a short hash of JSON data, to name a file with or to compare the data by."""
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:20]
 
 
 def write(path: Path, content: Any, columns: Mapping[str, Sequence[Ints]]) -> None:
+    """Write an index. Each column comes as a list of pieces, which are joined in the file."""
     # 64 bits, so that what is mapped is as safe to compute with as what a scan returns.
     arrays = {name: (np.int64, pieces) for name, pieces in columns.items()}
     has_neighbors = isinstance(content, dict) and "counted" in (content.get("query") or ())
-    stored.write(path, KIND, VERSION if has_neighbors else CHECKED_VERSION, content, arrays)
+    version = VERSION if has_neighbors else CHECKED_VERSION
+    stored.write(path, KIND, version, content, arrays)
 
 
 def read(path: Path, in_full: bool = False) -> stored.Stored:
+    """Open an index, or raise `PlanError`. With `in_full`, check all of its checksums now."""
     return stored.read(path, KIND, VERSION, _REMEDY, in_full)
 
 
 def read_if_sound(path: Path, in_full: bool = True) -> stored.Stored | None:
-    """An index that was found, not asked for, is only a cache: if it is bad, scan again."""
+    """Open an index, or return None if it is missing or damaged.
+
+    This is for an index that the user did not name. It is only a cache, so the caller scans again.
+    """
     try:
-        found = read(path, in_full)
+        index = read(path, in_full)
     except (OSError, PlanError):
         return None
-    return None if may_be_torn(found) else found
+    return None if may_be_torn(index) else index
 
 
 def may_be_torn(index: stored.Stored) -> bool:
-    """Format 1 has no checksums. A crash or a copy that was cut short leaves zeros at its end."""
-    last = [*index.arrays.values()][-1:]
-    return index.version == 1 and any(not sizes[-1:].any() for sizes in last)
+    """Return whether an index of format 1 ends in a zero, and so may be incomplete.
+
+    That format has no checksums, and a crash or a copy that was cut short leaves zeros at the end.
+    """
+    if index.version != 1 or not index.arrays:
+        return False
+    last_column = list(index.arrays.values())[-1]
+    return not last_column[-1:].any()
 
 
 def is_index(path: Path) -> bool:
-    """Whether the file is an index, whole or not."""
+    """Return whether the file is an index, whole or damaged."""
     if stored.holds(path, KIND):
         return True
     with path.open("rb") as file:  # what is left of one whose start is damaged

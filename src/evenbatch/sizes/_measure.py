@@ -1,7 +1,7 @@
 """Sizes from loading samples: a scan of all of them, or a spot check of a few.
 
 A scan is kept only under a name that the caller gives. Nothing else tells whether a dataset or a
-`measure` is still the same.
+`measure` is still the same. `sizes_of` and `check_sizes` call this module.
 """
 
 import functools
@@ -25,9 +25,10 @@ from ._recognising import measure_for
 from ._sharing import FinishedElsewhere, Part, SharedScan
 
 Measure = Callable[[Any], Any]
-SPOTS = 8
+SPOTS = 8  # how many samples a spot check loads
 _log = logging.getLogger("evenbatch")
-_MAX_PARTS, _LEAST_PART = 512, 32
+_MAX_PARTS = 512
+_LEAST_PART = 32  # samples
 _WORTH_PROCESSES = 0.25  # seconds. A shorter scan is over before they have started.
 _WORTH_KEEPING = 10  # seconds
 
@@ -42,11 +43,16 @@ def measured(dataset: Any, measure: Measure, cache: bool | str, workers: int | N
     start = time.perf_counter()
     with random_state_kept(dataset):
         # A warm cache is only read, so that ranks need not take turns, and it may be read-only.
-        found = _cached(stored.cache_folder() / name, dataset, measure) if name else None
-        columns = found or _scanned(dataset, measure, _target(name), workers, found is None)
-        if not isinstance(measure, StructureMeasure):  # which counts rightly, also a trajectory
+        cached = _index.read_if_sound(stored.cache_folder() / name) if name else None
+        if cached is not None and not first_mismatch(dataset, cached.arrays, measure, SPOTS):
+            columns = cached.arrays
+        else:
+            columns = _scanned(dataset, measure, _target(name), workers, may_appear=cached is None)
+        # Our own measure is known to count rightly, even where all sizes are equal.
+        if not isinstance(measure, StructureMeasure):
             _check_what_is_counted(columns, measure, lambda: dataset[0])
-    if cache is True and (seconds := time.perf_counter() - start) > _WORTH_KEEPING:
+    seconds = time.perf_counter() - start
+    if cache is True and seconds > _WORTH_KEEPING:
         _log.warning(
             f"evenbatch: measuring {len(dataset):,} samples took {seconds:.0f} s, and will again "
             "in every run. To keep the result, pass cache='a-name', and change that name whenever "
@@ -56,26 +62,26 @@ def measured(dataset: Any, measure: Measure, cache: bool | str, workers: int | N
 
 
 def _target(name: str | None) -> Path | None:
+    """Return the path in the cache for a scan of this name, or None if it cannot be kept."""
+    if name is None:
+        return None
     try:
-        return _index.first_writable([stored.cache_folder()]) / name if name else None
+        return _index.first_writable([stored.cache_folder()]) / name
     except PlanError as error:
         warnings.warn(f"{error} Until then, or with cache=False, every run scans.", stacklevel=4)
         return None
 
 
-def _cached(path: Path, dataset: Any, measure: Measure) -> Columns | None:
-    """None if there is no such scan, and nothing if it is stale."""
-    if not (found := _index.read_if_sound(path)):
-        return None
-    return {} if first_mismatch(dataset, found.arrays, measure, SPOTS) else found.arrays
-
-
 def _scanned(
     dataset: Any, measure: Measure, target: Path | None, workers: int | None, may_appear: bool
 ) -> Columns:
+    """Measure all samples, check that a few give the same sizes again, and write `target`.
+
+    `may_appear` says that `target` held no stale scan, so one that is there now can be trusted.
+    """
     shared = SharedScan(target)
-    if target and may_appear and (found := _index.read_if_sound(target)):
-        return found.arrays  # another process has just scanned and checked it
+    if target and may_appear and (index := _index.read_if_sound(target)):
+        return index.arrays  # another process has just scanned and checked it
     try:
         columns = _scan(dataset, measure, shared, workers)
     except FinishedElsewhere:
@@ -94,12 +100,15 @@ def _scanned(
     return columns
 
 
-def _check_what_is_counted(columns: Columns, measure: Measure, first: Callable[[], Any]) -> None:
+def _check_what_is_counted(
+    columns: Columns, measure: Measure, load_first_sample: Callable[[], Any]
+) -> None:
     """Refuse a `len` that counts a sample's fields, and warn of sizes that are all equal."""
     varies = any(sizes.min() < sizes.max() for sizes in columns.values())
-    if len(next(iter(columns.values()))) < 2 or (varies and measure is not len):
+    first_column = next(iter(columns.values()))
+    if len(first_column) < 2 or (varies and measure is not len):
         return
-    sample = first()
+    sample = load_first_sample()
     is_dict = measure is len and isinstance(sample, Mapping)
     is_graph = measure is len and is_a(sample, "torch_geometric.data.data", "BaseData")
     if varies and not (is_dict or is_graph):
@@ -111,20 +120,25 @@ def _check_what_is_counted(columns: Columns, measure: Measure, first: Callable[[
     if is_graph or (is_dict and not varies):
         raise PlanError(f"measure=len counts each sample's fields, and not its size. {advice}")
     if varies:
-        fact = "counts each sample's fields"
+        problem = "counts each sample's fields"
     else:
-        fact = f"gives every sample the size {next(iter(columns.values()))[0]}"
-    warnings.warn(f"measure {fact}. {advice}", stacklevel=4)
+        problem = f"gives every sample the size {first_column[0]}"
+    warnings.warn(f"measure {problem}. {advice}", stacklevel=4)
 
 
 def first_mismatch(dataset: Any, columns: Columns, measure: Measure, spots: int) -> str | None:
-    """Among the first, the last, the largest and some random samples."""
+    """Measure `spots` samples, and describe the first whose size is not that in `columns`.
+
+    The samples are the first, the last, the largest and random ones. None means that all agree.
+    """
     count = len(dataset)
     random = permuted(np.arange(min(spots, count)), count, derive("spots")).tolist()
-    telling = [0, count - 1, *(int(sizes.argmax()) for sizes in columns.values())]
-    for index in sorted([*dict.fromkeys([*telling, *random])][:spots]):
+    extremes = [0, count - 1, *(int(sizes.argmax()) for sizes in columns.values())]
+    indices = list(dict.fromkeys([*extremes, *random]))[:spots]
+    for index in sorted(indices):
         sizes_of_one = _measure_span(dataset, measure, range(index, index + 1)).columns
         real = {name: int(sizes[0]) for name, sizes in sizes_of_one.items()}
+        # A size without a name is compared with the only one stored, or with a graph's nodes.
         if PLAIN in real and len(columns) == 1:
             real = dict.fromkeys(columns, real[PLAIN])
         elif PLAIN in columns and set(real) == {"nodes", "edges"}:
@@ -155,13 +169,14 @@ def _scan(dataset: Any, measure: Measure, shared: SharedScan, workers: int | Non
             assert part is not None
             parts[name] = part.columns
             advance(len(spans[name]))
+    size_names = parts["0"].keys()  # those of the first part
     for name, span in spans.items():
-        if parts[name].keys() != parts["0"].keys():
+        if parts[name].keys() != size_names:
             raise PlanError(
                 f"Sample {span.start} has the sizes {list(parts[name])}, but earlier ones had "
-                f"{list(parts['0'])}. Let measure return the same names for every sample."
+                f"{list(size_names)}. Let measure return the same names for every sample."
             )
-    return {size: np.concatenate([parts[name][size] for name in spans]) for size in parts["0"]}
+    return {size: np.concatenate([parts[name][size] for name in spans]) for size in size_names}
 
 
 def _is_slow(dataset: Any, measure: Measure) -> bool:
@@ -172,7 +187,8 @@ def _is_slow(dataset: Any, measure: Measure) -> bool:
     """
     if not isinstance(dataset, (list, tuple)):
         return True
-    tried, start = range(ceil_div(len(dataset), _MAX_PARTS)), time.perf_counter()
+    tried = range(ceil_div(len(dataset), _MAX_PARTS))
+    start = time.perf_counter()
     _measure_span(dataset, measure, tried)
     return (time.perf_counter() - start) * len(dataset) / len(tried) > _WORTH_PROCESSES
 

@@ -24,11 +24,16 @@ class Measurer:
     """
 
     def __init__(self, measure: Callable[[Any], Any], describe: Callable[[int], str]) -> None:
-        self._measure, self._describe = measure, describe
+        self._measure = measure
+        self._describe = describe
         self.names: tuple[str, ...] = ()
 
     def table_of(self, samples: Iterable[Any], indices: Any) -> Ints:
-        """Return the sizes of one or more samples. They may be loaded only now."""
+        """Measure one or more samples. Return a row for each name, and a column for each sample.
+
+        `samples` may load each one on demand; an error in that is reported like one in `measure`.
+        `indices` are the samples' numbers, for messages.
+        """
         results: list[Any] = []
         try:
             results.extend(map(self._measure, samples))
@@ -43,14 +48,17 @@ class Measurer:
         if len(results) < len(indices):  # `map` takes a StopIteration for the end of its input
             where = self._describe(indices[len(results)])
             raise PlanError(f"{where} could not be measured: measure raised StopIteration.")
-        self.names = self.names or names_of(results[0])
-        with contextlib.suppress(Exception):  # the slow way names what is wrong
-            if (table := self._at_once(results)) is not None:
+        if not self.names:
+            self.names = names_of(results[0])
+        with contextlib.suppress(Exception):  # the check of each result below names what is wrong
+            table = self._at_once(results)
+            if table is not None:
                 return table
-        return np.transpose([self._checked(*pair) for pair in zip(results, indices, strict=False)])
+        pairs = zip(results, indices, strict=False)
+        return np.transpose([self._checked(result, index) for result, index in pairs])
 
     def _at_once(self, results: list[Any]) -> Ints | None:
-        """Return the table if NumPy takes all results for valid sizes as they stand."""
+        """Convert all results to a table in one quick step. None if any needs a closer look."""
         rows = [results]
         if self.names != (PLAIN,):
             if set(map(len, results)) != {len(self.names)}:
@@ -58,11 +66,9 @@ class Measurer:
             rows = [[result[name] for result in results] for name in self.names]
         table = np.array(rows)
         is_whole = table.ndim == 2 and table.dtype.kind in "iu"
-        return (
-            table.astype(np.int64)
-            if is_whole and 0 <= table.min() <= table.max() < MAX_SIZE
-            else None
-        )
+        if is_whole and 0 <= table.min() <= table.max() < MAX_SIZE:
+            return table.astype(np.int64)
+        return None
 
     def _checked(self, result: Any, index: int) -> Ints:
         """Return one sample's sizes, or raise `PlanError` that names the sample."""
@@ -75,11 +81,12 @@ class Measurer:
             )
         plain = {name: [_as_number(size)] for name, size in named.items()}
         try:
-            return np.concatenate([*as_columns(plain, "measure(sample)").values()]).astype(np.int64)
+            columns = as_columns(plain, "measure(sample)")
+            return np.concatenate(list(columns.values())).astype(np.int64)
         except PlanError as error:
             raise PlanError(f"{where} has a bad size, {result!r:.80}: {error}") from None
 
 
 def _as_number(size: Any) -> Any:
-    """From an array or tensor of one entry."""
+    """Return the number in an array or tensor of one entry, and anything else as it is."""
     return size.item() if hasattr(size, "shape") and math.prod(size.shape) == 1 else size

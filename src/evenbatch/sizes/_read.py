@@ -1,4 +1,8 @@
-"""`read_sizes`: sizes from files."""
+"""`read_sizes`: sizes from files.
+
+It checks the arguments, lets `_sources` list the files, and has `_scan` read them or find their
+index. The command line and the samplers use the variants that also say what was read.
+"""
 
 import contextlib
 import functools
@@ -21,11 +25,12 @@ from ._scan import Scan, Scanned, notes_in
 from ._sources import items_in, names_in
 from .formats._lmdb import AlreadyOpen
 
-Source = str | os.PathLike[str]
+FilePath = str | os.PathLike[str]
+_ZERO_CHECK_STEP = 4096  # sizes at a time, so that a large index is not read through
 
 
 def read_sizes(
-    source: Source | Sequence[Source],
+    source: FilePath | Sequence[FilePath],
     measure: str | Sequence[str] | None = None,
     cutoff: float | None = None,
     *,
@@ -35,11 +40,11 @@ def read_sizes(
     truth_table: str | None = None,
     format: str | None = None,
     order: str | None = None,
-    index: bool | Source = False,
+    index: bool | FilePath = False,
     workers: int | None = None,
     ray: str | None = None,
 ) -> Any:
-    """One size a sample, in the order in which the format's own dataset class indexes them.
+    """Read one size a sample from files, in the order of the format's own dataset class.
 
     The result is an int64 array, or for several columns or measures a dict of them by name.
     Files are only read. Whatever an index holds for files that have not changed is taken from
@@ -66,41 +71,58 @@ def read_sizes(
     Raises:
         PlanError: if a file is missing, cut off, ambiguous or of no known format.
     """
-    given = dict(locals())
-    return described_sizes(**given, lazily=True, dtype=np.int64)[0]
+    sizes, _ = described_sizes(
+        source,
+        dtype=np.int64,
+        measure=measure,
+        cutoff=cutoff,
+        max_neighbors=max_neighbors,
+        column=column,
+        table=table,
+        truth_table=truth_table,
+        format=format,
+        order=order,
+        index=index,
+        workers=workers,
+        ray=ray,
+        lazily=True,
+    )
+    return sizes
 
 
 def described_sizes(source: Any, dtype: Any = None, **options: Any) -> tuple[Any, str]:
-    """`read_sizes`, and a line that says what was read. Options are those of `scanned`."""
+    """Return what `read_sizes` does, and a line of text that says what was read.
+
+    The options are those of `scanned`, but `column` may be a list.
+    """
+    column = options.pop("column", None)
     scans = {
-        name: scanned(source, **options | {"column": name})
-        for name in columns_in(options.get("column"), options.get("index"))
+        name: scanned(source, column=name, **options)
+        for name in columns_in(column, options.get("index"))
     }
-    sizes = {name: joined(found.pieces, dtype) for name, found in scans.items()}
-    words = describe(
-        shown(source), [note for found in scans.values() for note in found.notes.values()]
-    )
-    if (found := next(iter(scans.values()))).names:
-        return by_name(joined(found.pieces, dtype), found.names), words
-    several = not (options.get("column") is None or isinstance(options["column"], str))
-    return sizes if several else next(iter(sizes.values())), words
+    sizes = {name: joined(scan.pieces, dtype) for name, scan in scans.items()}
+    notes = [note for scan in scans.values() for note in scan.notes.values()]
+    description = describe(shown(source), notes)
+    first_column, first_scan = next(iter(scans.items()))
+    if first_scan.names:  # several measures, such as atoms and edges
+        return by_name(sizes[first_column], first_scan.names), description
+    if column is None or isinstance(column, str):
+        return sizes[first_column], description
+    return sizes, description
 
 
 def by_name(sizes: Ints, names: tuple[str, ...]) -> dict[str, Ints]:
-    """Part an array in which the sizes of these names take turns."""
+    """Split an array that has, for each sample, one entry for each of `names` in turn."""
     verify(sizes)
     return {name: sizes[first :: len(names)].copy() for first, name in enumerate(names)}
 
 
 def columns_in(column: Any, index: Any = None) -> list[Any]:
-    """The names in the argument `column`, or else None alone."""
+    """Check the argument `column`, and return it as a list of names. None becomes `[None]`."""
     if column is None or isinstance(column, str):
         return [column]
-    if (
-        not isinstance(column, (list, tuple))
-        or not column
-        or not all(isinstance(n, str) for n in column)
-    ):
+    is_list = isinstance(column, (list, tuple))
+    if not (is_list and column and all(isinstance(name, str) for name in column)):
         raise PlanError(f"column must be a name or a list of names, not {column!r:.60}.")
     if len(column) > 1 and index not in (None, True, False):
         raise PlanError("A named index holds one column. Pass index=True, or read them one by one.")
@@ -108,26 +130,30 @@ def columns_in(column: Any, index: Any = None) -> list[Any]:
 
 
 def shown(source: Any) -> str:
+    """Return a source as messages name it, such as "a.xyz and 2 more"."""
     first, *others = names_in(source)
-    return first + f" and {len(others):,} more" * bool(others)
+    return f"{first} and {len(others):,} more" if others else first
 
 
 def scanned(source: Any, **options: Any) -> Scanned:
-    """`read_sizes`, with what the command reports. Options that are left out are None.
+    """Read one column's sizes, warn of any doubts, and say which index and files they came from.
 
-    An index is checked in full, unless `lazily`. With `renew`, one of an older format is not used.
+    The options are those of `read_sizes`, and two more. With `lazily`, a large index's checksums
+    are checked only as its sizes are used. With `renew`, an index that has no checksums is not
+    used.
     """
     try:
-        found = _scanned(source, options)
-    except AlreadyOpen:
-        found = _workers.in_new_interpreter(functools.partial(_scanned, source, options))
-    if not any(piece[start : start + 4096].any() for piece, start in _stretches(found.pieces)):
+        result = _scanned(source, options)
+    except AlreadyOpen:  # an LMDB file, which this process cannot open a second time
+        result = _workers.in_new_interpreter(functools.partial(_scanned, source, options))
+    if _are_all_zero(result.pieces):
         warn_all_zero(source)
-    warn_of_doubts(found.notes.items())
-    return found
+    warn_of_doubts(result.notes.items())
+    return result
 
 
 def joined(pieces: list[Ints], dtype: Any = None) -> Ints:
+    """Join arrays of sizes. A single one is not copied, so a mapped index stays mapped."""
     if len(pieces) == 1:
         return np.asarray(pieces[0], dtype)
     for piece in pieces:  # a copy could not be checked later
@@ -136,6 +162,7 @@ def joined(pieces: list[Ints], dtype: Any = None) -> Ints:
 
 
 def warn_all_zero(source: object) -> None:
+    """Warn that every size of a file or dataset is 0."""
     warnings.warn(
         f"Every size of {source} is 0, so batches cannot be bounded or balanced by it. "
         "Check that the sizes were filled in.",
@@ -143,58 +170,91 @@ def warn_all_zero(source: object) -> None:
     )
 
 
-def _stretches(pieces: list[Ints]) -> Any:
-    return ((piece, start) for piece in pieces for start in range(0, len(piece), 4096))
+def _are_all_zero(pieces: list[Ints]) -> bool:
+    """Return whether every size is 0. Stop reading at the first stretch that has another."""
+    for piece in pieces:
+        for start in range(0, len(piece), _ZERO_CHECK_STEP):
+            if piece[start : start + _ZERO_CHECK_STEP].any():
+                return False
+    return True
 
 
 def _scanned(source: Any, options: dict[str, Any]) -> Scanned:
-    get = options.get
-    asked = ("measure", "cutoff", "max_neighbors", "column", "table", "truth_table")
-    query = Query.checked(*map(get, asked))
-    workers = cores() if get("workers") is None else whole("workers", get("workers"), 1)
-    named = query.counted if query.is_named else ()
+    """Do the work of `scanned`: open the given indexes, or find an index, or read the files."""
+    query = Query.checked(
+        options.get("measure"),
+        options.get("cutoff"),
+        options.get("max_neighbors"),
+        options.get("column"),
+        options.get("table"),
+        options.get("truth_table"),
+    )
+    workers = options.get("workers")
+    workers = cores() if workers is None else whole("workers", workers, 1)
+    in_full = not options.get("lazily")
+    size_names = query.counted if query.is_named else ()
     names = names_in(source)
     paths = [Path(name) for name in names]
     with _registry.explained(source, "a source of sizes"):
         if all(_is_index(path) for path in paths):
-            opened = [_open_index(path, query, not get("lazily")) for path in paths]
-            notes = {
-                name: note for index in opened for name, note in notes_in(index.content).items()
-            }
-            held = {counted_in(index.content["query"]) for index in opened}
-            if len(held) > 1:
-                raise PlanError("The indexes hold different sizes. Make them with one measure.")
-            pieces = [index.arrays[PLAIN] for index in opened]
-            return Scanned(pieces, paths[0], 0, notes, named or held.pop())
-    items = items_in(names, get("format"), get("order"))
-    for form, path in {item.format: item.path for item in items}.items():
-        _check_fits(path, form, query, query.counted[-1] if query.edges else get("measure"))
-    scan, target = Scan(paths, items, query, get("format")), get("index") or None
-    in_full, newest = not get("lazily"), bool(get("renew"))
-    if target in (None, True) and (found := scan.current_index(in_full, newest)):
-        return found._replace(names=named)
+            return _from_indexes(paths, query, in_full, size_names)
+
+    items = items_in(names, options.get("format"), options.get("order"))
+    measure = query.counted[-1] if query.edges else options.get("measure")
+    example_paths = {item.format: item.path for item in items}
+    for form, path in example_paths.items():
+        _check_fits(path, form, query, measure)
+
+    scan = Scan(paths, items, query, options.get("format"))
+    target = options.get("index") or None  # True for the usual place, or a path
+    if target in (None, True):
+        indexed = scan.current_index(in_full, newest=bool(options.get("renew")))
+        if indexed is not None:
+            return indexed._replace(names=size_names)
     if target is True:
         target = scan.default_index()
     elif target is not None:
         target = Path(target)
         writing.check_replaceable(target, "index", _index.is_index)
-    return scan.run(target, workers, get("ray"))._replace(names=named)
+    return scan.run(target, workers, options.get("ray"))._replace(names=size_names)
+
+
+def _from_indexes(
+    paths: list[Path], query: Query, in_full: bool, size_names: tuple[str, ...]
+) -> Scanned:
+    """Return the sizes in the indexes that the user gave as the source, one after another."""
+    indexes = [_open_index(path, query, in_full) for path in paths]
+    notes = {}
+    for index in indexes:
+        notes.update(notes_in(index.content))
+    stored_names = {counted_in(index.content["query"]) for index in indexes}
+    if len(stored_names) > 1:
+        raise PlanError("The indexes hold different sizes. Make them with one measure.")
+    pieces = [index.arrays[PLAIN] for index in indexes]
+    return Scanned(pieces, paths[0], 0, notes, size_names or stored_names.pop())
 
 
 def _is_index(path: Path) -> bool:
+    """Return whether a path that was given as a source is a file of ours, and not data."""
     return path.is_file() and (path.suffix == _index.SUFFIX or _stored.is_stored(path))
 
 
 def _open_index(path: Path, query: Query, in_full: bool) -> _stored.Stored:
-    """An index given by name. Its files need not be there, but those that are must be the same."""
+    """Open an index that the user named, and check that it is current and fits the query.
+
+    Its data files need not be there, but those that are must be unchanged.
+    """
     index = _index.read(path, in_full)
     content = index.content
-    stored = content["query"]
-    if query != Query() and _index.name_of(stored) != _index.name_of(query.as_data()):
-        raise PlanError(f"{path} was made for {stored}. Read the data itself for anything else.")
-    for name, form, then, _ in content["files"]:
+    stored_query = content["query"]
+    if query != Query() and _index.name_of(stored_query) != _index.name_of(query.as_data()):
+        raise PlanError(
+            f"{path} was made for {stored_query}. Read the data itself for anything else."
+        )
+    for name, reader, stored_identity, _ in content["files"]:
         file = Path(name)
-        if file.exists() and identity(_files_of(file, form.partition("/")[0])) != then:
+        format_name, _, _ = reader.partition("/")  # as in "csv/4"
+        if file.exists() and identity(_files_of(file, format_name)) != stored_identity:
             raise PlanError(f"{path} is stale: {name} has changed. Run `evenbatch index` again.")
     if change := _change_of_files(index):
         raise PlanError(
@@ -211,22 +271,29 @@ def _open_index(path: Path, query: Query, in_full: bool) -> _stored.Stored:
 
 
 def _change_of_files(index: _stored.Stored) -> str | None:
-    """How the files that are there now differ from those that the index lists."""
-    then = [name for name, *_ in index.content["files"]]
-    now = [name for name in then if os.path.exists(name)]
+    """Return words for the files that are gone or new since an index was made, or None."""
+    listed = [name for name, *_ in index.content["files"]]
+    present = [name for name in listed if os.path.exists(name)]
+    # Expand the index's folders and globs again, to see files that were added.
     with contextlib.suppress(PlanError), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         if paths := index.content.get("paths"):
-            now = [str(item.path.resolve()) for item in items_in(paths, index.content["format"])]
-    if not now:  # the index was copied to a machine without the data
+            present = [
+                str(item.path.resolve()) for item in items_in(paths, index.content["format"])
+            ]
+    if not present:  # the index was copied to a machine without the data
         return None
-    for change, names in (("gone", set(then) - set(now)), ("new", set(now) - set(then))):
+    for change, names in (
+        ("gone", set(listed) - set(present)),
+        ("new", set(present) - set(listed)),
+    ):
         if names:
             return f"{len(names):,} of its source's files are {change}, such as {min(names)}"
     return None
 
 
 def _files_of(path: Path, format_name: str) -> list[Path]:
+    """Return the files that make up the dataset at `path`, as its format lists them."""
     try:
         return _registry.named(format_name).files(path)
     except PlanError:  # a user's format, which this process has not registered
@@ -234,16 +301,13 @@ def _files_of(path: Path, format_name: str) -> list[Path]:
 
 
 def _check_fits(path: Path, form: Format, query: Query, measure: Any) -> None:
-    allowed = (
-        [form.unit, "edges", "neighbors"]
-        if form.unit == "atoms"
-        else [form.unit]
-        if form.unit
-        else []
-    )
+    """Raise `PlanError` if the measure or an option does not apply to a file's format."""
+    allowed = [form.unit] if form.unit else []
+    if form.unit == "atoms":
+        allowed += ["edges", "neighbors"]
     if measure is not None and measure not in allowed:
         choices = f"Choose from {allowed}." if allowed else "Remove it."
-        hint = " To pick a column, use column=." * ("column" in form.options)
+        hint = " To pick a column, use column=." if "column" in form.options else ""
         raise PlanError(
             f"measure={measure!r} does not apply to {path} ({form.name}). {choices}{hint}"
         )

@@ -1,4 +1,7 @@
-"""The sizes that can be seen in a loaded sample."""
+"""Recognise the sizes in a loaded sample, for the kinds of sample that common libraries give.
+
+These serve to check stored sizes against real samples, and to suggest a `measure` in messages.
+"""
 
 import contextlib
 import numbers
@@ -13,8 +16,8 @@ _MAX_FIELDS = 32  # of one sample, that are looked at
 
 
 def usual_size(sample: Any) -> Any:
-    """The size of a sample of PyG, fairchem, metatrain or Hugging Face, or else its length."""
-    if getattr(sample, "num_nodes", None) is not None:
+    """Return the size of a sample of PyG, fairchem, metatrain or Hugging Face, or its length."""
+    if _is_graph(sample):
         return {"nodes": int(sample.num_nodes), "edges": edges_of(sample)}
     if hasattr(sample, "natoms"):
         return int(sample.natoms)
@@ -25,19 +28,23 @@ def usual_size(sample: Any) -> Any:
 
 
 def edges_of(graph: Any) -> int:
-    """PyG counts the columns of a sparse `edge_index`, which are its nodes."""
+    """Return the number of edges of a PyG graph.
+
+    Its `num_edges` is wrong for a sparse `edge_index`: it counts the columns, which are the nodes.
+    """
     index: Any = getattr(graph, "edge_index", None)
     if is_sparse(index):
         return int(index._nnz() if hasattr(index, "_nnz") else index.nnz())
     return int(getattr(graph, "num_edges", 0))
 
 
-def is_sparse(index: Any) -> Any:
+def is_sparse(index: Any) -> bool:
+    """Return whether an `edge_index` is a sparse matrix, of torch or of torch_sparse."""
     return "sparse" in str(getattr(index, "layout", "")) or hasattr(index, "nnz")
 
 
 def length_of(value: Any, name: str) -> Any:
-    """The size that a sample's field of this name stands for: its value, tokens or length."""
+    """Return the size that a sample's field `name` stands for: its value, tokens or length."""
     shape = tuple(getattr(value, "shape", ()))
     if isinstance(value, numbers.Real) or (shape == () and hasattr(value, "item")):
         return value
@@ -48,10 +55,11 @@ def length_of(value: Any, name: str) -> Any:
 
 
 def measure_for(sample: Any) -> str | None:
-    """The code of a `measure` that suits samples like this one."""
-    if getattr(sample, "num_nodes", None) is not None:
+    """Return the code of a `measure` that suits samples like this one, to suggest in a message."""
+    if _is_graph(sample):
         return "lambda sample: sample.num_nodes"
     if isinstance(sample, Mapping):
+        # Any field with a length will do, but tokens come first.
         keys = [key for key in (*_TOKEN_KEYS, *sample) if key in sample and _shape(sample[key])]
         return f"lambda sample: len(sample[{keys[0]!r}])" if keys else None
     if isinstance(sample, tuple):
@@ -60,42 +68,51 @@ def measure_for(sample: Any) -> str | None:
 
 
 def seen_sizes(sample: Any) -> dict[str, int]:
-    """Every number in a sample that could be its size, by name. The likeliest comes first."""
-    found: dict[str, int] = {}
+    """Return every number in a sample that could be its size, by name, the likeliest first."""
+    sizes: dict[str, int] = {}
     with contextlib.suppress(Exception):  # samples are anything, and what is odd is not recognised
-        if getattr(sample, "num_nodes", None) is not None:
-            found = {"nodes": int(sample.num_nodes), "edges": edges_of(sample)}
+        if _is_graph(sample):
+            sizes = {"nodes": int(sample.num_nodes), "edges": edges_of(sample)}
         elif hasattr(sample, "natoms") or hasattr(sample, "system"):
-            found = {"atoms": usual_size(sample)}
+            sizes = {"atoms": usual_size(sample)}
         elif isinstance(sample, Mapping):
-            found = {key: length_of(sample[key], key) for key in _TOKEN_KEYS if key in sample}
+            sizes = {key: length_of(sample[key], key) for key in _TOKEN_KEYS if key in sample}
     with contextlib.suppress(Exception):
         if isinstance(sample, Mapping) and "attention_mask" in sample:
             mask = sample["attention_mask"]
-            found["attention_mask"] = int(mask.sum() if hasattr(mask, "sum") else sum(mask))
+            sizes["attention_mask"] = int(mask.sum() if hasattr(mask, "sum") else sum(mask))
     for name, value in list(_fields(sample).items())[:_MAX_FIELDS]:
         with contextlib.suppress(Exception):
-            name += TEXT * isinstance(value, (str, bytes))
+            if isinstance(value, (str, bytes)):
+                name += TEXT
             for axis, length in enumerate(_shape(value)):
-                found.setdefault(f"{name}, axis {axis}" if axis else name, length)
-    return found
+                sizes.setdefault(f"{name}, axis {axis}" if axis else name, length)
+    return sizes
+
+
+def _is_graph(sample: Any) -> bool:
+    """Return whether a sample knows its number of nodes, as a PyG graph does."""
+    return getattr(sample, "num_nodes", None) is not None
 
 
 def _fields(sample: Any) -> dict[str, Any]:
+    """Return a sample's values by name: a dict's entries, a tuple's parts, or its attributes."""
     if isinstance(sample, Mapping):
         return {str(key): value for key, value in sample.items()}
     if isinstance(sample, tuple) and any(map(_shape, sample)):
         fields: dict[str, Any] = {}
-        for name, part in zip(getattr(sample, "_fields", range(len(sample))), sample, strict=True):
-            fields |= {f"{name} {key}".strip(): value for key, value in _fields(part).items()}
+        names = getattr(sample, "_fields", range(len(sample)))  # a named tuple has `_fields`
+        for name, part in zip(names, sample, strict=True):
+            for key, value in _fields(part).items():
+                fields[f"{name} {key}".strip()] = value
         return fields
-    if getattr(sample, "num_nodes", None) is not None:  # a graph's len() counts its attributes
+    if _is_graph(sample):  # a graph's len() counts its attributes
         return {}
     return {"length": sample} if _shape(sample) else dict(getattr(sample, "__dict__", {}))
 
 
 def _shape(value: Any) -> tuple[int, ...]:
-    """Of an array or a plain sequence, and () of anything else."""
+    """Return the shape of an array, `(length,)` for a sequence, and `()` for anything else."""
     if isinstance(value, Mapping):
         return ()
     with contextlib.suppress(Exception):

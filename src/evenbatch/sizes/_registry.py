@@ -1,4 +1,7 @@
-"""The known formats, and which one a path has."""
+"""The list of known file formats, and which of them a path has.
+
+`_sources` asks here for each file or folder. Users add to the list with `register_format`.
+"""
 
 import contextlib
 import secrets
@@ -35,11 +38,29 @@ from .formats._xyz import Xyz
 _COMPRESSED = (".gz", ".bz2", ".xz", ".zst", ".zstd", ".lzma", ".lz4", ".br")
 # Where a suffix is shared, the first format that claims the content has it.
 _FORMATS: list[Format] = [
-    *(Qm9Xyz(), Xyz(), AseDatabase(), AseTrajectory(), AseLmdb(), NequipLmdb()),
-    *(OcpLmdb(), MaceHdf5(), GraphnetLmdb()),
-    *(MetatrainZip(), MetatrainMemmap(), GraphnetSqlite(), GraphnetParquet(), Fasta()),
-    *(DeepmdSystem(), Kaldi()),
-    *(Npy(), FairchemMetadata(), Npz(), Parquet(), Arrow(), Json(), Csv()),
+    Qm9Xyz(),
+    Xyz(),
+    AseDatabase(),
+    AseTrajectory(),
+    AseLmdb(),
+    NequipLmdb(),
+    OcpLmdb(),
+    MaceHdf5(),
+    GraphnetLmdb(),
+    MetatrainZip(),
+    MetatrainMemmap(),
+    GraphnetSqlite(),
+    GraphnetParquet(),
+    Fasta(),
+    DeepmdSystem(),
+    Kaldi(),
+    Npy(),
+    FairchemMetadata(),
+    Npz(),
+    Parquet(),
+    Arrow(),
+    Json(),
+    Csv(),
 ]
 
 
@@ -68,23 +89,35 @@ def register_format(
 
 
 class _Custom(Format):
+    """A format that a user has added with `register_format`, whose arguments it takes."""
+
     def __init__(
-        self, name: str, read: Any, suffixes: tuple[str, ...], claims: Any, version: str | None
+        self,
+        name: str,
+        read: Callable[[Path], ArrayLike],
+        suffixes: tuple[str, ...],
+        claims: Callable[[Path], bool] | None,
+        version: str | None,
     ) -> None:
-        self.name, self._read, self._claims = name, read, claims
+        self.name = name
+        self._read = read
+        self._claims = claims
         self.suffixes = tuple(map(str.lower, suffixes))
         # Nothing tells whether `read` has changed, so without a version no earlier index is
         # trusted.
         self.version = secrets.token_hex(16) if version is None else version
 
     def claims(self, path: Path) -> bool:
+        """Return whether the user's `claims` accepts the file. Without one, every file counts."""
         return self._claims is None or bool(self._claims(path))
 
     def sizes(self, path: Path, query: Query, span: Span) -> Any:
+        """Read the whole file with the user's function."""
         return self._read(path)
 
 
 def named(name: str) -> Format:
+    """Return the format of this name, or raise `PlanError`."""
     for known in _FORMATS:
         if known.name == name:
             return known
@@ -92,17 +125,23 @@ def named(name: str) -> Format:
 
 
 def by_suffix(path: Path) -> list[Format]:
+    """Return the formats that a file's name allows, with or without an ending such as ".gz"."""
     name = path.name.lower()
     names = (name, *(name.removesuffix(ending) for ending in _COMPRESSED))
     return [known for known in _FORMATS if any(n.endswith(known.suffixes) for n in names)]
 
 
 def of_folder(path: Path) -> Format | None:
+    """Return the format of a folder that is one dataset, or None for any other folder."""
     with explained(path, "a dataset"):
-        return next((f for f in _FORMATS if not f.suffixes and f.claims(path)), None)
+        for known in _FORMATS:
+            if not known.suffixes and known.claims(path):
+                return known
+    return None
 
 
 def of_file(path: Path) -> Format:
+    """Return a file's format, going by its suffix and then its content, or raise `PlanError`."""
     candidates = by_suffix(path)
     with explained(path, " or ".join(known.name for known in candidates)):
         for known in candidates:
@@ -122,7 +161,7 @@ def of_file(path: Path) -> Format:
 
 @contextlib.contextmanager
 def explained(path: object, expected: str) -> Iterator[None]:
-    """The one place where a library's error becomes one that names the file."""
+    """Turn any error in this block into a `PlanError` that names the file and its format."""
     try:
         yield
     except (PlanError, AlreadyOpen):

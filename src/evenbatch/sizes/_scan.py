@@ -1,12 +1,14 @@
-"""Read the sizes of files, taking from indexes whatever has not changed."""
+"""Read the sizes of files, taking from indexes whatever has not changed.
+
+`read_sizes` makes a `Scan` once it knows the files and their formats. Each file is split into
+spans, which `_sharing` and `_workers` spread over processes.
+"""
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
-
-import numpy as np
 
 from ..planning import PLAIN, Ints, as_column
 from ..support import PlanError
@@ -18,13 +20,53 @@ from ._registry import explained
 from ._sharing import FinishedElsewhere, Part, SharedScan
 from ._sources import Item
 
-_WORTH_WORKERS = 8 << 20  # bytes
+_WORTH_WORKERS = 8 << 20  # bytes. Less is read before worker processes have started.
+
+
+class _FileKey(NamedTuple):
+    """Identifies a file as it is now, and its reader. Stored sizes hold while this is the same.
+
+    An index lists each of its files as these three values, followed by its number of sizes.
+    """
+
+    path: str
+    reader: str  # the format's name and version, as in "csv/4"
+    identity: str
+
+
+class _FoundIndex(NamedTuple):
+    """An index on disk that was made for the same query, of these files or of others."""
+
+    path: Path
+    keys: list[_FileKey]
+    counts: list[int]  # how many of the sizes belong to each file
+    sizes: Ints
+    notes: dict[str, Note]
+
+    def as_result(self) -> "Scanned":
+        """Return the index as the result of a scan that had no file to read."""
+        return Scanned([self.sizes], self.path, 0, self.notes)
+
+    def by_file(self) -> dict[_FileKey, list[Reading]]:
+        """Split the sizes by the file that they came from."""
+        readings = {}
+        start = 0
+        for key, count in zip(self.keys, self.counts, strict=True):
+            readings[key] = [Reading(self.sizes[start : start + count], self.notes[key.path])]
+            start += count
+        return readings
 
 
 class Scanned(NamedTuple):
-    """The sizes in pieces, the index that holds them if any does, and how many files were read.
+    """The result of reading some files.
 
-    `notes` say how each file was read. If there are `names`, those sizes take turns in the pieces.
+    Attributes:
+        pieces: arrays that give the sizes once they are joined.
+        stored: the index that holds them, if any does.
+        read: how many files had to be read, since no index had them.
+        notes: how each file was read, by its path.
+        names: of the sizes, if several were measured. Each sample then has one entry for each name
+            in turn, such as atoms, edges, atoms, edges.
     """
 
     pieces: list[Ints]
@@ -35,7 +77,14 @@ class Scanned(NamedTuple):
 
 
 class Scan:
-    """The sizes of `items`, which `paths` stand for."""
+    """Reads the sizes of some files.
+
+    Args:
+        paths: the files, folders or globs as the user gave them, which the index records.
+        items: the files that those stand for, in order.
+        query: what to read from each.
+        format_name: the format that the user named, if any.
+    """
 
     def __init__(
         self, paths: list[Path], items: list[Item], query: Query, format_name: str | None
@@ -44,131 +93,159 @@ class Scan:
         self._query = query
         self._source = {"paths": [str(path.absolute()) for path in paths], "format": format_name}
         self._folders = _index.folders_for(self._items[0].path)
+        # An index's name is a hash of the query, and then a hash of the paths.
         self._prefix = _index.name_of(query.as_data())
         self._name = f"{self._prefix}-{_index.name_of([str(p.resolve()) for p in paths])}"
 
     def default_index(self) -> Path:
+        """Return where the index goes if the user names no place."""
         return _index.first_writable(self._folders) / (self._name + _index.SUFFIX)
 
     def current_index(self, in_full: bool, newest: bool) -> Scanned | None:
-        """The index of exactly these files as they are now. If `newest`, of today's format."""
+        """Return the sizes from an index of exactly these files as they are now, if there is one.
+
+        With `in_full`, all of its checksums are checked. With `newest`, it must have checksums.
+        """
         keys = self._keys()
-        for path, entries, sizes, notes in self._indexes(None, in_full, newest):
-            if [entry[:3] for entry in entries] == keys:
-                return Scanned([sizes], path, 0, notes)
+        for index in self._indexes(None, in_full, newest):
+            if index.keys == keys:
+                return index.as_result()
         return None
 
     def run(self, target: Path | None, workers: int, ray: str | None) -> Scanned:
-        """Scan what no index has, and store it all in `target` if that is given."""
+        """Read the files that no index has, and store all sizes in `target` if that is given."""
         if target:
             let_settle(file for path, form in self._items for file in form.files(path))
         while True:
             with contextlib.suppress(FinishedElsewhere):  # the next round finds it in the index
-                return self._run(target, workers, ray)
+                return self._run_once(target, workers, ray)
 
-    def _run(self, target: Path | None, workers: int, ray: str | None) -> Scanned:
-        shared, keys, known = SharedScan(target), self._keys(), {}
-        for path, entries, sizes, notes in self._indexes(target, True, target is not None):
-            if path == target and [entry[:3] for entry in entries] == keys:
-                return Scanned([sizes], path, 0, notes)
-            ends = np.cumsum([entry[3] for entry in entries]).tolist()
-            for entry, end in zip(entries, ends, strict=True):
-                known[tuple(entry[:3])] = [Reading(sizes[end - entry[3] : end], notes[entry[0]])]
-        wanted = dict(zip(map(tuple, keys), self._items, strict=True))
-        missing = {key: item for key, item in wanted.items() if key not in known}
-        known |= self._read(missing, shared, workers, ray)
-        for key, now in zip(keys, self._keys(), strict=True):
-            if key != now:
-                raise PlanError(f"{key[0]} changed while it was read. Try again once it is whole.")
-        pieces = [piece for key in keys for piece, _ in known[tuple(key)]]
-        notes = {key[0]: known[tuple(key)][0].note for key in keys}
+    def _run_once(self, target: Path | None, workers: int, ray: str | None) -> Scanned:
+        """Do the work of `run`, or raise `FinishedElsewhere` if another process writes `target`."""
+        shared = SharedScan(target)
+        keys = self._keys()
+        readings: dict[_FileKey, list[Reading]] = {}
+        for index in self._indexes(target, in_full=True, newest=target is not None):
+            if index.path == target and index.keys == keys:
+                return index.as_result()
+            readings.update(index.by_file())
+
+        missing = {
+            key: item for key, item in zip(keys, self._items, strict=True) if key not in readings
+        }
+        readings.update(self._read(missing, shared, workers, ray))
+        for key, key_now in zip(keys, self._keys(), strict=True):
+            if key != key_now:
+                raise PlanError(
+                    f"{key.path} changed while it was read. Try again once it is whole."
+                )
+
+        pieces = [reading.sizes for key in keys for reading in readings[key]]
+        notes = {key.path: readings[key][0].note for key in keys}
         if not sum(map(len, pieces)):
             raise PlanError(f"{self._items[0].path} holds no samples. Check the path.")
         if target:
-            files = [[*key, sum(len(piece) for piece, _ in known[tuple(key)])] for key in keys]
-            content: dict[str, Any] = {
+            files = [[*key, sum(len(reading.sizes) for reading in readings[key])] for key in keys]
+            content = {
                 "query": self._query.as_data(),
                 "files": files,
                 **self._source,
+                "notes": [notes[key.path] for key in keys],
             }
-            content["notes"] = [notes[key[0]] for key in keys]
             shared.finish(content, {PLAIN: pieces})
-            index = _index.read(target)
+            written = _index.read(target)
             # A named index may have been written meanwhile by a scan of something else.
-            if _index.name_of(index.content) != _index.name_of(content):
+            if _index.name_of(written.content) != _index.name_of(content):
                 raise FinishedElsewhere
-            pieces = [index.arrays[PLAIN]]
+            pieces = [written.arrays[PLAIN]]
         return Scanned(pieces, target, len(missing), notes)
 
-    def _keys(self) -> list[list[str]]:
+    def _keys(self) -> list[_FileKey]:
+        """Return a key for each item, from the state of its files at this moment."""
         return [
-            [str(path.resolve()), f"{form.name}/{form.version}", identity(form.files(path))]
+            _FileKey(str(path.resolve()), f"{form.name}/{form.version}", identity(form.files(path)))
             for path, form in self._items
         ]
 
-    def _indexes(
-        self, target: Path | None, in_full: bool, newest: bool
-    ) -> Iterator[tuple[Path, list[Any], Ints, dict[str, Note]]]:
-        """Every index for this query near the data or in the cache, the likeliest first."""
-        paths = [p for folder in self._folders for p in folder.glob(f"{self._prefix}-*")]
-        paths.sort(key=lambda path: path.stem != self._name)
-        for path in dict.fromkeys([target, *paths] if target else paths):
-            found = _index.read_if_sound(path, in_full)
-            if found and newest and found.version < _index.CHECKED_VERSION:
+    def _indexes(self, target: Path | None, in_full: bool, newest: bool) -> Iterator[_FoundIndex]:
+        """Yield each index for this query: `target`, then those near the data or in the cache."""
+        paths = [path for folder in self._folders for path in folder.glob(f"{self._prefix}-*")]
+        paths.sort(key=lambda path: path.stem != self._name)  # those of the same paths come first
+        if target:
+            paths.insert(0, target)
+        for path in dict.fromkeys(paths):
+            index = _index.read_if_sound(path, in_full)
+            if index is None or (newest and index.version < _index.CHECKED_VERSION):
                 continue
-            if found and found[0] and _index.name_of(found[0].get("query")) == self._prefix:
-                yield path, found[0]["files"], found[1][PLAIN], notes_in(found[0])
+            if not index.content or _index.name_of(index.content.get("query")) != self._prefix:
+                continue
+            files = index.content["files"]
+            keys = [_FileKey(*key) for *key, _ in files]
+            counts = [count for *_, count in files]
+            yield _FoundIndex(path, keys, counts, index.arrays[PLAIN], notes_in(index.content))
 
     def _read(
-        self, items: dict[Any, Item], shared: SharedScan, workers: int, ray: str | None
-    ) -> dict[Any, list[Reading]]:
-        spans = {}
-        for key, (path, form) in items.items():
-            with explained(path, form.name):
-                if path.is_file() and not path.stat().st_size:
-                    raise PlanError(f"{path} is empty. Restore or remove it.")
-                spans[key] = form.split(path, self._query)
-        names = {
-            (key, span): _index.name_of(self._prefix, key, span)
-            for key in items
-            for span in spans[key]
-        }
-        size = sum(
+        self, items: dict[_FileKey, Item], shared: SharedScan, workers: int, ray: str | None
+    ) -> dict[_FileKey, list[Reading]]:
+        """Read these files, span by span and side by side. Return each file's readings in order."""
+        tasks = {}
+        task_names: dict[_FileKey, list[str]] = {}
+        for key, item in items.items():
+            task_names[key] = []
+            for span in _spans_of(item, self._query):
+                name = _index.name_of(self._prefix, key, span)
+                tasks[name] = functools.partial(_attempt, item, self._query, span)
+                task_names[key].append(name)
+
+        total_bytes = sum(
             file.stat().st_size for path, form in items.values() for file in form.files(path)
         )
-        if len(names) == len(items) and size < _WORTH_WORKERS and not self._query.edges:
+        if len(tasks) == len(items) and total_bytes < _WORTH_WORKERS and not self._query.edges:
             workers = 1
-        tasks = {
-            name: functools.partial(_attempt, items[key], self._query, span)
-            for (key, span), name in names.items()
-        }
-        by_name = {}
+        by_task = {}
         with _workers.progress(len(tasks), "part") as advance:
             for name, part in shared.parts(tasks, workers, ray):
                 if part is not None:
-                    by_name[name] = Reading(part.columns[PLAIN], _note(part.note))
+                    by_task[name] = Reading(part.columns[PLAIN], _note(part.note))
                 advance(1)
-        done = {part: by_name[name] for part, name in names.items() if name in by_name}
-        return {
-            key: [done[key, span] for span in spans[key]]
-            if all((key, span) in done for span in spans[key])
-            else [_read_part(item, self._query, None)]
-            for key, item in items.items()
-        }
+
+        readings = {}
+        for key, item in items.items():
+            if all(name in by_task for name in task_names[key]):
+                readings[key] = [by_task[name] for name in task_names[key]]
+            else:  # a span has failed, so the file is read from its start
+                readings[key] = [_read_part(item, self._query, None)]
+        return readings
 
 
 def notes_in(content: dict[str, Any]) -> dict[str, Note]:
-    """Those that an index has kept, so that reading it warns as reading the files would."""
-    notes = content.get("notes") or [None] * len(content["files"])
-    return {entry[0]: _note(note) for entry, note in zip(content["files"], notes, strict=True)}
+    """Return an index's notes by file, so that using it warns as reading the files would."""
+    paths = [path for path, *_ in content["files"]]
+    notes = content.get("notes") or [None] * len(paths)
+    return {path: _note(note) for path, note in zip(paths, notes, strict=True)}
 
 
-def _note(stored: Any) -> Note:
-    return Note(stored[0], stored[1], tuple(stored[2])) if stored else Note()
+def _note(stored: Sequence[Any] | None) -> Note:
+    """Make a `Note` of the list that JSON has turned it into."""
+    if not stored:
+        return Note()
+    column, unit, doubts = stored
+    return Note(column, unit, tuple(doubts))
+
+
+def _spans_of(item: Item, query: Query) -> list[Span]:
+    """Return the parts in which a file is read, or raise `PlanError` if it is empty."""
+    with explained(item.path, item.format.name):
+        if item.path.is_file() and not item.path.stat().st_size:
+            raise PlanError(f"{item.path} is empty. Restore or remove it.")
+        return item.format.split(item.path, query)
 
 
 def _attempt(item: Item, query: Query, span: Span) -> Part | None:
-    """None if a span fails: only a read from the start can tell the line, or that it was sound."""
+    """Read one span of a file. Return None if it fails and its bounds were only guessed.
+
+    Only a read from the file's start can then tell the bad line, or that the file is sound.
+    """
     try:
         sizes, note = _read_part(item, query, span)
         return Part({PLAIN: sizes}, note)
@@ -179,25 +256,32 @@ def _attempt(item: Item, query: Query, span: Span) -> Part | None:
 
 
 def _read_part(item: Item, query: Query, span: Span) -> Reading:
+    """Read the sizes in one span of a file, and check that they are valid."""
     path, form = item
-    first = span[0] if span and not form.guesses_spans else 0
     with explained(path, form.name):
-        if not query.edges:
-            found = form.sizes(path, query, span)
-            sizes, note = found if isinstance(found, Reading) else Reading(found)
-            return Reading(as_column(sizes, f"{path}"), note._replace(unit=note.unit or form.unit))
-        counts: list[int] = []
-        try:
-            for structure in form.structures(path, span):
-                counts += counts_of(structure, query)
-        except PlanError:
-            raise
-        except (ValueError, RuntimeError, OSError, KeyError) as error:
-            record = first + len(counts) // len(query.counted)
-            raise PlanError(
-                f"{path}, record {record:,}: its edges cannot be counted: {error}. "
-                "Correct or remove that structure."
-            ) from error
-        # Whatever makes the count of structures doubtful holds for their edges too.
-        doubts = form.doubts(path, span)
-        return Reading(as_column(counts, f"{path}"), Note(None, query.unit, doubts))
+        if query.edges:
+            return _count_edges(item, query, span)
+        result = form.sizes(path, query, span)
+        sizes, note = result if isinstance(result, Reading) else Reading(result)
+        return Reading(as_column(sizes, f"{path}"), note._replace(unit=note.unit or form.unit))
+
+
+def _count_edges(item: Item, query: Query, span: Span) -> Reading:
+    """Search the structures in one span of a file for neighbours, and return the counts."""
+    path, form = item
+    counts: list[int] = []
+    try:
+        for structure in form.structures(path, span):
+            counts += counts_of(structure, query)
+    except PlanError:
+        raise
+    except (ValueError, RuntimeError, OSError, KeyError) as error:
+        first_record = span[0] if span and not form.guesses_spans else 0
+        record = first_record + len(counts) // len(query.counted)
+        raise PlanError(
+            f"{path}, record {record:,}: its edges cannot be counted: {error}. "
+            "Correct or remove that structure."
+        ) from error
+    # Whatever makes the count of structures doubtful holds for their edges too.
+    doubts = form.doubts(path, span)
+    return Reading(as_column(counts, f"{path}"), Note(None, query.unit, doubts))

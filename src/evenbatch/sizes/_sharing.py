@@ -4,6 +4,8 @@ Each finished part is kept in a folder beside the scan's index, so a killed scan
 there too. A process locks a part while it works on it, and the others pass on to the next. The
 system frees a lock when its holder dies. Where there are no locks, processes may repeat each
 other's work: that is slower, and just as safe.
+
+`_scan` shares the reading of files this way, and `_measure` the measuring of a dataset.
 """
 
 import contextlib
@@ -45,7 +47,7 @@ class SharedScan:
 
     def __init__(self, target: Path | None) -> None:
         self._target = target
-        self._target_at_start = self._target_now()
+        self._stamp_at_start = self._target_stamp()
 
     def parts(
         self, tasks: Mapping[str, Task], workers: int, ray: str | None = None
@@ -57,20 +59,23 @@ class SharedScan:
         """
         names = list(tasks)
         if self._target is None or len(names) == 1 or ray is not None:
-            yield from self._alone(tasks, workers, ray)
+            yield from self._parts_alone(tasks, workers, ray)
             return
         attempts = [
-            functools.partial(self._part, number, name, tasks[name])
+            functools.partial(self._load_or_scan, number, name, tasks[name])
             for number, name in enumerate(names)
         ]
+        # First take every part that no other process is working on.
+        without_waiting = [functools.partial(attempt, waits=False) for attempt in attempts]
         busy = []
-        for number, part in _workers.run([functools.partial(a, False) for a in attempts], workers):
+        for number, part in _workers.run(without_waiting, workers):
             if isinstance(part, _Busy):
                 busy.append(number)
             else:
                 yield names[number], part
+        # Then wait for the others' parts. If a process has died, its part is scanned here.
         for number in sorted(busy):
-            part = attempts[number](True)
+            part = attempts[number](waits=True)
             assert not isinstance(part, _Busy)
             yield names[number], part
 
@@ -80,7 +85,7 @@ class SharedScan:
             return
         with self._lock(_WRITER, waits=True):
             try:
-                if self._target_now() == self._target_at_start:
+                if self._target_stamp() == self._stamp_at_start:
                     _index.write(self._target, content, columns)
             except OSError as error:
                 raise PlanError(
@@ -95,37 +100,50 @@ class SharedScan:
         if self._target is not None:
             shutil.rmtree(self._beside(".parts"), ignore_errors=True)
 
-    def _alone(
+    def _parts_alone(
         self, tasks: Mapping[str, Task], workers: int, ray: str | None
     ) -> Iterator[tuple[str, Part | None]]:
-        """Run all tasks from this process while others wait. A cluster's nodes take no locks."""
+        """Yield all parts from this process and its workers, while other processes wait.
+
+        This serves where parts cannot be shared: there is only one, or no index, or they run on a
+        Ray cluster, whose nodes take no locks.
+        """
         with self._lock(_WRITER, waits=True):
             self._raise_if_finished()
-            stored = {name: self._stored(name) for name in tasks}
+            stored = {name: self._load(name) for name in tasks}
             yield from ((name, part) for name, part in stored.items() if part)
             todo = [name for name, part in stored.items() if not part]
             for number, part in _workers.run([tasks[name] for name in todo], workers, ray):
                 self._store(todo[number], part)
                 yield todo[number], part
 
-    def _part(self, number: int, name: str, task: Task, waits: bool) -> Part | _Busy | None:
-        """Return a part as it is stored, or else scan and store it."""
-        with self._lock(_WRITER + 1 + number, waits) as is_held:
-            if not is_held:
+    def _load_or_scan(self, number: int, name: str, task: Task, waits: bool) -> Part | _Busy | None:
+        """Return a part as it is stored, or else scan and store it.
+
+        If another process is working on the part, wait for it, or without `waits` return `_Busy`.
+        """
+        with self._lock(_WRITER + 1 + number, waits) as may_go_on:
+            if not may_go_on:
                 return _Busy()
-            if part := self._stored(name):
+            if part := self._load(name):
                 return part
-            self._raise_if_finished()  # which is when the parts are removed
-            self._store(name, part := task())
+            # The part may be missing because another process has finished, and removed all parts.
+            self._raise_if_finished()
+            part = task()
+            self._store(name, part)
             return part
 
-    def _stored(self, name: str) -> Part | None:
-        found = self._target and _index.read_if_sound(self._beside(".parts") / name)
-        if not found:
+    def _load(self, name: str) -> Part | None:
+        """Return the finished part of this name, or None if no process has stored it."""
+        if self._target is None:
             return None
-        return Part({key: array.copy() for key, array in found.arrays.items()}, found.content)
+        stored = _index.read_if_sound(self._beside(".parts") / name)
+        if stored is None:
+            return None
+        return Part({key: array.copy() for key, array in stored.arrays.items()}, stored.content)
 
     def _store(self, name: str, part: Part | None) -> None:
+        """Save a finished part, for other processes and for a scan that is started again."""
         if self._target is None or part is None:
             return
         # A part that cannot be stored is only scanned again by whoever needs it.
@@ -135,18 +153,22 @@ class SharedScan:
             _index.write(self._beside(".parts") / name, part.note, columns)
 
     def _raise_if_finished(self) -> None:
-        if self._target_now() != self._target_at_start:
+        """Raise `FinishedElsewhere` if the index has been written since this scan began."""
+        if self._target_stamp() != self._stamp_at_start:
             raise FinishedElsewhere
 
-    def _target_now(self) -> tuple[int, int] | None:
-        """Return what changes whenever the index is written."""
-        with contextlib.suppress(OSError):
-            if self._target is not None:
-                status = os.stat(self._target)
-                return status.st_ino, status.st_mtime_ns
-        return None
+    def _target_stamp(self) -> tuple[int, int] | None:
+        """Return the index's inode and time, which change when it is written. None if absent."""
+        if self._target is None:
+            return None
+        try:
+            status = os.stat(self._target)
+        except OSError:
+            return None
+        return status.st_ino, status.st_mtime_ns
 
     def _beside(self, ending: str) -> Path:
+        """Return the hidden path beside the index that has its name and this ending."""
         assert self._target is not None
         return self._target.with_name(f".{self._target.name}{ending}")
 
@@ -154,7 +176,7 @@ class SharedScan:
     def _lock(self, byte: int, waits: bool) -> Iterator[bool]:
         """Lock one byte of the lock file. Yield False only if another process holds it."""
         with contextlib.ExitStack() as stack:
-            is_ours = True
+            may_go_on = True
             try:
                 import fcntl
 
@@ -163,7 +185,7 @@ class SharedScan:
                     # Forked workers do not inherit this kind of lock.
                     fcntl.lockf(file, fcntl.LOCK_EX | (0 if waits else fcntl.LOCK_NB), 1, byte)
             except BlockingIOError:
-                is_ours = False
+                may_go_on = False
             except (ImportError, OSError):  # this system, or this file system, has no locks
                 pass
-            yield is_ours
+            yield may_go_on

@@ -1,4 +1,8 @@
-"""From a path, a folder, a glob or a list to files, in the order of their samples."""
+"""Turn a path, a folder, a glob or a list into files, in the order of their samples.
+
+`read_sizes` begins here. The order must be that of the user's dataset class, or every size would
+belong to another sample, so this module warns wherever libraries disagree on it.
+"""
 
 import glob
 import json
@@ -14,15 +18,14 @@ from ._format import Format
 from .formats._json import has_like_records
 
 ORDERS = ("given", "natural", "fairchem")
-# What lies beside data without being more of it, from the least likely to hold sizes.
-_SIDECARS = [
-    re.compile(pattern, re.I)
-    for pattern in (
-        r"(readme|licen[cs]e).*|(dataset_infos?|dataset_dict|state|statistics|config)\.json",
-        r".*\.(txt|json)",
-        r"metadata\.npz|cache-\w+\.arrow|utt2dur",
-    )
-]
+# Files that lie beside data without being more of it. The first kind is never read from a folder,
+# and each of the others only if no likelier file is there.
+_DOCUMENTATION = re.compile(
+    r"(readme|licen[cs]e).*|(dataset_infos?|dataset_dict|state|statistics|config)\.json", re.I
+)
+_LOOSE_TEXT = re.compile(r".*\.(txt|json)", re.I)
+_DERIVED = re.compile(r"metadata\.npz|cache-\w+\.arrow|utt2dur", re.I)
+# The words in a path that tell a dataset's splits apart.
 _SPLITS = {
     name: re.compile(rf"(^|[-._ /0-9])({words})($|[-._ /0-9])", re.I)
     for name, words in [
@@ -41,7 +44,7 @@ class Item(NamedTuple):
 
 
 def names_in(source: Any) -> list[str]:
-    """The entries of a source as they were written, which is what fairchem sorts."""
+    """Return a source as a list of strings. They stay as written, since fairchem sorts them so."""
     entries = [source] if isinstance(source, (str, os.PathLike)) else source
     try:
         names = [os.path.expanduser(entry) for entry in entries]
@@ -53,18 +56,16 @@ def names_in(source: Any) -> list[str]:
 
 
 def items_in(names: list[str], format_name: str | None, order: str | None = None) -> list[Item]:
+    """Return the files that these paths, folders or globs stand for, each with its format."""
     if order not in (None, *ORDERS):
         raise PlanError(f"order must be one of {list(ORDERS)}, not {order!r}.")
     forced = None if format_name is None else _registry.named(format_name)
     groups = [(name, _in_order(Path(name), _expand(Path(name), forced), order)) for name in names]
     formats = {item.format for _, items in groups for item in items}
+    fairchem_may_read = {form.name for form in formats} <= {"ase-db", "aselmdb"}
     if order == "fairchem" or (order is None and all(form.sorts_lists for form in formats)):
-        groups.sort(key=lambda group: group[0])
-    elif (
-        order is None
-        and names != sorted(names)
-        and {f.name for f in formats} <= {"ase-db", "aselmdb"}
-    ):
+        groups.sort(key=lambda group: group[0])  # by name
+    elif order is None and fairchem_may_read and names != sorted(names):
         _warn(
             f"The files are read as listed, but fairchem would sort them, with {min(names)} first. "
             "Pass order='fairchem' or order='given' (--order) to say which your dataset does."
@@ -73,10 +74,13 @@ def items_in(names: list[str], format_name: str | None, order: str | None = None
 
 
 def _in_order(path: Path, items: list[Item], order: str | None) -> list[Item]:
-    """A folder's or glob's items. They come sorted as text, as most libraries have them."""
+    """Put a folder's or glob's items in the `order` asked for, and warn if it is in doubt.
+
+    They arrive sorted as text, which is how most libraries read them.
+    """
     if len(items) < 2:
         return items
-    natural = sorted(items, key=lambda item: _numbers_apart(str(item.path)))
+    natural = sorted(items, key=lambda item: _natural_key(str(item.path)))
     if order is None and natural != items and not items[0].format.sorts_lists:
         first, second = next((a, b) for a, b in zip(items, natural, strict=True) if a != b)
         _warn(
@@ -85,6 +89,12 @@ def _in_order(path: Path, items: list[Item], order: str | None) -> list[Item]:
             "order='given' (--order) if your dataset does so too, or order='natural' if it goes "
             "by their numbers."
         )
+    _warn_of_splits(path, items)
+    return natural if order == "natural" else items
+
+
+def _warn_of_splits(path: Path, items: list[Item]) -> None:
+    """Warn if a folder or glob takes in several splits, such as training and test data."""
     root = os.path.commonpath([item.path for item in items])
     inside = [os.path.relpath(item.path, root).replace(os.sep, "/") for item in items]
     splits = [name for name, words in _SPLITS.items() if any(map(words.search, inside))]
@@ -95,42 +105,52 @@ def _in_order(path: Path, items: list[Item], order: str | None) -> list[Item]:
             f"{path} holds the splits {splits}, which are all read, starting with {inside[0]}. "
             "Give the folder or a glob of one split, or a list of those that you mean."
         )
-    return natural if order == "natural" else items
 
 
-def _numbers_apart(name: str) -> list[Any]:
-    return [int(part) if at % 2 else part for at, part in enumerate(re.split(r"(\d+)", name))]
+def _natural_key(name: str) -> list[str | int]:
+    """Return a key that sorts "part2" before "part10"."""
+    parts = re.split(r"(\d+)", name)  # text and digits take turns
+    return [int(part) if position % 2 else part for position, part in enumerate(parts)]
 
 
 def _expand(path: Path, forced: Format | None) -> list[Item]:
+    """Return the files of one path, folder or glob, sorted as text.
+
+    `forced` is the format that the user named, if any. All files must have the same format.
+    """
     if path.is_file():
         return [Item(path, forced or _registry.of_file(path))]
     if path.is_dir():
-        dataset = forced if forced and not forced.suffixes else _registry.of_folder(path)
-        if dataset and forced in (None, dataset):
-            return [Item(path, dataset)]
+        is_forced_folder = forced is not None and not forced.suffixes
+        folder_format = forced if is_forced_folder else _registry.of_folder(path)
+        if folder_format and forced in (None, folder_format):
+            return [Item(path, folder_format)]
         if shards := _saved_shards(path):
             return [item for shard in shards for item in _expand(shard, forced)]
-        found = _entries(path)
+        entries = _entries(path)
     else:
-        found = [Path(name) for name in glob.glob(str(path), recursive=True)]
-        if not found:
+        entries = [Path(name) for name in glob.glob(str(path), recursive=True)]
+        if not entries:
             raise PlanError(f"{path} does not exist, and matches no file. Check the path.")
 
-    files = _data_files(found, forced, path.is_dir())
-    folders = sorted((entry for entry in found if entry.is_dir()), key=str)
+    files = _data_files(entries, forced, path.is_dir())
+    folders = sorted((entry for entry in entries if entry.is_dir()), key=str)
     items = [Item(file, forced or _registry.of_file(file)) for file in sorted(files, key=str)]
-    if not items:
-        filled = [folder for folder in folders if not folder.name.startswith("_")] or folders
-        items = [item for folder in filled for item in _expand(folder, forced)]
-        folders = [folder for folder in folders if folder not in filled]
-    names = sorted({item.format.name for item in items})
-    if len(names) != 1:
-        holds = f"files of several formats, {names}" if names else "no file of a known format"
+    if not items:  # the data lie in subfolders. Those named "_..." count only if all are.
+        data_folders = [folder for folder in folders if not folder.name.startswith("_")] or folders
+        items = [item for folder in data_folders for item in _expand(folder, forced)]
+        folders = [folder for folder in folders if folder not in data_folders]
+    format_names = sorted({item.format.name for item in items})
+    if len(format_names) != 1:
+        holds = (
+            f"files of several formats, {format_names}"
+            if format_names
+            else "no file of a known format"
+        )
         raise PlanError(
             f"{path} holds {holds}. Use a narrower glob, a list, or format= (--format)."
         )
-    if names == ["mace-hdf5"] and path.is_dir() and files != sorted(files, key=str):
+    if format_names == ["mace-hdf5"] and path.is_dir() and files != sorted(files, key=str):
         _warn(
             f"The files in {path} are read in sorted order, but MACE joins them as glob lists "
             "them, which differs here. Give both the same list of files."
@@ -139,46 +159,62 @@ def _expand(path: Path, forced: Format | None) -> list[Item]:
 
 
 def _entries(folder: Path, pattern: str = "*") -> list[Path]:
-    found = glob.glob(os.path.join(glob.escape(str(folder)), pattern), recursive=True)
-    return [Path(name) for name in found]
+    """Return what matches `pattern` in a folder, in the order of `glob`, without hidden files."""
+    names = glob.glob(os.path.join(glob.escape(str(folder)), pattern), recursive=True)
+    return [Path(name) for name in names]
 
 
-def _data_files(found: list[Path], forced: Format | None, of_folder: bool) -> list[Path]:
-    files = [entry for entry in found if not entry.is_dir() and _registry.by_suffix(entry)]
+def _data_files(entries: list[Path], forced: Format | None, of_folder: bool) -> list[Path]:
+    """Pick the files that hold samples from the entries of a folder, or the matches of a glob."""
+    files = [entry for entry in entries if not entry.is_dir() and _registry.by_suffix(entry)]
     if forced:
-        own = [file for file in files if forced in _registry.by_suffix(file)]
-        files = own or [entry for entry in found if entry.is_file() and not of_folder]
-    for sidecar in _SIDECARS:
-        data = [file for file in files if not sidecar.fullmatch(file.name)]
-        if sidecar is _SIDECARS[1] and data:  # .json shards beside .jsonl ones
-            data += [f for f in files if sidecar.fullmatch(f.name) and has_like_records(f, data[0])]
-        files = data if data or sidecar is _SIDECARS[0] else files
-    return files
+        files = [file for file in files if forced in _registry.by_suffix(file)]
+        if not files and not of_folder:  # a glob's matches may have any suffix
+            files = [entry for entry in entries if entry.is_file()]
+    files = [file for file in files if not _DOCUMENTATION.fullmatch(file.name)]
+
+    data = [file for file in files if not _LOOSE_TEXT.fullmatch(file.name)]
+    if data:
+        loose = [file for file in files if _LOOSE_TEXT.fullmatch(file.name)]
+        # There may be .json shards beside .jsonl ones.
+        files = data + [file for file in loose if has_like_records(file, data[0])]
+    originals = [file for file in files if not _DERIVED.fullmatch(file.name)]
+    return originals or files
 
 
 def _with_subfolders(path: Path, items: list[Item], folders: list[Path]) -> list[Item]:
-    """Tables take in their subfolders, but for names with a leading "_", as pyarrow does."""
-    form, suffixes = items[0].format, {item.path.suffix for item in items}
+    """Add the files in a folder's subfolders if they are tables, and warn of any that are left out.
+
+    As pyarrow does, this leaves out tables with a leading "_" in their own or a subfolder's name.
+    """
+    form = items[0].format
+    listed = [item.path for item in items]
+    suffixes = {file.suffix for file in listed}
     below = [file for folder in folders for file in _entries(folder, "**") if file.is_file()]
-    files = [item.path for item in items] + [
-        file for file in _data_files(below, None, True) if file.suffix in suffixes
-    ]
+    data_below = _data_files(below, forced=None, of_folder=True)
+    files = listed + [file for file in data_below if file.suffix in suffixes]
+
+    def is_hidden(file: Path) -> bool:
+        return any(part.startswith("_") for part in file.relative_to(path).parts)
+
+    kept = listed
     if form.is_table:
-        kept = [f for f in files if not any(p.startswith("_") for p in f.relative_to(path).parts)]
-    else:
-        kept = [item.path for item in items]
-    if skipped := sorted(set(files) - set(kept or files)):
+        kept = [file for file in files if not is_hidden(file)] or files
+    if skipped := sorted(set(files) - set(kept)):
         _warn(
             f"{len(skipped):,} files in {path} are not read, such as {skipped[0]}, though some "
             "libraries would read them. Give a glob or a list of the files that you mean."
         )
     if not form.is_table:
         return items
-    return [Item(file, form) for file in sorted(kept or files, key=str)]
+    return [Item(file, form) for file in sorted(kept, key=str)]
 
 
 def _saved_shards(folder: Path) -> list[Path]:
-    """Those that `datasets.save_to_disk` lists. An earlier save may have left others."""
+    """Return the shards that `datasets.save_to_disk` lists in a folder, if it wrote that folder.
+
+    An earlier save may have left other shards there, which must not be read.
+    """
     try:
         state = json.loads((folder / "state.json").read_bytes())
         return [folder / entry["filename"] for entry in state["_data_files"]]
@@ -187,4 +223,5 @@ def _saved_shards(folder: Path) -> list[Path]:
 
 
 def _warn(message: str) -> None:
+    """Give a warning about which files are read, or in which order."""
     warnings.warn(message, stacklevel=3)

@@ -1,4 +1,7 @@
-"""Text files as people save them: compressed, with a BOM, in UTF-16, with any line ends."""
+"""Read text files as people save them: compressed, with a BOM, in UTF-16, with any line ends.
+
+Every reader of a text format gets its text from `lines` or, for speed, from `blocks`.
+"""
 
 import contextlib
 import io
@@ -17,7 +20,7 @@ MAX_LINE = 64 << 20  # characters
 BLANK = string.whitespace + "\x1a"
 """What an empty line may hold. The last is the Ctrl-Z with which DOS programs end a file."""
 
-_BLOCK = 1 << 20
+_BLOCK = 1 << 20  # characters that are read at a time
 _HEAD = 4  # bytes, which tell the encoding
 
 
@@ -27,14 +30,19 @@ def blocks(path: Path, span: Span = None) -> Iterator[str]:
     Each line ends in LF, except perhaps the last.
     """
     with _opened(path, span) as text:
-        for done in itertools.count():
-            if not (block := text.read(_BLOCK)):
+        for blocks_done in itertools.count():
+            block = text.read(_BLOCK)
+            if not block:
                 return
             rest_of_line = text.readline(MAX_LINE + 2)
-            start_of_line = len(block) - max(block.rfind("\n"), block.rfind("\r")) - 1
-            if start_of_line + len(rest_of_line.rstrip("\r\n")) > MAX_LINE:
+            # The block ends within a line, of which it holds this much.
+            length_so_far = len(block) - max(block.rfind("\n"), block.rfind("\r")) - 1
+            if length_so_far + len(rest_of_line.rstrip("\r\n")) > MAX_LINE:
                 # Counting lines would slow every read, so they are counted only now.
-                earlier = [*itertools.islice(blocks(path, span), done), _with_line_feeds(block)]
+                earlier = [
+                    *itertools.islice(blocks(path, span), blocks_done),
+                    _with_line_feeds(block),
+                ]
                 raise _too_long(path, 1 + sum(piece.count("\n") for piece in earlier))
             if rest_of_line.endswith("\r"):  # it may be the first half of the line's end
                 rest_of_line += text.readline(MAX_LINE)
@@ -49,6 +57,7 @@ def _with_line_feeds(text: str) -> str:
 
 
 def _too_long(path: Path, line: int) -> PlanError:
+    """Return the error for a line that is longer than `MAX_LINE`."""
     return PlanError(
         f"{path}, line {line:,}: longer than the limit of {MAX_LINE >> 20} MiB. Check that this is "
         "text of the expected format."
@@ -61,7 +70,7 @@ def lines(path: Path, span: Span = None) -> Iterator[str]:
 
 
 def is_plain(path: Path) -> bool:
-    """Return whether a span of the file's bytes is a span of its text."""
+    """Return whether a file is uncompressed UTF-8, so that it can be read from any line on."""
     with path.open("rb") as raw, _decompressed(path) as file:
         head = file.read(_HEAD)
         return json.detect_encoding(head).startswith("utf-8") and raw.read(_HEAD) == head
@@ -73,8 +82,9 @@ def _opened(path: Path, span: Span) -> Iterator[TextIO]:
     with _decompressed(path) as file:
         encoding = json.detect_encoding(file.peek(_HEAD)[:_HEAD])
         if span:
-            file.seek(span[0])
-            file = io.BytesIO(file.read(span[1] - span[0]))
+            start, end = span
+            file.seek(start)
+            file = io.BytesIO(file.read(end - start))
         # Sizes are written in ASCII, so a name in another encoding does no harm.
         yield io.TextIOWrapper(file, encoding, errors="replace", newline="")
 
@@ -90,10 +100,11 @@ def _decompressed(path: Path) -> Iterator[Any]:
             file: Any = xopen(raw, "rb", threads=0)
         except ImportError as error:
             raise PlanError(f"{path} is compressed with zstd: pip install 'xopen[zstd]'") from error
-        # Python's xz and bzip2 take whatever they cannot read after a first stream for the end.
-        if hasattr(
-            reader := getattr(getattr(file, "_buffer", None), "raw", None), "_trailing_error"
-        ):
+        # Python's xz and bzip2 take damage after a first stream for the end of the file: their
+        # `DecompressReader` swallows the errors that `_trailing_error` lists. So let it list none.
+        buffer = getattr(file, "_buffer", None)
+        reader = getattr(buffer, "raw", None)
+        if hasattr(reader, "_trailing_error"):
             vars(reader)["_trailing_error"] = ()
         try:
             yield file

@@ -1,4 +1,7 @@
-"""Run tasks here, on several cores, or on a Ray cluster."""
+"""Run a scan's tasks in this process, on several cores, or on a Ray cluster.
+
+A task is a function without arguments that reads or measures one part. `_sharing` calls `run`.
+"""
 
 import multiprocessing
 import os
@@ -17,11 +20,12 @@ from ..planning import cores
 from ..support import PlanError, need, progress_bar
 
 Task = Callable[[], Any]
-_tasks: Sequence[Task] = ()  # in a worker
+_tasks: Sequence[Task] = ()  # set in each worker, which inherits them and is sent only numbers
+_PARENT_CHECK_SECONDS = 0.5
 
 
 def run(tasks: Sequence[Task], workers: int, ray: str | None = None) -> Iterator[tuple[int, Any]]:
-    """Each task's number and result, as they finish."""
+    """Run all tasks, and yield each one's position in `tasks` and its result as it finishes."""
     if ray is not None and tasks:
         return _on_ray(tasks, ray)
     # Only forked workers can do without a guard on the user's main module, and take any closure.
@@ -38,36 +42,43 @@ def usual_count() -> int:
 
 
 def in_new_interpreter(task: Task) -> Any:
+    """Run a task in a fresh Python process, and return its result or raise its error.
+
+    Unlike a fork, that process does not inherit this one's open files. The task must be picklable.
+    """
     code = (
         "import pickle, sys; sys.path[:] = pickle.load(sys.stdin.buffer)\n"
         "try: result = pickle.load(sys.stdin.buffer)()\n"
         "except Exception as error: result = error\n"
         "pickle.dump(result, sys.stdout.buffer)"
     )
-    given = pickle.dumps(sys.path) + pickle.dumps(task)
-    done = subprocess.run(
-        [sys.executable, "-c", code], input=given, stdout=subprocess.PIPE, check=True
+    pickles = pickle.dumps(sys.path) + pickle.dumps(task)
+    process = subprocess.run(
+        [sys.executable, "-c", code], input=pickles, stdout=subprocess.PIPE, check=True
     )
-    result = pickle.loads(done.stdout)
+    result = pickle.loads(process.stdout)
     if isinstance(result, Exception):
         raise result
     return result
 
 
 def progress(total: int, unit: str) -> AbstractContextManager[Callable[[int], Any]]:
-    """Return a bar for a scan."""
+    """Return a progress bar for a scan, which gives a function to advance it with."""
     return progress_bar("scanning", unit, total, quiet=total <= 1)
 
 
 def _on_cores(tasks: Sequence[Task], workers: int) -> Iterator[tuple[int, Any]]:
-    before = set(multiprocessing.active_children())
-    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _adopt, (tasks,))
+    """Run the tasks in forked processes, and yield each one's number and result."""
+    other_children = set(multiprocessing.active_children())
+    pool = ProcessPoolExecutor(
+        workers, multiprocessing.get_context("fork"), initializer=_start_worker, initargs=(tasks,)
+    )
     try:
-        futures = {pool.submit(_run_adopted, number): number for number in range(len(tasks))}
+        futures = {pool.submit(_run_task, number): number for number in range(len(tasks))}
         for future in as_completed(futures):
             yield futures.pop(future), future.result()
     except BaseException as error:
-        for worker in set(multiprocessing.active_children()) - before:
+        for worker in set(multiprocessing.active_children()) - other_children:
             worker.kill()
         if isinstance(error, BrokenProcessPool):
             raise PlanError(
@@ -79,30 +90,34 @@ def _on_cores(tasks: Sequence[Task], workers: int) -> Iterator[tuple[int, Any]]:
         pool.shutdown()
 
 
-def _adopt(tasks: Sequence[Task]) -> None:
+def _start_worker(tasks: Sequence[Task]) -> None:
+    """Set up a forked worker, before it runs any task."""
     global _tasks
     _tasks = tasks
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # on Ctrl-C, the parent kills its workers
     if torch := sys.modules.get("torch"):
         torch.set_num_threads(1)  # its thread pool does not survive a fork
     threading.Thread(target=_die_with, args=(os.getppid(),), daemon=True).start()
 
 
 def _die_with(parent: int) -> None:
-    while not threading.Event().wait(0.5) and os.getppid() == parent:
+    """Wait until the process `parent` is gone, and then end this worker."""
+    while not threading.Event().wait(_PARENT_CHECK_SECONDS) and os.getppid() == parent:
         pass
     os._exit(1)
 
 
-def _run_adopted(number: int) -> Any:
+def _run_task(number: int) -> Any:
+    """Run the task of this number, in a worker."""
     return _tasks[number]()
 
 
 def _on_ray(tasks: Sequence[Task], address: str) -> Iterator[tuple[int, Any]]:
+    """Run the tasks on the Ray cluster at `address`, and yield each one's number and result."""
     ray = need("ray", "Scanning on a cluster")
-    ours = not ray.is_initialized()
+    connects_here = not ray.is_initialized()
     try:
-        if ours:
+        if connects_here:
             ray.init(address=address, log_to_driver=False, logging_level="ERROR")
     except (ConnectionError, ValueError) as error:
         raise PlanError(f"No Ray cluster answers at {address!r}: {error}") from error
@@ -119,5 +134,5 @@ def _on_ray(tasks: Sequence[Task], address: str) -> Iterator[tuple[int, Any]]:
     finally:
         for reference in waiting:
             ray.cancel(reference)
-        if ours:
+        if connects_here:
             ray.shutdown()

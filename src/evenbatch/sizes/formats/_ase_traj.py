@@ -1,4 +1,4 @@
-"""ASE trajectories."""
+"""ASE's binary trajectories, read with ASE itself."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,16 +9,23 @@ from .._format import Format, Query, Span, Structure, each_record, record_spans,
 
 
 class AseTrajectory(Format):
-    name, suffixes, unit = "ase-traj", (".traj",), "atoms"
+    """A .traj file, in which each frame is a sample."""
+
+    name = "ase-traj"
+    suffixes = (".traj",)
+    unit = "atoms"
 
     def split(self, path: Path, query: Query) -> list[Span]:
+        """Split the frames into spans."""
         with _open(path) as frames:
             return record_spans(len(frames), query)
 
     def sizes(self, path: Path, query: Query, span: Span) -> Any:
+        """Return the atoms of each frame in a span."""
         return [len(structure.positions) for structure in self.structures(path, span)]
 
     def structures(self, path: Path, span: Span) -> Iterator[Structure]:
+        """Yield the geometry of each frame in a span."""
         with _open(path) as frames:
 
             def read(number: int) -> Structure:
@@ -30,4 +37,5 @@ class AseTrajectory(Format):
 
 
 def _open(path: Path) -> Any:
+    """Open a trajectory with ASE's `TrajectoryReader`, whose `backend` gives the raw frames."""
     return need("ase.io.trajectory", "Reading .traj").Trajectory(str(path), "r")

@@ -12,31 +12,43 @@ _TYPES = "real_atom_types.npy"  # of a mixed system, where -1 marks a place that
 
 
 class DeepmdSystem(Format):
-    name, unit = "deepmd", "atoms"
+    """The folder of one DeePMD system, in which each frame is a sample."""
+
+    name = "deepmd"
+    unit = "atoms"
 
     def claims(self, path: Path) -> bool:
+        """Return whether the folder has `type.raw` and at least one set of frames."""
         return (path / "type.raw").is_file() and bool(_sets_in(path))
 
     def files(self, path: Path) -> list[Path]:
+        """Return those of the system's files that hold atoms or geometry."""
         names = "coord.npy", "box.npy", _TYPES
         in_sets = [folder / name for folder in _sets_in(path) for name in names]
         return [file for file in (path / "type.raw", path / "nopbc", *in_sets) if file.exists()]
 
     def sizes(self, path: Path, query: Query, span: Span) -> Any:
-        return np.concatenate([_frames_of(folder)[1].sum(axis=1) for folder in _sets_in(path)])
+        """Return the atoms of each frame, set by set."""
+        counts = []
+        for folder in _sets_in(path):
+            _, is_atom = _frames_of(folder)
+            counts.append(is_atom.sum(axis=1))
+        return np.concatenate(counts)
 
     def structures(self, path: Path, span: Span) -> Iterator[Structure]:
+        """Yield the geometry of each frame. All are periodic unless a file `nopbc` is there."""
         is_periodic = not (path / "nopbc").exists()
         for folder in _sets_in(path):
             positions, is_atom = _frames_of(folder)
             cells = np.zeros((len(positions), 3, 3))
             if is_periodic:
                 cells = np.load(folder / "box.npy").reshape(-1, 3, 3)
-            for frame, own_atoms, cell in zip(positions, is_atom, cells, strict=True):
-                yield Structure(frame[own_atoms], cell, is_periodic)
+            for frame, is_atom_in_frame, cell in zip(positions, is_atom, cells, strict=True):
+                yield Structure(frame[is_atom_in_frame], cell, is_periodic)
 
 
 def _sets_in(system: Path) -> list[Path]:
+    """Return a system's folders `set.*` that hold frames, sorted by name."""
     return sorted(file.parent for file in system.glob("set.*/coord.npy"))
 
 

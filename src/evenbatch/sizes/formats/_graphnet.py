@@ -1,10 +1,14 @@
-"""GraphNeT's SQLite and Parquet datasets: the pulses of each event of the truth table."""
+"""GraphNeT's SQLite and Parquet datasets: a sample is an event, and its size is its pulses.
+
+The truth table has one row for each event, and a table of pulses has one for each pulse.
+`_protocols` counts a dataset object's pulses with the same functions.
+"""
 
 import itertools
 import sqlite3
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,108 +17,161 @@ from ...support import PlanError, need
 from .._format import Format, Query, Span, each_record, only_one, record_spans, within
 from ._sqlite import SqliteFormat, connect, quoted, tables_with
 
-EVENT = "event_no"
+EVENT = "event_no"  # the column that says which event a row belongs to
+_TRIED_ROWS = 10_000  # of each table, to see whether events repeat in it
+_CHUNKS_PER_SPAN = 16  # at least
+
+
+class _ParquetLayout(NamedTuple):
+    """The tables to read in a Parquet dataset, and how many files each has."""
+
+    pulse_tables: Sequence[str]
+    truth_table: str
+    chunks: int
 
 
 class GraphnetSqlite(SqliteFormat):
-    name, unit, options = "graphnet-sqlite", "pulses", ("table", "truth_table")
+    """GraphNeT's tables in one SQLite database."""
+
+    name = "graphnet-sqlite"
+    unit = "pulses"
+    options = ("table", "truth_table")
 
     def claims_database(self, database: sqlite3.Connection) -> bool:
+        """Return whether any table has GraphNeT's column of event numbers."""
         return bool(tables_with(database, EVENT))
 
     def sizes(self, path: Path, query: Query, span: Span) -> Any:
+        """Return the pulses of each event, in the order of the truth table."""
         with connect(path) as database:
 
             def events(table: str, limit: int = -1) -> Ints:
+                """Return the event of each row of a table. SQLite takes -1 for no limit."""
                 rows = database.execute(f"SELECT {EVENT} FROM {quoted(table)} LIMIT {limit}")
                 return np.fromiter((event for (event,) in rows), np.int64)
 
             names = tables_with(database, EVENT)
-            pulses, truth = _tables(path, names, lambda table: events(table, 10_000), query)
+            pulses, truth = _tables(path, names, lambda table: events(table, _TRIED_ROWS), query)
             return pulses_in_database(path, pulses, events(truth))
 
 
 class GraphnetParquet(Format):
-    name, unit, options = "graphnet-parquet", "pulses", ("table", "truth_table")
+    """A folder with a subfolder for each table, which holds numbered files, or chunks."""
+
+    name = "graphnet-parquet"
+    unit = "pulses"
+    options = ("table", "truth_table")
 
     def claims(self, path: Path) -> bool:
+        """Return whether the folder has such a subfolder, with a column of event numbers."""
         names = _folders(path)
         return bool(names) and EVENT in _parquet().read_schema(_chunk(path, names[0], 0)).names
 
     def files(self, path: Path) -> list[Path]:
+        """Return the Parquet files of all tables."""
         return sorted(file for name in _folders(path) for file in (path / name).glob("*.parquet"))
 
     def split(self, path: Path, query: Query) -> list[Span]:
-        return record_spans(self._layout(path, query)[2], query, 16)
+        """Split the chunks into spans."""
+        return record_spans(self._layout(path, query).chunks, query, least=_CHUNKS_PER_SPAN)
 
     def sizes(self, path: Path, query: Query, span: Span) -> Any:
+        """Return the pulses of each event in a span of chunks."""
         pulses, truth, chunks = self._layout(path, query)
         return pulses_in_chunks(path, pulses, truth, range(chunks)[within(span)])
 
-    def _layout(self, path: Path, query: Query) -> tuple[Sequence[str], str, int]:
+    def _layout(self, path: Path, query: Query) -> _ParquetLayout:
+        """Choose the tables to read, going by their first chunks, and count the chunks."""
         names = _folders(path)
         pulses, truth = _tables(path, names, lambda table: _events(path, table, 0), query)
         chunks = max(len(list((path / table).glob("*.parquet"))) for table in (*pulses, truth))
-        return pulses, truth, chunks
+        return _ParquetLayout(pulses, truth, chunks)
 
 
 def pulses_in_database(path: Path, tables: Sequence[str], events: Ints, key: str = EVENT) -> Ints:
+    """Count each event's rows in these SQLite tables together. `key` is the events' column."""
     total = np.zeros(len(events), np.int64)
     with connect(path) as database:
         for table in tables:
             select = f"SELECT {quoted(key)}, count(*) FROM {quoted(table)} GROUP BY 1 ORDER BY 1"
             flat = np.fromiter(itertools.chain.from_iterable(database.execute(select)), np.int64)
-            total += _looked_up(events, flat[::2], flat[1::2])
+            total += _looked_up(events, ascending=flat[::2], counts=flat[1::2])
     return total
 
 
 def pulses_in_chunks(
     path: Path, tables: Sequence[str], truth: str, chunks: Sequence[int], key: str = EVENT
 ) -> Ints:
+    """Count the pulses of the events in these Parquet chunks. Within a chunk, events ascend."""
+
     def read(chunk: int) -> Any:
         events = np.sort(_events(path, truth, chunk, key))
-        counted = (np.unique(_events(path, t, chunk, key), return_counts=True) for t in tables)
+        counted = (
+            np.unique(_events(path, table, chunk, key), return_counts=True) for table in tables
+        )
         return sum(_looked_up(events, *pair) for pair in counted)
 
     return np.concatenate(list(each_record(path, chunks, read)))
 
 
 def _looked_up(events: Ints, ascending: Ints, counts: Ints) -> Ints:
-    """The count of each event, and 0 for one that has no pulses."""
+    """Return the count of each of `events`, and 0 for one that has no pulses.
+
+    `ascending` has the sorted events that have pulses, and `counts` how many each of those has.
+    """
     place = np.searchsorted(ascending, events)
-    found: Ints = np.append(counts, 0)[place] * (np.append(ascending, 0)[place] == events)
-    return found
+    # An event past the last has the place after the end, so both arrays get an entry there.
+    is_listed = np.append(ascending, 0)[place] == events
+    return np.where(is_listed, np.append(counts, 0)[place], 0)
 
 
 def _tables(
     path: Path, names: list[str], some_events: Callable[[str], Ints], query: Query
 ) -> tuple[Sequence[str], str]:
-    """The tables of pulses, where events repeat, and the truth table, where they do not."""
-    for name in (*(query.table or ()), *filter(None, [query.truth_table])):
+    """Choose the tables of pulses and the truth table among `names`, unless the user has.
+
+    Events repeat in a table of pulses, and not in a truth table. `some_events` takes a table's
+    name, and gives the events of its first rows.
+    """
+    asked = list(query.table or ())
+    if query.truth_table:
+        asked.append(query.truth_table)
+    for name in asked:
         if name not in names:
             raise PlanError(f"{path} has no table {name!r}. Choose from {names}.")
-    repeating = [n for n in names if len(np.unique(events := some_events(n))) < len(events)]
+    repeating = [name for name in names if _has_repeats(some_events(name))]
     pulses = query.table or [only_one(path, repeating, "table", "table of pulses")]
-    single = [name for name in names if name not in (*repeating, *pulses)]
-    likely = [n for n in single if n == "truth"] or [n for n in single if "truth" in n.lower()]
-    return pulses, query.truth_table or only_one(
-        path, likely or single, "truth_table", "truth table"
-    )
+    if query.truth_table:
+        return pulses, query.truth_table
+    candidates = [name for name in names if name not in (*repeating, *pulses)]
+    named_truth = [name for name in candidates if "truth" in name.lower()]
+    if "truth" in candidates:
+        return pulses, "truth"
+    return pulses, only_one(path, named_truth or candidates, "truth_table", "truth table")
+
+
+def _has_repeats(events: Ints) -> bool:
+    """Return whether any event occurs more than once."""
+    return len(np.unique(events)) < len(events)
 
 
 def _folders(path: Path) -> list[str]:
+    """Return the names of a Parquet dataset's tables: the subfolders that have a first chunk."""
     return sorted(entry.name for entry in path.iterdir() if _chunk(path, entry.name, 0).is_file())
 
 
 def _chunk(path: Path, table: str, number: int) -> Path:
+    """Return the path of a table's Parquet file of this number."""
     return path / table / f"{table}_{number}.parquet"
 
 
 def _events(path: Path, table: str, number: int, key: str = EVENT) -> Ints:
+    """Return the event of each row in one chunk of a table."""
     with _parquet().ParquetFile(_chunk(path, table, number)) as file:
         events: Ints = file.read([key], use_threads=False)[key].to_numpy()
     return events
 
 
 def _parquet() -> Any:
+    """Import `pyarrow.parquet`, or raise an error that says how to install it."""
     return need("pyarrow.parquet", "Reading Parquet", "arrow")

@@ -1,4 +1,7 @@
-"""JSON and JSON Lines: audio manifests, a column of records, numbers, or ASE's JSON database."""
+"""JSON and JSON Lines: audio manifests, a column of records, numbers, or ASE's JSON database.
+
+`Json.sizes` turns each way to lay out a table into records, and `_column` reads their sizes.
+"""
 
 import collections
 import functools
@@ -13,13 +16,23 @@ import numpy as np
 
 from ...planning import MAX_SIZE
 from ...support import PlanError
-from .._columns import FRAMES, UNNAMED, Choice, Kind, extent, frames, holds_tokens, is_sequence_name
+from .._columns import (
+    FRAMES,
+    UNNAMED,
+    ColumnChoice,
+    Kind,
+    extent,
+    frames,
+    holds_tokens,
+    is_sequence_name,
+)
 from .._format import Format, Note, Query, Reading, Span
 from .._text import BLANK, blocks, lines
 from ._aselmdb import json_array
 
-MAX_HISTOGRAM = 1 << 32
+MAX_HISTOGRAM = 1 << 32  # samples
 _LOOKAHEAD = 100  # records that decide which columns fit
+# Keys that mark a record as part of an audio manifest, such as NeMo's or lhotse's.
 _MANIFEST_KEYS = {"audio_filepath", "audio_file", "sampling_rate", "supervisions", "recording_id"}
 
 
@@ -30,9 +43,14 @@ class _Records(NamedTuple):
     kind: str
     places: Sequence[Any]
 
-    def parsed(self, path: Path, wanted: str, values: list[Any], parse: Any) -> "array[float]":
-        """Return `parse` of one value from each record, or raise `PlanError` where that is None."""
-        numbers = [*map(parse, values)]
+    def parsed(
+        self, path: Path, wanted: str, values: list[Any], parse: Callable[[Any], float | None]
+    ) -> "array[float]":
+        """Parse `values`, one from each of these records, into numbers.
+
+        Where `parse` gives None, raise a `PlanError` that names the record and what was `wanted`.
+        """
+        numbers: list[Any] = list(map(parse, values))
         if None in numbers:
             at = numbers.index(None)
             place = self.places[at]
@@ -45,39 +63,59 @@ class _Records(NamedTuple):
 
 
 class Json(Format):
-    name, suffixes, options = "json", (".json", ".jsonl", ".ndjson"), ("column",)
-    is_table, version = True, "5"
+    """A file of JSON or JSON Lines."""
+
+    name = "json"
+    suffixes = (".json", ".jsonl", ".ndjson")
+    options = ("column",)
+    is_table = True
+    version = "5"
 
     def sizes(self, path: Path, query: Query, span: Span) -> Any:
+        """Read the whole file: a record on each line, or a single value that holds all samples."""
         rest = _records(path)
-        head = [next(rest, _Records([], "line", []))]
-        while sum(len(part.values) for part in head) < _LOOKAHEAD and (part := next(rest, None)):
-            head.append(part)
+        head = _first_records(rest)
         values = [value for part in head for value in part.values[:_LOOKAHEAD]]
-        whole = values[0] if len(values) == 1 else None
-        if isinstance(whole, dict) and (rows := _rows_of_pandas(path, whole)) is not None:
-            head = [_Records(rows, "record", range(len(rows)))]
-        elif isinstance(whole, dict) and ".json" in map(str.lower, path.suffixes):
-            if (found := _document(path, whole, query)) is not None:
-                return found
-            if whole and all(isinstance(record, dict) for record in whole.values()):
-                whole = _by_row(whole)
-                head = [_Records([*whole.values()], "record", [*whole])]  # SpeechBrain's
-        elif isinstance(whole, list):
-            if _is_matrix(whole):
-                whole = _numbered_columns(path, whole, query.column)
-            head = [_Records(whole, "record", range(len(whole)))]
+        document = values[0] if len(values) == 1 else None
+        if isinstance(document, list):
+            if _is_matrix(document):
+                document = _numbered_columns(path, document, query.column)
+            head = [_Records(document, "record", range(len(document)))]
+        elif isinstance(document, dict):
+            rows = _rows_of_pandas(path, document)
+            if rows is not None:
+                head = [_Records(rows, "record", range(len(rows)))]
+            elif ".json" in map(str.lower, path.suffixes):  # in JSON Lines, it is the only record
+                sizes = _document_sizes(path, document, query)
+                if sizes is not None:
+                    return sizes
+                if document and all(isinstance(record, dict) for record in document.values()):
+                    by_key = _by_row(document)  # records by their ids, as SpeechBrain has them
+                    head = [_Records(list(by_key.values()), "record", list(by_key))]
         return _column(path, head, rest, query.column)
 
 
-def _rows_of_pandas(path: Path, whole: dict[str, Any]) -> list[Any] | None:
+def _first_records(parts: Iterator[_Records]) -> list[_Records]:
+    """Take parts from the iterator until they hold `_LOOKAHEAD` records, or the file ends."""
+    head = []
+    count = 0
+    for part in parts:
+        head.append(part)
+        count += len(part.values)
+        if count >= _LOOKAHEAD:
+            break
+    return head
+
+
+def _rows_of_pandas(path: Path, document: dict[str, Any]) -> list[Any] | None:
     """Return the records of pandas' `orient="table"` or `"split"`, or None for any other object."""
-    rows, names = whole.get("data"), whole.get("columns")
+    rows = document.get("data")
+    names = document.get("columns")
     if not isinstance(rows, list):
         return None
-    if whole.keys() == {"schema", "data"} and all(isinstance(row, dict) for row in rows):
+    if document.keys() == {"schema", "data"} and all(isinstance(row, dict) for row in rows):
         return rows
-    if whole.keys() - {"index"} != {"columns", "data"} or not isinstance(names, list):
+    if document.keys() - {"index"} != {"columns", "data"} or not isinstance(names, list):
         return None
     names = [*map(str, names)]
     if len(set(names)) < len(names):
@@ -92,7 +130,7 @@ def _rows_of_pandas(path: Path, whole: dict[str, Any]) -> list[Any] | None:
 
 
 def _is_matrix(rows: list[Any]) -> bool:
-    """Whether these are several lists of one length, as pandas' `orient="values"` writes."""
+    """Return whether these are several lists of one length, as in pandas' `orient="values"`."""
     are_lists = len(rows) > 1 and all(isinstance(row, list) for row in rows)
     return are_lists and len(set(map(len, rows))) == 1
 
@@ -109,7 +147,10 @@ def _numbered_columns(path: Path, rows: list[list[Any]], asked: str | None) -> l
 
 
 def _by_row(table: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
-    """Turn pandas' default layout, `{column: {row's number: cell}}`, round. Keep any other."""
+    """Turn pandas' default layout, `{column: {row: cell}}`, into `{row: {column: cell}}`.
+
+    pandas numbers the rows. A dict with other inner keys has records already, and stays as it is.
+    """
     rows = next(iter(table.values())).keys()
     if not (rows and all(map(str.isdecimal, rows))):
         return table
@@ -117,67 +158,84 @@ def _by_row(table: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
 
 
 def has_like_records(path: Path, other: Path) -> bool:
-    """Whether a .json file is a shard of the same data as `other`, and not about it."""
+    """Return whether a .json file is a shard of the same data as `other`, and not about it."""
 
-    def first_of(file: Path) -> Any:
+    def form_of(file: Path) -> Any:
+        """Return the keys of a file's first record, or its type if it has none."""
         record = next(_records(file)).values[0]
-        record = record[0] if isinstance(record, list) and file is path else record
+        if isinstance(record, list) and file is path:  # a .json file lists all of its records
+            record = record[0]
         return set(record) if isinstance(record, dict) else type(record)
 
     if path.suffix.lower() != ".json" or {".jsonl", ".ndjson"}.isdisjoint(other.suffixes):
         return False
     try:
-        mine, theirs = first_of(path), first_of(other)
+        form, other_form = form_of(path), form_of(other)
     except (PlanError, StopIteration, IndexError):
         return False
-    return (
-        2 * len(mine & theirs) > len(theirs)
-        if type(mine) is type(theirs) is set
-        else bool(mine == theirs)
-    )
+    if isinstance(form, set) and isinstance(other_form, set):
+        return 2 * len(form & other_form) > len(other_form)  # it has most of the other's keys
+    return bool(form == other_form)
 
 
 def _column(
     path: Path, head: list[_Records], rest: Iterator[_Records], asked: str | None
 ) -> Reading:
-    """Read the sizes of all records. The first few decide which column holds them."""
-    some = [value for part in head for value in part.values[:_LOOKAHEAD]][:_LOOKAHEAD]
-    first, parts = some[0] if some else None, itertools.chain(head, rest)
-    if isinstance(first, dict) and (key := _duration_key(first, asked)):
-        seconds, seconds_of = array("d"), functools.partial(_seconds, key)
-        for part in parts:
-            seconds += part.parsed(path, "a duration in seconds", part.values, seconds_of)
-        return Reading(frames(seconds), Note(key, FRAMES))
-    if not isinstance(first, dict):
-        if asked is not None:
-            raise PlanError(f"{path} holds no records with columns. Remove column={asked!r}.")
-        kinds = {UNNAMED: _kind(some)}
+    """Read the sizes of all records. The first few, in `head`, decide which column holds them."""
+    examples = [value for part in head for value in part.values[:_LOOKAHEAD]][:_LOOKAHEAD]
+    first = examples[0] if examples else None
+    parts = itertools.chain(head, rest)
+    if isinstance(first, dict):
+        if key := _duration_key(first, asked):
+            return _durations(path, parts, key)
+        examples = [record for record in examples if isinstance(record, dict)]
+        kinds = _column_kinds(examples)
+    elif asked is not None:
+        raise PlanError(f"{path} holds no records with columns. Remove column={asked!r}.")
     else:
-        some = [record for record in some if isinstance(record, dict)]
-        counts = collections.Counter(name for record in some for name in record)
-        names = [name for name, count in counts.items() if name in first or 2 * count > len(some)]
-        kinds = {name: _kind([record.get(name) for record in some]) for name in names}
-    choice = Choice(path, kinds, asked)
+        kinds = {UNNAMED: _kind(examples)}
+
+    choice = ColumnChoice(path, kinds, asked)
     wanted = "seconds" if choice.in_seconds else "a whole number or a list"
-    found = {name: array("d") for name in choice.names}
+    columns = {name: array("d") for name in choice.names}
     for part in parts:
-        for name, sizes in found.items():
+        for name, sizes in columns.items():
             values = [_field(record, name) for record in part.values]
             words = f"{wanted} in {name!r}" if name else wanted
             sizes.extend(part.parsed(path, words, values, _parser(choice, name)))
     return choice.reading(
-        found.__getitem__, lambda name: [_tokens(_field(record, name)) or 0 for record in some]
+        read=columns.__getitem__,
+        extents=lambda name: [_tokens(_field(record, name)) or 0 for record in examples],
     )
 
 
+def _column_kinds(records: list[dict[str, Any]]) -> dict[str, Kind]:
+    """Return what each column holds. A column is a key of the first record, or of most records."""
+    counts = collections.Counter(name for record in records for name in record)
+    names = [
+        name for name, count in counts.items() if name in records[0] or 2 * count > len(records)
+    ]
+    return {name: _kind([record.get(name) for record in records]) for name in names}
+
+
+def _durations(path: Path, parts: Iterator[_Records], key: str) -> Reading:
+    """Read an audio manifest's durations, which lie under `key`, as frames."""
+    seconds = array("d")
+    seconds_of = functools.partial(_seconds, key)
+    for part in parts:
+        seconds += part.parsed(path, "a duration in seconds", part.values, seconds_of)
+    return Reading(frames(seconds), Note(key, FRAMES))
+
+
 def _field(record: Any, name: str) -> Any:
+    """Return a record's value in a column, or None. A plain list's record is its own value."""
     if name == UNNAMED:
         return record
     return record.get(name) if isinstance(record, dict) else None
 
 
-def _parser(choice: Choice, name: str) -> Callable[[Any], float | None]:
-    """From a value of this column to its size, or to None if it has none."""
+def _parser(choice: ColumnChoice, name: str) -> Callable[[Any], float | None]:
+    """Return the function that turns a value of this column into a size, or None if it is bad."""
     if choice.in_seconds:
         return _number
     return _tokens if holds_tokens(name) else _size
@@ -185,7 +243,8 @@ def _parser(choice: Choice, name: str) -> Callable[[Any], float | None]:
 
 def _records(path: Path) -> Iterator[_Records]:
     """Yield the values on the lines, a block at a time; or the one value that spans the lines."""
-    first_line, is_first = 1, True
+    first_line = 1
+    is_first = True
     for block in blocks(path):
         texts = block.removesuffix("\n").split("\n")
         numbers: Sequence[int] = range(first_line, first_line + len(texts))
@@ -196,19 +255,22 @@ def _records(path: Path) -> Iterator[_Records]:
         except json.JSONDecodeError:
             values = []
         if len(values) != len(texts):
-            filled = [pair for pair in zip(numbers, texts, strict=True) if pair[1].strip(BLANK)]
+            # Go line by line instead, without the blank ones.
+            lines_by_number = zip(numbers, texts, strict=True)
+            filled = {number: text for number, text in lines_by_number if text.strip(BLANK)}
             if not filled:
                 continue
-            if is_first and not _is_json(filled[0][1]):
+            numbers = list(filled)
+            if is_first and not _is_json(filled[numbers[0]]):  # then one value spans the lines
                 yield _Records([_value_in(path, 1, "".join(lines(path)))], "line", [1])
                 return
-            numbers = [number for number, _ in filled]
-            values = [_value_in(path, number, text) for number, text in filled]
+            values = [_value_in(path, number, text) for number, text in filled.items()]
         yield _Records(values, "line", numbers)
         is_first = False
 
 
 def _is_json(text: str) -> bool:
+    """Return whether a line holds one whole JSON value."""
     try:
         json.loads(text.rstrip(BLANK))
     except json.JSONDecodeError:
@@ -217,6 +279,7 @@ def _is_json(text: str) -> bool:
 
 
 def _value_in(path: Path, first_line: int, text: str) -> Any:
+    """Parse text that begins at `first_line` of a file, or raise `PlanError` with the bad line."""
     try:
         return json.loads(text.rstrip(BLANK))
     except json.JSONDecodeError as error:
@@ -226,40 +289,51 @@ def _value_in(path: Path, first_line: int, text: str) -> Any:
         ) from error
 
 
-def _document(path: Path, whole: dict[str, Any], query: Query) -> Any:
-    """Sizes from a file that is one object, unless that is a single record."""
-    if "nextid" in whole and "ids" in whole:
-        return [len(json_array(whole[str(number)]["numbers"])) for number in whole["ids"]]
-    lists = [name for name, value in whole.items() if isinstance(value, list)]
-    if query.column is None and sorted(lists) == ["count", "size"]:
-        if sum(whole["count"]) > MAX_HISTOGRAM:
+def _document_sizes(path: Path, document: dict[str, Any], query: Query) -> Any:
+    """Read the sizes of a file that is one object: ASE's database, a histogram, or columns.
+
+    Return None if it is none of those, and so is a single record or a dict of records.
+    """
+    if "nextid" in document and "ids" in document:  # ASE's JSON database
+        return [len(json_array(document[str(number)]["numbers"])) for number in document["ids"]]
+    lists = [name for name, value in document.items() if isinstance(value, list)]
+    if query.column is None and sorted(lists) == ["count", "size"]:  # a histogram
+        if sum(document["count"]) > MAX_HISTOGRAM:
             raise ValueError(f"its counts pass the limit of {MAX_HISTOGRAM:,} samples")
-        return np.repeat(whole["size"], whole["count"])
+        return np.repeat(document["size"], document["count"])
     # A list of tokens is one sample's, as in a shard with a single row.
     of_one_sample = any(
-        is_sequence_name(n) and _kind(whole[n][:_LOOKAHEAD]) is not Kind.LISTS for n in lists
+        is_sequence_name(column) and _kind(document[column][:_LOOKAHEAD]) is not Kind.LISTS
+        for column in lists
     )
-    if not lists or _is_audio(whole) or of_one_sample:
+    if not lists or _is_audio(document) or of_one_sample:
         return None
-    choice = Choice(path, {name: _kind(whole[name][:_LOOKAHEAD]) for name in lists}, query.column)
+    choice = ColumnChoice(
+        path, {name: _kind(document[name][:_LOOKAHEAD]) for name in lists}, query.column
+    )
     return choice.reading(
-        lambda name: [*map(_parser(choice, name), whole[name])],
-        lambda name: [_tokens(value) or 0 for value in whole[name][:_LOOKAHEAD]],
+        lambda name: [*map(_parser(choice, name), document[name])],
+        lambda name: [_tokens(value) or 0 for value in document[name][:_LOOKAHEAD]],
     )
 
 
 def _number(value: Any) -> float | None:
+    """Return a JSON value if it is a number from 0 up and below `MAX_SIZE`, or else None."""
     return value if type(value) in (int, float) and 0 <= value < MAX_SIZE else None
 
 
 def _size(value: Any) -> float | None:
+    """Return a list's length or a whole number's value, and None for anything else."""
     if isinstance(value, list):
         return len(value)
     number = _number(value)
-    return None if number is None or number % 1 else number
+    if number is None or number % 1 != 0:
+        return None
+    return number
 
 
 def _tokens(value: Any) -> float | None:
+    """Return a value's size as `_size` does, but count all entries of nested lists."""
     try:
         return extent(value) if isinstance(value, list) else _size(value)
     except TypeError:  # lists and numbers side by side
@@ -267,7 +341,10 @@ def _tokens(value: Any) -> float | None:
 
 
 def _kind(values: list[Any]) -> Kind:
-    """That of half of the values or more. A few bad ones then give errors, not another column."""
+    """Return what at least half of a column's values are.
+
+    So a column with a few bad values is still chosen, and gives an error for those.
+    """
 
     def mostly(test: Callable[[Any], bool]) -> bool:
         return 2 * sum(map(test, values)) >= max(len(values), 1)
@@ -283,15 +360,18 @@ def _kind(values: list[Any]) -> Kind:
 
 
 def _is_audio(record: dict[str, Any]) -> bool:
+    """Return whether a record belongs to an audio manifest. lhotse's mixed cuts have "tracks"."""
     return "tracks" in record or not _MANIFEST_KEYS.isdisjoint(record)
 
 
 def _duration_key(record: dict[str, Any], asked: str | None) -> str | None:
-    """Where an audio manifest has its seconds, if this is one and they are wanted."""
+    """Return the key of an audio record's seconds. None if it has none, or another is `asked`."""
     if "wav" in record and "duration" not in record and type(record.get("length")) is float:
         return "length" if asked in (None, "length") else None  # as SpeechBrain calls them
-    timed = "duration" in record or "tracks" in record
-    return "duration" if timed and _is_audio(record) and asked in (None, "duration") else None
+    has_duration = "duration" in record or "tracks" in record
+    if has_duration and _is_audio(record) and asked in (None, "duration"):
+        return "duration"
+    return None
 
 
 def _seconds(key: str, record: Any) -> float | None:
@@ -301,7 +381,10 @@ def _seconds(key: str, record: Any) -> float | None:
             seconds = float(record[key])
             return seconds if 0 <= seconds < MAX_SIZE else None
         # lhotse's mixed cut ends with its last track.
-        tracks = record["tracks"]
-        return float(max(t.get("offset", 0) + _seconds("duration", t["cut"]) for t in tracks))
+        ends = [
+            track.get("offset", 0) + _seconds("duration", track["cut"])
+            for track in record["tracks"]
+        ]
+        return float(max(ends))
     except (KeyError, TypeError, ValueError):
         return None

@@ -11,19 +11,24 @@ from .._text import BLANK, lines
 
 
 class Kaldi(Format):
-    name, suffixes = "kaldi", ("utt2dur", "utt2num_frames")
+    """A file with an utterance's id and its length on each line."""
+
+    name = "kaldi"
+    suffixes = ("utt2dur", "utt2num_frames")
 
     def sizes(self, path: Path, query: Query, span: Span) -> Any:
+        """Return each utterance's frames. Durations in seconds become 10 ms frames."""
         is_in_seconds = "utt2dur" in path.name.lower()
         values = []
         for number, line in enumerate(lines(path), 1):
-            if not (words := line.strip(BLANK).split()):
+            words = line.strip(BLANK).split()
+            if not words:
                 continue
             try:
                 _, text = words
                 value = float(text) if is_in_seconds else int(text)
             except ValueError:
-                value = -1
+                value = -1  # which is refused below
             if not 0 <= value < MAX_SIZE:
                 raise PlanError(
                     f"{path}, line {number:,}: expected an utterance and its "

@@ -1,37 +1,51 @@
 """NumPy files, and fairchem's `metadata.npz`."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from ...support import PlanError
-from .._columns import UNNAMED, Choice, Kind, NoColumn, holds_tokens
+from .._columns import UNNAMED, ColumnChoice, Kind, NoColumn, holds_tokens
 from .._format import Format, Query, Span
 
 
 class Npy(Format):
-    name, suffixes = "npy", (".npy",)
+    """A .npy file that holds one array of sizes."""
+
+    name = "npy"
+    suffixes = (".npy",)
 
     def sizes(self, path: Path, query: Query, span: Span) -> Any:
+        """Return the array, mapped read-only."""
         return flat(np.lib.format.open_memmap(path, "r"))  # type: ignore[no-untyped-call,unused-ignore]
 
 
 class Npz(Format):
-    name, suffixes, options = "npz", (".npz",), ("column",)
+    """A .npz file, whose arrays are taken as the columns of a table."""
+
+    name = "npz"
+    suffixes = (".npz",)
+    options = ("column",)
     version = "3"
 
     def sizes(self, path: Path, query: Query, span: Span) -> Any:
+        """Read the array that the user named, or else "natoms", or else that chosen by name."""
         with path.open("rb") as file, np.lib.npyio.NpzFile(file) as stored:
             names = list(stored)
-            asked = query.column or ("natoms" if "natoms" in names else None)
-            if asked is None and names == ["arr_0"]:  # as np.savez names it
-                return Choice(path, {UNNAMED: Kind.NUMBERS}, None).reading(
-                    lambda _: flat(stored["arr_0"])
-                )
-            kinds = {n: _kind(stored, n) if asked in (None, n) else Kind.OTHER for n in names}
+            asked = query.column or None
+            if asked is None and "natoms" in names:
+                asked = "natoms"
+            if asked is None and names == ["arr_0"]:  # as np.savez names an array without a name
+                choice = ColumnChoice(path, {UNNAMED: Kind.NUMBERS}, None)
+                return choice.reading(lambda _: flat(stored["arr_0"]))
+            # Telling an array's kind loads it, so that is done only for those that may be chosen.
+            kinds = {
+                name: _kind(stored, name) if asked in (None, name) else Kind.OTHER for name in names
+            }
             try:
-                choice = Choice(path, kinds, asked)
+                choice = ColumnChoice(path, kinds, asked)
             except NoColumn:
                 _refuse_padded(path, stored, names)
                 raise
@@ -41,21 +55,25 @@ class Npz(Format):
 
 
 class FairchemMetadata(Npz):
-    name, sorts_lists = "fairchem-metadata", True
+    """fairchem's `metadata.npz`. It is read as any .npz, but a list of them is sorted."""
+
+    name = "fairchem-metadata"
+    sorts_lists = True
 
     def claims(self, path: Path) -> bool:
+        """Return whether the file has the name that fairchem gives it."""
         return path.name.lower() == "metadata.npz"
 
 
 def flat(array: Any) -> Any:
-    """A single column stored as a matrix is still a column."""
+    """Return a matrix of one column as a vector, and any other array as it is."""
     return array[:, 0] if array.shape[1:] == (1,) else array
 
 
-def _refuse_padded(path: Path, stored: Any, names: list[str]) -> None:
+def _refuse_padded(path: Path, stored: Mapping[str, Any], names: list[str]) -> None:
     """Raise `PlanError` if one of these arrays is a matrix of tokens."""
     for name in names:
-        if holds_tokens(name) and _rank(stored, name) == 2:
+        if holds_tokens(name) and _dimensions(stored, name) == 2:
             raise PlanError(
                 f"{path}: the rows of {name!r} are all {stored[name].shape[1]:,} wide, which does "
                 "not say how much of each is padding. Save the sizes too, and name no column: "
@@ -64,14 +82,16 @@ def _refuse_padded(path: Path, stored: Any, names: list[str]) -> None:
             ) from None
 
 
-def _rank(stored: Any, name: str) -> int:
+def _dimensions(stored: Mapping[str, Any], name: str) -> int:
+    """Return how many dimensions an array of a .npz file has, or 0 if it holds objects."""
     try:
         return int(stored[name].ndim)
     except ValueError:  # pickled objects, which are never loaded
         return 0
 
 
-def _kind(stored: Any, name: str) -> Kind:
+def _kind(stored: Mapping[str, Any], name: str) -> Kind:
+    """Return what an array of a .npz file holds, as a column."""
     try:
         array = flat(stored[name])
     except ValueError:  # pickled objects, which are never loaded

@@ -1,4 +1,4 @@
-"""The geometry in one frame of an XYZ file, as ASE reads it.
+"""Read the geometry in one frame of an XYZ file, as ASE does. `_xyz` calls this to count edges.
 
 ASE's own reader converts every column and every entry of the comment, which takes five times as
 long as the search for neighbours. Only the positions, the cell and its periodicity are read here.
@@ -15,10 +15,10 @@ from .._format import Structure
 _WORD = (
     r"""(?:[^\s="'{\[\\]+|"(?:[^"\\]+|\\.)*"?|'(?:[^'\\]+|\\.)*'?|\{[^}]*\}?|\[[^\]]*\]?|\\.)+"""
 )
-_ENTRY = re.compile(rf"({_WORD})((?:\s*=\s*{_WORD})*)")
+_ENTRY = re.compile(rf"({_WORD})((?:\s*=\s*{_WORD})*)")  # key=value, or a key alone
 _ITEM = re.compile(r"""[^\s,="'{}\[\]]+""")  # of a value, which may be a list
-_TRUTHS = dict.fromkeys(("T", "True", "true", "TRUE"), True)
-_TRUTHS |= dict.fromkeys(("F", "False", "false", "FALSE"), False)
+_TRUE = ("T", "True", "true", "TRUE")
+_FALSE = ("F", "False", "false", "FALSE")
 _PLAIN_COLUMNS = "species:S:1:pos:R:3"
 
 
@@ -27,26 +27,38 @@ def structure_of(comment: str, rows: list[str], vectors: list[str]) -> Structure
     entries = {}
     if "=" in comment and not vectors:
         entries = {key.strip("\"'"): value for key, value in _ENTRY.findall(comment)}
-    cell, pbc = np.zeros((3, 3)), [False] * 3
+    cell = np.zeros((3, 3))
+    pbc = [False] * 3
     if "Lattice" in entries:
-        cell, pbc = np.array(_ITEM.findall(entries["Lattice"]), float).reshape(3, 3), [True] * 3
+        cell = np.array(_ITEM.findall(entries["Lattice"]), float).reshape(3, 3)
+        pbc = [True] * 3
     if "pbc" in entries:
-        items = _ITEM.findall(entries["pbc"]) or ["T"]
-        pbc = [_TRUTHS[item] if item in _TRUTHS else bool(float(item)) for item in items]
+        items = _ITEM.findall(entries["pbc"]) or ["T"]  # a key alone is true
+        pbc = [_is_true(item) for item in items]
     for axis, line in enumerate(vectors):
         name, *vector = line.split()
         if name != f"VEC{axis + 1}" or axis > 2:
             raise ValueError(f"the cell's vectors must be VEC1 to VEC3 in order, not {name}")
-        cell[axis], pbc[axis] = np.array(vector, float), True
+        cell[axis] = np.array(vector, float)
+        pbc[axis] = True
     first = _first_position_column(entries.get("Properties", _PLAIN_COLUMNS))
     positions = [row.split(None, first + 3)[first : first + 3] for row in rows]
     return Structure(np.array(positions, float).reshape(len(rows), 3), cell, pbc)
 
 
+def _is_true(item: str) -> bool:
+    """Parse a truth value, written as a word or a number."""
+    if item in _TRUE:
+        return True
+    if item in _FALSE:
+        return False
+    return bool(float(item))
+
+
 @functools.lru_cache
 def _first_position_column(properties: str) -> int:
     """Return the column of x, from a value such as "species:S:1:pos:R:3"."""
-    fields = properties.strip("=\"' \t").split(":")
+    fields = properties.strip("=\"' \t").split(":")  # name, type and width take turns
     column = 0
     for name, width in zip(fields[::3], fields[2::3], strict=False):
         if name in ("pos", "positions"):
