@@ -1,4 +1,4 @@
-"""The `evenbatch` command."""
+"""The `evenbatch` command: `_flags` parses its arguments, and `_commands` does the work."""
 
 from ._flags import main
 

@@ -1,4 +1,7 @@
-"""The flags of the `evenbatch` command, and how it reports errors."""
+"""Parse the flags of the `evenbatch` command, and report its errors.
+
+`main` is the entry point. It hands the parsed flags to a function of `_commands`.
+"""
 
 import argparse
 import os
@@ -15,6 +18,8 @@ from . import _commands
 
 __all__ = ["main"]
 
+_INTERRUPTED = 130  # the exit status that shells give after Ctrl-C
+
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command, and return its exit status."""
@@ -24,26 +29,36 @@ def main(argv: Sequence[str] | None = None) -> int:
             warnings.showwarning = lambda message, *_, **__: _complain("warning", message)
             arguments.run(arguments)
     except BrokenPipeError:  # the reader, such as `head`, has had enough
+        # Python flushes stdout at exit, which would fail again.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except (PlanError, OSError) as error:
         _complain("error", error)
         return 1
     except KeyboardInterrupt:
-        return 130
+        return _INTERRUPTED
     return 0
 
 
 def _complain(kind: str, message: object) -> None:
+    """Print a warning or an error to stderr, without a traceback or control characters."""
     text = "\n".join(map(_text.printable, str(message).split("\n")))
     print(f"evenbatch: {kind}: {text}", file=sys.stderr)
 
 
 def _parser() -> argparse.ArgumentParser:
+    """Build the parser. It sets `run` to the function of the subcommand that was chosen."""
     parser = argparse.ArgumentParser(
         prog="evenbatch", description="Full, even, fresh batches for samples that differ in size."
     )
     parser.add_argument("--version", action="version", version=f"evenbatch {VERSION}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    _add_plan_command(commands)
+    _add_index_command(commands)
+    return parser
+
+
+def _add_plan_command(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
+    """Add the subcommand `plan` and its flags."""
     plan = commands.add_parser(
         "plan",
         help="show what an epoch will look like",
@@ -64,6 +79,9 @@ def _parser() -> argparse.ArgumentParser:
     plan.add_argument("--html", metavar="FILE", help="also write a report with charts")
     plan.add_argument("--json", action="store_true", help="print JSON instead of a table")
 
+
+def _add_index_command(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
+    """Add the subcommand `index` and its flags."""
     index = commands.add_parser(
         "index",
         help="read the sizes of a dataset once, and store them",
@@ -75,10 +93,10 @@ def _parser() -> argparse.ArgumentParser:
     index.add_argument("--output", metavar="FILE", help="store the index here instead")
     index.add_argument("--fairchem", metavar="FILE", help="also write fairchem's metadata.npz here")
     _add_reading_options(index)
-    return parser
 
 
 def _add_reading_options(parser: argparse.ArgumentParser) -> None:
+    """Add the flags that stand for the arguments of `read_sizes`."""
     add = parser.add_argument_group("reading sources").add_argument
     add(
         "--measure",
@@ -97,6 +115,7 @@ def _add_reading_options(parser: argparse.ArgumentParser) -> None:
 
 
 def _add_plan_options(parser: argparse.ArgumentParser) -> None:
+    """Add a flag for each option that `Options` declares, and for `Plan`'s other arguments."""
     modes = parser.add_argument_group("mode (give one, or --global-batch-size and --max-total)")
     others = parser.add_argument_group("plan options")
     for name, option in Options.declared().items():
@@ -113,12 +132,13 @@ def _add_plan_options(parser: argparse.ArgumentParser) -> None:
 
 
 def _parsing(option: Declared) -> dict[str, Any]:
-    """A flag that is not given is None, which leaves the default to `Plan`."""
+    """Return the arguments of `add_argument` that parse an option's type of value.
+
+    None of them sets a default: a flag that is not given is None, which leaves that to `Plan`.
+    """
     if option.takes is bool:
-        return {
-            "action": "store_const",
-            "const": not any(flag.startswith("--no-") for flag in option.flags),
-        }
+        switches_off = any(flag.startswith("--no-") for flag in option.flags)
+        return {"action": "store_const", "const": not switches_off}
     if option.takes is dict:
         return {"action": "append", "metavar": "[NAME=]N"}
     if option.takes is list:
@@ -127,10 +147,13 @@ def _parsing(option: Declared) -> dict[str, Any]:
         return {"type": float, "metavar": "NUMBER"}
     if option.takes is str:
         return {"metavar": "NAME"}
-    return {"type": _whole, "metavar": "N"} if option.takes is int else {"choices": option.takes}
+    if option.takes is int:
+        return {"type": _whole, "metavar": "N"}
+    return {"choices": option.takes}
 
 
 def _whole(text: str) -> int:
+    """Parse a flag's value as a whole number, or raise the error that argparse reports."""
     try:
         return whole_in(text)
     except ValueError:
@@ -138,5 +161,7 @@ def _whole(text: str) -> int:
 
 
 def _count_or_list(text: str) -> int | list[int]:
-    """A single entry of a list is written with a comma behind it."""
-    return [_whole(part) for part in text.split(",") if part] if "," in text else _whole(text)
+    """Parse "8" as a number, and "8,16" as a list. A list of one entry is written "8,"."""
+    if "," not in text:
+        return _whole(text)
+    return [_whole(part) for part in text.split(",") if part]
