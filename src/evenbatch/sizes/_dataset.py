@@ -163,6 +163,7 @@ def fields_sizes(column: Any, sample: Any) -> Any:
     """Return the size of a sample's field named `column`, or a dict for a list of names."""
 
     def size_of(name: str) -> Any:
+        """Return the size of one field, which is a dict's entry or an attribute."""
         value = sample[name] if isinstance(sample, Mapping) else getattr(sample, name)
         return length_of(value, name)
 

@@ -95,6 +95,7 @@ def is_index(path: Path) -> bool:
     """Return whether the file is an index, whole or damaged."""
     if stored.holds(path, KIND):
         return True
-    with path.open("rb") as file:  # what is left of one whose start is damaged
+    # A damaged index is known by its suffix, and a start of zeros or with the remains of a header.
+    with path.open("rb") as file:
         start = file.read(_HEAD_BYTES)
     return path.suffix == SUFFIX and (not any(start) or KIND.encode() in start)

@@ -42,7 +42,7 @@ def measured(dataset: Any, measure: Measure, cache: bool | str, workers: int | N
         name = f"scan-{_index.name_of(cache, len(dataset))}{_index.SUFFIX}"
     start = time.perf_counter()
     with random_state_kept(dataset):
-        # A warm cache is only read, so that ranks need not take turns, and it may be read-only.
+        # Look for a kept scan without a lock: ranks need not wait, and the cache may be read-only.
         cached = _index.read_if_sound(stored.cache_folder() / name) if name else None
         if cached is not None and not first_mismatch(dataset, cached.arrays, measure, SPOTS):
             columns = cached.arrays

@@ -300,6 +300,7 @@ def _pyg_sizes(dataset: "InMemoryDataset") -> Columns:
     else:
 
         def slices_of(store: Any) -> Any:
+            """Return the offsets of one store's attributes. Only a type's store has a `_key`."""
             return slices if store._key is None else slices.get(store._key, {})
 
         totals = {

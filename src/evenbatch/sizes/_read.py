@@ -156,7 +156,8 @@ def joined(pieces: list[Ints], dtype: Any = None) -> Ints:
     """Join arrays of sizes. A single one is not copied, so a mapped index stays mapped."""
     if len(pieces) == 1:
         return np.asarray(pieces[0], dtype)
-    for piece in pieces:  # a copy could not be checked later
+    # A mapped index's checksums are checked only as it is used, which a copy would escape.
+    for piece in pieces:
         verify(piece)
     return np.concatenate(pieces, dtype=dtype)
 

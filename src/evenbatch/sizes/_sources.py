@@ -195,6 +195,7 @@ def _with_subfolders(path: Path, items: list[Item], folders: list[Path]) -> list
     files = listed + [file for file in data_below if file.suffix in suffixes]
 
     def is_hidden(file: Path) -> bool:
+        """Return whether the file, or a subfolder above it, begins with an underscore."""
         return any(part.startswith("_") for part in file.relative_to(path).parts)
 
     kept = listed

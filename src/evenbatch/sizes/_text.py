@@ -94,7 +94,8 @@ def _decompressed(path: Path) -> Iterator[Any]:
     """Open the bytes of a file that may be compressed."""
     from xopen import xopen  # it loads compiled libraries, which only text files need
 
-    # Without a name, xopen goes by the content. A browser may unpack a file and leave it its ".gz".
+    # Open it by descriptor: without a name, xopen tells the compression from the content. The
+    # suffix may be wrong, since a browser may unpack a file and leave it its ".gz".
     with open(os.open(path, os.O_RDONLY | getattr(os, "O_BINARY", 0)), "rb") as raw:
         try:
             file: Any = xopen(raw, "rb", threads=0)

@@ -28,7 +28,8 @@ def run(tasks: Sequence[Task], workers: int, ray: str | None = None) -> Iterator
     """Run all tasks, and yield each one's position in `tasks` and its result as it finishes."""
     if ray is not None and tasks:
         return _on_ray(tasks, ray)
-    # Only forked workers can do without a guard on the user's main module, and take any closure.
+    # Workers are forked or not used: spawned ones would need `if __name__ == "__main__"` in the
+    # user's script, and could not take a lambda as the measure.
     can_fork = sys.platform == "linux" and not multiprocessing.current_process().daemon
     if min(workers, len(tasks)) > 1 and can_fork:
         return _on_cores(tasks, min(workers, len(tasks)))

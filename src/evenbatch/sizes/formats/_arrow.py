@@ -36,6 +36,7 @@ class Parquet(Format):
         with need("pyarrow.parquet", "Reading Parquet", "arrow").ParquetFile(path) as file:
 
             def pieces(name: str) -> Iterable[Any]:
+                """Decode one column, a piece at a time."""
                 batches = file.iter_batches(_ROWS_PER_PIECE, columns=[name], use_threads=False)
                 return (batch.column(0) for batch in batches)
 

@@ -29,6 +29,7 @@ class AseTrajectory(Format):
         with _open(path) as frames:
 
             def read(number: int) -> Structure:
+                """Return the geometry of one frame."""
                 # Making `Atoms` of a frame, with its calculator, would take five times as long.
                 frame = frames.backend[number]
                 return Structure(frame.positions, frame.cell, frame.get("pbc", frames.pbc))

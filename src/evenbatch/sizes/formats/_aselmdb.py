@@ -30,6 +30,7 @@ class AseLmdb(LmdbFormat):
         """Return the ids of the rows that have not been deleted."""
 
         def stored(key: bytes, default: Any) -> Any:
+            """Return the decoded entry under `key`, or `default` if there is none."""
             value = transaction.get(key)
             return default if value is None else _decode(bytes(value))
 

@@ -105,6 +105,7 @@ def pulses_in_chunks(
     """Count the pulses of the events in these Parquet chunks. Within a chunk, events ascend."""
 
     def read(chunk: int) -> Any:
+        """Return the pulses of each event of one chunk."""
         events = np.sort(_events(path, truth, chunk, key))
         counted = (
             np.unique(_events(path, table, chunk, key), return_counts=True) for table in tables

@@ -99,6 +99,7 @@ def _row_counts(
     parse = _parser(path, method)
 
     def read(event: int) -> dict[str, int]:
+        """Return one event's number of rows in each table."""
         value = transaction.get(b"%d" % event)
         if value is None:
             raise KeyError(event)

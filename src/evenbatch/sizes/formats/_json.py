@@ -347,6 +347,7 @@ def _kind(values: list[Any]) -> Kind:
     """
 
     def mostly(test: Callable[[Any], bool]) -> bool:
+        """Return whether at least half of the values pass `test`, and one at least."""
         return 2 * sum(map(test, values)) >= max(len(values), 1)
 
     if mostly(lambda value: isinstance(value, list)):

@@ -56,6 +56,7 @@ class LmdbFormat(Format):
         with reading(path) as transaction:
 
             def read(key: int) -> Any:
+                """Look up the record of this number, and parse it."""
                 value = transaction.get(b"%d" % key)
                 if value is None:
                     raise KeyError(key)

@@ -41,6 +41,7 @@ class MaceHdf5(Format):
         """Yield the geometry of each config in a span."""
 
         def read(config: Any) -> Structure:
+            """Return the geometry in one config's group."""
             positions = _values(_dataset(config, b"positions"), np.float64)
             cell, pbc = _dataset(config, b"cell"), _dataset(config, b"pbc")
             try:

@@ -121,6 +121,7 @@ def _each(
     """Yield `read` of each of these systems. A system is itself a zip file, of .npy files."""
 
     def read_system(number: int) -> Any:
+        """Open the system of this number, and return `read` of it."""
         return read(zipfile.ZipFile(io.BytesIO(archive.read(f"{number}/system.mta"))))
 
     return each_record(path, numbers, read_system)
