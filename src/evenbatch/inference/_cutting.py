@@ -1,8 +1,10 @@
-"""Cut a batch's outputs into one for each sample.
+"""Cut a batch's outputs into one for each sample, for `predict` and `Predictions`.
 
-An output has an entry for each sample, or for each unit of a size (each atom, each token), or is a
-tuple of outputs. One batch may fit several of these ways by chance. So a `Cutter` first sees all
-the batches that there are, and then cuts each output in a way that has fitted them all.
+A **way** says what an output has an entry for: each sample, or each unit of a size (each atom, each
+token). A tuple may also be several outputs. One batch may fit several ways by chance. So a `Cutter`
+first sees all the batches that there are, and then cuts each output in a way that fitted them all.
+
+Throughout, `by` is the user's statement of the way, as in `Predictions.add`, or None.
 """
 
 import copy
@@ -18,11 +20,12 @@ import numpy as np
 
 from ..support import PlanError, attributes_of, is_a, is_tensor
 
-# The ways, beside the names of the sizes.
+# A way is the name of a size, or one of these three.
 _SAMPLES = "samples"
 _MASKED = "by sample, less its padding"
 _FIELDS = "a tuple of outputs"
-Place = tuple[Any, ...]  # the keys that lead to an output among all of a batch's
+# The keys that lead to one output inside nested dicts and tuples, such as ("heads", 0).
+Place = tuple[Any, ...]
 
 
 class BatchOutputs(NamedTuple):
@@ -35,16 +38,19 @@ class BatchOutputs(NamedTuple):
     by: Any = None
 
 
-def kept(batch: BatchOutputs, samples: Sequence[Any] = ()) -> BatchOutputs:
-    """Return a copy on the CPU, or raise `PlanError` if the outputs cannot be cut.
+def checked_copy(batch: BatchOutputs, samples: Sequence[Any] = ()) -> BatchOutputs:
+    """Return a copy of a batch's outputs on the CPU, or raise `PlanError` if they cannot be cut.
 
     Args:
-        samples: the batch's own. One that comes back as an output is no buffer, and is not copied.
+        samples: the batch's samples. If the model returns one of them as an output, it is not
+            copied, since no later batch will write over it.
     """
     outputs = [*batch.outputs] if isinstance(batch.outputs, Iterator) else batch.outputs
     Cutter().see(batch._replace(outputs=outputs))
-    own = set(map(id, samples))
-    return batch._replace(mask=_copied(batch.mask, own), outputs=_copied(outputs, own))
+    sample_ids = set(map(id, samples))
+    return batch._replace(
+        mask=_copied(batch.mask, sample_ids), outputs=_copied(outputs, sample_ids)
+    )
 
 
 class Cutter:
@@ -55,8 +61,8 @@ class Cutter:
         self._warned: set[Place] = set()
 
     def see(self, batch: BatchOutputs) -> None:
-        """Rule out the ways that do not fit this batch."""
-        for place, fitting in _ways_in(batch, batch.outputs, batch.by, ()):
+        """Rule out, for each output, the ways of cutting that do not fit this batch."""
+        for place, fitting in _ways_by_place(batch, batch.outputs, batch.by, ()):
             self._ways[place] = [way for way in self._ways.get(place, fitting) if way in fitting]
 
     def cut(self, batch: BatchOutputs) -> list[Any]:
@@ -64,18 +70,21 @@ class Cutter:
         return self._cut(batch, batch.outputs, batch.by, ())
 
     def _cut(self, batch: BatchOutputs, value: Any, by: Any, place: Place) -> list[Any]:
+        """Return each sample's part of `value`, which is the batch's output at `place`."""
         if value is None:
             return [None] * len(batch.indices)
         if isinstance(value, Mapping):
             parts = self._cut_parts(batch, value, by, place)
-            samples = zip(*parts, strict=True) if parts else [()] * len(batch.indices)
-            return [dict(zip(value, own, strict=True)) for own in samples]
-        # If no way fits all batches, each goes by its own.
-        ways = self._ways[place] or _ways_of(batch, value, by)
-        self._check_settled(batch, value, ways, place)
+            if not parts:
+                return [{} for _ in batch.indices]
+            by_sample = zip(*parts, strict=True)
+            return [dict(zip(value, of_sample, strict=True)) for of_sample in by_sample]
+        # If no way fits all batches, each batch is cut in a way that fits it.
+        ways = self._ways[place] or _ways_that_fit(batch, value, by)
+        self._check_unambiguous(batch, value, ways, place)
         if ways[0] == _FIELDS:
             fields = self._cut_parts(batch, value, by, place)
-            return [_like(value, own) for own in zip(*fields, strict=True)]
+            return [_same_container(value, of_sample) for of_sample in zip(*fields, strict=True)]
         if ways[0] == _MASKED and batch.mask is not None:
             return [row[np.asarray(keep) != 0] for row, keep in zip(value, batch.mask, strict=True)]
         if ways[0] in (_MASKED, _SAMPLES):
@@ -83,109 +92,132 @@ class Cutter:
         return _pieces(value, lengths=batch.sizes[ways[0]])
 
     def _cut_parts(self, batch: BatchOutputs, value: Any, by: Any, place: Place) -> list[list[Any]]:
+        """Cut each part of a dict or tuple, and return a list by sample for each part."""
         parts = _parts_of(value, by)
         return [self._cut(batch, part, part_by, (*place, key)) for key, part, part_by in parts]
 
-    def _check_settled(
+    def _check_unambiguous(
         self, batch: BatchOutputs, value: Any, ways: list[str], place: Place
     ) -> None:
-        """Raise `PlanError` if the ways that are left would give a value to different samples."""
+        """Raise `PlanError` if the `ways` that still fit an output would cut it differently.
+
+        Where they differ but one is clearly likelier, warn once, and let the first be used.
+        """
         if len(ways) == 1 or (ways[0] == _MASKED and batch.mask is not None):
             return
         first, *others = (way for way in ways if way != _MASKED)
-        lengths = batch.sizes | {_SAMPLES: [1] * len(batch.indices)}
+        lengths = batch.sizes | {_SAMPLES: [1] * len(batch.indices)}  # of each sample, by way
         for other in others:
             if other == _FIELDS:
                 # A list has an entry for each sample, by definition. A tuple may have.
-                is_unknown = isinstance(value, tuple)
+                is_ambiguous = isinstance(value, tuple)
             elif first == _SAMPLES:
                 # Where all sizes are 1, the ways differ only by an axis of length 1.
-                is_unknown = lengths[first] != lengths[other]
+                is_ambiguous = lengths[first] != lengths[other]
             elif lengths[first] == lengths[other]:
                 continue
             else:
-                is_unknown = True
-            if is_unknown:
-                raise PlanError(_ambiguity(place, first, other))
+                is_ambiguous = True
+            if is_ambiguous:
+                raise PlanError(_ambiguity_message(place, first, other))
             if place not in self._warned:
                 self._warned.add(place)
-                message = f"{_ambiguity(place, first, other)} Until then, it is cut by {first!r}."
+                message = (
+                    f"{_ambiguity_message(place, first, other)} Until then, it is cut by {first!r}."
+                )
                 warnings.warn(message, stacklevel=2)
 
 
-def _ambiguity(place: Place, first: str, second: str) -> str:
-    """Return the message for an output that two ways fit."""
+def _ambiguity_message(place: Place, first: str, second: str) -> str:
+    """Return the message for an output that could be cut in either of two ways."""
     if second == _FIELDS:
         other = "a tuple of several outputs"
         remedy = "Return a list with by='samples' for the first meaning, or a dict for the second"
     else:
         other = f"cut by {second!r}"
-        remedy = f"Pass by={_stated(place, first)}, or by={_stated(place, second)}"
+        remedy = f"Pass by={_by_argument(place, first)}, or by={_by_argument(place, second)}"
     return (
-        f"In every batch so far, the output{_at(place)} could be cut by {first!r}, but could also "
-        f"be {other}. {remedy}."
+        f"In every batch so far, the output{_where(place)} could be cut by {first!r}, but could "
+        f"also be {other}. {remedy}."
     )
 
 
-def _stated(place: Place, way: str) -> str:
-    """Return the value of `by` that names a way for one output."""
+def _by_argument(place: Place, way: str) -> str:
+    """Return the `by` to advise for cutting one output this way, such as "{'forces': 'atoms'}"."""
     by: Any = way
     for key in reversed(place):
         by = {key: by}
     return repr(by)
 
 
-def _at(place: Place) -> str:
+def _where(place: Place) -> str:
+    """Return the words that name an output in a message, such as " in 'forces'"."""
     return f" in {place[-1]!r}" if place else ""
 
 
-def _parts_of(value: Any, by: Any) -> list[tuple[Any, Any, Any]]:
-    """Return the key of each part of a dict or tuple, that part, and what `by` says of it."""
+class _Part(NamedTuple):
+    """One entry of a dict or tuple of outputs, and what the user's `by` says of it."""
+
+    key: Any
+    value: Any
+    by: Any
+
+
+def _parts_of(value: Any, by: Any) -> list[_Part]:
+    """Return the parts of a dict or tuple of outputs. A single name in `by` holds for them all."""
     parts = dict(value if isinstance(value, Mapping) else enumerate(value))
     if by is None or isinstance(by, str):
-        return [(key, part, by) for key, part in parts.items()]
-    named = dict(by if isinstance(by, Mapping) else enumerate(by))
-    if unknown := [key for key in named if key not in parts]:
+        return [_Part(key, part, by) for key, part in parts.items()]
+    by_of_part = dict(by if isinstance(by, Mapping) else enumerate(by))
+    if unknown := [key for key in by_of_part if key not in parts]:
         raise PlanError(f"by names the output {unknown[0]!r}, but there are only {list(parts)}.")
-    return [(key, part, named.get(key)) for key, part in parts.items()]
+    return [_Part(key, part, by_of_part.get(key)) for key, part in parts.items()]
 
 
-def _ways_in(
+def _ways_by_place(
     batch: BatchOutputs, value: Any, by: Any, place: Place
 ) -> Iterator[tuple[Place, list[str]]]:
     """Yield the place of each output in `value`, and the ways in which it can be cut."""
     if value is None:
         return
     if not isinstance(value, Mapping):
-        ways = _ways_of(batch, value, by)
+        ways = _ways_that_fit(batch, value, by)
         if not ways:
-            raise _uncuttable(batch, value, by, place)
+            raise _uncuttable_error(batch, value, by, place)
         yield place, ways
         if _FIELDS not in ways:
             return
     for key, part, part_by in _parts_of(value, by):
-        yield from _ways_in(batch, part, part_by, (*place, key))
+        yield from _ways_by_place(batch, part, part_by, (*place, key))
 
 
-def _ways_of(batch: BatchOutputs, value: Any, by: Any) -> list[str]:
-    """Return the ways that fit one output, the likeliest first."""
+def _ways_that_fit(batch: BatchOutputs, value: Any, by: Any) -> list[str]:
+    """Return the ways in which one output of this batch could be cut, the likeliest first."""
     if not _has_entries(value):
         return []
-    lengths = {_SAMPLES: len(batch.indices)}
-    if hasattr(value, "_fields"):
-        lengths = {}
-    elif not isinstance(value, tuple):
-        lengths |= {name: sum(sizes) for name, sizes in batch.sizes.items()}
-    ways = [way for way, length in lengths.items() if length == len(value) and by in (None, way)]
+    entries_by_way = {}  # how many the output would have
+    if not hasattr(value, "_fields"):  # a named tuple is always several outputs
+        entries_by_way[_SAMPLES] = len(batch.indices)
+        if not isinstance(value, tuple):
+            entries_by_way.update({name: sum(sizes) for name, sizes in batch.sizes.items()})
+    ways = [
+        way for way, count in entries_by_way.items() if count == len(value) and by in (None, way)
+    ]
     if _SAMPLES in ways and by is None and _fits_mask(value, batch.mask):
         ways.insert(0, _MASKED)
     if isinstance(value, tuple) and value:
-        parts = _parts_of(value, by)
-        if all(p is None or isinstance(p, Mapping) or _ways_of(batch, p, b) for _, p, b in parts):
+        if all(_may_be_output(batch, part) for part in _parts_of(value, by)):
             ways.append(_FIELDS)
     elif _SAMPLES in ways and by is None and _is_square(value):
         ways.append(_FIELDS)
     return ways
+
+
+def _may_be_output(batch: BatchOutputs, part: _Part) -> bool:
+    """Return whether an entry of a tuple could be a whole output of the batch."""
+    if part.value is None or isinstance(part.value, Mapping):
+        return True
+    return bool(_ways_that_fit(batch, part.value, part.by))
 
 
 def _is_square(value: Any) -> bool:
@@ -196,31 +228,33 @@ def _is_square(value: Any) -> bool:
 
 
 def _fits_mask(value: Any, mask: Any) -> bool:
+    """Return whether an output's first two axes are those of the mask, or there is no mask."""
     return mask is None or tuple(getattr(value, "shape", ())[:2]) == tuple(mask.shape)
 
 
 def _has_entries(value: Any) -> bool:
-    """Return whether this is of a kind that is known to be cut along its first axis."""
-    if is_tensor(value) or isinstance(value, np.ndarray) or _is_of_jax(value):
+    """Return whether an output is an array or a sequence, which can be cut along its first axis."""
+    if is_tensor(value) or isinstance(value, np.ndarray) or _is_jax_array(value):
         return bool(value.ndim > 0)
     is_sequence = isinstance(value, Sequence) and not isinstance(value, (str, bytes))
     return is_sequence or is_a(value, "pandas", "Series")
 
 
-def _is_of_jax(value: Any) -> bool:
+def _is_jax_array(value: Any) -> bool:
     return is_a(value, "jax", "Array")
 
 
-def _uncuttable(batch: BatchOutputs, value: Any, by: Any, place: Place) -> PlanError:
+def _uncuttable_error(batch: BatchOutputs, value: Any, by: Any, place: Place) -> PlanError:
+    """Return the error for an output that fits no way of cutting, with the likely remedy."""
     is_scalar = getattr(value, "ndim", None) == 0
     if hasattr(value, "__len__") and not _has_entries(value) and not is_scalar:
         return PlanError(
-            f"The output{_at(place)} is a {type(value).__name__}, and it is not known how to cut "
-            "that by sample. Return a tensor, an array or a list, or a dict or tuple of those. For "
-            "a DataFrame: frame.to_dict('records')."
+            f"The output{_where(place)} is a {type(value).__name__}, and it is not known how to "
+            "cut that by sample. Return a tensor, an array or a list, or a dict or tuple of those. "
+            "For a DataFrame: frame.to_dict('records')."
         )
     length = f"{len(value):,} outputs" if _has_entries(value) else "no entries"
-    totals = "".join(f", or {sum(own):,} in all ({name})" for name, own in batch.sizes.items())
+    totals = "".join(f", or {sum(sizes):,} in all ({name})" for name, sizes in batch.sizes.items())
     remedy = (
         "Leave out what is not by sample, such as the loss. For other lengths, cut it into a list "
         "with an entry for each sample, or pass sizes= to Predictions.add."
@@ -230,20 +264,20 @@ def _uncuttable(batch: BatchOutputs, value: Any, by: Any, place: Place) -> PlanE
     if by is not None:
         remedy = f"That does not fit by={by!r}. Name one of {[_SAMPLES, *batch.sizes]} that does."
     return PlanError(
-        f"There are {length}{_at(place)} for {len(batch.indices):,} samples{totals}. {remedy}"
+        f"There are {length}{_where(place)} for {len(batch.indices):,} samples{totals}. {remedy}"
     )
 
 
 def _pieces(value: Any, lengths: list[int] | None) -> list[Any]:
-    """Cut an output that we own into its entries, or into stretches of these lengths.
+    """Cut an output into stretches of these `lengths`, or without any into single entries.
 
-    Parts of an array are copies, since each would be pickled with all of its storage.
+    The pieces of an array are copies: a view would be pickled with the whole array's storage.
     """
-    if is_tensor(value) and value.is_nested:
+    if is_tensor(value) and value.is_nested:  # torch cannot split it, so cut a list of its rows
         value = [row.clone() for row in value.unbind()]
-    elif is_tensor(value) and value.is_sparse and lengths is not None:
+    elif is_tensor(value) and value.is_sparse and lengths is not None:  # it cannot be sliced
         starts = itertools.accumulate(lengths, initial=0)
-        return [value.narrow_copy(0, *pair) for pair in zip(starts, lengths, strict=False)]
+        return [value.narrow_copy(0, start, n) for start, n in zip(starts, lengths, strict=False)]
     if is_tensor(value) and not value.is_sparse:
         torch = sys.modules["torch"]
         if lengths is None:
@@ -272,12 +306,13 @@ def _copied(value: Any, not_copied: Collection[int]) -> Any:
         return value.detach().to("cpu", copy=True)
     if isinstance(value, np.ndarray) and value.dtype != object:
         return value.copy()
-    if _is_of_jax(value):  # it never changes, and reports a failed batch only when it is awaited
+    if _is_jax_array(value):
+        # It never changes, so it needs no copy. But JAX reports a failed batch only on waiting.
         return value.block_until_ready()
     if isinstance(value, Mapping):
         return {key: _copied(part, not_copied) for key, part in value.items()}
     if isinstance(value, (list, tuple)) or is_a(value, "pandas", "Series"):
-        return _like(value, [_copied(part, not_copied) for part in value])
+        return _same_container(value, [_copied(part, not_copied) for part in value])
     if id(value) in not_copied:
         return value
     if dataclasses.is_dataclass(value) or isinstance(value, types.SimpleNamespace):
@@ -303,7 +338,8 @@ def _with_copied_fields(record: Any, not_copied: Collection[int]) -> Any:
     return copied
 
 
-def _like(original: Any, parts: Sequence[Any]) -> Any:
+def _same_container(original: Any, parts: Sequence[Any]) -> Any:
+    """Return `parts` as a named tuple, a tuple or else a list, whichever `original` is."""
     if hasattr(original, "_fields"):
         return type(original)(*parts)
     return tuple(parts) if isinstance(original, tuple) else list(parts)

@@ -18,18 +18,20 @@ from collections.abc import Mapping
 LOWERED = 0.8
 """The share of a cap that is kept, where a failure does not show how much would fit."""
 
-_STEP = 3
-_CLOSE = 1.15
-_FIRST_PATIENCE, _PATIENCE_GROWTH = 16, 5  # in batches
+_SEARCH_FACTOR = 3  # by which the cap moves while only one bound on it is known
+_CLOSE_RATIO = 1.15  # of the load that failed to the load that ran, at which bisection ends
+_FIRST_PATIENCE = 16  # good batches before a higher cap is tried
+_PATIENCE_GROWTH = 5
 
 
 def lowered_caps(
     failed: Mapping[str, int], fitted: Mapping[str, int] | None = None
 ) -> dict[str, int]:
-    """Return the caps to try after a batch with the totals `failed`.
+    """Return the caps to try after a batch with the totals `failed` has run out of memory.
 
     Args:
-        fitted: the largest totals of batches that have run, if those are known.
+        fitted: the largest totals of batches that have run, if those are known. They become the
+            caps if the failed batch was larger.
     """
     if fitted and any(total > fitted[name] for name, total in failed.items()):
         return dict(fitted)
@@ -37,39 +39,45 @@ def lowered_caps(
 
 
 class FallingCap:
-    """A batch's load, like the cap itself, is a share of the user's cap."""
+    """Searches for the highest cap that does not run out of memory, by the steps listed above.
+
+    A batch's **load** is its total as a share of the user's cap. The cap is given as such a share
+    too, so it starts at 1.
+    """
 
     def __init__(self) -> None:
-        self._fits = 0.0  # a load that has run. It is always below `_fails`.
+        self._fits = 0.0  # the highest load that has run, or 0. It is always below `_fails`.
         self.forget_failures()
 
     def forget_failures(self) -> None:
-        """Let the cap rise again, since the failures were not for their loads."""
-        self._fails, self._good_batches, self._patience = math.inf, 0, _FIRST_PATIENCE
+        """Let the cap rise again, when one sample turns out to have caused the failures."""
+        self._fails = math.inf  # the lowest load that has failed
+        self._good_batches = 0  # since the last failure
+        self._patience = _FIRST_PATIENCE
 
     @property
     def share(self) -> float:
-        """The cap for the next batch."""
-        if not self._fits:
-            return min(self._fails / _STEP, 1)
-        if self._good_batches >= self._patience:
-            return min(self._fails * _CLOSE, 1)
-        if self._fails > self._fits * _CLOSE:
+        """The cap for the next batch, as a share of the user's cap."""
+        if not self._fits:  # no batch has run yet
+            return min(self._fails / _SEARCH_FACTOR, 1)
+        if self._good_batches >= self._patience:  # try whether the failure was chance
+            return min(self._fails * _CLOSE_RATIO, 1)
+        if self._fails > self._fits * _CLOSE_RATIO:  # bisect
             return min(math.sqrt(self._fits * self._fails), 1)
         return self._fits
 
     @property
     def safe_share(self) -> float:
-        """The cap without any trial of a higher one."""
+        """The share that is trusted to fit, without any trial of a higher one."""
         return min(self._fits or self.share, self.share)
 
     def note_success(self, load: float) -> None:
-        """Note a batch that ran."""
+        """Note that a batch of this load has run."""
         load = min(load, self.share)  # a sample above the cap runs alone
         self._good_batches += 1
         self._fits = max(self._fits, load)
-        if load >= self._fails:
-            self._fails = load * _STEP
+        if load >= self._fails:  # that failure was chance, so search further up
+            self._fails = load * _SEARCH_FACTOR
 
     def note_failure(self, load: float) -> bool:
         """Note a batch that failed, and return whether the cap fell.
@@ -79,7 +87,8 @@ class FallingCap:
         if load <= self._fits:
             return False
         before = self.share
-        self._fails, self._good_batches = min(self._fails, load), 0
+        self._fails = min(self._fails, load)
+        self._good_batches = 0
         if self._fits:
             self._patience *= _PATIENCE_GROWTH
         return self.share < before
@@ -88,4 +97,5 @@ class FallingCap:
         """Multiply the load that is trusted to fit by `factor`."""
         if self._fits:
             self._fits *= factor
-            self._fails, self._good_batches = self._fits * _CLOSE, 0
+            self._fails = self._fits * _CLOSE_RATIO
+            self._good_batches = 0

@@ -1,4 +1,8 @@
-"""`predict`: run a model on packed batches, and yield its outputs in the samples' order."""
+"""`predict`: run a model on packed batches, and yield its outputs in the samples' order.
+
+This file reads and measures the samples a buffer at a time, and puts the outputs in order. The
+`Runner` of `_running` packs each buffer into batches and runs them.
+"""
 
 import contextlib
 import itertools
@@ -62,14 +66,30 @@ def predict(
     Raises:
         PlanError: for a sample that is too large, after all earlier outputs were yielded.
     """
-    options = dict(locals())
-    del options["run"], options["samples"], options["by"]
     if not callable(run):
         raise PlanError("run must be a function from a list of samples to their outputs.")
     if max_total is None and calibration is None:
         raise PlanError("predict needs max_total or calibration. A cap that is too high is safe.")
     # The stream checks the options and the source. It is never iterated.
-    stream = Stream(samples, **options, shuffle=False, num_replicas=1, rank=0)
+    stream = Stream(
+        samples,
+        measure=measure,
+        cutoff=cutoff,
+        max_neighbors=max_neighbors,
+        max_total=max_total,
+        calibration=calibration,
+        max_samples=max_samples,
+        padded=padded,
+        padded_per=padded_per,
+        pad_to_multiple_of=pad_to_multiple_of,
+        shapes=shapes,
+        rows=rows,
+        oversize=oversize,
+        buffer=buffer,
+        shuffle=False,
+        num_replicas=1,
+        rank=0,
+    )
     if callable(samples) and not holds_samples(samples):
         raise PlanError("samples is a function. Pass the iterable that it returns.")
     return _outputs(run, samples, progress_of(stream).recipe, by)
@@ -78,6 +98,10 @@ def predict(
 def _outputs(
     run: Callable[[list[Any]], Any], samples: Iterable[Any], recipe: Recipe, by: Any
 ) -> Iterator[Any]:
+    """Yield the outputs of `predict`, with a progress bar, and log how many samples were skipped.
+
+    It is a generator apart from `predict`, so that bad arguments are refused at the call.
+    """
     total = operator.length_hint(samples) or None
     source = each_sample(samples)
     measurer = BufferMeasurer(
@@ -96,26 +120,35 @@ def _outputs(
 def _in_order(
     runner: Runner, source: Iterator[Any], measurer: BufferMeasurer, buffer: int
 ) -> Iterator[Any]:
-    """Run a buffer at a time, and yield the outputs up to the first sample that waits."""
-    yielded = read = 0
+    """Run one buffer after another, and yield the outputs in the samples' order.
+
+    Some samples of a buffer wait for the next buffer's batches. The outputs of all samples after
+    the first of those are held back until then.
+    """
+    num_read = num_yielded = 0
     while True:
-        new, stop = _read(source, measurer, read, buffer)
-        read, is_last = read + len(new.samples), len(new.samples) < buffer
-        stop = runner.run_buffer(new, is_last) or stop
-        del new
-        end = stop.position if stop else int(runner.waiting.indices.min(initial=read))
-        yield from map(runner.outputs.pop, range(yielded, end), itertools.repeat(None))
+        new, stop = _read_buffer(source, measurer, num_read, buffer)
+        num_read += len(new.samples)
+        is_last = len(new.samples) < buffer
+        stop = runner.run_buffer(new, is_last) or stop  # the runner's is at an earlier sample
+        del new  # or its samples would be held while the next buffer is read
+        end = stop.position if stop else int(runner.waiting.indices.min(initial=num_read))
+        # A skipped sample has no output, and gets None.
+        yield from map(runner.outputs.pop, range(num_yielded, end), itertools.repeat(None))
         if stop:
             raise stop.error
         if is_last:
             return
-        yielded = end
+        num_yielded = end
 
 
-def _read(
+def _read_buffer(
     source: Iterator[Any], measurer: BufferMeasurer, start: int, count: int
 ) -> tuple[BufferedSamples, Stop | None]:
-    """Return the next `count` samples, or those before one that cannot be read or measured."""
+    """Read and measure the next `count` samples, the first of which has the position `start`.
+
+    If a sample cannot be read or measured, return those before it, and a `Stop` with the error.
+    """
     samples: list[Any] = []
     stop = None
     try:
@@ -125,8 +158,9 @@ def _read(
     if not samples:
         return NO_SAMPLES, stop
     indices = np.arange(start, start + len(samples), dtype=np.int64)
-    with contextlib.suppress(PlanError):  # one by one, the first bad sample is found
+    with contextlib.suppress(PlanError):
         return BufferedSamples(samples, measurer.sizes_of(samples, indices), indices, indices), stop
+    # Measuring them together has failed. Measure one by one, to find the first bad sample.
     columns: list[Ints] = []
     for index, sample in enumerate(samples, start):
         try:

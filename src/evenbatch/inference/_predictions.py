@@ -1,4 +1,8 @@
-"""Collect a model's outputs from all ranks, sample by sample."""
+"""`Predictions`: collect a model's outputs from all ranks, sample by sample.
+
+The user's own loop adds each batch's outputs. They stay whole until `gather`, which exchanges them
+between the ranks and cuts them by sample with `_cutting`.
+"""
 
 import collections
 from collections.abc import Sequence
@@ -6,7 +10,7 @@ from typing import Any
 
 from ..serving import BatchInfo, Coverage, coverage_of
 from ..support import PlanError, gathered, own_rank
-from ._cutting import BatchOutputs, Cutter, kept
+from ._cutting import BatchOutputs, Cutter, checked_copy
 
 
 class Predictions:
@@ -17,12 +21,13 @@ class Predictions:
 
     def __init__(self) -> None:
         self._batches: collections.deque[BatchOutputs] = collections.deque()
-        self._outputs: dict[int, Any] = {}  # of this rank's batches that have been cut
-        self._passes: set[Coverage] = set()
+        self._outputs: dict[int, Any] = {}  # by index, from this rank's batches that are cut
+        self._passes: set[Coverage] = set()  # which samples each pass over the data serves
         self._cutter = Cutter()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        Predictions.__init__(self)  # an older pickle has only the batches, as a list
+        """Restore a pickle. An older one has only the batches, as a list."""
+        Predictions.__init__(self)
         vars(self).update(state, _batches=collections.deque(state["_batches"]))
 
     def add(
@@ -38,24 +43,28 @@ class Predictions:
         """Keep a copy of a batch's outputs on the CPU. Those of a filler are ignored.
 
         Args:
-            info: that came with the batch.
+            info: the `BatchInfo` that came with the batch.
             outputs: a tensor, array or list with an entry for each sample, or for each atom or
                 token of all samples end to end; or a dict or tuple of such.
             order: the samples' indices in the order of `outputs`, if the collate function sorts.
             sizes: the entries of each sample, in that order, if they are not the plan's sizes.
             mask: for padded outputs: true at the positions to keep, such as `attention_mask`.
             by: what the outputs have an entry for, where their lengths may not tell: "samples", or
-                the name of a size, such as "atoms". A size without a name is called "size", and the
-                argument above "sizes". For a dict or tuple of outputs, it may be one too.
+                the name of a size, such as "atoms". A plan's only size is called "size" if it has
+                no name, and "sizes" stands for the argument `sizes`. For a dict or tuple of
+                outputs, `by` may be a dict or tuple of such names.
         """
         indices = list(info.indices) if order is None else [int(index) for index in order]
         if sorted(indices) != sorted(info.indices):
             raise PlanError("order must hold the dataset indices of info.indices, rearranged.")
-        at = {index: position for position, index in enumerate(info.indices)}
-        by_name = {name: [own[at[i]] for i in indices] for name, own in info.sizes.items()}
+        position_of = {index: position for position, index in enumerate(info.indices)}
+        sizes_by_name = {
+            name: [column[position_of[index]] for index in indices]
+            for name, column in info.sizes.items()
+        }
         if sizes is not None:
-            by_name = {"sizes": [int(size) for size in sizes]}
-        batch = kept(BatchOutputs(indices, by_name, mask, outputs, by))
+            sizes_by_name = {"sizes": [int(size) for size in sizes]}
+        batch = checked_copy(BatchOutputs(indices, sizes_by_name, mask, outputs, by))
         if coverage := coverage_of(info):
             self._passes.add(coverage)
         if not info.filler:
@@ -76,6 +85,7 @@ class Predictions:
         """
         # Whole batches travel, since many small tensors are slow to pickle.
         ranks = gathered((self._batches, self._outputs, self._passes), process_group)
+        # The exchange may return copies. Keep those, since they are what is cut below.
         self._batches, self._outputs, _ = ranks[own_rank(process_group)]
         for batches, _, _ in ranks:
             for batch in batches:
@@ -94,23 +104,32 @@ class Predictions:
 
 
 def _refuse_missing(passes: list[Coverage], length: int, added: int) -> None:
-    """Raise `PlanError` unless all samples were added that the options do not leave out."""
+    """Raise `PlanError` if samples are missing that the options do not leave out.
+
+    Args:
+        passes: what the passes over the data were to serve, on all ranks.
+        length: the number of samples in the dataset, as far as it is known.
+        added: how many samples have an output.
+    """
     has_end = any(coverage.is_finished for coverage in passes)
     has_start = not all(coverage.is_resumed for coverage in passes)
     skipped = [coverage.skipped for coverage in passes if coverage.skipped is not None]
-    if skipped:
+    if skipped:  # it is known how many samples are left out, so the missing ones can be counted
         missing = length - added - max(skipped)
         if missing <= 0:
             return
-        fact = f"{missing:,} of {length:,} samples were never added"
+        problem = f"{missing:,} of {length:,} samples were never added"
     elif has_start and has_end:
         return
     else:
-        fact = f"A part of the pass was never added, and {length - added:,} entries would be None"
+        problem = (
+            f"A part of the pass was never added, and {length - added:,} entries would be None"
+        )
     raise PlanError(
-        f"{fact}. That happens if the loop stopped early, if it went on from a state in the middle "
-        "of the pass, or if some ranks are not among those that gather. Run the whole pass, or "
-        "call gather(partial=True) to get None for those samples, as in Lightning's sanity check."
+        f"{problem}. That happens if the loop stopped early, if it went on from a state in the "
+        "middle of the pass, or if some ranks are not among those that gather. Run the whole pass, "
+        "or call gather(partial=True) to get None for those samples, as in Lightning's sanity "
+        "check."
     )
 
 

@@ -14,13 +14,15 @@ import numpy as np
 from ..planning import PLAIN, BufferPlanner, Form, Ints
 from ..streaming import NO_SAMPLES, BufferedSamples, BufferMeasurer, Recipe
 from ..support import PlanError, add_note, count_of, is_out_of_memory
-from ._cutting import BatchOutputs, Cutter, kept
+from ._cutting import BatchOutputs, Cutter, checked_copy
 from ._lowering import LOWERED, FallingCap
 
-# What the cap is multiplied by, if a batch fails though its load has fitted before.
-_IF_HALVES_RUN, _IF_HALVES_FAIL = LOWERED, LOWERED / 2
-_ROUNDING = 1 + 1e-12  # so that a share gives back the very total that it was made from
-_WORTH_SAYING = 0.01  # the share by which the cap must have moved, for the log to say so
+# A batch that fails though its load has fitted before is run in halves. The cap is then multiplied
+# by one of these.
+_IF_HALVES_RUN = LOWERED
+_IF_HALVES_FAIL = LOWERED / 2
+_ROUNDING = 1 + 1e-12  # keeps int(cap * (total / cap)) from falling one below the total
+_WORTH_LOGGING = 0.01  # the share by which the cap must have moved, for the log to say so
 _MOST_NAMED = 50  # samples in the note on an error
 _log = logging.getLogger("evenbatch")
 
@@ -33,7 +35,14 @@ class Stop(NamedTuple):
 
 
 class Runner:
-    """Samples are named by their positions in the source.
+    """Packs buffers of samples into batches, calls the user's `run` on each, and keeps the outputs.
+
+    When a batch runs out of memory, the cap falls and the samples that are left are packed again.
+    Samples are named by their positions in the source.
+
+    Args:
+        by: as for `Predictions.add`.
+        advance: moves the progress bar on by a number of samples.
 
     Attributes:
         outputs: of the samples that have run, by position. The caller takes them out.
@@ -49,29 +58,43 @@ class Runner:
         by: Any,
         advance: Callable[[int], Any],
     ) -> None:
-        self._run, self._recipe, self._measurer = run, recipe, measurer
-        self._by, self._advance = by, advance
-        self._cap, self._cutter = FallingCap(), Cutter()
+        self._run = run
+        self._recipe = recipe
+        self._measurer = measurer
+        self._by = by
+        self._advance = advance
+        self._cap = FallingCap()
+        self._cutter = Cutter()
         self._planners: dict[float, BufferPlanner] = {}  # for the cap's current share
         self._uncut: list[BatchOutputs] = []
         self._stop: Stop | None = None
-        self._lowered_by = NO_SAMPLES.indices  # the samples of the last batch that lowered the cap
-        self._failures, self._last_failure = 0, ""
-        self._logged = 1.0  # the cap's share in the last message
+        # The positions of the samples in the batch that last lowered the cap.
+        self._last_to_lower_cap = NO_SAMPLES.indices
+        self._failures = 0  # calls of `run` that ran out of memory
+        self._last_failure = ""
+        self._logged_share = 1.0  # the cap's share in the last message
         self.outputs: dict[int, Any] = {}
-        self.waiting, self.skipped = NO_SAMPLES, 0
+        self.waiting = NO_SAMPLES
+        self.skipped = 0
 
     def run_buffer(self, new: BufferedSamples, is_last: bool) -> Stop | None:
-        """Run the samples that waited and the new ones, but for those that now wait in turn."""
+        """Run the `new` samples together with those that have waited, and add to `outputs`.
+
+        Unless this is the last buffer, samples that would make poorly filled batches are left in
+        `waiting`. Return a `Stop` if a sample is too large to go on.
+        """
         last_waited = int(self.waiting.indices.max(initial=-1))
-        held = self.waiting
+        pending = self.waiting
         if new.samples:
-            held = held.joined(self._without_oversize(new))
+            pending = pending.joined(self._without_oversize(new))
         is_done = False
-        while not is_done and (held := self._before_stop(held)).samples:
-            waited = int(np.searchsorted(held.indices, last_waited, side="right"))
-            held, is_done = self._run_under_one_cap(held, waited, is_last or bool(self._stop))
-        self.waiting = held
+        while not is_done:
+            pending = self._before_stop(pending)
+            if not pending.samples:
+                break
+            waited = int(np.searchsorted(pending.indices, last_waited, side="right"))
+            pending, is_done = self._run_under_one_cap(pending, waited, is_last or bool(self._stop))
+        self.waiting = pending
         # Cut only now, when more batches have shown which way of cutting fits.
         while self._uncut:
             batch = self._uncut.pop()
@@ -80,89 +103,110 @@ class Runner:
         return self._stop
 
     @functools.cached_property
-    def _stated(self) -> BufferPlanner:
+    def _user_planner(self) -> BufferPlanner:
         """The planner for the user's own caps."""
         return self._recipe.planner(self._measurer.all_names)
 
-    def _without_oversize(self, held: BufferedSamples) -> BufferedSamples:
-        over, policy = self._stated.over(held.sizes), self._stated.options.oversize
-        if policy == "alone" or not over.any():
-            return held
+    def _without_oversize(self, new: BufferedSamples) -> BufferedSamples:
+        """Apply the option `oversize` to samples above the user's cap: keep, skip or stop."""
+        is_over = self._user_planner.over(new.sizes)
+        policy = self._user_planner.options.oversize
+        if policy == "alone" or not is_over.any():
+            return new
         if policy == "error":
-            position = int(held.indices[over][0])
-            sizes, place = held.sizes[:, over][:, 0], f"position {position:,}"
-            self._stop = Stop(
-                position, self._recipe.oversize_error(self._stated.names, sizes, place)
-            )
-            return held
-        self._skip(int(over.sum()))
-        return held.take(np.flatnonzero(~over))
+            position = int(new.indices[is_over][0])
+            sizes = new.sizes[:, is_over][:, 0]
+            names = self._user_planner.names
+            error = self._recipe.oversize_error(names, sizes, f"position {position:,}")
+            self._stop = Stop(position, error)
+            return new  # `_before_stop` drops that sample and all later ones
+        self._skip(int(is_over.sum()))
+        return new.take(np.flatnonzero(~is_over))
 
-    def _before_stop(self, held: BufferedSamples) -> BufferedSamples:
-        return held.take(np.flatnonzero(held.indices < self._stop.position)) if self._stop else held
+    def _before_stop(self, pending: BufferedSamples) -> BufferedSamples:
+        """Return the samples that come before the one at which the work stops, if it does."""
+        if self._stop is None:
+            return pending
+        return pending.take(np.flatnonzero(pending.indices < self._stop.position))
 
     def _run_under_one_cap(
-        self, held: BufferedSamples, waited: int, is_last: bool
+        self, pending: BufferedSamples, waited: int, is_last: bool
     ) -> tuple[BufferedSamples, bool]:
-        """Pack and run, until the cap moves or a sample stops the work.
+        """Pack the samples and run their batches, until the cap moves or a sample stops the work.
 
-        Returns the samples that have not run, and whether those are just the ones that are to wait.
+        Args:
+            waited: how many of the first samples are from an earlier buffer, and must run now.
+            is_last: no samples will follow, so none may wait.
+
+        Returns:
+            The samples that have not run, and whether all batches have. If so, those samples wait
+            for the next buffer. If not, they are to be packed again.
         """
         share, stop = self._cap.share, self._stop
         # Samples of size 0 count as 1, or no cap would keep them apart.
-        plan = self._planner(share).plan(np.maximum(held.sizes, 1), waited, 0, is_last)
-        is_left, is_done = np.ones(len(held.samples), np.bool_), True
+        plan = self._planner(share).plan(np.maximum(pending.sizes, 1), waited, 0, is_last)
+        is_left = np.ones(len(pending.samples), np.bool_)
+        is_done = True
         for start, end in itertools.pairwise(plan.batches.offsets.tolist()):
             members = plan.batches.members[start:end]
-            if not self._stated.options.rows:  # whose collator finds the rows by this order
+            # With `rows`, the collator finds the rows from the planner's order, so that stays.
+            if not self._user_planner.options.rows:
                 members = np.sort(members)
-            is_left[members] = not self._finish(held.take(members))
+            is_left[members] = not self._run_or_lower_cap(pending.take(members))
             if is_left[members[0]] or self._cap.share != share or self._stop is not stop:
                 is_done = False
                 break
-        return held.take(np.flatnonzero(is_left)), is_done
+        return pending.take(np.flatnonzero(is_left)), is_done
 
-    def _finish(self, batch: BufferedSamples) -> bool:
-        """Run a batch, in parts if need be. Return False if it is to be packed again instead."""
+    def _run_or_lower_cap(self, batch: BufferedSamples) -> bool:
+        """Run a batch, and handle its running out of memory.
+
+        Return False if the cap fell and its samples must be packed again. If the cap does not fall,
+        as when such a load has fitted before, the batch is run in halves.
+        """
         load = self._load_of(batch.sizes)
-        if self._runs(batch):
+        if self._try_batch(batch):
             self._cap.note_success(load)
         elif len(batch.samples) == 1:
-            self._suspect(batch)
+            self._blame_sample(batch)
             self._give_up(batch)
         elif self._cap.note_failure(load):
-            self._lowered_by = batch.indices
+            self._last_to_lower_cap = batch.indices
             return False
         else:
-            given_up = self.skipped, self._stop
+            skipped_before, stop_before = self.skipped, self._stop
             first_ran, second_ran = self._run_halves(batch)
-            # If one half fails alone, the fault is with a sample in it, and not with the cap.
-            if first_ran == second_ran and given_up == (self.skipped, self._stop):
+            gave_up_a_sample = self.skipped != skipped_before or self._stop is not stop_before
+            # If only one half fails, the fault is with a sample in it, and not with the cap.
+            if first_ran == second_ran and not gave_up_a_sample:
                 self._cap.lower(_IF_HALVES_RUN if first_ran else _IF_HALVES_FAIL)
         return True
 
     def _run_halves(self, batch: BufferedSamples) -> list[bool]:
-        """Run each half, in halves again if need be. Return whether each ran as it was."""
+        """Run a batch as two halves, and halve those that fail. Return whether each ran whole."""
         ran = []
         by_size = np.argsort(batch.sizes.sum(axis=0), kind="stable")
         for members in by_size[::2], by_size[1::2]:
             half = self._before_stop(batch.take(np.sort(members)))
-            ran.append(not half.samples or self._runs(half))
+            ran.append(not half.samples or self._try_batch(half))
             if len(half.samples) == 1:
-                self._suspect(half)
+                self._blame_sample(half)
                 if not ran[-1]:
                     self._give_up(half)
             elif not ran[-1]:
                 self._run_halves(half)
         return ran
 
-    def _suspect(self, lone: BufferedSamples) -> None:
-        """Note a sample that spoils any batch. If it spoilt the one that set the cap, undo that."""
-        if lone.indices[0] in self._lowered_by:
+    def _blame_sample(self, single: BufferedSamples) -> None:
+        """Note that a single sample, and not the cap, has made batches run out of memory.
+
+        If it was in the batch that last lowered the cap, the cap may rise again.
+        """
+        if single.indices[0] in self._last_to_lower_cap:
             self._cap.forget_failures()
 
-    def _runs(self, batch: BufferedSamples) -> bool:
-        """Call `run` and keep its outputs. Return False if it ran out of memory."""
+    def _try_batch(self, batch: BufferedSamples) -> bool:
+        """Call `run` on a batch and keep its outputs. Return False if it ran out of memory."""
         try:
             self._uncut.append(self._outputs_of(batch))
         except Exception as error:
@@ -179,28 +223,33 @@ class Runner:
         return False
 
     def _outputs_of(self, batch: BufferedSamples) -> BatchOutputs:
-        outputs = self._run(handed := list(batch.samples))
-        now, before = [*map(id, handed)], [*map(id, batch.samples)]
-        if now != before and sorted(now) == sorted(before):
+        """Call the user's `run` on a batch, and return a checked copy of its outputs."""
+        argument = list(batch.samples)
+        outputs = self._run(argument)
+        ids_before = list(map(id, batch.samples))
+        ids_after = list(map(id, argument))
+        if ids_after != ids_before and sorted(ids_after) == sorted(ids_before):
             raise PlanError(
                 "run has reordered its list of samples, so it is not known whose each output is. "
                 "Sort a copy, and return the outputs in the order of the list that run was given."
             )
         if outputs is None:
             raise PlanError("run returned None. Let it return an output for each sample.")
-        given = BatchOutputs(batch.indices.tolist(), self._named(batch), None, outputs, self._by)
-        return kept(given, batch.samples)
+        positions, sizes = batch.indices.tolist(), self._sizes_by_name(batch)
+        uncopied = BatchOutputs(positions, sizes, mask=None, outputs=outputs, by=self._by)
+        return checked_copy(uncopied, batch.samples)
 
-    def _named(self, batch: BufferedSamples) -> dict[str, list[int]]:
+    def _sizes_by_name(self, batch: BufferedSamples) -> dict[str, list[int]]:
         """Return the measured sizes by name, without a calibration's predicted bytes."""
         return dict(zip(self._measurer.names, batch.sizes.tolist(), strict=False))
 
-    def _give_up(self, lone: BufferedSamples) -> None:
-        """Skip a sample that has failed alone, or stop at it."""
-        if self._stated.options.oversize == "skip":
+    def _give_up(self, single: BufferedSamples) -> None:
+        """Skip a sample that runs out of memory alone, or stop at it, as `oversize` says."""
+        if self._user_planner.options.oversize == "skip":
             self._skip(1)
             return
-        position, sizes = int(lone.indices[0]), {n: s for n, (s,) in self._named(lone).items()}
+        position = int(single.indices[0])
+        sizes = {name: size for name, (size,) in self._sizes_by_name(single).items()}
         error = PlanError(
             f"The sample at position {position:,}, with {sizes}, runs out of memory even alone "
             f"({self._last_failure}). Free some memory, or pass oversize='skip' to get None for it."
@@ -208,34 +257,39 @@ class Runner:
         self._stop = Stop(position, error)
 
     def _skip(self, count: int) -> None:
+        """Count samples as left out, and as done in the progress bar."""
         self.skipped += count
         self._advance(count)
 
     def _load_of(self, sizes: Ints) -> float:
-        """Return the share of the user's fullest cap that a batch of these sizes takes."""
-        options = self._stated.options
-        lengths = self._stated.lengths_of(np.maximum(sizes, 1))
-        by_name = Form.of(options).size_totals(dict(zip(self._stated.names, lengths, strict=True)))
+        """Return a batch's total as a share of the user's cap. Of several, the largest counts."""
+        planner = self._user_planner
+        options = planner.options
+        lengths = planner.lengths_of(np.maximum(sizes, 1))
+        by_name = Form.of(options).size_totals(dict(zip(planner.names, lengths, strict=True)))
         load: float = max(by_name[name] / cap for name, cap in self._caps(1).items())
         return load / (options.rows or 1)
 
     def _caps(self, share: float) -> dict[str, int]:
-        caps = self._stated.options.max_total or {}
+        """Return this share of each of the user's caps."""
+        caps = self._user_planner.options.max_total or {}
         if share == 1:
             return dict(caps)
         return {name: max(int(cap * share * _ROUNDING), 1) for name, cap in caps.items()}
 
     def _planner(self, share: float) -> BufferPlanner:
+        """Return a planner for this share of the user's caps. Only the latest one is kept."""
         if share not in self._planners:
-            options = dataclasses.replace(self._stated.options, max_total=self._caps(share))
-            self._planners = {share: BufferPlanner(options, self._stated.names, None)}
+            options = dataclasses.replace(self._user_planner.options, max_total=self._caps(share))
+            self._planners = {share: BufferPlanner(options, self._user_planner.names, None)}
         return self._planners[share]
 
     def _log_cap(self) -> None:
-        """Say where the cap stands, if failures have moved it since that was last said."""
+        """Log the cap, if running out of memory has moved it since it was last logged."""
         share = self._cap.safe_share
-        if self._failures and abs(share / self._logged - 1) > _WORTH_SAYING:
-            self._logged, caps = share, self._caps(share)
+        if self._failures and abs(share / self._logged_share - 1) > _WORTH_LOGGING:
+            self._logged_share = share
+            caps = self._caps(share)
             _log.warning(
                 f"evenbatch: after {count_of(self._failures, 'call')} that ran out of memory, "
                 f"the cap has settled at max_total={caps.get(PLAIN, caps)}"
