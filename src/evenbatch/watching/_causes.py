@@ -1,4 +1,7 @@
-"""Split the time that is lost among its causes."""
+"""Split the time that a run loses among its causes, for the `WatchReport`.
+
+The causes are uneven batches, ranks that are slow whatever they get, and a slow loader.
+"""
 
 from typing import Literal, NamedTuple
 
@@ -9,8 +12,9 @@ from ._timings import Timings, waiting_of
 
 Cause = Literal["batches", "rank", "loader"]
 
+# Below these shares of the time, a cause is not worth naming.
 _LITTLE_WAITING = 0.05
-_LITTLE_WITHOUT_SIZES = 0.1  # since noise is then a part of it
+_LITTLE_WITHOUT_SIZES = 0.1  # higher, since noise then counts as uneven batches
 _LITTLE_LOADING = 0.1
 
 
@@ -41,18 +45,25 @@ def busy_share(timings: Timings) -> float:
 
 
 def losses_of(timings: Timings, fit: Fit) -> Losses:
-    """Take one cause after the other out of the measured times, and see what waiting is left."""
+    """Split the waiting into that from slow ranks, from uneven batches and from noise.
+
+    Each cause is divided out of the measured times, to see how much waiting is left without it.
+    """
     measured, fitted = timings.table(timings.own), timings.table(fit.seconds)
     waiting = waiting_of(measured)
-    on_equal_ranks = min(waiting_of(measured / fit.slowness), waiting)
+    waiting_on_equal_ranks = min(waiting_of(measured / fit.slowness), waiting)
     if not timings.names:
-        return Losses(waiting - on_equal_ranks, on_equal_ranks, 0.0)
-    on_equal_batches = measured / fitted * fitted.mean(axis=1, keepdims=True)
-    noise = min(waiting_of(on_equal_batches / fit.slowness), on_equal_ranks)
+        return Losses(
+            rank=waiting - waiting_on_equal_ranks, batches=waiting_on_equal_ranks, noise=0.0
+        )
+    times_of_equal_batches = measured / fitted * fitted.mean(axis=1, keepdims=True)
+    noise = min(waiting_of(times_of_equal_batches / fit.slowness), waiting_on_equal_ranks)
     # Each cause hides a part of the other. So take the mean of removing ranks first, and last.
-    rank = (waiting - on_equal_ranks + max(waiting_of(on_equal_batches) - noise, 0)) / 2
+    if_removed_first = waiting - waiting_on_equal_ranks
+    if_removed_last = max(waiting_of(times_of_equal_batches) - noise, 0)
+    rank = (if_removed_first + if_removed_last) / 2
     rank = min(rank, waiting - noise) if (fit.slowness > 1).any() else 0.0
-    return Losses(rank, waiting - noise - rank, noise)
+    return Losses(rank=rank, batches=waiting - noise - rank, noise=noise)
 
 
 def cause_of(timings: Timings, losses: Losses) -> Cause | None:
@@ -70,5 +81,5 @@ def cause_of(timings: Timings, losses: Losses) -> Cause | None:
 
 
 def slow_ranks_of(fit: Fit) -> list[int]:
-    """Return the ranks that are slow whatever they get."""
+    """Return the ranks that are slow whatever batches they get."""
     return [int(rank) for rank in np.flatnonzero(fit.slowness > 1)]

@@ -1,4 +1,8 @@
-"""Marks in time, on the host or in a device's queue of work. Making one never waits."""
+"""Clocks for the `Stopwatch` and the `Recorder`, which never make the host wait for a device.
+
+A **mark** is a point in time: a number on the host, or an event in a device's queue of work. Marks
+are made while training runs, and turned into seconds later, once the device has passed them.
+"""
 
 import time
 from typing import Any
@@ -6,7 +10,7 @@ from typing import Any
 import torch
 
 Mark = Any
-Span = tuple[Mark, Mark]
+Span = tuple[Mark, Mark]  # a start and an end
 
 
 class Clock:
@@ -24,12 +28,17 @@ class Clock:
 
 
 class DeviceClock(Clock):
-    """Events in an accelerator's stream, since the host runs ahead of the device."""
+    """An accelerator's clock. The host's would not do, since it runs ahead of the device.
+
+    Args:
+        backend: torch's module for the device, such as `torch.cuda`.
+    """
 
     def __init__(self, backend: Any, device: torch.device) -> None:
         self._backend, self._device = backend, device
 
     def mark(self) -> Mark:
+        """Queue an event, which takes the time when the device reaches it."""
         event = self._backend.Event(enable_timing=True)
         event.record(self._backend.current_stream(self._device))
         return event
@@ -38,7 +47,7 @@ class DeviceClock(Clock):
         return bool(mark.query())
 
     def seconds(self, start: Mark, end: Mark) -> float:
-        return float(start.elapsed_time(end)) / 1000
+        return float(start.elapsed_time(end)) / 1000  # from milliseconds
 
 
 def clock_of(device: torch.device) -> Clock | None:

@@ -1,4 +1,7 @@
-"""Fit each batch's time to its sizes, and find the ranks that are slow whatever they get."""
+"""Fit each batch's time to its sizes, and find the ranks that are slow whatever they get.
+
+The `WatchReport` calls `fit_of`, and hands the result on to `_causes` and `_forecast`.
+"""
 
 from typing import NamedTuple
 
@@ -10,13 +13,16 @@ from ._timings import Floats, Timings
 
 _MOST_FITTED = 20_000  # batches
 _ROUNDS = 3  # of fitting the sizes and the ranks' speeds in turn
-_OUTLIER = 6  # times the median error. Such a batch was held up by something else.
-_LEAST_OUTLIER = 0.2  # as a relative error
+_OUTLIER_FACTOR = 6  # times the median error. Such a batch was held up by something else.
+_LEAST_OUTLIER = 0.2  # a batch with a smaller relative error is never an outlier
 _MOST_OUTLIERS = 0.05  # as a share of the batches
 _SIMPLER_WINS = 0.8  # a fit of padded sizes must have at most this share of the other's error
-_SLOW = 1.1  # times the usual rank's time
-_CERTAIN = 4  # standard errors. Among a thousand ranks, three would be reached by chance.
-_LEAST_EXPLAINED, _WORST_ERROR = 0.5, 0.2  # for a cost to be offered
+_SLOW = 1.1  # a slow rank takes at least this many times as long as the median rank
+# It must also be slower by this many standard errors. Of 1,000 ranks, one reaches 3 by chance.
+_CERTAIN = 4
+# What a fit needs, to be offered as a cost.
+_LEAST_EXPLAINED = 0.5
+_WORST_ERROR = 0.2
 _FEWEST_BATCHES = 12
 
 
@@ -26,7 +32,7 @@ class Fit(NamedTuple):
     Attributes:
         cost: the formula, however bad it is.
         form: how its terms add up in a batch.
-        seconds: what it gives each batch, on a usual rank.
+        seconds: the time that it predicts for each batch, on a rank that is not slow.
         slowness: for each rank, the factor by which it is slower; 1 unless that is certain.
         error: the median relative error.
         explained: the share of the variance of the times that the sizes explain.
@@ -41,56 +47,73 @@ class Fit(NamedTuple):
 
     @property
     def is_good(self) -> bool:
-        """Whether ranks can be balanced on it."""
+        """Whether the fit is close enough, and of enough batches, to balance ranks on."""
         is_close = self.explained >= _LEAST_EXPLAINED and self.error <= _WORST_ERROR
         return is_close and len(self.seconds) >= _FEWEST_BATCHES
 
 
 def fit_of(timings: Timings, planned: Form) -> Fit:
-    """Fit the times in each form, and return the best. A plainer one wins unless clearly worse.
+    """Fit the batches' times to their sizes, summed and padded, and return the best fit.
+
+    A plainer form wins unless it is clearly worse.
 
     Args:
         planned: the form of the plan that made the batches.
     """
     if planned.padded_per and planned in timings.forms:  # that plan can take no other cost
-        return _fit(timings, planned)
-    best = _fit(timings, Form())
-    for form in timings.forms[1:] if timings.names else ():
-        other = _fit(timings, form)
+        return _fit_in_form(timings, planned)
+    best = _fit_in_form(timings, Form())
+    if not timings.names:
+        return best
+    for form in timings.forms[1:]:
+        other = _fit_in_form(timings, form)
         if other.error < _SIMPLER_WINS * best.error and other.explained > best.explained:
             best = other
     return best
 
 
-def _fit(timings: Timings, form: Form) -> Fit:
+def _fit_in_form(timings: Timings, form: Form) -> Fit:
+    """Fit the batches' times to their totals in one form.
+
+    Each round fits the sizes, and then finds the slow ranks and the outliers. The next round
+    corrects for the first and leaves out the second.
+    """
     totals = timings.totals_in(form)
     features = np.column_stack([np.ones(len(totals)), totals])
-    slowness, usual = np.ones(timings.ranks), np.ones(len(totals), np.bool_)
+    slowness = np.ones(timings.ranks)
+    is_inlier = np.ones(len(totals), np.bool_)
     for _ in range(_ROUNDS):
-        own = timings.own / slowness[timings.rank]
-        chosen = np.flatnonzero(usual)[:: len(own) // _MOST_FITTED + 1]
-        coefficients = fit(features[chosen], own[chosen])
-        # Least relative errors come out low, and more so for noisy times.
-        coefficients *= own[chosen].sum() / (features[chosen] @ coefficients).sum()
+        measured = timings.own / slowness[timings.rank]  # as if no rank were slow
+        chosen = np.flatnonzero(is_inlier)[:: len(measured) // _MOST_FITTED + 1]
+        coefficients = fit(features[chosen], measured[chosen])
+        # A fit of relative errors comes out too low for noisy times. Scale it to the true sum.
+        coefficients *= measured[chosen].sum() / (features[chosen] @ coefficients).sum()
         seconds = np.maximum(features @ coefficients, np.finfo(np.float64).tiny)
         slowness = _slowness(timings, timings.own / seconds)
-        errors = abs(own / seconds - 1)
-        limit = max(_OUTLIER * np.median(errors), np.quantile(errors, 1 - _MOST_OUTLIERS))
-        usual = errors <= max(limit, _LEAST_OUTLIER)
-    explained = 1 - np.var((own - seconds)[usual]) / np.var(own[usual]) if np.ptp(own[usual]) else 0
+        errors = abs(measured / seconds - 1)
+        limit = max(_OUTLIER_FACTOR * np.median(errors), np.quantile(errors, 1 - _MOST_OUTLIERS))
+        is_inlier = errors <= max(limit, _LEAST_OUTLIER)
+    explained = 0.0
+    if np.ptp(measured[is_inlier]):
+        explained = float(1 - np.var((measured - seconds)[is_inlier]) / np.var(measured[is_inlier]))
+    # `terms_of` needs a size. Without any, `zip` drops the terms of the stand-in "".
     terms = ["batch", *terms_of({name: [] for name in timings.names or ("",)})]
     cost = LearntCost(
         timings.names, dict(zip(terms, coefficients.tolist(), strict=False)), form.padded_per
     )
-    return Fit(cost, form, seconds, slowness, float(np.median(errors)), float(explained))
+    return Fit(cost, form, seconds, slowness, float(np.median(errors)), explained)
 
 
 def _slowness(timings: Timings, ratios: Floats) -> Floats:
-    """Return each rank's factor, from the ratios of its measured times to the fitted ones."""
+    """Return the factor by which each rank is slower than the median rank, or 1 if that is unsure.
+
+    Args:
+        ratios: each batch's measured time over its fitted time.
+    """
     by_rank = np.split(np.log(ratios), np.searchsorted(timings.rank, range(1, timings.ranks)))
-    centres = np.array([np.median(logs) for logs in by_rank])
-    spread = np.std(np.concatenate(by_rank) - centres[timings.rank])
+    medians = np.array([np.median(logs) for logs in by_rank])
+    spread = np.std(np.concatenate(by_rank) - medians[timings.rank])
     # The error of a median is a quarter above that of a mean, and two of them are compared.
     error = 1.25 * np.sqrt(2) * spread / np.sqrt(min(map(len, by_rank)))
-    excess = centres - np.quantile(centres, 0.5, method="lower")
+    excess = medians - np.quantile(medians, 0.5, method="lower")
     return np.where(excess > max(np.log(_SLOW), _CERTAIN * error), np.exp(excess), 1.0)

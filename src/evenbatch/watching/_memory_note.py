@@ -1,4 +1,7 @@
-"""The note on an error of running out of memory: what the batch held, and what cap to try."""
+"""The note for an error of running out of memory: what the batch held, what cap to try.
+
+The `Recorder` adds it to an error from the model's forward pass, or to one that ends the process.
+"""
 
 import functools
 import sys
@@ -11,35 +14,37 @@ from ..planning import PLAIN, Form
 from ..support import count_of
 from ._batches import Batch
 
-_on_death: list[Callable[[BaseException], None]] = []
+_explainers: list[Callable[[BaseException], None]] = []  # at most one
 
 
 def call_if_the_run_dies(explain: Callable[[BaseException], None] | None) -> None:
-    """Hand the error that ends the process to `explain`, in place of the one that was set before.
+    """Have `explain` called with the error that ends the process, before that is printed.
 
-    An error in the body of a loop never passes through the loader. The hook on the model sees those
-    of the forward pass, and this sees all others.
+    It replaces the function that was set before, and None only removes that. This is needed since
+    an error in the body of a loop never passes through the loader, and the hook on the model sees
+    only those of the forward pass.
     """
     _wrap_excepthook()
-    _on_death[:] = [explain] if explain else []
+    _explainers[:] = [explain] if explain else []
 
 
 @functools.cache
 def _wrap_excepthook() -> None:
-    stock = sys.excepthook
+    """Make `sys.excepthook` call the explainers first. The cache lets this happen only once."""
+    previous_hook = sys.excepthook
 
     def excepthook(kind: Any, error: BaseException, traceback: Any) -> None:
         try:
-            for explain in _on_death:
+            for explain in _explainers:
                 explain(error)
         finally:
-            stock(kind, error, traceback)
+            previous_hook(kind, error, traceback)
 
     sys.excepthook = excepthook
 
 
 def totals_of(batch: Batch, form: Form) -> dict[str, int]:
-    """Return what a cap counts of each size."""
+    """Return a batch's total of each size as a cap counts it, without predicted bytes."""
     return form.size_totals({n: sizes for n, sizes in batch.columns().items() if n != MEMORY})
 
 
@@ -51,14 +56,18 @@ def note_for(failed: Batch, fitted: Iterable[Batch], form: Form) -> str:
     count = count_of(len(next(iter(columns.values()))), "sample")
     longest = {name: int(columns[name].max()) for name in totals}
     note = f"evenbatch: the latest batch had {count}, of {_listed(totals)} in all"
-    note += f"{', padded' if form.padded else ''}; its largest sample had {_listed(longest)}. "
+    if form.padded:
+        note += ", padded"
+    note += f"; its largest sample had {_listed(longest)}. "
     earlier = [totals_of(batch, form) for batch in fitted]
-    most = {name: max((each[name] for each in earlier), default=0) for name in totals}
+    largest_fitted = {
+        name: max((of_batch[name] for of_batch in earlier), default=0) for name in totals
+    }
     if earlier:
-        note += f"Of the batches that had fitted, the largest had {_listed(most)}. "
+        note += f"Of the batches that had fitted, the largest had {_listed(largest_fitted)}. "
     else:
         note += "No batch had fitted before it. "
-    caps = lowered_caps(totals, most if earlier else None)
+    caps = lowered_caps(totals, largest_fitted if earlier else None)
     note += f"Try max_total={caps.get(PLAIN, caps)}"
     note += "".join(f", {name}={value!r}" for name, value in form.options().items())
     if any(longest[name] > caps[name] for name in caps):
@@ -67,6 +76,7 @@ def note_for(failed: Batch, fitted: Iterable[Batch], form: Form) -> str:
 
 
 def _listed(values: dict[str, int]) -> str:
+    """Return sizes in words, such as "size 1,200" or "40 atoms and 998 edges"."""
     return " and ".join(
         f"size {value:,}" if name == PLAIN else f"{value:,} {name}"
         for name, value in values.items()

@@ -1,7 +1,8 @@
 """Keep a row for each recent batch of one rank: its sizes, its own time, and its loading.
 
 A loop fetches one batch or several, and then works on them. That is a **turn**. When the next fetch
-ends a turn, its batches are paired with the passes that the stopwatch has seen.
+ends a turn, its batches are paired with the forward and backward passes that the stopwatch
+has seen. `_timings` later joins the rows of all ranks.
 """
 
 import collections
@@ -20,7 +21,9 @@ from ._stopwatch import Stopwatch, Work, is_sharded
 
 KEPT_BATCHES = 2048
 _READ_TOGETHER = 64  # rows. Reading many at once takes less time for each.
-_FEWEST_TO_ALIGN, _MOST_SKIPPED = 8, 16  # batches
+# For `_aligned`, which finds out whether the loop has skipped batches.
+_FEWEST_TO_ALIGN = 8  # rows
+_MOST_SKIPPED = 16  # batches
 _CLEARLY_BETTER = 0.3  # as a difference of correlations
 _END = object()
 
@@ -35,7 +38,7 @@ class Row(NamedTuple):
         own: the time of its forward and backward pass.
         loading: the time that fetching it took.
         wall: the time from the end of the batch before to its own.
-        is_blurred: `own` holds waiting too.
+        is_blurred: the ranks communicated inside the pass, so `own` holds waiting too.
     """
 
     step: StepKey
@@ -57,6 +60,8 @@ class _Unread(NamedTuple):
 
 
 class _Fetched(NamedTuple):
+    """A batch that the loader has given, and that no pass of the model is paired with yet."""
+
     batch: Batch
     loading: Span
 
@@ -82,8 +87,8 @@ class Recorder:
         self._hooks = contextlib.ExitStack()
         self._loader_passes = self._rows_so_far = 0
         self._is_ahead: bool | None = None  # the loop fetches batches before their turn
-        self._most_fetched = 0  # in one turn
-        self._turn_start: Mark = None  # and None while no pass over a loader is under way
+        self._most_fetched = 0  # batches that were fetched and unpaired at one time
+        self._turn_start: Mark = None  # None while no pass over a loader is under way
 
     def watched(self, model: Any, items: Iterable[Any], describe: Describe) -> Iterator[Any]:
         """Yield a loader's items, and time `model` until they end."""
@@ -91,34 +96,38 @@ class Recorder:
         try:
             is_first = True
             while True:
-                asked = self._clock.mark()
-                self._end_turn(asked)
+                load_start = self._clock.mark()
+                self._end_turn(load_start)
                 if (item := next(items, _END)) is _END:
                     break
-                loaded = self._clock.mark()
+                load_end = self._clock.mark()
                 for batch in describe(item):
                     if is_first and batch.sizes:
                         check_sizes(batch)
-                    self._fetched.append(_Fetched(batch, (asked, loaded)))
-                    asked, is_first = loaded, False
+                    self._fetched.append(_Fetched(batch, (load_start, load_end)))
+                    is_first = False
+                    load_start = load_end  # an item's loading counts only for its first batch
                 if self._stopwatch:
                     self._stopwatch.restart(self._clock.mark())
                 yield item
                 del item  # or it would be held while the next one loads
         finally:
-            # Without a stopwatch, a batch that is cut short cannot be told from one that is done.
+            # A newer pass must not be stopped. Nor is one without a stopwatch: `stop` would
+            # record its last batch as done, though the loop may have broken off.
             if self._loader_passes == this_pass and self._stopwatch:
                 self.stop()
 
     def _begin(self, model: Any) -> int:
-        """Hook into the model, and return the number of the new pass."""
+        """Begin a pass over a loader: hook into the model, and return the pass's number."""
         self.stop()
         if not (parameters := list(model.parameters())):
             raise PlanError("The model has no parameters. Watch the module that is trained.")
         clock = clock_of(parameters[0].device)
         if model is not self._model or type(clock) is not type(self._clock):
             self._unread.clear()
-            self._model, self._clock, self._stopwatch = model, clock or Clock(), None
+            self._model = model
+            self._clock = clock or Clock()
+            self._stopwatch = None
             self.obstacle = None
             if clock is None:
                 self.obstacle = f"torch has no timing events on {parameters[0].device.type}"
@@ -130,7 +139,9 @@ class Recorder:
             self._hooks = self._stopwatch.attach()
         self._loader_passes += 1
         self._fetched.clear()
-        self._is_ahead, self._most_fetched, self._turn_start = None, 0, self._clock.mark()
+        self._is_ahead = None
+        self._most_fetched = 0
+        self._turn_start = self._clock.mark()
         call_if_the_run_dies(self.explain)
         return self._loader_passes
 
@@ -153,34 +164,43 @@ class Recorder:
         elif work := self._stopwatch.done:
             self._stopwatch.done = []
             self._stopwatch.settle()
-            self._pair(work, now)
+            self._pair_with_batches(work, now)
         elif len(self._fetched) == self._most_fetched + 1:
-            self._stopwatch.probe()  # the parameter with the hook may no longer get gradients
+            # Batches pile up with no pass seen. The hooked parameter may have been frozen since.
+            self._stopwatch.probe()
         if len(self._unread) >= _READ_TOGETHER:
-            self._read()
+            self._read_marks()
 
-    def _pair(self, work: list[Work], now: Mark) -> None:
-        """Give each pass its batch."""
+    def _pair_with_batches(self, work: list[Work], now: Mark) -> None:
+        """Make rows of the fetched batches, by sharing the model's passes in `work` among them.
+
+        If the first turn had more batches than passes, the loop is taken to fetch ahead, and extra
+        batches stay for the next turn. Otherwise extra batches were skipped.
+        """
         fetched = self._fetched
         if self._is_ahead is None:
             self._is_ahead = len(fetched) > len(work)
         self._most_fetched = max(self._most_fetched, len(fetched))
         while len(fetched) > len(work) and not self._is_ahead:  # the loop has skipped these
             fetched.popleft()
-        used = min(len(fetched), len(work))
-        each = len(work) // used  # a loop may make several passes for one batch
-        for number in range(1, used):
-            passes = work[(number - 1) * each : number * each]
-            self._add_row(fetched.popleft(), passes, passes[-1].spans[-1][1])
-        self._add_row(fetched.popleft(), work[(used - 1) * each :], now)
+        num_batches = min(len(fetched), len(work))
+        per_batch = len(work) // num_batches  # a loop may make several passes for one batch
+        for number in range(1, num_batches):
+            passes = work[(number - 1) * per_batch : number * per_batch]
+            _, end = passes[-1].spans[-1]
+            self._add_row(fetched.popleft(), passes, end)
+        # The last batch gets the passes that are left, and the time up to the end of the turn.
+        self._add_row(fetched.popleft(), work[(num_batches - 1) * per_batch :], now)
 
     def _add_row(self, fetched: _Fetched, work: list[Work], end: Mark) -> None:
+        """Queue a row for a batch whose passes were `work`, and whose wall time ends at `end`."""
         step = (self._loader_passes, *work[0].step) if work else (self._loader_passes,)
-        wall, self._turn_start = (self._turn_start, end), end
+        wall = (self._turn_start, end)
+        self._turn_start = end
         self._unread.append(_Unread(step, fetched.batch, work, fetched.loading, wall))
 
-    def _read(self) -> None:
-        """Turn marks into seconds, as far as the device has come."""
+    def _read_marks(self) -> None:
+        """Turn the queued rows' marks into seconds, for those that the device has finished."""
         seconds = self._clock.seconds
         while self._unread and self._clock.has_passed(self._unread[0].wall[1]):
             step, batch, work, loading, wall = self._unread.popleft()
@@ -193,49 +213,52 @@ class Recorder:
         """Return the recent rows, but none of a step that the device has not finished."""
         if self._stopwatch and self._stopwatch.done:
             self._end_turn(self._clock.mark())
-        self._read()
+        self._read_marks()
         rows = _aligned(list(self._rows), self._most_fetched - 1 if self._is_ahead else 0)
-        if rows and not any(any(row.step[1:]) for row in rows):
-            # No step has been seen to end, so the loop updates by hand. Each batch counts as one.
+        has_step_ended = any(any(row.step[1:]) for row in rows)  # see `Work.step`
+        if rows and not has_step_ended:
+            # The loop updates the weights without an optimiser. Each batch counts as one step.
             first = self._rows_so_far - len(rows)
             return [row._replace(step=(0, n)) for n, row in enumerate(rows, first)]
         unfinished = self._unread[0].step if self._unread else None
         return [row for row in rows if row.step != unfinished]
 
     def explain(self, error: BaseException) -> None:
-        """Add a note to an error of running out of memory, if a batch was being worked on."""
+        """If the error is of running out of memory, add a note on the batch being worked on."""
         done = len(self._stopwatch.done) if self._stopwatch else 0
         if is_out_of_memory(error) and len(self._fetched) > done:
             batches = [each.batch for each in self._fetched]
             fitted = [row.batch for row in self._rows] + [row.batch for row in self._unread]
-            fitted += batches[:done]
+            fitted += batches[:done]  # their passes have finished, so the next one failed
             add_note(error, note_for(batches[done], fitted, self.form))
 
 
 def _aligned(rows: list[Row], most_skipped: int) -> list[Row]:
-    """Pair each time with the batch that it was spent on.
+    """Return the rows with each time beside the batch that it was really spent on.
 
     A loop that has fetched several batches before its first pass either works ahead, or has skipped
-    some. Only the times tell which: they follow the sizes of their own batches, and no others.
+    up to `most_skipped` of them. Only the times tell which: they follow the sizes of their own
+    batches, and no others. So each number of skipped batches is tried.
     """
     if most_skipped < 1 or len(rows) < _FEWEST_TO_ALIGN or not rows[0].batch.sizes:
         return rows
+    most_skipped = min(most_skipped, _MOST_SKIPPED)
+    candidates = (_shifted(rows, skipped) for skipped in range(1, most_skipped + 1))
+    best = max(candidates, key=_correlation)
+    return best if _correlation(best) > _correlation(rows) + _CLEARLY_BETTER else rows
 
-    def shifted(skipped: int) -> list[Row]:
-        pairs = zip(rows, rows[skipped:], strict=False)
-        return [
-            row._replace(batch=later.batch) for row, later in pairs if row.step[0] == later.step[0]
-        ]
 
-    def agreement(candidate: list[Row]) -> float:
-        if len(candidate) < _FEWEST_TO_ALIGN:
-            return 0.0
-        totals = np.array(
-            [[sizes.sum() for sizes in row.batch.columns().values()] for row in candidate]
-        )
-        # By their order, since a few slow batches would decide it otherwise.
-        orders = np.column_stack([[row.own for row in candidate], totals]).argsort(0).argsort(0)
-        return float(np.asarray(np.corrcoef(orders.T))[0, 1:].max())
+def _shifted(rows: list[Row], skipped: int) -> list[Row]:
+    """Give each row the batch that was fetched `skipped` later in the same pass over the loader."""
+    pairs = zip(rows, rows[skipped:], strict=False)
+    return [row._replace(batch=later.batch) for row, later in pairs if row.step[0] == later.step[0]]
 
-    best = max(map(shifted, range(1, min(most_skipped, _MOST_SKIPPED) + 1)), key=agreement)
-    return best if agreement(best) > agreement(rows) + _CLEARLY_BETTER else rows
+
+def _correlation(rows: list[Row]) -> float:
+    """Return the rank correlation of the rows' times with the size that they follow best."""
+    if len(rows) < _FEWEST_TO_ALIGN:
+        return 0.0
+    totals = np.array([[sizes.sum() for sizes in row.batch.columns().values()] for row in rows])
+    # By their order, since a few slow batches would decide it otherwise.
+    orders = np.column_stack([[row.own for row in rows], totals]).argsort(0).argsort(0)
+    return float(np.asarray(np.corrcoef(orders.T))[0, 1:].max())

@@ -16,8 +16,9 @@ from ._recorder import Recorder
 from ._timings import Timings, timings_of, waiting_of
 
 _FEWEST_STEPS = 3
-_MUCH_NOISE = 0.1
-_LITTLE_GAIN, _MUCH_GAIN = 0.02, 0.1
+_MUCH_NOISE = 0.1  # waiting without a cause, from which the headline names it
+_LITTLE_GAIN = 0.02  # below which no plan is advised
+_MUCH_GAIN = 0.1  # from which a plan is advised in the headline, though ranks hardly wait
 _EVEN_TIMES = 0.05  # a standard deviation below this share of the mean leaves nothing to fit
 _NAMED_RANKS = _DRAWN_RANKS = 8
 _DRAWN_STEPS, _DRAWN_BATCHES = 400, 1500
@@ -52,20 +53,27 @@ class WatchReport:
         self._timings, self._in_trainer = timings, in_trainer
         self._fit: Fit | None = None
         if timings.obstacle or timings.steps < _FEWEST_STEPS:
-            self._lines = self._without_own_times()
+            self._lines = self._lines_without_finding()
             return
-        fit = self._fit = fit_of(timings, Form.of(options))
+        fit = fit_of(timings, Form.of(options))
+        self._fit = fit
         losses = losses_of(timings, fit)
         self.waiting = waiting_of(timings.table(timings.own))
-        self.cause, self.slow_ranks = cause_of(timings, losses), slow_ranks_of(fit)
+        self.cause = cause_of(timings, losses)
+        self.slow_ranks = slow_ranks_of(fit)
         self.noise = losses.noise if timings.names else None
         forecast = None
         if fit.is_good:
-            self.cost, forecast = fit.cost, forecast_of(timings, fit, options, not in_trainer)
+            self.cost = fit.cost
+            forecast = forecast_of(timings, fit, options, may_regroup=not in_trainer)
         if forecast:
             self.options, self.predicted_waiting, self.gain = forecast
-        self._lines = [self._finding(), *self._shares(fit, losses), *self._advice(fit, forecast)]
-        self._lines.append(self._extent())
+        self._lines = [
+            self._headline(),
+            *self._breakdown(fit, losses),
+            *self._advice(fit, forecast),
+        ]
+        self._lines.append(self._extent_line())
 
     def __str__(self) -> str:
         return "\n".join(map(text.printable, self._lines))
@@ -76,25 +84,27 @@ class WatchReport:
             page = html.page_of("A watched run", self._lines, self._charts())
             html.write_page(Path(path), page)
 
-    def _without_own_times(self) -> list[str]:
+    def _lines_without_finding(self) -> list[str]:
+        """Return the report's text if too few steps were seen, or own times are not known."""
         timings = self._timings
         if timings.obstacle:
             finding = f"No cause is claimed: {timings.obstacle}."
             finding += " A rank's own time cannot be told from its waiting."
-            return [finding, self._loading_line(), self._extent()]
+            return [finding, self._loading_line(), self._extent_line()]
         return [
             f"Too little was seen: {count_of(timings.steps, 'step')} with a backward pass.",
             "Iterate the watch in place of the loader, give it the model that is trained, and "
             "call report() after some more steps.",
         ]
 
-    def _finding(self) -> str:
+    def _headline(self) -> str:
+        """Return the report's first sentence, which names the main cause of lost time."""
         waits = f"Ranks wait for each other {self.waiting:.0%} of the time"
         if self.cause == "loader":
             return f"The loader is slow: training waits for it {self.loading:.0%} of the time."
         if self.cause == "rank":
             are = "is" if len(self.slow_ranks) == 1 else "are"
-            return f"{waits}, because {_named(self.slow_ranks)} {are} slow."
+            return f"{waits}, because {_ranks_in_words(self.slow_ranks)} {are} slow."
         if self.cause == "batches" and self._timings.names:
             return f"{waits}, because their batches are uneven."
         if self.cause == "batches":
@@ -107,7 +117,7 @@ class WatchReport:
             return "There is little to win on one rank. Waiting shows only on several."
         return f"There is little to win. {waits}."
 
-    def _shares(self, fit: Fit, losses: Losses) -> list[str]:
+    def _breakdown(self, fit: Fit, losses: Losses) -> list[str]:
         """Return the lines that say where the time went."""
         lines = [f"Waiting: {self.waiting:.1%} of the time in the model, of which"]
         if self._timings.names:
@@ -117,22 +127,24 @@ class WatchReport:
             lines.append(f"  {losses.batches:.1%} is from uneven batches or from noise,")
         slow = ""
         if self.slow_ranks:
-            slow = f": {_named(self.slow_ranks)}, up to {fit.slowness.max():.2f} times the usual"
+            ranks = _ranks_in_words(self.slow_ranks)
+            slow = f": {ranks}, up to {fit.slowness.max():.2f} times the usual"
         return [*lines, f"  {losses.rank:.1%} from slow ranks{slow}.", self._loading_line()]
 
     def _loading_line(self) -> str:
+        """Return the line on how long training waits for the loader."""
         advice = " Give the loader more workers." if self.cause == "loader" else ""
         return f"Loading: {self.loading:.1%} of the wall time, on the worst rank.{advice}"
 
     def _advice(self, fit: Fit, forecast: Forecast | None) -> list[str]:
-        """Return the lines on the cost, and on what to do with it."""
-        own = self._timings.own / fit.slowness[self._timings.rank]
+        """Return the lines on the learnt cost and how to plan with it, or on why there is none."""
+        seconds = self._timings.own / fit.slowness[self._timings.rank]  # as if no rank were slow
         if not self._timings.names:
             return [
                 "Without sizes, uneven batches cannot be told from noise, nor a slow rank from one "
                 "that gets larger batches. Give the watch sizes=."
             ]
-        if not fit.is_good and own.std() < _EVEN_TIMES * own.mean():
+        if not fit.is_good and seconds.std() < _EVEN_TIMES * seconds.mean():
             return ["All batches take about the same time, so no cost is learnt."]
         quality = (
             f"explains {max(fit.explained, 0):.0%} of the variance, and is off by {fit.error:.0%}"
@@ -157,7 +169,8 @@ class WatchReport:
             lines.append(f"Plan with {arguments}, cost=report.cost.")
         return lines
 
-    def _extent(self) -> str:
+    def _extent_line(self) -> str:
+        """Return the line on how many steps and ranks were measured."""
         timings = self._timings
         return (
             f"Measured on {count_of(timings.steps, 'step')} of {count_of(timings.ranks, 'rank')}, "
@@ -165,13 +178,14 @@ class WatchReport:
         )
 
     def _charts(self) -> dict[str, list[str]]:
+        """Return the page's charts as SVG, by heading."""
         timings, fit = self._timings, self._fit
         if fit is None:
             return {}
         seconds = timings.table(timings.own)[-_DRAWN_STEPS:]
         slowest = sorted(np.argsort(-seconds.sum(axis=0))[:_DRAWN_RANKS].tolist())
         sections = {"Each rank's time, step by step": [charts.measured_steps(seconds, slowest)]}
-        drawn = slice(None, None, len(timings.own) // _DRAWN_BATCHES + 1)
+        drawn = slice(None, None, len(timings.own) // _DRAWN_BATCHES + 1)  # every nth batch
         totals = timings.size_totals_in(fit.form)[drawn]
         fitted = fit.seconds[drawn] if fit.is_good else None
         if timings.names:
@@ -189,12 +203,14 @@ def report_of(
 
     Args:
         options: those of the loader, if it is ours.
-        in_trainer: the trainer will name its own settings, and may have none for `window`.
+        in_trainer: leave out the advice on a plan's arguments, since the trainer gives it in its
+            own settings. Do not count on `window` either, which a trainer may not offer.
     """
     return WatchReport(timings_of(recorder, group), options, in_trainer)
 
 
-def _named(ranks: list[int]) -> str:
+def _ranks_in_words(ranks: list[int]) -> str:
+    """Name a few ranks, such as "rank 3" or "ranks 1, 4"."""
     if len(ranks) == 1:
         return f"rank {ranks[0]}"
     named = ", ".join(map(str, ranks[:_NAMED_RANKS]))

@@ -4,8 +4,8 @@ DDP waits for other ranks before the inner module's forward pass, and in a callb
 runs after the backward pass. A hook on a parameter queues our callback ahead of that one. Such a
 hook does not run for `autograd.grad`, so forces that a model differentiates end nothing.
 
-Hooks on all parameters would be slow. So the first batch is a probe with all hooks, and only those
-that it shows to be needed stay.
+Hooks on all parameters would be slow. So the first batch is a **probe** with all hooks, and only
+the hook on the parameter that got the last gradient stays. The `Recorder` collects the results.
 """
 
 import contextlib
@@ -27,6 +27,7 @@ _MOST_PASSES = 4096  # between two fetches. A loop that makes more has left the 
 _SHARDED = {"FullyShardedDataParallel", "FSDPModule", "DeepSpeedEngine"}
 # A module keeps its hooks in these dicts. `always_called` marks those that run after an error too.
 _HOOK_DICTS = ("_forward_pre_hooks", "_forward_hooks", "_forward_hooks_always_called")
+# Autograd calls a function that is given to this once the running backward pass has ended.
 _at_end_of_backward = torch.autograd.Variable._execution_engine.queue_callback
 # The first is public from torch 2.3 on.
 _is_compiling = getattr(torch.compiler, "is_compiling", None) or torch._utils.is_compiling
@@ -38,7 +39,7 @@ class Work(NamedTuple):
     Attributes:
         spans: the times in which the rank worked by itself.
         step: the optimiser's steps before it, and how often DDP has averaged gradients since the
-            last of those. Passes of one step add up.
+            last of those. The passes of one accumulated step have the same pair.
         is_blurred: the ranks communicated inside the pass, so the spans hold waiting too.
     """
 
@@ -67,14 +68,15 @@ class Stopwatch:
         self, model: torch.nn.Module, clock: Clock, on_error: Callable[[BaseException], None]
     ) -> None:
         self.done: list[Work] = []
-        self._updates = self._averagings = 0
+        self._updates = self._averagings = 0  # the two parts of `Work.step`
         self._clock, self._on_error = clock, on_error
         self._module, self._ddp = _unwrapped(model)
         self._count_collectives = _counter_of_collectives()
         self._gradient_hooks: dict[int, Any] = {}  # by the parameter's position
-        self._is_probing = self._watches_loss = False
+        self._is_probing = False
+        self._watches_loss = False  # the loss has been seen to communicate with other ranks
         self._spans: list[Span] = []  # of the pass under way, before the one that is open
-        self._last_parameter = 0
+        self._last_parameter = 0  # the position of the one that got the latest gradient
         self._needed: set[int] = set()  # parameters that got a probe's last gradient
         self._has_lazy_parameters = False
         self._wrappers: set[int] = set()  # ids of the DDP wrappers in the probe's pass
@@ -82,8 +84,9 @@ class Stopwatch:
         self.restart(None)
 
     def attach(self) -> contextlib.ExitStack:
-        """Add the hooks, until the result is closed."""
-        self.done, self._updates, self._averagings = [], 0, 0
+        """Hook into the model and all optimisers. Closing the result removes the hooks."""
+        self.done = []
+        self._updates = self._averagings = 0
         with contextlib.ExitStack() as undo:
             undo.callback(self._remove_gradient_hooks)
             undo.callback(self._end_ddp_check)
@@ -106,15 +109,15 @@ class Stopwatch:
         without_hooks = functools.partial(self._without_hooks, self._module.__getstate__)
         undo.enter_context(replaced(self._module, __getstate__=without_hooks))
 
-    def _without_hooks(self, stock: Callable[[], Any]) -> Any:
-        """Return what a pickle or a copy of the module holds."""
-        state = {name: value for name, value in stock().items() if name != "__getstate__"}
+    def _without_hooks(self, get_state: Callable[[], Any]) -> Any:
+        """Return the module's state for a pickle or a copy, less this stopwatch's hooks."""
+        state = {name: value for name, value in get_state().items() if name != "__getstate__"}
         for name in state.keys() & set(_HOOK_DICTS):
             state[name] = OrderedDict(pair for pair in state[name].items() if pair[0] != id(self))
         return state
 
     def probe(self) -> None:
-        """Let the next batch show which hooks are needed."""
+        """Hook every trained parameter, to see in the next batch which gets its gradient last."""
         self._is_probing, self._has_lazy_parameters = True, False
         if is_started() and self._other_ddp_check is None:
             self._other_ddp_check = self._noting_other_ddp()
@@ -127,52 +130,65 @@ class Stopwatch:
                 self._gradient_hooks[number] = parameter.register_post_accumulate_grad_hook(hook)
 
     def _noting_other_ddp(self) -> contextlib.ExitStack:
-        """Note each DDP wrapper that trains, until the result is closed.
+        """Note each DDP wrapper that runs with gradients, until the result is closed.
 
-        With several, all but the last wait for the other ranks before our last gradient comes.
+        With several, all but the last wait for the other ranks before our last gradient comes, so
+        the time is blurred.
         """
-        stock: Any = DistributedDataParallel.forward
+        ddp_forward: Any = DistributedDataParallel.forward
 
         def forward(wrapper: Any, *arguments: Any, **options: Any) -> Any:
             if torch.is_grad_enabled():
                 self._wrappers.add(id(wrapper))
-            return stock(wrapper, *arguments, **options)
+            return ddp_forward(wrapper, *arguments, **options)
 
         self._wrappers.clear()
         return replaced(DistributedDataParallel, forward=forward)
 
     def _end_ddp_check(self) -> None:
+        """Stop noting DDP wrappers, and give DDP its own `forward` back."""
         if self._other_ddp_check is not None:
             self._other_ddp_check.close()
             self._other_ddp_check = None
 
     def settle(self) -> None:
-        """End a probe that has seen a pass. The hook on the last gradient stays."""
+        """End a probe after a pass: remove all hooks but that on the last gradient."""
         if self._is_probing:
             self._is_probing = False
             self._needed.add(self._last_parameter)
             self._remove_gradient_hooks(but=self._needed)
 
     def _remove_gradient_hooks(self, but: Iterable[int] = ()) -> None:
+        """Remove the parameters' hooks, except those at the positions in `but`."""
         for number in self._gradient_hooks.keys() - but:
             self._gradient_hooks.pop(number).remove()
 
     def restart(self, now: Mark) -> None:
         """Begin a pass. It counts from `now`, unless the start of its forward pass is seen."""
-        self._start, self._spans = now, []
-        self._has_input = self._is_queued = self._is_blurred = False
+        self._start = now
+        self._spans = []
+        self._has_input = False  # the forward pass has begun
+        self._is_queued = False  # autograd will call `_on_last_gradient`
+        self._is_blurred = False
         self._output: Mark = None  # when the forward pass ended, until the backward pass begins
         self._collectives = 0  # that had been started by the last mark
 
     def _on_input(self, module: Any, _: Any) -> None:
+        """Start the time, at the first forward pass since `restart`. This is a forward pre-hook."""
         # Under torch.compile a hook must do nothing, or it would break the graph.
         if _is_compiling() or self._has_input or module is not self._module:
             return
+        # If we were given the module inside DDP, DDP names itself here during its `forward`.
         self._ddp = self._ddp or getattr(DistributedDataParallel, "_active_ddp_module", None)
-        self._has_input, self._collectives = True, self._count_collectives()
+        self._has_input = True
+        self._collectives = self._count_collectives()
         self._start = self._clock.mark()
 
     def _on_output(self, module: Any, _: Any, output: Any) -> None:
+        """Note an error or any communication in the forward pass. This is a forward hook.
+
+        It also hooks the outputs' gradients where needed, for `_on_backward` to check the loss.
+        """
         if _is_compiling() or not self._has_input or module is not self._module:
             return
         if output is None and (error := sys.exc_info()[1]):
@@ -189,19 +205,27 @@ class Stopwatch:
                     node.register_prehook(self._on_backward)
 
     def _on_backward(self, _: Any) -> None:
-        """Leave out a loss that has waited for other ranks, as one does that counts their atoms."""
+        """Leave the loss's time out of the pass, if the loss has communicated with other ranks.
+
+        A loss does so to count all ranks' atoms, say, and then waits for them. Autograd calls this
+        when the backward pass reaches an output of the model.
+        """
         if self._output is not None and self._count_collectives() != self._collectives:
             self._watches_loss = True
             self._spans.append((self._start, self._output))
-            self._start, self._output = self._clock.mark(), None
+            self._start = self._clock.mark()
+            self._output = None
 
     def _on_gradient(self, number: int, _: Any) -> None:
-        self._last_parameter, self._output = number, None
+        """Note that parameter `number` has its gradient, and ask for a call when all have."""
+        self._last_parameter = number
+        self._output = None
         if not self._is_queued and self._start is not None:
             self._is_queued = True
             _at_end_of_backward(self._on_last_gradient)
 
     def _on_last_gradient(self) -> None:
+        """Stop the time and add the pass to `done`, just before DDP waits for other ranks."""
         spans = [*self._spans, (self._start, self._clock.mark())]
         self._end_ddp_check()
         self._is_blurred |= len(self._wrappers) > 1
@@ -214,14 +238,15 @@ class Stopwatch:
         _at_end_of_backward(lambda: self.restart(self._clock.mark()))
 
     def _on_optimiser_step(self, *_: Any) -> None:
-        """End a step. Every rank counts these alike, even one whose gradient was not seen."""
+        """Count an optimiser's step. All ranks count alike, even one whose pass was not seen."""
         if not _is_compiling():
-            self._updates, self._averagings = self._updates + 1, 0
+            self._updates += 1
+            self._averagings = 0
 
 
 def _unwrapped(model: Any) -> tuple[Any, Any]:
     """Return the module inside DDP, and DDP itself or None."""
-    uncompiled = getattr(model, "_orig_mod", model)
+    uncompiled = getattr(model, "_orig_mod", model)  # where `torch.compile` keeps its module
     if isinstance(uncompiled, DistributedDataParallel):
         return uncompiled.module, uncompiled
     return model, None
@@ -235,4 +260,4 @@ def _counter_of_collectives() -> Callable[[], int]:
             group._get_sequence_number_for_group()
             counter: Callable[[], int] = group._get_sequence_number_for_group
             return counter
-    return int  # which gives 0
+    return lambda: 0

@@ -1,7 +1,9 @@
-"""The rows of all ranks, as tables of the steps that all have finished."""
+"""Join the recorded rows of all ranks into `Timings`, on which the report is based.
+
+Only the steps that all ranks have finished are kept, and none of the warm-up.
+"""
 
 import dataclasses
-import itertools
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,11 +19,11 @@ Floats = NDArray[np.float64]
 _POOL = 400_000  # samples of all ranks, on which a plan is tried
 _WARM_UP_STEPS = 2  # always left out, unless there are very few
 _WARM_UP_FACTOR = 1.5  # an early step that is so much slower than most later ones is warming up
-_LATE_QUANTILE = 0.9
+_LATE_QUANTILE = 0.9  # what "most" means there
 
 
 def waiting_of(seconds: Floats) -> float:
-    """Return the share of waiting. Rows are steps, and columns are ranks."""
+    """Return the share of time that ranks wait for the slowest. Rows are steps, columns ranks."""
     return max(1 - float(seconds.mean(axis=1).sum() / seconds.max(axis=1).sum()), 0.0)
 
 
@@ -44,9 +46,12 @@ class Timings:
         obstacle: why own times are not known, if they are not.
         warm_up: the steps that were left out at the start.
         step, rank: where each batch was. Steps count from 0.
-        own, loading, wall: as in `Row`.
+        own: the seconds of its forward and backward pass, without waiting for other ranks.
+        loading: the seconds that fetching it took.
+        wall: the seconds from the end of the batch before to its own.
         names: of the sizes, if any are known.
-        totals: for each batch and each of `forms`, its total of each of `terms_of`.
+        totals: for each batch and each of `forms`, its total of each term. The terms are the count
+            of samples, and then each size followed by its square.
         pool: the sizes of the latest samples.
     """
 
@@ -73,8 +78,8 @@ class Timings:
 
     def size_totals_in(self, form: Form) -> Floats:
         """Return a row for each batch, with what a cap on each size would count."""
-        totals = self.totals_in(form)[:, 1::2].copy()
-        if form.padded_per:
+        totals = self.totals_in(form)[:, 1::2].copy()  # without the count and the squares
+        if form.padded_per:  # the count is then of entries, and so is that size's total
             totals[:, self.names.index(form.padded_per)] = self.totals_in(form)[:, 0]
         return totals
 
@@ -89,7 +94,7 @@ class Timings:
         return cells.reshape(self.steps, self.ranks).astype(np.float64)
 
     def from_step(self, first: int) -> "Timings":
-        """Return the same without the steps before `first`."""
+        """Return these timings without the steps before `first`, and with steps counted anew."""
         kept = self.step >= first
         arrays: Any = {n: v[kept] for n, v in vars(self).items() if isinstance(v, np.ndarray)}
         arrays["step"] -= first
@@ -102,11 +107,12 @@ def timings_of(recorder: Recorder, group: Any) -> Timings:
     names = {rank.names for rank in ranks if rank.steps}
     if len(names) > 1:
         raise PlanError(f"The ranks watch different sizes: {sorted(names)}. Give all the same.")
-    shared = sorted(set.intersection(*(set(rank.steps) for rank in ranks)))
-    numbers = {step: number for number, step in enumerate(shared)}
-    step = np.array([numbers.get(each, -1) for rank in ranks for each in rank.steps], np.int64)
-    seen = [rank for rank in ranks if rank.steps] or ranks
-    own, loading, wall = np.concatenate([rank.times for rank in seen]).T
+    shared_steps = sorted(set.intersection(*(set(rank.steps) for rank in ranks)))
+    # A step that some rank lacks gets the number -1, and `from_step(0)` drops it.
+    numbers = {step: number for number, step in enumerate(shared_steps)}
+    step = np.array([numbers.get(key, -1) for rank in ranks for key in rank.steps], np.int64)
+    with_rows = [rank for rank in ranks if rank.steps] or ranks
+    own, loading, wall = np.concatenate([rank.times for rank in with_rows]).T
     timings = Timings(
         obstacle=next((rank.obstacle for rank in ranks if rank.obstacle), None),
         ranks=len(ranks),
@@ -116,16 +122,20 @@ def timings_of(recorder: Recorder, group: Any) -> Timings:
         own=own,
         loading=loading,
         wall=wall,
-        names=seen[0].names,
-        totals=np.concatenate([rank.totals for rank in seen]),
-        pool={name: np.concatenate([rank.pool[name] for rank in seen]) for name in seen[0].pool},
+        names=with_rows[0].names,
+        totals=np.concatenate([rank.totals for rank in with_rows]),
+        pool={
+            name: np.concatenate([rank.pool[name] for rank in with_rows])
+            for name in with_rows[0].pool
+        },
     ).from_step(0)
     return timings.from_step(_warm_up_of(timings))
 
 
 def _warm_up_of(timings: Timings) -> int:
     """Return how many early steps are slow from compiling, allocating or starting workers."""
-    early, least = timings.steps // 3, min(_WARM_UP_STEPS, timings.steps // 4)
+    early = timings.steps // 3  # only the first third can be warm-up
+    least = min(_WARM_UP_STEPS, timings.steps // 4)
     if not early:
         return 0
     slowest = timings.table(timings.wall).max(axis=1)
@@ -139,8 +149,9 @@ def _warm_up_of(timings: Timings) -> int:
 
 
 def _summary_of(recorder: Recorder, pool_size: int) -> _Summary:
+    """Return this rank's rows as arrays, with the sizes of its latest `pool_size` samples."""
     rows, obstacle = recorder.rows(), recorder.obstacle
-    if 2 * sum(row.is_blurred for row in rows) > len(rows):
+    if sum(row.is_blurred for row in rows) > len(rows) / 2:
         obstacle = (
             "ranks communicate inside the forward pass, as in a synchronised batch norm; or inside "
             "the backward pass, as with several DDP wrappers"
@@ -150,14 +161,16 @@ def _summary_of(recorder: Recorder, pool_size: int) -> _Summary:
     names = tuple(sorted(columns[0].keys() - {MEMORY})) if rows else ()
     forms = Form.all_for(names)
     totals = np.zeros((len(rows), len(forms), 1 + 2 * len(names)))
-    for number, sizes in enumerate(columns if names else ()):
-        totals[number] = [form.term_totals({n: sizes[n] for n in names}) for form in forms]
+    if names:
+        for number, sizes in enumerate(columns):
+            totals[number] = [form.term_totals({n: sizes[n] for n in names}) for form in forms]
     times = np.array([(row.own, row.loading, row.wall) for row in rows]).reshape(-1, 3)
     pool = _latest_samples(rows, columns, pool_size) if names else {}
     return _Summary(obstacle, [row.step for row in rows], times, names, totals, pool)
 
 
 def _latest_samples(rows: list[Row], columns: list[dict[str, Ints]], most: int) -> dict[str, Ints]:
-    real = list(itertools.compress(columns, (not row.batch.is_filler for row in rows)))
+    """Return the sizes of the last `most` samples in these rows, without those of fillers."""
+    real = [sizes for row, sizes in zip(rows, columns, strict=True) if not row.batch.is_filler]
     empty = np.empty(0, np.int64)
     return {name: np.concatenate([empty, *(s[name] for s in real)])[-most:] for name in columns[0]}

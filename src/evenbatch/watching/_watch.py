@@ -1,4 +1,7 @@
-"""`Watch`: what the user iterates in place of a loader."""
+"""`Watch`: what the user iterates in place of a loader.
+
+It passes the loader's items through a `Recorder`, and has `_report` make a report of that.
+"""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -37,6 +40,7 @@ class Watch:
     """
 
     def __new__(cls, model: Any = None, loader: Any = None, *_: Any, **__: Any) -> "Watch":
+        """Make a watch that has `__next__` if the loader has, and only then."""
         is_iterator = cls is Watch and isinstance(loader, Iterator)
         return super().__new__(_WatchOfIterator if is_iterator else cls)
 
@@ -58,7 +62,7 @@ class Watch:
         self.loader, self._model, self._group = loader, model, process_group
         self._describe = functools.partial(batches_in, sizes=sizes)
         self._recorder = Recorder()
-        # Frameworks look for a state in ways that pass `__getattr__` by.
+        # These are real attributes, since a framework's check for a protocol skips `__getattr__`.
         for name in ("state_dict", "load_state_dict"):
             if hasattr(loader, name):
                 setattr(self, name, getattr(loader, name))
@@ -78,10 +82,11 @@ class Watch:
         return len(self.loader)
 
     def __bool__(self) -> bool:
-        """True. Python would ask for the length, which a stream does not have."""
+        """Return True. Without this, Python would ask for the length, which a stream lacks."""
         return True
 
     def __iter__(self) -> Iterator[Any]:
+        """Begin a pass over the loader, and record it."""
         find_host().check_wrapped(self.loader)
         options = options_of(self.loader)
         self._recorder.form = Form.of(options)
@@ -99,13 +104,14 @@ class Watch:
 class _WatchOfIterator(Watch):
     """A watch of a generator or another iterator, on which a loop may call `next`."""
 
-    _pass: Iterator[Any] | None = None
+    _pass: Iterator[Any] | None = None  # the recorded pass that is under way
 
     def __iter__(self) -> Iterator[Any]:
         self._pass = super().__iter__()
         return self._pass
 
     def __next__(self) -> Any:
+        """Return the next item, and begin to record a pass if none is under way."""
         if self._pass is None:
             items = never_rewound(self.loader)
             self._pass = self._recorder.watched(self._model, items, self._describe)
