@@ -1,4 +1,10 @@
-"""Measure a training step, and turn that into a cap and a cost."""
+"""Measure a training step, and turn that into a cap and a cost.
+
+`_calibrate` chooses trial batches, called **probes**. `_meter` runs the user's step on each and
+reads its peak memory and time, while `_preserving` keeps the model as it was. `_fit` fits those
+readings to the sizes. The result is the `Calibration` of `_result`, which a sampler takes.
+`_in_trainer` does all this for a model inside a trainer.
+"""
 
 from typing import TYPE_CHECKING
 

@@ -1,4 +1,4 @@
-"""Calibrate a model inside someone else's trainer."""
+"""Calibrate a model inside someone else's trainer, for integrations that take a memory limit."""
 
 import dataclasses
 import logging
@@ -22,7 +22,7 @@ def calibrate_model(
     trains: bool = True,
     **options: Any,
 ) -> Calibration:
-    """Measure `loss_of(batch)` and, if the model `trains`, its backward pass.
+    """Calibrate on a step of `loss_of(batch)` and, if the model `trains`, its backward pass.
 
     The trainer's optimiser may not exist yet, or may talk to other ranks. So it is not run, and
     room is left for its state. `options` are those of `calibrate`.
@@ -34,14 +34,14 @@ def calibrate_model(
             model.zero_grad()
             loss.backward()
 
-    weights = sum(p.numel() * p.element_size() for p in model.parameters() if p.requires_grad)
-    reserved = _OPTIMISER_COPIES * weights
+    trained_bytes = sum(p.numel() * p.element_size() for p in model.parameters() if p.requires_grad)
+    reserved = _OPTIMISER_COPIES * trained_bytes
     # A batch never has more than all of the data. Under a generous limit, probes would take long.
     options["most_samples"] = max(len(dataset), _FEWEST_TO_PROBE)
-    found = calibrate_within(
+    calibration = calibrate_within(
         step, dataset, collate, memory_limit, state=model, reserved=reserved, **options
     )
     if own_rank(None) == 0:
-        logging.getLogger("evenbatch").info(f"evenbatch: {found}")
-    gradients = found.gradients if trains else 0
-    return dataclasses.replace(found, gradients=gradients)
+        logging.getLogger("evenbatch").info(f"evenbatch: {calibration}")
+    gradients = calibration.gradients if trains else 0
+    return dataclasses.replace(calibration, gradients=gradients)

@@ -1,4 +1,8 @@
-"""Put back all that the probes' training steps have changed."""
+"""Put back all that calibration's training steps have changed.
+
+`calibrate` runs its probes inside `preserved`. Throughout, `state` is the user's argument to
+`calibrate`: a list of the model, the optimiser, and whatever else the step changes.
+"""
 
 import contextlib
 import copy
@@ -11,7 +15,7 @@ from ..sizes import random_state_kept
 from ..support import PlanError, modes_kept
 from ._meter import parameters_of
 
-_ENTRIES = 64  # of each frozen weight are kept, to see whether it has changed
+_SAMPLED_ENTRIES = 64  # of each frozen weight are kept, to see whether it has changed
 
 
 @contextlib.contextmanager
@@ -24,15 +28,16 @@ def preserved(state: Sequence[Any], device: torch.device) -> Iterator[None]:
     modules = [item for item in state if isinstance(item, torch.nn.Module)]
     others = [item for item in state if not isinstance(item, torch.nn.Module)]
     changing, frozen = _changing_and_frozen(state, modules)
-    marks = [_mark_of(parameter) for parameter in frozen]
+    fingerprints = [_fingerprint_of(parameter) for parameter in frozen]
     # Copies wait on the host, so that they do not count towards a GPU's peak.
-    saved = _copied([item.state_dict() for item in others])
-    values, gradients = _copied(changing), _copied([p.grad for p in changing])
-    parts = [part for module in modules for part in module.modules()]
+    state_dicts = _copied([item.state_dict() for item in others])
+    values = _copied(changing)
+    gradients = _copied([parameter.grad for parameter in changing])
+    submodules = [submodule for module in modules for submodule in module.modules()]
     buffers = [
-        (part, name, b, _copied(b))
-        for part in parts
-        for name, b in part.named_buffers(recurse=False)
+        (owner, name, buffer, _copied(buffer))
+        for owner in submodules
+        for name, buffer in owner.named_buffers(recurse=False)
     ]
     try:
         devices = [] if device.type == "cpu" else [device]
@@ -47,11 +52,12 @@ def preserved(state: Sequence[Any], device: torch.device) -> Iterator[None]:
             for parameter, value, gradient in zip(changing, values, gradients, strict=True):
                 parameter.copy_(value)
                 parameter.grad = None if gradient is None else gradient.to(parameter.device)
-            for part, name, buffer, value in buffers:
-                setattr(part, name, buffer.copy_(value))
-        for item, data in zip(others, saved, strict=True):
-            item.load_state_dict(data)
-    if marks != [_mark_of(parameter) for parameter in frozen]:
+            for owner, name, buffer, value in buffers:
+                buffer.copy_(value)
+                setattr(owner, name, buffer)  # the step may have put another tensor in its place
+        for item, state_dict in zip(others, state_dicts, strict=True):
+            item.load_state_dict(state_dict)
+    if fingerprints != [_fingerprint_of(parameter) for parameter in frozen]:
         raise PlanError(
             "Calibration's steps have changed frozen weights, of which it keeps no copy, so load "
             "the model again. To have them put back, list the module that holds them in "
@@ -63,36 +69,54 @@ def preserved(state: Sequence[Any], device: torch.device) -> Iterator[None]:
 def _changing_and_frozen(
     state: Sequence[Any], modules: list[torch.nn.Module]
 ) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
-    """Return the parameters that a step can change, and the others."""
-    # A module that learns nothing is listed beside another because the step sets its weights, as it
-    # does those of a moving average.
-    untrained = [m for m in modules if not any(p.requires_grad for p in m.parameters())]
-    set_by_step = {id(p) for p in parameters_of(untrained)} if len(modules) > 1 else set()
+    """Split the parameters in `state` into those that a step may change, and the frozen rest.
+
+    Only the first are copied and put back.
+
+    Args:
+        modules: the entries of `state` that are modules.
+    """
+    # A step may also write to weights that are not trained, such as a teacher's moving average.
+    # The user tells us so by giving that module an entry of its own, as in
+    # `state=[model, model.teacher, optimiser]`. If `state` has only one module, that is the model.
+    written_by_step: set[int] = set()
+    if len(modules) > 1:
+        untrained = [m for m in modules if not any(p.requires_grad for p in m.parameters())]
+        written_by_step = {id(parameter) for parameter in parameters_of(untrained)}
     changing: list[torch.Tensor] = []
     frozen: list[torch.Tensor] = []
-    for p in parameters_of(state):
-        can_change = p.requires_grad or p.grad is not None or id(p) in set_by_step
-        (changing if can_change else frozen).append(p)
+    for parameter in parameters_of(state):
+        # A weight that was frozen after some training may still have its last gradient. Optimisers
+        # update every weight that has one, and the probes clear it, so both must be put back.
+        has_gradient = parameter.grad is not None
+        if parameter.requires_grad or has_gradient or id(parameter) in written_by_step:
+            changing.append(parameter)
+        else:
+            frozen.append(parameter)
     return changing, frozen
 
 
-def _mark_of(parameter: torch.Tensor) -> tuple[int, bytes]:
-    """Return torch's count of the writes to a weight, and a few of its entries.
+def _fingerprint_of(parameter: torch.Tensor) -> tuple[int, bytes]:
+    """Return a cheap value that differs once a weight has been written to.
 
-    The count misses a write through `.data`, and the entries miss a write to a small part.
+    It is torch's count of the writes, and a few of the entries. Both are needed: the count misses
+    a write through `.data`, and the entries miss a write to a small part.
     """
     writes = 0 if parameter.is_inference() else parameter._version  # noqa: SLF001
     values = parameter.detach()
     if type(values) is not torch.Tensor or values.is_sparse:  # a quantised one may have no view
         return writes, b""
-    entries = values.flatten()[:: values.numel() // _ENTRIES + 1]
+    entries = values.flatten()[:: values.numel() // _SAMPLED_ENTRIES + 1]
     on_host = torch.empty(len(entries), dtype=entries.dtype, device="cpu").copy_(entries)
     return writes, bytes(on_host.view(torch.uint8).tolist())
 
 
 def _copied(value: Any) -> Any:
+    """Return a deep copy, with tensors on the CPU, also those inside dicts and lists."""
     if isinstance(value, torch.Tensor):
         return value.detach().to("cpu", copy=True)
     if type(value) is dict:
         return {key: _copied(entry) for key, entry in value.items()}
-    return [*map(_copied, value)] if type(value) is list else copy.deepcopy(value)
+    if type(value) is list:
+        return [_copied(entry) for entry in value]
+    return copy.deepcopy(value)

@@ -1,4 +1,8 @@
-"""`Calibration`: what was measured, in a form that goes into a sampler and into a file."""
+"""`Calibration`: what `calibrate` has measured, and how it goes into a plan and into a file.
+
+A plan sees a calibration as one more size, "memory", which holds each sample's predicted bytes and
+has a cap. `calibrated_arguments` makes those arguments for the sampler, streams and integrations.
+"""
 
 import dataclasses
 import json
@@ -15,9 +19,10 @@ from numpy.typing import NDArray
 from ..planning import Form, as_columns, formula_of, terms_of, whole
 from ..support import PlanError, writing
 
-_HEAD_BYTES = 1 << 16  # more than a calibration has
-VERSION = 3
-MEMORY = "memory"
+_HEAD_BYTES = 1 << 16  # read to see a file's kind. A whole calibration is shorter.
+VERSION = 3  # of the stored format
+_VERSION_WITHOUT_PADDED_PER = 2
+MEMORY = "memory"  # the name of the size that holds predicted bytes
 _WORST_TIME_ERROR = 0.4  # at the median. Beyond it, the fit says less than the sizes do.
 
 
@@ -77,7 +82,11 @@ class Calibration:
 
     def max_total_for(self, num_replicas: int, accumulation_steps: int = 1) -> dict[str, int]:
         """Return the cap, less room for DDP's buckets and for gradients that are added up."""
-        reserved = self.gradients * ((num_replicas > 1) + (accumulation_steps > 1))
+        reserved = 0
+        if num_replicas > 1:
+            reserved += self.gradients
+        if accumulation_steps > 1:
+            reserved += self.gradients
         if reserved >= self.cap:
             raise PlanError(
                 f"Several ranks and accumulation each keep {self.gradients:,} bytes of gradients, "
@@ -139,16 +148,20 @@ class Calibration:
             f"{self.probes} probes, of which {self.out_of_memory} ran out of memory."
         )
 
-    def _per_sample(self, fit: dict[str, float], sizes: Mapping[str, Any]) -> NDArray[np.float64]:
+    def _per_sample(
+        self, coefficients: dict[str, float], sizes: Mapping[str, Any]
+    ) -> NDArray[np.float64]:
+        """Return what each sample adds to a batch, by the coefficients of memory or of seconds."""
         terms = terms_of({name: sizes[name] for name in self.names})
-        return sum((fit[term] * values for term, values in terms.items()), 0 * terms["samples"])
+        zeros = np.zeros_like(terms["samples"])
+        return sum((coefficients[term] * values for term, values in terms.items()), zeros)
 
 
-def bytes_alone(found: Calibration, sizes: Any) -> NDArray[Any]:
+def bytes_alone(calibration: Calibration, sizes: Any) -> NDArray[Any]:
     """Return the bytes that each sample should add to an empty batch."""
-    columns = found.sizes(sizes)
-    if found.padded_per:  # the memory is then that of one row, such as one atom
-        return np.asarray(columns[MEMORY] * columns[found.padded_per])
+    columns = calibration.sizes(sizes)
+    if calibration.padded_per:  # the memory is then that of one row, such as one atom
+        return np.asarray(columns[MEMORY] * columns[calibration.padded_per])
     return columns[MEMORY]
 
 
@@ -161,24 +174,25 @@ def as_calibration(given: Any) -> Calibration | None:
     raise PlanError("calibration must be what calibrate() returns, or the path of a saved one.")
 
 
-def with_limit(found: Calibration, memory_limit: int) -> Calibration:
-    """Return the same fit under another limit.
+def with_limit(calibration: Calibration, memory_limit: int) -> Calibration:
+    """Return the same calibration with its cap moved to suit another memory limit.
 
-    A run that goes on uses this in place of measuring again. A second fit would differ a little,
-    and so would the samples' predicted bytes, for which a stored position is made.
+    A resumed run uses this in place of measuring again. A second fit would differ a little, and so
+    would the samples' predicted bytes, and then the stored position would not fit the batches.
     """
-    cap = found.cap + int((memory_limit - found.memory_limit) * (1 - found.headroom))
+    added_bytes = memory_limit - calibration.memory_limit
+    cap = calibration.cap + int(added_bytes * (1 - calibration.headroom))
     if cap < 1:
         raise PlanError(f"A memory limit of {memory_limit:,} bytes holds no batch. Raise it.")
-    return dataclasses.replace(found, memory_limit=memory_limit, cap=cap)
+    return dataclasses.replace(calibration, memory_limit=memory_limit, cap=cap)
 
 
-def calibration_data(found: Calibration) -> dict[str, Any]:
+def calibration_data(calibration: Calibration) -> dict[str, Any]:
     """Return a calibration as JSON data, in the oldest format that can hold it."""
-    data = {"kind": "calibration", "version": VERSION, **dataclasses.asdict(found)}
-    if found.padded_per is None:
+    data = {"kind": "calibration", "version": VERSION, **dataclasses.asdict(calibration)}
+    if calibration.padded_per is None:
         del data["padded_per"]
-        data["version"] = 2
+        data["version"] = _VERSION_WITHOUT_PADDED_PER
     return data
 
 
@@ -191,64 +205,77 @@ def calibration_from(
         name, version = fields.pop("kind"), fields.pop("version")
         if name == "calibration" and version > VERSION:
             raise PlanError(f"{source} has the newer format {version}. Upgrade evenbatch.")
-        found = kind(**{**fields, "names": tuple(fields["names"])})
-        found.predict({name: [1] for name in found.names})
+        calibration = kind(**{**fields, "names": tuple(fields["names"])})
+        calibration.predict({name: [1] for name in calibration.names})  # fails if a term is missing
     except PlanError:
         raise
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise _damaged(source, error) from error
-    return found
+    return calibration
 
 
 def _damaged(source: object, error: Exception) -> PlanError:
+    """Return the error for stored data that cannot be read as a calibration."""
     return PlanError(f"{source} is no whole calibration ({error!r}). Calibrate again.")
 
 
-def warn_of_bad_time_fit(found: Calibration) -> None:
+def warn_of_bad_time_fit(calibration: Calibration) -> None:
     """Warn if the fit of times is too poor to balance the ranks on."""
-    if found.time_error > _WORST_TIME_ERROR:
+    if calibration.time_error > _WORST_TIME_ERROR:
         warnings.warn(
-            f"The fit of step times is off by {found.time_error:.0%}, so ranks are balanced on "
-            "predicted memory instead. Calibrate on an idle machine, give the size that time "
+            f"The fit of step times is off by {calibration.time_error:.0%}, so ranks are balanced "
+            "on predicted memory instead. Calibrate on an idle machine, give the size that time "
             "depends on, such as edges, or pass the sampler a cost.",
             stacklevel=3,
         )
 
 
 def calibrated_arguments(
-    found: Calibration, sizes: Any, options: dict[str, Any], ranks: int = 1
+    calibration: Calibration, sizes: Any, options: dict[str, Any], ranks: int = 1
 ) -> tuple[Any, dict[str, Any]]:
     """Return a plan's sizes and options under a calibration. The user's own caps hold too."""
     caps = options.get("max_total") or {}
     if not isinstance(caps, Mapping):
-        if len(found.names) > 1:
-            raise PlanError(f"Say which of {list(found.names)} max_total caps: give a mapping.")
-        caps = {found.names[0]: caps}
-    if options.get("padded", found.padded) != found.padded or options.get("pad_to_multiple_of"):
+        if len(calibration.names) > 1:
+            raise PlanError(
+                f"Say which of {list(calibration.names)} max_total caps: give a mapping."
+            )
+        caps = {calibration.names[0]: caps}
+    padded = options.get("padded", calibration.padded)
+    if padded != calibration.padded or options.get("pad_to_multiple_of"):
         raise PlanError(
-            f"The calibration has padded={found.padded} and knows of no rounding. Remove padded "
-            "and pad_to_multiple_of; round the sizes that you calibrate and plan with instead."
+            f"The calibration has padded={calibration.padded} and knows of no rounding. Remove "
+            "padded and pad_to_multiple_of; round the sizes that you calibrate and plan with "
+            "instead."
         )
-    if options.get("padded_per") not in (None, found.padded_per):
+    if options.get("padded_per") not in (None, calibration.padded_per):
         raise PlanError(
-            f"The calibration has padded_per={found.padded_per!r}. Remove padded_per, or calibrate "
-            f"again with padded_per={options['padded_per']!r}."
+            f"The calibration has padded_per={calibration.padded_per!r}. Remove padded_per, or "
+            f"calibrate again with padded_per={options['padded_per']!r}."
         )
     if options.get("cost") is None:
-        warn_of_bad_time_fit(found)
+        warn_of_bad_time_fit(calibration)
     if options.get("shapes") is not None or options.get("rows") not in (None, 1):
         raise PlanError(
             "A calibration caps predicted bytes, but shapes and rows need a cap on the size. "
             "Remove calibration, and give max_total."
         )
     accumulation = whole("accumulation_steps", options.get("accumulation_steps", 1), 1)
-    # A step that is drawn first may be cut into several batches.
-    cuts_steps = options.get("global_batch_size") or (found.padded_per and options.get("window"))
-    memory = found.max_total_for(ranks, 2 if cuts_steps else accumulation)
-    own = {"max_total": {**memory, **caps}, "padded": found.padded, "padded_per": found.padded_per}
-    return found.sizes(sizes), {"cost": found.cost, **options, **own}
+    # Under these options, a step that exceeds the cap is cut into batches whose gradients add up.
+    if options.get("global_batch_size") or (calibration.padded_per and options.get("window")):
+        accumulation = 2  # any number above 1 reserves the same room
+    memory_cap = calibration.max_total_for(ranks, accumulation)
+    plan_options = {
+        "cost": calibration.cost,  # unless `options` has the user's
+        **options,
+        "max_total": {**memory_cap, **caps},
+        "padded": calibration.padded,
+        "padded_per": calibration.padded_per,
+    }
+    return calibration.sizes(sizes), plan_options
 
 
 def _is_calibration(path: Path) -> bool:
+    """Return whether a file looks like a saved calibration, and so may be written over."""
     with path.open("rb") as file:
         return re.search(rb'"kind":\s*"calibration"', file.read(_HEAD_BYTES)) is not None
