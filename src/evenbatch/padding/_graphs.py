@@ -1,4 +1,9 @@
-"""Pad a batch of PyG graphs with graphs of its own kind."""
+"""`pad_graphs`: fill a batch of PyG graphs up to a plan's fixed shape, with padding graphs.
+
+To make such a graph, we must know each tensor attribute's **owner**: the size that it has an entry
+for, such as nodes or edges, or "samples" if it belongs to the whole graph. In this file, `nodes`
+is the name that the shape has for nodes: "atoms" or "nodes".
+"""
 
 import copy
 import warnings
@@ -13,9 +18,22 @@ _SAMPLES, _EDGES = "samples", "edges"
 # The usual names of attributes. They decide where the lengths in a batch fit several owners.
 _BY_NODE = {"x", "pos", "positions", "z", "atomic_numbers", "force", "forces", "tags", "fixed"}
 _BY_EDGE = {"shifts", "unit_shifts", "cell_offsets"}
-# These are the graph's if they have no more numbers than this. A stress may also be by atom.
-_BY_GRAPH = {"y": 1, "energy": 1, "natoms": 1, "charge": 1, "spin": 1, "pbc": 3, "dipole": 3}
-_BY_GRAPH |= dict.fromkeys(("cell", "lattice", "stress", "virial", "virials"), 9)
+# These belong to the whole graph if they have at most this many numbers. Larger ones, such as a
+# stress for each atom, do not.
+_BY_GRAPH = {
+    "y": 1,
+    "energy": 1,
+    "natoms": 1,
+    "charge": 1,
+    "spin": 1,
+    "pbc": 3,
+    "dipole": 3,
+    "cell": 9,
+    "lattice": 9,
+    "stress": 9,
+    "virial": 9,
+    "virials": 9,
+}
 
 
 def pad_graphs(
@@ -33,7 +51,8 @@ def pad_graphs(
     Args:
         batch: a `Batch`, or the list of `Data` that would make one, which is quicker.
         shape: from `info.shape` or `plan.shape_of`, with the sizes "atoms" or "nodes", and "edges".
-        values: what attributes are padded with, if not 0. An edge of length 0 has no gradient.
+        values: what attributes are padded with, if not 0. Give edge vectors another value, since
+            the length of a zero vector has no gradient.
         by: the size of `shape` that an attribute has an entry for, such as `{"y": "nodes"}`, or
             "samples" if it is the whole graph's. It is needed where neither the lengths nor a usual
             name tell, and for any further size, as in `{"face": "faces"}`.
@@ -57,15 +76,17 @@ def pad_graphs(
     counts = {nodes: [g.num_nodes for g in graphs], _EDGES: [g.num_edges for g in graphs]}
     owners = _owners(graphs, counts, by, nodes)
 
-    real = {size: sum(own) for size, own in counts.items() if size in shape}
+    real = {size: sum(per_graph) for size, per_graph in counts.items() if size in shape}
     real[_SAMPLES] = len(graphs)
     spare = {size: shape[size] - count for size, count in real.items()}
+    # There must be room for a padding graph, and for a node in each padding graph.
     if not 0 < spare[_SAMPLES] <= spare[nodes] or min(spare.values()) < 0:
         raise PlanError(f"Graphs of {real} leave no room in {shape}. Plan with their true sizes.")
-    others = spare[_SAMPLES] - 1
-    first = _padding_graph(graphs[0], owners, spare | {nodes: spare[nodes] - others}, values, nodes)
+    num_others = spare[_SAMPLES] - 1
+    counts_of_first = {**spare, nodes: spare[nodes] - num_others}
+    first = _padding_graph(graphs[0], owners, counts_of_first, values, nodes)
     other = _padding_graph(graphs[0], owners, {nodes: 1}, values, nodes)
-    padded = Batch.from_data_list([*graphs, first, *[other] * others])
+    padded = Batch.from_data_list([*graphs, first, *[other] * num_others])
     masks = {size: falses(padded.batch, (shape[size],)) for size in real}
     for size, count in real.items():
         masks[size][:count] = True
@@ -75,19 +96,23 @@ def pad_graphs(
 def _owners(
     graphs: Sequence[Any], counts: dict[str, list[int]], by: Mapping[str, str], nodes: str
 ) -> dict[str, str]:
-    """Return the size that each tensor has an entry for. Further sizes are added to `counts`."""
+    """Return the owner of each tensor attribute, and check that its lengths fit that owner.
+
+    Args:
+        counts: for each size, how many each graph has. Further sizes that `by` names are added.
+    """
     owners = {}
-    for name, like in graphs[0].items():
-        if not is_tensor(like):
+    for name, tensor in graphs[0].items():
+        if not is_tensor(tensor):
             continue
-        axis = graphs[0].__cat_dim__(name, like)
-        if str(like.layout) != "torch.strided":
+        axis = graphs[0].__cat_dim__(name, tensor)  # along which PyG joins it. None: it stacks.
+        if str(tensor.layout) != "torch.strided":
             raise PlanError(f"pad_graphs cannot pad the sparse {name!r}. Use edge_index instead.")
-        if axis is None or not like.ndim or by.get(name) == _SAMPLES:
+        if axis is None or not tensor.ndim or by.get(name) == _SAMPLES:
             owners[name] = _SAMPLES
             continue
         lengths = [graph[name].shape[axis] for graph in graphs]
-        owners[name] = by.get(name) or _likely_owner(name, like, lengths, counts, nodes)
+        owners[name] = by.get(name) or _likely_owner(name, tensor, lengths, counts, nodes)
         if owners[name] != _SAMPLES and counts.setdefault(owners[name], lengths) != lengths:
             raise PlanError(
                 f"{name!r} has {sum(lengths):,} entries, but there are "
@@ -97,19 +122,20 @@ def _owners(
 
 
 def _likely_owner(
-    name: str, like: Any, lengths: list[int], counts: Mapping[str, list[int]], nodes: str
+    name: str, tensor: Any, lengths: list[int], counts: Mapping[str, list[int]], nodes: str
 ) -> str:
     """Return the owner of an attribute that `by` does not name, and warn if that is a guess."""
     fitting = [size for size in (nodes, _EDGES) if counts[size] == lengths]
     if len(set(lengths)) == 1:
         fitting.append(_SAMPLES)
+    # PyG's `face` has an entry for each triangle, even where a count of nodes happens to fit.
     if name == "face" or not fitting:
         raise PlanError(
             f"{name!r} has no entry for each node, edge or graph, so its length would change from "
             f"batch to batch. Plan with a size for it too, and pass by={{{name!r}: 'that size'}}; "
             "or remove it from the graphs."
         )
-    usual = _usual_owner(name, like, nodes)
+    usual = _usual_owner(name, tensor, nodes)
     if usual in fitting:
         return usual
     if len(fitting) > 1:
@@ -121,29 +147,31 @@ def _likely_owner(
     return fitting[0]
 
 
-def _usual_owner(name: str, like: Any, nodes: str) -> str | None:
+def _usual_owner(name: str, tensor: Any, nodes: str) -> str | None:
     """Return the owner that an attribute's name implies, if any."""
     if "edge" in name or name in _BY_EDGE:
         return _EDGES
     if "node" in name or name in _BY_NODE:
         return nodes
-    return _SAMPLES if like.numel() <= _BY_GRAPH.get(name, -1) else None
+    if name in _BY_GRAPH and tensor.numel() <= _BY_GRAPH[name]:
+        return _SAMPLES
+    return None
 
 
 def _padding_graph(
-    model: Any,
+    template: Any,
     owners: Mapping[str, str],
     counts: Mapping[str, int],
     values: Mapping[str, float],
     nodes: str,
 ) -> Any:
-    """Return a graph with the attributes of `model`, and so many entries of each size."""
-    graph = copy.copy(model)
-    if "num_nodes" in model:
+    """Return a padding graph with the attributes of `template`, and `counts` of each size."""
+    graph = copy.copy(template)
+    if "num_nodes" in template:
         graph.num_nodes = counts[nodes]
     for name, owner in owners.items():
-        shape = list(model[name].shape)
+        shape = list(template[name].shape)
         if owner != _SAMPLES:
-            shape[model.__cat_dim__(name, model[name])] = counts.get(owner, 0)
-        graph[name] = model[name].new_full(shape, values.get(name, 0))
+            shape[template.__cat_dim__(name, template[name])] = counts.get(owner, 0)
+        graph[name] = template[name].new_full(shape, values.get(name, 0))
     return graph

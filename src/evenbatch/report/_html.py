@@ -1,4 +1,7 @@
-"""A report as one self-contained page, or as a fragment for a notebook."""
+"""Write a report in HTML: as one self-contained page, or as a fragment for a notebook.
+
+`as_page` and `as_fragment` show a plan's `Survey`. `page_of` lays out the report of a watch.
+"""
 
 from collections.abc import Iterable, Mapping
 from html import escape
@@ -10,9 +13,9 @@ from . import _charts as charts
 from . import _shapes as shapes
 from ._survey import Survey
 from ._sweep import mixing, sweep
-from ._text import figures, headline, printable
+from ._text import figures, first_few, headline, printable
 
-_LISTED = 20
+_LISTED = 20  # samples that are left out
 _STYLE = """
 .evenbatch { font: 15px/1.45 system-ui, sans-serif; max-width: 1040px; margin: auto; }
 .evenbatch h1 { font-size: 1.35em; overflow-wrap: anywhere; }
@@ -40,34 +43,37 @@ body {{ margin: 20px; color: #1c2126; background: #fff; }}
 
 
 def as_page(survey: Survey, title: str) -> str:
-    return _PAGE.format(title=_text(f"evenbatch: {title}"), body=as_fragment(survey, title))
+    """Return the report on a plan as a whole HTML page."""
+    return _PAGE.format(title=_escaped(f"evenbatch: {title}"), body=as_fragment(survey, title))
 
 
 def page_of(title: str, lines: list[str], sections: Mapping[str, list[str]]) -> str:
     """Return a page that leads with the first of `lines`, and has charts under headings."""
-    parts = [f"<h1>{_text(title)}</h1>", f"<p><strong>{_text(lines[0])}</strong></p>"]
-    parts += map(_say, lines[1:])
+    parts = [f"<h1>{_escaped(title)}</h1>", f"<p><strong>{_escaped(lines[0])}</strong></p>"]
+    parts += map(_paragraph, lines[1:])
     for heading, svgs in sections.items():
-        parts += [f"<h2>{_text(heading)}</h2>", svgs[0] if len(svgs) == 1 else _grid(svgs)]
-    return _PAGE.format(title=_text(f"evenbatch: {title}"), body=_styled(parts))
+        parts += [f"<h2>{_escaped(heading)}</h2>", svgs[0] if len(svgs) == 1 else _grid(svgs)]
+    return _PAGE.format(title=_escaped(f"evenbatch: {title}"), body=_styled(parts))
 
 
 def write_page(path: Path, page: str) -> None:
-    """Write a page, but over no file of another kind."""
+    """Write a page to `path`. Raise `PlanError` if a file that is not HTML is there."""
     writing.check_replaceable(path, ".html file", lambda p: p.suffix.lower() in (".html", ".htm"))
     with writing.replacing(path) as file:
         file.write(page.encode())
 
 
 def as_fragment(survey: Survey, title: str) -> str:
+    """Return the report on a plan as one `<div>`, which brings its own style and charts."""
     stats, problem = survey.stats, survey.plan.problem
-    rows, padded = range(len(problem.samples.names)), problem.options.padded
+    size_rows = range(len(problem.samples.names))
+    padded = problem.options.padded
     pairs = zip(figures(stats, padded), figures(survey.random_stats, padded), strict=True)
     parts = [
-        f"<h1>{_text(title)}</h1>",
-        f"<p><strong>{_text(headline(survey))}</strong></p>",
-        _say(f"Sizes: {survey.source}") if survey.source else "",
-        _say(
+        f"<h1>{_escaped(title)}</h1>",
+        f"<p><strong>{_escaped(headline(survey))}</strong></p>",
+        _paragraph(f"Sizes: {survey.source}") if survey.source else "",
+        _paragraph(
             f"{count_of(stats.samples, 'sample')}, epoch {survey.epoch}, "
             f"{problem.options.rank_words()}. "
             f"No plan has fewer than {count_of(stats.lower_bound, 'step')}. "
@@ -76,64 +82,76 @@ def as_fragment(survey: Survey, title: str) -> str:
         ),
         _table(
             ["", "evenbatch", "random fixed-size"],
-            ([_text(label), _text(ours), _text(theirs)] for (label, ours), (_, theirs) in pairs),
+            (
+                [_escaped(label), _escaped(ours), _escaped(theirs)]
+                for (label, ours), (_, theirs) in pairs
+            ),
         ),
-        *map(_say, shapes.as_lines(survey)),
+        *map(_paragraph, shapes.as_lines(survey)),
         "<h2>Ranks over time (predicted)</h2>",
-        _say("The first steps. Bars are work; gaps are spent waiting for the slowest rank."),
+        _paragraph("The first steps. Bars are work; gaps are spent waiting for the slowest rank."),
         charts.timeline(survey),
         "<h2>Sample sizes, and batch totals against the bounds</h2>",
-        _grid(chart(survey, row) for row in rows for chart in (charts.sizes, charts.totals)),
+        _grid(chart(survey, row) for row in size_rows for chart in (charts.sizes, charts.totals)),
         f"<h2>Samples in a batch{', and padding' if padded else ''}</h2>",
         _grid([charts.counts(survey), *([charts.padding(survey)] if padded else [])]),
         "<h2>Mixing</h2>",
-        _mixing(survey),
+        _mixing_section(survey),
         _grid([charts.drift(survey)]),
         "<h2>Left out</h2>",
-        _left_out(survey),
+        _left_out_section(survey),
         "<h2>Other settings and rank counts (predicted)</h2>",
-        _sweep(survey),
+        _sweep_section(survey),
     ]
     return _styled(parts)
 
 
 def _styled(parts: list[str]) -> str:
+    """Join pieces of HTML into one `<div>` with the report's style sheet."""
     return f'<div class="evenbatch"><style>{_STYLE}</style>' + "\n".join(parts) + "</div>"
 
 
-def _mixing(survey: Survey) -> str:
+def _mixing_section(survey: Survey) -> str:
+    """Return the paragraph on how often two samples share a batch in two epochs running."""
     ours, shuffle, note = mixing(survey.plan, survey.epoch)
-    return _say(
+    return _paragraph(
         f"Of the pairs that share a batch, {100 * ours:.2g}% do so again in the next epoch; in a "
         f"true shuffle {100 * shuffle:.2g}% would. {note} A level line below means that sizes do "
         "not drift through the epoch."
     )
 
 
-def _left_out(survey: Survey) -> str:
+def _left_out_section(survey: Survey) -> str:
+    """Return the paragraphs on which samples are left out and why, and on filler batches."""
     problem, left_out = survey.plan.problem, survey.left_out
+    # The plan counts no samples in a class of sizes that it skips as too large.
     over = problem.counts[problem.samples.classes_of(left_out)] == 0
     reasons = {
         "exceed a cap, and oversize is 'skip'": left_out[over],
         "do not make a whole step within the bounds": left_out[~over],
     }
-    lines = [
-        f"{len(which):,} samples ({100 * len(which) / len(problem.samples):.3g}%) {reason}: "
-        + ", ".join(map(str, which[:_LISTED]))
-        + ", ..." * (len(which) > _LISTED)
-        for reason, which in reasons.items()
-        if len(which)
-    ] or ["Nothing is left out."]
+    lines = []
+    for reason, indices in reasons.items():
+        if not len(indices):
+            continue
+        percent = 100 * len(indices) / len(problem.samples)
+        listed = first_few(indices, _LISTED)
+        lines.append(f"{len(indices):,} samples ({percent:.3g}%) {reason}: {listed}")
+    if not lines:
+        lines.append("Nothing is left out.")
     if survey.stats.fillers:
         lines.append(f"{survey.stats.fillers:,} filler batches of weight 0 keep the ranks in step.")
-    return "".join(map(_say, lines))
+    return "".join(map(_paragraph, lines))
 
 
-def _sweep(survey: Survey) -> str:
+def _sweep_section(survey: Survey) -> str:
+    """Return the table of what other caps or batch sizes would give on other numbers of ranks."""
+
     def cell(stats: Stats | str) -> str:
+        """Return the HTML for one plan's figures, or for the message that refused it."""
         if isinstance(stats, str):
             reason = "samples above the cap" if "exceed" in stats else "no plan"
-            return f'<small title="{_text(stats)}">{reason}</small>'
+            return f'<small title="{_escaped(stats)}">{reason}</small>'
         fill = "" if stats.fill is None else f"fill {stats.fill:.3f}, "
         return (
             f"{count_of(stats.steps, 'step')}<br><small>{fill}balance {stats.balance:.3f}</small>"
@@ -141,13 +159,14 @@ def _sweep(survey: Survey) -> str:
 
     cells, note = sweep(survey.plan, survey.epoch)
     setting = "cap" if survey.plan.options.max_total else "count"
-    ranks = [f"{n:,} rank{'s' * (n > 1)}" for n in next(iter(cells.values()))]
-    rows = ([_text(label), *map(cell, row.values())] for label, row in cells.items())
-    return _say(note) + _table([setting, *ranks], rows)
+    ranks = [count_of(number, "rank") for number in next(iter(cells.values()))]
+    rows = ([_escaped(label), *map(cell, row.values())] for label, row in cells.items())
+    return _paragraph(note) + _table([setting, *ranks], rows)
 
 
 def _table(header: list[str], rows: Iterable[list[str]]) -> str:
-    head = "".join(f"<th>{_text(cell)}</th>" for cell in header)
+    """Return a table from a header of plain text, and rows of HTML that begin with a label."""
+    head = "".join(f"<th>{_escaped(cell)}</th>" for cell in header)
     body = "".join(
         f"<tr><th>{label}</th>{''.join(f'<td>{cell}</td>' for cell in cells)}</tr>"
         for label, *cells in rows
@@ -157,12 +176,15 @@ def _table(header: list[str], rows: Iterable[list[str]]) -> str:
 
 
 def _grid(svgs: Iterable[str]) -> str:
+    """Return charts side by side, as many in a row as fit."""
     return f'<div class="charts">{"".join(svgs)}</div>'
 
 
-def _say(text: str) -> str:
-    return f"<p>{_text(text)}</p>"
+def _paragraph(text: str) -> str:
+    """Return plain text as a paragraph of HTML."""
+    return f"<p>{_escaped(text)}</p>"
 
 
-def _text(text: str) -> str:
+def _escaped(text: str) -> str:
+    """Return text that is safe to put into HTML, with its control characters spelt out."""
     return escape(printable(text))

@@ -1,4 +1,4 @@
-"""What an epoch looks like beside random batches, from as much of it as is quick to look at."""
+"""`Survey`: the figures of one epoch and of random batches, which `_text` and `_html` show."""
 
 import dataclasses
 import functools
@@ -19,52 +19,63 @@ from ..planning import (
 )
 from ._baseline import random_batches
 
-_SAMPLES, _BATCHES = 5_000_000, 4_000_000
+# About the most that a survey looks at, to stay quick.
+_MOST_SAMPLES = 5_000_000
+_MOST_BATCHES = 4_000_000
 
 
 class Survey:
-    """Steps come in random order, so the first ones stand for the rest.
+    """Measures one epoch of a plan, and random batches of the same mean size to compare with.
+
+    Of a long epoch it looks only at the first steps, with about `samples` samples. Steps come in
+    random order, so those stand for the rest.
 
     Attributes:
         source: where the sizes come from, if that is known.
-        ours, random: the steps that were looked at, in step order.
-        stats, random_stats: counts are of the whole epoch; shares and maxima of those batches.
+        left_out: the indices of the samples that the epoch does not serve.
+        ours: the totals of the plan's steps that were looked at, in step order.
+        stats: its counts are of the whole epoch, and its shares and maxima of those steps.
     """
 
     def __init__(
-        self, plan: PlanView, epoch: int, samples: int = _SAMPLES, source: str | None = None
+        self, plan: PlanView, epoch: int, samples: int = _MOST_SAMPLES, source: str | None = None
     ) -> None:
         self.source = source
-        self.plan, self.epoch, self.left_out = plan, epoch, plan.left_out(epoch)
-        laid_out = plan.epoch(epoch)
-        # A layout can be measured without looking at a single sample.
-        budget = samples * 100 if isinstance(laid_out, DealtEpoch) else samples
+        self.plan = plan
+        self.epoch = epoch
+        self.left_out = plan.left_out(epoch)
+        schedule = plan.epoch(epoch)
+        # A `DealtEpoch` knows its batches' totals without visiting samples, so it is far quicker.
+        budget = samples * 100 if isinstance(schedule, DealtEpoch) else samples
         self.ours = _first_steps(plan.step_totals(epoch), budget)
         self.stats = self._stats_of_epoch(self.ours, plan.schedule.missing, len(self.left_out))
         self._samples = samples
 
     @functools.cached_property
     def random(self) -> StepTotals:
+        """The totals of the random batches' first steps, to compare with `ours`."""
         return _first_steps(random_batches(self.plan, self.epoch), self._samples)
 
     @functools.cached_property
     def random_stats(self) -> Stats:
-        stats, padded = self._stats_of_epoch(self.random, 0, 0), self.random.batches.padded
+        """The figures of the random batches, to compare with `stats`."""
+        stats = self._stats_of_epoch(self.random, empty_places=0, left_out=0)
         if not self.plan.options.shapes:
             return stats
-        # Random batches are not padded to the plan's shapes.
-        shapes = np.unique(np.vstack([padded, self.random.batches.counts]), axis=1).shape[1]
+        # Random batches are not padded to the plan's shapes, so count the shapes that they have.
+        batches = self.random.batches
+        shapes = np.unique(np.vstack([batches.padded, batches.counts]), axis=1).shape[1]
         return dataclasses.replace(stats, shapes=shapes)
 
     @property
     def caveat(self) -> str:
-        """Which figures are estimates, if any."""
+        """A sentence that says which figures are estimates, or "" if all are exact."""
         steps = self.plan.num_steps
         seen = {"evenbatch": self.ours, "random batches": self.random}
         parts = [
-            f"the first {len(held.turns):,} steps for {name}"
-            for name, held in seen.items()
-            if len(held.turns) < steps
+            f"the first {len(totals.turns):,} steps for {name}"
+            for name, totals in seen.items()
+            if len(totals.turns) < steps
         ]
         return f"Shares and maxima are estimated from {' and '.join(parts)}." if parts else ""
 
@@ -96,13 +107,15 @@ class Survey:
 
 def _first_steps(blocks: Iterable[StepTotals], samples: int) -> StepTotals:
     """Join the first blocks of steps, until they hold about this many samples."""
-    taken, turns, batches = [], [], 0
+    taken, turns = [], []
+    batches = 0
     for block in blocks:
         taken.append(block.batches)
         turns.append(block.turns)
         counts = block.batches.counts
-        samples, batches = samples - int(counts.sum()), batches + len(counts)
-        if samples <= 0 or batches >= _BATCHES:
+        samples -= int(counts.sum())
+        batches += len(counts)
+        if samples <= 0 or batches >= _MOST_BATCHES:
             break
     joined = BatchTotals(*(np.concatenate(field, axis=-1) for field in zip(*taken, strict=True)))
     return StepTotals(joined, np.concatenate(turns))

@@ -1,21 +1,21 @@
-"""A plan as a table for the terminal, and as JSON data."""
+"""Show a plan's `Survey` as text or as JSON data, for the command line. `_html` shares parts."""
 
 import dataclasses
 import textwrap
 from typing import Any
 
-from ..planning import PLAIN, Stats, StepTotals
+from ..planning import PLAIN, Ints, Stats, StepTotals
 from ..support import count_of
 from . import _shapes as shapes
 from ._survey import Survey
 
-_LISTED = 8
+_LISTED = 8  # samples that are left out
 _LINE_WIDTH = 100
 _NOTICEABLE = 0.005  # of the time, below which two plans count as equally fast
 
 
 def as_data(survey: Survey) -> dict[str, Any]:
-    """Our figures are exact here, however long that takes."""
+    """Return the report as JSON data. The plan's own figures are exact, however long that takes."""
     return {
         **dataclasses.asdict(survey.plan.stats(survey.epoch)),
         "fingerprint": survey.plan.fingerprint,
@@ -26,12 +26,13 @@ def as_data(survey: Survey) -> dict[str, Any]:
 
 
 def as_text(survey: Survey, title: str) -> str:
+    """Return the report for a terminal: a headline, and the plan's figures beside random ones."""
     plan, ours, random = survey.plan, survey.stats, survey.random_stats
     padded = plan.options.padded
     rows = [("", "evenbatch", "random fixed-size")]
     rows += [
-        (label, mine, theirs)
-        for (label, mine), (_, theirs) in zip(
+        (label, of_plan, of_random)
+        for (label, of_plan), (_, of_random) in zip(
             figures(ours, padded), figures(random, padded), strict=True
         )
     ]
@@ -50,13 +51,14 @@ def as_text(survey: Survey, title: str) -> str:
     if described := shapes.as_lines(survey):
         lines += ["", *map(printable, described)]
     if ours.left_out:
-        listed = ", ".join(map(str, survey.left_out[:_LISTED]))
-        lines.append(f"\nLeft out: samples {listed}{', ...' * (ours.left_out > _LISTED)}")
-    return "\n".join(lines) + f"\n\n{survey.caveat}" * bool(survey.caveat)
+        lines += ["", f"Left out: samples {first_few(survey.left_out, _LISTED)}"]
+    if survey.caveat:
+        lines += ["", survey.caveat]
+    return "\n".join(lines)
 
 
 def headline(survey: Survey) -> str:
-    """What the plan gains over random batches, in a sentence or two."""
+    """Return a few sentences on what the plan gains over random batches."""
     options = survey.plan.options
     ours, random = (_time_per_sample(steps) for steps in (survey.ours, survey.random))
     ratio = random / ours if ours else 1.0
@@ -70,38 +72,51 @@ def headline(survey: Survey) -> str:
         f"This plan should train {speed} random batches of the same mean size. That is predicted "
         f"from {basis}{', with padding' if options.padded else ''}, and not measured."
     ]
-    for name, cap in (options.max_total or {}).items():
-        if (heaviest := survey.random_stats.heaviest[name]) > (cap := cap * (options.rows or 1)):
+    for name, row_cap in (options.max_total or {}).items():
+        cap = row_cap * (options.rows or 1)
+        heaviest = survey.random_stats.heaviest[name]
+        if heaviest > cap:
             sentences.append(
-                f"Random batches exceed the cap{_of(name)} of {cap:,}, and reach {heaviest:,}."
+                f"Random batches exceed the cap{_size_suffix(name)} of {cap:,}, "
+                f"and reach {heaviest:,}."
             )
     return " ".join(sentences)
 
 
 def _time_per_sample(steps: StepTotals) -> float:
-    """The cost of each step's slowest rank, for each sample."""
+    """Return the predicted time for one sample, if each step lasts as long as its slowest rank."""
     return float(steps.cost_by_rank().max(axis=1).sum() / steps.batches.counts.sum())
 
 
 def figures(stats: Stats, padded: bool) -> list[tuple[str, str]]:
-    """The headline figures, labelled and formatted."""
-    return [
+    """Return the rows of the report's table for one side, each as a label and a formatted value."""
+    rows = [
         ("steps", f"{stats.steps:,}"),
         ("samples in a batch", f"{stats.mean_samples:,.1f}"),
         ("fill", "no cap" if stats.fill is None else f"{stats.fill:.4f}"),
         ("balance", f"{stats.balance:.4f}"),
-        *([("padding", f"{stats.padding:.4f}")] if padded else []),
-        *([("shapes", f"{stats.shapes:,}")] if padded else []),
-        *((f"heaviest batch{_of(name)}", f"{top:,}") for name, top in stats.heaviest.items()),
-        ("filler batches", f"{stats.fillers:,}"),
-        ("left out", f"{stats.left_out:,} ({100 * stats.left_out / stats.samples:.3g}%)"),
     ]
+    if padded:
+        rows.append(("padding", f"{stats.padding:.4f}"))
+        rows.append(("shapes", f"{stats.shapes:,}"))
+    for name, total in stats.heaviest.items():
+        rows.append((f"heaviest batch{_size_suffix(name)}", f"{total:,}"))
+    rows.append(("filler batches", f"{stats.fillers:,}"))
+    rows.append(("left out", f"{stats.left_out:,} ({100 * stats.left_out / stats.samples:.3g}%)"))
+    return rows
+
+
+def first_few(indices: Ints, most: int) -> str:
+    """List at most this many indices, and end with "..." if there are more."""
+    listed = ", ".join(map(str, indices[:most]))
+    return f"{listed}, ..." if len(indices) > most else listed
 
 
 def printable(text: str) -> str:
-    """`text` with control characters spelt out, so that a file name cannot drive the terminal."""
+    """Spell out control characters, so that a file name cannot drive the terminal."""
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
-def _of(name: str) -> str:
+def _size_suffix(name: str) -> str:
+    """Return " (atoms)" for a size of that name, and nothing for a size without a name."""
     return "" if name == PLAIN else f" ({printable(name)})"

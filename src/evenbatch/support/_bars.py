@@ -1,4 +1,4 @@
-"""Progress bars on stderr."""
+"""Show a progress bar on stderr for long work, such as scanning sizes or calibrating."""
 
 import contextlib
 import sys
@@ -17,8 +17,9 @@ def progress_bar(
         return
     from tqdm import tqdm  # only here, since it takes a fifth as long as importing all else
 
-    # tqdm's own lock is one of multiprocessing, and making that fixes the start method.
-    kind: Any = type("Bar", (tqdm,), {"_lock": threading.RLock(), "monitor_interval": 0})
+    # tqdm would make a lock of multiprocessing, after which the user's `set_start_method` fails.
+    # So this subclass has a thread's lock, and starts no monitoring thread either.
+    bar_class: Any = type("Bar", (tqdm,), {"_lock": threading.RLock(), "monitor_interval": 0})
     title = f"evenbatch: {task}"
-    with kind(desc=title, total=total, unit=f" {unit}s", mininterval=0.5, delay=delay) as bar:
+    with bar_class(desc=title, total=total, unit=f" {unit}s", mininterval=0.5, delay=delay) as bar:
         yield bar.update

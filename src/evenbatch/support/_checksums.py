@@ -1,4 +1,8 @@
-"""Mapped files that check each block against its CRC-32 when it is first read."""
+"""Check a memory-mapped file block by block, so that opening a large one stays quick.
+
+`_stored` writes a CRC-32 for each block, and opens the file as a `CheckedMap`. Whoever reads from
+an array that may lie in such a file calls `verify` first.
+"""
 
 import mmap
 import zlib
@@ -15,26 +19,40 @@ CHECKSUM = np.dtype("<u4")
 
 
 class CheckedMap(mmap.mmap):
-    """A file whose bytes from `start` to `stop` are followed by one checksum for each block."""
+    """A mapped file whose data is followed by one checksum for each block of it.
+
+    Attributes:
+        unchecked: how many blocks have not been checked yet.
+    """
 
     def watch(self, start: int, stop: int, path: Path, remedy: str) -> None:
+        """Say that the data lies from byte `start` to `stop`. Call this before any check.
+
+        `path` and `remedy` go into the message for a damaged block.
+        """
         self._start, self._stop, self._path, self._remedy = start, stop, path, remedy
         self._address = np.frombuffer(self, np.uint8).ctypes.data
         self._checked = np.zeros(blocks_in(stop - start), np.bool_)
         self.unchecked = len(self._checked)
 
     def block_of(self, address: Any) -> Any:
+        """Return the number of the block at an address in memory, or at each of several."""
         return (address - self._address - self._start) // BLOCK_BYTES
 
     def check(self, blocks: NDArray[Any] | None = None) -> None:
-        """These blocks, by default all."""
+        """Raise `PlanError` if one of these blocks, by default of all, does not match its checksum.
+
+        A block is checked only once.
+        """
         todo = np.flatnonzero(~self._checked) if blocks is None else blocks[~self._checked[blocks]]
-        with memoryview(self) as whole:
+        with memoryview(self) as file_bytes:
             for block in dict.fromkeys(todo.tolist()):
                 first = self._start + block * BLOCK_BYTES
-                found = zlib.crc32(whole[first : min(first + BLOCK_BYTES, self._stop)])
-                at = self._stop + block * CHECKSUM.itemsize
-                if found != int.from_bytes(whole[at : at + CHECKSUM.itemsize], "little"):
+                computed = zlib.crc32(file_bytes[first : min(first + BLOCK_BYTES, self._stop)])
+                stored_at = self._stop + block * CHECKSUM.itemsize
+                if computed != int.from_bytes(
+                    file_bytes[stored_at : stored_at + CHECKSUM.itemsize], "little"
+                ):
                     raise PlanError(
                         f"{self._path} is damaged: the checksum of the block at byte {first:,} "
                         f"does not match. {self._remedy}"
@@ -45,31 +63,36 @@ class CheckedMap(mmap.mmap):
 
 
 class Checksums:
-    """The checksums of bytes that come in pieces."""
+    """Computes the checksum of each block of a file that is written piece by piece."""
 
     def __init__(self) -> None:
-        self._sums, self._filled = [0], 0
+        self._sums = [0]
+        self._filled = 0  # bytes in the last block
 
     def add(self, piece: memoryview | bytes) -> None:
+        """Take in the next bytes, which may end anywhere in a block."""
         rest = memoryview(piece).cast("B")
         while rest:
             if self._filled == BLOCK_BYTES:
                 self._sums.append(0)
                 self._filled = 0
-            head, rest = rest[: BLOCK_BYTES - self._filled], rest[BLOCK_BYTES - self._filled :]
+            room = BLOCK_BYTES - self._filled
+            head, rest = rest[:room], rest[room:]
             self._sums[-1] = zlib.crc32(head, self._sums[-1])
             self._filled += len(head)
 
     def as_bytes(self) -> bytes:
+        """Return the checksums as they are stored at the end of the file."""
         return np.array(self._sums, CHECKSUM).tobytes() if self._filled else b""
 
 
 def blocks_in(length: int) -> int:
+    """Return how many blocks hold this many bytes, the last one perhaps in part."""
     return -(-length // BLOCK_BYTES)
 
 
 def mapping_of(array: NDArray[Any]) -> Any:
-    """What holds an array's memory in the end."""
+    """Return what owns an array's memory, such as an `mmap`, or None if NumPy does."""
     base: Any = array
     while isinstance(base, (np.ndarray, memoryview)):
         base = base.base if isinstance(base, np.ndarray) else base.obj
@@ -77,12 +100,17 @@ def mapping_of(array: NDArray[Any]) -> Any:
 
 
 def verify(array: NDArray[Any], at: NDArray[Any] | slice = slice(None)) -> None:
-    """Raise `PlanError` if the flat `array` lies in a checked file, which is damaged `at` these."""
+    """Raise `PlanError` if the entries `array[at]` come from a damaged block of a stored file.
+
+    The array must be flat. For one that does not lie in a `CheckedMap`, this does nothing.
+    """
     mapped = mapping_of(array)
     if not isinstance(mapped, CheckedMap) or not mapped.unchecked:
         return
     if not isinstance(at, slice):
-        mapped.check(mapped.block_of(array.ctypes.data + at.astype(np.int64) * array.strides[0]))
-    elif len(some := array[at]):
-        ends = (some.ctypes.data, some.ctypes.data + (len(some) - 1) * some.strides[0])
+        addresses = array.ctypes.data + at.astype(np.int64) * array.strides[0]
+        mapped.check(mapped.block_of(addresses))
+    elif len(view := array[at]):
+        # The addresses of its first and last entry. A slice may run backwards.
+        ends = (view.ctypes.data, view.ctypes.data + (len(view) - 1) * view.strides[0])
         mapped.check(np.arange(mapped.block_of(min(ends)), mapped.block_of(max(ends)) + 1))

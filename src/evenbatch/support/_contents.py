@@ -1,7 +1,8 @@
 """Tell samples apart by what they hold, where their sizes do not.
 
 A sample's fields are the values of a dict, the entries of a tuple or the attributes of an object.
-Each field gets a checksum, which is the same in every process.
+Each field gets a checksum, which is the same in every process. That shows whether two readings
+of a stream have the same samples, and whether a source has written over a sample.
 """
 
 import itertools
@@ -40,7 +41,10 @@ def field_checksums(sample: Any) -> list[int]:
 
 
 def varying_fields(samples: Sequence[Any]) -> tuple[int, ...]:
-    """Return a checksum over all these samples for each field in which they differ."""
+    """Return one checksum for each field whose value differs among these samples.
+
+    It covers that field in all the samples, in order. A constant field tells no samples apart.
+    """
     columns = itertools.zip_longest(*map(field_checksums, samples))
     return tuple(zlib.crc32(repr(column).encode()) for column in columns if len(set(column)) > 1)
 
@@ -54,7 +58,10 @@ def may_be_same_samples(fields: Sequence[int], other_fields: Sequence[int]) -> b
 
 
 def _bytes_of(value: Any, depth: int) -> bytes:
-    """Return the numbers and texts in a value. An object of any other kind gives nothing."""
+    """Return the numbers and texts in a value as bytes, from up to `depth` containers down.
+
+    An object of any other kind gives no bytes.
+    """
     if isinstance(value, (bytes, bytearray)):
         return bytes(value)
     if isinstance(value, (str, numbers.Number)):

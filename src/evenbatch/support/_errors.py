@@ -1,4 +1,4 @@
-"""The one error that users meet."""
+"""`PlanError`, the one error that users meet, and notes on the errors of other code."""
 
 
 class PlanError(ValueError):

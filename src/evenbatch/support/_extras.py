@@ -1,4 +1,4 @@
-"""Optional libraries."""
+"""Use optional libraries, such as torch or h5py, without importing them before they are needed."""
 
 import importlib
 import sys
@@ -9,17 +9,22 @@ from ._errors import PlanError
 
 
 def need(module: str, purpose: str, extra: str | None = None) -> Any:
-    """Import `module`, or say how to install it."""
+    """Import and return `module`, or raise a `PlanError` that says how to install it.
+
+    Args:
+        purpose: what needs it, to begin the message, such as "Reading HDF5".
+        extra: the extra of evenbatch that installs it. None if that has the library's name, and ""
+            if there is none.
+    """
     library = module.partition(".")[0]
     try:
         return importlib.import_module(module)
     except ImportError as error:
         named = "" if extra == "" else f" (evenbatch's extra {extra or library!r})"
-        fix = (
-            f"Install it with: pip install {library}"
-            if isinstance(error, ModuleNotFoundError)
-            else f"It is installed, so install another version of {library} or of what it needs."
-        )
+        if isinstance(error, ModuleNotFoundError):
+            fix = f"Install it with: pip install {library}"
+        else:
+            fix = f"It is installed, so install another version of {library} or of what it needs."
         raise PlanError(
             f"{purpose} needs {library}{named}, which could not be imported: {error}. {fix}"
         ) from error
@@ -33,7 +38,9 @@ def is_tensor(value: object) -> bool:
 def imported_late(package: str, modules: str = "", **homes: str) -> Callable[[str], Any]:
     """Return a `__getattr__` for `package`, which imports each name at its first use.
 
-    `modules` lists its public modules, and `homes` gives the module of each other name.
+    Args:
+        modules: the names of its public submodules, with spaces between them.
+        homes: for each other name, the submodule that defines it, as in `prepare="_prepare"`.
     """
 
     def attribute(name: str) -> Any:

@@ -10,18 +10,21 @@ from typing import Any
 
 
 def is_a(value: Any, module: str, name: str) -> bool:
-    """Return whether `value` is an instance of that class. It imports nothing to find out."""
+    """Return whether `value` is an instance of the class `module.name`, without importing it."""
     kind = getattr(sys.modules.get(module), name, None)
     return isinstance(kind, type) and isinstance(value, kind)
 
 
 def is_exactly(value: Any, module: str, name: str) -> bool:
-    """Return whether `value` is an instance of that class, and of no subclass of it."""
+    """Return whether the type of `value` is the class `module.name`, and no subclass of it."""
     return type(value) is getattr(sys.modules.get(module), name, None)
 
 
 def package_of(kind: type) -> str | None:
-    """Return the package that defines this very class, or None if no module holds it."""
+    """Return the top-level package that defines a class, such as "torch".
+
+    Return None if the module that the class names does not hold it, as for one made in a function.
+    """
     is_held = getattr(sys.modules.get(kind.__module__), kind.__name__, None) is kind
     return kind.__module__.partition(".")[0] if is_held else None
 

@@ -1,4 +1,4 @@
-"""Go through a user's samples as a DataLoader would."""
+"""Go through a user's samples as a DataLoader would, for streams and for `predict`."""
 
 import itertools
 from collections.abc import Iterable, Iterator, Mapping
@@ -8,7 +8,7 @@ from ._contents import field_checksums, fields_of
 from ._errors import PlanError
 from ._identity import is_a
 
-# Iterating one of these gives its columns, and not its rows. Each has its way to the rows.
+# Iterating one of these gives its columns, and not its rows. The values are the advice to give.
 _TABLES = {
     ("pandas", "DataFrame"): "table.to_dict('records')",
     ("polars", "DataFrame"): "table.to_dicts()",
@@ -19,17 +19,17 @@ _WATCHED_SAMPLES = 9  # at the start of a pass, to see whether the source writes
 
 
 def is_table(value: Any) -> bool:
-    """Return whether it is a table of pandas, polars or Arrow."""
+    """Return whether `value` is a table of pandas, polars or Arrow."""
     return any(is_a(value, *kind) for kind in _TABLES)
 
 
 def holds_samples(value: Any) -> bool:
-    """Return whether Python can iterate it, and so whether it is more than a function."""
+    """Return whether `value` can be iterated or indexed, unlike a plain function."""
     return isinstance(value, Iterable) or hasattr(type(value), "__getitem__")
 
 
 def check_samples(samples: Any) -> None:
-    """Raise `PlanError` unless `each_sample` knows how to go through these."""
+    """Raise `PlanError` unless `samples` is something that `each_sample` can go through."""
     name = type(samples).__name__
     if isinstance(samples, (str, bytes, Mapping)) or not holds_samples(samples):
         raise PlanError(
@@ -47,10 +47,10 @@ def check_samples(samples: Any) -> None:
 
 
 def each_sample(samples: Any) -> Iterator[Any]:
-    """Begin one pass. A map-style dataset is read by its length, and anything else is iterated."""
+    """Return an iterator over the samples: by index for a map-style dataset, else by `iter`."""
     check_samples(samples)
-    is_torchs = is_a(samples, "torch.utils.data", "Dataset")
-    is_map_style = is_torchs and not is_a(samples, "torch.utils.data", "IterableDataset")
+    is_torch_dataset = is_a(samples, "torch.utils.data", "Dataset")
+    is_map_style = is_torch_dataset and not is_a(samples, "torch.utils.data", "IterableDataset")
     if not isinstance(samples, Iterable) or (is_map_style and _has_index(samples)):
         iterator: Iterator[Any] = (samples[index] for index in range(len(samples)))
     else:
@@ -63,7 +63,7 @@ def _first_samples_checked(iterator: Iterator[Any]) -> Iterator[Any]:
 
     We hold many samples at a time, so all of them would become those that were read last.
     """
-    for first in itertools.islice(iterator, 1):
+    for first in itertools.islice(iterator, 1):  # runs once, or never if there is none
         yield first
         if isinstance(first, (str, bytes, int, float)):  # those cannot change
             return
@@ -81,7 +81,11 @@ def _first_samples_checked(iterator: Iterator[Any]) -> Iterator[Any]:
 
 
 def _is_overwritten(sample: Any, checksums_before: list[int], later_sample: Any) -> bool:
-    """Return whether an array in the sample has changed, or a field has become the later one's."""
+    """Return whether reading `later_sample` has written over `sample`.
+
+    It has if an array in `sample` has changed, or if another field has changed to the later
+    sample's value. Other changes, as of a counter or a cache that samples share, do no harm.
+    """
     checksums = field_checksums(sample)
     if checksums == checksums_before:
         return False
@@ -94,16 +98,16 @@ def _is_overwritten(sample: Any, checksums_before: list[int], later_sample: Any)
 
 
 def _has_index(dataset: Any) -> bool:
-    """Return whether it has a length, and a `__getitem__` other than torch's, which only raises."""
+    """Return whether a torch dataset has a length, and overrides the `__getitem__` that raises."""
     is_own = type(dataset).__getitem__.__qualname__ != "Dataset.__getitem__"
     return is_own and hasattr(type(dataset), "__len__")
 
 
 def never_rewound(iterator: Iterator[Any]) -> Iterator[Any]:
-    """Return the same items, from an iterator that is safe to hand to `islice` or `for`.
+    """Wrap an iterator, so that only `next` is called on it, and never again once it has ended.
 
-    Those call `iter` on it again, and many a dataset then starts anew. Some also do so once they
-    have ended, so it is not asked again after that.
+    `islice` and `for` call `iter` on what they get, and many a dataset that is its own iterator
+    then starts anew. Some also start anew at the next `next` after their end.
     """
-    # `chain` lets go of its input once that has ended.
+    # `map` ends when `next` does, and `chain` then lets go of it for good.
     return itertools.chain(map(next, itertools.repeat(iterator)))

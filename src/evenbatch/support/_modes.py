@@ -14,7 +14,8 @@ def modes_kept(models: Iterable[Any]) -> Iterator[None]:
         yield
     finally:
         # Setting the flag is not enough, since `train` may do more: transformers swaps kernels
-        # there. It also reaches a module's parts, which come later in this list.
+        # there. `train` also sets all submodules, but each of those comes later in `modes`, and
+        # so gets its own mode back afterwards.
         for module, was_training in modes:
             if module in models or module.training != was_training:
                 module.train(was_training)

@@ -1,4 +1,4 @@
-"""Look into other libraries' objects, and change them, where they offer no way to."""
+"""Look into other libraries' objects and patch them, where they have no interface for that."""
 
 import contextlib
 import sys
@@ -45,7 +45,10 @@ def held_by(value: Any, depth: int) -> Iterator[Any]:
 
 
 def replaced(owner: Any, **values: Any) -> contextlib.ExitStack:
-    """Give an object, a class or a module these attributes, until the result is closed."""
+    """Set attributes on an object, a class or a module at once. Closing the result undoes that.
+
+    So it also serves as `with replaced(owner, name=value):`.
+    """
     attributes = vars(owner)
     before = {name: attributes.get(name, _MISSING) for name in values}
     _assign(owner, values)
@@ -55,7 +58,7 @@ def replaced(owner: Any, **values: Any) -> contextlib.ExitStack:
 
 
 def _assign(owner: Any, values: Mapping[str, Any]) -> None:
-    """Set these attributes, and remove those whose value is `_MISSING`."""
+    """Set these attributes on `owner`, and remove those whose value is `_MISSING`."""
     for name, value in values.items():
         if isinstance(owner, type):
             if value is _MISSING:

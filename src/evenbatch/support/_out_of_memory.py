@@ -1,4 +1,7 @@
-"""Tell an error that a smaller batch would avoid from all others."""
+"""Recognise an error of running out of memory, whichever library or device raised it.
+
+`predict` and calibration then try a smaller batch, and the watch adds a note.
+"""
 
 import re
 
@@ -31,8 +34,8 @@ def is_out_of_memory(error: BaseException, *, or_may_be: bool = False) -> bool:
     """Return whether an allocation has failed, in this error or in one that it was raised from.
 
     Args:
-        or_may_be: also accept errors that have other causes too. It is for a caller that can still
-            try a smaller batch, and that raises the error itself once it cannot.
+        or_may_be: also accept errors that only sometimes mean a lack of memory. It is for a caller
+            that can still try a smaller batch, and that raises the error itself once it cannot.
     """
     if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
         return True

@@ -18,19 +18,20 @@ OLDEST = {
 
 def is_too_old(name: str, module: ModuleType) -> bool:
     """Return whether the imported `module` is older than `OLDEST` says for `name`."""
-    found = _numbers(getattr(module, "__version__", ""))
-    return bool(found) and found < _numbers(OLDEST[name])
+    installed = _numbers(getattr(module, "__version__", ""))
+    return bool(installed) and installed < _numbers(OLDEST[name])
 
 
 def check_version(name: str, module: ModuleType) -> None:
     """Raise `ImportError` if the imported `module` is too old."""
     if is_too_old(name, module):
-        found, oldest = module.__version__, OLDEST[name]
+        installed, oldest = module.__version__, OLDEST[name]
         raise ImportError(
-            f"evenbatch needs {name} {oldest} or later, and {found} is installed. "
+            f"evenbatch needs {name} {oldest} or later, and {installed} is installed. "
             f"Upgrade it with: pip install '{name}>={oldest}'"
         )
 
 
 def _numbers(version: str) -> list[int]:
+    """Return a version's major and minor number, such as [2, 4] for "2.4.1+cpu"."""
     return [int(number) for number in re.findall(r"\d+", version)[:2]]
