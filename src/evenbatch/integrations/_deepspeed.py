@@ -1,4 +1,4 @@
-"""What holds for DeepSpeed under every framework."""
+"""Read DeepSpeed's config and check its version, for Accelerate, Lightning and the Trainer."""
 
 import importlib
 import warnings
@@ -10,15 +10,16 @@ from ..support import OLDEST, PlanError, is_too_old
 
 
 def check_deepspeed(config: Mapping[str, Any], options: Options) -> None:
-    """Refuse an old DeepSpeed where it is known to lose batches, and else warn of it."""
+    """Warn of a DeepSpeed that is too old, or raise `PlanError` where it would lose batches."""
     deepspeed = importlib.import_module("deepspeed")
     if not is_too_old("deepspeed", deepspeed):
         return
     version = f"DeepSpeed {deepspeed.__version__}"
     fix = f"Upgrade it with: pip install 'deepspeed>={OLDEST['deepspeed']}'"
     zero = config.get("zero_optimization") or {}
-    offloads = (zero.get("offload_optimizer") or {}).get("device", "none") != "none"
-    if options.cuts_steps and zero.get("stage") != 3 and (offloads or zero.get("cpu_offload")):
+    offload_device = (zero.get("offload_optimizer") or {}).get("device", "none")
+    offloads = offload_device != "none" or zero.get("cpu_offload")  # the setting's older name
+    if options.cuts_steps and zero.get("stage") != 3 and offloads:
         raise PlanError(
             f"With its optimiser offloaded, {version} keeps only the last batch of a step under "
             f"global_batch_size and max_total. {fix}"

@@ -1,4 +1,8 @@
-"""A collator that lays samples end to end in rows."""
+"""`PackedCollator`, which lays samples end to end in rows, in place of padding each.
+
+It makes the batches of a plan without `padded`. `_packing_check` tests that a model keeps the
+samples of such a row apart.
+"""
 
 import bisect
 import dataclasses
@@ -30,7 +34,7 @@ class PackedCollator:
         max_samples: with `pad_to`, the most samples in a batch. The offsets then have one length
             in all batches, as a compiled model prefers. Otherwise it is one of a few.
         pad_token_id: what padding holds. It never affects a sample.
-        first_position: of each sample.
+        first_position: the position of each sample's first token.
     """
 
     pad_to: int | None = None
@@ -41,6 +45,7 @@ class PackedCollator:
     first_position: int = 0
 
     def __post_init__(self) -> None:
+        """Raise `PlanError` unless the arguments are whole numbers in their range."""
         for name, least in {"pad_to": 1, "rows": 1, "max_samples": 1, "first_position": 0}.items():
             if getattr(self, name) is not None:
                 object.__setattr__(self, name, whole(name, getattr(self, name), least))
@@ -52,34 +57,40 @@ class PackedCollator:
         return {"input_ids": len(ids), "labels": int((labels[1:] != IGNORED).sum())}
 
     def __call__(self, samples: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+        """Return the samples as one batch, or raise `PlanError` if they do not fit its rows."""
         pairs = [pair for pair in map(_ids_and_labels, samples) if len(pair[0])]
         lengths = [len(ids) for ids, _ in pairs]
         width = self.pad_to or self._least_width(lengths)
         starts = _starts_in_rows(lengths, width)
-        rows = (starts[-1] // width + 1) if starts else 1
-        if max(lengths, default=0) > width or rows > (self.rows or rows):
+        needed_rows = (starts[-1] // width + 1) if starts else 1
+        rows = self.rows or needed_rows
+        if max(lengths, default=0) > width or needed_rows > rows:
             raise PlanError(
                 f"{len(lengths)} samples of {sum(lengths):,} tokens, the longest of "
                 f"{max(lengths):,}, do not fit {self.rows or 'any'} row(s) of {width:,}. Give the "
                 f"plan max_total={width}, the collator's rows, and sizes that count every token."
             )
-        rows = self.rows or rows
+
+        # All rows are filled as one flat array.
         ids = torch.full((rows * width,), self.pad_token_id)
-        labels, positions = torch.full_like(ids, IGNORED), torch.zeros_like(ids)
-        opens = torch.arange(rows * width) % width == 0
-        for start, (own_ids, own_labels) in zip(starts, pairs, strict=True):
-            stop = start + len(own_ids)
-            ids[start:stop], labels[start + 1 : stop] = own_ids, own_labels[1:]
-            positions[start:stop] = torch.arange(len(own_ids))
-            opens[start] = True
-            opens[stop : stop + 1] = True  # a row's padding is one more sequence
-        offsets = self._offsets(opens, rows, len(lengths))
+        labels = torch.full_like(ids, IGNORED)
+        positions = torch.zeros_like(ids)
+        is_start = torch.arange(rows * width) % width == 0  # each row begins a sequence
+        for start, (sample_ids, sample_labels) in zip(starts, pairs, strict=True):
+            stop = start + len(sample_ids)
+            ids[start:stop] = sample_ids
+            # The first label stays ignored, or the sample before would have to predict it.
+            labels[start + 1 : stop] = sample_labels[1:]
+            positions[start:stop] = torch.arange(len(sample_ids))
+            is_start[start] = True
+            is_start[stop : stop + 1] = True  # a row's padding is one more sequence
+        offsets = self._offsets(is_start, rows, len(lengths))
         longest = width if self.pad_to else int(offsets.diff().max())
         return {
             "input_ids": ids.view(rows, width),
             "labels": labels.view(rows, width),
             "position_ids": positions.view(rows, width) + self.first_position,
-            "seq_idx": (opens.cumsum(0) - 1).int().view(rows, width),
+            "seq_idx": (is_start.cumsum(0) - 1).int().view(rows, width),
             "cu_seq_lens_q": offsets,
             "cu_seq_lens_k": offsets,
             "max_length_q": longest,
@@ -95,22 +106,29 @@ class PackedCollator:
 
         if not lengths:
             return 1
-        return bisect.bisect(range(sum(lengths)), False, max(lengths), key=suffices)
+        # The first width that suffices, from the longest sample up to the sum of all.
+        return bisect.bisect(range(sum(lengths)), False, lo=max(lengths), key=suffices)
 
-    def _offsets(self, opens: torch.Tensor, rows: int, samples: int) -> torch.Tensor:
-        """Return where each sequence starts and the last ends. With `pad_to`, empty ones follow."""
-        starts = opens.nonzero().flatten()
-        if samples > (self.max_samples or samples):
+    def _offsets(self, is_start: torch.Tensor, rows: int, samples: int) -> torch.Tensor:
+        """Return where each sequence starts, and where the last one ends.
+
+        With `pad_to`, empty sequences follow, so that the result has one of only a few lengths.
+        """
+        starts = is_start.nonzero().flatten()
+        if self.max_samples and samples > self.max_samples:
             raise PlanError(
                 f"A batch has {samples} samples, above the collator's max_samples="
                 f"{self.max_samples}. Give the plan the same max_samples."
             )
-        # flash-attention's backward pass allocates 128 tokens for each sequence, even an empty one.
-        next_power_of_two = 1 << (len(starts) - 1).bit_length()
-        room = self.max_samples + rows if self.max_samples else next_power_of_two
-        offsets = torch.full(
-            ((room if self.pad_to else len(starts)) + 1,), len(opens), dtype=torch.int32
-        )
+        if not self.pad_to:
+            sequences = len(starts)
+        elif self.max_samples:
+            sequences = self.max_samples + rows  # each row's padding is a sequence too
+        else:
+            # Only the next power of two: flash-attention's backward pass allocates 128 tokens for
+            # each sequence, even an empty one.
+            sequences = 1 << (len(starts) - 1).bit_length()
+        offsets = torch.full((sequences + 1,), len(is_start), dtype=torch.int32)
         offsets[: len(starts)] = starts
         return offsets
 
@@ -125,11 +143,9 @@ def _ids_and_labels(sample: Mapping[str, Any]) -> tuple[torch.Tensor, torch.Tens
     if "input_ids" not in sample:
         raise PlanError(f"A sample needs input_ids, and has {list(sample)}. Tokenize it first.")
     ids = torch.as_tensor(sample["input_ids"], dtype=torch.int64)
-    labels = (
-        ids
-        if sample.get("labels") is None
-        else torch.as_tensor(sample["labels"], dtype=torch.int64)
-    )
+    labels = ids
+    if sample.get("labels") is not None:
+        labels = torch.as_tensor(sample["labels"], dtype=torch.int64)
     if ids.ndim != 1 or labels.shape != ids.shape:
         raise PlanError(
             f"A sample has input_ids of shape {tuple(ids.shape)} and labels of "
@@ -146,10 +162,11 @@ def _starts_in_rows(lengths: list[int], width: int) -> list[int]:
 
     Each row takes the next samples for as long as they fit.
     """
-    starts, end = [], 0
+    starts = []
+    end = 0
     for length in lengths:
         if end % width + length > width:
-            end += -end % width
+            end += -end % width  # on to the start of the next row
         starts.append(end)
         end += length
     return starts

@@ -11,6 +11,14 @@
 5. `_trainer` has the public class, with `check_loss` from `_checking`.
 
 To follow a batch through training, read `_feed`, `_steps`, `_weights` and `_backward`.
+
+Words that these files share:
+
+- stock: the Trainer's own, as it is without evenbatch.
+- step: an optimiser step. It has one or more batches on each rank.
+- term: one summand of a loss. Its unit is what it is a mean over, such as samples or labels.
+- filler: a batch of weight 0, which a rank runs only to keep in step with the others.
+- replica: one copy of the model. Under tensor parallelism, several processes share one.
 """
 
 import transformers

@@ -1,7 +1,8 @@
 """Find out who wrote the code that computes a trainer's loss: a library that we know, or the user.
 
 We know what the libraries' own losses are means over. Of any other code we know nothing, and the
-user must say. Code is told apart by where it is defined, never by its name.
+user must say. Code is told apart by where it is defined, never by its name. `_loss` asks
+these questions to choose between a known rule and a request for `loss_unit`.
 """
 
 import inspect
@@ -9,36 +10,48 @@ from collections.abc import Collection
 from typing import Any
 
 import torch
-from transformers import PreTrainedModel
+from transformers import PreTrainedModel, Trainer
 
 from ...support import is_a, package_of, packages_behind
 
-_OF_TRAINERS = {"transformers", "evenbatch"}
+_TRAINER_PACKAGES = {"transformers", "evenbatch"}
 # These wrap or replace a model's `forward`, for speed or precision, and keep its loss.
-_OF_MODELS = {"transformers", "peft", "accelerate", "torch", "trl", "liger_kernel", "contextlib"}
-_COMPUTE_THE_LOSS = {"forward", "__call__", "loss_function"}
+_MODEL_PACKAGES = {
+    "transformers",
+    "peft",
+    "accelerate",
+    "torch",
+    "trl",
+    "liger_kernel",
+    "contextlib",
+}
+_LOSS_METHODS = {"forward", "__call__", "loss_function"}
 
 
-def users_override(trainer: Any, method: str, known: Collection[type] = ()) -> str | None:
-    """Return the name of an override of a trainer's method, unless it is in a `known` class."""
+def users_override(trainer: Trainer, method: str, known: Collection[type] = ()) -> str | None:
+    """Return a name for the user's override of a trainer's method, or None if there is none.
+
+    The name is for error messages. An override in one of the `known` classes does not count.
+    """
     if method in vars(trainer):
         return f"The function that was assigned to trainer.{method}"
-    for kind in type(trainer).__mro__:
-        is_defined = method in vars(kind) and kind not in known
-        if is_defined and not packages_behind(vars(kind)[method]) <= _OF_TRAINERS:
-            return f"{kind.__name__}.{method}"
+    for cls in type(trainer).__mro__:
+        is_defined = method in vars(cls) and cls not in known
+        if is_defined and not packages_behind(vars(cls)[method]) <= _TRAINER_PACKAGES:
+            return f"{cls.__name__}.{method}"
     return None
 
 
-def users_counter(trainer: Any) -> str | None:
+def users_counter(trainer: Trainer) -> str | None:
     """Return the name of the user's method that counts `num_items_in_batch`, if there is one."""
     counter = users_override(trainer, "_get_num_items_in_batch")
     return counter or users_override(trainer, "get_batch_samples")
 
 
-def wrappers_and_model(trainer: Any) -> list[Any]:
+def wrappers_and_model(trainer: Trainer) -> list[Any]:
     """Return PEFT's wrapper, if there is one, and the model itself. Other wrappers are left out."""
     model = trainer.accelerator.unwrap_model(trainer.model)
+    # `torch.compile` keeps the model that it wraps in `_orig_mod`.
     model = trainer.accelerator.unwrap_model(getattr(model, "_orig_mod", model))
     if is_a(model, "peft.peft_model", "PeftModel"):
         return [model, model.get_base_model()]
@@ -47,35 +60,37 @@ def wrappers_and_model(trainer: Any) -> list[Any]:
     return [model]
 
 
-def inner_model(trainer: Any) -> Any:
+def inner_model(trainer: Trainer) -> Any:
     """Return the trainer's model without the wrappers of DDP, the compiler and PEFT."""
     return wrappers_and_model(trainer)[-1]
 
 
-def library_class_of(model: Any) -> type | None:
-    """Return the class of transformers or PEFT that a model is, or directly extends."""
-    for kind in type(model).__mro__:
-        is_model = issubclass(kind, torch.nn.Module) and kind is not PreTrainedModel
-        if is_model and package_of(kind) in ("transformers", "peft"):
-            return kind
+def library_class_of(model: torch.nn.Module) -> type | None:
+    """Return the nearest class of transformers or PEFT among a model's classes, or None."""
+    for cls in type(model).__mro__:
+        is_model = issubclass(cls, torch.nn.Module) and cls is not PreTrainedModel
+        if is_model and package_of(cls) in ("transformers", "peft"):
+            return cls
     return None
 
 
-def users_code_in(model: Any) -> str | None:
-    """Return the name of a model's method that is no library's, and may compute its loss."""
-    name, library_class = type(model).__name__, library_class_of(model)
+def users_code_in(model: torch.nn.Module) -> str | None:
+    """Return a name for the user's code in a model that may compute its loss, or None."""
+    name = type(model).__name__
+    library_class = library_class_of(model)
     if library_class is None:
         return f"{name}.forward"
     # A library's `forward` may leave a part of its loss to another method of its class.
     methods = {key for key, value in vars(library_class).items() if inspect.isfunction(value)}
     methods.discard("__init__")
     classes = type(model).__mro__
-    for kind in classes[: classes.index(library_class)]:
-        if overridden := sorted((methods | _COMPUTE_THE_LOSS) & vars(kind).keys()):
-            return f"{kind.__name__}.{overridden[0]}"
-    if not packages_behind(model.forward) <= _OF_MODELS:
+    for cls in classes[: classes.index(library_class)]:
+        if overridden := sorted((methods | _LOSS_METHODS) & vars(cls).keys()):
+            return f"{cls.__name__}.{overridden[0]}"
+    if not packages_behind(model.forward) <= _MODEL_PACKAGES:
         return f"The function that was assigned to {name}.forward"
-    if not packages_behind(vars(model).get("_loss_function")) <= _OF_MODELS:
+    # `PreTrainedModel.loss_function` is a property, whose setter writes to `_loss_function`.
+    if not packages_behind(vars(model).get("_loss_function")) <= _MODEL_PACKAGES:
         return f"The function that was assigned to {name}.loss_function"
     if getattr(model, "_modules", {}).keys() & {"loss_function", "_loss_function"}:
         return f"The module that was assigned to {name}.loss_function"
@@ -86,19 +101,23 @@ def has_users_hooks(model: Any) -> bool:
     """Return whether a forward hook of the user's is on the model, or on one of its parts."""
     for part in model.modules():
         for hook in (*part._forward_hooks.values(), *part._forward_pre_hooks.values()):
-            if not packages_behind(hook) <= _OF_MODELS | {"evenbatch", "deepspeed"}:
+            if not packages_behind(hook) <= _MODEL_PACKAGES | {"evenbatch", "deepspeed"}:
                 return True
     return False
 
 
-def prompt_config_of(trainer: Any) -> Any:
+def prompt_config_of(trainer: Trainer) -> Any:
     """Return PEFT's config, if it learns virtual tokens that go before each row. Else None."""
     model = wrappers_and_model(trainer)[0]
-    config = model.active_peft_config if is_a(model, "peft.peft_model", "PeftModel") else None
-    return config if config is not None and config.is_prompt_learning else None
+    if not is_a(model, "peft.peft_model", "PeftModel"):
+        return None
+    config = model.active_peft_config
+    if config is None or not config.is_prompt_learning:
+        return None
+    return config
 
 
-def has_prompt_in_rows(trainer: Any) -> bool:
+def has_prompt_in_rows(trainer: Trainer) -> bool:
     """Return whether virtual tokens are part of each row. Prefix tuning puts them into a cache."""
     config = prompt_config_of(trainer)
     return config is not None and config.peft_type not in ("PREFIX_TUNING", "CARTRIDGE")

@@ -1,5 +1,7 @@
 """Put one batch's weight on every backward pass that the trainer makes for that batch.
 
+`_steps` calls `WeightedBackward.train_on` for each batch, with the weights from `_weights`.
+
 The weight goes on at the backward pass, and not into `compute_loss`. So the user's code sees its
 own loss, and an override of `training_step` may run as many passes as it likes.
 """
@@ -21,88 +23,113 @@ from ._authors import has_users_hooks, users_override, wrappers_and_model
 from ._loss_graph import CLASS_WEIGHTS_UNIT, has_class_weights, keep_gradient_finite
 from ._parallelism import gathers_checked, was_loaded_sharded
 from ._shared_counts import refuse_shared_divisor
-from ._units import BATCH, CHOICES, OF_LABELS, SUM, WHOLE, Loss, TracedCount, untraced
+from ._units import BATCH, LABEL_UNITS, SUM, UNIT_CHOICES, WHOLE, Loss, TracedCount, untraced
 from ._weights import BatchWeights, as_whole_step, weighted
 
 
 class WeightedBackward:
-    """Runs `training_step` on one batch after another, each with its weights.
+    """Runs `training_step` on one batch after another, and weights each batch's gradient.
+
+    Args:
+        known_parents: the trainer's parents that only pass a batch on to the stock Trainer.
 
     Attributes:
-        in_hand: the weights of the batch that is being trained on.
+        current_weights: those of the batch that is being trained on. None between batches.
         shared_counts: in the first step, for each term, the counts that span several batches.
         term_totals: each term's weighted values on this rank, added up since they were last logged.
     """
 
-    def __init__(self, trainer: Any, loss: Loss, known: Collection[type]) -> None:
-        """`known` are the trainer's parents that only pass a batch on to the stock Trainer."""
-        self._trainer, self._loss = trainer, loss
-        self._users_training_step = users_override(trainer, "training_step", known)
+    def __init__(self, trainer: Trainer, loss: Loss, known_parents: Collection[type]) -> None:
+        self._trainer = trainer
+        self._loss = loss
+        self._users_training_step = users_override(trainer, "training_step", known_parents)
         # The name of an override that gets a batch after its labels have been counted.
         self._label_editing_method = self._users_training_step or users_override(
-            trainer, "_prepare_inputs", known
+            trainer, "_prepare_inputs", known_parents
         )
-        self.in_hand: BatchWeights | None = None
-        names = loss.units if loss.has_terms else ()
-        self.term_totals = {name: torch.zeros((), device=trainer.args.device) for name in names}
+        self.current_weights: BatchWeights | None = None
+        term_names = loss.units if loss.has_terms else ()
+        self.term_totals = {
+            name: torch.zeros((), device=trainer.args.device) for name in term_names
+        }
         self.shared_counts: dict[str, set[float]] = {}
         self._is_first_batch = True
-        self._has_logged_terms = False  # of the batch in hand
+        self._has_logged_terms = False  # of the current batch
         self._is_in_backward = False
         self._has_seen_backward = False
 
     def installed(self) -> contextlib.ExitStack:
-        """Step into the trainer's loss and its backward pass, until the result is closed."""
+        """Wrap the trainer's `compute_loss` and `accelerator.backward`, so that they apply weights.
+
+        Without a `loss_unit`, we rely on knowing the loss of a library's model. A forward hook of
+        the user's could change that loss, so a model with such hooks also gets a `_LossGuard`.
+
+        Closing the result undoes all of this.
+        """
         undo = wrapped(self._trainer, "compute_loss", self._compute_loss)
         undo.enter_context(wrapped(self._trainer.accelerator, "backward", self._backward))
-        if not self._loss.is_stated:
+        if not self._loss.is_from_loss_unit:
             for model in filter(has_users_hooks, wrappers_and_model(self._trainer)):
                 guard = _LossGuard()
-                undo.enter_context(model.register_forward_hook(guard.note, prepend=True))
-                undo.enter_context(model.register_forward_hook(guard.compare))
+                undo.enter_context(
+                    model.register_forward_hook(guard.before_users_hooks, prepend=True)
+                )
+                undo.enter_context(model.register_forward_hook(guard.after_users_hooks))
         return undo
 
     def train_on(
         self, training_step: Callable[..., Any], model: Any, batch: Any, weights: BatchWeights
     ) -> torch.Tensor:
         """Run `training_step` on a batch, and return its weighted loss for the log."""
-        self.in_hand, self._has_logged_terms = weights, False
+        self.current_weights = weights
+        self._has_logged_terms = False
+        runs_users_code = self._users_training_step or self._loss.is_from_loss_unit
         try:
             with as_whole_step(self._trainer) as undo:
-                if self._users_training_step or self._loss.is_stated:  # the user's code runs
+                if runs_users_code:  # it may start backward passes, or gather, by itself
                     undo.enter_context(self._direct_passes_weighted())
                     undo.enter_context(gathers_checked(self._trainer))
                     if self._trainer.is_deepspeed_enabled:
                         undo.enter_context(wrapped(model, "backward", self._engine_backward))
-                loss = training_step(model, batch, weights.items)
+                loss = training_step(model, batch, weights.num_items)
         finally:
-            self.in_hand = None
+            self.current_weights = None
         if not self._has_seen_backward:
             self._refuse_unseen_gradients(weights)
         self._is_first_batch = False
         return weighted(loss, weights.overall)
 
-    def _compute_loss(self, stock: Any, model: Any, batch: Any, *args: Any, **kwargs: Any) -> Any:
-        """Run `compute_loss`. If it gives terms, return their sum, which still needs `overall`."""
-        weights = self.in_hand
+    def _compute_loss(
+        self, compute_loss: Callable[..., Any], model: Any, batch: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        """Run `compute_loss`, and return one loss: if it gives terms, their weighted sum.
+
+        The weight that all terms share, `overall`, is left for the backward pass.
+        """
+        weights = self.current_weights
         if weights is None:
-            return stock(model, batch, *args, **kwargs)
-        edited = self._terms_with_edited_labels(batch, weights)
-        if edited and (items := kwargs.get("num_items_in_batch")) is not None:
-            kwargs["num_items_in_batch"] = TracedCount.of(items)
-        terms, outputs = self._loss.computed(stock, model, batch, *args, **kwargs)
-        if edited:
-            self._refuse_edits(edited, terms)
+            return compute_loss(model, batch, *args, **kwargs)
+        edited_terms = self._terms_with_edited_labels(batch, weights)
+        num_items = kwargs.get("num_items_in_batch")
+        if edited_terms and num_items is not None:
+            # Edited labels do no harm if the loss divides by this count. Tracing shows if it does.
+            kwargs["num_items_in_batch"] = TracedCount.of(num_items)
+        terms, outputs = self._loss.computed(compute_loss, model, batch, *args, **kwargs)
+        if edited_terms:
+            self._refuse_label_edits(edited_terms, terms)
             terms = untraced(terms)
-        loss = self._sum_of(terms, weights) if self._loss.has_terms else terms[WHOLE]
+        loss = self._weighted_sum(terms, weights) if self._loss.has_terms else terms[WHOLE]
         return (loss, *outputs) if outputs else loss
 
-    def _sum_of(self, terms: dict[str, torch.Tensor], weights: BatchWeights) -> torch.Tensor:
-        """Add the terms up, each with the part of its weight that `overall` will not give it."""
+    def _weighted_sum(self, terms: dict[str, torch.Tensor], weights: BatchWeights) -> torch.Tensor:
+        """Return the sum of the terms, each times its weight, and add them to `term_totals`.
+
+        The sum is divided by `weights.overall`, since the backward pass multiplies by that.
+        """
         if weights.is_filler:
             return _sum(terms.values())
         for name, term in terms.items():
-            self._prepare_term(name, term, weights)
+            self._guard_term(name, term, weights)
         parts = [weighted(term, weights.of_terms[name]) for name, term in terms.items()]
         if not self._has_logged_terms:  # a second pass over the same batch would count it twice
             self._has_logged_terms = True
@@ -110,35 +137,38 @@ class WeightedBackward:
                 self.term_totals[name] = self.term_totals[name] + part.detach().sum()
         return _sum(parts) / weights.overall
 
-    def _prepare_term(self, name: str, term: torch.Tensor, weights: BatchWeights) -> None:
-        """Check a term in the first batch, and make it safe to weight by 0."""
-        unit, weight = self._loss.units[name], weights.of_terms[name]
-        is_users_function = self._loss.is_stated and callable(unit)
+    def _guard_term(self, name: str, term: torch.Tensor, weights: BatchWeights) -> None:
+        """Refuse a term that divides by something other than its unit, and make a weight of 0 safe.
+
+        The checks read from the device, so they run only at the start of a run.
+        """
+        unit = self._loss.units[name]
+        weight = weights.of_terms[name]
+        is_users_function = self._loss.is_from_loss_unit and callable(unit)
         if self._is_first_batch and unit != BATCH and not is_users_function:
             _refuse_class_weights(name, term)
         if name in self.shared_counts and unit not in (SUM, BATCH):
-            own = [float(weights.batch.counts[name]), float(weights.items or 0)]
-            refuse_shared_divisor(term, own, self.shared_counts[name])
+            counts_of_batch = [float(weights.batch.counts[name]), float(weights.num_items or 0)]
+            refuse_shared_divisor(term, counts_of_batch, self.shared_counts[name])
         # The libraries' own losses cope with a batch that has no labels.
-        may_lack_units = self._loss.is_stated and (is_users_function or unit in OF_LABELS)
+        may_lack_units = self._loss.is_from_loss_unit and (is_users_function or unit in LABEL_UNITS)
         if may_lack_units and isinstance(weight, torch.Tensor):
             keep_gradient_finite(term, weight)
 
-    def _backward(self, stock: Any, loss: torch.Tensor, **options: Any) -> Any:
+    def _backward(self, backward: Callable[..., Any], loss: torch.Tensor, **options: Any) -> Any:
         """Run `accelerator.backward` on the weighted loss."""
-        weights = self.in_hand
+        weights = self.current_weights
         if weights is None or self._is_in_backward:
-            return stock(loss, **options)
-        if (
-            self._users_training_step
-            and sys._getframe(1).f_code is not Trainer.training_step.__code__
-        ):
-            self._require_stated_unit()
+            return backward(loss, **options)
+        # An override that only calls `super().training_step` still has the loss that we know.
+        is_called_by_stock_step = sys._getframe(1).f_code is Trainer.training_step.__code__
+        if self._users_training_step and not is_called_by_stock_step:
+            self._require_loss_unit()
         if weights.is_filler:
             loss = weighted_loss(loss, 0)
         else:
             if not self._loss.has_terms:
-                self._prepare_term(WHOLE, loss, weights)
+                self._guard_term(WHOLE, loss, weights)
             if isinstance(weights.overall, torch.Tensor) or weights.overall != 1:
                 loss = loss * weights.overall  # it may be NaN: only the gradient counts here
         if self._trainer.is_deepspeed_enabled:  # it would divide by the batches of a step too
@@ -146,36 +176,42 @@ class WeightedBackward:
         self._has_seen_backward = True
         self._is_in_backward = True
         try:
-            return stock(loss, **options)
+            return backward(loss, **options)
         finally:
             self._is_in_backward = False
 
-    def _engine_backward(self, stock: Any, *args: Any, **kwargs: Any) -> Any:
-        """Refuse the user's call of DeepSpeed's engine, which divides by the accumulation again."""
+    def _engine_backward(self, backward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Run DeepSpeed's `engine.backward`, or raise `PlanError` if the user calls it directly.
+
+        A direct call would miss the weight, and divide by the accumulation again.
+        """
         if not self._is_in_backward:
             raise PlanError(
                 "Under DeepSpeed, model.backward(loss) cannot be given its batch's weight. Call "
                 "self.accelerator.backward(loss) in its place, which also takes the engine's step."
             )
-        return stock(*args, **kwargs)
+        return backward(*args, **kwargs)
 
     def _direct_passes_weighted(self) -> contextlib.ExitStack:
-        """Weight `loss.backward()` too, until the result is closed."""
-        stock = torch.autograd.backward
-        return replaced(
-            torch.autograd, backward=lambda *args, **kwargs: self._direct(stock, *args, **kwargs)
-        )
+        """Return a context in which a plain `loss.backward()` gets the batch's weight too."""
+        backward = torch.autograd.backward  # `Tensor.backward` calls this
 
-    def _direct(self, stock: Any, *args: Any, **kwargs: Any) -> Any:
+        def weighted_backward(*args: Any, **kwargs: Any) -> Any:
+            return self._direct_backward(backward, *args, **kwargs)
+
+        return replaced(torch.autograd, backward=weighted_backward)
+
+    def _direct_backward(self, backward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Run a backward pass that the user has started, and weight what reaches the parameters.
 
         Weighting its start would be wrong where one pass goes on from the result of another, as in
         a loss that is computed in chunks.
         """
-        weights, trainer = self.in_hand, self._trainer
+        weights = self.current_weights
+        trainer = self._trainer
         if weights is None or self._is_in_backward:
-            return stock(*args, **kwargs)
-        self._require_stated_unit()
+            return backward(*args, **kwargs)
+        self._require_loss_unit()
         if trainer.is_fsdp_enabled or was_loaded_sharded(trainer):
             raise PlanError(
                 "On a sharded model, loss.backward() cannot be given its batch's weight. Call "
@@ -190,21 +226,24 @@ class WeightedBackward:
         with replaced(self, _is_in_backward=True) as undo:
             for parameter in self._trained_parameters():
                 undo.callback(parameter.register_hook(weighted_gradient).remove)
-            return stock(*args, **kwargs)
+            return backward(*args, **kwargs)
 
     def _trained_parameters(self) -> set[Any]:
-        """Return those of the model, and any others that the optimiser moves."""
-        groups = self._trainer.optimizer.param_groups
-        parameters = [*self._trainer.model.parameters(), *(p for g in groups for p in g["params"])]
+        """Return the parameters that are trained: the model's, and any others in the optimiser."""
+        model, optimizer = self._trainer.model, self._trainer.optimizer
+        assert model is not None and optimizer is not None  # the run has begun
+        parameters = list(model.parameters())
+        for group in optimizer.param_groups:
+            parameters.extend(group["params"])
         return {parameter for parameter in parameters if parameter.requires_grad}
 
-    def _require_stated_unit(self) -> None:
-        """Raise `PlanError` if the user's own backward pass has a loss whose unit is not stated."""
-        if not self._loss.is_stated:
+    def _require_loss_unit(self) -> None:
+        """Raise `PlanError` if the user runs a backward pass, and has given no `loss_unit`."""
+        if not self._loss.is_from_loss_unit:
             raise PlanError(
                 f"{self._users_training_step} makes a backward pass of its own, and evenbatch must "
                 "know what its loss is a mean over. Pass the trainer one of these as "
-                f"loss_unit:\n{CHOICES}"
+                f"loss_unit:\n{UNIT_CHOICES}"
             )
 
     def _refuse_unseen_gradients(self, weights: BatchWeights) -> None:
@@ -219,7 +258,7 @@ class WeightedBackward:
             )
 
     def _terms_with_edited_labels(self, batch: Any, weights: BatchWeights) -> list[str]:
-        """Return the terms that have other labels now than when the step's weights were made."""
+        """Return the names of the terms whose count of labels has changed since it was weighted."""
         if not self._label_editing_method or weights.is_filler:
             return []
         counts = self._loss.label_counts_in(batch)
@@ -230,9 +269,12 @@ class WeightedBackward:
             if not math.isclose(float(count), float(weights.batch.counts[name]), rel_tol=1e-5)
         ]
 
-    def _refuse_edits(self, edited: list[str], terms: dict[str, torch.Tensor]) -> None:
-        """Raise `PlanError` unless these terms divide by the count from before the edit."""
-        if not all(isinstance(terms[name], TracedCount) for name in edited):
+    def _refuse_label_edits(self, edited_terms: list[str], terms: dict[str, torch.Tensor]) -> None:
+        """Raise `PlanError` unless each term with edited labels divides by `num_items_in_batch`.
+
+        That count is from before the edit, as the weights are, so such a term is still right.
+        """
+        if not all(isinstance(terms[name], TracedCount) for name in edited_terms):
             raise PlanError(
                 f"{self._label_editing_method} changes how many labels a batch has. The loss is a "
                 "mean over those, and they were counted before, for the whole step. Make that "
@@ -241,25 +283,37 @@ class WeightedBackward:
 
 
 class _LossGuard:
-    """Two forward hooks, round the user's, which refuse a change to a library model's loss."""
+    """Refuses a user's forward hook that changes the loss of a library's model.
 
-    _noted: tuple[torch.Tensor, int] | None = None  # the loss, and torch's count of writes to it
+    Its two methods are forward hooks too. One runs before the user's hooks, and one after them.
+    """
 
-    def note(self, model: Any, _: Any, output: Any) -> None:
+    _loss: torch.Tensor | None = None  # as the model itself has returned it
+    _writes = 0  # to that loss, by then
+
+    def before_users_hooks(self, model: torch.nn.Module, _: Any, output: Any) -> None:
+        """Remember the loss that the model has computed."""
+        self._loss = _loss_in(output)
+        if self._loss is not None:
+            self._writes = _writes_to(self._loss)
+
+    def after_users_hooks(self, model: torch.nn.Module, _: Any, output: Any) -> None:
+        """Raise `PlanError` if the loss has been replaced, or changed in place."""
+        original = self._loss
+        self._loss = None  # so that its graph can be freed
         loss = _loss_in(output)
-        self._noted = None if loss is None else (loss, _writes_to(loss))
-
-    def compare(self, model: Any, _: Any, output: Any) -> None:
-        noted, loss, self._noted = self._noted, _loss_in(output), None
-        if loss is not None and not (noted and loss is noted[0] and _writes_to(loss) == noted[1]):
+        if loss is None:
+            return
+        if loss is not original or _writes_to(loss) != self._writes:
             raise PlanError(
                 f"A forward hook changes the loss of {type(model).__name__}, and evenbatch must "
                 "know what the new loss is a mean over. Pass the trainer one of these as "
-                f"loss_unit:\n{CHOICES}"
+                f"loss_unit:\n{UNIT_CHOICES}"
             )
 
 
 def _writes_to(tensor: torch.Tensor) -> int:
+    """Return how often a tensor has been changed in place, by torch's own count."""
     return tensor._version  # noqa: SLF001
 
 
@@ -278,8 +332,9 @@ def _sum(terms: Iterable[torch.Tensor]) -> torch.Tensor:
 def _refuse_class_weights(name: str, term: torch.Tensor) -> None:
     """Raise `PlanError` if a term divides by class weights, which only a function can count."""
     if has_class_weights(term):
+        subject = "The loss" if name == WHOLE else f"The term {name!r}"
         raise PlanError(
-            f"{f'The term {name!r}' if name else 'The loss'} has a cross-entropy with class "
+            f"{subject} has a cross-entropy with class "
             "weights. torch divides that by the sum of its labels' weights, so that sum is its "
             "unit. With those weights as `weight`, give this in loss_unit:\n"
             f"  {CLASS_WEIGHTS_UNIT}"

@@ -1,11 +1,16 @@
-"""From a Trainer's `batching` to its samplers, streams and loaders."""
+"""Turn a Trainer's `batching` into samplers, streams and loaders.
+
+This is the second layer of `EvenBatchTrainer`. It fills in the options that the user has left out,
+plans a dataset or streams it, and returns a `TrainerLoader`. `_resuming` asks it for the loader of
+training, and `_evaluating` for those of evaluation.
+"""
 
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from operator import length_hint
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -37,17 +42,18 @@ from ._collators import Collate, padding_of
 from ._loaders import TrainerLoader, VirtualTokens
 from ._loss import LossTrainer
 
-_BOTH_SIDES = ("input_ids", "labels")
-RANKS = {"num_replicas", "rank", "process_group"}
-_OF_STREAMS = set(inspect.signature(Stream).parameters) - {"source"}
+_SEQ2SEQ_COLUMNS = ("input_ids", "labels")
+RANK_OPTIONS = {"num_replicas", "rank", "process_group"}
+_STREAM_OPTIONS = set(inspect.signature(Stream).parameters) - {"source"}
 
 
 @dataclasses.dataclass(frozen=True)
-class Planned:
-    """A dataset's sampler.
+class PlannedDataset:
+    """A dataset's sampler, with what its loader needs to know of the sizes.
 
     Attributes:
-        column: the one that the sizes are from, if it was named.
+        virtual: the tokens of PEFT that the sampler's sizes include.
+        column: the dataset's column that the sizes are from, if it was named.
         is_measured: the sizes were taken from the samples, and so need no spot check.
     """
 
@@ -57,27 +63,38 @@ class Planned:
     is_measured: bool
 
 
+class _CachedPlan(NamedTuple):
+    """The training set's plan, with all that it was made from."""
+
+    dataset: Any
+    settings: tuple[Any, ...]
+    planned: PlannedDataset
+
+
 class BatchingTrainer(LossTrainer):
     """Makes a loader for any of its datasets.
 
-    A subclass for another kind of trainer overrides `_padding` and `_measuring`.
+    A subclass for another kind of trainer overrides `_known_padding` and `_default_measuring`.
     """
 
     _spot_check: bool
     _replace_batches: bool
-    _lowered: dict[str, Any]  # options that take the user's place, after running out of memory
-    _record = RunRecord()  # of the latest run
+    # After running out of memory: a lower `max_total` or `batch_size`, in place of the user's.
+    _lowered_limits: dict[str, Any]
+    _run_record = RunRecord()  # of the latest run
     _calibration: Calibration | None = None
-    _planned: tuple[Any, Any, Planned] | None = None  # the training set, its settings, its plan
+    _cached_plan: _CachedPlan | None = None
 
-    def _padding(self) -> dict[str, Any]:
+    def _known_padding(self) -> dict[str, Any]:
         """Return `padded` and `pad_to_multiple_of`, if this kind of trainer knows its collator."""
         return {}
 
-    def _measuring(self, dataset: Any, options: Mapping[str, Any]) -> dict[str, Any]:
+    def _default_measuring(self, dataset: Any, options: Mapping[str, Any]) -> dict[str, Any]:
         """Return the option that gives a dataset's sizes, for a user who has given none."""
-        cap, sides = options.get("max_total"), [n for n in _BOTH_SIDES if n in columns_of(dataset)]
-        # A calibration of padded batches is for one size.
+        cap = options.get("max_total")
+        sides = [name for name in _SEQ2SEQ_COLUMNS if name in columns_of(dataset)]
+        # An encoder-decoder's cap is for its inputs and for its labels. A calibration of padded
+        # batches is for one size, and so cannot hold both.
         is_calibrated = options.keys() & {"calibration", "memory_limit"}
         has_padded_cap = cap and options.get("padded") and not is_calibrated
         if has_padded_cap and "input_ids" in sides and self._caps_labels(dataset):
@@ -86,8 +103,9 @@ class BatchingTrainer(LossTrainer):
             return {"column": sides, "max_total": cap}
         if self._is_streamed(dataset):
             return {"column": "input_ids"}
-        name = self.args.length_column_name
-        return {"column": name} if name in columns_of(dataset) else {}
+        if self.args.length_column_name in columns_of(dataset):
+            return {"column": self.args.length_column_name}
+        return {}
 
     def _caps_labels(self, dataset: Any) -> bool:
         """Return whether the labels are a text of their own, which a decoder runs on."""
@@ -96,32 +114,36 @@ class BatchingTrainer(LossTrainer):
         writes_text = has_decoder and isinstance(model, GenerationMixin)
         return writes_text and not self._keeps_old_defaults(dataset)
 
-    def _completed(self, dataset: Any, options: Mapping[str, Any]) -> dict[str, Any]:
-        """Return the user's options for a dataset, with all that they leave to the trainer."""
-        options = self._usual_padding(dataset, options) | dict(options)
+    def _with_defaults(self, dataset: Any, options: Mapping[str, Any]) -> dict[str, Any]:
+        """Return a dataset's options, with the padding, sizes and ranks that the user left out."""
+        options = {**self._default_padding(dataset, options), **options}
         if not options.keys() & MEASURING:
-            options |= self._measuring(dataset, options)
-        if not options.keys() & RANKS:
+            options.update(self._default_measuring(dataset, options))
+        if not options.keys() & RANK_OPTIONS:
             options["num_replicas"], options["rank"] = data_parallel_ranks(self.accelerator)
-        cap, columns = options.get("max_total"), options.get("column")
+        cap = options.get("max_total")
+        columns = options.get("column")
         if isinstance(columns, list) and cap and not isinstance(cap, Mapping):
-            options["max_total"] = dict.fromkeys(columns, cap)
+            options["max_total"] = dict.fromkeys(columns, cap)  # the same cap for each
         return options
 
-    def _usual_padding(self, dataset: Any, options: Mapping[str, Any]) -> dict[str, Any]:
-        """Return how a dataset's batches count their padding, unless `options` say otherwise."""
+    def _default_padding(self, dataset: Any, options: Mapping[str, Any]) -> dict[str, Any]:
+        """Return the defaults of `padded` and `pad_to_multiple_of` for a dataset's batches."""
         # A calibration brings its own `padded`, and rows are packed.
         if options.get("padded") is False or "calibration" in options or options.get("rows"):
             return {}
         # With `batch_size` there is no cap to keep, and `padded` would sort the samples by length.
         if options.get("batch_size") or self._keeps_old_defaults(dataset):
-            return self._padding()
-        known = {name: value for name, value in self._padding().items() if value is not None}
-        return padding_of(self.data_collator) | known
+            return self._known_padding()
+        known = {name: value for name, value in self._known_padding().items() if value is not None}
+        return {**padding_of(self.data_collator), **known}
 
     def _keeps_old_defaults(self, dataset: Any) -> bool:
-        """Return whether this is the training set of a run that an earlier release began."""
-        return self._record.began_before_0_4 and dataset is self.train_dataset
+        """Return whether this is the training set of a run that a release before 0.4 began.
+
+        Such a run must go on with the same batches, and so with that release's defaults.
+        """
+        return self._run_record.began_before_0_4 and dataset is self.train_dataset
 
     def _virtual_tokens(self, dataset: Any, options: Mapping[str, Any]) -> VirtualTokens:
         """Return the tokens that PEFT adds to each of a dataset's rows."""
@@ -131,9 +153,9 @@ class BatchingTrainer(LossTrainer):
         return VirtualTokens.under(config.num_virtual_tokens, options)
 
     def _cap_check(self, dataset: Any) -> str | None:
-        """Return what a loader of this dataset does about a batch above the cap."""
+        """Return what a loader does about a batch above the cap: "error", "warn" or None."""
         collator: Any = self.data_collator
-        # Such a collator pads on purpose, and refuses samples that do not fit.
+        # A `PackedCollator` with `pad_to` pads on purpose, and refuses samples that do not fit.
         if not self._spot_check or (isinstance(collator, PackedCollator) and collator.pad_to):
             return None
         return "warn" if self._keeps_old_defaults(dataset) else "error"
@@ -145,39 +167,48 @@ class BatchingTrainer(LossTrainer):
         return batching.get("groups") is not None or bool(batching.get("one_source_per_batch"))
 
     def _is_streamed(self, dataset: Any) -> bool:
-        # Some sources, such as a lazy `CutSet`, have an index too.
-        is_said = bool(self._batching.keys() & {"sharded", "shards"})
-        return is_stream(dataset) or (dataset is self.train_dataset and is_said)
+        """Return whether a dataset is read as a stream, and not planned ahead by its sizes."""
+        # Some streams, such as a lazy `CutSet`, can be indexed too. Then only the options tell.
+        has_stream_options = bool(self._batching.keys() & {"sharded", "shards"})
+        return is_stream(dataset) or (dataset is self.train_dataset and has_stream_options)
 
     def _training_options(self) -> dict[str, Any]:
         """Return `batching`, with the seed and the accumulation of the training arguments."""
-        batching, accumulated = self._batching, self.args.gradient_accumulation_steps
+        batching = self._batching
+        accumulated = self.args.gradient_accumulation_steps
         if "accumulation_steps" in batching:
             raise PlanError("Set gradient_accumulation_steps, not batching's accumulation_steps.")
         if batching.get("global_batch_size") and has_cap(batching):
             refuse_accumulation("gradient_accumulation_steps", accumulated)
         seed = self.args.seed if self.args.data_seed is None else self.args.data_seed
-        return {"seed": seed, **batching, **self._lowered, "accumulation_steps": accumulated}
+        return {"seed": seed, **batching, **self._lowered_limits, "accumulation_steps": accumulated}
 
-    def _training_plan(self) -> Planned:
-        """Return the plan of the training set, for the present dataset and arguments."""
+    def _training_plan(self) -> PlannedDataset:
+        """Return the plan of the training set, for the present dataset and arguments.
+
+        The last plan is used again, unless something that it was made from has changed.
+        """
         dataset: Any = self.train_dataset
         options = self._training_options()
         settings = (
-            *(options["seed"], options["accumulation_steps"], self._lowered),
-            self._record.began_before_0_4,
+            options["seed"],
+            options["accumulation_steps"],
+            self._lowered_limits,
+            self._run_record.began_before_0_4,
             length_hint(dataset),  # a list may have grown
             self.data_collator,
             prompt_config_of(self),
         )
-        if not self._planned or self._planned[0] is not dataset or self._planned[1] != settings:
-            self._planned = dataset, settings, self._plan_for(dataset, options, "batching")
-        return self._planned[2]
+        cached = self._cached_plan
+        if cached is None or cached.dataset is not dataset or cached.settings != settings:
+            cached = _CachedPlan(dataset, settings, self._plan_for(dataset, options, "batching"))
+            self._cached_plan = cached
+        return cached.planned
 
     def _check_trainer(self) -> None:
         """Raise `PlanError` if this trainer, or its training set, cannot take planned batches."""
         _parents.refuse_named_sets(self.train_dataset)
-        _parents.refuse_generating_parent(self, insists=self._replace_batches)
+        _parents.refuse_generating_parent(self, replace_batches=self._replace_batches)
         _parallelism.refuse_data_parallel(self)
         if not self._replace_batches:
             _parents.refuse_gathering_parent(self, self._known_parents, self._batching)
@@ -189,33 +220,40 @@ class BatchingTrainer(LossTrainer):
         rows = self._batching.get("rows")
         if self._is_streamed(self.train_dataset):
             collate = self._get_collator_with_removed_columns(self.data_collator, "training")
-            options, workers = self._training_options(), self.args.dataloader_num_workers
+            options = self._training_options()
+            workers = self.args.dataloader_num_workers
             collate = self._with_rows(collate, rows)
             return self._stream_loader(self.train_dataset, options, collate, workers)
         # The Trainer's own loader has the dataset and the collator with unused columns removed.
         stock_loader = super().get_train_dataloader()
         if not self._replace_batches:
             _parents.refuse_special_sampler(self, stock_loader)
-        planned, collate = self._training_plan(), self._with_rows(stock_loader.collate_fn, rows)
+        planned = self._training_plan()
+        collate = self._with_rows(stock_loader.collate_fn, rows)
         if self._spot_check and not planned.is_measured:
             spot_check.spot_check(view_of(planned.sampler.plan).samples, stock_loader)
         return self._plan_loader(
             stock_loader, planned, collate, self._cap_check(self.train_dataset)
         )
 
-    def _with_rows(self, collate: Any, rows: int | None) -> Any:
-        """Tell a `PackedCollator` the plan's rows, unless it has been told."""
+    def _with_rows(self, collate: Collate, rows: int | None) -> Collate:
+        """Return `collate`, or for a `PackedCollator` without `rows` a copy with the plan's."""
         collator: Any = self.data_collator
         if isinstance(collator, PackedCollator) and rows and rows > 1 and not collator.rows:
             return dataclasses.replace(collator, rows=rows)
         return collate
 
     def _plan_loader(
-        self, stock_loader: Any, planned: Planned, collate: Collate, check: str | None
+        self,
+        stock_loader: DataLoader[Any],
+        planned: PlannedDataset,
+        collate: Collate,
+        check: str | None,
     ) -> TrainerLoader:
         """Return a loader that loads as the Trainer's own does, but the planned batches."""
-        dataset, sampler = stock_loader.dataset, planned.sampler
-        inner = loader_like(stock_loader, dataset, batch_sampler=sampler, collate_fn=collate)
+        inner = loader_like(
+            stock_loader, stock_loader.dataset, batch_sampler=planned.sampler, collate_fn=collate
+        )
         inner = unshared(self.accelerator, inner)
         return TrainerLoader(inner, planned.virtual, check, planned.column)
 
@@ -236,20 +274,30 @@ class BatchingTrainer(LossTrainer):
             raise PlanError("Pass the source as train_dataset, and Stream's options as batching.")
         if options.get("remainder") == "uneven":
             raise PlanError("The Trainer's ranks need equal steps. Remove remainder='uneven'.")
-        options, args = self._completed(source, options), self.args
+        options = self._with_defaults(source, options)
         column = options.pop("column", None)
         measure = options.pop("measure", None) or functools.partial(fields_sizes, column)
         virtual = self._virtual_tokens(source, options) if has_sizes else VirtualTokens()
         if virtual.count:
-            measure = functools.partial(_measured_with, virtual, measure)
+            measure = functools.partial(_measure_with_virtual_tokens, virtual, measure)
         try:
-            refuse_unknown_options(options, _OF_STREAMS)
+            refuse_unknown_options(options, _STREAM_OPTIONS)
         except PlanError as error:
             raise PlanError(
                 f"For a streamed dataset, batching has Stream's options. {error}"
             ) from None
-        stream: Any = Stream(source, measure=measure, **options)
-        inner: Any = DataLoader(
+        stream = Stream(source, measure=measure, **options)
+        check = self._cap_check(source) if has_sizes else None
+        loader = TrainerLoader(
+            self._data_loader_of(stream, collate, workers), virtual, check, column
+        )
+        loader.has_sizes = has_sizes
+        return loader
+
+    def _data_loader_of(self, stream: Any, collate: Collate, workers: int) -> DataLoader[Any]:
+        """Return a DataLoader of a `Stream`'s batches, under the training arguments."""
+        args = self.args
+        return DataLoader(
             stream,
             batch_size=None,
             collate_fn=collate,
@@ -259,18 +307,16 @@ class BatchingTrainer(LossTrainer):
             # With its own generator, starting an epoch leaves the dropout's random numbers alone.
             generator=torch.Generator().manual_seed(args.seed + args.process_index),
         )
-        loader = TrainerLoader(
-            inner, virtual, self._cap_check(source) if has_sizes else None, column
-        )
-        loader.has_sizes = has_sizes
-        return loader
 
-    def _plan_for(self, dataset: Any, given: Mapping[str, Any], argument: str) -> Planned:
-        """Plan a dataset's batches. `argument` is the user's name for the options."""
-        options = self._completed(dataset, given)
-        column, virtual = options.get("column"), self._virtual_tokens(dataset, options)
-        # Sizes that a kind of trainer works out are right, though no sample shows them.
-        is_measured = "sizes" in options and "sizes" not in given
+    def _plan_for(
+        self, dataset: Any, users_options: Mapping[str, Any], argument: str
+    ) -> PlannedDataset:
+        """Plan a dataset's batches. Errors name `argument`: "batching" or "eval_batching"."""
+        options = self._with_defaults(dataset, users_options)
+        column = options.get("column")
+        virtual = self._virtual_tokens(dataset, options)
+        # Sizes from a subclass's `_default_measuring` are right, though no sample shows them.
+        is_measured = "sizes" in options and "sizes" not in users_options
         try:
             refuse_unknown_options(options, {*SAMPLER_OPTIONS, "sizes", "memory_limit"})
             if not (options.keys() & MEASURING or self._keeps_old_defaults(dataset)):
@@ -280,7 +326,7 @@ class BatchingTrainer(LossTrainer):
             options.pop("memory_limit", None)
             sizes = options.pop("sizes", dataset)
             if virtual.count:
-                sizes, options = _sizes_with(virtual, sizes, options)
+                sizes, options = _sizes_with_virtual_tokens(virtual, sizes, options)
             sampler = DistributedBatchSampler(sizes, **options)
         except PlanError as error:
             raise PlanError(
@@ -289,20 +335,26 @@ class BatchingTrainer(LossTrainer):
                 "that are dicts of tokens, 'column': 'input_ids' will do."
             ) from error
         _refuse_fewer_sizes(len(view_of(sampler.plan).samples), dataset)
-        return Planned(sampler, virtual, column, is_measured or callable(options.get("measure")))
+        return PlannedDataset(
+            sampler, virtual, column, is_measured or callable(options.get("measure"))
+        )
 
     def _calibrated(self, dataset: Any, options: dict[str, Any]) -> dict[str, Any]:
-        """Return the options with the sizes and a calibration. The model is measured only once."""
-        for name in options.keys() & {"calibration", "groups", "shapes", "rows"}:
-            raise PlanError(f"memory_limit cannot be measured beside {name}. Give max_total.")
+        """Return the options with sizes and a calibration that keeps their `memory_limit`.
+
+        The model is measured only once, and that serves every dataset and limit.
+        """
+        for name in ("calibration", "groups", "shapes", "rows"):
+            if name in options:
+                raise PlanError(f"memory_limit cannot be measured beside {name}. Give max_total.")
         if _parallelism.is_sharded(self):
             raise PlanError("A sharded model cannot be measured on one rank. Give max_total.")
-        reading = {
+        reading_options = {
             name: options.pop(name) for name in ("column", "cache", "workers") if name in options
         }
         sizes = options.pop("sizes", None)
         if sizes is None:
-            sizes = sizes_of(dataset, options.pop("measure", None), **reading)
+            sizes = sizes_of(dataset, options.pop("measure", None), **reading_options)
         if multiple := options.pop("pad_to_multiple_of", None):  # a calibration does not round
             sizes = ceil_div(sizes, multiple) * multiple
         limit = bytes_in(options["memory_limit"])
@@ -311,11 +363,11 @@ class BatchingTrainer(LossTrainer):
             self._calibration = self._calibration_of_model(
                 stock_loader, sizes, limit, options.get("padded")
             )
-        found = calibration.with_limit(self._calibration, limit)
-        return options | {"sizes": sizes, "calibration": found}
+        within_limit = calibration.with_limit(self._calibration, limit)
+        return {**options, "sizes": sizes, "calibration": within_limit}
 
     def _calibration_of_model(
-        self, stock_loader: Any, sizes: Any, limit: int, padded: Any
+        self, stock_loader: DataLoader[Any], sizes: Any, limit: int, padded: Any
     ) -> Calibration:
         """Measure the memory of a few dozen batches, and return which fit into `limit` bytes."""
         model: Any = self.model
@@ -325,7 +377,8 @@ class BatchingTrainer(LossTrainer):
             with self.accelerator.autocast():
                 return sum(self._terms_without_training(batch).values())
 
-        dataset, collate = stock_loader.dataset, stock_loader.collate_fn
+        dataset = stock_loader.dataset
+        collate = stock_loader.collate_fn
         with self._leaving_no_trace():
             return calibration.calibrate_model(
                 model, loss_of, dataset, collate, limit, sizes=sizes, padded=bool(padded)
@@ -352,19 +405,25 @@ def _refuse_fewer_sizes(sizes: int, dataset: Any) -> None:
         )
 
 
-def _sizes_with(
-    virtual: VirtualTokens, given: Any, options: dict[str, Any]
+def _sizes_with_virtual_tokens(
+    virtual: VirtualTokens, sizes_or_dataset: Any, options: dict[str, Any]
 ) -> tuple[Any, dict[str, Any]]:
-    """Return a dataset's sizes with the virtual tokens, and the options that are not used up."""
-    sizes, options, _ = plan_arguments(given, options.pop("measure", None), options, None, 1)
+    """Return the sizes plus the virtual tokens, and the options that reading them left over."""
+    measure = options.pop("measure", None)
+    sizes, options, _ = plan_arguments(sizes_or_dataset, measure, options, None, 1)
+    # Sizes may be stored in a narrow type, which the sum would overflow.
     columns = {name: column.astype(np.int64) for name, column in as_columns(sizes).items()}
-    return virtual.with_them(
-        columns if isinstance(sizes, Mapping) else columns.popitem()[1]
-    ), options
+    if isinstance(sizes, Mapping):
+        return virtual.added_to(columns), options
+    _, only_column = columns.popitem()
+    return virtual.added_to(only_column), options
 
 
-def _measured_with(virtual: VirtualTokens, measure: Callable[[Any], Any], sample: Any) -> Any:
-    return virtual.with_them(measure(sample))
+def _measure_with_virtual_tokens(
+    virtual: VirtualTokens, measure: Callable[[Any], Any], sample: Any
+) -> Any:
+    """Return a streamed sample's sizes plus the virtual tokens."""
+    return virtual.added_to(measure(sample))
 
 
 def has_cap(options: Mapping[str, Any]) -> bool:
@@ -372,6 +431,6 @@ def has_cap(options: Mapping[str, Any]) -> bool:
     return any(options.get(name) for name in ("max_total", "calibration", "memory_limit"))
 
 
-def columns_of(dataset: Any) -> Any:
+def columns_of(dataset: Any) -> Collection[str]:
     """Return the names of a Hugging Face dataset's columns, or none for any other dataset."""
     return getattr(dataset, "column_names", None) or ()

@@ -1,6 +1,8 @@
 """`check_loss`: see whether a batch's gradient is the same whole and cut in two.
 
 This is the only place that runs a loss to learn about it, and it runs only when the user asks.
+It weights the two parts as training would. Under the right unit, they then add up to the whole.
+Otherwise it tries the usual units, to name one that fits. `EvenBatchTrainer.check_loss` calls it.
 """
 
 import contextlib
@@ -35,11 +37,16 @@ from ._units import (
 )
 from ._weights import CountedBatch, weights_of_step
 
-_BATCHES, _SAMPLES = 8, 128  # that are read at least, as far as an epoch has them
-_GROUPS, _GROUP_SAMPLES = 8, 12  # that are tried at most
+# So much of an epoch is read, as far as it has it.
+_MIN_BATCHES = 8
+_MIN_SAMPLES = 128
+# A group is a few samples that are tried as one batch and as two.
+_MAX_GROUPS = 8
+_MAX_GROUP_SAMPLES = 12
 _ENTRIES = 1024  # of each parameter's gradient that are compared, to save memory
-# How far the two gradients may differ, as a share of the whole one: in 32 bits, and in 16.
-_TOLERANCE, _LOW_TOLERANCE = 2e-3, 5e-2
+# How far the two gradients may differ, as a share of the whole one.
+_TOLERANCE_IN_32_BITS = 2e-3
+_TOLERANCE_IN_16_BITS = 5e-2
 
 Gradients = dict[str, torch.Tensor]
 """Some entries of the gradient of each term."""
@@ -48,11 +55,15 @@ TermsOf = Callable[[Batch, Count | None], dict[str, torch.Tensor]]
 
 
 class _Sample(NamedTuple):
+    """A sample, and the sizes that its batch was planned with."""
+
     data: Any
     planned_sizes: dict[str, int]
 
 
 class _Collated(NamedTuple):
+    """A batch on the device, and its samples' sizes."""
+
     batch: Batch
     sizes: Sizes
 
@@ -69,7 +80,8 @@ class LossCheck:
     """One call of `check_loss`.
 
     Attributes:
-        items_in: gives the Trainer's `num_items_in_batch` for a batch alone.
+        terms_of: computes the loss's terms on a batch.
+        num_items_in: gives the Trainer's `num_items_in_batch` for a batch alone.
         keeps_batches: samples of different batches must not be collated together.
     """
 
@@ -77,11 +89,14 @@ class LossCheck:
     loader: TrainerLoader
     collate: Collate
     terms_of: TermsOf
-    items_in: Callable[[Batch], Count | None]
+    num_items_in: Callable[[Batch], Count | None]
     keeps_batches: bool
 
     def run(self, loss: Loss | None) -> None:
-        """Raise `PlanError` unless `loss` is right. The error names the unit that fits."""
+        """Raise `PlanError` unless `loss` has the right units. The error names those that fit.
+
+        `loss` is None if the user has given no unit yet. Then this always raises.
+        """
         groups = _groups(self._some_batches(), self.loader.source.options, self.keeps_batches)
         wholes = [self._collated(group) for group in groups]
         # A collator that masks at random would give the parts other labels than the whole.
@@ -90,10 +105,12 @@ class LossCheck:
             for whole, group in zip(wholes, groups, strict=True)
         )
         by_rows = [_cut_by_rows(whole) for whole in wholes]
+        can_cut_by_rows = all(by_rows)
+        cuts_by_rows = [cut for cut in by_rows if cut]
         if not is_random:
             cuts = [self._cut(group) for group in groups]
-        elif all(by_rows):
-            cuts = [cut for cut in by_rows if cut]
+        elif can_cut_by_rows:
+            cuts = cuts_by_rows
         else:
             raise PlanError(
                 "The collator draws random numbers, and its batches have no row for each sample, "
@@ -104,12 +121,12 @@ class LossCheck:
             if error is not None and error <= self._tolerance:
                 return
             advice = self._advice(cuts)
-            if loss and all(by_rows) and not is_random:
-                advice = self._advice_on_padding(loss, [cut for cut in by_rows if cut]) or advice
-        fact = "The loss needs a loss_unit."
+            if loss and can_cut_by_rows and not is_random:
+                advice = self._advice_on_padding(loss, cuts_by_rows) or advice
+        problem = "The loss needs a loss_unit."
         if error is not None:
-            fact = f"The gradient of a batch changes by {error:.1%} when it is cut in two."
-        raise PlanError(f"{fact} {advice}")
+            problem = f"The gradient of a batch changes by {error:.1%} when it is cut in two."
+        raise PlanError(f"{problem} {advice}")
 
     def _some_batches(self) -> list[list[_Sample]]:
         """Return the samples of the first few batches."""
@@ -117,19 +134,20 @@ class LossCheck:
         for samples, info in self.loader.source.look(collate_fn=list):
             if not info.filler:
                 sizes = [
-                    dict(zip(info.sizes, own, strict=True))
-                    for own in zip(*info.sizes.values(), strict=True)
+                    dict(zip(info.sizes, of_sample, strict=True))
+                    for of_sample in zip(*info.sizes.values(), strict=True)
                 ]
                 batches.append([*map(_Sample, samples, sizes)])
-            if len(batches) >= _BATCHES and sum(map(len, batches)) >= _SAMPLES:
+            if len(batches) >= _MIN_BATCHES and sum(map(len, batches)) >= _MIN_SAMPLES:
                 break
         return batches
 
     def _collated(self, samples: list[_Sample]) -> _Collated:
+        """Collate the samples as one batch, and move that to the device."""
         # Some collators edit the samples that they are given.
-        copies = [dict(s.data) if isinstance(s.data, dict) else s.data for s in samples]
+        copies = [dict(each.data) if isinstance(each.data, dict) else each.data for each in samples]
         batch = on_device(self.trainer.accelerator, self.collate(copies))
-        return _Collated(batch, self.loader.virtual.without_them(_sizes_of(samples)))
+        return _Collated(batch, self.loader.virtual.taken_from(_sizes_of(samples)))
 
     def _cut(self, samples: list[_Sample]) -> _Cut:
         """Collate the samples as one batch, and as two."""
@@ -155,55 +173,61 @@ class LossCheck:
             yield
 
     def _repeats_on(self, batch: Batch) -> bool:
+        """Return whether two runs on the same batch give the same gradient."""
         first, second = self._gradients(batch), self._gradients(batch)
         return all(_error(first[name], second[name]) <= self._tolerance / 2 for name in first)
 
     @functools.cached_property
     def _parameters(self) -> list[torch.Tensor]:
+        """The model's parameters that are trained."""
         return [each for each in self.trainer.model.parameters() if each.requires_grad]
 
     @functools.cached_property
     def _tolerance(self) -> float:
+        """How far two gradients may differ, at the precision that the model runs in."""
         has_16_bits = any(each.element_size() < 4 for each in self._parameters)
         # Accelerate leaves this attribute on a model that it has put under autocast.
         is_cast = any(
             "_original_forward" in vars(layer) for layer in wrappers_and_model(self.trainer)
         )
-        return _LOW_TOLERANCE if has_16_bits or is_cast else _TOLERANCE
+        return _TOLERANCE_IN_16_BITS if has_16_bits or is_cast else _TOLERANCE_IN_32_BITS
 
-    def _gradients(self, batch: Batch, items: Count | None = None) -> Gradients:
+    def _gradients(self, batch: Batch, num_items: Count | None = None) -> Gradients:
         """Return evenly spaced entries of each term's gradient."""
-        found = {}
-        for name, term in self.terms_of(batch, items).items():
+        by_term = {}
+        for name, term in self.terms_of(batch, num_items).items():
             gradients: Any = [None] * len(self._parameters)
             if getattr(term, "requires_grad", False):
                 gradients = torch.autograd.grad(
                     term.sum(), self._parameters, retain_graph=True, allow_unused=True
                 )
             pairs = zip(self._parameters, gradients, strict=True)
-            found[name] = torch.cat([_some_entries(*pair) for pair in pairs])
-        return found
+            by_term[name] = torch.cat([_some_entries(*pair) for pair in pairs])
+        return by_term
 
     def _error_of(self, loss: Loss, cuts: list[_Cut]) -> float:
-        """Return the largest error of any term, with the parts weighted as in training."""
+        """Return how far the parts, weighted as in training, are off the whole batch's gradient."""
         errors = [0.0]
         for whole, parts in cuts:
             counted = [
                 CountedBatch(
                     loss.counts_in(*part),
                     _samples_in(part) / _samples_in(whole),
-                    self.items_in(part.batch),
+                    self.num_items_in(part.batch),
                 )
                 for part in parts
             ]
-            items = self.items_in(whole.batch)
-            weights = weights_of_step(loss, counted, items, self.trainer.args.device)
+            num_items = self.num_items_in(whole.batch)
+            weights = weights_of_step(loss, counted, num_items, self.trainer.args.device)
             of_parts = [
-                self._gradients(p.batch, w.items) for p, w in zip(parts, weights, strict=True)
+                self._gradients(part.batch, of_part.num_items)
+                for part, of_part in zip(parts, weights, strict=True)
             ]
             for name, expected in self._gradients(whole.batch).items():
                 shares = [float(each.of_terms[name]) for each in weights]
-                errors.append(_error(expected, _mixed([each[name] for each in of_parts], shares)))
+                errors.append(
+                    _error(expected, _weighted_sum([each[name] for each in of_parts], shares))
+                )
         return max(errors)
 
     def _advice_on_padding(self, loss: Loss, cuts_by_rows: list[_Cut]) -> str | None:
@@ -217,26 +241,30 @@ class LossCheck:
 
     def _advice(self, cuts: list[_Cut]) -> str:
         """Name the unit that fits each term, or say what to do if none does."""
-        wholes = [self._gradients(cut.whole.batch) for cut in cuts]
-        parts = [[self._gradients(part.batch) for part in cut.parts] for cut in cuts]
-        candidates, fitting = _candidates(cuts[0].whole), {}
+        of_wholes = [self._gradients(cut.whole.batch) for cut in cuts]
+        of_parts = [[self._gradients(part.batch) for part in cut.parts] for cut in cuts]
+
+        def error_under(unit: Unit, name: str) -> float:
+            """Return the largest error of the term `name`, were this its unit."""
+            errors = []
+            for cut, whole, parts in zip(cuts, of_wholes, of_parts, strict=True):
+                combined = _weighted_sum([part[name] for part in parts], _shares(unit, cut))
+                errors.append(_error(whole[name], combined))
+            return max(errors)
+
+        candidates = _candidates(cuts[0].whole)
+        fitting = {}
         for name, term in self.terms_of(cuts[0].whole.batch, None).items():
-            errors = {
-                text: max(
-                    _error(whole[name], _mixed([each[name] for each in own], _shares(unit, cut)))
-                    for cut, whole, own in zip(cuts, wholes, parts, strict=True)
-                )
-                for text, unit in candidates.items()
-            }
+            errors = {text: error_under(unit, name) for text, unit in candidates.items()}
             # Of units that fit about equally well, the first is the plainest.
             near_best = min(2 * min(errors.values()) + 1e-6, self._tolerance)
             fitting[name] = next((text for text in errors if errors[text] <= near_best), None)
             if fitting[name] is None and torch.is_tensor(term) and has_class_weights(term):
                 fitting[name] = CLASS_WEIGHTS_UNIT
-        return _in_words(fitting)
+        return _advice_in_words(fitting)
 
 
-def _in_words(fitting: Mapping[str, str | None]) -> str:
+def _advice_in_words(fitting: Mapping[str, str | None]) -> str:
     """Say which `loss_unit` to pass, from the unit that fits each term as it would be typed."""
     if unfit := [name for name, text in fitting.items() if text is None]:
         subject = "it" if unfit == [WHOLE] else f"the terms {unfit}"
@@ -248,11 +276,9 @@ def _in_words(fitting: Mapping[str, str | None]) -> str:
         )
     terms = ", ".join(f"{name!r}: {text}" for name, text in fitting.items())
     unit = fitting.get(WHOLE) or f"{{{terms}}}"
-    note = (
-        "\n`weight` stands for your class weights."
-        if CLASS_WEIGHTS_UNIT in fitting.values()
-        else ""
-    )
+    note = ""
+    if CLASS_WEIGHTS_UNIT in fitting.values():
+        note = "\n`weight` stands for your class weights."
     return f"On the batches that were tried, this fits:\n  loss_unit={unit}{note}"
 
 
@@ -264,17 +290,19 @@ def _groups(
     Planned batches may hold samples of one size, on which all units agree. So they are dealt anew.
     """
     if keeps_batches:
-        groups = [batch[:_GROUP_SAMPLES] for batch in batches]
+        groups = [batch[:_MAX_GROUP_SAMPLES] for batch in batches]
     else:
         groups = []
+        # Each batch's first sample, then each one's second, and so on.
         in_turn = itertools.chain.from_iterable(itertools.zip_longest(*batches))
         for sample in filter(None, in_turn):
             with_room = (group for group in groups if _fits([*group, sample], options))
-            if (group := next(with_room, None)) is None:
+            group = next(with_room, None)
+            if group is None:
                 groups.append([sample])
             else:
                 group.append(sample)
-    groups = [group for group in groups if len(group) > 1][:_GROUPS]
+    groups = [group for group in groups if len(group) > 1][:_MAX_GROUPS]
     if not groups:
         raise PlanError("No two samples fit into one batch, so none can be cut. Raise the cap.")
     return [sorted(group, key=lambda sample: [*sample.planned_sizes.values()]) for group in groups]
@@ -282,26 +310,33 @@ def _groups(
 
 def _fits(samples: list[_Sample], options: Options) -> bool:
     """Return whether a batch of these samples needs no more memory than training's may."""
-    if len(samples) > min(
-        max(options.max_samples or options.batch_size or _GROUP_SAMPLES, 2), _GROUP_SAMPLES
-    ):
+    planned_count = options.max_samples or options.batch_size or _MAX_GROUP_SAMPLES
+    most_samples = min(max(planned_count, 2), _MAX_GROUP_SAMPLES)  # a cut needs two
+    if len(samples) > most_samples:
         return False
-    sizes, multiple = _sizes_of(samples), options.pad_to_multiple_of
+    sizes = _sizes_of(samples)
+    multiple = options.pad_to_multiple_of
     for name, cap in (options.max_total or {}).items():
-        own = sizes[name] if name in sizes else next(iter(sizes.values()))
-        total = len(own) * ceil_div(max(own), multiple) * multiple if options.padded else sum(own)
+        # A plain cap is for the only size, whatever that is called.
+        lengths = sizes[name] if name in sizes else next(iter(sizes.values()))
+        if options.padded:
+            total = len(lengths) * ceil_div(max(lengths), multiple) * multiple
+        else:
+            total = sum(lengths)
         if total > cap:
             return False
     return True
 
 
 def _sizes_of(samples: list[_Sample]) -> Sizes:
+    """Return the samples' planned sizes, as one list for each size's name."""
     return {
         name: [each.planned_sizes[name] for each in samples] for name in samples[0].planned_sizes
     }
 
 
 def _samples_in(collated: _Collated) -> int:
+    """Return the number of samples in a batch."""
     return len(next(iter(collated.sizes.values())))
 
 
@@ -330,16 +365,24 @@ def _cut_by_rows(whole: _Collated) -> _Cut | None:
 
 
 def _are_equal(first: Batch, second: Batch) -> bool:
+    """Return whether two batches have the same tensors."""
     tensors = [name for name, entry in first.items() if isinstance(entry, torch.Tensor)]
     return all(torch.equal(first[name].nan_to_num(), second[name].nan_to_num()) for name in tensors)
 
 
 def _candidates(collated: _Collated) -> dict[str, Unit]:
     """Return the units that a loss on such a batch may have, each under the text that gives it."""
-    batch, names = collated.batch, [SAMPLES]
+    batch = collated.batch
+    names = [SAMPLES]
     if isinstance(labels := batch.get("labels"), torch.Tensor):
-        names += [LABELS, SHIFTED_LABELS] if labels.ndim > 1 else [LABELS]
-    names += [SUM, *([PLAIN] if len(collated.sizes) == 1 else collated.sizes)]
+        names.append(LABELS)
+        if labels.ndim > 1:
+            names.append(SHIFTED_LABELS)
+    names.append(SUM)
+    if len(collated.sizes) == 1:
+        names.append(PLAIN)
+    else:
+        names.extend(collated.sizes)
     candidates: dict[str, Unit] = {repr(name): name for name in names}
     for name, entry in batch.items():
         if isinstance(entry, torch.Tensor) and entry.ndim:
@@ -350,10 +393,12 @@ def _candidates(collated: _Collated) -> dict[str, Unit]:
 
 
 def _sum_of(name: str, batch: Batch) -> Any:
+    """Add up a batch's entry `name`, as a unit such as the sum of a mask does."""
     return batch[name].sum() if name in batch else 0
 
 
 def _not_ignored(name: str, batch: Batch) -> Any:
+    """Count the values of a batch's entry `name` that are not -100."""
     return (batch[name] != IGNORED).sum() if name in batch else 0
 
 
@@ -366,21 +411,26 @@ def _shares(unit: Unit, cut: _Cut) -> list[float]:
 
 
 def _some_entries(parameter: torch.Tensor, gradient: torch.Tensor | None) -> torch.Tensor:
-    stride = ceil_div(parameter.numel(), _ENTRIES) | 1  # an even one would keep to a few columns
+    """Return evenly spaced entries of a parameter's gradient, or zeros if it has none."""
+    stride = ceil_div(parameter.numel(), _ENTRIES)
+    if stride % 2 == 0:  # it would keep to a few columns of a matrix
+        stride += 1
     if gradient is None:
         return torch.zeros(ceil_div(parameter.numel(), stride), dtype=torch.float64)
     return gradient.to_dense().flatten()[::stride].cpu().double()
 
 
-def _mixed(gradients: list[torch.Tensor], shares: list[float]) -> torch.Tensor:
-    """Return the weighted sum. A part of weight 0 is left out, since its gradient may be NaN."""
+def _weighted_sum(gradients: list[torch.Tensor], shares: list[float]) -> torch.Tensor:
+    """Return the gradients' weighted sum. One of weight 0 is left out, since it may be NaN."""
     parts = (share * gradient for gradient, share in zip(gradients, shares, strict=True) if share)
     return sum(parts, torch.zeros_like(gradients[0]))
 
 
-def _error(expected: torch.Tensor, found: torch.Tensor) -> float:
+def _error(expected: torch.Tensor, actual: torch.Tensor) -> float:
     """Return how far two gradients differ, as a share of the first. NaN is infinitely far."""
     if not expected.isfinite().all():  # the whole batch has nothing to compare with
         return 0.0
-    gap = float((found - expected).norm().nan_to_num(torch.inf))
-    return gap and gap / (float(expected.norm()) or gap)
+    gap = float((actual - expected).norm().nan_to_num(torch.inf))
+    if gap == 0:
+        return 0.0
+    return gap / (float(expected.norm()) or gap)  # against a gradient of 0, any gap is 100%

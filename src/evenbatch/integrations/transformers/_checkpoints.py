@@ -1,4 +1,7 @@
-"""The files that we add to the Trainer's checkpoints. `docs/formats.md` describes them."""
+"""Read and write the files that we add to the Trainer's checkpoints.
+
+`_resuming` decides when. `docs/formats.md` describes the files.
+"""
 
 import dataclasses
 import enum
@@ -15,9 +18,12 @@ from transformers.trainer import TRAINER_STATE_NAME
 from ...calibration import Calibration
 from ...support import PlanError
 
-_PLAN_FILE, _CALIBRATION_FILE = "evenbatch.json", "evenbatch-calibration.json"
+_PLAN_FILE = "evenbatch.json"
+_CALIBRATION_FILE = "evenbatch-calibration.json"
 _STREAM_FILE = "evenbatch-stream.pt"  # a source's state need not be JSON
-_RUN_FILE, _RUN_KIND, _RUN_VERSION = "evenbatch-run.json", "trainer run", 1
+_RUN_FILE = "evenbatch-run.json"
+_RUN_KIND = "trainer run"
+_RUN_VERSION = 1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,11 +54,11 @@ class Checkpoint:
 
     @property
     def is_ours(self) -> bool:
-        """Whether it has a position in the data."""
+        """Whether `EvenBatchTrainer` wrote it, so that it has a position in the data."""
         return any((self.folder / name).is_file() for name in (_PLAN_FILE, _STREAM_FILE))
 
     def position(self, of_stream: bool) -> Any:
-        """Return the stored state of a stream or of a sampler, or None if there is no such."""
+        """Return the stored state of a stream or of a sampler, or None if the folder has none."""
         path = self.folder / (_STREAM_FILE if of_stream else _PLAN_FILE)
         if not path.is_file():
             return None
@@ -95,7 +101,7 @@ class Checkpoint:
 
 # What a source's state may be built from, by module. A checkpoint may come from a stranger, and a
 # pickle can name any function at all.
-_DATA = {
+_SAFE_NAMES = {
     "builtins": "set frozenset bytes bytearray complex range slice int float str list dict tuple "
     "bool object",
     "_codecs": "encode",
@@ -116,20 +122,22 @@ _DATA = {
 
 
 class _DataUnpickler(pickle.Unpickler):
-    """Builds plain data, classes that only hold data, and what the user has told torch is safe."""
+    """Loads plain data, classes that only hold data, and what the user has told torch is safe."""
 
     def find_class(self, module: str, name: str) -> Any:
+        """Return a class or function that a pickle names, or raise `PlanError` if it is unsafe."""
         # Under torch's protocol, Python's own names are written as they were in Python 2.
         package = {"__builtin__": "builtins", "copy_reg": "copyreg"}.get(module, module)
         current_name = {"xrange": "range", "long": "int", "unicode": "str"}.get(name, name)
-        if current_name in _DATA.get(package.partition(".")[0], "").split():
+        if current_name in _SAFE_NAMES.get(package.partition(".")[0], "").split():
             return super().find_class(module, name)
-        found = getattr(sys.modules.get(module), name, None)
-        allowed: list[Any] = getattr(
-            torch.serialization, "get_safe_globals", list
-        )()  # from torch 2.4
-        if _is_plain_data_class(found) or any(found is each for each in allowed):
-            return found
+        # Nothing is imported here, since an import runs code too.
+        named = getattr(sys.modules.get(module), name, None)
+        trusted: list[Any] = []
+        if hasattr(torch.serialization, "get_safe_globals"):  # from torch 2.4
+            trusted = torch.serialization.get_safe_globals()
+        if _is_plain_data_class(named) or any(named is each for each in trusted):
+            return named
         raise PlanError(
             f"The stream's state in this checkpoint holds a {module}.{name}, which could run code "
             "as it is loaded. If you trust the checkpoint, first call "
@@ -137,15 +145,13 @@ class _DataUnpickler(pickle.Unpickler):
         )
 
 
-def _is_plain_data_class(kind: Any) -> bool:
-    """Return whether this is a dataclass, a named tuple or an enumeration.
-
-    Only classes of modules that the program has imported itself are offered here.
-    """
-    if not isinstance(kind, type):
+def _is_plain_data_class(value: Any) -> bool:
+    """Return whether a value is a dataclass, a named tuple's class or an enumeration."""
+    if not isinstance(value, type):
         return False
-    is_named_tuple = issubclass(kind, tuple) and hasattr(kind, "_fields")
-    return is_named_tuple or dataclasses.is_dataclass(kind) or issubclass(kind, enum.Enum)
+    is_named_tuple = issubclass(value, tuple) and hasattr(value, "_fields")
+    return is_named_tuple or dataclasses.is_dataclass(value) or issubclass(value, enum.Enum)
 
 
+# What `torch.load` takes as `pickle_module`, in place of `pickle`.
 _DATA_PICKLE = types.SimpleNamespace(__name__="data pickle", Unpickler=_DataUnpickler)

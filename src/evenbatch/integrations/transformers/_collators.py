@@ -1,16 +1,23 @@
-"""What is known of a trainer's collator, and what its batches show of it."""
+"""Find out whether a trainer's collator pads samples, or packs several into a row.
+
+`_batching` needs that to count padding, `_steps` to check packed rows, and `_evaluating` to tell
+outputs apart by sample.
+"""
 
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 
+from ...planning import ceil_div
 from ...sizes import random_state_kept
 from ...support import is_a
 from .._packed_rows import PackedCollator
 from ._units import Batch
 
 Collate = Callable[[list[Any]], Any]
+
+_NO_LENGTH = 10**9  # a tokenizer without a longest length gives a far larger number
 
 
 def is_known_to_pack(collator: Any) -> bool:
@@ -34,21 +41,21 @@ def padding_of(collator: Any) -> dict[str, Any]:
         tokenizer = getattr(collator, "tokenizer", None)
         width = getattr(collator, "max_length", None) or getattr(tokenizer, "model_max_length", 0)
         if 0 < width < _NO_LENGTH:
-            multiple = -(-width // (multiple or 1)) * (multiple or 1)
+            multiple = multiple or 1
+            multiple = ceil_div(width, multiple) * multiple
     return {"padded": True, "pad_to_multiple_of": multiple}
-
-
-_NO_LENGTH = 10**9  # a tokenizer without a longest length gives a far larger number
 
 
 def is_packed(batch: Any, samples: int) -> bool | None:
     """Return whether a batch has several samples in a row, or None if one sample cannot show it."""
     if not isinstance(batch, Mapping) or not isinstance(batch.get("input_ids"), torch.Tensor):
         return False
-    if "cu_seq_lens_q" in batch:
+    if "cu_seq_lens_q" in batch:  # where each packed sample begins, for flash attention
         return True
+    if samples == 1:
+        return None
     tokens = batch["input_ids"]
-    return None if samples == 1 else tokens.ndim == 2 and len(tokens) < samples
+    return tokens.ndim == 2 and len(tokens) < samples
 
 
 def collated_without_side_effects(collate: Collate, samples: list[Any], seed: int = 0) -> Batch:
@@ -56,7 +63,7 @@ def collated_without_side_effects(collate: Collate, samples: list[Any], seed: in
     with random_state_kept(collate):
         torch.default_generator.manual_seed(seed)
         # Some collators edit the samples that they are given.
-        return dict(collate([dict(s) if isinstance(s, dict) else s for s in samples]))
+        return dict(collate([dict(each) if isinstance(each, dict) else each for each in samples]))
 
 
 def makes_rows(collate: Collate, samples: list[Any]) -> bool:
@@ -66,8 +73,10 @@ def makes_rows(collate: Collate, samples: list[Any]) -> bool:
 
 def has_rows(batch: Batch, samples: int) -> bool:
     """Return whether every array in a batch has one row for each of its samples."""
-    parts = [part for part in batch.values() if hasattr(part, "__len__")]
-    parts = [part for part in parts if getattr(part, "ndim", 1) > 0 and not isinstance(part, str)]
-    return bool(parts) and all(
-        isinstance(part, (torch.Tensor, list)) and len(part) == samples for part in parts
+    arrays = [entry for entry in batch.values() if hasattr(entry, "__len__")]
+    arrays = [
+        entry for entry in arrays if getattr(entry, "ndim", 1) > 0 and not isinstance(entry, str)
+    ]
+    return bool(arrays) and all(
+        isinstance(entry, (torch.Tensor, list)) and len(entry) == samples for entry in arrays
     )

@@ -1,9 +1,15 @@
-"""What the Trainer's loop takes for its DataLoader."""
+"""The object that the Trainer's loop gets as its training DataLoader.
+
+`_resuming` makes one `Feed` for each run, around a `TrainerLoader`. `_steps` takes each step from
+it, with the `BatchInfo` that the Trainer's loop has no place for.
+"""
 
 import collections
 import copy
 from collections.abc import Callable, Iterator
 from typing import Any
+
+from accelerate import Accelerator
 
 from ...serving import BatchInfo, Step, in_steps
 from ...support import PlanError
@@ -17,16 +23,18 @@ class Feed:
     """Yields bare batches, and keeps their `BatchInfo` until the trainer asks for a step.
 
     In between, a subclass may wrap this object, or change its batches. Callbacks get it too. So
-    only the first pass after `begin_epoch` is that of training. Any other is a look, and moves
-    nothing.
+    only the first pass after `begin_epoch` is that of training. Any other pass only looks at the
+    batches, and leaves the position as it is.
 
     Attributes:
         next_epoch: in a run, the epoch that `begin_epoch` will begin. Otherwise None.
-        around: is put around the batches of each pass of training, to watch them.
+        around: wraps the iterator of each pass of training. `watch` sets it, to time the batches.
     """
 
-    def __init__(self, loader: TrainerLoader, accelerator: Any) -> None:
-        self.loader, self.source, self._accelerator = loader, loader.source, accelerator
+    def __init__(self, loader: TrainerLoader, accelerator: Accelerator) -> None:
+        self.loader = loader
+        self.source = loader.source
+        self._accelerator = accelerator
         self.next_epoch: int | None = None
         self.around: Callable[[Pairs], Pairs] = iter
         self._infos: collections.deque[BatchInfo] = collections.deque()
@@ -44,7 +52,11 @@ class Feed:
         return copy.copy(self.loader.batch_sampler)
 
     def __len__(self) -> int:
-        """The same in every epoch: where steps differ in their batches, each counts as one."""
+        """Return the number of batches that the Trainer's loop gets in an epoch.
+
+        Where steps differ in their batches, the loop gets each step as one batch. So the length is
+        the same in every epoch.
+        """
         if self.source.steps and self.source.options.cuts_steps:
             return self.source.steps
         return self.source.length()
@@ -64,6 +76,7 @@ class Feed:
         self._is_awaited = True
 
     def __iter__(self) -> Iterator[Any]:
+        """Yield the batches of training, if `begin_epoch` has asked for them, or else of a look."""
         if not self._is_awaited:
             for batch, _ in self.source.look():
                 yield on_device(self._accelerator, batch)
@@ -77,7 +90,8 @@ class Feed:
 
     def _endless(self) -> Pairs:
         """Yield one epoch of a stream after another."""
-        empty_passes = 0  # the rest of a resumed epoch may be one
+        # One pass may be empty, as the rest of a resumed epoch. After two in a row, all will be.
+        empty_passes = 0
         while empty_passes < 2:
             empty_passes += 1
             for batch, info in self.loader:
@@ -88,10 +102,11 @@ class Feed:
         raise PlanError("The training stream gives no whole step. Check that it has samples.")
 
     def next_step(self, batches: Iterator[Any]) -> Step:
-        """Take one step from the Trainer's iterator. It is empty at the end of an epoch."""
+        """Take one step's batches from the Trainer's iterator. At an epoch's end there are none."""
         return next(in_steps((batch, self._next_info()) for batch in batches), Step())
 
     def _next_info(self) -> BatchInfo:
+        """Return the `BatchInfo` of the batch that the Trainer's iterator has just given."""
         if not self._infos:
             raise foreign_batches()
         return self._infos.popleft()

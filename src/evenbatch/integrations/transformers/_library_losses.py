@@ -1,11 +1,11 @@
-"""What the losses of transformers' own models are means over.
+"""Say what the losses of transformers' own models are means over. `_loss` looks them up here.
 
 The unit follows from the model's head, with the exceptions that are listed here. The names are
 those of transformers' classes: `_authors` has made sure that the model is such a class.
 `tests/integrations/test_library_losses.py` holds all this to the gradient of each model.
 
-It does not matter here whether a model divides by `num_items_in_batch`. `_weights` hands it a
-count that is right either way.
+It does not matter here whether a model divides by `num_items_in_batch`. `_weights` hands it a count
+that is right either way.
 """
 
 import functools
@@ -21,31 +21,34 @@ from ...support import PlanError
 from ._units import BATCH, LABELS, SAMPLES, SHIFTED_LABELS, SUM, Batch, Loss, Unit, labels_in
 
 # Heads, as patterns for the end of a class's name.
-_OF_LANGUAGE = (
+_LANGUAGE_HEADS = (
     "For(CausalLM|ConditionalGeneration|CausalImageModeling|VisionText2Text|ProteinText2Text"
     "|SpeechToText|TextToText)|LMHead(Model)?|DoubleHeadsModel|EncoderDecoderModel|MTModel"
     "|BertGenerationDecoder|SeamlessM4T(v2)?(Model|ForTextToSpeech|ForSpeechToSpeech)"
 )
-_OF_TOKENS = "For(MaskedLM|TokenClassification)"
-_OF_CLASSES = (
+_TOKEN_HEADS = "For(MaskedLM|TokenClassification)"
+_CLASS_HEADS = (
     r"For(Sequence|Image|Video|Audio|Entity\w*|ImagesAndText)Classification\w*"
     "|For(MultipleChoice|NextSentencePrediction|XVector|VisualReasoning)"
 )
-_OF_SPANS = "ForQuestionAnswering(Simple)?"
+_SPAN_HEADS = "ForQuestionAnswering(Simple)?"
 
 
-def _classes(batch: Batch) -> Any:
-    """Count the samples that have a class. Scores, or several classes each, count for all."""
+def _count_classes(batch: Batch) -> Any:
+    """Count the samples that have a class.
+
+    Labels that are floats are scores, or several classes for each sample. All of those count.
+    """
     labels = labels_in(batch)
     return labels.numel() if labels.is_floating_point() else (labels >= 0).sum()
 
 
-def _spans(batch: Batch) -> Any:
+def _count_spans(batch: Batch) -> Any:
     """Count the answers that start inside the text. The loss skips the others."""
     return (batch["start_positions"] < batch["input_ids"].shape[-1]).sum()
 
 
-def _attended(unit: str, batch: Batch) -> Any:
+def _count_attended(unit: str, batch: Batch) -> Any:
     """Count the labels at the tokens that `attention_mask` keeps."""
     is_counted = labels_in(batch, unit) != IGNORED
     if (mask := batch.get("attention_mask")) is not None:
@@ -54,15 +57,18 @@ def _attended(unit: str, batch: Batch) -> Any:
     return is_counted.sum()
 
 
-def _all_labels(batch: Batch) -> Any:
+def _count_all_labels(batch: Batch) -> Any:
+    """Count all labels, for a loss that ignores none."""
     return labels_in(batch).numel()
 
 
-def _masked_patches(batch: Batch) -> Any:
+def _count_masked_patches(batch: Batch) -> Any:
+    """Count the patches of the images or videos that the model must fill in."""
     return batch["bool_masked_pos"].sum()
 
 
-def _labelled_pixels(ignored: int, batch: Batch) -> Any:
+def _count_labelled_pixels(ignored: int, batch: Batch) -> Any:
+    """Count the pixels whose label is not `ignored`."""
     return (labels_in(batch) != ignored).sum()
 
 
@@ -74,12 +80,14 @@ _EXCEPTIONS: dict[Unit, str] = {
     "|Pix2StructTextModel|BeitForMaskedImageModeling",
     SHIFTED_LABELS: "BlipForQuestionAnswering",
     SAMPLES: "(Flaubert|XLM|XLNet|Vilt|VisualBert)ForQuestionAnswering|ViTMAEForPreTraining",
-    _classes: "LxmertForQuestionAnswering",
-    _masked_patches: "VideoMAEForPreTraining",
-    functools.partial(_attended, LABELS): "(BioGpt|Mra|XLMRobertaXL|Yoso)ForTokenClassification"
-    "|(Electra|Funnel)ForPreTraining",
-    functools.partial(_attended, SHIFTED_LABELS): "(GraniteSpeech|GraniteSpeechPlus|Qwen2Audio)"
-    "ForConditionalGeneration",
+    _count_classes: "LxmertForQuestionAnswering",
+    _count_masked_patches: "VideoMAEForPreTraining",
+    functools.partial(
+        _count_attended, LABELS
+    ): "(BioGpt|Mra|XLMRobertaXL|Yoso)ForTokenClassification|(Electra|Funnel)ForPreTraining",
+    functools.partial(
+        _count_attended, SHIFTED_LABELS
+    ): "(GraniteSpeech|GraniteSpeechPlus|Qwen2Audio)ForConditionalGeneration",
 }
 # Models with a usual head and a loss of their own kind, for which there is no rule.
 _WITHOUT_RULE = r"(Bros|Clvp|Tapas|PocketTTS|GradiumPhononTTS)\w*(Token|Question|Conditional)\w+"
@@ -88,7 +96,7 @@ _MIXED = (
     r"Musicgen\w+|(Csm|HiggsAudioV2|Moshi|VibeVoice)ForConditionalGeneration"
     "|(Flava|Lxmert|RoCBert)ForPreTraining"
 )
-# Models that do so only if a batch has this entry.
+# Models whose loss is such a sum only if a batch has this entry.
 _MIXED_WITH = {
     "LukeForMaskedLM": "entity_labels",
     "GraniteDoclingForConditionalGeneration": "router_labels",
@@ -104,28 +112,28 @@ _WITH_SENTENCE_TASK = {
 }
 
 
-def loss_of_model(kind: type, config: Any, has_prompt: bool = False) -> Loss | None:
+def loss_of_model(model_class: type, config: Any, has_prompt: bool = False) -> Loss | None:
     """Return the loss that this class of transformers computes, or None if there is no rule.
 
     Args:
         has_prompt: PEFT puts virtual tokens before each row, so its first label is predicted too.
     """
-    name = kind.__name__
+    name = model_class.__name__
     if name in _WITH_SENTENCE_TASK:
         return _pretraining_loss(*_WITH_SENTENCE_TASK[name])
-    unit = _unit_of(kind, config)
-    if unit is None or has_mixed_terms(kind, config):
+    unit = _unit_of(model_class, config)
+    if unit is None or has_mixed_terms(model_class, config):
         return None
     if has_prompt and unit == SHIFTED_LABELS:
         unit = LABELS
     if name in _MIXED_WITH:
-        return Loss.of(functools.partial(_unless_mixed, name, str(unit)))
+        return Loss.of(functools.partial(_count_unless_mixed, name, str(unit)))
     return Loss.of(unit)
 
 
-def _unit_of(kind: type, config: Any) -> Unit | None:
+def _unit_of(model_class: type, config: Any) -> Unit | None:
     """Return the unit of a model whose loss is a single term, or None if there is no rule."""
-    name = kind.__name__
+    name = model_class.__name__
 
     def has_head(pattern: str) -> bool:
         return re.search(f"({pattern})$", name) is not None
@@ -135,35 +143,35 @@ def _unit_of(kind: type, config: Any) -> Unit | None:
             return unit
     if re.fullmatch(_WITHOUT_RULE, name):
         return None
-    if has_head(_OF_LANGUAGE):
+    if has_head(_LANGUAGE_HEADS):
         # An encoder-decoder shifts its decoder's inputs, and leaves the labels as they are.
         is_decoder_only = getattr(config, "use_decoder_only_language_model", True)
         return SHIFTED_LABELS if is_decoder_only and not config.is_encoder_decoder else LABELS
-    if has_head(_OF_TOKENS):
+    if has_head(_TOKEN_HEADS):
         return LABELS
-    if has_head(_OF_CLASSES):
+    if has_head(_CLASS_HEADS):
         is_regression = getattr(config, "problem_type", None) == "regression"
-        return SAMPLES if is_regression or config.num_labels == 1 else _classes
-    if has_head(_OF_SPANS):
-        return _spans
+        return SAMPLES if is_regression or config.num_labels == 1 else _count_classes
+    if has_head(_SPAN_HEADS):
+        return _count_spans
     if has_head("ForCTC"):
         return SUM if config.ctc_loss_reduction == "sum" else SAMPLES
     if has_head("ForAudioFrameClassification"):
-        return _all_labels
+        return _count_all_labels
     if has_head("ForMaskedImageModeling"):
-        return _masked_patches
+        return _count_masked_patches
     if has_head("ForSemanticSegmentation") and hasattr(config, "semantic_loss_ignore_index"):
-        return functools.partial(_labelled_pixels, config.semantic_loss_ignore_index)
+        return functools.partial(_count_labelled_pixels, config.semantic_loss_ignore_index)
     # CLIP and its kin take no labels, and match each sample against the others.
-    arguments = inspect.signature(kind.forward).parameters  # type: ignore[attr-defined]
+    arguments = inspect.signature(model_class.forward).parameters  # type: ignore[attr-defined]
     return BATCH if has_head("Model") and "return_loss" in arguments else None
 
 
-def has_mixed_terms(kind: type, config: Any) -> bool:
+def has_mixed_terms(model_class: type, config: Any) -> bool:
     """Return whether a model adds up means over different things, and returns only their sum."""
     # Bamba's z-loss is a mean over all places, padding included.
-    has_z_loss = kind.__name__ == "BambaForCausalLM" and config.z_loss_coefficient > 0
-    return has_z_loss or re.fullmatch(_MIXED, kind.__name__) is not None
+    has_z_loss = model_class.__name__ == "BambaForCausalLM" and config.z_loss_coefficient > 0
+    return has_z_loss or re.fullmatch(_MIXED, model_class.__name__) is not None
 
 
 def mixed_terms_error(code_name: str) -> PlanError:
@@ -177,7 +185,7 @@ def mixed_terms_error(code_name: str) -> PlanError:
     )
 
 
-def _unless_mixed(name: str, unit: str, batch: Batch) -> Any:
+def _count_unless_mixed(name: str, unit: str, batch: Batch) -> Any:
     """Count a batch's labels, or raise `PlanError` if that batch gives the model a second term."""
     if batch.get(_MIXED_WITH[name]) is not None:
         raise mixed_terms_error(f"{name} with {_MIXED_WITH[name]}")
@@ -187,18 +195,20 @@ def _unless_mixed(name: str, unit: str, batch: Batch) -> Any:
 def _pretraining_loss(label_name: str, scores_name: str) -> Loss:
     """Describe the loss of BERT's pretraining: masked tokens, plus one class for each sample."""
 
-    def sentences(batch: Batch) -> Any:
+    def count_sentences(batch: Batch) -> Any:
         labels = batch.get(label_name)
         return 0 if labels is None else (labels != IGNORED).sum()
 
     def split(loss: torch.Tensor, outputs: Any, batch: Batch) -> dict[str, torch.Tensor]:
-        if (labels := batch.get(label_name)) is None:
+        """Part the model's sum, by computing its second term again and taking that off."""
+        labels = batch.get(label_name)
+        if labels is None:
             return {"tokens": loss, "sentences": torch.zeros_like(loss)}
         scores = outputs[scores_name]
         by_sentence = torch.nn.functional.cross_entropy(scores, labels.flatten().to(scores.device))
         return {"tokens": loss - by_sentence, "sentences": by_sentence}
 
-    return Loss({"tokens": LABELS, "sentences": sentences}, split=split)
+    return Loss({"tokens": LABELS, "sentences": count_sentences}, split=split)
 
 
 def smoothed_loss(model: Any) -> Loss:

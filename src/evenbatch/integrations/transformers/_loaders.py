@@ -1,4 +1,7 @@
-"""A loader of the Trainer's batches, which holds each of them against the cap."""
+"""The loader of a Trainer's planned or streamed batches, which checks each against the cap.
+
+`_batching` makes it. In training a `Feed` reads it, and otherwise an `Evaluation`.
+"""
 
 import dataclasses
 import math
@@ -6,6 +9,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
+from torch.utils.data import DataLoader
 
 from ...loader import WeightedLoader, source_of
 from ...planning import PLAIN, ceil_div
@@ -20,7 +24,7 @@ class VirtualTokens:
     """The tokens that PEFT puts before each row. The plan counts them, and no batch shows them.
 
     Attributes:
-        count: in each row.
+        count: the number of such tokens in each row.
         added: what has been added to each sample's sizes for them, by the size's name.
     """
 
@@ -29,29 +33,35 @@ class VirtualTokens:
 
     @classmethod
     def under(cls, count: int, options: Mapping[str, Any]) -> "VirtualTokens":
-        """Count so many tokens towards each cap among these options."""
-        cap, multiple = options.get("max_total"), options.get("pad_to_multiple_of") or 1
+        """Return `count` tokens a row, which count towards each cap among the options."""
+        cap = options.get("max_total")
+        multiple = options.get("pad_to_multiple_of") or 1
         if not (count and cap):
             return cls()
         # The collator rounds a row up before they are added. Whole multiples leave room for that.
         added = ceil_div(count, multiple) * multiple
-        return cls(count, dict.fromkeys(cap if isinstance(cap, Mapping) else [PLAIN], added))
+        capped_names = list(cap) if isinstance(cap, Mapping) else [PLAIN]
+        return cls(count, dict.fromkeys(capped_names, added))
 
-    def with_them(self, sizes: Any) -> Any:
+    def added_to(self, sizes: Any) -> Any:
         """Return a size or an array of sizes, or a dict of either, with these tokens counted."""
         if isinstance(sizes, Mapping):
-            return {name: size + self._added_to(name, sizes) for name, size in sizes.items()}
+            return {name: size + self._amount_for(name, sizes) for name, size in sizes.items()}
         return sizes + self.added.get(PLAIN, 0)
 
-    def without_them(self, sizes: Sizes) -> Sizes:
+    def taken_from(self, sizes: Sizes) -> Sizes:
         """Return the samples' own sizes, from those that were planned."""
         if not self.count:
             return sizes
-        return {name: [n - self._added_to(name, sizes) for n in sizes[name]] for name in sizes}
+        return {name: [n - self._amount_for(name, sizes) for n in sizes[name]] for name in sizes}
 
-    def _added_to(self, name: str, sizes: Mapping[str, Any]) -> int:
-        # A plain cap is for the only size, whatever that is called.
-        return self.added.get(name, self.added.get(PLAIN, 0) if len(sizes) == 1 else 0)
+    def _amount_for(self, name: str, sizes: Mapping[str, Any]) -> int:
+        """Return what is added to the size `name`, which is one of `sizes`."""
+        if name in self.added:
+            return self.added[name]
+        if len(sizes) == 1:  # a plain cap is for the only size, whatever that is called
+            return self.added.get(PLAIN, 0)
+        return 0
 
 
 class TrainerLoader:
@@ -60,21 +70,25 @@ class TrainerLoader:
     Attributes:
         collate_fn: the trainer's collator, as that DataLoader calls it.
         check: what to do about a batch above the cap: "error", "warn", or None for nothing.
-        column: the one that the user has named as the size, if any.
+        column: the dataset's column that the user has named as the size, if any.
         has_sizes: the samples' sizes are known. Otherwise each is planned as 1.
     """
 
     has_sizes = True
 
     def __init__(
-        self, loader: Any, virtual: VirtualTokens, check: str | None, column: Any = None
+        self, loader: DataLoader[Any], virtual: VirtualTokens, check: str | None, column: Any = None
     ) -> None:
-        self.loader, self.virtual, self.check, self.column = loader, virtual, check, column
+        self.loader = loader
+        self.virtual = virtual
+        self.check = check
+        self.column = column
         self.source = source_of(WeightedLoader(loader, "step", spot_check=False))
         self.collate_fn: Collate = loader.collate_fn
         self._padding_watch = PaddingWatch()
 
     def __getattr__(self, name: str) -> Any:
+        """Give the DataLoader's attributes, such as `dataset`."""
         if name == "loader":  # it is being unpickled
             raise AttributeError(name)
         return getattr(self.loader, name)
@@ -83,30 +97,37 @@ class TrainerLoader:
         options = self.source.options  # a stream works these out at each call
         for batch, info in self.source.pairs():
             if self.check and options.max_total:
-                self._hold_against_cap(batch, info, options)
+                self._check_against_cap(batch, info, options)
             yield batch, info
 
     def sizes_in(self, info: BatchInfo) -> Sizes:
-        """Return the sizes of a batch's samples."""
-        return self.virtual.without_them(info.sizes)
+        """Return the sizes of a batch's samples, without virtual tokens."""
+        return self.virtual.taken_from(info.sizes)
 
-    def _hold_against_cap(self, batch: Any, info: BatchInfo, options: Any) -> None:
-        """Raise `PlanError` if a batch has more tokens than the cap. Of other excess, warn."""
+    def _check_against_cap(self, batch: Any, info: BatchInfo, options: Any) -> None:
+        """Raise `PlanError` if a batch's `input_ids` have more tokens than the cap allows.
+
+        Where the cap may be in another unit, or leaves padding out, `PaddingWatch` only warns.
+        """
         name = "input_ids" if "input_ids" in options.max_total else PLAIN
         tokens = batch.get("input_ids") if isinstance(batch, Mapping) else None
-        is_capped = isinstance(tokens, torch.Tensor) and name in options.max_total
-        if is_capped and isinstance(self.column, str) and self.column != "input_ids":
-            is_capped = self.column not in batch  # or the cap is on that other entry
+        cap_is_on_tokens = isinstance(tokens, torch.Tensor) and name in options.max_total
+        if cap_is_on_tokens and isinstance(self.column, str) and self.column != "input_ids":
+            cap_is_on_tokens = self.column not in batch  # or the cap is on that other entry
         # With padded=False and a collator that pads, the user has chosen not to count the padding.
-        counts_all = options.padded or is_packed(batch, len(info.indices))
-        if tokens is None or not (is_capped and counts_all and self.check == "error"):
+        cap_counts_every_token = options.padded or is_packed(batch, len(info.indices))
+        if tokens is None or not (
+            cap_is_on_tokens and cap_counts_every_token and self.check == "error"
+        ):
             self._padding_watch.check(options, info.sizes, batch)
             return
 
         cap = options.max_total[name] * (options.rows or 1)
-        rows, width = math.prod(tokens.shape[:-1]), tokens.shape[-1]
+        rows = math.prod(tokens.shape[:-1])
+        width = tokens.shape[-1]
         total = rows * (width + self.virtual.count)
-        name = name if name in info.sizes else next(iter(info.sizes))
+        if name not in info.sizes:  # a plain cap is for the only size
+            name = next(iter(info.sizes))
         is_oversize_sample = max(info.sizes[name]) > cap  # which was allowed a batch to itself
         if total <= cap or is_oversize_sample:
             return

@@ -1,4 +1,9 @@
-"""Look at the last operations of a loss, in the graph that autograd has built for it anyway."""
+"""Look at the last operations of a loss, in the graph that autograd has built for it anyway.
+
+`_backward` and `_shared_counts` learn from this what a user's loss divides by, without running it
+again. A node is one operation of that graph, such as `loss.grad_fn`. It keeps the arguments that
+its backward pass needs, in attributes named `_saved_...`.
+"""
 
 from collections.abc import Iterator
 from typing import Any
@@ -6,9 +11,13 @@ from typing import Any
 import torch
 
 # The kinds of node that only add up, scale or reshape. A loss ends in a few of these.
-_ARITHMETIC = {"Sum", "Mean", "Add", "Sub", "Rsub", "Neg", "Mul", "Div", "Where", "MaskedFill"}
-_ARITHMETIC |= {"View", "Squeeze", "Unsqueeze", "Stack", "Select", "ToCopy", "Clone", "Alias"}
-_MEAN, _SUM = 1, 2  # torch's numbers for these values of `reduction`
+_ARITHMETIC = {
+    *("Sum", "Mean", "Add", "Sub", "Rsub", "Neg", "Mul", "Div", "Where", "MaskedFill"),
+    *("View", "Squeeze", "Unsqueeze", "Stack", "Select", "ToCopy", "Clone", "Alias"),
+}
+# torch's numbers for reduction="mean" and reduction="sum".
+_MEAN = 1
+_SUM = 2
 
 CLASS_WEIGHTS_UNIT = (
     'lambda batch: (weight[batch["labels"].clamp(min=0)] * (batch["labels"] >= 0)).sum()'
@@ -32,18 +41,22 @@ def divisors_of_sums(loss: torch.Tensor) -> set[float]:
     for node in _last_nodes(loss):
         if _kind_of(node) != "Div":
             continue
-        divisor, earlier = torch.as_tensor(node._saved_other), list(_nodes_from(node))
+        divisor = torch.as_tensor(node._saved_other)
+        earlier = list(_nodes_from(node))
+        divides_sum = any(map(_is_sum, earlier)) and not any(map(_is_mean, earlier))
         # A divisor with a dimension holds a count for each row, even if there is only one row.
-        if divisor.ndim == 0 and any(map(_is_sum, earlier)) and not any(map(_is_mean, earlier)):
+        if divisor.ndim == 0 and divides_sum:
             divisors.add(float(divisor.detach()))
     return divisors
 
 
 def _is_sum(node: Any) -> bool:
+    """Return whether a node is `sum`, or one of torch's losses with reduction="sum"."""
     return _kind_of(node) == "Sum" or getattr(node, "_saved_reduction", None) == _SUM
 
 
 def _is_mean(node: Any) -> bool:
+    """Return whether a node is `mean`, or one of torch's losses with reduction="mean"."""
     return _kind_of(node) == "Mean" or getattr(node, "_saved_reduction", None) == _MEAN
 
 
@@ -53,10 +66,10 @@ def keep_gradient_finite(loss: torch.Tensor, weight: torch.Tensor) -> None:
     Such a loss divides by zero, and 0 × NaN is NaN, so a weight of 0 is not enough. The step as
     one batch would have been fine. `weight` is on the device, so the choice is made there.
     """
-
     has_units = weight != 0
 
     def finite(gradients: tuple[Any, ...], _: Any) -> tuple[Any, ...]:
+        """Put 0 for NaN and infinity in a node's gradients, if the batch has no units."""
         return tuple(
             None if each is None else each.where(has_units, each.nan_to_num(0, 0, 0))
             for each in gradients
@@ -74,7 +87,8 @@ def _last_nodes(loss: torch.Tensor) -> Iterator[Any]:
 
 def _nodes_from(last: Any) -> Iterator[Any]:
     """Yield this node, and the earlier ones that only arithmetic separates from it."""
-    waiting, seen = [last], {last}
+    waiting = [last]
+    seen = {last}
     while waiting:
         node = waiting.pop()
         yield node

@@ -1,15 +1,30 @@
-"""Refuse a trainer whose other parents, or whose settings, need batches that ours are not."""
+"""Refuse a trainer whose other parents, or whose settings, need batches that ours are not.
+
+A user may combine `EvenBatchTrainer` with a trainer of TRL or sentence-transformers, or with a
+class of their own. `_batching`, `_loss` and `_evaluating` ask here what those parents do. The
+argument `known` lists the parents that one of our own classes has been written for.
+"""
 
 import dataclasses
 from collections.abc import Collection, Mapping
 from typing import Any
 
+from torch.utils.data import DataLoader
+from transformers import Trainer, TrainingArguments
+
 from ...support import PlanError, is_a, is_exactly, package_of
 from ._authors import users_override
-from ._parallelism import EQUAL_COUNTS, INSIST
+from ._parallelism import EQUAL_COUNTS_HINT, REPLACE_BATCHES_HINT
 
-_MAKERS = ("_get_train_sampler", "get_batch_sampler", "_get_dataloader", "get_train_dataloader")
-_OVERRIDDEN = (
+# The methods by which a trainer can choose its own batches.
+_BATCHING_METHODS = (
+    "_get_train_sampler",
+    "get_batch_sampler",
+    "_get_dataloader",
+    "get_train_dataloader",
+)
+# The training arguments that planned batches do not heed.
+_IGNORED_SETTINGS = (
     "per_device_train_batch_size",
     "group_by_length",
     "train_sampling_strategy",
@@ -17,7 +32,7 @@ _OVERRIDDEN = (
 )
 
 # Samplers and batch samplers that give each sample once, in no order that matters.
-_PLAIN = (
+_PLAIN_SAMPLERS = (
     ("torch.utils.data", "BatchSampler"),
     ("torch.utils.data", "RandomSampler"),
     ("torch.utils.data", "DistributedSampler"),
@@ -27,7 +42,7 @@ _PLAIN = (
     ("sentence_transformers.base.sampler", "DefaultBatchSampler"),
     ("sentence_transformers.sampler", "DefaultBatchSampler"),  # its place before version 6
 )
-IN_SEQUENCE = ("torch.utils.data", "SequentialSampler")
+SEQUENTIAL_SAMPLER = ("torch.utils.data", "SequentialSampler")
 
 # TRL's trainers that train on the batches that they are given. All others generate their own.
 _TRL_OFFLINE = {"_BaseTrainer", "BaseTrainer", "SFTTrainer", "KTOTrainer"}
@@ -44,67 +59,72 @@ _IN_BATCH_LOSSES = {
 
 
 def _classes_from(package: str, value: Any, known: Collection[type] = ()) -> list[type]:
-    """Return those classes of `value` that a package defines, but for the `known` ones."""
-    return [
-        kind for kind in type(value).__mro__ if kind not in known and package_of(kind) == package
-    ]
+    """Return the classes and bases of `value` that a package defines, except the `known` ones."""
+    return [cls for cls in type(value).__mro__ if cls not in known and package_of(cls) == package]
 
 
-def refuse_generating_parent(trainer: Any, insists: bool) -> None:
-    """Raise `PlanError` for one of TRL's trainers whose batches no plan can make."""
-    for kind in _classes_from("trl", trainer):
-        name = kind.__name__
-        if name == "KTOTrainer" and not insists:
+def refuse_generating_parent(trainer: Trainer, replace_batches: bool) -> None:
+    """Raise `PlanError` for a parent of TRL whose batches no plan can make.
+
+    Those are the ones that generate what they train on, and `KTOTrainer`.
+    """
+    for cls in _classes_from("trl", trainer):
+        name = cls.__name__
+        if name == "KTOTrainer" and not replace_batches:
             raise PlanError(
                 "KTOTrainer cannot take planned batches: its loss compares each sample with its "
-                f"neighbours in a batch of fixed size. Use it without evenbatch. {INSIST}"
+                "neighbours in a batch of fixed size. Use it without evenbatch. "
+                f"{REPLACE_BATCHES_HINT}"
             )
         generates = name not in _TRL_OFFLINE | _TRL_ON_PAIRS
-        # One with a sampler of its own fails on any other batches, so it is no use to insist.
-        if generates and (not insists or vars(kind).keys() & _MAKERS):
+        # One with a sampler of its own fails on any other batches, even with replace_batches.
+        if generates and (not replace_batches or vars(cls).keys() & _BATCHING_METHODS):
             raise PlanError(
                 f"{name} cannot take planned batches: it generates what it trains on, whose sizes "
                 "are not known before. Use it without evenbatch."
             )
 
 
-def parent_that_gathers(trainer: Any, known: Collection[type]) -> str | None:
+def parent_that_gathers(trainer: Trainer, known: Collection[type]) -> str | None:
     """Return the name of a parent of TRL that gathers a value for each pair from several ranks."""
     if trainer.args.world_size == 1:
         return None
-    names = [kind.__name__ for kind in _classes_from("trl", trainer, known)]
+    names = [cls.__name__ for cls in _classes_from("trl", trainer, known)]
     return next((name for name in names if name in _TRL_ON_PAIRS), None)
 
 
 def refuse_gathering_parent(
-    trainer: Any, known: Collection[type], batching: Mapping[str, Any]
+    trainer: Trainer, known: Collection[type], batching: Mapping[str, Any]
 ) -> None:
-    """Raise `PlanError` if such a parent would meet ranks whose batches differ in count."""
+    """Raise `PlanError` if a parent of TRL gathers a value for each pair, under unequal counts.
+
+    Its gathering needs equally many pairs on all ranks.
+    """
     drops_last = batching.get("drop_last") or batching.get("remainder") == "drop"
     name = parent_that_gathers(trainer, known)
     if name is None or (batching.get("batch_size") and drops_last):
         return
-    fix = f"To use it, {EQUAL_COUNTS}."
+    fix = f"To use it, {EQUAL_COUNTS_HINT}."
     if name in ("DPOTrainer", "RewardTrainer"):
-        fix = f"Use evenbatch.integrations.trl.EvenBatch{name}. Or {EQUAL_COUNTS}."
+        fix = f"Use evenbatch.integrations.trl.EvenBatch{name}. Or {EQUAL_COUNTS_HINT}."
     raise PlanError(
         f"{name} gathers a reward for each pair from all ranks, which fails where their counts "
         f"differ. {fix}"
     )
 
 
-def ready_class_for(trainer: Any, known: Collection[type]) -> str | None:
+def ready_class_for(trainer: Trainer, known: Collection[type]) -> str | None:
     """Return the path of our class for a parent of TRL, if the trainer does without that class."""
-    for kind in _classes_from("trl", trainer, known):
-        if kind.__name__ in ("SFTTrainer", "DPOTrainer", "RewardTrainer"):
-            return f"evenbatch.integrations.trl.EvenBatch{kind.__name__}"
+    for cls in _classes_from("trl", trainer, known):
+        if cls.__name__ in ("SFTTrainer", "DPOTrainer", "RewardTrainer"):
+            return f"evenbatch.integrations.trl.EvenBatch{cls.__name__}"
     return None
 
 
 def parent_with_mixed_terms(trainer: Any, known: Collection[type]) -> str | None:
     """Return the name of a parent of TRL whose loss adds a mean over tokens to one over pairs."""
-    for kind in _classes_from("trl", trainer, known):
-        name = kind.__name__
+    for cls in _classes_from("trl", trainer, known):
+        name = cls.__name__
         if name == "ORPOTrainer" or (name == "CPOTrainer" and trainer.cpo_alpha):
             return name
         if name == "DPOTrainer" and "sft" in getattr(trainer, "loss_types", ()):
@@ -113,22 +133,24 @@ def parent_with_mixed_terms(trainer: Any, known: Collection[type]) -> str | None
 
 
 def loss_that_compares_samples(trainer: Any) -> str | None:
-    """Return the name of a library's loss that compares a batch's samples with each other."""
+    """Return the name of a library's loss that compares a batch's samples, or None."""
     if is_a(trainer, "trl.trainer.dpo_trainer", "DPOTrainer"):
         sorting = {"aot", "aot_unpaired"} & set(getattr(trainer, "loss_types", ()))
         return f"DPO's loss {min(sorting)!r}" if sorting else None
     if _classes_from("sentence_transformers", trainer):
         losses = trainer.loss.values() if isinstance(trainer.loss, Mapping) else [trainer.loss]
-        for part in (part for loss in losses for part in loss.modules()):
-            for kind in _classes_from("sentence_transformers", part):
-                if kind.__name__ in _IN_BATCH_LOSSES:
-                    return type(part).__name__
+        # A loss may wrap another, as `MatryoshkaLoss` does.
+        modules = [module for loss in losses for module in loss.modules()]
+        for module in modules:
+            classes = _classes_from("sentence_transformers", module)
+            if any(cls.__name__ in _IN_BATCH_LOSSES for cls in classes):
+                return type(module).__name__
     return None
 
 
-def overridden_settings(args: Any) -> list[str]:
+def overridden_settings(args: TrainingArguments) -> list[str]:
     """Return the training arguments that the user has set, and that planned batches do not heed."""
-    fields = [field for field in dataclasses.fields(args) if field.name in _OVERRIDDEN]
+    fields = [field for field in dataclasses.fields(args) if field.name in _IGNORED_SETTINGS]
     names = [field.name for field in fields if getattr(args, field.name) != field.default]
     if hasattr(args, "batch_sampler") and args.world_size > 1:
         # On several ranks, sentence-transformers turns this on by itself.
@@ -146,11 +168,12 @@ def refuse_named_sets(dataset: Any) -> None:
         )
 
 
-def refuse_special_sampler(trainer: Any, stock_loader: Any) -> None:
+def refuse_special_sampler(trainer: Trainer, stock_loader: DataLoader[Any]) -> None:
     """Raise `PlanError` unless the trainer's own training batches are a plain shuffle."""
-    if not (name := special_sampler(stock_loader)):
+    name = special_sampler(stock_loader)
+    if not name:
         return
-    overrides = filter(None, (users_override(trainer, method) for method in _MAKERS))
+    overrides = filter(None, (users_override(trainer, method) for method in _BATCHING_METHODS))
     strategy = getattr(trainer.args, "train_sampling_strategy", "random")
     cause = next(overrides, f"train_sampling_strategy={strategy!r}")
     if chosen := getattr(trainer.args, "batch_sampler", None):  # in sentence-transformers
@@ -158,23 +181,25 @@ def refuse_special_sampler(trainer: Any, stock_loader: Any) -> None:
     raise PlanError(
         f"Through {cause}, this trainer chooses its batches with a {name}, and planned batches "
         "would take their place. Remove that. To draw some samples more often, give batching the "
-        f"option 'weights'; to keep kinds of samples apart, 'groups'. {INSIST}"
+        f"option 'weights'; to keep kinds of samples apart, 'groups'. {REPLACE_BATCHES_HINT}"
     )
 
 
 def special_sampler(loader: Any, *also_plain: tuple[str, str]) -> str | None:
-    """Return the name of a loader's sampler, unless it merely visits each sample once."""
+    """Return the name of a loader's sampler, or None if it merely visits each sample once.
+
+    `also_plain` has the module and name of more samplers that do only that.
+    """
     batch_sampler = loader.batch_sampler
     if is_exactly(batch_sampler, "accelerate.data_loader", "BatchSamplerShard"):
         batch_sampler = batch_sampler.batch_sampler
     for sampler in (batch_sampler, getattr(batch_sampler, "sampler", None)):
         if sampler is None:
             continue
-        is_plain = any(is_exactly(sampler, *path) for path in (*_PLAIN, *also_plain))
-        draws_other_count = getattr(sampler, "_num_samples", None) not in (
-            None,
-            len(loader.dataset),
-        )
+        is_plain = any(is_exactly(sampler, *path) for path in (*_PLAIN_SAMPLERS, *also_plain))
+        # `RandomSampler` keeps its argument `num_samples` there.
+        drawn = getattr(sampler, "_num_samples", None)
+        draws_other_count = drawn not in (None, len(loader.dataset))
         if not is_plain or draws_other_count or getattr(sampler, "replacement", False):
             return type(sampler).__name__
     return None

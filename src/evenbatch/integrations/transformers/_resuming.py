@@ -1,10 +1,16 @@
-"""Start each run of the Trainer's loop at the right place, and keep that place in checkpoints."""
+"""Start each run of the Trainer's loop at the right place, and keep that place in checkpoints.
+
+This is the fourth layer of `EvenBatchTrainer`. A run is one call of the Trainer's
+`_inner_training_loop`. It begins anew, goes on from a checkpoint, or is a retry with smaller
+batches after running out of memory. `_checkpoints` reads and writes the files.
+"""
 
 import contextlib
 import dataclasses
 import logging
 import math
 import shutil
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -30,8 +36,9 @@ from ._evaluating import EvaluatingTrainer
 from ._feed import Feed
 
 _RETRY_FOLDER = "evenbatch-retry"
-# Before this method came, the Trainer's count of steps in an epoch could not be corrected.
-_IS_ELASTIC = hasattr(Trainer, "_run_epoch")
+# Whether a run can go on with other steps than it began with. That needs `Trainer._run_epoch`,
+# through which we correct the steps of an epoch, and older versions of transformers lack it.
+_CAN_CHANGE_STEPS = hasattr(Trainer, "_run_epoch")
 
 
 class _Restart(NamedTuple):
@@ -39,7 +46,7 @@ class _Restart(NamedTuple):
 
     Attributes:
         global_step: the optimiser steps that were taken before, in all epochs.
-        epoch_steps: those of an ordinary epoch from now on.
+        epoch_steps: the steps of an ordinary epoch from now on.
         repeated: the steps of its epoch that count as done, though the epoch begins anew.
     """
 
@@ -61,11 +68,13 @@ class _Restart(NamedTuple):
     @property
     def next_place(self) -> tuple[int, int]:
         """The epoch and the step that come next."""
-        return (self.place.epoch, self.place.step) if self.steps_left else (self.place.epoch + 1, 0)
+        if self.steps_left:
+            return self.place.epoch, self.place.step
+        return self.place.epoch + 1, 0
 
     @property
-    def is_in_step(self) -> bool:
-        """Whether the Trainer finds the place by itself, by dividing its count of steps."""
+    def matches_trainers_count(self) -> bool:
+        """Whether the Trainer finds this place by itself, as `global_step` ÷ an epoch's steps."""
         has_usual_end = not self.steps_left or self.place.last_step == self.epoch_steps
         return has_usual_end and self.global_step == self.steps_done
 
@@ -80,7 +89,7 @@ class ResumingTrainer(EvaluatingTrainer):
 
     _feed: Feed | None = None  # of the run under way
     _restart: _Restart | None = None
-    _run_hooks: contextlib.ExitStack  # undoes all that the run under way has stepped into
+    _run_hooks: contextlib.ExitStack  # undoes all that the run under way has wrapped or replaced
 
     @property
     def batch_sampler(self) -> DistributedBatchSampler:
@@ -103,10 +112,15 @@ class ResumingTrainer(EvaluatingTrainer):
     def _inner_training_loop(  # type: ignore[override,unused-ignore]
         self, batch_size: Any = None, *, resume_from_checkpoint: Any = None, **arguments: Any
     ) -> Any:
-        """Run the Trainer's loop. Only here has a hyperparameter search set the arguments."""
-        checkpoint, self._lowered = resume_from_checkpoint, {}
+        """Run the Trainer's loop. Under `auto_find_batch_size`, retry with smaller batches.
+
+        A run is planned here, and not in `train`, since only now has a hyperparameter search set
+        the arguments.
+        """
+        checkpoint = resume_from_checkpoint
+        self._lowered_limits = {}
         if self.model_init is not None and self._calibration:  # it was measured on another model
-            self._calibration = self._planned = None
+            self._calibration = self._cached_plan = None
         try:
             while True:
                 with contextlib.ExitStack() as self._run_hooks:
@@ -119,34 +133,41 @@ class ResumingTrainer(EvaluatingTrainer):
                         may_retry = self.args.auto_find_batch_size
                         if not (may_retry and is_out_of_memory(error, or_may_be=True)):
                             raise
-                        self._lowered = self._lower_limits(error)
+                        self._lowered_limits = self._limits_for_retry(error)
                     # Only outside the handler has the error let go of the failed batch's tensors.
                     checkpoint = self._saved_for_retry() or checkpoint
         finally:
             self._feed = None
-            if self._lowered and self.args.should_save:
+            if self._lowered_limits and self.args.should_save:
                 shutil.rmtree(Path(self.args.output_dir or "", _RETRY_FOLDER), ignore_errors=True)
 
     def _begin_run(self, checkpoint: Checkpoint | None) -> None:
         """Make the run's loader, and move it to the checkpoint's place."""
-        self._feed, self._restart = None, None
-        self._record = checkpoint.run_record() if checkpoint else RunRecord()
+        self._feed = None
+        self._restart = None
+        self._run_record = checkpoint.run_record() if checkpoint else RunRecord()
         if self._skips_position(checkpoint):  # the data may be new, and is planned as such
-            self._record = dataclasses.replace(self._record, began_before_0_4=False)
-        elif checkpoint and (stored := checkpoint.calibration()) not in (None, self._calibration):
-            self._calibration, self._planned = stored, None
+            self._run_record = dataclasses.replace(self._run_record, began_before_0_4=False)
+        elif checkpoint:
+            stored = checkpoint.calibration()
+            if stored not in (None, self._calibration):  # measuring again may give other batches
+                self._calibration = stored
+                self._cached_plan = None
+        # A subclass's override may wrap the feed. The Trainer's loop calls that later.
         feed = self._feed = ResumingTrainer.get_train_dataloader(self)
         if (config := deepspeed_config(self.accelerator)) is not None:
             check_deepspeed(config, feed.source.options)
         # The source starts at its stored place, so no batch is to be skipped.
-        self._run_hooks.enter_context(replaced(transformers.trainer, skip_first_batches=_unskipped))
+        self._run_hooks.enter_context(
+            replaced(transformers.trainer, skip_first_batches=_skip_no_batches)
+        )
         if checkpoint is not None:
             self._restart = self._resumed(feed.source, checkpoint)
         elif feed.source.steps is not None:  # an earlier run may have left the sampler anywhere
             feed.source.set_epoch(0, 0)
         feed.next_epoch = self._restart.next_place[0] if self._restart else 0
         if checkpoint is not None and self._restart is not None:
-            self._note_scale_of_schedule(self._restart, checkpoint)
+            self._record_schedule_epoch_steps(self._restart, checkpoint)
 
     def _skips_position(self, checkpoint: Checkpoint | None) -> bool:
         """Return whether the user has asked not to go on from a checkpoint's place in the data."""
@@ -155,9 +176,13 @@ class ResumingTrainer(EvaluatingTrainer):
         return self.args.ignore_data_skip and not is_retry
 
     def _resumed(self, source: Source, checkpoint: Checkpoint) -> _Restart | None:
-        """Move the source to where a checkpoint goes on. For a stream, return None."""
+        """Move the source to where a checkpoint goes on, and return that place.
+
+        For a stream, whose epochs have no length to correct, the result is None.
+        """
         global_step, epochs_done = checkpoint.progress()
-        steps, begins_anew = source.steps, self._skips_position(checkpoint)
+        steps = source.steps  # in an epoch; None for a stream
+        begins_anew = self._skips_position(checkpoint)
         position = None if begins_anew else checkpoint.position(of_stream=steps is None)
         # The stock Trainer does not store its place. Only an epoch's end needs none.
         is_at_end = steps is not None and not checkpoint.is_ours and epochs_done % 1 == 0
@@ -173,12 +198,13 @@ class ResumingTrainer(EvaluatingTrainer):
             return None
         repeated = 0
         if position is None:
-            if begins_anew and not _IS_ELASTIC:  # such a Trainer goes by its own count
+            if begins_anew and not _CAN_CHANGE_STEPS:  # such a Trainer goes by its own count
                 epochs_done = global_step / steps
             source.set_epoch(int(epochs_done), 0)
+            # The part of its epoch that the checkpoint had done.
             repeated = round(epochs_done % 1 * steps)
         restart = _Restart(source.place(), global_step, steps, repeated)
-        if not (restart.is_in_step or _IS_ELASTIC):
+        if not (restart.matches_trainers_count or _CAN_CHANGE_STEPS):
             raise PlanError(
                 f"{checkpoint.folder} has other steps than this run, and transformers "
                 f"{transformers.__version__} finds its place from the step count alone. Resume "
@@ -187,7 +213,7 @@ class ResumingTrainer(EvaluatingTrainer):
         return restart
 
     def _load_position(self, source: Source, position: Any) -> None:
-        """Load a stored position, or say how the Trainer goes on without it."""
+        """Load a stored position, or raise `PlanError` to say how to go on without it."""
         try:
             with without_filler_warnings():
                 source.load_state_dict(position)
@@ -197,14 +223,21 @@ class ResumingTrainer(EvaluatingTrainer):
                 "position: the optimiser is kept, and the epoch begins anew."
             ) from error
 
-    def _note_scale_of_schedule(self, restart: _Restart, checkpoint: Checkpoint) -> None:
-        """Record the steps of the schedule's epochs, once the run's epochs have other steps."""
-        if self._record.schedule_epoch_steps or restart.is_in_step or self.args.max_steps > 0:
+    def _record_schedule_epoch_steps(self, restart: _Restart, checkpoint: Checkpoint) -> None:
+        """Record how many steps an epoch had so far, if this restart is the first to change that.
+
+        The learning rate's schedule was made for such epochs, and `_pace_schedule` needs them.
+        """
+        if (
+            self._run_record.schedule_epoch_steps
+            or restart.matches_trainers_count
+            or self.args.max_steps > 0
+        ):
             return
         global_step, epochs_done = checkpoint.progress()
         if global_step and epochs_done:
             steps = max(round(global_step / epochs_done), 1)
-            self._record = dataclasses.replace(self._record, schedule_epoch_steps=steps)
+            self._run_record = dataclasses.replace(self._run_record, schedule_epoch_steps=steps)
 
     def _batches_ahead(self) -> int:
         """Return how many batches have been fetched for a step that is not taken yet."""
@@ -222,22 +255,15 @@ class ResumingTrainer(EvaluatingTrainer):
             source = self._feed.source
             # A checkpoint on SIGTERM may come in mid-step. That step is then still to be taken.
             position = source.state_dict(self._batches_ahead())
-            Checkpoint(folder).save(self._record, position, source.steps is None, self._calibration)
+            Checkpoint(folder).save(
+                self._run_record, position, source.steps is None, self._calibration
+            )
         super().save_model(output_dir, _internal_call=_internal_call)
 
-    def _lower_limits(self, error: Exception) -> dict[str, Any]:
+    def _limits_for_retry(self, error: Exception) -> dict[str, Any]:
         """Return the options for the next try after running out of memory, and log them."""
         assert self._feed is not None
-        options, sampler = self._feed.source.options, self._feed.batch_sampler
-        lowered: dict[str, Any] = {}
-        if (options.batch_size or 0) > 1:
-            lowered = lowered_caps({"batch_size": options.batch_size or 0})
-        elif caps := options.max_total:
-            least = _largest_sizes(sampler) if options.oversize == "error" else {}
-            new = {name: max(cap, least.get(name, 1)) for name, cap in lowered_caps(caps).items()}
-            lowered = (
-                {"max_total": new.get(PLAIN, new) if len(new) == 1 else new} if new != caps else {}
-            )
+        lowered = _lower_limit(self._feed)
         if not lowered and not is_out_of_memory(error):
             raise error  # no smaller batch has helped, so it may have another cause
         if not lowered:
@@ -247,7 +273,7 @@ class ResumingTrainer(EvaluatingTrainer):
                 "lower max_total and oversize='skip'."
             )
         ((name, value),) = lowered.items()
-        if self.state.global_step and not _IS_ELASTIC:
+        if self.state.global_step and not _CAN_CHANGE_STEPS:
             raise PlanError(
                 f"The model ran out of memory, and transformers {transformers.__version__} would "
                 "begin the run again with the weights as they are, and so repeat samples. Start "
@@ -259,7 +285,7 @@ class ResumingTrainer(EvaluatingTrainer):
         return lowered
 
     def _saved_for_retry(self) -> str | None:
-        """Save a checkpoint from before the failed step, unless no step has been taken.
+        """Save a checkpoint for the retry, and return its folder. Before any step, return None.
 
         The Trainer's own retry would begin the first epoch again, with the weights as they are.
         """
@@ -275,28 +301,30 @@ class ResumingTrainer(EvaluatingTrainer):
         return str(folder / f"{PREFIX_CHECKPOINT_DIR}-{self.state.global_step}")
 
     def set_initial_training_values(self, args: Any, *arguments: Any, **kwargs: Any) -> Any:
-        """Correct the run's epochs and steps, for what is done and what is left after a restart."""
+        """Return the Trainer's totals of epochs and steps, corrected for a restart."""
         values = super().set_initial_training_values(args, *arguments, **kwargs)
-        if (restart := self._restart) is None or restart.is_in_step:
+        restart = self._restart
+        if restart is None or restart.matches_trainers_count:
             return values
         epochs, *others, max_steps = values
-        begun = restart.place.epoch + 1
+        epochs_begun = restart.place.epoch + 1
         if args.max_steps > 0:
-            after_epoch = max_steps - restart.global_step - restart.steps_left
-            epochs = begun + math.ceil(after_epoch / restart.epoch_steps)
+            steps_in_later_epochs = max_steps - restart.global_step - restart.steps_left
+            epochs = epochs_begun + math.ceil(steps_in_later_epochs / restart.epoch_steps)
         else:
             max_steps += restart.global_step - restart.steps_done
-        return max(epochs, begun), *others, max_steps
+        return max(epochs, epochs_begun), *others, max_steps
 
     def _init_training_state(self, *arguments: Any, **kwargs: Any) -> Any:
         """Return the epoch to go on in, and the batches of it that are done."""
         place = super()._init_training_state(*arguments, **kwargs)
         if self._restart is None:
             return place
-        if not self._restart.is_in_step:
+        if not self._restart.matches_trainers_count:
             # Intervals such as eval_steps=0.25 were worked out for the checkpoint's total of steps.
             for name in ("logging_steps", "eval_steps", "save_steps"):
-                if 0 < (share := getattr(self.args, name) or 0) < 1:
+                share = getattr(self.args, name) or 0
+                if 0 < share < 1:
                     setattr(self.state, name, math.ceil(share * self._steps_at_this_pace()))
         epoch, step = self._restart.next_place
         return epoch, step * self.args.gradient_accumulation_steps
@@ -309,32 +337,40 @@ class ResumingTrainer(EvaluatingTrainer):
         return self.args.num_train_epochs * self._restart.epoch_steps
 
     def _prepare_for_training(self, max_steps: int, *arguments: Any, **kwargs: Any) -> Any:
-        """Make the schedule for the steps that the run began with, and pace it."""
-        restart, own_steps = self._restart, self._record.schedule_epoch_steps
+        """Let the Trainer make its optimiser and schedule, and fit that to a restart.
+
+        If the epochs have other steps now, the schedule is still made for those that the run began
+        with. `_pace_schedule` then lets it follow the new epochs.
+        """
+        restart = self._restart
+        schedule_steps = self._run_record.schedule_epoch_steps
         prepare: Any = super()._prepare_for_training
-        if restart is None or own_steps is None:
+        if restart is None or schedule_steps is None:
             return prepare(max_steps, *arguments, **kwargs)
         if self.args.max_steps > 0:  # the run is now counted in steps, and so is its schedule
-            self._record = dataclasses.replace(self._record, schedule_epoch_steps=None)
+            self._run_record = dataclasses.replace(self._run_record, schedule_epoch_steps=None)
             prepared = prepare(max_steps, *arguments, **kwargs)
             if isinstance(self.lr_scheduler, LambdaLR):
                 _schedules.move_to(self.lr_scheduler, restart.global_step)
             return prepared
-        own_total = math.ceil(self.args.num_train_epochs * own_steps)
+        schedule_total = math.ceil(self.args.num_train_epochs * schedule_steps)
 
-        def with_own_total(call: Any, *given: Any, **options: Any) -> Any:
+        def with_schedule_total(call: Any, *call_arguments: Any, **options: Any) -> Any:
             # A user's schedule may read the run's steps there, as it is made or at each step.
-            with replaced(self.state, max_steps=own_total):
-                return call(*given, **options)
+            with replaced(self.state, max_steps=schedule_total):
+                return call(*call_arguments, **options)
 
-        prepared = with_own_total(prepare, own_total, *arguments, **kwargs)
-        with_own_total(self._pace_schedule, restart, own_steps, with_own_total)
+        prepared = with_schedule_total(prepare, schedule_total, *arguments, **kwargs)
+        with_schedule_total(self._pace_schedule, restart, schedule_steps, with_schedule_total)
         return prepared
 
-    def _pace_schedule(self, restart: _Restart, own_steps: int, around_step: Any) -> None:
-        """Let a schedule that was made for epochs of `own_steps` follow the epochs of this run.
+    def _pace_schedule(
+        self, restart: _Restart, schedule_steps: int, around_step: Callable[..., Any]
+    ) -> None:
+        """Speed the schedule up or slow it down, so that it follows the epochs of this run.
 
         Args:
+            schedule_steps: the steps of an epoch that the schedule was made for.
             around_step: wraps each call of the scheduler's `step`.
         """
         scheduler: Any = self.lr_scheduler
@@ -342,22 +378,25 @@ class ResumingTrainer(EvaluatingTrainer):
             scheduler = scheduler.scheduler  # DeepSpeed's engine steps this one
         elif not _schedules.counts_steps(scheduler):
             return
-        is_trainers = self._created_lr_scheduler and not users_override(self, "create_scheduler")
+        is_stock = self._created_lr_scheduler and not users_override(self, "create_scheduler")
         if not self._created_lr_scheduler and _schedules.was_made_anew(scheduler):
             # The user has made it for this run's steps.
-            own_steps = restart.epoch_steps
-            self._record = dataclasses.replace(self._record, schedule_epoch_steps=own_steps)
+            schedule_steps = restart.epoch_steps
+            self._run_record = dataclasses.replace(
+                self._run_record, schedule_epoch_steps=schedule_steps
+            )
             _schedules.move_to(scheduler, restart.steps_done)
-        rate, is_smooth = (
-            own_steps / restart.epoch_steps,
-            is_trainers and type(scheduler) is LambdaLR,
-        )
+        rate = schedule_steps / restart.epoch_steps  # of the schedule's steps, in each of the run's
+        is_smooth = is_stock and type(scheduler) is LambdaLR
         pace = _schedules.paced(scheduler, restart.steps_done * rate, rate, is_smooth)
         self._run_hooks.enter_context(pace)
         self._run_hooks.enter_context(wrapped(scheduler, "step", around_step))
 
     def _run_epoch(self, **arguments: Any) -> Any:  # type: ignore[override]
-        """Run an epoch. That of a restart has the steps that were done, and those that are left."""
+        """Run an epoch. In the epoch of a restart, first correct the Trainer's count of steps.
+
+        That epoch has the steps that were done under the old options, and those that are left.
+        """
         if self._restart and self._restart.place.epoch == arguments["epoch"]:
             steps = arguments["num_update_steps_per_epoch"] = self._restart.place.last_step or 0
             arguments["steps_in_epoch"] = steps * self.args.gradient_accumulation_steps
@@ -367,11 +406,30 @@ class ResumingTrainer(EvaluatingTrainer):
             return super()._run_epoch(**arguments)  # type: ignore[no-untyped-call,unused-ignore]
 
 
-def _unskipped(loader: Any, batches: int) -> Any:
+def _lower_limit(feed: Feed) -> dict[str, Any]:
+    """Return a lower `batch_size` or `max_total` than the feed has, or {} if there is none."""
+    options = feed.source.options
+    if options.batch_size and options.batch_size > 1:
+        return lowered_caps({"batch_size": options.batch_size})
+    caps = options.max_total
+    if not caps:
+        return {}
+    # Where a sample above the cap is an error, no cap may go below the largest sample.
+    floors = _largest_sizes(feed.batch_sampler) if options.oversize == "error" else {}
+    new_caps = {name: max(cap, floors.get(name, 1)) for name, cap in lowered_caps(caps).items()}
+    if new_caps == caps:
+        return {}
+    if list(new_caps) == [PLAIN]:
+        return {"max_total": new_caps[PLAIN]}
+    return {"max_total": new_caps}
+
+
+def _skip_no_batches(loader: Any, batches: int) -> Any:
+    """Return the loader as it is, in place of Accelerate's `skip_first_batches`."""
     return loader
 
 
-def _largest_sizes(sampler: Any) -> dict[str, int]:
+def _largest_sizes(sampler: DistributedBatchSampler | None) -> dict[str, int]:
     """Return the largest of each size in a plan. A stream's are not known."""
     if sampler is None:
         return {}

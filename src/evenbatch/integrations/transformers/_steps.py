@@ -1,4 +1,8 @@
-"""Hand the Trainer's loop one step after another, and train on each batch with its weights."""
+"""Hand the Trainer's loop one step after another, and train on each batch with its weights.
+
+`_trainer` installs a `Steps` for each run. It takes a step's batches from `_feed`, counts them,
+gets their weights from `_weights`, and passes each batch on to `_backward`.
+"""
 
 import collections
 import contextlib
@@ -19,17 +23,26 @@ from ._collators import is_known_to_pack, is_packed
 from ._feed import Feed
 from ._parallelism import holding_back, is_sharded
 from ._shared_counts import RankCounts, refuse_count_of_all_ranks, shared_counts
-from ._units import OF_LABELS, Count, Loss
-from ._weights import BatchWeights, CountedBatch, counting_alone, leading_term, weights_of_step
+from ._units import LABEL_UNITS, Count, Loss
+from ._weights import (
+    BatchWeights,
+    CountedBatch,
+    counting_on_this_rank,
+    term_for_num_items,
+    weights_of_step,
+)
 
 
 class _WholeStep(dict[str, Any]):
-    """A step's batches as one, for the Trainer's loop, whose steps all have equally many.
+    """Several batches of a step, disguised as one batch for the Trainer's loop.
 
-    Its entries give the loop the step's count of tokens. No override ever sees it.
+    That loop gives every step equally many batches. Under `global_batch_size` with a cap, a step
+    has as many as its samples need. `Steps._training_step` unpacks them, so no override sees this.
+
+    The dict's entries serve only to give the loop the step's count of tokens.
     """
 
-    def __init__(self, batches: list[Any], trainer: Any) -> None:
+    def __init__(self, batches: list[Any], trainer: Trainer) -> None:
         def all_have(name: str) -> bool:
             return all(isinstance(batch.get(name), torch.Tensor) for batch in batches)
 
@@ -39,7 +52,8 @@ class _WholeStep(dict[str, Any]):
         skips_padding = trainer.args.include_num_input_tokens_seen == "non_padding"
         if skips_padding and all_have("attention_mask"):
             self["attention_mask"] = torch.stack([b["attention_mask"].sum() for b in batches])
-        if all_have(name := getattr(trainer.model, "main_input_name", "input_ids")):
+        name = getattr(trainer.model, "main_input_name", "input_ids")
+        if all_have(name):
             inputs = [batch[name] for batch in batches]
             if skips_padding and "attention_mask" not in self:
                 self[name] = torch.cat([each.flatten() for each in inputs])
@@ -49,7 +63,7 @@ class _WholeStep(dict[str, Any]):
 
 
 class Steps:
-    """The steps of one run.
+    """Fetches the steps of one run, and trains on their batches.
 
     It wraps `get_batch_samples` and `training_step` on the trainer itself, and so stands outside
     any subclass's overrides. Those get the real batches.
@@ -59,29 +73,45 @@ class Steps:
 
     Attributes:
         samples_done: by this rank, in this run.
-        fetched: `global_step` when the last step was fetched, and that step's number of batches.
+        replicas: the number of copies of the model that train side by side.
     """
 
     def __init__(
         self,
-        trainer: Any,
+        trainer: Trainer,
         feed: Feed,
         loss: Loss,
         backward: WeightedBackward,
         check_packing: Callable[[], None] | None,
     ) -> None:
-        self._trainer, self._feed, self._loss, self.backward = trainer, feed, loss, backward
-        self._options, self.replicas = feed.source.options, feed.source.ranks.likely_size
+        self._trainer = trainer
+        self._feed = feed
+        self._loss = loss
+        self.backward = backward
+        self._options = feed.source.options
+        self.replicas = feed.source.ranks.likely_size
         self._check_packing = check_packing
         self._ranks_saw_no_packing = False
-        self._waiting: collections.deque[BatchWeights] = collections.deque()
+        # Those of the fetched batches that have not been trained on yet, in their order.
+        self._waiting_weights: collections.deque[BatchWeights] = collections.deque()
         self._users_counter = users_counter(trainer)
         self._has_compared_counts = False
         self.samples_done = 0
-        self.fetched = (0, 0)
+        self._fetched_at = 0  # the Trainer's `global_step` when the last step was fetched
+        self._fetched_batches = 0  # in that step
+
+    @property
+    def batches_ahead(self) -> int:
+        """The number of batches that have been fetched for a step that is not taken yet."""
+        if self._fetched_at != self._trainer.state.global_step:
+            return 0
+        return self._fetched_batches
 
     def installed(self) -> contextlib.ExitStack:
-        """Step into the trainer, until the result is closed."""
+        """Wrap the trainer's methods that begin an epoch, fetch a step and train on a batch.
+
+        It installs `WeightedBackward` as well. Closing the result undoes all of this.
+        """
         trainer = self._trainer
         undo = self.backward.installed()
         undo.enter_context(wrapped(trainer, "get_batch_samples", self._fetch_step))
@@ -89,67 +119,97 @@ class Steps:
         undo.enter_context(wrapped(trainer.callback_handler, "on_epoch_begin", self._begin_epoch))
         return undo
 
-    def _begin_epoch(self, call_callbacks: Any, *args: Any, **kwargs: Any) -> Any:
-        """Begin the feed's epoch after the callbacks. None runs again until the pass has begun."""
+    def _begin_epoch(self, call_callbacks: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Run the callbacks' `on_epoch_begin`, and then begin the feed's epoch.
+
+        The feed takes the next pass over it for that of training. In this order, no callback that
+        looks at the batches can come between.
+        """
         control = call_callbacks(*args, **kwargs)
         self._feed.begin_epoch()
         return control
 
     def _fetch_step(
-        self, stock: Any, batches: Iterator[Any], _: int, *args: Any, **kwargs: Any
-    ) -> Any:
-        """Fetch the batches of one step, and work out the weights of each."""
+        self,
+        get_batch_samples: Callable[..., Any],
+        batch_iterator: Iterator[Any],
+        _: int,
+        *args: Any,
+        **kwargs: Any,
+    ) -> tuple[list[Any], Count | None]:
+        """Fetch the batches of one step, and work out the weights of each.
+
+        This wraps `Trainer.get_batch_samples`, and returns what that does: the batches and their
+        `num_items_in_batch`. The number of batches that the loop asks for is ignored.
+        """
         trainer = self._trainer
-        step = self._feed.next_step(batches)
+        step = self._feed.next_step(batch_iterator)
         if not step:
             return [], None
-        self.fetched = trainer.state.global_step, len(step)
+        self._fetched_at = trainer.state.global_step
+        self._fetched_batches = len(step)
         self._check_if_packed(step)
 
-        def fetch(method: Any, some: list[Any]) -> Any:
-            with counting_alone(trainer):
-                return method(iter(some), len(some), *args, **kwargs)
+        def fetch(method: Callable[..., Any], batches: list[Any]) -> Any:
+            """Call a `get_batch_samples` on exactly these batches."""
+            with counting_on_this_rank(trainer):
+                return method(iter(batches), len(batches), *args, **kwargs)
 
         infos = [info for _, info in step]
-        shaped = [self._in_shape(batch, info) for batch, info in step]
-        fetched, items = fetch(stock, shaped)  # a subclass may change the batches here
-        infos = _infos_of(fetched, shaped, infos)
+        padded = [self._padded_to_shape(batch, info) for batch, info in step]
+        fetched, num_items = fetch(get_batch_samples, padded)  # a subclass may change the batches
+        infos = _infos_of(fetched, padded, infos)
         fillers = [batch for batch, info in zip(fetched, infos, strict=True) if info.filler]
-        if items is not None and fillers:
-            items = items - fetch(stock, fillers)[1]
+        if num_items is not None and fillers:
+            num_items = num_items - fetch(get_batch_samples, fillers)[1]
 
         counted = [self._counted(batch, info) for batch, info in zip(fetched, infos, strict=True)]
-        if items is not None and leading_term(self._loss) is None:
-            count_alone = functools.partial(Trainer.get_batch_samples, trainer)
+        if num_items is not None and term_for_num_items(self._loss) is None:
+            # No term's count tells each batch's part of `num_items`, so the Trainer counts each.
+            stock_method = functools.partial(Trainer.get_batch_samples, trainer)
             counted = [
-                each._replace(items=fetch(count_alone, [batch])[1])
+                each._replace(num_items=fetch(stock_method, [batch])[1])
                 for each, batch in zip(counted, fetched, strict=True)
             ]
+        self._queue_weights(counted, num_items)
+        self.samples_done += sum(len(info.indices) for info in infos if not info.filler)
+        if self._options.cuts_steps and len(fetched) > 1:  # steps differ in their batches
+            fetched = [_WholeStep(fetched, trainer)]
+        return fetched, num_items
+
+    def _queue_weights(self, counted: list[CountedBatch], num_items: Count | None) -> None:
+        """Work out the weights of a step's batches, and keep them for `_training_step`."""
+        device = self._trainer.args.device
         weights = weights_of_step(
-            self._loss, counted, items, trainer.args.device, self.replicas, self._sum_over_replicas
+            self._loss, counted, num_items, device, self.replicas, self._sum_over_replicas
         )
         if not self._has_compared_counts:
-            self._compare_counts(counted, items)
+            self._compare_counts(counted, num_items)
         else:
-            self.backward.shared_counts = {}
-        self._waiting = collections.deque(weights)
-        self.samples_done += sum(len(info.indices) for info in infos if not info.filler)
-        if self._options.cuts_steps and len(fetched) > 1:
-            fetched = [_WholeStep(fetched, trainer)]
-        return fetched, items
+            self.backward.shared_counts = {}  # only the first step is checked
+        self._waiting_weights = collections.deque(weights)
 
-    def _compare_counts(self, counted: list[CountedBatch], items: Count | None) -> None:
-        """Look for counts of the user's that span several batches, in the first step."""
+    def _compare_counts(self, counted: list[CountedBatch], num_items: Count | None) -> None:
+        """Gather all ranks' counts of the first step, for the checks in `_shared_counts`.
+
+        Those refuse user's code that divides by a count of several batches.
+        """
         self._has_compared_counts = True
-        if not (self._users_counter or self._loss.is_stated):
+        if not (self._users_counter or self._loss.is_from_loss_unit):
             return
-        of_terms = {name: [float(b.counts[name]) for b in counted] for name in self._loss.units}
-        ranks = gathered(RankCounts(of_terms, None if items is None else float(items)), None)
+        of_terms = {
+            name: [float(batch.counts[name]) for batch in counted] for name in self._loss.units
+        }
+        ranks = gathered(
+            RankCounts(of_terms, None if num_items is None else float(num_items)), None
+        )
         if self._users_counter:
             refuse_count_of_all_ranks(ranks, self._users_counter)
-        if self._loss.is_stated:
+        if self._loss.is_from_loss_unit:
             rank = self._trainer.args.process_index
-            self.backward.shared_counts = {n: shared_counts(ranks, rank, n) for n in of_terms}
+            self.backward.shared_counts = {
+                name: shared_counts(ranks, rank, name) for name in of_terms
+            }
 
     def _counted(self, batch: Any, info: BatchInfo) -> CountedBatch:
         """Count each term's unit in a batch."""
@@ -166,15 +226,20 @@ class Steps:
         by_process: torch.Tensor = accelerator.gather(counts).view(-1, len(counts))
         return by_process.sum(dim=0) / int(accelerator.num_processes // self.replicas)
 
-    def _training_step(self, stock: Any, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+    def _training_step(
+        self, training_step: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any
+    ) -> Any:
         """Run the trainer's `training_step` on a batch, or on each batch of a whole step."""
-        if not self._waiting or self.backward.in_hand:  # the user's code calls it, not the loop
-            return stock(model, inputs, *args, **kwargs)
+        is_called_by_user = not self._waiting_weights or self.backward.current_weights is not None
+        if is_called_by_user:  # and not by the loop, so there is no weight to give
+            return training_step(model, inputs, *args, **kwargs)
         if not isinstance(inputs, _WholeStep):
-            return self.backward.train_on(stock, model, inputs, self._waiting.popleft())
+            return self.backward.train_on(
+                training_step, model, inputs, self._waiting_weights.popleft()
+            )
         batches = inputs.step.in_turn(lambda: holding_back(self._trainer, model))
         return sum(
-            self.backward.train_on(stock, model, batch, self._waiting.popleft())
+            self.backward.train_on(training_step, model, batch, self._waiting_weights.popleft())
             for batch in batches
         )
 
@@ -182,37 +247,41 @@ class Steps:
         """Check the model against leaks once a batch shows that the collator packs samples."""
         if self._check_packing is None:
             return
-        found = [is_packed(batch, len(info.indices)) for batch, info in step]
+        # For each batch: True if it is packed, False if not, and None if it cannot show that.
+        verdicts = [is_packed(batch, len(info.indices)) for batch, info in step]
         if is_known_to_pack(self._trainer.data_collator):
-            found = [True]
+            verdicts = [True]
         elif 1 in (self._options.batch_size, self._options.max_samples):
-            found = [False]
+            verdicts = [False]
         # The ranks of a sharded model can only run it together, so at first they decide together.
         # Later each looks by itself, since a collator may pack only the samples that fit.
         if not self._ranks_saw_no_packing:
-            found = [verdict for of_rank in gathered(found, None) for verdict in of_rank]
-        elif True in found and is_sharded(self._trainer):
+            verdicts = [verdict for of_rank in gathered(verdicts, None) for verdict in of_rank]
+        elif True in verdicts and is_sharded(self._trainer):
             raise PlanError(
                 "The collator has begun to put several samples into a row, and one rank of a "
                 "sharded model cannot check that they do not see each other. Call "
                 "check_packing(model, collator) before training, and pass spot_check=False."
             )
-        self._ranks_saw_no_packing |= False in found
-        if True in found:
+        if False in verdicts:
+            self._ranks_saw_no_packing = True
+        if True in verdicts:
             self._check_packing()
-            self._check_packing = None
+            self._check_packing = None  # once is enough
 
-    def _in_shape(self, batch: Any, info: BatchInfo) -> Any:
+    def _padded_to_shape(self, batch: Any, info: BatchInfo) -> Any:
         """Pad a batch to its planned shape, if it has one."""
         if not isinstance(info.shape, tuple):
             return batch
         rows, width = info.shape
-        shape = rows, width - max(self._feed.loader.virtual.added.values(), default=0)
+        # The planned width includes the tokens that PEFT will put before each row.
+        virtual_tokens = max(self._feed.loader.virtual.added.values(), default=0)
+        shape = rows, width - virtual_tokens
         if tuple(getattr(batch.get("input_ids"), "shape", shape)) == shape:
             return batch
         # Empty rows are harmless only where the loss is known to skip the label -100.
         is_by_token = isinstance(batch, Mapping) and getattr(batch.get("labels"), "ndim", 0) == 2
-        if not (is_by_token and all(unit in OF_LABELS for unit in self._loss.units.values())):
+        if not (is_by_token and all(unit in LABEL_UNITS for unit in self._loss.units.values())):
             raise PlanError(
                 "With shapes, batches are padded with empty rows, and this loss is not known to "
                 "skip those. Pad and mask in the collator, with evenbatch.padding.pad_sequences "
@@ -222,13 +291,14 @@ class Steps:
         return pad_sequences(batch, shape, token or 0)[0]
 
 
-def _infos_of(fetched: list[Any], given: list[Any], infos: list[BatchInfo]) -> list[BatchInfo]:
-    """Return the `BatchInfo` of each batch that `get_batch_samples` has made of `given`."""
-    if len(fetched) != len(given):
+def _infos_of(fetched: list[Any], originals: list[Any], infos: list[BatchInfo]) -> list[BatchInfo]:
+    """Return the `BatchInfo` of each batch that `get_batch_samples` has made of `originals`."""
+    if len(fetched) != len(originals):
         raise PlanError(
             f"This trainer's get_batch_samples makes {len(fetched)} batches of a step's "
-            f"{len(given)}. Let it return one for each, and say how to batch in batching={{...}}."
+            f"{len(originals)}. Let it return one for each, and say how to batch in "
+            "batching={...}."
         )
     # It may return the same batches in another order, or new ones in their place.
-    by_identity = {id(batch): info for batch, info in zip(given, infos, strict=True)}
+    by_identity = {id(batch): info for batch, info in zip(originals, infos, strict=True)}
     return [by_identity.get(id(batch), info) for batch, info in zip(fetched, infos, strict=True)]

@@ -1,4 +1,7 @@
-"""`EvenBatchTrainer`: the arguments that users give, and the start of each run."""
+"""`EvenBatchTrainer`: the arguments that users give, the start of each run, and its logs.
+
+This is the last of the layers that `__init__` lists.
+"""
 
 import dataclasses
 import functools
@@ -72,9 +75,12 @@ class EvenBatchTrainer(ResumingTrainer):
         **kwargs: Any,
     ) -> None:
         # These come first, since TRL's DPOTrainer may run its reference model while it is built.
-        self._batching, self._eval_batching, self._lowered = dict(batching), eval_batching, {}
-        self._stated_loss = None if loss_unit is None else Loss.stated(loss_unit)
-        self._spot_check, self._replace_batches = spot_check, replace_batches
+        self._batching = dict(batching)
+        self._eval_batching = eval_batching
+        self._lowered_limits = {}
+        self._loss_from_argument = None if loss_unit is None else Loss.from_loss_unit(loss_unit)
+        self._spot_check = spot_check
+        self._replace_batches = replace_batches
         self._term_figures: dict[str, float] = {}  # for the next log of the training loss
         super().__init__(*args, **kwargs)
         if watch:
@@ -103,7 +109,7 @@ class EvenBatchTrainer(ResumingTrainer):
         collator: Any = self.data_collator
         collate = unpadded(collator) if isinstance(collator, PackedCollator) else loader.collate_fn
         terms_of = functools.partial(self._terms_without_training, loss=loss)
-        check = LossCheck(self, loader, collate, terms_of, self._items_in, self._is_grouped)
+        check = LossCheck(self, loader, collate, terms_of, self._num_items_in, self._is_grouped)
         with (
             self._leaving_no_trace(),
             random_state_kept([collate, self.train_dataset]),
@@ -114,7 +120,7 @@ class EvenBatchTrainer(ResumingTrainer):
             check.run(loss)
 
     def _begin_run(self, checkpoint: Checkpoint | None) -> None:
-        """Also find the run's loss, and step into the loop to weight it."""
+        """Check the trainer, make the run's loader, and wrap the methods that weight its losses."""
         self._check_trainer()
         loss = self._described_loss()
         self._require_equal_counts(loss)
@@ -123,26 +129,33 @@ class EvenBatchTrainer(ResumingTrainer):
         assert self._feed is not None
         _parallelism.forget_preparation_for_evaluation(self)
         backward = WeightedBackward(self, loss, self._known_parents)
-        check = functools.partial(self._check_packed_batches, self._feed)
-        steps = Steps(self, self._feed, loss, backward, check if self._spot_check else None)
+        packing_check = None
+        if self._spot_check:
+            packing_check = functools.partial(self._check_packed_batches, self._feed)
+        steps = Steps(self, self._feed, loss, backward, packing_check)
         self._run_hooks.enter_context(replaced(self, _steps=steps, _loss_in_run=loss))
         self._samples_in_run = 0.0
         self._run_hooks.enter_context(steps.installed())
-        given = _parents.overridden_settings(self.args)
-        if given and self.is_world_process_zero() and not self._lowered:
+        self._warn_of_ignored_settings()
+
+    def _warn_of_ignored_settings(self) -> None:
+        """Warn of training arguments that planned batches do not heed, but not again in a retry."""
+        ignored = _parents.overridden_settings(self.args)
+        if ignored and self.is_world_process_zero() and not self._lowered_limits:
             _log.warning(
-                f"evenbatch: batching makes the training batches, so {' and '.join(given)} "
+                f"evenbatch: batching makes the training batches, so {' and '.join(ignored)} "
                 "has no effect on them"
             )
 
     def _require_equal_counts(self, loss: Loss) -> None:
         """Raise `PlanError` if a loss compares a batch's samples, and batches differ in count."""
-        in_batch_loss, batching = self._in_batch_loss_name(loss), self._batching
+        in_batch_loss = self._in_batch_loss_name(loss)
+        batching = self._batching
         has_one_batch_a_step = self.args.world_size * self.args.gradient_accumulation_steps == 1
-        has_count = batching.get("batch_size") or (
+        has_fixed_count = batching.get("batch_size") or (
             batching.get("global_batch_size") and has_one_batch_a_step
         )
-        if in_batch_loss and (has_cap(batching) or not has_count):
+        if in_batch_loss and (has_cap(batching) or not has_fixed_count):
             fix = "Give batching batch_size in place of a cap or of global_batch_size"
             if self._is_streamed(self.train_dataset):
                 fix = "A stream has no batch_size. Load it as a dataset, and give batching that"
@@ -152,12 +165,13 @@ class EvenBatchTrainer(ResumingTrainer):
             )
 
     def _check_packed_batches(self, feed: Feed) -> None:
-        """Check the model against the collator as training has it, with the plan's rows."""
+        """Check that packed samples do not see each other, with training's collator and rows."""
         collate: Any = feed.collate_fn
         if isinstance(self.data_collator, PackedCollator):
             rows = self.data_collator.rows or feed.source.options.rows or 1
             collate = dataclasses.replace(self.data_collator, rows=rows)
-        is_sharded = _parallelism.is_sharded(self)  # DDP would wait for a backward pass
+        # A sharded model runs only inside its wrapper. DDP's would wait for a backward pass.
+        is_sharded = _parallelism.is_sharded(self)
         self._check_packing(self.model_wrapped if is_sharded else self.model, collate)
 
     def _check_packing(self, model: Any, collate: Any) -> None:
@@ -166,30 +180,26 @@ class EvenBatchTrainer(ResumingTrainer):
             check_packing(model, collate)
 
     def _batches_ahead(self) -> int:
+        """Return how many batches have been fetched for a step that is not taken yet."""
         assert self._steps is not None
-        global_step, batches = self._steps.fetched
-        return batches if global_step == self.state.global_step else 0
+        return self._steps.batches_ahead
 
     @property
     def _is_on_filler(self) -> bool:
-        """Whether the batch in hand only keeps the ranks in step, and so belongs in no figure."""
-        in_hand = None if self._evaluation is None else self._evaluation.in_hand
-        if in_hand is not None:
-            return in_hand.filler
-        weights = self._steps.backward.in_hand if self._steps else None
+        """Whether the current batch only keeps the ranks in step, and so belongs in no figure."""
+        if self._evaluation is not None and self._evaluation.current_info is not None:
+            return self._evaluation.current_info.filler
+        if self._steps is None:
+            return False
+        weights = self._steps.backward.current_weights
         return weights is not None and weights.is_filler
 
     def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> Any:
         """Combine the ranks' figures before a log. Unlike `log`, this is called on all ranks."""
-        steps = self.state.global_step - self._globalstep_last_logged
-        is_logged = self.control.should_log and steps > 0
-        if is_logged and self._steps and (totals := self._steps.backward.term_totals):
-            by_process = self.accelerator.gather(torch.stack([*totals.values()]))
-            means = by_process.view(-1, len(totals)).mean(dim=0) / steps
-            self._term_figures = dict(
-                zip((f"{n}_loss" for n in totals), means.tolist(), strict=True)
-            )
-            totals.update({name: torch.zeros_like(total) for name, total in totals.items()})
+        steps_since_log = self.state.global_step - self._globalstep_last_logged
+        is_logged = self.control.should_log and steps_since_log > 0
+        if is_logged:
+            self._combine_terms(steps_since_log)
         if is_logged or self.control.should_training_stop:
             self._combine_figures("train")
         if self.control.should_training_stop and self._steps:
@@ -197,6 +207,18 @@ class EvenBatchTrainer(ResumingTrainer):
             by_process = gathered(self._steps.samples_done, None)
             self._samples_in_run = sum(by_process) * self._steps.replicas / len(by_process)
         return super()._maybe_log_save_evaluate(*args, **kwargs)
+
+    def _combine_terms(self, steps_since_log: int) -> None:
+        """Average each term of the loss over the ranks and the steps, for the next log."""
+        if self._steps is None or not self._steps.backward.term_totals:
+            return
+        totals = self._steps.backward.term_totals
+        by_process = self.accelerator.gather(torch.stack([*totals.values()]))
+        means = by_process.view(-1, len(totals)).mean(dim=0) / steps_since_log
+        self._term_figures = {
+            f"{name}_loss": mean for name, mean in zip(totals, means.tolist(), strict=True)
+        }
+        totals.update({name: torch.zeros_like(total) for name, total in totals.items()})
 
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
         """Log as the Trainer does, with each term of the loss and the true samples a second."""
@@ -211,16 +233,18 @@ class EvenBatchTrainer(ResumingTrainer):
 
 
 def _alone(value: Any, *_: Any, **__: Any) -> Any:
-    """Return what a collective gives in a single process."""
+    """Return the value as it is, as `gather` or `reduce` does in a single process."""
     return value
 
 
 class EvenBatchSeq2SeqTrainer(EvenBatchTrainer, transformers.Seq2SeqTrainer):
     """`Seq2SeqTrainer`. `batching={"max_total": N}` caps the padded inputs, and the labels too."""
 
-    def _padding(self) -> dict[str, Any]:
+    def _known_padding(self) -> dict[str, Any]:
+        """Return the options for padded batches, which this trainer always has."""
         multiple = getattr(self.data_collator, "pad_to_multiple_of", None)
         return {"padded": True, "pad_to_multiple_of": multiple}
 
     def _caps_labels(self, dataset: Any) -> bool:
+        """Return True, since this trainer's labels are always a text of their own."""
         return True

@@ -1,7 +1,8 @@
 """Describe a loss by its terms, and each term by its unit: what it is a mean over.
 
 A batch's loss must weigh as much as that batch's share of the step's units. This module says what
-a unit can be, and counts one in a batch.
+a unit can be, and counts one in a batch. `_loss` chooses a trainer's `Loss`, and `_weights` turns
+the counts into weights.
 """
 
 import contextlib
@@ -19,7 +20,7 @@ from ...support import PlanError
 
 SAMPLES, LABELS, SHIFTED_LABELS = "samples", "labels", "shifted_labels"
 SUM, BATCH = "sum", "batch"
-OF_LABELS = (LABELS, SHIFTED_LABELS)
+LABEL_UNITS = (LABELS, SHIFTED_LABELS)
 WHOLE = ""
 """The name of the only term of a loss that is not returned in terms."""
 
@@ -30,7 +31,7 @@ Count = torch.Tensor | float
 Unit = str | Callable[[Batch], Any]
 """One of the five names above, the name of a size, or a function that counts in a batch."""
 
-CHOICES = """\
+UNIT_CHOICES = """\
   "samples"         a mean over the batch's samples
   "labels"          a mean over the labels that are not -100
   "shifted_labels"  the same without each row's first, as in predicting the next token
@@ -47,13 +48,14 @@ class Loss:
 
     Attributes:
         units: the unit of each term, by the term's name.
-        is_stated: the user has given these units. Otherwise we know them.
+        is_from_loss_unit: the user has given the units, in the argument `loss_unit`. Otherwise the
+            loss is a library's, and they come from our rule for it.
         split: for a model that returns only the sum of its terms. It gets that sum, the model's
             outputs and the batch, and returns the terms.
     """
 
     units: Mapping[str, Unit]
-    is_stated: bool = False
+    is_from_loss_unit: bool = False
     split: Callable[[torch.Tensor, Any, Batch], dict[str, torch.Tensor]] | None = None
 
     @classmethod
@@ -62,15 +64,15 @@ class Loss:
         return cls({WHOLE: unit})
 
     @classmethod
-    def stated(cls, loss_unit: Any) -> "Loss":
+    def from_loss_unit(cls, loss_unit: Any) -> "Loss":
         """Describe a loss by the user's `loss_unit`, or raise `PlanError` if that cannot be one."""
         has_terms = isinstance(loss_unit, Mapping)
         units = dict(loss_unit) if has_terms else {WHOLE: loss_unit}
         are_named = not has_terms or all(isinstance(name, str) and name for name in units)
         are_units = all(isinstance(unit, str) or callable(unit) for unit in units.values())
         if not (units and are_named and are_units):
-            raise PlanError(f"loss_unit must be one of these, not {loss_unit!r}:\n{CHOICES}")
-        return cls(units, is_stated=True)
+            raise PlanError(f"loss_unit must be one of these, not {loss_unit!r}:\n{UNIT_CHOICES}")
+        return cls(units, is_from_loss_unit=True)
 
     @property
     def has_terms(self) -> bool:
@@ -80,23 +82,30 @@ class Loss:
     @property
     def needs_sizes(self) -> bool:
         """Whether a term is a mean over one of the samples' sizes."""
-        others = (SAMPLES, *OF_LABELS, SUM, BATCH)
-        return any(isinstance(unit, str) and unit not in others for unit in self.units.values())
+        other_units = (SAMPLES, *LABEL_UNITS, SUM, BATCH)
+        return any(
+            isinstance(unit, str) and unit not in other_units for unit in self.units.values()
+        )
 
     def computed(
         self, compute_loss: Callable[..., Any], model: Any, batch: Any, *args: Any, **kwargs: Any
     ) -> tuple[dict[str, torch.Tensor], tuple[Any, ...]]:
-        """Call the trainer's `compute_loss` once.
+        """Call the trainer's `compute_loss` once, and return the loss's terms by name.
 
-        Return the terms, and a tuple with the model's outputs if the caller has asked for those.
+        The second result holds the model's outputs if the caller has asked for them by
+        `return_outputs`, and is empty otherwise.
         """
         if self.split is None:
             result = compute_loss(model, batch, *args, **kwargs)
             loss, *outputs = result if isinstance(result, tuple) else (result,)
             return self._terms_in(loss), tuple(outputs)
+        # To split the loss, we need the outputs even if the caller does not.
         wants_outputs = args[0] if args else kwargs.pop("return_outputs", False)
         loss, model_outputs = compute_loss(model, batch, True, *args[1:], **kwargs)
-        return self.split(loss, model_outputs, batch), (model_outputs,) if wants_outputs else ()
+        terms = self.split(loss, model_outputs, batch)
+        if wants_outputs:
+            return terms, (model_outputs,)
+        return terms, ()
 
     def _terms_in(self, loss: Any) -> dict[str, torch.Tensor]:
         """Return the terms of what `compute_loss` gave, after checking that each has a unit."""
@@ -122,13 +131,15 @@ class Loss:
         return {name: count_in(unit, batch, sizes) for name, unit in self.units.items()}
 
     def label_counts_in(self, batch: Batch) -> dict[str, Count]:
-        """Count again those units that depend on what a batch holds, and not on its sizes."""
+        """Return the counts of the terms whose unit is read from the batch: labels, or a function.
+
+        Unlike a count of samples or sizes, these change if the user's code edits the batch. A term
+        that can no longer be counted, since its entry was taken out, is left out.
+        """
         counts = {}
         for name, unit in self.units.items():
-            if callable(unit) or (unit in OF_LABELS and "labels" in batch):
-                with contextlib.suppress(
-                    KeyError, PlanError
-                ):  # an override has taken its entry out
+            if callable(unit) or (unit in LABEL_UNITS and "labels" in batch):
+                with contextlib.suppress(KeyError, PlanError):
                     counts[name] = count_in(unit, batch, {})
         return counts
 
@@ -137,7 +148,7 @@ def count_in(unit: Unit, batch: Batch, sizes: Sizes) -> Count:
     """Return how many of a unit a batch holds. What is counted on a device stays there."""
     if callable(unit):
         return _counted_by(unit, batch)
-    if unit in OF_LABELS:
+    if unit in LABEL_UNITS:
         return (labels_in(batch, unit) != IGNORED).sum()
     if unit == BATCH:
         return 1
@@ -147,7 +158,8 @@ def count_in(unit: Unit, batch: Batch, sizes: Sizes) -> Count:
         return sum(next(iter(sizes.values())))
     if unit not in sizes:
         raise PlanError(
-            f"loss_unit must be one of these, not {unit!r}. The sizes are {list(sizes)}.\n{CHOICES}"
+            f"loss_unit must be one of these, not {unit!r}. The sizes are {list(sizes)}.\n"
+            f"{UNIT_CHOICES}"
         )
     return sum(sizes[unit])
 
@@ -187,12 +199,12 @@ def _counted_by(function: Callable[[Batch], Any], batch: Batch) -> Count:
 
 
 def copy_of(batch: Any) -> Any:
-    """Return a batch of the same tensors, for code that may take entries out of it."""
+    """Return a shallow copy of a batch, for code that may take entries out of it."""
     return copy.copy(batch) if isinstance(batch, Mapping) else batch
 
 
 class TracedCount(torch.Tensor):
-    """A count whose use shows: all that is computed from it has this type too.
+    """A count that marks its results: all that is computed from it is a `TracedCount` too.
 
     Handed to a loss as `num_items_in_batch`, it tells whether that loss divides by it. No signature
     tells that, since most models accept the count and many ignore it.
@@ -200,13 +212,14 @@ class TracedCount(torch.Tensor):
 
     @classmethod
     def of(cls, value: Any) -> Any:
-        """Return a plain tensor as traced. Any other value, such as a `DTensor`, cannot be."""
+        """Return a plain tensor as a `TracedCount`. A `DTensor` or a number stays as it is."""
         return value.as_subclass(cls) if type(value) is torch.Tensor else value
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """Run any torch function that gets such a count, and mark its result."""
         with torch._C.DisableTorchFunctionSubclass():
-            return cls.of(func(*args, **kwargs or {}))
+            return cls.of(func(*args, **(kwargs or {})))
 
 
 def untraced(terms: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:

@@ -1,11 +1,14 @@
-"""`watch`: measure any Trainer's batches, ours or its own."""
+"""`watch`: measure any Trainer's batches, ours or its own.
+
+A callback hands each epoch's batches to an `EpochWatch`, which times them and writes the report.
+"""
 
 import functools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
-from transformers import Trainer, TrainerCallback
+from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from ...support import PlanError
 from ...watching import Batch, batches_in
@@ -29,50 +32,70 @@ def watch(trainer: Trainer) -> None:
 
 
 def _usage(path: str, options: dict[str, Any] | None) -> str:
+    """Say how to use the cost that was saved at `path`.
+
+    `options` are the best that were found for it, or None if the batches are ours already.
+    """
     if options is None:
         return f"To use the cost, add 'cost': {path!r} to batching."
     # The accumulation stays among the training arguments.
     batching = {name: value for name, value in options.items() if name != "accumulation_steps"}
-    return f"To use it, take EvenBatchTrainer with batching={batching | {'cost': path}}"
+    batching["cost"] = path
+    return f"To use it, take EvenBatchTrainer with batching={batching}"
 
 
 class _Watching(TrainerCallback):
-    def __init__(self, trainer: Any) -> None:
+    """The callback that starts a watch with each run, and logs its report after each epoch."""
+
+    def __init__(self, trainer: Trainer) -> None:
         self._trainer = trainer
         self._watch: EpochWatch | None = None
         self._watched: Iterator[Any] | None = None  # the batches of the epoch under way
 
-    def get_batch_samples(self, stock: Any, batches: Any, *others: Any, **options: Any) -> Any:
+    def get_batch_samples(
+        self, get_batch_samples: Any, batches: Any, *others: Any, **options: Any
+    ) -> Any:
         """Fetch a step's batches through the watch."""
         # Our own trainer's batches are watched in its feed, where each still has its `BatchInfo`.
         if self._watch is None or self._feed is not None:
-            return stock(batches, *others, **options)
+            return get_batch_samples(batches, *others, **options)
         if self._watched is None:
             model = self._trainer.model_wrapped
             self._watched = self._watch.watched(model, batches, self._describe)
-        return stock(self._watched, *others, **options)
+        return get_batch_samples(self._watched, *others, **options)
 
     @property
     def _feed(self) -> Feed | None:
+        """The feed of the run under way, or None if the trainer is not ours."""
         return getattr(self._trainer, "_feed", None)
 
     def _describe(self, batch: Any) -> list[Batch]:
+        """Return the sizes in a stock batch: by its `attention_mask`, if it has one."""
         mask = batch.get("attention_mask") if isinstance(batch, Mapping) else None
         if isinstance(mask, torch.Tensor) and mask.ndim == 2:
             return batches_in(mask, lambda mask: (mask != 0).sum(dim=1))
         return batches_in(batch)
 
-    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self._watch, self._watched = EpochWatch(args.output_dir, _usage), None
+    def on_train_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
+    ) -> None:
+        """Start a new watch. In our own trainer, put it around the feed's batches."""
+        self._watch = EpochWatch(args.output_dir or "", _usage)
+        self._watched = None
         if (feed := self._feed) is not None:
             self._watch.options = feed.source.options
             model = self._trainer.model_wrapped
             feed.around = functools.partial(self._watch.watched, model, describe=batches_in)
 
-    def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+    def on_epoch_end(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
+    ) -> None:
+        """Log the report on the epoch, and save its cost."""
         self._watched = None
         if self._watch:
             self._watch.end_epoch()
 
-    def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+    def on_train_end(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
+    ) -> None:
         self._watch = None

@@ -2,7 +2,7 @@
 
 The trainer computes each batch's loss as if that batch were a whole step on a single rank. The loss
 is then multiplied by the batch's share of the step's units, and by the number of model replicas,
-whose gradients DDP averages.
+whose gradients DDP averages. `_steps` asks for these weights, and `_backward` applies them.
 """
 
 import contextlib
@@ -10,40 +10,41 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from transformers import Trainer
 
 from ...serving import shares_of_step
 from .._patching import replaced
-from ._units import OF_LABELS, SUM, WHOLE, Count, Loss
+from ._units import LABEL_UNITS, SUM, WHOLE, Count, Loss
 
 Weight = torch.Tensor | float
 """A tensor is on the device. It is a plain number where that is known without counting."""
 
 
 class CountedBatch(NamedTuple):
-    """What one batch holds.
+    """The counts of one batch, from which its weights are worked out.
 
     Attributes:
-        counts: how many of each term's unit. A filler holds none.
+        counts: for each term, how many of its unit the batch holds. A filler holds none.
         weight: its weight for a mean over samples, which its source knows. That of a filler is 0.
-        items: its `num_items_in_batch` by the Trainer's own count, where that is needed.
+        num_items: its `num_items_in_batch` by the Trainer's own count, where that is needed.
     """
 
     counts: dict[str, Count]
     weight: float
-    items: Count | None = None
+    num_items: Count | None = None
 
 
 class BatchWeights(NamedTuple):
-    """How one batch counts in its step.
+    """The factors with which one batch counts in its step.
 
     Attributes:
         of_terms: the factor for each term.
-        items: what the loss is handed as `num_items_in_batch`.
+        num_items: what the loss is handed as `num_items_in_batch`.
     """
 
     batch: CountedBatch
     of_terms: dict[str, Weight]
-    items: Count | None
+    num_items: Count | None
 
     @property
     def overall(self) -> Weight:
@@ -52,45 +53,54 @@ class BatchWeights(NamedTuple):
 
     @property
     def is_filler(self) -> bool:
+        """Whether the batch only keeps this rank in step with the others."""
         return not self.batch.weight
 
 
 def weights_of_step(
     loss: Loss,
     batches: Sequence[CountedBatch],
-    items: Count | None,
+    num_items: Count | None,
     device: torch.device,
     replicas: int = 1,
     sum_over_ranks: Callable[[torch.Tensor], torch.Tensor] = lambda counts: counts,
 ) -> list[BatchWeights]:
-    """Return the weights of this rank's batches.
+    """Return the weights of each batch that this rank has in a step.
 
     Args:
-        items: the Trainer's count in this rank's real batches, or None if it counts nothing.
+        num_items: the Trainer's `num_items_in_batch` for this rank's batches, without fillers.
+            None if it counts nothing.
+        sum_over_ranks: adds a vector of counts up over the model's replicas.
     """
     names = list(loss.units)
     if len(batches) == replicas == 1 and batches[0].weight:  # it is the whole step
-        return [BatchWeights(batches[0], dict.fromkeys(names, 1.0), items)]
+        return [BatchWeights(batches[0], dict.fromkeys(names, 1.0), num_items)]
 
-    # There is a column for each term, and a last for the Trainer's count, in the first row.
+    # This table has a row for each batch, and a column for each term. The Trainer's count goes into
+    # an extra column, so that one exchange between the ranks adds everything up.
     rows = [[*(batch.counts[name] for name in names), 0] for batch in batches]
-    rows[0][-1] = 0 if items is None else items
+    if num_items is not None:
+        rows[0][-1] = num_items
     shares, totals = shares_of_step(rows, device, sum_over_ranks)
-    handed = [None] * len(batches) if items is None else _handed(loss, batches, shares, totals[-1])
-    weights, table = [], shares * replicas
+    num_items_by_batch: Sequence[torch.Tensor | None] = [None] * len(batches)
+    if num_items is not None:
+        num_items_by_batch = _num_items_of_batches(loss, batches, shares, totals[-1])
+
+    factors = shares * replicas  # DDP will divide by the replicas
+    weights = []
     for row, batch in enumerate(batches):
         of_terms: dict[str, Weight] = {}
         for column, name in enumerate(names):
             if loss.units[name] == SUM:  # the batches' sums simply add up
                 of_terms[name] = replicas if batch.weight else 0
             else:
-                of_terms[name] = table[row, column]
-        weights.append(BatchWeights(batch, of_terms, handed[row]))
+                of_terms[name] = factors[row, column]
+        weights.append(BatchWeights(batch, of_terms, num_items_by_batch[row]))
     return weights
 
 
-def _handed(
-    loss: Loss, batches: Sequence[CountedBatch], shares: torch.Tensor, step_items: torch.Tensor
+def _num_items_of_batches(
+    loss: Loss, batches: Sequence[CountedBatch], shares: torch.Tensor, items_in_step: torch.Tensor
 ) -> Sequence[torch.Tensor]:
     """Return each batch's `num_items_in_batch`, from the Trainer's count in the whole step.
 
@@ -98,25 +108,28 @@ def _handed(
     same share, has divided by the step's count, as in the stock Trainer. So the result is right
     whether or not the loss uses the count.
     """
-    leading = leading_term(loss)
-    if leading is None:
-        counts = torch.stack([torch.as_tensor(batch.items).to(shares) for batch in batches])
-    elif loss.units[leading] == SUM:
-        counts = step_items.expand(len(batches))
+    term = term_for_num_items(loss)
+    if term is None:
+        counts = torch.stack([torch.as_tensor(batch.num_items).to(shares) for batch in batches])
+    elif loss.units[term] == SUM:
+        counts = items_in_step.expand(len(batches))
     else:
-        counts = shares[:, list(loss.units).index(leading)] * step_items
+        counts = shares[:, list(loss.units).index(term)] * items_in_step
+    # A batch without labels has the weight 0, and must not divide by 0.
     return counts.masked_fill(counts == 0, 1).float().unbind()
 
 
-def leading_term(loss: Loss) -> str | None:
+def term_for_num_items(loss: Loss) -> str | None:
     """Return the term that `num_items_in_batch` is fitted to, or None if the units do not tell.
 
     Among several terms, that is the one over labels, since labels are what the Trainer counts.
     """
     if not loss.has_terms:
         return WHOLE
-    by_unit = {unit: name for name, unit in loss.units.items() if unit in OF_LABELS}
-    return next(iter(by_unit.values())) if len(by_unit) == 1 else None
+    by_unit = {unit: name for name, unit in loss.units.items() if unit in LABEL_UNITS}
+    if len(by_unit) != 1:
+        return None
+    return next(iter(by_unit.values()))
 
 
 def weighted(loss: torch.Tensor, weight: Weight) -> torch.Tensor:
@@ -125,10 +138,12 @@ def weighted(loss: torch.Tensor, weight: Weight) -> torch.Tensor:
         return (loss * weight.to(loss.device)).masked_fill(weight == 0, 0)
     if weight == 1:
         return loss
-    return loss * weight if weight else torch.zeros_like(loss)
+    if weight == 0:
+        return torch.zeros_like(loss)
+    return loss * weight
 
 
-def counting_alone(trainer: Any) -> contextlib.AbstractContextManager[Any]:
+def counting_on_this_rank(trainer: Trainer) -> contextlib.AbstractContextManager[Any]:
     """Return a context in which the Trainer counts labels as a single process does.
 
     It would add the count up over all processes, and divide it by those that share a replica under
@@ -152,18 +167,18 @@ class _OneOfSeveral(int):
 
     def __new__(cls, batches: int = 1) -> "_OneOfSeveral":
         one = super().__new__(cls, 1)
-        one.batches = getattr(batches, "batches", batches)
+        one.batches = getattr(batches, "batches", batches)  # it may be such a 1 already
         return one
 
     def __rmod__(self, calls: int) -> int:
         return calls % self.batches
 
 
-def as_whole_step(trainer: Any) -> contextlib.ExitStack:
-    """Make the batch in hand look like a whole step on a single rank, until the result is closed.
+def as_whole_step(trainer: Trainer) -> contextlib.ExitStack:
+    """Return a context in which the trainer takes one batch for a whole step on a single rank.
 
     The Trainer, TRL and many users' losses divide by the batches of a step, and multiply by the
-    processes. The weights do both.
+    processes. The weights do both already, so here both numbers are 1.
     """
     one = _OneOfSeveral(trainer.args.gradient_accumulation_steps)
     undo = replaced(
