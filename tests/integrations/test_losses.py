@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from evenbatch import PlanError
-from evenbatch.integrations.transformers import EvenBatchTrainer
+from evenbatch.integrations.transformers import EvenBatchTrainer, _resuming
 
 pytestmark = pytest.mark.frameworks
 TOLERANCE = 1e-5
@@ -113,6 +113,30 @@ def test_running_out_of_memory_ends_at_the_largest_sample(tmp_path, caplog):
     with pytest.raises(PlanError, match="no smaller"):
         train(tmp_path, SAMPLES, batching, collate, auto_find_batch_size=True)
     assert [record.message.rpartition("=")[2] for record in caplog.records] == ["48", "42"]
+
+
+def test_a_transformers_that_would_repeat_samples_does_not_retry_in_mid_run(tmp_path, monkeypatch):
+    monkeypatch.setattr(_resuming, "_CAN_CHANGE_STEPS", False)
+    batching = {"sizes": LENGTHS, "max_total": 60, "padded": True}
+
+    def run(failing_step):
+        given = heads.arguments(tmp_path, max_steps=3, auto_find_batch_size=True)
+        trainer = EvenBatchTrainer(heads.llama(), given, heads.collate, SAMPLES, batching=batching)
+
+        def fail_once(*_):
+            if trainer.state.global_step == failing_step:
+                hook.remove()
+                raise torch.cuda.OutOfMemoryError("CUDA out of memory.")
+
+        hook = trainer.model.register_forward_pre_hook(fail_once)
+        trainer.train()
+        return trainer
+
+    with pytest.raises(PlanError, match=r"repeat samples\. Start anew with max_total=48 in"):
+        run(failing_step=2)
+    retried = run(failing_step=0)  # before the first step, there is nothing to repeat
+    assert retried.state.global_step == 3
+    assert max(len(b) * max(LENGTHS[i] for i in b) for b in retried.batch_sampler) <= 48
 
 
 def test_a_doubtful_error_is_raised_as_it_is_once_no_smaller_batch_helps(tmp_path, caplog):

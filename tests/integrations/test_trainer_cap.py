@@ -172,3 +172,23 @@ def test_fewer_sizes_than_samples_are_an_error(tmp_path):
         capped(tmp_path, "llama", dataset_of("llama"), {"sizes": LENGTHS[:20]}).train()
     first = torch.utils.data.Subset(one_step.samples_for("llama"), range(20))
     capped(tmp_path, "llama", first, {"sizes": LENGTHS[:20]}).train()
+
+
+def test_fewer_sizes_are_an_error_in_a_resumed_run_of_0_3_too(tmp_path):
+    """With the `Subset` that the error advises, the run goes on with its own batches."""
+    samples = one_step.samples_for("llama")
+    first = torch.utils.data.Subset(samples, range(20))
+    batching = {"sizes": LENGTHS[:20], "padded": True}
+    settings = {"save_strategy": "steps", "save_steps": 2}
+
+    def batches_of(dataset, checkpoint=None):
+        trainer = capped(tmp_path, "llama", dataset, batching, settings, spot_check=False)
+        totals = tokens_by_pass(trainer)
+        trainer.train(checkpoint and str(checkpoint))
+        return totals
+
+    whole, checkpoint = batches_of(first), tmp_path / "checkpoint-2"
+    (checkpoint / "evenbatch-run.json").unlink()  # 0.3 stored a position, and no such record
+    with pytest.raises(PlanError, match=r"20 sizes for the dataset's 24.*Subset"):
+        batches_of(samples, checkpoint)
+    assert batches_of(first, checkpoint) == whole[2:] != []
