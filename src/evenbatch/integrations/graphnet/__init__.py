@@ -170,7 +170,8 @@ class LenMatchBatchSampler(Sampler[list[int]]):
         batches = self._batches
         stored_algorithm: Any = state.get("algorithm") if isinstance(state, Mapping) else None
         is_known = stored_algorithm in range(1, ALGORITHM + 1)
-        if self._arguments and is_known and stored_algorithm != batches.plan.algorithm:
+        may_change = bool(self._arguments)  # they are kept only if no algorithm was named
+        if may_change and is_known and stored_algorithm != batches.plan.algorithm:
             # `_planned` gives each algorithm other `Chunks`, so `batches` cannot change by itself.
             arguments: Any = *self._arguments, stored_algorithm
             batches = _planned(*arguments)

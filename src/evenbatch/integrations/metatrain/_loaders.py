@@ -2,6 +2,9 @@
 
 A trainer calls `build_train_dataloaders` and then `build_val_dataloaders`, which `_Builder` stands
 in for. `_training` then serves their batches. A sample is one structure, such as a molecule.
+
+A run is "unrecorded" if its checkpoint has no `RunRecord`, as under evenbatch 0.3. It goes on with
+the batches of that release.
 """
 
 import dataclasses
@@ -263,7 +266,8 @@ class _Builder:
     ) -> list[_training.Loader]:
         """Return a planned loader for each dataset. `options` are those of `MaxAtoms`."""
         run = self._run
-        # metatrain's own cap skips larger structures, as every cap does in an unrecorded run.
+        # Under metatrain's own cap a larger structure is skipped, and under ours it runs alone.
+        # A run that began under evenbatch 0.3 skips it under either.
         skips_larger = not self._flags.limits.max_atoms or bool(run and run.is_unrecorded)
         common_options = {
             "min_atoms": 0,
