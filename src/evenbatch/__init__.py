@@ -53,6 +53,7 @@ del notebook_view
 for _public in (Calibration, Chunks, LearntCost, Plan, PlanError, Stats):
     _public.__module__ = __name__
 
+# The module of each name that is imported only at its first use, since it may load torch.
 _IMPORTED_LATE = {
     "calibrate": "calibration",
     "DistributedBatchSampler": "sampler",
@@ -67,6 +68,7 @@ _IMPORTED_LATE = {
 
 
 def __getattr__(name: str) -> Any:
+    """Import a subpackage, or a name of `_IMPORTED_LATE`, at its first use."""
     if name in ("integrations", "padding"):
         return importlib.import_module(f".{name}", __name__)
     if name not in _IMPORTED_LATE:

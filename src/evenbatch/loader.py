@@ -1,6 +1,10 @@
-"""A DataLoader whose batches come with their weights, and which knows how far training is."""
+"""A DataLoader whose batches come with their weights, and which knows how far training is.
 
-import functools
+`WeightedLoader` is the public face of two things from `serving`. Its *source* gives the batches,
+from a plan or a stream. The *host* is the framework that drives the loop, if any does.
+"""
+
+import importlib
 import threading
 from collections.abc import Iterator, Mapping
 from typing import Any, Literal
@@ -16,9 +20,21 @@ from .support import PlanError
 __all__ = ["BatchInfo", "WeightedLoader"]
 
 # The attributes of a DataLoader, but for its dataset and its samplers.
-_SETTINGS = {"collate_fn", "batch_size", "drop_last", "generator", "in_order", "timeout"}
-_SETTINGS |= {"num_workers", "persistent_workers", "prefetch_factor", "worker_init_fn"}
-_SETTINGS |= {"multiprocessing_context", "pin_memory", "pin_memory_device"}
+_SETTINGS = {
+    "batch_size",
+    "collate_fn",
+    "drop_last",
+    "generator",
+    "in_order",
+    "multiprocessing_context",
+    "num_workers",
+    "persistent_workers",
+    "pin_memory",
+    "pin_memory_device",
+    "prefetch_factor",
+    "timeout",
+    "worker_init_fn",
+}
 _NOT_PICKLED = ("_source", "_reading_thread")
 
 
@@ -59,41 +75,52 @@ class WeightedLoader:
         if over not in (None, "epoch", "step"):
             raise PlanError(f"over must be 'epoch' or 'step', not {over!r}.")
         self.loader = loader
-        self._over, self._across_ranks, self._spot_check = over, across_ranks, spot_check
+        self._over = over
+        self._across_ranks = across_ranks
+        self._spot_check = spot_check
         self._source = self._new_source()
 
     def _new_source(self) -> Source:
-        """Find the stream or the sampler that the loader draws from."""
-        inner = getattr(self.loader, "_dataloader", self.loader)  # inside Ray's wrapper
-        if (stream := stream_in(inner)) is not None:
-            if self._over == "epoch":
-                raise PlanError("A stream's epoch is not known beforehand. Pass over='step'.")
-            self.dataset: Any = stream
-            self.sampler = self  # frameworks call `set_epoch` on a loader's `sampler`
-            is_rays = hasattr(self.loader, "_move_to_device")
-            move = functools.partial(_moved_by_ray, self.loader) if is_rays else None
-            return StreamedSource(stream, inner, self._across_ranks, move, self._spot_check)
+        """Make the source for the loader's stream or sampler, and set a DataLoader's attributes."""
+        # Ray Train wraps a DataLoader. The import is late, as `integrations` builds on us.
+        ray = importlib.import_module("evenbatch.integrations._ray")
+        inner = ray.loader_inside(self.loader)
+        stream = stream_in(inner)
+        if stream is None:
+            return self._planned_source(inner)
+        if self._over == "epoch":
+            raise PlanError("A stream's epoch is not known beforehand. Pass over='step'.")
+        self.dataset: Any = stream
+        self.sampler = self  # frameworks call `set_epoch` on a loader's `sampler`
+        move = ray.batch_mover(self.loader)
+        return StreamedSource(stream, inner, self._across_ranks, move, self._spot_check)
 
+    def _planned_source(self, inner: Any) -> PlannedSource:
+        """Make the source for a DataLoader that draws from our sampler."""
         sampler = self.batch_sampler = _sampler_of(inner)
-        self.dataset, cursor = inner.dataset, cursor_of(sampler)
+        self.dataset = inner.dataset
+        cursor = cursor_of(sampler)
         # With batch_size=None the dataset gets each whole batch, so it has no samples to check.
         has_samples = sampler is getattr(inner, "batch_sampler", None)
         if has_samples:
             _spot_check.check_length(cursor.plan_so_far.samples, inner.dataset)
-        over, checks = self._over or "epoch", self._spot_check and has_samples
         return PlannedSource(
             self.loader,
             inner,
             sampler,
             cursor,
-            over,
-            self._across_ranks,
-            spot_check=checks,
+            over=self._over or "epoch",
+            across_ranks=self._across_ranks,
+            spot_check=self._spot_check and has_samples,
             compares_ranks=self._spot_check,
         )
 
+    def _current_host(self) -> Host:
+        """Return the framework that this loader is tied to, or else the one that is calling."""
+        return self._host or find_host()
+
     def __getattr__(self, name: str) -> Any:
-        """Give the settings of the DataLoader, such as `collate_fn`."""
+        """Return a setting of the DataLoader, such as `collate_fn`."""
         if name not in _SETTINGS:
             raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
         return getattr(self.loader, name)
@@ -115,20 +142,22 @@ class WeightedLoader:
         self._source.set_epoch(epoch, start_step)
 
     def __len__(self) -> int:
-        """This rank's batches in the whole epoch. A stream raises `TypeError`."""
-        source, host = self._source, self._host or find_host()
+        """Return this rank's batches in the whole epoch. A stream raises `TypeError`."""
+        source = self._source
+        host = self._current_host()
         host.note_length(self)
-        is_cut = source.steps is not None and source.options.cuts_steps
-        if is_cut and host.takes_whole_steps(self):
-            return source.steps or 0
+        # Where steps differ in their number of batches, a framework may take each as one item.
+        if source.steps is not None and source.options.cuts_steps and host.takes_whole_steps(self):
+            return source.steps
         return source.length()
 
     def __bool__(self) -> bool:
-        """True. Python would ask for the length, which a stream does not have."""
+        """Return True. Python would otherwise ask for the length, which a stream does not have."""
         return True
 
     def __iter__(self) -> Iterator[tuple[Any, BatchInfo]]:
-        return self._noting_thread((self._host or find_host()).iterate(self, self._source))
+        """Return the next pass: each of this rank's batches with its `BatchInfo`."""
+        return self._noting_thread(self._current_host().iterate(self, self._source))
 
     def _noting_thread(self, items: Iterator[Any]) -> Iterator[Any]:
         """Yield a pass, and meanwhile remember which thread has begun it."""
@@ -146,21 +175,15 @@ class WeightedLoader:
                 "this state would lose samples. Call state_dict() in that thread after each batch, "
                 "pass it on with the batch, and save the one whose batch was trained on last."
             )
-        return self._source.state_dict((self._host or find_host()).batches_ahead(self))
+        return self._source.state_dict(self._current_host().batches_ahead(self))
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a saved position in the next pass. A refused state changes nothing."""
-        (self._host or find_host()).load_state(self, self._source, state)
+        self._current_host().load_state(self, self._source, state)
 
 
+# Lets older pickles find this module's classes under their earlier names.
 __getattr__ = finder_of_old_names(__name__)
-
-
-def _moved_by_ray(wrapper: Any, batch: Any) -> Any:
-    """Move a batch as Ray's wrapper would. Iterating that would fetch ahead of the position."""
-    batch = wrapper._move_to_device(batch)  # noqa: SLF001
-    wrapper._wait_for_batch(batch)  # noqa: SLF001
-    return batch
 
 
 def _sampler_of(loader: Any) -> DistributedBatchSampler:

@@ -1,4 +1,8 @@
-"""The batch sampler: a plan, an epoch and a position in it."""
+"""The batch sampler: a plan, an epoch and a position in it.
+
+This is the public face. All that a sampler remembers is in its `Cursor`, from `serving`. A *pass*
+is one iteration over the sampler: a whole epoch, or its rest after a resume.
+"""
 
 import importlib.util
 import os
@@ -96,24 +100,21 @@ class DistributedBatchSampler(Sampler[list[int]]):
         process_group: Any = None,
         **options: Any,
     ) -> None:
-        ranks, provenance = Ranks(num_replicas, rank, process_group), Provenance()
+        ranks = Ranks(num_replicas, rank, process_group)
         calibration = as_calibration(calibration)
         asks_for_fillers = options.get("remainder") == "fill"
-        if not isinstance(dataset_or_sizes, Plan):
+        if isinstance(dataset_or_sizes, Plan):
+            if _changes_plan(dataset_or_sizes, options) or measure or calibration:
+                raise PlanError("A Plan has its options already. Pass only the ranks beside it.")
+            self._plan = _with_algorithm(dataset_or_sizes, options.get("algorithm"))
+            provenance = Provenance()
+        else:
             size = ranks.likely_size
             sizes, options, source = plan_arguments(
                 dataset_or_sizes, measure, options, calibration, size
             )
             self._plan = Plan(sizes, num_replicas=size, **options)
-            provenance = Provenance(source, callable(measure), calibration)
-        elif _changes_plan(dataset_or_sizes, options) or measure or calibration:
-            raise PlanError("A Plan has its options already. Pass only the ranks beside it.")
-        elif (algorithm := options.get("algorithm")) is not None:
-            self._plan = plan_of(
-                view_of(dataset_or_sizes).with_algorithm(known_algorithm(algorithm), "named")
-            )
-        else:
-            self._plan = dataset_or_sizes
+            provenance = Provenance(source, measured=callable(measure), calibration=calibration)
         self._cursor = Cursor(view_of(self._plan), ranks, provenance)
         self._cursor.knows_of_fillers = asks_for_fillers
         _guard_against_ray()
@@ -123,7 +124,8 @@ class DistributedBatchSampler(Sampler[list[int]]):
     @property
     def plan(self) -> Plan:
         """The plan of ordinary epochs, for this job's ranks."""
-        if view_of(self._plan) is not (view := self._cursor.plan):
+        view = self._cursor.plan
+        if view_of(self._plan) is not view:  # the ranks or a loaded state have changed the plan
             self._plan = plan_of(view)
         return self._plan
 
@@ -135,7 +137,8 @@ class DistributedBatchSampler(Sampler[list[int]]):
     @property
     def rank(self) -> int:
         """This process's data-parallel rank."""
-        return self._cursor.ranks.resolve()[1]
+        _, rank = self._cursor.ranks.resolve()
+        return rank
 
     @property
     def epoch(self) -> int:
@@ -149,17 +152,18 @@ class DistributedBatchSampler(Sampler[list[int]]):
 
     @property
     def sampler(self) -> "DistributedBatchSampler":
-        """Itself. Lightning and Accelerate call `set_epoch` on `batch_sampler.sampler`."""
+        """This sampler. Lightning and Accelerate call `set_epoch` on `batch_sampler.sampler`."""
         return self
 
     def __len__(self) -> int:
-        """This rank's batches in the whole of the current epoch, also after a resume."""
+        """Return this rank's batches in the whole of the current epoch, also after a resume."""
         host = find_host()
         host.check_sharing(self.num_replicas)
         host.note_length(self._cursor)
         return self._cursor.length()
 
     def __iter__(self) -> Iterator[list[int]]:
+        """Return the next pass: a list of indices for each of this rank's batches."""
         # Loaders make iterators that they never advance, so a start is spent only by a batch.
         find_host().check_sharing(self.num_replicas)
         self._cursor.position.renewed = True
@@ -179,17 +183,24 @@ class DistributedBatchSampler(Sampler[list[int]]):
         *,
         across_ranks: bool = False,
     ) -> NDArray[np.float64]:
-        """`Plan.loss_weights` for the batches of this pass: after a resume, for those left."""
+        """Return a loss weight for each batch of this pass: after a resume, for those left.
+
+        The arguments are those of `Plan.loss_weights`.
+        """
         cursor = self._cursor.settled()
+        # Once a new iterator exists, the caller means the pass that it will serve.
         position = cursor.next_pass() if cursor.position.renewed else cursor.position
         return cursor.loss_weights(position, unit, over, across_ranks)
 
     def left_out(self) -> NDArray[np.int64]:
-        """`Plan.left_out` for this epoch. After a resume, it has what the new options leave out."""
+        """Return the samples that this epoch does not serve, as `Plan.left_out` does.
+
+        After a resume, they include what the new options leave out.
+        """
         return self._cursor.settled().position.epoch_plan.left_out()
 
     def state_dict(self, steps_done: int | None = None) -> dict[str, Any]:
-        """The position as plain JSON data, which any rank can load.
+        """Return the position as plain JSON data, which any rank can load.
 
         A DataLoader with workers draws batches ahead of training, so pass `steps_done`: the
         optimiser steps finished in this epoch, those before a resume included. torchdata's
@@ -198,7 +209,9 @@ class DistributedBatchSampler(Sampler[list[int]]):
         cursor = self._cursor.settled()
         position = cursor.in_force()
         if steps_done is None:
-            return cursor.state_at(position, position.drawn, position.phase is Phase.EXHAUSTED)
+            has_run_out = position.phase is Phase.EXHAUSTED
+            return cursor.state_at(position, position.drawn, finished=has_run_out)
+        # The steps are those of the latest pass, even if an iterator for the next exists already.
         if whole("steps_done", steps_done) >= cursor.position.epoch_plan.first_step:
             position = cursor.position
         return cursor.state_at(position, position.epoch_plan.batches_in("steps_done", steps_done))
@@ -210,10 +223,11 @@ class DistributedBatchSampler(Sampler[list[int]]):
         The sampler takes the state's algorithm, unless one was named.
         """
         plan, position = self._cursor.loaded(state)
-        # torchdata loads the state only after the training loop has set the next epoch.
-        epoch = position.epoch_plan.epoch
-        end = position.end(self.rank) if self.epoch == epoch + 1 else position.finish
-        moved_on = self._cursor.epoch_use is EpochUse.JUST_SET and epoch != self.epoch
+        # torchdata loads the state only after the training loop has set the next epoch. A state
+        # of a finished epoch must then not take the sampler back.
+        stored_epoch = position.epoch_plan.epoch
+        end = position.end(self.rank) if self.epoch == stored_epoch + 1 else position.finish
+        moved_on = self._cursor.epoch_use is EpochUse.JUST_SET and stored_epoch != self.epoch
         if position.start >= end and moved_on:
             position = Position.at(EpochPlan.ordinary(plan, self.epoch))
         self._cursor.go_to(plan, position)
@@ -233,9 +247,9 @@ class DistributedBatchSampler(Sampler[list[int]]):
         return other
 
     def __getstate__(self) -> dict[str, Any]:
-        """The plan's inputs, the stored state, and whatever a subclass has added."""
+        """Return the plan's inputs, the stored state, and whatever a subclass has added."""
         cursor = self._cursor
-        return vars(self) | {"_plan": plan_of(cursor.plan_so_far), "_cursor": cursor.as_data()}
+        return {**vars(self), "_plan": plan_of(cursor.plan_so_far), "_cursor": cursor.as_data()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         plan = view_of(state["_plan"])
@@ -243,6 +257,13 @@ class DistributedBatchSampler(Sampler[list[int]]):
         vars(self).update({name: state[name] for name in state if name not in _OLD_ATTRIBUTES})
         self._cursor = Cursor.from_data(plan, data)
         _guard_against_ray()
+
+
+def _with_algorithm(plan: Plan, algorithm: Any) -> Plan:
+    """Return the plan under the algorithm that the user has named, or as it is for None."""
+    if algorithm is None:
+        return plan
+    return plan_of(view_of(plan).with_algorithm(known_algorithm(algorithm), "named"))
 
 
 def _changes_plan(plan: Plan, options: Mapping[str, Any]) -> bool:

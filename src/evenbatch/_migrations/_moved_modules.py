@@ -48,7 +48,10 @@ _GONE = ["_course", "_errors", "_ranks", *(f"planning._{n}" for n in _GONE_FROM_
 _MOVED.update({module: ("_migrations._stand_ins", {}) for module in _GONE})
 
 # For each module that is still there, its classes that have new names.
-_RENAMED = {"evenbatch.loader": {"StreamLoader": "WeightedLoader"}}
+_RENAMED = {
+    "evenbatch.loader": {"StreamLoader": "WeightedLoader"},
+    "evenbatch.integrations.accelerate._prepare": {"_Pass": "_PassUnderWay"},
+}
 
 
 def finder_of_old_names(module: str) -> Callable[[str], Any]:

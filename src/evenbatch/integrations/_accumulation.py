@@ -1,4 +1,7 @@
-"""Hold a framework's own gradient accumulation against the steps that were planned."""
+"""Check a framework's own gradient accumulation against the steps that were planned.
+
+In both functions, `setting` is the framework's name for it, and `batches` is its value.
+"""
 
 from ..serving import Source
 from ..support import PlanError
@@ -7,7 +10,10 @@ CAP_DECIDES = "With a fixed count under a cap, the cap decides how many batches 
 
 
 def refuse_accumulation(setting: str, batches: int) -> None:
-    """Raise `PlanError` if a framework's `setting` would add up batches of steps that are cut."""
+    """Raise `PlanError` if the framework accumulates at all.
+
+    This is for plans that cut each step into as many batches as the cap needs.
+    """
     if batches != 1:
         raise PlanError(f"{CAP_DECIDES} Leave {setting} at 1.")
 

@@ -1,9 +1,20 @@
 """What lies between a plan and a training loop, and knows no framework.
 
-`_cursor` is a sampler's position. `_source` says what a source of batches is, and `_planned` is the
-one that follows a plan. `_host` stands for the framework that drives the loop, and `_steps` groups
-batches into optimiser steps. `_counts` gives each batch its share of a step. `_predictions`
-collects outputs, which `_cutting` cuts by sample. The other modules check a run at its start.
+The public sampler and loader are thin shells around this package. In the order of use:
+
+- `_arguments` turns a sampler's arguments into those of its plan, and `_ranks` finds the ranks.
+- `_cursor` is all that a sampler remembers. Its place in the epoch is a `_position`.
+- `_source` says what a `WeightedLoader` draws from, and `_planned` is the source that follows a
+  plan. It gives each batch a `_batch_info`, and uses `_loaders` to copy a DataLoader.
+- `_host` stands for the framework that drives the loop.
+- `_steps` groups batches into optimiser steps, and `_counts` gives each its share of its step.
+
+The rest are checks: of the sizes (`_spot_check`), the padding (`_collated`), fillers without
+weights (`_unweighted`), and that the ranks agree (`_agreement`, `_noticeboard`).
+
+Three words recur. A *pass* is one iteration over a sampler or loader: a whole epoch, or its rest
+after a resume. A *look* is a pass that only inspects data, such as `next(iter(loader))`, and must
+not move the position. A *filler* is a batch of weight 0 that keeps the ranks in step.
 """
 
 from . import _spot_check as spot_check

@@ -1,4 +1,8 @@
-"""From what a sampler is given to the arguments of its `Plan`."""
+"""Turn what a sampler is given into the arguments of its `Plan`.
+
+A sampler takes sizes, a dataset or files, and options both for reading those and for planning.
+`plan_arguments` reads the sizes, and returns them with the options that `Plan` takes.
+"""
 
 import contextlib
 import dataclasses
@@ -34,11 +38,13 @@ from ..support import PlanError
 MEASURING = {"sizes", "measure", "column"}
 """The options of a trainer that say what a sample's size is."""
 
+# The names of the options for planning, for reading files, and for measuring a dataset.
 _FOR_PLANS = set(inspect.signature(Plan).parameters) - {"sizes"}
 _FOR_FILES = tuple(set(inspect.signature(read_sizes).parameters) - {"source", "measure"})
 _FOR_DATASETS = ("column", "cache", "workers", "cutoff", "max_neighbors")
 SAMPLER_OPTIONS = {*_FOR_PLANS, *_FOR_FILES, *_FOR_DATASETS}
 SAMPLER_OPTIONS |= {"measure", "calibration", "rank", "process_group"}
+"""The names of all options that a sampler takes."""
 
 
 class Arguments(NamedTuple):
@@ -57,19 +63,23 @@ class DatasetSizes(NamedTuple):
 
 
 def plan_arguments(
-    given: Any, measure: Any, options: dict[str, Any], calibration: Calibration | None, ranks: int
+    data: Any, measure: Any, options: dict[str, Any], calibration: Calibration | None, ranks: int
 ) -> Arguments:
-    """Turn a sampler's arguments into those of its plan, for a job of this many `ranks`."""
+    """Turn a sampler's arguments into those of its plan, for a job of this many `ranks`.
+
+    `data` is the sampler's first argument: sizes, a dataset or paths.
+    """
     refuse_unknown_options(options, SAMPLER_OPTIONS)
-    sizes, options, source = _with_sizes(given, measure, options)
+    sizes, options, source = _with_sizes(data, measure, options)
     if calibration is not None:
         sizes, options = calibrated_arguments(calibration, sizes, options, ranks)
-    elif source and isinstance(sizes, dict) and set(sizes) == {"nodes", "edges"}:
-        options |= _on_nodes(options)
-    elif (
-        source and isinstance(sizes, dict) and "atoms" in sizes and set(sizes) <= {*STRUCTURE_SIZES}
-    ):
-        options |= _on_atoms(options, sizes) if COUNTED_EDGES in source else {}
+    elif source and isinstance(sizes, dict):
+        # We have named these sizes ourselves, so we know what a cap without a name is for.
+        names = set(sizes)
+        if names == {"nodes", "edges"}:
+            options |= _options_for_graphs(options)
+        elif "atoms" in names and names <= set(STRUCTURE_SIZES) and COUNTED_EDGES in source:
+            options |= _options_for_structures(options, sizes)
     return Arguments(sizes, options, source)
 
 
@@ -81,30 +91,37 @@ def refuse_unknown_options(given: Iterable[str], known: Collection[str]) -> None
             raise PlanError(f"There is no option {name!r}. The nearest is {nearest!r}.")
 
 
-def _with_sizes(given: Any, measure: Any, options: dict[str, Any]) -> Arguments:
-    """Read the sizes. The options lose those for reading, and gain the dataset's chunks."""
-    if isinstance(given, DatasetSizes):
-        return Arguments(given.sizes, options, given.dataset)
-    reading = {name: value for name, value in options.items() if name in _FOR_FILES + _FOR_DATASETS}
-    options = {name: value for name, value in options.items() if name not in reading}
-    reading = {name: value for name, value in reading.items() if value is not None}
-    caps, padded_per = options.get("max_total"), options.get("padded_per")
-    measure = measure_for_caps(measure, reading.get("cutoff"), caps, padded_per)
-    if _is_path(given) or (_is_list_of_paths(given) and not callable(measure)):
+def _with_sizes(data: Any, measure: Any, options: dict[str, Any]) -> Arguments:
+    """Read the sizes of `data`, and return them with the options that are left for the plan.
+
+    For a dataset, those options gain its own chunks and sources.
+    """
+    if isinstance(data, DatasetSizes):
+        return Arguments(data.sizes, options, data.dataset)
+    reading, planning = {}, {}
+    for name, value in options.items():
+        if name not in _FOR_FILES + _FOR_DATASETS:
+            planning[name] = value
+        elif value is not None:
+            reading[name] = value
+    measure = measure_for_caps(
+        measure, reading.get("cutoff"), planning.get("max_total"), planning.get("padded_per")
+    )
+    if _is_path(data) or (_is_list_of_paths(data) and not callable(measure)):
         _refuse_others(reading, _FOR_FILES, "files")
-        sizes, source = described_sizes(given, measure=measure, **reading)
-        return Arguments(sizes, options, source)
-    if measure is None and is_sizes(given) and "column" not in reading:
+        sizes, source = described_sizes(data, measure=measure, **reading)
+        return Arguments(sizes, planning, source)
+    if measure is None and is_sizes(data) and "column" not in reading:
         _refuse_others(reading, (), "sizes that are given")
-        return Arguments(given, options, None)
+        return Arguments(data, planning, None)
     _refuse_others(reading, _FOR_DATASETS, "a dataset")
     try:
-        sizes, source = described_sizes_of(given, measure, **reading)
+        sizes, source = described_sizes_of(data, measure, **reading)
     except NoSizes as error:
         if error.reason:
             raise
-        raise NoSizes(given, measure=_suitable_measure(given)) from None
-    return Arguments(sizes, options | _grouping(given, options), source)
+        raise NoSizes(data, measure=_suitable_measure(data)) from None
+    return Arguments(sizes, planning | _grouping(data, planning), source)
 
 
 def _is_path(value: Any) -> bool:
@@ -118,40 +135,52 @@ def _is_list_of_paths(value: Any) -> bool:
     return os.path.exists(value[0]) or any(glob.iglob(os.fspath(value[0])))
 
 
-def _refuse_others(reading: dict[str, Any], allowed: tuple[str, ...], what: str) -> None:
-    for name in reading.keys() - set(allowed):
-        raise PlanError(f"{name} does not apply to {what}. Remove it.")
+def _refuse_others(reading: dict[str, Any], allowed: tuple[str, ...], kind_of_data: str) -> None:
+    """Raise `PlanError` for an option of reading that is not `allowed` for this kind of data."""
+    for name in reading:
+        if name not in allowed:
+            raise PlanError(f"{name} does not apply to {kind_of_data}. Remove it.")
 
 
 def _suitable_measure(dataset: Any) -> str | None:
+    """Return a `measure` that suits the first sample, for an error to suggest, if there is one."""
     with contextlib.suppress(Exception), random_state_kept(dataset):
         return measure_for(dataset[0])
     return None
 
 
 def _grouping(dataset: Any, options: dict[str, Any]) -> dict[str, Any]:
-    """Return the dataset's own files and parts, where the options need them and give none."""
-    found, chunks = {}, options.get("chunks", Chunks())
-    unsized = isinstance(chunks, Chunks) and chunks.samples_per_chunk is None
-    if unsized and (counts := chunk_sizes(dataset)) is not None:
-        found["chunks"] = dataclasses.replace(chunks, samples_per_chunk=counts)
+    """Return `chunks` and `sources` from the dataset's files and parts, where options lack them."""
+    grouping = {}
+    chunks = options.get("chunks", Chunks())
+    if isinstance(chunks, Chunks) and chunks.samples_per_chunk is None:
+        samples_per_chunk = chunk_sizes(dataset)
+        if samples_per_chunk is not None:
+            grouping["chunks"] = dataclasses.replace(chunks, samples_per_chunk=samples_per_chunk)
     if is_concatenation(dataset) and options.get("sources") is None:
-        sources, weights = np.diff(dataset.cumulative_sizes, prepend=0), options.get("weights")
-        if options.get("one_source_per_batch") or np.asarray(weights).shape == sources.shape:
-            found["sources"] = sources
-    return found
+        part_lengths = np.diff(dataset.cumulative_sizes, prepend=0)
+        weights = options.get("weights")
+        if options.get("one_source_per_batch") or np.asarray(weights).shape == part_lengths.shape:
+            grouping["sources"] = part_lengths
+    return grouping
 
 
-def _on_nodes(options: dict[str, Any]) -> dict[str, Any]:
-    """Return options that make a graph's size its nodes, unless they name another."""
+def _options_for_graphs(options: dict[str, Any]) -> dict[str, Any]:
+    """Return options that make a graph's size its nodes, unless the user's name another size."""
     cap = options.get("max_total")
     if isinstance(cap, numbers.Real):
         return {"max_total": {"nodes": cap}}
-    return {"cost": "nodes"} if cap is None and options.get("cost") is None else {}
+    if cap is None and options.get("cost") is None:
+        return {"cost": "nodes"}
+    return {}
 
 
-def _on_atoms(options: dict[str, Any], sizes: dict[str, Any]) -> dict[str, Any]:
+def _options_for_structures(options: dict[str, Any], sizes: dict[str, Any]) -> dict[str, Any]:
     """Return options that put a plain cap on atoms, and balance on the pairs, where the work is."""
-    cap, cost = options.get("max_total"), options.get("cost")
-    caps = {"max_total": {"atoms": cap}} if isinstance(cap, numbers.Real) else {}
-    return caps | {"cost": usual_cost(sizes, options.get("padded_per")) if cost is None else cost}
+    changes: dict[str, Any] = {}
+    cap = options.get("max_total")
+    if isinstance(cap, numbers.Real):
+        changes["max_total"] = {"atoms": cap}
+    if options.get("cost") is None:
+        changes["cost"] = usual_cost(sizes, options.get("padded_per"))
+    return changes

@@ -7,10 +7,12 @@ from typing import Any, Final, NamedTuple
 
 from ..planning import Shape
 
-_STEP: Final = 4  # its place among the fields
+_STEP: Final = 4  # the index of `step` in a `BatchInfo`, whose raw entry is a `_Carrier`
 
 
 class _Fields(NamedTuple):
+    """The entries of the tuple. `BatchInfo` describes them, and adds what is no entry."""
+
     indices: list[int]
     weights: dict[str, float]
     filler: bool
@@ -27,7 +29,8 @@ class Coverage:
         is_resumed: it did not begin at the start of its epoch.
         is_finished: its last batch has been handed out.
         length: one more than the highest index. A stream knows it only at its end.
-        skipped: how many samples are too large, if it serves all other indices below `length`.
+        skipped: how many samples are left out as too large. None unless the pass serves every
+            other index below `length`.
     """
 
     is_resumed: bool
@@ -49,7 +52,7 @@ class _Carrier(int):
 
 
 class BatchInfo(_Fields):
-    """What a batch is.
+    """Describes one batch: its samples, its loss weights and its place in the epoch.
 
     Attributes:
         indices: of its samples, in their order.
@@ -63,26 +66,30 @@ class BatchInfo(_Fields):
 
     @functools.cached_property
     def sizes(self) -> Mapping[str, list[int]]:
+        """The sizes of the batch's samples, by name."""
         return getattr(self[_STEP], "sizes", {})
 
     @functools.cached_property
     def shape(self) -> Shape | None:
+        """The shape to pad the batch to, or None if the plan has no `shapes`."""
         return getattr(self[_STEP], "shape", None)
 
     @property
     def step(self) -> int:
+        """The optimiser step that the batch belongs to, from 0 in each epoch."""
         return int(self[_STEP])  # a plain number, which a checkpoint can hold
 
     def _asdict(self) -> dict[str, Any]:
+        """Return the entries by name, with `step` as a plain number."""
         return super()._asdict() | {"step": self.step}
 
     @property
     def weight(self) -> float:
-        """For a loss that is a mean over samples."""
+        """The factor for a loss that is a mean over the batch's samples."""
         return self.weights["samples"]
 
     def to(self, *_: Any, **__: Any) -> "BatchInfo":
-        """Itself. Frameworks that move a batch to a device would otherwise rebuild the tuple."""
+        """Return this info as it is, so that a framework that moves a batch does not rebuild it."""
         return self
 
 

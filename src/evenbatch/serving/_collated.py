@@ -1,4 +1,8 @@
-"""Compare the first collated batches with what the plan assumed of them."""
+"""Compare the first collated batches with what the plan assumed of them.
+
+A collate function may pad more than the plan allows for, so that batches exceed the cap. Loaders
+show their batches to a `PaddingWatch`, which then warns and names the option that is missing.
+"""
 
 import math
 import warnings
@@ -7,33 +11,39 @@ from typing import Any
 
 from ..planning import Options, ceil_div
 
-_BATCHES = 16  # that are looked at
-_MULTIPLES = (8, 16, 32, 64, 128, 256, 512)
+_CHECKED_BATCHES = 16
+_USUAL_MULTIPLES = (8, 16, 32, 64, 128, 256, 512)  # that collators round a width up to
 
 
 class PaddingWatch:
     """Warns once if a collate function makes larger tensors than the cap allows for."""
 
     def __init__(self) -> None:
-        self._left = _BATCHES
+        self._left = _CHECKED_BATCHES  # the batches still to check
 
     def check(self, options: Options, sizes: Mapping[str, Sequence[int]], batch: Any) -> None:
         """Look at one batch, whose samples have these sizes."""
         caps = options.max_total or {}
-        name = "input_ids" if "input_ids" in caps else next(iter(caps), "")
-        if not self._left or name not in sizes or (len(caps) > 1 and name != "input_ids"):
+        name = _padded_size_name(caps)
+        if not self._left or name is None or name not in sizes:
             return
         if options.shapes or options.rows or options.padded_per or _is_packed(batch):
             return  # its shape is meant to be larger than its samples
         self._left -= 1
-        count, longest, padded = len(sizes[name]), max(sizes[name]), options.padded
-        if not (shape := _padded_shape(batch, count, longest, padded)):
+        count, longest = len(sizes[name]), max(sizes[name])
+        padded = options.padded
+        shape = _padded_shape(batch, count, longest, padded)
+        if shape is None:
             return
         rows, width = shape
-        multiple = options.pad_to_multiple_of
-        assumed = count * ceil_div(longest, multiple) * multiple if padded else sum(sizes[name])
+        if padded:
+            assumed = count * _rounded_up(longest, options.pad_to_multiple_of)
+        else:
+            assumed = sum(sizes[name])
         # Short of the cap, a few special tokens do no harm.
-        if rows * width > assumed and (rows * width > caps[name] or width in _rounded(longest)):
+        if rows * width > assumed and (
+            rows * width > caps[name] or width in _usual_widths(longest)
+        ):
             self._left = 0
             warnings.warn(
                 f"A collated batch holds {rows:,} × {width:,} = {rows * width:,} values, but the "
@@ -44,12 +54,23 @@ class PaddingWatch:
             )
 
 
+def _padded_size_name(caps: Mapping[str, int]) -> str | None:
+    """Return the capped size that a collator would pad, or None if we cannot tell which."""
+    if "input_ids" in caps:
+        return "input_ids"
+    return next(iter(caps)) if len(caps) == 1 else None
+
+
 def _is_packed(batch: Any) -> bool:
+    """Return whether the samples lie end to end in one row, as for FlashAttention."""
     return isinstance(batch, Mapping) and "cu_seq_lens_q" in batch
 
 
 def _padded_shape(batch: Any, count: int, longest: int, padded: bool) -> tuple[int, int] | None:
-    """The rows and width of the tensor that holds the samples side by side, if there is one."""
+    """Return the rows and width of the tensor that has the samples side by side, if any does.
+
+    The batch has `count` samples, of which the largest has the size `longest`.
+    """
     if isinstance(batch, Mapping) and "input_ids" in batch:
         # Multiple choice has an axis of choices between those of samples and tokens.
         shape = _shape(batch["input_ids"])
@@ -59,7 +80,7 @@ def _padded_shape(batch: Any, count: int, longest: int, padded: bool) -> tuple[i
         if shape[:1] != (count,):
             continue
         # Another axis, such as one of features, could have any length by chance.
-        if padded and shape[1:2] and shape[1] in _rounded(longest):
+        if padded and shape[1:2] and shape[1] in _usual_widths(longest):
             return count, shape[1]
         if longest in shape[1:] and (padded or len(shape) > 2 or count > 2):
             return count, longest
@@ -67,17 +88,24 @@ def _padded_shape(batch: Any, count: int, longest: int, padded: bool) -> tuple[i
 
 
 def _parts(batch: Any) -> Iterable[Any]:
+    """Return the entries of a batch that is a dict, list or tuple, or else the batch alone."""
     if isinstance(batch, Mapping):
         return batch.values()
     return batch if isinstance(batch, (list, tuple)) else [batch]
 
 
 def _shape(part: Any) -> tuple[int, ...]:
+    """Return a tensor's or array's shape, and () for anything else."""
     return tuple(getattr(part, "shape", ()))
 
 
-def _rounded(length: int) -> list[int]:
-    return [-(-length // multiple) * multiple for multiple in _MULTIPLES]
+def _rounded_up(length: int, multiple: int) -> int:
+    return ceil_div(length, multiple) * multiple
+
+
+def _usual_widths(length: int) -> list[int]:
+    """Return the widths that a collator with one of the usual multiples would pad `length` to."""
+    return [_rounded_up(length, multiple) for multiple in _USUAL_MULTIPLES]
 
 
 def padding_advice(count: int, longest: int, rows: int, width: int, padded: bool) -> str:
@@ -88,11 +116,9 @@ def padding_advice(count: int, longest: int, rows: int, width: int, padded: bool
             "row. Give such sizes, and plan with padded=True."
         )
     options = [] if padded else ["padded=True"]
-    if width in _rounded(longest) and width > longest:
+    if width in _usual_widths(longest) and width > longest:
         # The largest that explains the width is safe for every smaller one.
-        multiple = max(
-            m for m, up in zip(_MULTIPLES, _rounded(longest), strict=True) if up == width
-        )
+        multiple = max(m for m in _USUAL_MULTIPLES if _rounded_up(longest, m) == width)
         options.append(f"pad_to_multiple_of={multiple}")
     elif width > longest:
         return (

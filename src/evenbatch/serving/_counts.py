@@ -34,6 +34,8 @@ def shares_of_step(
 
     Args:
         counts: for each of this rank's batches, how many of each unit it holds. A filler holds 0.
+        on_device: where the result is to be.
+        sum_over_ranks: adds a tensor up over the data-parallel ranks.
     """
     import torch  # a sampler works without it
 
@@ -41,6 +43,7 @@ def shares_of_step(
     dtype = torch.float64 if on_device.type in ("cpu", "cuda") else torch.float32
 
     def as_scalar(count: "Tensor | float") -> "Tensor":
+        """Return a count as a tensor without axes, on the device."""
         if isinstance(count, torch.Tensor):
             return count.to(on_device, dtype)
         # Unlike `torch.tensor`, this copies nothing from the host, and so does not wait.
@@ -48,4 +51,4 @@ def shares_of_step(
 
     table = torch.stack([as_scalar(count) for row in counts for count in row]).view(len(counts), -1)
     totals = sum_over_ranks(table.sum(dim=0))
-    return StepShares((table / totals).nan_to_num(0, 0, 0), totals)
+    return StepShares((table / totals).nan_to_num(nan=0, posinf=0, neginf=0), totals)

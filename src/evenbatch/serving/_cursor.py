@@ -1,6 +1,8 @@
 """A plan, the ranks that it is served to, and the position in it: all that a sampler remembers.
 
-The sampler, the loader and the integrations all work through this one object.
+The sampler, the loader and the integrations all work through this one object. A *pass* is one
+iteration over the sampler. The *ordinary* plan is that of a whole epoch; after a restart under
+other options, the rest of that one epoch has a plan of its own, in `position.epoch_plan`.
 """
 
 import copy
@@ -17,6 +19,7 @@ from numpy.typing import NDArray
 from ..calibration import MEMORY, Calibration
 from ..planning import (
     EpochPlan,
+    Options,
     PlanView,
     described_problem,
     dump_state,
@@ -53,6 +56,7 @@ class Cursor:
 
     Attributes:
         position: the pass under way, or the next.
+        epoch_use: whether `set_epoch` has been called, and batches drawn since.
         restart_at: the batch at which every later pass of this epoch begins. fairchem sets it.
         arrange: puts each batch into the order in which the dataset will have it.
         knows_of_fillers: the loop has the loss weights, or the user has asked for fillers.
@@ -66,14 +70,15 @@ class Cursor:
         self.arrange: Callable[[list[int]], list[int]] | None = None
         self.knows_of_fillers = False
         self._plan = plan
-        self._announced: PlanView | None = None
-        self._length_given_for: int | None = None  # the ranks assumed, before they were known
-        self._warned: set[str] = set()
+        self._announced: PlanView | None = None  # the plan that the log has described
+        # The number of ranks that `length` assumed, if it was called before they were known.
+        self._length_given_for: int | None = None
+        self._warned: set[str] = set()  # the warnings that were given
 
     @property
     def plan(self) -> PlanView:
         """The ordinary plan, for as many ranks as are known of."""
-        self._adapt(self.ranks.likely_size)
+        self._plan_for_ranks(self.ranks.likely_size)
         return self._plan
 
     @property
@@ -83,11 +88,13 @@ class Cursor:
 
     @property
     def epoch(self) -> int:
+        """The epoch of the pass under way, or else of the next."""
         return self.position.epoch_plan.epoch
 
     def copy(self) -> "Cursor":
         """Return a cursor at the start of this one's next pass. Moving one leaves the other."""
-        other, position = copy.copy(self), self.next_pass()
+        other = copy.copy(self)
+        position = self.next_pass()
         other.position = Position.at(position.epoch_plan, position.start)
         other.epoch_use = EpochUse.USED  # its pass is no repeat to warn of
         return other
@@ -100,7 +107,7 @@ class Cursor:
     def rank(self) -> int:
         """Return this process's rank. From here on the plan is for the true number of ranks."""
         size, rank = self.ranks.resolve()
-        self._adapt(size)
+        self._plan_for_ranks(size)
         if self._announced is not self._plan:
             self._announced = self._plan
             if rank == 0:
@@ -113,16 +120,22 @@ class Cursor:
         if not self.ranks.settled:
             self._length_given_for = self.ranks.likely_size
         # Only under remainder="uneven" does the length depend on the rank.
-        return plan.length(self.rank() if plan.options.remainder == "uneven" else 0, self.epoch)
+        rank = self.rank() if plan.options.remainder == "uneven" else 0
+        return plan.length(rank, self.epoch)
 
     def set_epoch(self, epoch: int, start_step: int | None) -> None:
         """Move to an epoch's start or to a step of it. The current epoch keeps its position."""
         epoch = whole("epoch", epoch, 0)
         if start_step is not None:
-            plan, epoch_plan = self.plan, self.position.epoch_plan
+            plan = self.plan
+            epoch_plan = self.position.epoch_plan
             step = whole("start_step", start_step, 0)
-            if epoch != self.epoch or not epoch_plan.earlier or step < epoch_plan.first_step:
-                epoch_plan = self._ordinary(epoch)
+            # After a restart under other options, the rest of the epoch has a plan of its own.
+            is_in_replanned_rest = (
+                epoch == self.epoch and bool(epoch_plan.earlier) and step >= epoch_plan.first_step
+            )
+            if not is_in_replanned_rest:
+                epoch_plan = self._whole_epoch_plan(epoch)
             position = Position.at(epoch_plan, epoch_plan.batches_in("start_step", step))
             if step and not epoch_plan.earlier:
                 plan.warn_if_algorithm_matters(epoch)
@@ -137,31 +150,34 @@ class Cursor:
             return self.position
         if self.position.keeps_its_start:
             return Position.at(self.position.epoch_plan, self.position.start)
-        return Position.at(self._ordinary(self.epoch), self.restart_at)
+        return Position.at(self._whole_epoch_plan(self.epoch), self.restart_at)
 
     def in_force(self) -> Position:
-        """Return the pass under way. One that has run out gives way once a new iterator exists."""
+        """Return the pass under way, or the next if that has run out and a new iterator exists."""
         is_over = self.position.renewed and self.position.phase is Phase.EXHAUSTED
         return self.next_pass() if is_over else self.position
 
     def batches(self, position: Position) -> Iterator[list[int]]:
         """Return this rank's batches of a pass. Looking at them moves nothing."""
-        epoch_plan, (step, skip) = position.epoch_plan, divmod(position.start, position.stride)
+        epoch_plan = position.epoch_plan
+        step, batches_into_step = divmod(position.start, position.stride)
         lists = epoch_plan.plan.lists(epoch_plan.epoch, self.rank(), step - epoch_plan.first_step)
-        rest = itertools.islice(lists, skip, None)
+        rest = itertools.islice(lists, batches_into_step, None)
         return map(self.arrange, rest) if self.arrange else rest
 
     def loss_weights(
         self, position: Position, unit: str, over: str, across_ranks: bool
     ) -> NDArray[np.float64]:
         """Return the weights of this rank's batches of a pass."""
-        epoch_plan, self.knows_of_fillers = position.epoch_plan, True
+        self.knows_of_fillers = True  # the weights cancel them
+        epoch_plan = position.epoch_plan
         weights = loss_weights(
             epoch_plan.plan, epoch_plan.epoch, self.rank(), unit, over, across_ranks
         )
-        step, skip = divmod(position.start, position.stride)
-        before = epoch_plan.plan.turns(epoch_plan.epoch, 0, step - epoch_plan.first_step)
-        return weights[int(before.sum()) + skip :]
+        step, batches_into_step = divmod(position.start, position.stride)
+        batches_by_step = epoch_plan.plan.turns(epoch_plan.epoch, 0, step - epoch_plan.first_step)
+        batches_done = int(batches_by_step.sum()) + batches_into_step
+        return weights[batches_done:]
 
     def serve(self) -> Iterator[list[int]]:
         """Yield the next pass, and move the position as it goes."""
@@ -169,30 +185,33 @@ class Cursor:
         self._warn_of_doubtful_pass()
         find_host().check_pass(self)
         self.position = position = self.next_pass()
-        end, serving, just_set = position.end(rank), Phase.SERVING, EpochUse.JUST_SET
+        end = position.end(rank)
+        serving, just_set = Phase.SERVING, EpochUse.JUST_SET  # looked up once, for a fast loop
         batches = self.batches(position)
         if position.epoch_plan.plan.fillers and not self.knows_of_fillers:
             batches = refused_in_training(
                 batches, position.epoch_plan.plan, lambda: self.knows_of_fillers
             )
         for drawn, batch in zip(position.after_each_batch(), batches, strict=False):
-            position.drawn, position.phase, position.renewed = drawn, serving, False
+            position.drawn = drawn
+            position.phase = serving
+            position.renewed = False
             if self.epoch_use is just_set and position is self.position:
                 self.epoch_use = EpochUse.USED
             elif drawn == end and self.epoch_use is EpochUse.NEVER_SET:
                 self.epoch_use = EpochUse.NEVER_SET_AND_SERVED
             yield batch
         if position.phase is Phase.SERVING:
-            position.phase, position.renewed = Phase.EXHAUSTED, False
+            position.phase = Phase.EXHAUSTED
+            position.renewed = False
 
     def skip(self, batches: int) -> None:
         """Let the next pass begin after so many of this rank's batches of the epoch."""
         self.settled()
-        whole_epoch = Position.at(self._ordinary(self.epoch))
-        after = itertools.islice(whole_epoch.after_each_batch(), batches)
-        self.position = Position.at(
-            whole_epoch.epoch_plan, min(max(after, default=0), whole_epoch.finish)
-        )
+        whole_epoch = Position.at(self._whole_epoch_plan(self.epoch))
+        after_skipped = itertools.islice(whole_epoch.after_each_batch(), batches)
+        start = min(max(after_skipped, default=0), whole_epoch.finish)
+        self.position = Position.at(whole_epoch.epoch_plan, start)
 
     def facts(self) -> dict[str, Any]:
         """Return all that must be the same on every rank, by the names that a user knows."""
@@ -200,15 +219,15 @@ class Cursor:
         place = {"epoch": self.epoch, "position": self.position.start}
         return {**described_problem(plan.problem), **plan.options.as_data(), **place}
 
-    def state_at(self, position: Position, batches: int, finished: bool = False) -> dict[str, Any]:
-        """Return the stored form of a pass of which `batches` are done."""
+    def state_at(self, position: Position, done: int, finished: bool = False) -> dict[str, Any]:
+        """Return the state of a pass that has been trained on up to the position `done`."""
         # Under remainder="uneven" ranks end at different batches, but must save the same.
-        if finished or batches >= position.end(0):
-            batches = position.finish
-        return dump_state(self._plan, position.epoch_plan, batches)
+        if finished or done >= position.end(0):
+            done = position.finish
+        return dump_state(self._plan, position.epoch_plan, done)
 
     def loaded(self, state: Mapping[str, Any]) -> tuple[PlanView, Position]:
-        """Return what `go_to` needs to go on from a state. This changes nothing itself."""
+        """Return the plan and position that a state stands for, for `go_to`. Change nothing."""
         plan, epoch_plan, start = load_state(self.plan, state)
         return plan, Position.at(epoch_plan, start)
 
@@ -216,15 +235,14 @@ class Cursor:
         """Take a loaded plan and position, and report what the rest of the epoch leaves out."""
         epoch_plan = position.epoch_plan
         if self._announced is self._plan and plan.num_steps == self._plan.num_steps:
-            self._announced = plan
+            self._announced = plan  # the line in the log still holds
         if epoch_plan.plan is not plan or plan.fillers != self._plan.fillers:
             epoch_plan.plan.warn_of_fillers()
         self._plan, self.position = plan, position
-        if (
-            epoch_plan.unplanned is not None
-            and len(left_out := epoch_plan.left_out())
-            and not self.rank()
-        ):
+        if epoch_plan.unplanned is None:
+            return
+        left_out = epoch_plan.left_out()
+        if len(left_out) and self.rank() == 0:
             _log.warning(
                 f"evenbatch: after this restart, epoch {epoch_plan.epoch} leaves out "
                 f"{len(left_out):,} of {len(plan.samples):,} samples; sampler.left_out() lists them"
@@ -244,15 +262,16 @@ class Cursor:
 
     @classmethod
     def from_data(cls, plan: PlanView, data: Mapping[str, Any]) -> "Cursor":
-        """Make a cursor from what `as_data` gave."""
-        cursor = cls(plan, Ranks.from_data(data["ranks"]), Provenance(**data.get("provenance", {})))
+        """Make a cursor from what `as_data` gave. Older pickles lack the entries with defaults."""
+        provenance = Provenance(**data.get("provenance", {}))
+        cursor = cls(plan, Ranks.from_data(data["ranks"]), provenance)
         cursor.position = Position.at(*position_in(plan, data["state"]))
         cursor.epoch_use = EpochUse[data.get("epoch_use", "USED")]
         cursor.restart_at = data.get("restart_at", 0)
         cursor.knows_of_fillers = data.get("knows_of_fillers", True)
         return cursor
 
-    def _ordinary(self, epoch: int) -> EpochPlan:
+    def _whole_epoch_plan(self, epoch: int) -> EpochPlan:
         """Return a whole epoch's plan. The current one is reused, since it caches its batches."""
         epoch_plan = self.position.epoch_plan
         same = (
@@ -262,32 +281,42 @@ class Cursor:
         )
         return epoch_plan if same else EpochPlan.ordinary(self._plan, epoch)
 
-    def _adapt(self, size: int) -> None:
-        """Plan anew if the number of ranks has turned out to be another."""
-        before, old = self._plan, self.position
-        assumed = before.options.num_replicas
+    def _plan_for_ranks(self, size: int) -> None:
+        """Plan anew for `size` ranks, if the plan was made for another number."""
+        old_plan, old_position = self._plan, self.position
+        assumed = old_plan.options.num_replicas
         if size == assumed:
             return
-        options, calibration = before.options.with_ranks(size), self.provenance.calibration
-        if calibration is not None:
-            then, now = (calibration.max_total_for(n, options.stride) for n in (assumed, size))
-            if (caps := options.max_total or {}).get(MEMORY) == then[MEMORY]:
-                options = dataclasses.replace(options, max_total={**caps, **now})
-        plan = before.with_options(options)
+        plan = old_plan.with_options(self._options_for_ranks(size))
         plan.warn_of_fillers()
-        if self._length_given_for == assumed and plan.num_steps != before.num_steps:
+        if self._length_given_for == assumed and plan.num_steps != old_plan.num_steps:
             self._warn_once(
-                f"len() was {before.length(0):,} when this process did not know of the other "
+                f"len() was {old_plan.length(0):,} when this process did not know of the other "
                 f"ranks yet, and is {plan.length(0):,} on {size} ranks. A schedule that was sized "
                 f"from it is wrong. Pass num_replicas={size}, or ask once training has begun."
             )
         position = Position.at(EpochPlan.ordinary(plan, self.epoch))
-        if old.start and old.phase is Phase.WAITING:  # it was loaded before the ranks were known
-            plan, epoch_plan, start = load_state(
-                plan, dump_state(before, old.epoch_plan, old.start)
-            )
+        if old_position.start and old_position.phase is Phase.WAITING:
+            # A state was loaded before the ranks were known, so load it again for them.
+            state = dump_state(old_plan, old_position.epoch_plan, old_position.start)
+            plan, epoch_plan, start = load_state(plan, state)
             position = Position.at(epoch_plan, start)
         self._plan, self.position = plan, position
+
+    def _options_for_ranks(self, size: int) -> Options:
+        """Return the plan's options for `size` ranks. A calibrated cap changes with the ranks."""
+        options = self._plan.options.with_ranks(size)
+        calibration = self.provenance.calibration
+        if calibration is None:
+            return options
+        calibrated_before = calibration.max_total_for(
+            self._plan.options.num_replicas, options.stride
+        )
+        calibrated_now = calibration.max_total_for(size, options.stride)
+        caps = options.max_total or {}
+        if caps.get(MEMORY) != calibrated_before[MEMORY]:  # the cap is not the calibration's
+            return options
+        return dataclasses.replace(options, max_total={**caps, **calibrated_now})
 
     def _warn_of_doubtful_pass(self) -> None:
         """Warn if a pass repeats the one before, or may be taken for all of the data."""
@@ -307,6 +336,7 @@ class Cursor:
             )
 
     def _warn_once(self, message: str) -> None:
+        """Give a warning, unless this cursor has given it before."""
         if message not in self._warned:
             self._warned.add(message)
             warnings.warn(message, stacklevel=4)
@@ -319,14 +349,17 @@ def _announce(plan: PlanView, source: str | None) -> None:
     if not _log.isEnabledFor(level):
         return
     stats = plan.glance()
+    # A glance may cover only some of the steps.
     about = "" if stats.steps == plan.num_steps else "about "
     fill = "" if stats.fill is None else f"fill {about}{stats.fill:.3f}, "
-    _log.log(
-        level,
+    line = (
         f"evenbatch {VERSION}, algorithm {plan.options.algorithm}: "
         f"{count_of(plan.num_steps, 'step')} an epoch for {plan.options.rank_words()}, "
         f"{fill}balance {about}{stats.balance:.3f}, {left_out:,} of {samples:,} samples left out "
         f"({100 * left_out / samples:.3g}%)"
-        + (f", {count_of(plan.fillers, 'filler')}" if plan.fillers else "")
-        + (f"; sizes from {source}" if source else ""),
     )
+    if plan.fillers:
+        line += f", {count_of(plan.fillers, 'filler')}"
+    if source:
+        line += f"; sizes from {source}"
+    _log.log(level, line)

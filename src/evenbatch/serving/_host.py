@@ -1,4 +1,8 @@
-"""The framework that drives the training loop, if there is one."""
+"""The framework that drives the training loop, if there is one: the *host*.
+
+Samplers and loaders call `find_host()` and then one of `Host`'s methods. Lightning and Accelerate
+have subclasses in `integrations/`, so nothing here knows either.
+"""
 
 import importlib
 import sys
@@ -32,7 +36,7 @@ class Host:
         """Raise `PlanError` if the framework deals out batches that are already one rank's."""
 
     def check_pass(self, cursor: Any) -> None:
-        """Check that the framework can use the pass that a sampler's `Cursor` begins."""
+        """Raise `PlanError` if the framework cannot use the pass that this `Cursor` begins."""
 
     def check_wrapped(self, loader: Any) -> None:
         """Raise `PlanError` if the framework would have changed a loader that a `Watch` hides."""
@@ -41,15 +45,15 @@ class Host:
         """Return attributes that the framework takes every loader or sampler to have."""
         return {}
 
-    def note_length(self, of: Any) -> None:
-        """Hear that the length of a loader, or of a sampler's `Cursor`, is asked for."""
+    def note_length(self, loader_or_cursor: Any) -> None:
+        """React to `len()` of a loader, or of the sampler that has this `Cursor`."""
 
     def takes_whole_steps(self, loader: Any) -> bool:
         """Return whether steps that differ in their batches must each be handed out as one item."""
         return False
 
     def iterate(self, loader: Any, source: Source) -> Iterator[Any]:
-        """Return the loader's next pass."""
+        """Return the items of the loader's next pass, in the form that the framework needs."""
         return source.pairs()
 
     def batches_ahead(self, loader: Any) -> int:
@@ -73,7 +77,8 @@ def find_host() -> Host:
     if not folders:
         return _OWN_LOOP
     modules = [importlib.import_module(f"evenbatch.integrations.{name}._host") for name in folders]
-    for variables in running_methods(*(name for module in modules for name in module.CALLERS)):
+    callers = [name for module in modules for name in module.CALLERS]
+    for variables in running_methods(*callers):
         for module in modules:
             host: Host | None = module.host_of(variables.get("self"))
             if host:
@@ -82,9 +87,10 @@ def find_host() -> Host:
 
 
 class IfHostExpects:
-    """An attribute that has the host's value for a host that expects it, and else `usual`.
+    """A class attribute whose value depends on the framework that reads it.
 
-    Without `usual`, it is missing for all others. An instance's own value takes its place.
+    A host that lists the name in `expected_attributes` gets its value from there. All other readers
+    get `usual`, or an `AttributeError` if none was given. An instance's own value overrides both.
     """
 
     def __init__(self, *usual: Any) -> None:
@@ -94,7 +100,8 @@ class IfHostExpects:
         self._name = name
 
     def __get__(self, instance: Any, owner: type) -> Any:
-        if self._name in (expected := find_host().expected_attributes()):
+        expected = find_host().expected_attributes()
+        if self._name in expected:
             return expected[self._name]
         if not self._usual:
             raise AttributeError(f"{owner.__name__!r} object has no attribute {self._name!r}")

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-_HOW_IT_LOADS = (
+_LOADING_SETTINGS = (
     "collate_fn",
     "num_workers",
     "pin_memory",
@@ -18,12 +18,13 @@ def loader_like(loader: Any, dataset: Any, **changes: Any) -> Any:
     """Return a DataLoader of `dataset` with the workers and collate function of `loader`."""
     from torch.utils.data import DataLoader  # a sampler works without torch
 
-    options = {name: getattr(loader, name) for name in _HOW_IT_LOADS}
-    return DataLoader(dataset, **options | changes)
+    settings = {name: getattr(loader, name) for name in _LOADING_SETTINGS}
+    settings.update(changes)
+    return DataLoader(dataset, **settings)
 
 
 def loader_for_a_look(loader: Any, dataset: Any, **changes: Any) -> Any:
-    """Return such a DataLoader for a single pass, which leaves all random generators alone."""
+    """Return a DataLoader like `loader` for one pass, with a random generator of its own."""
     import torch
 
     return loader_like(

@@ -1,11 +1,16 @@
-"""The source of batches that follows a plan."""
+"""The source of batches that follows a plan. A `WeightedLoader` around our sampler draws from it.
+
+It iterates the user's DataLoader, gives each batch its `BatchInfo`, and notes how far training has
+got. A *pass* is one such iteration. A *look* is a pass that only inspects the first batches, such
+as `next(iter(loader))`, and must not move the position, even in the middle of another pass.
+"""
 
 import collections
 import dataclasses
 import itertools
 from collections.abc import Iterator, Mapping
 from operator import length_hint
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -22,15 +27,21 @@ from ._position import Phase, Position
 from ._ranks import Ranks
 from ._source import Place
 
-_BLOCK = 32  # batches whose sizes are looked up at once
+if TYPE_CHECKING:
+    from torch.utils.data import DataLoader
+
+_BATCHES_PER_LOOKUP = 32  # of their samples' sizes
 
 
 @dataclasses.dataclass(eq=False)
-class _Pass:
+class _PassProgress:
     """How far one pass has been handed out.
 
     Attributes:
-        recent: the positions after its latest batches.
+        position: the cursor's position during this pass.
+        recent: the positions after its latest batches, oldest first. A framework that fetches
+            ahead saves one of the earlier ones.
+        is_finished: the epoch's last batch has been handed out.
         is_overtaken: another pass has begun since its latest batch.
     """
 
@@ -56,7 +67,7 @@ class PlannedSource:
     def __init__(
         self,
         loader: Any,
-        inner: Any,
+        inner: "DataLoader[Any]",
         sampler: Any,
         cursor: Cursor,
         over: str,
@@ -64,11 +75,15 @@ class PlannedSource:
         spot_check: bool,
         compares_ranks: bool,
     ) -> None:
-        self._loader, self._inner, self._sampler, self._cursor = loader, inner, sampler, cursor
-        self.over, self._across_ranks = over, across_ranks
+        self._loader = loader
+        self._inner = inner
+        self._sampler = sampler
+        self._cursor = cursor
+        self.over = over
+        self._across_ranks = across_ranks
         self._checks_samples = spot_check and not cursor.provenance.measured
         self._padding_watch = PaddingWatch() if spot_check else None
-        self._pass: _Pass | None = None  # the one that batches were last handed out from
+        self._latest_pass: _PassProgress | None = None  # which handed out the latest batch
         self._dataset_length: int | None = None  # at the first pass
         self._compares_ranks = compares_ranks
         if compares_ranks:
@@ -77,22 +92,27 @@ class PlannedSource:
 
     @property
     def ranks(self) -> Ranks:
+        """The data-parallel ranks that share the batches."""
         return self._cursor.ranks
 
     @property
     def options(self) -> Options:
+        """The plan's options."""
         return self._cursor.plan_so_far.options
 
     @property
     def steps(self) -> int:
+        """The optimiser steps of an ordinary epoch."""
         return self._cursor.plan.num_steps
 
     @property
     def epoch(self) -> int:
+        """The epoch of the pass under way, or else of the next."""
         return self._cursor.epoch
 
     @property
     def is_resumed(self) -> bool:
+        """Whether the pass begins later than at its epoch's start."""
         position = self._cursor.position
         return bool(position.start or position.epoch_plan.earlier)
 
@@ -112,17 +132,19 @@ class PlannedSource:
         plan, position = self._cursor.loaded(state)
         if state["fingerprint"] == plan.fingerprint:
             return True
-        epoch_plan, legs = position.epoch_plan, state["legs"]
-        accumulated = legs[-1]["options"]["accumulation_steps"]
+        epoch_plan = position.epoch_plan
+        segments = state["legs"]  # the stretches of the epoch between restarts
+        stored_accumulation: int = segments[-1]["options"]["accumulation_steps"]
         # The steps are the very same, so only the batches in each can differ.
-        if not epoch_plan.earlier and epoch_plan.unplanned is None and len(legs) == 1:
-            return bool(accumulated == plan.options.accumulation_steps)
+        if not epoch_plan.earlier and epoch_plan.unplanned is None and len(segments) == 1:
+            return stored_accumulation == plan.options.accumulation_steps
         # The framework now counts whole steps, and counted those before unless it accumulated.
         if plan.options.cuts_steps:
-            return bool(accumulated == 1 and epoch_plan.last_step == plan.num_steps)
+            return stored_accumulation == 1 and epoch_plan.last_step == plan.num_steps
         return False
 
     def set_epoch(self, epoch: int, start_step: int | None = None) -> None:
+        """Choose the epoch of the next pass, through the sampler, which may be a subclass."""
         self._sampler.set_epoch(epoch, start_step)
 
     def skip(self, batches: int) -> None:
@@ -130,18 +152,22 @@ class PlannedSource:
         self._cursor.skip(batches)
 
     def length(self) -> int:
+        """Return this rank's batches in the whole epoch."""
         return len(self._sampler)
 
     def pairs(self) -> Iterator[tuple[Any, BatchInfo]]:
-        cursor = self._cursor
+        """Yield each batch of the next pass with its `BatchInfo`, and check the run on the way."""
         self._refuse_changed_dataset()
         if self._checks_samples:
-            _spot_check.spot_check(cursor.plan.samples, self._inner)
+            _spot_check.spot_check(self._cursor.plan.samples, self._inner)
             self._checks_samples = False
         # A loader that counts epochs itself, as Accelerate's does, would impose its own count.
         if hasattr(self._loader, "set_epoch"):
             self._loader.set_epoch(self.epoch)
-        earlier, current, check = self._pass_in_force(), None, None
+
+        earlier = self._pass_at_position()  # if this pass begins in the middle of another
+        current: _PassProgress | None = None
+        rank_check: PassCheck | None = None
         if earlier:
             earlier.is_overtaken = True
         try:
@@ -149,43 +175,54 @@ class PlannedSource:
                 # Only now is it certain where the pass began: torchdata loads its state this late.
                 if current is None:
                     current = self._new_pass()
-                    infos, check = self._infos(current), self._check_of_pass()
-                if check:
-                    check.after(count)
+                    infos = self._infos(current)
+                    rank_check = self._check_of_pass()
+                if rank_check:
+                    rank_check.after(count)
                 info = next(infos)
                 if self._padding_watch:
                     self._padding_watch.check(self.options, info.sizes, batch)
                 yield batch, info
                 if current.is_overtaken:
                     self._go_on_with(current)
-        except GeneratorExit:
+        except GeneratorExit:  # the loop has dropped this iterator, as by a `break`
             if current:
                 current.position.was_left = True
             if earlier and current:
                 self._undo_if_a_look(current, earlier)
             raise
         if current:
-            current.is_finished, current.position.handed_out = True, None
-        if check:
-            check.at_end()
+            current.is_finished = True
+            current.position.handed_out = None
+        if rank_check:
+            rank_check.at_end()
 
-    def _pass_in_force(self) -> _Pass | None:
-        """Return the latest pass, unless the position has been set since."""
-        return self._pass if self._pass and self._pass.position is self._cursor.position else None
+    def _pass_at_position(self) -> _PassProgress | None:
+        """Return the latest pass, or None if the cursor has been moved elsewhere since."""
+        if self._latest_pass and self._latest_pass.position is self._cursor.position:
+            return self._latest_pass
+        return None
 
-    def _new_pass(self) -> _Pass:
+    def _new_pass(self) -> _PassProgress:
+        """Begin to note the progress of the pass that the cursor has just begun."""
         position = self._cursor.position
-        self._pass = _Pass(position, collections.deque([position.start], position.stride + 1))
-        return self._pass
+        recent = collections.deque([position.start], maxlen=position.stride + 1)
+        self._latest_pass = _PassProgress(position, recent)
+        return self._latest_pass
 
-    def _undo_if_a_look(self, left: _Pass, earlier: _Pass) -> None:
-        """Put the position back to that of the earlier pass, if the one that was left is a look."""
-        is_a_look = left is self._pass_in_force() and left.position.is_a_look
-        if is_a_look and earlier.recent[-1] >= left.recent[-1]:
-            self._pass, self._cursor.position = earlier, earlier.position
+    def _undo_if_a_look(self, abandoned: _PassProgress, earlier: _PassProgress) -> None:
+        """Give the cursor back to the earlier pass, if the abandoned one was only a look."""
+        is_a_look = abandoned is self._pass_at_position() and abandoned.position.is_a_look
+        if is_a_look and earlier.recent[-1] >= abandoned.recent[-1]:
+            self._return_to(earlier)
 
-    def _go_on_with(self, overtaken: _Pass) -> None:
-        """Give the position back to a pass, in the middle of which another has run."""
+    def _return_to(self, progress: _PassProgress) -> None:
+        """Make this pass the one whose position a state holds."""
+        self._latest_pass = progress
+        self._cursor.position = progress.position
+
+    def _go_on_with(self, overtaken: _PassProgress) -> None:
+        """Give the cursor back to a pass that goes on after another has run in its middle."""
         if getattr(self._inner, "persistent_workers", False):
             raise PlanError(
                 "A second pass over this loader began in the middle of the first. With "
@@ -193,10 +230,10 @@ class PlannedSource:
                 "Make another loader and sampler for the second, or turn persistent_workers off."
             )
         overtaken.is_overtaken = False
-        if self._pass and self._pass is not overtaken:
-            self._pass.is_overtaken = True
+        if self._latest_pass and self._latest_pass is not overtaken:
+            self._latest_pass.is_overtaken = True
         if overtaken.position.epoch_plan.epoch == self.epoch:
-            self._pass, self._cursor.position = overtaken, overtaken.position
+            self._return_to(overtaken)
 
     def _check_of_pass(self) -> PassCheck | None:
         """Return what compares the pass under way with the other ranks', if there are any."""
@@ -220,18 +257,23 @@ class PlannedSource:
         self._dataset_length = length
 
     def look(self, **loading: Any) -> Iterator[tuple[Any, BatchInfo]]:
-        inner, cursor = self._inner, self._cursor.settled().copy()
+        """Return the next pass's batches with their infos, from copies of the cursor and loader.
+
+        So the position does not move. `loading` replaces arguments of the DataLoader.
+        """
+        inner = self._inner
+        cursor = self._cursor.settled().copy()
         batches = cursor.batches(cursor.position)
         if self._sampler is inner.batch_sampler:
-            loading |= {"batch_sampler": batches}
+            loading.update(batch_sampler=batches)
         else:  # the dataset gets each whole batch
-            loading |= {"sampler": batches, "batch_size": None}
+            loading.update(sampler=batches, batch_size=None)
         loader = loader_for_a_look(inner, inner.dataset, **loading)
         infos = (info for _, info in infos_of_pass(cursor, self.over, self._across_ranks))
         return zip(loader, infos, strict=True)
 
-    def _infos(self, current: _Pass) -> Iterator[BatchInfo]:
-        """Yield what each batch of the pass under way is, and note that it was handed out."""
+    def _infos(self, current: _PassProgress) -> Iterator[BatchInfo]:
+        """Yield the `BatchInfo` of each batch of the pass, and note that it was handed out."""
         last_step = current.position.epoch_plan.last_step - 1
         for after, info in infos_of_pass(self._cursor, self.over, self._across_ranks):
             current.recent.append(after)
@@ -240,24 +282,29 @@ class PlannedSource:
             yield info
 
     def place(self) -> Place:
+        """Return where the next pass begins."""
         position = self._cursor.settled().next_pass()
         return Place(self.epoch, position.start_step, position.epoch_plan.last_step)
 
     def compare_ranks(self) -> None:
+        """Raise `PlanError` on all ranks unless their plans and positions agree. All must call."""
         if is_started() and self.ranks.likely_size > 1:
             check_agreement(self._cursor.facts(), self._cursor.rank(), None)
 
     def state_dict(self, behind: int = 0) -> dict[str, Any]:
+        """Return the position after the batches handed out, but for the last `behind` of them."""
         cursor = self._cursor.settled()
         position = cursor.position
-        if latest := self._pass_in_force():
+        latest = self._pass_at_position()
+        if latest:
             done = latest.recent[max(len(latest.recent) - 1 - behind, 0)]
-            return cursor.state_at(position, done, latest.is_finished and not behind)
+            return cursor.state_at(position, done, finished=latest.is_finished and not behind)
         if position.phase is Phase.EXHAUSTED:
             position = cursor.next_pass()
         return cursor.state_at(position, position.start)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go on from a stored position in the next pass. A refused state changes nothing."""
         self._cursor.go_to(*self._cursor.loaded(state))
 
 
@@ -268,8 +315,9 @@ def infos_of_pass(cursor: Cursor, over: str, across_ranks: bool) -> Iterator[tup
     those. The second is the batch's `BatchInfo`, with the weights that `over` and `across_ranks`
     choose.
     """
-    position, samples = cursor.position, cursor.plan.samples
-    shapes, epoch = cursor.plan.problem.shapes, position.epoch_plan.epoch
+    position = cursor.position
+    samples, shapes = cursor.plan.samples, cursor.plan.problem.shapes
+    epoch = position.epoch_plan.epoch
     weights_by_unit = {
         unit: cursor.loss_weights(position, unit, over, across_ranks).tolist()
         for unit in ("samples", *samples.names)
@@ -300,18 +348,18 @@ def _with_sizes(
 ) -> Iterator[tuple[list[int], dict[str, list[int]]]]:
     """Yield each batch with its samples' sizes by name."""
     # NumPy takes about as long for one batch as for many.
-    while block := list(itertools.islice(batches, _BLOCK)):
+    while block := list(itertools.islice(batches, _BATCHES_PER_LOOKUP)):
         indices = np.array([*itertools.chain.from_iterable(block)])
-        rows, end = samples.sizes[:, samples.classes_of(indices)].tolist(), 0
+        rows = samples.sizes[:, samples.classes_of(indices)].tolist()  # one for each name
+        end = 0
         for batch in block:
             start, end = end, end + len(batch)
-            yield (
-                batch,
-                {name: row[start:end] for name, row in zip(samples.names, rows, strict=True)},
-            )
+            sizes = {name: row[start:end] for name, row in zip(samples.names, rows, strict=True)}
+            yield batch, sizes
 
 
 def _coverage_of_pass(cursor: Cursor) -> Coverage:
+    """Return which samples the pass serves, from which `Predictions` tells if any are missing."""
     problem = cursor.plan.problem
     coverage = Coverage(is_resumed=cursor.position.start > 0, length=len(problem.samples))
     if not problem.draws and problem.options.remainder != "drop":

@@ -1,4 +1,8 @@
-"""Where a sampler is in its epoch."""
+"""Where a sampler is in its epoch. Its `Cursor` holds one `Position`, and moves it.
+
+A *pass* is one iteration over the sampler. A *look* is a pass that only inspects the first batches,
+such as `next(iter(loader))`: the pass after it begins at the same place.
+"""
 
 import dataclasses
 import enum
@@ -9,6 +13,8 @@ from ..planning import EpochPlan
 
 
 class Phase(enum.Enum):
+    """How far a pass has got."""
+
     WAITING = "no batch has been drawn, so the next pass begins at `start`"
     SERVING = "a pass is under way"
     EXHAUSTED = "the pass has run out"
@@ -25,7 +31,10 @@ class EpochUse(enum.Enum):
 
 @dataclasses.dataclass(eq=False)
 class Position:
-    """One pass over an epoch. Numbers are positions from its start; see `Options.stride`.
+    """One pass over an epoch.
+
+    Its numbers count from the epoch's start: `stride` for each finished optimiser step, plus the
+    batches that this rank has had of the next step.
 
     Attributes:
         start: where the pass begins.
@@ -45,14 +54,17 @@ class Position:
 
     @classmethod
     def at(cls, epoch_plan: EpochPlan, start: int = 0) -> "Position":
+        """Return a pass that will begin at `start`, and of which nothing has been drawn."""
         return cls(epoch_plan, start, start)
 
     @property
     def stride(self) -> int:
+        """How far one optimiser step moves the position."""
         return self.epoch_plan.plan.options.stride
 
     @property
     def start_step(self) -> int:
+        """The optimiser step in which the pass begins."""
         return self.start // self.stride
 
     @property
@@ -77,15 +89,22 @@ class Position:
         return self.is_a_look or (self.was_left and is_unfinished)
 
     def end(self, rank: int) -> int:
-        """Where `rank` runs out. Under `remainder="uneven"`, rank 0 is among the last to."""
+        """Return the position at which `rank` runs out of batches.
+
+        Only under `remainder="uneven"` do ranks differ in that. Rank 0 is then among the last.
+        """
         plan = self.epoch_plan.plan
         if plan.options.remainder != "uneven":
             return self.finish
         return self.epoch_plan.first_step * self.stride + plan.length(rank)
 
     def after_each_batch(self) -> Iterator[int]:
-        """The position after each batch of the pass."""
-        epoch_plan, (step, skip) = self.epoch_plan, divmod(self.start, self.stride)
-        own = epoch_plan.plan.positions(epoch_plan.epoch, step - epoch_plan.first_step)
+        """Return an iterator of the position after each batch. It may outlast the batches."""
+        epoch_plan = self.epoch_plan
+        step, batches_into_step = divmod(self.start, self.stride)
+        # After a restart under other options, the plan covers only the steps from `first_step` on.
+        positions = epoch_plan.plan.positions(epoch_plan.epoch, step - epoch_plan.first_step)
         offset = epoch_plan.first_step * self.stride
-        return itertools.islice(map(offset.__add__, own) if offset else own, skip, None)
+        if offset:
+            positions = (offset + position for position in positions)
+        return itertools.islice(positions, batches_into_step, None)

@@ -1,13 +1,14 @@
-"""A source of batches: a plan or a stream, as loaders and trainers see either."""
+"""What a source of batches offers: a plan or a stream, as loaders and trainers see either.
+
+Each `WeightedLoader` has one source, a `PlannedSource` or a `StreamedSource`. A *pass* is one
+iteration over it.
+"""
 
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from ..planning import Options
 from ._batch_info import BatchInfo
-
-if TYPE_CHECKING:
-    from ._ranks import Ranks
 
 
 class Place(NamedTuple):
@@ -23,11 +24,22 @@ class Place(NamedTuple):
     last_step: int | None
 
 
+class SourceRanks(Protocol):
+    """What an integration may ask of a source's `Ranks`, and tell them."""
+
+    @property
+    def likely_size(self) -> int:
+        """The number of ranks as far as it is known yet."""
+
+    def follow(self, size: int, rank: int) -> None:
+        """Take a framework's data-parallel ranks in place of the job's."""
+
+
 class Source(Protocol):
     """Gives one rank's batches with their `BatchInfo`, and has an epoch and a state."""
 
     @property
-    def ranks(self) -> "Ranks":
+    def ranks(self) -> SourceRanks:
         """The data-parallel ranks that share the batches."""
 
     @property
@@ -57,7 +69,7 @@ class Source(Protocol):
         """Return this rank's batches in the whole epoch, or raise `TypeError` as `len` does."""
 
     def pairs(self) -> Iterator[tuple[Any, BatchInfo]]:
-        """Yield the next pass. Nothing happens before the first batch is asked for."""
+        """Yield each batch of the next pass with its info. Nothing happens before the first."""
 
     def look(self, **loading: Any) -> Iterator[tuple[Any, BatchInfo]]:
         """Yield batches of the current epoch, without moving the position or asking any rank.
@@ -69,7 +81,7 @@ class Source(Protocol):
         """Return where the next pass begins."""
 
     def compare_ranks(self) -> None:
-        """Raise `PlanError` on all ranks unless they are at one place. All must call this."""
+        """Raise `PlanError` on all ranks unless their settings and places agree. All must call."""
 
     def state_dict(self, behind: int = 0) -> dict[str, Any]:
         """Return the position after the batches handed out, but for the last `behind` of them."""

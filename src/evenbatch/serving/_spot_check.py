@@ -1,7 +1,11 @@
-"""Check, before the first batch, that a plan's sizes are those of the dataset that is loaded."""
+"""Check, before the first batch, that a plan's sizes are those of the dataset that is loaded.
+
+`spot_check` loads a few samples, the *spots*. It compares their *planned* sizes with every number
+*seen* in them that could be a size, such as the length of a field. The planned sizes may be in
+another unit, or be upper bounds, so a difference alone proves nothing.
+"""
 
 import contextlib
-import functools
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -12,6 +16,7 @@ from ..planning import Ints, Samples, derive, permuted
 from ..sizes import SPOTS, TEXT, random_state_kept, seen_sizes
 from ..support import PlanError
 
+# For a planned size whose name says what it counts, the name under which that is seen in a sample.
 _NAMED = {
     "nodes": "nodes",
     "atoms": "nodes",
@@ -19,38 +24,41 @@ _NAMED = {
     "edges": "edges",
     "input_ids": "input_ids",
 }
-_CERTAIN = ("nodes", "atoms", "input_ids")  # where a sample has one, a cap is meant for it
-_RELATED, _SAME_ORDER = 0.7, 0.9  # rank correlations
-TURN_OFF = "If the sizes are right, pass spot_check=False."
+_USUAL_SIZES = ("nodes", "atoms", "input_ids")  # where a sample has one, a cap is meant for it
+# Rank correlations between planned and seen sizes:
+_RELATED = 0.7  # from here on, they may measure one thing in two units
+_SAME_ORDER = 0.9  # below this, the same values have been put in another order
+_TURN_OFF = "If the sizes are right, pass spot_check=False."
 
 
 def check_length(samples: Samples, dataset: Any) -> None:
     """Raise `PlanError` unless there are as many sizes as the dataset has samples."""
     if not hasattr(type(dataset), "__len__") or len(dataset) == len(samples):
         return
-    fact = f"There are {len(samples):,} sizes for the dataset's {len(dataset):,} samples"
+    counts = f"There are {len(samples):,} sizes for the dataset's {len(dataset):,} samples"
     fix = "Take the sizes from the dataset itself, after any filtering or splitting"
     if len(samples) > len(dataset):
-        raise PlanError(f"{fact}, so they belong to other samples. {fix}.")
+        raise PlanError(f"{counts}, so they belong to other samples. {fix}.")
     raise PlanError(
-        f"{fact}, so the last {len(dataset) - len(samples):,} would never be loaded. {fix}, or "
+        f"{counts}, so the last {len(dataset) - len(samples):,} would never be loaded. {fix}, or "
         f"wrap it in torch.utils.data.Subset(dataset, range({len(samples)})) if that is meant."
     )
 
 
-def spots_of(samples: Samples, most: int = SPOTS) -> list[int]:
-    """Choose the smallest sample, the largest, the first, the last and random ones, by size."""
-    count, present = len(samples), np.flatnonzero(samples.counts)
-    ends = samples.deal(present[[0, -1]], np.zeros(2, np.int64), derive("spots")).tolist()
-    random = permuted(np.arange(min(most, count)), count, derive("spots")).tolist()
-    spots = np.array([*dict.fromkeys([*ends, 0, count - 1, *random])][:most])
+def _choose_spots(samples: Samples) -> list[int]:
+    """Return the indices of a few samples to check, ascending by size.
+
+    They are the smallest sample, the largest, the first, the last, and random ones.
+    """
+    count = len(samples)
+    seed = derive("spots")
+    size_classes = np.flatnonzero(samples.counts)  # those that have samples, ascending
+    extremes = samples.deal(size_classes[[0, -1]], np.zeros(2, np.int64), seed).tolist()
+    random = permuted(np.arange(min(SPOTS, count)), count, seed).tolist()
+    distinct = list(dict.fromkeys([*extremes, 0, count - 1, *random]))
+    spots = np.array(distinct[:SPOTS])
     ascending: list[int] = spots[np.argsort(samples.classes_of(spots), kind="stable")].tolist()
     return ascending
-
-
-def sizes_at(samples: Samples, spots: list[int]) -> dict[str, list[int]]:
-    sizes = samples.sizes[:, samples.classes_of(np.array(spots))]
-    return dict(zip(samples.names, sizes.tolist(), strict=True))
 
 
 def loaded(loader: Any, indices: list[int], use: Callable[[list[Any]], Any]) -> Any:
@@ -64,100 +72,132 @@ def loaded(loader: Any, indices: list[int], use: Callable[[list[Any]], Any]) -> 
 
     options: dict[str, Any] = {"generator": torch.Generator()}
     if getattr(loader, "num_workers", 0):
-        kept = ("worker_init_fn", "multiprocessing_context", "timeout")
-        options |= {"num_workers": 1, **{name: getattr(loader, name) for name in kept}}
+        options["num_workers"] = 1
+        for name in ("worker_init_fn", "multiprocessing_context", "timeout"):
+            options[name] = getattr(loader, name)
     with random_state_kept(loader.dataset):
         (result,) = DataLoader(loader.dataset, batch_sampler=[indices], collate_fn=use, **options)
     return result
 
 
-def sizes_seen_in(samples: list[Any]) -> list[dict[str, int]]:
+def _sizes_seen_in(samples: list[Any]) -> list[dict[str, int]]:
+    """Return for each sample every number in it that could be its size, by name."""
     return [seen_sizes(sample) for sample in samples]
 
 
 def spot_check(samples: Samples, loader: Any) -> None:
     """Load a few samples, and compare them with their sizes."""
-    spots, seen = spots_of(samples), None
+    spots = _choose_spots(samples)
+    seen_by_spot = None
     with contextlib.suppress(Exception):  # the loader will say so itself, if it fails too
-        seen = loaded(loader, spots, sizes_seen_in)
-    if seen:
-        compare(samples, spots, seen)
+        seen_by_spot = loaded(loader, spots, _sizes_seen_in)
+    if seen_by_spot:
+        _report(_find_mismatch(samples, spots, seen_by_spot))
 
 
 class _Mismatch(NamedTuple):
+    """A sample that is larger than planned, in words, and whether that proves the sizes wrong."""
+
     certain: bool
     words: str
 
 
-def compare(samples: Samples, spots: list[int], seen: Sequence[dict[str, int]]) -> None:
+def _report(mismatch: _Mismatch | None) -> None:
     """Raise `PlanError` if the sizes are of other samples, and warn if they may be."""
-    shared = [name for name in seen[0] if all(name in other for other in seen)]
-    real = {name: np.array([sizes[name] for sizes in seen]) for name in shared}
-    if "atoms" in real:
-        real["nodes"] = real["atoms"]
-    stored = samples.sizes[:, samples.classes_of(np.array(spots))]
-    judge = functools.partial(_mismatch, spots)
-    rows = list(zip(samples.names, stored, samples.sizes, strict=True))
-    named = [
-        judge(mine, every, {_NAMED[n]: real[_NAMED[n]]})
-        for n, mine, every in rows
-        if _NAMED.get(n) in real
-    ]
-    found = next(filter(None, named), None)
-    if not named:  # of several sizes, one that matches shows that the order is right
-        verdicts = [judge(mine, every, real) for _, mine, every in rows]
-        found = verdicts[0] if all(verdicts) else None
-    if found and found.certain:
+    if mismatch is None:
+        return
+    if mismatch.certain:
         raise PlanError(
-            f"The sizes do not belong to this dataset: {found.words}. They are stale or in another "
-            "order. Take them from the dataset itself, after any shuffling or filtering. "
-            + TURN_OFF
+            f"The sizes do not belong to this dataset: {mismatch.words}. They are stale or in "
+            "another order. Take them from the dataset itself, after any shuffling or filtering. "
+            + _TURN_OFF
         )
-    if found:
-        warnings.warn(
-            f"The sizes may not be this dataset's: {found.words}, so batches may exceed the cap. "
-            f"Measure the samples as the model gets them. {TURN_OFF}",
-            stacklevel=4,
-        )
+    warnings.warn(
+        f"The sizes may not be this dataset's: {mismatch.words}, so batches may exceed the cap. "
+        f"Measure the samples as the model gets them. {_TURN_OFF}",
+        stacklevel=4,
+    )
+
+
+def _find_mismatch(
+    samples: Samples, spots: list[int], seen_by_spot: Sequence[dict[str, int]]
+) -> _Mismatch | None:
+    """Compare each of the plan's sizes with what was seen in the spots, and return a mismatch."""
+    in_all_spots = [name for name in seen_by_spot[0] if all(name in one for one in seen_by_spot)]
+    seen = {name: np.array([one[name] for one in seen_by_spot]) for name in in_all_spots}
+    if "atoms" in seen:
+        seen["nodes"] = seen["atoms"]
+    planned_at_spots = samples.sizes[:, samples.classes_of(np.array(spots))]
+    rows = list(zip(samples.names, planned_at_spots, samples.sizes, strict=True))
+
+    # A size whose name says what it counts is compared with just that.
+    verdicts = []
+    for name, planned, all_planned in rows:
+        seen_name = _NAMED.get(name)
+        if seen_name is not None and seen_name in seen:
+            verdicts.append(_mismatch(spots, planned, all_planned, {seen_name: seen[seen_name]}))
+    if verdicts:
+        return next(filter(None, verdicts), None)
+
+    # Otherwise, one size that matches anything shows that the order is right.
+    verdicts = [_mismatch(spots, planned, all_planned, seen) for _, planned, all_planned in rows]
+    return verdicts[0] if all(verdicts) else None
 
 
 def _mismatch(
-    spots: list[int], stored: Ints, every: Ints, real: dict[str, Ints]
+    spots: list[int], planned: Ints, all_planned: Ints, seen: dict[str, Ints]
 ) -> _Mismatch | None:
-    """Sizes may be in another unit than anything in a sample, or be upper bounds."""
-    if any(np.array_equal(stored, sizes) for sizes in real.values()) or not np.ptp(stored):
-        return None
-    varying = {name: sizes for name, sizes in real.items() if np.ptp(sizes)}
-    likeness = {name: _rank_correlation(stored, sizes) for name, sizes in varying.items()}
-    related = max(likeness.values(), default=0)
-    # Text may be a path or an id, so its length proves nothing.
-    larger = {n: s for n, s in varying.items() if (s > stored).any() and not n.endswith(TEXT)}
+    """Return how one of the plan's sizes contradicts the samples, or None if it may be right.
 
-    def mismatch(name: str, certain: bool) -> _Mismatch:
-        at = int((larger[name] - stored).argmax())
+    Args:
+        planned: that size, for each spot.
+        all_planned: the values that it has anywhere in the dataset.
+        seen: by name, the numbers in each spot that could be that size.
+    """
+    if any(np.array_equal(planned, sizes) for sizes in seen.values()):
+        return None
+    if not np.ptp(planned):  # equal sizes are the same in any order
+        return None
+    varying = {name: sizes for name, sizes in seen.items() if np.ptp(sizes)}
+    correlation = max((_rank_correlation(planned, sizes) for sizes in varying.values()), default=0)
+    # Text may be a path or an id, so its length proves nothing.
+    larger = {
+        name: sizes
+        for name, sizes in varying.items()
+        if (sizes > planned).any() and not name.endswith(TEXT)
+    }
+
+    def largest_excess(name: str, certain: bool) -> _Mismatch:
+        """Describe the spot at which what is seen under `name` exceeds the plan by most."""
+        at = int((larger[name] - planned).argmax())
         return _Mismatch(
             certain,
-            f"sample {spots[at]} has {larger[name][at]} ({name}), but its size is {stored[at]}",
+            f"sample {spots[at]} has {larger[name][at]} ({name}), but its size is {planned[at]}",
         )
 
     for name, sizes in larger.items():
-        truncated = (stored[sizes > stored] == every.max()).all()
-        stale = 2 * np.count_nonzero(sizes == stored) > len(spots) and not truncated
-        if stale or (np.isin(sizes, every).all() and related < _SAME_ORDER and not truncated):
-            return mismatch(name, certain=True)
-    if any(_never_falls(stored, sizes) for sizes in varying.values()):
+        is_truncated = (planned[sizes > planned] == all_planned.max()).all()  # by the collator
+        is_stale = np.count_nonzero(sizes == planned) > len(spots) / 2  # only some have changed
+        is_reordered = np.isin(sizes, all_planned).all() and correlation < _SAME_ORDER
+        if (is_stale or is_reordered) and not is_truncated:
+            return largest_excess(name, certain=True)
+    if any(_never_falls(planned, sizes) for sizes in varying.values()):  # as in another unit
         return None
-    if name := next((name for name in _CERTAIN if name in varying), ""):
-        return mismatch(name, certain=False) if name in larger else None
-    if related >= _RELATED or len(larger) < len(varying) or not larger:
+    for name in _USUAL_SIZES:
+        if name in varying:
+            return largest_excess(name, certain=False) if name in larger else None
+    # The plan may bound one of the numbers from above, or follow one loosely.
+    if correlation >= _RELATED or len(larger) < len(varying) or not larger:
         return None
-    return mismatch(next(iter(larger)), certain=False)
+    return largest_excess(next(iter(larger)), certain=False)
 
 
 def _never_falls(first: Ints, second: Ints) -> bool:
+    """Return whether `second` never gets smaller where `first` gets larger."""
     return bool((np.diff(second[np.lexsort((second, first))]) >= 0).all())
 
 
 def _rank_correlation(first: Ints, second: Ints) -> float:
+    """Return how alike two arrays order their entries, from -1 to 1."""
     ranks = [np.searchsorted(np.sort(values), values) for values in (first, second)]
     return float(np.corrcoef(ranks[0], ranks[1])[0, 1])

@@ -1,4 +1,8 @@
-"""Refuse to train on fillers in a loop that has no loss weights."""
+"""Refuse to train on fillers in a loop that has no loss weights.
+
+A filler repeats real samples to keep the ranks in step, and only its weight of 0 cancels them.
+`Cursor.serve` wraps a pass in this check if it has fillers and nobody has asked for the weights.
+"""
 
 import sys
 from collections.abc import Callable, Iterator
@@ -15,7 +19,7 @@ def refused_in_training(
     Only an optimiser's step shows that a pass trains. One for statistics may repeat a sample.
     """
     optimisers = sys.modules.get("torch.optim.optimizer")
-    if optimisers is None:
+    if optimisers is None:  # torch is not in use, so there is no step to notice
         yield from batches
         return
     has_stepped = False
@@ -27,7 +31,8 @@ def refused_in_training(
     with optimisers.register_optimizer_step_post_hook(note_step):
         for batch in batches:
             # A batch for validation may be drawn between two steps, but not with gradients on.
-            may_train, has_stepped = sys.modules["torch"].is_grad_enabled(), False
+            may_train = sys.modules["torch"].is_grad_enabled()
+            has_stepped = False
             yield batch
             if may_train and has_stepped and not has_weights():
                 raise PlanError(

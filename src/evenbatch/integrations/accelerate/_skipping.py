@@ -1,4 +1,8 @@
-"""Let Accelerate's `skip_first_batches` take a `WeightedLoader`."""
+"""Let Accelerate's `skip_first_batches` take a `WeightedLoader`. `prepare` turns this on.
+
+Scripts call it to resume in mid-epoch. After `accelerator.load_state`, our loader is at that place
+already, so skipping is then refused.
+"""
 
 import functools
 import itertools
@@ -11,14 +15,14 @@ from ...loader import WeightedLoader, source_of
 from ...planning import whole
 from ...serving import PlannedSource
 from ...support import PlanError
-from .._patching import wrapped
+from .._patching import Stock, wrapped
 
-_LOADED = "_evenbatch_loaded_epoch"  # the attribute of a loader that has loaded a state
+_LOADED = "_evenbatch_loaded_epoch"  # a loader's attribute: the epoch of its loaded state
 
 
 @functools.cache
 def enable_skipping() -> None:
-    """Wrap Accelerate's function, once. It would build a DataLoader that gives no weights."""
+    """Wrap `skip_first_batches`, once. Accelerate's would build a loader that gives no weights."""
     wrapped(accelerate.data_loader, "skip_first_batches", _skip_first_batches)
 
 
@@ -27,12 +31,13 @@ def note_loaded_state(loader: WeightedLoader) -> None:
     vars(loader)[_LOADED] = loader.epoch
 
 
-def _skip_first_batches(stock: Any, dataloader: Any, num_batches: int = 0) -> Any:
+def _skip_first_batches(stock: Stock, dataloader: Any, num_batches: int = 0) -> Any:
+    """Return a loader without its first batches. Any but ours is left to Accelerate's `stock`."""
     if isinstance(dataloader, _Skipping):
         return _Skipping(dataloader.whole, dataloader.skipped + num_batches)
     if not isinstance(dataloader, WeightedLoader):
         return stock(dataloader, num_batches)
-    if not whole("num_batches", num_batches, 0):
+    if whole("num_batches", num_batches, 0) == 0:
         return dataloader
     return _Skipping(dataloader, num_batches)
 
@@ -53,6 +58,7 @@ class _Skipping:
         return max(len(self.whole) - self.skipped, 0)
 
     def __iter__(self) -> Iterator[Any]:
+        """Yield the epoch from the first batch that is not skipped."""
         self._refuse_loaded_state()
         source = source_of(self.whole)
         if isinstance(source, PlannedSource):
@@ -62,6 +68,7 @@ class _Skipping:
             yield from itertools.islice(self.whole, self.skipped, None)
 
     def _refuse_loaded_state(self) -> None:
+        """Raise `PlanError` if a loaded state has set the position in this epoch already."""
         if vars(self.whole).get(_LOADED) == self.whole.epoch:
             raise PlanError(
                 "accelerator.load_state has already put this loader after the batches that were "

@@ -1,10 +1,15 @@
 """Lightning. Return a `WeightedLoader` from `train_dataloader`: nothing else is needed to train.
 
-`_host` is all that a loader does under Lightning's `Trainer`. It reads Lightning's private counters
-through `_counters`, `_whole_steps` lets steps differ in their number of batches, and `_strategies`
-knows where DeepSpeed differs from DDP. `_step_logs` logs one figure for such a step, and `_pacing`
-keeps schedulers at the run's share after a restart. `_interruptions` lets an interrupted epoch go
-on, and `_plain_loaders` checks the resume of a loader that keeps no position.
+`_host` is all that a loader does under Lightning's `Trainer`. Start there. It calls on:
+
+- `_counters`, to read and correct the private counts of Lightning's loops;
+- `_whole_steps`, to let steps differ in their number of batches, and `_step_logs`, to log one
+  figure for such a step;
+- `_strategies`, for the backward pass under DDP and DeepSpeed;
+- `_interruptions`, `_pacing` and `_plain_loaders` at a resume: to go on with an interrupted epoch,
+  to keep schedulers in their place, and to check a loader that keeps no position.
+
+`_elastic` and `_watching` are the two public callbacks.
 """
 
 from typing import TYPE_CHECKING

@@ -1,4 +1,4 @@
-"""The base class of our callbacks."""
+"""The base class of our callbacks, which is a `Callback` of each installed Lightning."""
 
 import importlib
 from typing import TYPE_CHECKING
@@ -13,7 +13,8 @@ _MODULES = {"lightning": "lightning.pytorch", "pytorch-lightning": "pytorch_ligh
 
 def _callback_classes() -> tuple[type, ...]:
     """Return `Callback` of each Lightning that is installed and is new enough."""
-    classes, error = [], ImportError("This needs Lightning: pip install lightning")
+    classes = []
+    error = ImportError("This needs Lightning: pip install lightning")
     for package, module_name in _MODULES.items():
         try:
             module = importlib.import_module(module_name)

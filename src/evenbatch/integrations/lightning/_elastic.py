@@ -1,12 +1,15 @@
 """The callback that lets Lightning finish an epoch under other ranks or options."""
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 from ...loader import source_of
 from ...serving import PlannedSource
 from ...support import PlanError
 from . import _counters
 from ._callback import Callback
+
+if TYPE_CHECKING:
+    from lightning.pytorch import LightningModule, Trainer
 
 
 class ElasticResume(Callback):
@@ -18,11 +21,11 @@ class ElasticResume(Callback):
 
     _moves_batch_count = True  # which `has_elastic_resume` looks for
 
-    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+    def on_train_start(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
         """Count as done all batches of the epoch but those that the loader has left."""
-        given = _counters.training_loaders(trainer)
-        loaders = _counters.loaders_in(given[0])
-        if len(given) != 1 or len(loaders) != 1:
+        training_loaders = _counters.training_loaders(trainer)
+        loaders = _counters.loaders_in(training_loaders[0])
+        if len(training_loaders) != 1 or len(loaders) != 1:
             raise PlanError("ElasticResume needs the training loader to be a WeightedLoader.")
         (loader,) = loaders
         source = source_of(loader)
@@ -36,7 +39,7 @@ class ElasticResume(Callback):
         if source.options.cuts_steps:  # Lightning counts whole steps then
             left = source.steps_in_pass
         else:
-            left = len(loader.batch_sampler.loss_weights())
+            left = len(loader.batch_sampler.loss_weights())  # one for each batch left
         if left > len(loader):
             raise PlanError(
                 f"The rest of the epoch has {left:,} batches, and Lightning would stop at "

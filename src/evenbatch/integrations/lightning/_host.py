@@ -1,8 +1,12 @@
-"""What a sampler and a loader do while Lightning's `Trainer` drives them."""
+"""What a sampler and a loader do while Lightning's `Trainer` drives them.
+
+`serving.find_host` calls `host_of` for each running method of the modules in `CALLERS`. A *pass* is
+one iteration over a loader, and a *plain* loader is a DataLoader that is no `WeightedLoader`.
+"""
 
 import sys
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
@@ -10,18 +14,22 @@ from ...sampler import DistributedBatchSampler
 from ...serving import Cursor, Host, PlannedSource, Source, find_host
 from ...support import PlanError
 from .._accumulation import refuse_other_steps
-from .._patching import wrapped
+from .._patching import Stock, wrapped
 from . import _counters, _interruptions, _pacing, _plain_loaders, _strategies, _whole_steps
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Trainer
 
 _PACKAGES = ("lightning.pytorch", "pytorch_lightning")  # the same code, under two names
 CALLERS = tuple(f"{package}.trainer.trainer" for package in _PACKAGES)
-_INDICES = "_evenbatch_indices"  # the attribute of the prediction loop
+_INDICES = "_evenbatch_indices"  # the prediction loop's attribute that undoes our wrapper
 
 
 def host_of(caller: Any) -> Host | None:
     """Return the host for `caller`, if that is a `Trainer`."""
     for package in _PACKAGES:
-        if isinstance(caller, getattr(sys.modules.get(package), "Trainer", ())):
+        trainer_class: Any = getattr(sys.modules.get(package), "Trainer", None)
+        if trainer_class is not None and isinstance(caller, trainer_class):
             return LightningHost(caller)
     return None
 
@@ -34,10 +42,11 @@ def running_trainer() -> Any:
 class LightningHost(Host):
     """Keeps Lightning's counts of epochs and batches in step with the loader's position."""
 
-    def __init__(self, trainer: Any) -> None:
+    def __init__(self, trainer: "Trainer") -> None:
         self.trainer = trainer
 
     def replicas(self) -> tuple[int, int] | None:
+        """Return the number of model replicas and this one's, as Lightning gives its samplers."""
         try:
             ranks = self.trainer.distributed_sampler_kwargs
         except (AssertionError, RuntimeError):  # the device mesh is not made yet
@@ -54,7 +63,7 @@ class LightningHost(Host):
                 "With global_batch_size and max_total together, Lightning would step after every "
                 "batch. Return evenbatch.WeightedLoader(loader) from train_dataloader."
             )
-        if self.trainer.overfit_batches and options.shuffle:
+        if self.trainer.overfit_batches and options.shuffle:  # type: ignore[attr-defined]
             raise PlanError(
                 "overfit_batches needs the same batches in every epoch. Pass shuffle=False to the "
                 "sampler."
@@ -63,6 +72,7 @@ class LightningHost(Host):
             _plain_loaders.check_resumed_pass(self.trainer, cursor)
 
     def check_wrapped(self, loader: Any) -> None:
+        """Raise `PlanError` if a `Watch` hides a loader that Lightning would have shared out."""
         adds_sampler = _counters.adds_distributed_sampler(self.trainer)
         if not adds_sampler or not isinstance(loader, DataLoader):
             return
@@ -77,18 +87,23 @@ class LightningHost(Host):
             )
 
     def expected_attributes(self) -> Mapping[str, Any]:
+        """Return the attributes that the strategy looks for on a loader or a sampler."""
         return _strategies.expected_attributes(self.trainer.strategy)
 
-    def note_length(self, of: Any) -> None:
+    def note_length(self, loader_or_cursor: Any) -> None:
+        """Prepare a resume when Lightning asks for a length, which it does before it trains."""
         trainer = self.trainer
-        if not isinstance(of, Cursor):
-            _pacing.note_length(trainer)
-            if _counters.trains_on(trainer, of):
-                _interruptions.correct_loaded_counts(trainer, is_plain=False)
-        elif trainer.ckpt_path and _plain_loaders.number_of_loader(trainer, of) is not None:
-            _interruptions.correct_loaded_counts(trainer, is_plain=True)
+        if isinstance(loader_or_cursor, Cursor):
+            cursor = loader_or_cursor
+            if trainer.ckpt_path and _plain_loaders.number_of_loader(trainer, cursor) is not None:
+                _interruptions.correct_loaded_counts(trainer, is_plain=True)
+            return
+        _pacing.note_length(trainer)
+        if _counters.trains_on(trainer, loader_or_cursor):
+            _interruptions.correct_loaded_counts(trainer, is_plain=False)
 
     def takes_whole_steps(self, loader: Any) -> bool:
+        """Return whether to hand out each step as one item. Only training does that."""
         return self._is_training_on(loader)
 
     def _is_training_on(self, loader: Any) -> bool:
@@ -115,7 +130,10 @@ class LightningHost(Host):
             yield from self._training_with_length(loader, source)
 
     def _training_with_length(self, loader: Any, source: PlannedSource) -> Iterator[Any]:
-        """Begin a plan's pass. Lightning has set the epoch before it asks for a batch."""
+        """Settle a resume, check the run, and return a plan's pass.
+
+        Lightning has set the epoch before it asks for a batch.
+        """
         _counters.load_forgotten_state(self.trainer, loader)
         _counters.count_epoch_as_started(self.trainer, has_length=True)
         done = _counters.batches_before_restart(self.trainer)
@@ -133,12 +151,15 @@ class LightningHost(Host):
         return source.pairs()
 
     def _training_without_length(self, loader: Any, source: Source) -> Iterator[Any]:
-        """Yield a stream's pass. Lightning asks for a batch as soon as it has set it up."""
+        """Yield a stream's pass, for the epoch that Lightning will use it in.
+
+        Lightning asks for a batch as soon as it has set the loader up, before it sets the epoch.
+        """
         trainer = self.trainer
         stored_epoch = source.epoch if source.is_resumed else None
         loader.set_epoch(_counters.epoch_to_read(trainer, stored_epoch))
         self._check_training(source)
-        may_be_early = not _counters.held_states(trainer)
+        may_precede_checkpoint = not _counters.held_states(trainer)
         items: Iterator[Any] = source.pairs()
         if source.options.cuts_steps:
             items = _whole_steps.whole_steps(trainer, items)
@@ -146,7 +167,7 @@ class LightningHost(Host):
             yield item
             # Only now has Lightning, which fetches one batch ahead, settled its restart.
             _counters.count_epoch_as_started(trainer, has_length=False)
-            if may_be_early and _counters.held_states(trainer):
+            if may_precede_checkpoint and _counters.held_states(trainer):
                 raise PlanError(
                     "Lightning began to read the stream before it loaded the checkpoint, so the "
                     "position would be lost. In configure_optimizers, use trainer.max_steps in "
@@ -165,20 +186,22 @@ class LightningHost(Host):
         source.compare_ranks()
 
     def _with_indices_noted(self, loader: Any, source: Source) -> Iterator[Any]:
-        """Give a `BasePredictionWriter` the indices of each batch.
+        """Yield a pass of `predict`, and keep each batch's indices for a `BasePredictionWriter`.
 
-        `_PredictionLoop._get_batch_indices` finds them only in a DataLoader that it has rebuilt.
+        The private `_PredictionLoop._get_batch_indices` finds them only in a DataLoader that
+        Lightning has rebuilt, so it is wrapped to find ours.
         """
         loop = self.trainer.predict_loop
         if _INDICES in vars(loop):
             vars(loop)[_INDICES].close()
-        noted = _NotedIndices(loader)
-        vars(loop)[_INDICES] = wrapped(loop, "_get_batch_indices", noted.of)
+        indices = _NotedIndices(loader)
+        vars(loop)[_INDICES] = wrapped(loop, "_get_batch_indices", indices.get_batch_indices)
         for batch, info in source.pairs():
-            noted.batches.append(info.indices)
+            indices.batches.append(info.indices)
             yield batch, info
 
     def batches_ahead(self, loader: Any) -> int:
+        """Return how many batches of the training loader are fetched and not yet trained on."""
         is_training = _counters.trains_on(self.trainer, loader)
         return _counters.batches_ahead(self.trainer) if is_training else 0
 
@@ -206,5 +229,8 @@ class _NotedIndices:
         self._loader = loader
         self.batches: list[list[int]] = []
 
-    def of(self, stock: Any, given: Any) -> Any:
-        return self.batches if self._loader in _counters.loaders_in(given) else stock(given)
+    def get_batch_indices(self, stock: Stock, dataloader: Any) -> Any:
+        """Return the noted indices for our loader, and ask Lightning's `stock` for any other."""
+        if self._loader in _counters.loaders_in(dataloader):
+            return self.batches
+        return stock(dataloader)

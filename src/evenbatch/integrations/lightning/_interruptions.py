@@ -2,28 +2,36 @@
 
 When `max_steps` or a stop request interrupts an epoch, Lightning ends it as if it had run out. A
 checkpoint from then on would resume in the next epoch, and lose the rest of this one.
+
+Lightning counts epochs and batches at four stages each: `ready`, `started`, `processed` and
+`completed`. It keeps those counts both in `total` and for the `current` run or epoch.
 """
 
 import contextlib
 import functools
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ...support import PlanError
-from .._patching import wrapped
+from .._patching import Stock, wrapped
 from . import _counters
 
-_CORRECTS = "_evenbatch_corrects_counts"  # the attribute of a loop whose loading is wrapped
-_KEPT = "_evenbatch_kept_states"  # that of a loop whose saving is
+if TYPE_CHECKING:
+    from lightning.pytorch import Trainer
+
+# Our attributes on Lightning's fit loop:
+_CORRECTS = "_evenbatch_corrects_counts"  # undoes the wrapper around its `load_state_dict`
+_KEPT = "_evenbatch_kept_states"  # the loaders' states at the end of `fit`, by its count of batches
 
 
-def correct_loaded_counts(trainer: Any, is_plain: bool) -> None:
+def correct_loaded_counts(trainer: "Trainer", is_plain: bool) -> None:
     """Correct a checkpoint's counts, if Lightning is now setting up the training loader.
 
     Asking for the length is all that it does with a loader before it decides what is left to run.
     `is_plain` says that the loader is no `WeightedLoader`.
     """
     loop = trainer.fit_loop
+    # `_FitLoop.setup_data` makes the private `_data_fetcher`, so set-up is over once that exists.
     if not trainer.ckpt_path or loop._data_fetcher is not None:
         return
     _correct(trainer, is_plain)
@@ -33,15 +41,20 @@ def correct_loaded_counts(trainer: Any, is_plain: bool) -> None:
         vars(loop)[_CORRECTS] = wrapped(loop, "load_state_dict", correct)
 
 
-def _load_and_correct(trainer: Any, is_plain: bool, load: Any, *arguments: Any) -> None:
+def _load_and_correct(trainer: "Trainer", is_plain: bool, load: Stock, *arguments: Any) -> None:
+    """Run the fit loop's `load_state_dict`, and correct the counts that it loaded. Do so once."""
     vars(trainer.fit_loop).pop(_CORRECTS).close()
     load(*arguments)
     _correct(trainer, is_plain)
 
 
-def _correct(trainer: Any, is_plain: bool) -> None:
-    loop, states = trainer.fit_loop, _counters.held_states(trainer)
-    epochs, batches = loop.epoch_progress.current, loop.epoch_loop.batch_progress
+def _correct(trainer: "Trainer", is_plain: bool) -> None:
+    """Make the loaded counts say truly whether the checkpoint's epoch was finished."""
+    loop = trainer.fit_loop
+    states = _counters.held_states(trainer)
+    # Lightning's own types of these counts lack `processed`.
+    epochs: Any = loop.epoch_progress.current
+    batches: Any = loop.epoch_loop.batch_progress
     # From a checkpoint at a batch's end, Lightning 2.2 would count one batch too few, and so
     # accumulate other batches than the weights are for.
     if not _counters.tells_restarts(trainer) and batches.total.completed < batches.total.processed:
@@ -54,7 +67,7 @@ def _correct(trainer: Any, is_plain: bool) -> None:
         if loop.restarting:
             _count_epochs(loop, begun=epochs.processed, ended=epochs.processed)
             batches.reset_on_run()
-    elif is_plain or any(states):
+    elif is_plain or any(states):  # the epoch was ended before its last batch, so open it again
         stored_epochs = [state.get("epoch") for state in states if isinstance(state, Mapping)]
         # In some runs that were resumed before, Lightning has not counted the epoch at all.
         is_uncounted = epochs.processed in stored_epochs
@@ -64,12 +77,13 @@ def _correct(trainer: Any, is_plain: bool) -> None:
 
 
 def _count_epochs(loop: Any, begun: int, ended: int) -> None:
+    """Make the fit loop count so many epochs as begun, and so many as ended."""
     for counts in (loop.epoch_progress.total, loop.epoch_progress.current):
         counts.ready = counts.started = begun
         counts.processed = counts.completed = ended
 
 
-def keep_states_after_fit(trainer: Any) -> None:
+def keep_states_after_fit(trainer: "Trainer") -> None:
     """Let a checkpoint that is saved after an interrupted `fit` hold the position at its end.
 
     By then Lightning has forgotten the batch that it fetched ahead, and after `test` the loader.
@@ -81,7 +95,8 @@ def keep_states_after_fit(trainer: Any) -> None:
         wrapped(loop, "on_save_checkpoint", functools.partial(_states_to_save, loop))
 
 
-def _keep_states(loop: Any, on_run_end: Any) -> None:
+def _keep_states(loop: Any, on_run_end: Stock) -> None:
+    """Run the fit loop's `on_run_end`, but first keep the loaders' states if in mid-epoch."""
     vars(loop)[_KEPT] = {}
     if not loop.epoch_loop.batch_progress.is_last_batch:
         with contextlib.suppress(PlanError):  # saving a checkpoint would raise it again
@@ -89,6 +104,6 @@ def _keep_states(loop: Any, on_run_end: Any) -> None:
     on_run_end()
 
 
-def _states_to_save(loop: Any, on_save_checkpoint: Any) -> Any:
-    """Return the kept states, unless training has gone on since."""
+def _states_to_save(loop: Any, on_save_checkpoint: Stock) -> Any:
+    """Return the kept states for a checkpoint, or fresh ones if training has gone on since."""
     return vars(loop)[_KEPT].get(loop.total_batch_idx) or on_save_checkpoint()

@@ -1,45 +1,59 @@
-"""Keep the schedulers that count steps at the run's share, when a restart changes the steps."""
+"""Keep learning-rate schedules in their place when a restart changes the steps of an epoch.
+
+On other ranks or options, an epoch has more or fewer steps. A scheduler that counts steps would
+then reach its end too early or too late. So it is moved, or made to advance at another pace, such
+that the share of the schedule that is done stays the share of the run that is done.
+"""
 
 import math
 import weakref
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch.optim.lr_scheduler import LambdaLR
 
 from ...serving import Source
 from .. import _schedules
 
+if TYPE_CHECKING:
+    from lightning.pytorch import Trainer
+
 # The steps of the epochs that a scheduler was made for. torch saves all of a scheduler's
 # attributes, so this one goes into checkpoints with them.
 _EPOCH_STEPS = "evenbatch_epoch_steps"
 _FACTORS = "evenbatch_factors"  # a `LambdaLR`'s function at a few steps, since torch saves none
-_SAMPLED_STEPS = 16
+_SAMPLED_STEPS = 16  # how many steps those are
 _SIZED = "_evenbatch_sized_schedule"  # the attribute of a Trainer whose schedule took our length
 # A scheduler that is further than this from its place, in epochs, has had uneven epochs before.
 _UNEVEN = 0.1
 
+# The schedulers that this process has put in their place already.
 _seen: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
-def note_length(trainer: Any) -> None:
+def note_length(trainer: "Trainer") -> None:
     """Note if a schedule is sized by a loader's length, as with estimated_stepping_batches."""
+    # Lightning keeps the name of the hook that is running in `_current_fx_name`.
     if getattr(trainer.lightning_module, "_current_fx_name", None) == "configure_optimizers":
         vars(trainer)[_SIZED] = True
 
 
-def keep_schedules_in_place(trainer: Any, source: Source) -> None:
+def keep_schedules_in_place(trainer: "Trainer", source: Source) -> None:
     """At the first pass of `fit`, move or pace each scheduler whose epochs were of other steps."""
     batches, accumulated = trainer.num_training_batches, trainer.accumulate_grad_batches
     # Under manual optimisation nothing says how often a scheduler steps. And a loader beside ours
     # may have no length.
     if not (trainer.lightning_module.automatic_optimization and math.isfinite(batches)):
         return
-    step_ends = [*range(accumulated, batches, accumulated), batches]
-    epochs = trainer.max_epochs if (trainer.max_epochs or 0) > 0 else math.inf
+    # The number of batches after which each optimiser step of an epoch is taken.
+    step_ends = [*range(accumulated, int(batches), accumulated), batches]
+    epochs = math.inf
+    if trainer.max_epochs is not None and trainer.max_epochs > 0:
+        epochs = trainer.max_epochs
     if 0 <= trainer.max_steps < epochs * len(step_ends):  # then a restart keeps the run's steps
         return
     place = source.place()
-    epochs_done = place.epoch + 1 - ((place.last_step or 0) - place.step) / (source.steps or 1)
+    steps_left = (place.last_step or 0) - place.step
+    epochs_done = place.epoch + 1 - steps_left / (source.steps or 1)
     for config in trainer.lr_scheduler_configs:
         scheduler = config.scheduler
         # Lightning steps a scheduler after those optimiser steps whose batch `frequency` divides.
@@ -47,27 +61,33 @@ def keep_schedules_in_place(trainer: Any, source: Source) -> None:
         counts_steps = config.interval == "step" and _schedules.counts_steps(scheduler)
         if counts_steps and steps and scheduler not in _seen:
             _seen.add(scheduler)
-            _go_on(scheduler, steps, epochs_done, _is_made_anew(scheduler, trainer))
+            _put_in_place(scheduler, steps, epochs_done, _is_made_anew(scheduler, trainer))
             _note_factors(scheduler, epochs)
 
 
-def _go_on(scheduler: Any, steps: int, epochs_done: float, is_made_anew: bool) -> None:
-    """Let one scheduler go on after `epochs_done`, in epochs of `steps` from now on."""
-    taken = scheduler.last_epoch
-    if not taken or epochs_done <= 0:
+def _put_in_place(scheduler: Any, steps: int, epochs_done: float, is_made_anew: bool) -> None:
+    """Put one scheduler where it belongs after `epochs_done`, with epochs of `steps` from now on.
+
+    One whose function `is_made_anew` for these epochs is moved to their step. One that is made for
+    the old epochs keeps its step, and advances faster or slower.
+    """
+    taken = scheduler.last_epoch  # torch's name for the steps that it has taken
+    if not taken or epochs_done <= 0:  # the run is only beginning
         setattr(scheduler, _EPOCH_STEPS, steps)
         return
-    own_steps = getattr(scheduler, _EPOCH_STEPS, None) or max(round(taken / epochs_done), 1)
-    setattr(scheduler, _EPOCH_STEPS, own_steps)
-    gap = abs(taken - own_steps * epochs_done)
-    is_in_step = own_steps == steps and gap < 0.5
-    if is_in_step or gap > 1 + own_steps * max(_UNEVEN, 2 / steps):
+    steps_made_for = getattr(scheduler, _EPOCH_STEPS, None) or max(round(taken / epochs_done), 1)
+    setattr(scheduler, _EPOCH_STEPS, steps_made_for)
+    gap = abs(taken - steps_made_for * epochs_done)
+    is_in_step = steps_made_for == steps and gap < 0.5
+    # Rounding explains a gap of one old step and two new ones. After more, its place is unknown.
+    had_uneven_epochs = gap > 1 + steps_made_for * max(_UNEVEN, 2 / steps)
+    if is_in_step or had_uneven_epochs:
         return
     if is_made_anew:
         setattr(scheduler, _EPOCH_STEPS, steps)
         _schedules.move_to(scheduler, round(steps * epochs_done))
     else:
-        _schedules.paced(scheduler, own_steps * epochs_done, own_steps / steps)
+        _schedules.paced(scheduler, steps_made_for * epochs_done, steps_made_for / steps)
 
 
 def _note_factors(scheduler: Any, epochs: float) -> None:
@@ -86,11 +106,14 @@ def _factors_at(scheduler: LambdaLR, step: int) -> list[float] | None:
         return None
 
 
-def _is_made_anew(scheduler: Any, trainer: Any) -> bool:
+def _is_made_anew(scheduler: Any, trainer: "Trainer") -> bool:
     """Return whether a loaded scheduler's function is made for this run's steps, not the old."""
     if not isinstance(scheduler, LambdaLR):
         return False
-    if noted := getattr(scheduler, _FACTORS, None):
-        return any(_factors_at(scheduler, step) != factors for step, factors in noted.items())
+    stored_factors = getattr(scheduler, _FACTORS, None)
+    if stored_factors:
+        return any(
+            _factors_at(scheduler, step) != factors for step, factors in stored_factors.items()
+        )
     # A checkpoint from without evenbatch has only the latest rate, which may lie on a flat stretch.
     return _schedules.was_made_anew(scheduler) or vars(trainer).get(_SIZED, False)

@@ -1,32 +1,42 @@
-"""Our sampler in a training loader that is no `WeightedLoader`, when `fit` resumes."""
+"""Check a resumed `fit` whose training loader is *plain*: it has our sampler, but no weights.
+
+Unlike a `WeightedLoader`, such a loader stores no position. So a resume in mid-epoch is refused,
+and a pass (an iteration) that its workers began for the wrong epoch is begun again.
+"""
 
 import functools
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ...serving import Cursor, Phase, Position
 from ...support import PlanError, held_by
-from .._patching import wrapped
+from .._patching import Stock, wrapped
 from . import _counters
 
+if TYPE_CHECKING:
+    from lightning.pytorch import Trainer
+
 _SAMPLER_DEPTH = 4  # how far down a loader may hold our sampler's cursor
-_EARLY = "_evenbatch_early_cursors"  # the attribute of an epoch loop whose start is wrapped
+# The epoch loop's attribute that lists the cursors whose passes began before the epoch was set.
+_EARLY = "_evenbatch_early_cursors"
 
 
-def number_of_loader(trainer: Any, cursor: Cursor) -> int | None:
+def number_of_loader(trainer: "Trainer", cursor: Cursor) -> int | None:
     """Return which of the training loaders draws from `cursor`, if a plain one does."""
-    for number, given in enumerate(_counters.training_loaders(trainer)):
-        holds_it = any(part is cursor for part in held_by(given, _SAMPLER_DEPTH))
-        if holds_it and not _counters.loaders_in(given):
+    for number, loader in enumerate(_counters.training_loaders(trainer)):
+        holds_it = any(part is cursor for part in held_by(loader, _SAMPLER_DEPTH))
+        if holds_it and not _counters.loaders_in(loader):
             return number
     return None
 
 
-def check_resumed_pass(trainer: Any, cursor: Cursor) -> None:
+def check_resumed_pass(trainer: "Trainer", cursor: Cursor) -> None:
     """Make sure that the pass which `cursor` begins fits the checkpoint's epoch and batch."""
     if number_of_loader(trainer, cursor) is None or _counters.is_a_look(trainer):
         return
-    loop = trainer.fit_loop.epoch_loop
-    if trainer.fit_loop._data_fetcher.iterator is not None:
+    loop: Any = trainer.fit_loop.epoch_loop
+    # The private `_data_fetcher` has an iterator once Lightning has finished setting the loader up.
+    fetcher: Any = trainer.fit_loop._data_fetcher
+    if fetcher.iterator is not None:
         if cursor.position.phase is not Phase.EXHAUSTED:  # or it cycles beside a longer loader
             _refuse_lost_place(trainer, cursor.next_pass())
         return
@@ -37,25 +47,30 @@ def check_resumed_pass(trainer: Any, cursor: Cursor) -> None:
     vars(loop)[_EARLY].append(cursor)
 
 
-def _start_epoch(trainer: Any, on_run_start: Any, fetcher: Any) -> None:
+def _start_epoch(trainer: "Trainer", on_run_start: Stock, fetcher: Any) -> None:
     """Start Lightning's epoch, and begin anew each pass that was drawn for another epoch."""
     on_run_start(fetcher)
-    combined, epoch = fetcher.combined_loader, trainer.fit_loop.epoch_progress.current.processed
+    combined = fetcher.combined_loader
+    epoch = _counters.epoch_to_run(trainer)
     early: list[Cursor] = vars(trainer.fit_loop.epoch_loop)[_EARLY]
     while early:
         cursor = early.pop()
         _refuse_lost_place(trainer, cursor.position)
         is_stale = cursor.position.phase is Phase.WAITING or cursor.epoch != epoch
-        if is_stale and (number := number_of_loader(trainer, cursor)) is not None:
+        if not is_stale:
+            continue
+        number = number_of_loader(trainer, cursor)
+        if number is not None:
+            # A `CombinedLoader` has no public way to restart one loader and leave the others.
             iterators = combined._iterator.iterators  # noqa: SLF001
             iterators[number] = iter(combined.flattened[number])
 
 
-def _refuse_lost_place(trainer: Any, position: Position) -> None:
+def _refuse_lost_place(trainer: "Trainer", position: Position) -> None:
     """Raise `PlanError` if Lightning goes on in mid-epoch, and the pass starts from the top."""
     done = _counters.batches_before_restart(trainer)
     if done and not position.start and not position.epoch_plan.earlier:
-        epoch = trainer.fit_loop.epoch_progress.current.processed
+        epoch = _counters.epoch_to_run(trainer)
         step = done // position.epoch_plan.plan.options.accumulation_steps
         raise PlanError(
             f"This checkpoint was saved after {done:,} batches of an epoch, and a plain DataLoader "

@@ -1,25 +1,27 @@
 """Log one figure for a step, where `training_step` has logged one for each of its batches.
 
 Lightning takes the whole step for one batch, and would keep only the last value of each name.
+`_whole_steps` makes a `StepLogs` for each step, which combines those values.
 """
 
 import collections
 import contextlib
 import inspect
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from ...serving import BatchInfo
 from ...support import is_a
-from .._patching import replaced, wrapped
+from .._patching import Stock, replaced, wrapped
 
+# For each `reduce_fx` of `self.log` that picks one value, the function that does so.
 _EXTREMES = {"max": torch.max, "min": torch.min, torch.max: torch.max, torch.min: torch.min}
 
 
 class _Logged(NamedTuple):
-    """One call of `self.log`, with its other arguments by name."""
+    """One call of `self.log`: the batch's number in its step, the value, and other arguments."""
 
     batch: int
     value: Any
@@ -30,12 +32,15 @@ class StepLogs:
     """Collects what a module logs for the batches of one step.
 
     Args:
-        infos: those of the step's batches.
+        module: the one whose `training_step` logs.
+        infos: the `BatchInfo` of each of the step's batches.
         has_weights: `training_step` gets each `BatchInfo`, and so returns a weighted loss.
     """
 
     def __init__(self, module: Any, infos: list[BatchInfo], has_weights: bool) -> None:
-        self._module, self._infos, self._has_weights = module, infos, has_weights
+        self._module = module
+        self._infos = infos
+        self._has_weights = has_weights
         self._logged: dict[str, list[_Logged]] = collections.defaultdict(list)
         self._metrics: dict[str, Any] = {}  # those of torchmetrics, by the name in the log
         self._losses: list[Any] = []  # that `training_step` has returned so far
@@ -45,21 +50,29 @@ class StepLogs:
         """Hold back what `training_step` logs, and on leaving log each name once."""
         with wrapped(self._module, "log", self._note):
             yield
-        # `LightningModule.log` takes its defaults from the hook that is running.
+        # `LightningModule.log` takes its defaults from the hook named in `_current_fx_name`.
         with replaced(self._module, _current_fx_name="training_step"):
             for name, calls in self._logged.items():
-                options = calls[-1].options | {"batch_size": self._batch_size_of(calls)}
-                figure = self._figure_of(calls)
-                if (metric := self._metrics.get(name)) is not None:
-                    metric._forward_cache = figure  # Lightning logs that as the step's value
-                self._module.log(name, figure if metric is None else metric, **options)
+                self._log_once(name, calls)
+
+    def _log_once(self, name: str, calls: list[_Logged]) -> None:
+        """Log the step's figure in place of all these calls."""
+        options = {**calls[-1].options, "batch_size": self._batch_size_of(calls)}
+        figure = self._figure_of(calls)
+        metric = self._metrics.get(name)
+        if metric is None:
+            self._module.log(name, figure, **options)
+        else:
+            metric._forward_cache = figure  # Lightning logs that as the step's value
+            self._module.log(name, metric, **options)
 
     def end_batch(self, loss: Any) -> None:
         """Note what `training_step` has returned for the batch in hand."""
         self._losses.append(loss)
 
-    def _note(self, log: Any, name: str, value: Any, *args: Any, **kwargs: Any) -> None:
-        # A metric adds up its epoch by itself, and keeps its value on the latest batch.
+    def _note(self, log: Stock, name: str, value: Any, *args: Any, **kwargs: Any) -> None:
+        """Stand in for `self.log`: keep a number from `training_step`, and pass all else on."""
+        # A metric adds up its epoch by itself. `_forward_cache` is its value on the latest batch.
         is_metric = is_a(value, "torchmetrics", "Metric")
         number = value._forward_cache if is_metric else value
         is_number = isinstance(number, (int, float)) or (
@@ -68,6 +81,7 @@ class StepLogs:
         if not is_number or self._module._current_fx_name != "training_step":
             log(name, value, *args, **kwargs)
             return
+        # These are the parameters of `log` that follow the name and the value.
         positional = list(inspect.signature(log).parameters)[2:] if args else []
         options = dict(zip(positional, args, strict=False)) | kwargs
         self._logged[name].append(_Logged(len(self._losses), self._as_tensor(number), options))
@@ -75,6 +89,7 @@ class StepLogs:
             self._metrics[name] = value
 
     def _as_tensor(self, value: Any) -> torch.Tensor:
+        """Return a number as a tensor of floats without axes, on the module's device."""
         if isinstance(value, torch.Tensor):
             dtype = torch.promote_types(value.dtype, torch.float32)
             return value.detach().reshape(()).to(self._module.device, dtype)
@@ -83,7 +98,9 @@ class StepLogs:
     def _count_of(self, call: _Logged) -> int:
         """Return how many things a logged value is a mean over."""
         info = self._infos[call.batch]
-        return 0 if info.filler else call.options.get("batch_size") or len(info.indices)
+        if info.filler:
+            return 0
+        return call.options.get("batch_size") or len(info.indices)
 
     def _is_by_sample(self, calls: list[_Logged]) -> bool:
         """Return whether each value is a mean over its batch's samples, as far as the call says."""
@@ -107,41 +124,56 @@ class StepLogs:
         real = [call for call in calls if not self._infos[call.batch].filler]
         if not real:  # the other ranks may wait for this one's part
             return torch.zeros_like(calls[-1].value)
-        values, reduce = (
-            torch.stack([call.value for call in real]),
-            options.get("reduce_fx", "mean"),
-        )
+        values = torch.stack([call.value for call in real])
+        reduce = options.get("reduce_fx", "mean")
         if reduce in _EXTREMES:
             return _EXTREMES[reduce](values)
         if reduce in ("sum", torch.sum):
             return values.sum()
+        return self._mean_of(real, values, options)
+
+    def _mean_of(
+        self, calls: list[_Logged], values: torch.Tensor, options: dict[str, Any]
+    ) -> torch.Tensor:
+        """Return the step's mean of the `values` of these calls, none of which is a filler's.
+
+        A value that is the loss is combined as the loss is. Comparing it with what `training_step`
+        returned shows that. `torch.where` chooses, since an `if` would wait for the device.
+        """
+
+        def weights_for(unit: str) -> list[float]:
+            return [self._infos[call.batch].weights[unit] for call in calls]
 
         def mean_over(unit: str) -> torch.Tensor:
-            weights = [self._infos[call.batch].weights[unit] for call in real]
             # Lightning averages the ranks' values. The weights allow for that, as they do for DDP.
-            return _total(values, weights) if options.get("sync_dist") else _mean(values, weights)
+            if options.get("sync_dist"):
+                return _weighted(values, weights_for(unit)).sum()
+            return _weighted_mean(values, weights_for(unit))
 
-        figure, losses = mean_over("samples"), [self._losses[call.batch] for call in real]
-        if not self._is_by_sample(real):
-            figure = _mean(values, [self._count_of(call) for call in real])
+        if self._is_by_sample(calls):
+            figure = mean_over("samples")
+        else:
+            figure = _weighted_mean(values, [self._count_of(call) for call in calls])
+        losses = [self._losses[call.batch] for call in calls]
         if not self._has_weights or any(loss is None for loss in losses):
             return figure
-        # The loss itself shows in being what `training_step` returned, with or without a weight.
+
         returned = torch.stack([self._as_tensor(loss) for loss in losses]).to(values.dtype)
-        for unit in () if options.get("batch_size") else self._infos[0].weights:
-            weights = [self._infos[call.batch].weights[unit] for call in real]
-            is_its_mean = torch.isclose(_each(values, weights), returned).all()
-            figure = torch.where(is_its_mean, mean_over(unit), figure)
-        return torch.where(torch.isclose(values, returned).all(), values.sum(), figure)
+        if not options.get("batch_size"):
+            # If a unit's weights turn the values into the losses, they are means over that unit.
+            for unit in self._infos[0].weights:
+                is_its_mean = torch.isclose(_weighted(values, weights_for(unit)), returned).all()
+                figure = torch.where(is_its_mean, mean_over(unit), figure)
+        # Losses that were logged with their weights only need adding up.
+        is_weighted_loss = torch.isclose(values, returned).all()
+        return torch.where(is_weighted_loss, values.sum(), figure)
 
 
-def _each(values: torch.Tensor, weights: list[Any]) -> torch.Tensor:
+def _weighted(values: torch.Tensor, weights: Sequence[float]) -> torch.Tensor:
+    """Return each value times its weight, without copying the weights to the device."""
     return torch.stack([value * weight for value, weight in zip(values, weights, strict=True)])
 
 
-def _total(values: torch.Tensor, weights: list[Any]) -> torch.Tensor:
-    return _each(values, weights).sum()
-
-
-def _mean(values: torch.Tensor, weights: list[Any]) -> torch.Tensor:
-    return _total(values, weights) / float(sum(weights) or 1)
+def _weighted_mean(values: torch.Tensor, weights: Sequence[float]) -> torch.Tensor:
+    """Return the mean of the values under these weights, or 0 if all weights are 0."""
+    return _weighted(values, weights).sum() / float(sum(weights) or 1)

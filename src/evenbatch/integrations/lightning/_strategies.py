@@ -1,4 +1,8 @@
-"""Have each of Lightning's strategies take a weighted loss as it is meant."""
+"""Have each of Lightning's strategies take a weighted loss as it is meant.
+
+A filler's gradient must stay finite, DeepSpeed must not scale the loss a second time, and only a
+step's last batch may reduce the gradients over the ranks.
+"""
 
 import contextlib
 import types
@@ -9,7 +13,7 @@ from ...planning import Options
 from ...serving import BatchInfo
 from .._deepspeed import check_deepspeed
 from .._fillers import with_finite_gradient
-from .._patching import wrapped
+from .._patching import Stock, wrapped
 
 _BACKWARD = "_evenbatch_backward"  # the attribute of a strategy that holds its `_Backward`
 
@@ -32,16 +36,18 @@ class _Backward:
         self._is_deepspeed = is_deepspeed
         self._infos: list[BatchInfo] = []
 
-    def note_batch(self, training_step: Any, batch: Any, *others: Any, **options: Any) -> Any:
+    def note_batch(self, training_step: Stock, batch: Any, *others: Any, **options: Any) -> Any:
+        """Run the strategy's `training_step`, and keep the batch's infos for the backward pass."""
         self._infos = list(infos_in(batch))
         return training_step(batch, *others, **options)
 
-    def run(self, backward: Any, loss: Any, *others: Any, **options: Any) -> Any:
+    def run(self, backward: Stock, loss: Any, *others: Any, **options: Any) -> Any:
+        """Run the strategy's `backward`, adjusted for a filler and for DeepSpeed."""
         if self._infos and all(info.filler for info in self._infos):
             loss = with_finite_gradient(loss)
         # Lightning 2.6 has divided the loss by accumulate_grad_batches, and DeepSpeed would again.
         if self._infos and self._is_deepspeed:
-            options = {"scale_wrt_gas": False} | options
+            options.setdefault("scale_wrt_gas", False)
         return backward(loss, *others, **options)
 
 
@@ -51,8 +57,10 @@ def infos_in(batch: Any) -> Iterator[BatchInfo]:
         yield batch
     elif isinstance(batch, (list, tuple, dict)):
         parts = list(batch.values() if isinstance(batch, dict) else batch)
-        is_pair = bool(parts) and isinstance(parts[-1], BatchInfo)
-        for part in parts[-1:] if is_pair else parts:
+        if parts and isinstance(parts[-1], BatchInfo):  # a pair, whose batch need not be searched
+            yield parts[-1]
+            return
+        for part in parts:
             yield from infos_in(part)
 
 
@@ -71,7 +79,10 @@ def holding_back(strategy: Any) -> Iterator[None]:
 
 
 def expected_attributes(strategy: Any) -> dict[str, Any]:
-    """Return a batch size while `DeepSpeedStrategy` looks for one. It serves only its logs."""
+    """Return the attributes in which `DeepSpeedStrategy` looks for a loader's batch size.
+
+    It does so only if its configuration has none, and the number serves only its logs.
+    """
     if not _is_deepspeed(strategy) or "train_micro_batch_size_per_gpu" in (strategy.config or {}):
         return {}
     return {"batch_size": 1, "batch_sampler": types.SimpleNamespace(batch_size=1)}

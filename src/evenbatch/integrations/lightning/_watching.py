@@ -3,12 +3,15 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ...watching import Watch, options_of
-from .._patching import wrapped
+from .._patching import Stock, wrapped
 from .._watching import EpochWatch, usage_of_options
 from ._callback import Callback
+
+if TYPE_CHECKING:
+    from lightning.pytorch import LightningModule, Trainer
 
 
 class Watching(Callback):
@@ -20,6 +23,7 @@ class Watching(Callback):
         sizes: as for `Watch`.
     """
 
+    # Returns the sentence that says how to plan with the saved cost. A subclass may replace it.
     _usage = staticmethod(usage_of_options)
 
     def __init__(self, sizes: Callable[[Any], Any] | None = None) -> None:
@@ -27,7 +31,8 @@ class Watching(Callback):
         self._watch: EpochWatch | None = None
         self._undo = contextlib.ExitStack()
 
-    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+    def setup(self, trainer: "Trainer", pl_module: "LightningModule", stage: str) -> None:
+        """Begin to watch at the start of `fit`: wrap each training loader as it is set up."""
         # `on_fit_start` is too late: `configure_optimizers` may set the loader up before it.
         self._undo.close()
         if stage != "fit":
@@ -37,7 +42,8 @@ class Watching(Callback):
         wrapper = functools.partial(self._watched, trainer)
         self._undo = wrapped(trainer.strategy, "process_dataloader", wrapper)
 
-    def _watched(self, trainer: Any, stock: Any, loader: Any) -> Any:
+    def _watched(self, trainer: "Trainer", stock: Stock, loader: Any) -> Any:
+        """Run the strategy's `process_dataloader`, and wrap the result if it is for training."""
         loader = stock(loader)
         if not trainer.training or self._watch is None:
             return loader
@@ -48,11 +54,13 @@ class Watching(Callback):
         """Return the part of the `LightningModule` whose own time is measured."""
         return module
 
-    def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
+    def on_train_epoch_end(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
+        """Log the epoch's report, and save the cost."""
         if self._watch:
             self._watch.end_epoch()
 
-    def on_fit_end(self, trainer: Any, pl_module: Any) -> None:
+    def on_fit_end(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
+        """Stop watching."""
         self._undo.close()
         self._watch = None
 
@@ -65,5 +73,6 @@ class _WatchedLoader(Watch):
         self._watch = watch
 
     def __iter__(self) -> Iterator[Any]:
+        """Return the loader's next pass, timed by the run's watch."""
         self._watch.options = options_of(self.loader)
         return self._watch.watched(self._model, iter(self.loader), self._describe)

@@ -1,29 +1,34 @@
 """Have Lightning take a `Step` as one batch, and run `training_step` on each batch in it.
 
-Lightning can only accumulate a fixed number of batches. This way all that it counts, from
-schedulers to `val_check_interval`, is in steps.
+Under a fixed count and a cap, steps differ in their number of batches, and Lightning can only
+accumulate a fixed number. This way all that it counts, from schedulers to `val_check_interval`, is
+in steps. In this file, `arguments` are those of `training_step`, by name.
 """
 
 import collections
 import functools
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ...serving import BatchInfo, Step, in_steps
 from ...support import PlanError
 from .._accumulation import CAP_DECIDES, refuse_accumulation
-from .._patching import wrapped
+from .._patching import Stock, wrapped
 from ._counters import only_updates_statistics, training_loaders
 from ._step_logs import StepLogs
 from ._strategies import holding_back, infos_in
 
-_INFOS = "_evenbatch_infos"  # the attribute of a Trainer that has those of the steps it has fetched
+if TYPE_CHECKING:
+    from lightning.pytorch import Trainer
+
+# The attribute of a Trainer that queues the `BatchInfo`s of each step that is fetched and not run.
+_INFOS = "_evenbatch_infos"
 
 
-def whole_steps(trainer: Any, pairs: Iterator[tuple[Any, BatchInfo]]) -> Iterator[Step]:
+def whole_steps(trainer: "Trainer", pairs: Iterator[tuple[Any, BatchInfo]]) -> Iterator[Step]:
     """Yield a pass as steps, and let the trainer take each as one batch."""
     _enable(trainer)
-    # A subclass of the loader, such as NequIP's, may hand on the batches without these.
+    # A subclass of the loader, such as NequIP's, may hand on the batches without their infos.
     infos: collections.deque[list[BatchInfo]] = collections.deque()
     vars(trainer)[_INFOS] = infos
     for step in in_steps(pairs):
@@ -31,7 +36,7 @@ def whole_steps(trainer: Any, pairs: Iterator[tuple[Any, BatchInfo]]) -> Iterato
         yield step
 
 
-def _enable(trainer: Any) -> None:
+def _enable(trainer: "Trainer") -> None:
     """Wrap both of the trainer's optimisation loops, unless that was done before."""
     if not only_updates_statistics(trainer):
         refuse_accumulation("accumulate_grad_batches", trainer.accumulate_grad_batches)
@@ -39,11 +44,16 @@ def _enable(trainer: Any) -> None:
         raise PlanError(f"{CAP_DECIDES} Train on this loader alone.")
     if not is_enabled(trainer):
         loop = trainer.fit_loop.epoch_loop
+        # The private `_AutomaticOptimization._make_closure` builds what `optimizer.step` calls:
+        # `training_step`, `zero_grad` and `backward` for one batch. No public hook can run several
+        # of those within one step of the optimiser.
         wrapped(loop.automatic_optimization, "_make_closure", functools.partial(_closure, trainer))
+        # `_ManualOptimization.run` calls `training_step` once.
         wrapped(loop.manual_optimization, "run", functools.partial(_run_each, trainer))
 
 
-def is_enabled(trainer: Any) -> bool:
+def is_enabled(trainer: "Trainer") -> bool:
+    """Return whether this trainer has been made to take whole steps."""
     return "_make_closure" in vars(trainer.fit_loop.epoch_loop.automatic_optimization)
 
 
@@ -52,18 +62,21 @@ def _for_each_batch(arguments: Any) -> list[Any]:
     return [{**arguments, "batch": pair} for pair in arguments["batch"]]
 
 
-def _closure(trainer: Any, make_closure: Any, arguments: Any, *others: Any) -> Any:
+def _closure(trainer: "Trainer", make_closure: Stock, arguments: Any, *others: Any) -> Any:
     """Return one closure for the optimiser, which runs forward and backward for all batches."""
     if not isinstance(arguments["batch"], Step):
         return make_closure(arguments, *others)
     closures = [make_closure(each, *others) for each in _for_each_batch(arguments)]
     for later in closures[1:]:
-        later._zero_grad_fn = None
-    step, infos = Step(closure.closure for closure in closures), vars(trainer)[_INFOS].popleft()
+        later._zero_grad_fn = None  # or each `Closure` would clear the gradients of those before
+    step = Step(closure.closure for closure in closures)
+    infos = vars(trainer)[_INFOS].popleft()
     hold_back = functools.partial(holding_back, trainer.strategy)
 
     def run_all(*args: Any, **options: Any) -> Any:
-        logs, results = _logs_of(trainer, arguments, infos), []
+        """Run every batch, and return the last one's result with the sum of all losses."""
+        logs = _logs_of(trainer, arguments, infos)
+        results = []
         with logs.collecting():
             for run in step.in_turn(hold_back):
                 results.append(run(*args, **options))
@@ -73,11 +86,12 @@ def _closure(trainer: Any, make_closure: Any, arguments: Any, *others: Any) -> A
             result.loss = sum((part.loss for part in earlier if part.loss is not None), result.loss)
         return result
 
+    # Calling a `Closure` runs its method `closure`, and keeps the result for Lightning's hooks.
     closures[-1].closure = run_all
     return closures[-1]
 
 
-def _run_each(trainer: Any, run: Any, arguments: Any) -> Any:
+def _run_each(trainer: "Trainer", run: Stock, arguments: Any) -> Any:
     """Run each batch under manual optimisation, where `training_step` ends the step itself."""
     if not isinstance(arguments["batch"], Step):
         return run(arguments)
@@ -89,6 +103,7 @@ def _run_each(trainer: Any, run: Any, arguments: Any) -> Any:
     return outputs
 
 
-def _logs_of(trainer: Any, arguments: Any, infos: list[BatchInfo]) -> StepLogs:
+def _logs_of(trainer: "Trainer", arguments: Any, infos: list[BatchInfo]) -> StepLogs:
+    """Return what collects the logs of the step that `arguments` hold."""
     has_weights = any(infos_in(arguments["batch"][0]))
     return StepLogs(trainer.lightning_module, infos, has_weights)
