@@ -44,7 +44,7 @@ def test_workers_neither_repeat_nor_drop(source, options):
 def test_any_number_of_readers_share_a_source_and_go_on(count, workers, buffer, stop, has_state):
     def batches(worker, mark=None):
         source = streams.Stateful(ITEMS[:count]) if has_state else ITEMS[:count]
-        recipe = progress_of(Stream(source, **OPTIONS | {"buffer": buffer})).settled()
+        recipe = progress_of(Stream(source, **OPTIONS | {"buffer": buffer})).checked_recipe()
         items = BufferPacker(recipe, worker, workers).items(mark)
         return [item for item in items if isinstance(item, tuple)]
 

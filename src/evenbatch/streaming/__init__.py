@@ -10,10 +10,21 @@
 `WeightedLoader`. The other files each add one feature:
 
 - `_libraries` knows how other libraries' sources split, shuffle and count epochs.
-- `_shards` is the source that the stream deals out itself. `_shard_ledger` notes what is used.
+- `_shards` is the source that the stream deals out itself. `_shard_reading` deals and reads those
+  shards, and `_shard_ledger` notes which of their samples are used.
+- `_plain_workers` checks that the workers of a plain DataLoader read the same samples.
 - `_steps_together` and `_counted_steps` make steps where ranks must agree, and under a fixed count.
   They talk through `_exchange`.
 - `_advice` tells the user of fillers and waiting.
+
+These words are used throughout:
+
+- A *part* is what one reading of the source gives. With `sharded=True` each rank has its own.
+  Otherwise all ranks read the one part, and share out its batches.
+- A *turn* is one batch for each rank. A *step* is the turns of one optimiser step.
+- A *window* is the steps that ranks agree on at once.
+- A *filler* is a batch of loss weight 0, for a rank that has no real one. It is made of a *spare*.
+- A *pass* is one iteration over the stream. A *look* is a pass that is left in its first step.
 """
 
 from ._loader import StreamedSource, stream_in

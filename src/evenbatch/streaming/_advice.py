@@ -1,4 +1,7 @@
-"""What a stream tells its user about a pass: fillers, waiting, and reading again."""
+"""What a stream tells its user about a pass: fillers, waiting, and reading again.
+
+`Progress` shows each step to an `Adviser`. Nothing here changes a batch.
+"""
 
 import logging
 import math
@@ -7,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from ..planning import Ints
 from ._position import StreamPosition, WorkerPositions
 from ._recipe import Recipe
 from ._shard_ledger import Ledger
@@ -14,8 +18,10 @@ from ._shards import Shards
 from ._steps import StreamStep
 
 _MANY_FILLERS = 0.05  # of all batches
-_MUCH_WAITING, _LITTLE_WAITING = 0.10, 0.05  # of the slowest rank's cost
-_FEWEST_STEPS, _MOST_STEPS = 50, 256  # from which the waiting is told
+_MUCH_WAITING = 0.10  # of the slowest rank's cost. More than this gets a warning,
+_LITTLE_WAITING = 0.05  # whose advice aims at this.
+_FEWEST_STEPS = 50  # from which the waiting can be estimated
+_MOST_STEPS = 256  # after which it is estimated, if the pass has not ended
 _log = logging.getLogger("evenbatch")
 
 
@@ -23,29 +29,33 @@ class Adviser:
     """Watches the steps of one pass on the first rank.
 
     Attributes:
-        watches_waiting: until it has seen enough steps to tell.
+        watches_waiting: it still collects the steps' costs, to estimate how long ranks wait.
     """
 
     def __init__(self, recipe: Recipe, watches_waiting: bool) -> None:
-        self._recipe, self._watches_fillers = recipe, recipe.communicates
-        # No buffer changes the steps of a fixed count, and older costs cannot be added up.
-        can_tell = not recipe.step_samples and recipe.algorithm > 2
-        knows_all_ranks = recipe.communicates or recipe.sharing > 1
-        self.watches_waiting = watches_waiting and can_tell and knows_all_ranks
+        self._recipe = recipe
+        self._watches_fillers = recipe.communicates
+        # The advice is a larger buffer, which would not change the steps of a fixed count.
+        can_advise = not recipe.step_samples
+        can_add_costs = recipe.options().features.has_comparable_costs
+        knows_all_ranks = recipe.communicates or recipe.ranks_per_part > 1
+        self.watches_waiting = watches_waiting and can_advise and can_add_costs and knows_all_ranks
         self._costs: list[Any] = []  # of each step
 
     def see(self, step: StreamStep) -> None:
+        """Take note of a step, and warn of fillers or waiting once there is reason to."""
         if self._watches_fillers and _has_many_fillers(step):
             self._watches_fillers = False
             _warn_of_fillers(step.after, self._recipe)
         if self.watches_waiting:
             self._costs.append(step.costs())
             if len(self._costs) == _MOST_STEPS:
-                self._tell_waiting()
+                self._warn_if_waiting()
 
     def end(self, position: StreamPosition, ledger: Ledger | None) -> None:
+        """Give the advice that is still due at the end of a pass, and log the pass's totals."""
         if self.watches_waiting and len(self._costs) >= _FEWEST_STEPS:
-            self._tell_waiting()
+            self._warn_if_waiting()
         if self._recipe.communicates and self._recipe.packing["remainder"] == "drop":
             _say_what_is_dropped(self._recipe, ledger)
         if self._recipe.ranks > 1 and position.batches:
@@ -55,11 +65,11 @@ class Adviser:
                 f"({position.fillers / position.batches:.2%}) were fillers"
             )
 
-    def _tell_waiting(self) -> None:
-        recipe, self.watches_waiting = self._recipe, False
-        by_turn = np.array(self._costs[:-1])  # the last step may be short
-        costs = by_turn[(by_turn > 0).all(axis=(1, 2))].sum(axis=1)  # fillers have their own advice
-        waiting = 1 - costs.mean(axis=1).sum() / costs.max(axis=1).sum() if len(costs) else 0
+    def _warn_if_waiting(self) -> None:
+        """Warn if the costs so far say that ranks wait much for each other, and stop watching."""
+        self.watches_waiting = False
+        recipe = self._recipe
+        waiting = _share_of_waiting(np.array(self._costs[:-1]))  # the last step may be short
         if waiting <= _MUCH_WAITING:
             return
         # Chance differences between ranks shrink as the root of the samples that they choose from.
@@ -67,7 +77,8 @@ class Adviser:
         advice = f"buffer={recipe.buffer * factor}"
         if recipe.communicates:
             advice = f"lookahead={recipe.lookahead * factor}"
-            advice += "" if recipe.has_shards else ", and give each rank the same mix of samples"
+            if not recipe.has_shards:
+                advice += ", and give each rank the same mix of samples"
         warnings.warn(
             f"By the batches' costs, ranks wait for each other {waiting:.0%} of the time. To "
             f"choose from more samples, pass {advice}.",
@@ -75,22 +86,35 @@ class Adviser:
         )
 
 
+def _share_of_waiting(costs: Ints) -> float:
+    """Return the share of the time that ranks wait, from costs by step, turn and rank."""
+    has_no_filler = (costs > 0).all(axis=(1, 2))  # fillers have their own advice
+    by_step_and_rank = costs[has_no_filler].sum(axis=1)
+    if not len(by_step_and_rank):
+        return 0.0
+    return float(1 - by_step_and_rank.mean(axis=1).sum() / by_step_and_rank.max(axis=1).sum())
+
+
 def _say_what_is_dropped(recipe: Recipe, ledger: Ledger | None) -> None:
     """Log the share of an epoch that was left out, since it ended when the first rank ran dry."""
-    fact = "the rest of the other ranks' parts is left out, and how much that is is not known"
+    left_out = "the rest of the other ranks' parts is left out, and how much that is is not known"
     if ledger is not None and isinstance(recipe.source, Shards):
-        done, opened, *_ = ledger.settled()
-        unused = (~done).astype(np.float64)
-        for shard, own in opened.items():
-            used = own.offset + own.beyond.bit_count()
-            # A shard whose end has not been seen is taken to be half used.
-            unused[shard] = 1 - used / own.length if own.length else 1 - (used > 0) / 2
+        ledger = ledger.without_pending()
+        done = ledger.done
+        unused = (~done).astype(np.float64)  # the share of each shard
+        for number, shard in ledger.opened.items():
+            used = shard.offset + shard.beyond.bit_count()
+            if shard.length:
+                unused[number] = 1 - used / shard.length
+            else:  # its end has not been seen, so take it to be half used
+                unused[number] = 0.5 if used else 1.0
         if not unused.any():
             return
         share = unused @ recipe.source.sizes / (recipe.source.sizes.sum() or 1)
-        fact = f"about {share:.1%} is left out, from {int((~done).sum()):,} of {len(done):,} shards"
+        unfinished = int((~done).sum())
+        left_out = f"about {share:.1%} is left out, from {unfinished:,} of {len(done):,} shards"
     _log.warning(
-        f"evenbatch: epoch {recipe.epoch or 0} of the stream ended with a rank dry: {fact}"
+        f"evenbatch: epoch {recipe.epoch or 0} of the stream ended with a rank dry: {left_out}"
     )
 
 
@@ -99,11 +123,13 @@ def _has_many_fillers(step: StreamStep) -> bool:
     position = step.after
     if position.fillers <= _MANY_FILLERS * position.batches:
         return False
-    real = step.units_and_real()[1]
-    return position.fillers > real.size and not real.any(axis=0).all()
+    _, real = step.units_and_real()
+    is_a_rank_dry = not real.any(axis=0).all()
+    return position.fillers > real.size and is_a_rank_dry
 
 
 def _warn_of_fillers(position: StreamPosition, recipe: Recipe) -> None:
+    """Warn that some ranks serve fillers, and say how to even out their parts."""
     fix = "Give the ranks parts of more equal size, or pass sharded=False or remainder='drop'."
     if recipe.has_shards:
         fix = "Use several times as many shards as ranks, and map each to its size in bytes."
@@ -114,13 +140,17 @@ def _warn_of_fillers(position: StreamPosition, recipe: Recipe) -> None:
     )
 
 
-def say_if_skipping(recipe: Recipe, marks: WorkerPositions) -> None:
-    """Log how much is read again, if the source cannot seek to its place."""
-    starts = [mark[0] for mark in marks.workers if mark and mark[0].buffer > 1]
-    reason = recipe.source.why_no_state or "had no state_dict when the run was saved"
-    blind = [s.buffer - 1 for s in starts if s.source is None or recipe.source.why_no_state]
-    if blind and recipe.rank == 0:
+def say_if_skipping(recipe: Recipe, positions: WorkerPositions) -> None:
+    """Log how much a restart reads again, if the source cannot seek to its place."""
+    why_no_state = recipe.source.why_no_state
+    buffers_read_again = 0
+    for start, _ in filter(None, positions.workers):
+        can_seek = start.source is not None and not why_no_state
+        if start.buffer > 1 and not can_seek:
+            buffers_read_again += start.buffer - 1
+    if buffers_read_again and recipe.rank == 0:
+        reason = why_no_state or "had no state_dict when the run was saved"
         _log.warning(
             f"evenbatch: the source {reason}, so the stream skips ahead: it reads about "
-            f"{sum(blind) * recipe.buffer:,} samples again, without using them"
+            f"{buffers_read_again * recipe.buffer:,} samples again, without using them"
         )

@@ -28,18 +28,36 @@ from ._steps import StreamStep, WorkerMerger
 Share = list[Ints]
 """The batches that one reading of the source gives a step. An empty one needs a filler."""
 
+_NO_BUFFER = BufferStart(buffer=0, source=None, held=b"", options=None, digest=0)
+
 
 class _Offer(NamedTuple):
-    """What one reading of the source has for a window. `marks` are from before its samples."""
+    """What one part of the stream has for a window.
 
-    marks: WorkerPositions
+    Attributes:
+        positions: of its workers, before these samples.
+        names, opening: as in `Turns`.
+    """
+
+    positions: WorkerPositions
     samples: int
     names: tuple[str, ...]
     opening: int | None
 
 
+class _PartTables(NamedTuple):
+    """One part's batches of a window: `units` and `real` as in `Turns`, and ledger entries."""
+
+    units: Ints
+    real: Ints
+    uses: list[UsedSamples | None]
+
+
 class _Lots:
-    """A rank's samples in the order in which they are used.
+    """A rank's samples in the order in which they are used. They arrive in lots.
+
+    Args:
+        taken: how many samples of the first lot are used already.
 
     Attributes:
         first: what is known of the first lot in hand, or else of the latest.
@@ -48,48 +66,53 @@ class _Lots:
     def __init__(self, merger: WorkerMerger, taken: int) -> None:
         self._merger, self._taken = merger, taken
         self._lots: collections.deque[tuple[WorkerPositions, PackedBatch]] = collections.deque()
-        self._count = -taken
+        self._count = -taken  # the unused samples in hand
         self.first: Turns | None = None
         self.error: Exception | None = None  # it is kept until the ranks next meet
 
     def offer(self, wanted: int) -> _Offer:
-        """Read until so many samples are in hand, or the source ends."""
+        """Read until `wanted` samples are in hand or the source ends, and say what there is."""
         try:
             while self._count < wanted and not self.error:
-                marks = self._merger.marks
-                if not (item := self._merger.take()):
+                positions = self._merger.positions
+                item = self._merger.take()
+                if item is None:
                     break
-                self._lots.append((marks, item))
-                self._count += len(item[0])
+                lot, _, _ = item
+                self._lots.append((positions, item))
+                self._count += len(lot)
         except Exception as error:
             self.error = error
-        marks = self._merger.marks
+        positions = self._merger.positions
         if self._lots:
-            marks, (_, self.first, _) = self._lots[0]
+            positions, (_, self.first, _) = self._lots[0]
         names, opening = (self.first.names, self.first.opening) if self.first else ((), None)
         count = max(min(self._count, wanted), 0)
-        return _Offer(marks._replace(taken=self._taken), count, names, opening)
+        return _Offer(positions._replace(taken=self._taken), count, names, opening)
 
     def take(self, count: int) -> tuple[BufferedSamples, ShardUpdates]:
         """Return the next samples, and what goes into the ledger with them."""
         samples: list[Any] = []
-        sizes, indices, news = [], [], ShardUpdates()
+        sizes, indices = [], []
+        news = ShardUpdates()
         while len(samples) < count:
-            lot, turns, number = self._lots[0][1]
-            part = slice(self._taken, self._taken + count - len(samples))
-            samples += lot[part]
-            sizes.append(turns.sizes[:, turns.span_of(number)][:, part])
-            indices.append(turns.indices[turns.span_of(number)][part])
-            news = news if self._taken else news.joined(turns.use_of(number).news)
-            self._taken = part.stop if part.stop < len(lot) else 0
-            if not self._taken:
+            _, (lot, turns, number) = self._lots[0]
+            piece = slice(self._taken, self._taken + count - len(samples))
+            samples += lot[piece]
+            sizes.append(turns.sizes[:, turns.span_of(number)][:, piece])
+            indices.append(turns.indices[turns.span_of(number)][piece])
+            if not self._taken:  # a lot's news go with its first sample
+                news = news.joined(turns.use_of(number).news)
+            if piece.stop < len(lot):
+                self._taken = piece.stop
+            else:
+                self._taken = 0
                 self._lots.popleft()
         self._count -= count
         if not samples:
             return NO_SAMPLES, news
-        return BufferedSamples(
-            samples, np.hstack(sizes), np.arange(count), np.hstack(indices)
-        ), news
+        taken = BufferedSamples(samples, np.hstack(sizes), np.arange(count), np.hstack(indices))
+        return taken, news
 
 
 def counted_steps(
@@ -99,58 +122,82 @@ def counted_steps(
     taken: int,
     exchange: Exchange | None,
 ) -> Iterator[StreamStep]:
-    """Yield a pass's steps, whose batches list samples. For `taken`, see `WorkerPositions`."""
-    lots, each = _Lots(merger, taken), recipe.step_samples
+    """Yield a pass's steps of a fixed count. Their batches are lists of samples, not collated yet.
+
+    Args:
+        taken: as in `WorkerPositions`.
+        exchange: None if all ranks read the same stream.
+    """
+    lots = _Lots(merger, taken)
+    step_samples = recipe.step_samples
     parts = recipe.ranks if exchange else 1
-    most_steps = max(recipe.buffer * parts // each, 1)
-    most_steps = min(most_steps, recipe.lookahead) if exchange else most_steps
+    most_steps = max(recipe.buffer * parts // step_samples, 1)
+    if exchange:
+        most_steps = min(most_steps, recipe.lookahead)
     planner = None
     while True:
-        offers = _offers(lots, ceil_div(most_steps * each, parts), each, exchange)
+        offers = _offers(lots, ceil_div(most_steps * step_samples, parts), step_samples, exchange)
         if not position.step and not recipe.has_shards:
             refuse_equal_parts([offer.opening for offer in offers])
         total = sum(offer.samples for offer in offers)
-        if not total or (total < each and recipe.packing["remainder"] == "drop"):
+        if not total or (total < step_samples and recipe.packing["remainder"] == "drop"):
             return
-        steps = min(total // each, most_steps) or 1
-        counts = _counts([offer.samples for offer in offers], min(steps * each, total), steps)
-        planner = planner or recipe.planner(next(offer.names for offer in offers if offer.names))
+        steps = min(total // step_samples, most_steps) or 1  # the last step may be short
+        counts = _samples_by_part_and_step(
+            [offer.samples for offer in offers], min(steps * step_samples, total), steps
+        )
+        if planner is None:
+            planner = recipe.planner(next(offer.names for offer in offers if offer.names))
         assert isinstance(planner, CountPlanner)
-        position = position._replace(parts=tuple(offer.marks for offer in offers))
-        for step in _Window(recipe, planner, lots, counts, position, exchange).steps():
+        position = position._replace(parts=tuple(offer.positions for offer in offers))
+        for step in _SampleWindow(recipe, planner, lots, counts, position, exchange).steps():
             yield step
             position = step.after
         position = position._replace(step=position.step + steps, steps_served=0)
 
 
-def _offers(lots: _Lots, wanted: int, each: int, exchange: Exchange | None) -> list[_Offer]:
+def _offers(lots: _Lots, wanted: int, step_samples: int, exchange: Exchange | None) -> list[_Offer]:
     """Return each part's offer. If they are too few for a step, all parts have ended."""
     offer = lots.offer(wanted)
     if exchange is None:
         if lots.error:
             raise lots.error
         return [offer]
-    witness = offer.samples, lots.first and lots.first.start.digest
+    digest = lots.first.start.digest if lots.first else None
+    witness = offer.samples, digest
     offers = exchange.open_window(offer, witness, lots.error)
-    if wanted < each and sum(offer.samples for offer in offers) < each:
-        offers = exchange.gather(lots.offer(each), lots.error)
+    if wanted < step_samples and sum(offer.samples for offer in offers) < step_samples:
+        # Some parts have run dry, so the others must offer more than their share.
+        offers = exchange.gather(lots.offer(step_samples), lots.error)
     return offers
 
 
-def _counts(held: list[int], total: int, steps: int) -> Ints:
-    """Return each part's samples in each step. They are as equal as what the parts hold allows."""
-    given = np.zeros(len(held), np.int64)
-    for done, part in enumerate(np.argsort(held, kind="stable")):
-        given[part] = min(held[part], ceil_div(total, len(held) - done))
-        total -= int(given[part])
+def _samples_by_part_and_step(offered: list[int], total: int, steps: int) -> Ints:
+    """Return how many samples each part gives each step, as equal as the offers allow.
+
+    Args:
+        offered: the samples that each part has.
+        total: the samples of all these steps together.
+    """
+    by_part = np.zeros(len(offered), np.int64)
+    for done, part in enumerate(np.argsort(offered, kind="stable")):
+        by_part[part] = min(offered[part], ceil_div(total, len(offered) - done))
+        total -= int(by_part[part])
     # The parts' samples stand in one line, and are dealt to the steps in turn.
-    turn = (np.arange(steps) - (np.cumsum(given) - given)[:, None]) % steps
-    counts: Ints = given[:, None] // steps + (turn < given[:, None] % steps)
+    starts_in_line = np.cumsum(by_part) - by_part
+    place_in_deal = (np.arange(steps) - starts_in_line[:, None]) % steps
+    to_every_step, left_over = np.divmod(by_part[:, None], steps)
+    counts: Ints = to_every_step + np.where(place_in_deal < left_over, 1, 0)
     return counts
 
 
-class _Window:
-    """Some steps, from this rank's samples to its batches."""
+class _SampleWindow:
+    """Arranges this rank's samples for a window into steps, and cuts those into batches.
+
+    Args:
+        counts: how many samples each part gives each step.
+        position: at the window's start.
+    """
 
     def __init__(
         self,
@@ -162,30 +209,35 @@ class _Window:
         exchange: Exchange | None,
     ) -> None:
         self._recipe, self._planner, self._position = recipe, planner, position
-        self._exchange, self._part = exchange, recipe.rank if exchange else 0
+        self._exchange = exchange
+        self._part = recipe.rank if exchange else 0
         self._held, self._news = lots.take(int(counts[self._part].sum()))
-        self._start = lots.first.start if lots.first else BufferStart(0, None, b"", None, 0)
+        self._start = lots.first.start if lots.first else _NO_BUFFER
         shares = self._shares(counts[self._part])
         self._spare = self._held.take(self._held.smallest) if self._held.samples else NO_SAMPLES
         if exchange:
             shares = self._matched(shares, exchange)
-            if not counts.any(axis=1).all():
-                self._borrow_spare(int(counts.any(axis=1).argmax()), exchange)
+            has_samples = counts.any(axis=1)  # for each part
+            if not has_samples.all():
+                self._borrow_spare(lender=int(has_samples.argmax()), exchange=exchange)
         # All ranks have their costliest share first. They shuffle the steps alike.
         order = shuffled(len(shares), recipe.key("window", position.step)).tolist()
         self._shares_in_order = [shares[step] for step in order]
 
     def _shares(self, counts: Ints) -> list[Share]:
+        """Return this part's batches for each step, given how many samples it gives each."""
         recipe, held = self._recipe, self._held
         shares: list[Share] = [[] for _ in counts]
         if not held.samples:
             return shares
         key = recipe.key("steps", self._part, self._position.step)
-        measured = len(held.sizes) - bool(recipe.calibration)
+        measured = len(held.sizes)
+        if recipe.calibration:  # its last row is the predicted memory
+            measured -= 1
         steps = self._planner.steps(held.sizes, measured, counts[counts > 0], key)
         (members, offsets), turns = self._planner.cut(held.sizes, steps, key)
         batches = iter(np.split(members, offsets[1:-1]))
-        for step, count in zip(np.flatnonzero(counts), turns * recipe.sharing, strict=True):
+        for step, count in zip(np.flatnonzero(counts), turns * recipe.ranks_per_part, strict=True):
             shares[step] = [next(batches) for _ in range(count)]
         return shares
 
@@ -194,60 +246,90 @@ class _Window:
         most = np.max(exchange.gather([len(share) for share in shares]), axis=0)
         for share, count in zip(shares, most.tolist(), strict=True):
             while len(share) < count:
-                share.sort(key=len)
-                share += np.array_split(share.pop(), 2) if share else [np.empty(0, np.int64)]
+                if share:  # halve the batch that has the most samples
+                    share.sort(key=len)
+                    share += np.array_split(share.pop(), 2)
+                else:
+                    share.append(np.empty(0, np.int64))
         return shares
 
     def _borrow_spare(self, lender: int, exchange: Exchange) -> None:
         """Give the ranks that have run dry a sample to make fillers of."""
         lent = exchange.gather(self._spare if self._part == lender else None)[lender]
         assert lent is not None
-        self._spare = self._spare if self._spare.samples else lent
+        if not self._spare.samples:
+            self._spare = lent
 
     def steps(self) -> Iterator[StreamStep]:
         """Yield those of the window's steps that are still to be served."""
         recipe, position = self._recipe, self._position
         batches = [batch for share in self._shares_in_order for batch in share]
         turns, samples, uses = self._turns_of(batches)
-        seat, first = recipe.rank, 0
+        stop = 0
         for done, share in enumerate(self._shares_in_order):
-            span = range(first, first := first + len(share) // recipe.sharing)
+            start = stop  # the step's turns are those from `start` to before `stop`
+            stop = start + len(share) // recipe.ranks_per_part
             if done < position.steps_served:
                 continue
-            real = turns.real[span.start : span.stop]
+            real = turns.real[start:stop]
             after = position._replace(
                 steps_served=done + 1,
                 served=0,
                 batches=position.batches + real.size,
                 fillers=position.fillers + int((~real).sum()),
             )
-            items = [(samples[turns.span_of(number)], turns, number) for number in span]
-            before, own_uses = position._replace(served=0), uses[span.start : span.stop]
-            number = position.step + done
-            yield StreamStep(items, number, position.served, before, after, None, seat, own_uses)
+            yield StreamStep(
+                items=[(samples[turns.span_of(turn)], turns, turn) for turn in range(start, stop)],
+                number=position.step + done,
+                first=position.served,
+                before=position._replace(served=0),
+                after=after,
+                tables=None,
+                own_column=recipe.rank,
+                uses=uses[start:stop],
+            )
             position = after
 
     def _turns_of(self, batches: list[Ints]) -> tuple[Turns, list[Any], list[list[UsedSamples]]]:
-        """Return what is known of all ranks' batches, this rank's samples, and their uses."""
-        recipe, pool = self._recipe, self._held.joined(self._spare)
-        real = np.array([len(batch) > 0 for batch in batches])
-        filler = np.array([len(pool.samples) - 1])
+        """Describe the window's turns, given this part's batches in order.
+
+        Returns:
+            The `Turns` of all ranks, this rank's samples in the order of its batches, and for each
+            turn the ledger's entries.
+        """
+        recipe = self._recipe
+        pool = self._held.joined(self._spare)
+        is_real = np.array([len(batch) > 0 for batch in batches])
+        filler = np.array([len(pool.samples) - 1])  # the spare is the pool's last sample
         batches = [batch if len(batch) else filler for batch in batches]
         counts = np.array([len(batch) for batch in batches])
         totals = np.add.reduceat(pool.sizes[:, np.hstack(batches)], counts.cumsum() - counts, 1)
-        units = np.vstack([counts, totals]).T.reshape(-1, recipe.sharing, 1 + len(totals))
-        own = batches[recipe.seat :: recipe.sharing]
-        uses = self._uses_of(pool, own, real) if recipe.has_shards else []
-        tables = [(units, real.reshape(-1, recipe.sharing), uses)]
-        all_units, all_real, all_uses = zip(
-            *(self._exchange.gather(tables[0]) if self._exchange else tables), strict=True
+        own_batches = batches[recipe.rank_in_part :: recipe.ranks_per_part]
+        ranks = recipe.ranks_per_part
+        own_part = _PartTables(
+            units=np.vstack([counts, totals]).T.reshape(-1, ranks, 1 + len(totals)),
+            real=is_real.reshape(-1, ranks),
+            uses=self._uses_of(pool, own_batches, is_real) if recipe.has_shards else [],
         )
-        held, real = pool.take(np.hstack(own)), np.hstack(all_real)
-        offsets = np.cumsum([0, *map(len, own)]).tolist()
-        of_batches = offsets, held.indices, held.sizes, np.hstack(all_units), real, 0 * real
-        turns = Turns(0, self._start, 0, self._planner.names, *of_batches, None, None)
-        by_turn = [[use for use in turn if use] for turn in zip(*all_uses, strict=True)]
-        return turns, held.samples, by_turn
+        parts = self._exchange.gather(own_part) if self._exchange else [own_part]
+        of_rank = pool.take(np.hstack(own_batches))
+        real = np.hstack([part.real for part in parts])
+        turns = Turns(
+            worker=0,
+            start=self._start,
+            first=0,
+            names=self._planner.names,
+            offsets=np.cumsum([0, *map(len, own_batches)]).tolist(),
+            indices=of_rank.indices,
+            sizes=of_rank.sizes,
+            units=np.hstack([part.units for part in parts]),
+            real=real,
+            cost=np.zeros(real.shape, np.int64),  # nothing reads it under a fixed count
+            witness=None,
+            opening=None,
+        )
+        uses_by_turn = zip(*(part.uses for part in parts), strict=True)
+        return turns, of_rank.samples, [[use for use in uses if use] for uses in uses_by_turn]
 
     def _uses_of(
         self, pool: BufferedSamples, batches: list[Ints], real: Ints
@@ -257,8 +339,6 @@ class _Window:
         news = self._news
         for number in np.flatnonzero(real):
             batch = batches[number]
-            uses[number], news = (
-                UsedSamples(pool.indices[batch], pool.sizes[0, batch], news),
-                ShardUpdates(),
-            )
+            uses[number] = UsedSamples(pool.indices[batch], pool.sizes[0, batch], news)
+            news = ShardUpdates()
         return uses

@@ -1,4 +1,8 @@
-"""The exchanges of ranks that read their own data, and must agree on each step."""
+"""The exchanges of ranks that read their own data, and must agree on each step.
+
+In an exchange every rank gives a value, and gets all ranks' values. `Progress` makes an `Exchange`
+for each pass, and `_steps_together` or `_counted_steps` uses it a few times in each window.
+"""
 
 import secrets
 from collections.abc import Callable, Mapping
@@ -35,12 +39,21 @@ class RecordedExchanges(NamedTuple):
     name: str = ""
 
 
+class _Failure(NamedTuple):
+    """What the other ranks are told of one rank's error."""
+
+    is_plan_error: bool
+    text: str
+
+
 class _Message(NamedTuple):
+    """What one process sends in an exchange."""
+
     rank: int
     name: str  # of the pass
-    number: int  # of the exchanges in this pass
-    facts: Mapping[str, Any] | None  # in the first
-    error: tuple[bool, str] | None  # whether it is a `PlanError`, and its words
+    number: int  # of this exchange in its pass
+    facts: Mapping[str, Any] | None  # only in a pass's first exchange
+    error: _Failure | None
     value: Any
 
 
@@ -49,7 +62,11 @@ class _PlanErrorElsewhere(PlanError, RuntimeError):
 
 
 class Exchange:
-    """The exchanges of one pass. `facts` must be the same on all ranks.
+    """The exchanges of one pass.
+
+    Args:
+        facts: the settings that must be the same on all ranks. The first exchange compares them.
+        earlier: the exchanges of the pass before, if that was left in its first window.
 
     Attributes:
         look: the exchanges so far, while the pass is in its first window.
@@ -63,16 +80,24 @@ class Exchange:
         facts: Mapping[str, Any],
         earlier: RecordedExchanges | None,
     ) -> None:
-        self._recipe, self._gather, self._facts, self._earlier = recipe, gather, facts, earlier
-        self._count, self.name = 0, secrets.token_hex(8)
+        self._recipe = recipe
+        self._gather = gather
+        self._facts = facts
+        self._earlier = earlier
+        self._count = 0  # of the exchanges so far
+        self.name = secrets.token_hex(8)
         self._known: list[list[Any]] = []  # answers from the earlier look
         self.look: RecordedExchanges | None = None
 
     def open_window(self, value: _T, witness: Any, error: Exception | None) -> list[_T]:
         """Make a window's first exchange. `witness` tells this rank's samples from others."""
-        self.look = None if self._count else RecordedExchanges((self._facts, witness), [])
-        if self.look and self._earlier and self.look.witness == self._earlier.witness and not error:
-            self._known, self.name = self._earlier.answers, self._earlier.name
+        if self._count:  # the pass is beyond its first window, so it is no look
+            self.look = None
+        else:
+            self.look = RecordedExchanges((self._facts, witness), answers=[])
+            if self._earlier and self.look.witness == self._earlier.witness and not error:
+                # The other ranks have answered already, and will not do so again.
+                self._known, self.name = self._earlier.answers, self._earlier.name
         return self.gather(value, error)
 
     def gather(self, value: _T, error: Exception | None = None) -> list[_T]:
@@ -85,14 +110,16 @@ class Exchange:
         return answers
 
     def _asked(self, value: Any, error: Exception | None) -> list[Any]:
-        words = f"{type(error).__name__}: {error}"
-        failure = (isinstance(error, PlanError), words) if error else None
+        """Send a value or an error to all ranks, and return their values once those are checked."""
+        failure = None
+        if error:
+            failure = _Failure(isinstance(error, PlanError), f"{type(error).__name__}: {error}")
         facts = None if self._count else self._facts
-        own = _Message(self._recipe.rank, self.name, self._count, facts, failure, value)
-        messages: list[_Message] = self._gather(own)
+        sent = _Message(self._recipe.rank, self.name, self._count, facts, failure, value)
+        messages: list[_Message] = self._gather(sent)
         if error:
             raise error
-        _check(messages)
+        _check_messages(messages)
         self.name = messages[0].name
         # The processes of one model replica all give the same.
         by_rank = {message.rank: message.value for message in messages}
@@ -104,12 +131,13 @@ class Exchange:
         return [by_rank[rank] for rank in sorted(by_rank)]
 
 
-def _check(messages: list[_Message]) -> None:
+def _check_messages(messages: list[_Message]) -> None:
     """Raise if a rank has failed, or the ranks are not in the same pass."""
     for message in messages:
         if message.error:
-            kind = _PlanErrorElsewhere if message.error[0] else RuntimeError
-            raise kind(f"The stream failed on rank {message.rank}: {message.error[1]}")
+            kind = _PlanErrorElsewhere if message.error.is_plan_error else RuntimeError
+            raise kind(f"The stream failed on rank {message.rank}: {message.error.text}")
+    # Until the first exchange is over, each rank has its own name for the pass.
     passes = {(message.name, message.number) if message.number else None for message in messages}
     if len(passes) > 1:
         raise PlanError(

@@ -16,7 +16,8 @@ from ..planning import derive
 from ..support import PlanError, attributes_of, is_a
 
 # The attributes in which a part of WebDataset or lhotse holds the parts before it.
-_LISTS, _SINGLE = ("pipeline", "datasets", "iterators"), ("iterator", "cuts", "source")
+_LIST_ATTRIBUTES = ("pipeline", "datasets", "iterators")
+_SINGLE_ATTRIBUTES = ("iterator", "cuts", "source")
 # For each class that counts passes: its attribute, and the value of that before the first pass.
 _COUNTERS = {
     "detshuffle": ("epoch", -1),
@@ -44,6 +45,7 @@ class PassSeed(NamedTuple):
 
 
 def is_hugging_face(source: Any) -> bool:
+    """Return whether this is Hugging Face's `IterableDataset`."""
     return is_a(source, "datasets", "IterableDataset")
 
 
@@ -74,7 +76,7 @@ def tell_epoch(source: Any, epoch: int, sees_workers: bool) -> None:
 
 def has_shuffle_buffer(source: Any) -> bool:
     """Return whether this is a Hugging Face dataset whose state leaves samples out."""
-    return any("BufferShuffled" in type(step).__name__ for step in _steps_of(source))
+    return any("BufferShuffled" in type(step).__name__ for step in _hugging_face_steps(source))
 
 
 def splits_workers(source: Any) -> bool:
@@ -86,6 +88,7 @@ def splits_workers(source: Any) -> bool:
 def splits_ranks(source: Any) -> bool:
     """Return whether the source is known to give each rank its own part."""
     if is_hugging_face(source):
+        # `datasets.distributed.split_dataset_by_node` sets this attribute.
         return getattr(getattr(source, "_distributed", None), "world_size", 1) > 1
     if is_mosaic(source):
         return bool(source._parallel_rank_world.num_ranks > 1)
@@ -105,7 +108,8 @@ def changes_by_itself(source: Any) -> bool:
     """Return whether each pass over the source would differ, without any `set_epoch`."""
     if is_mosaic(source) or _litdata_parts(source):
         return True
-    return any(_changes(part, PassSeed(1, 0), 0) for part in _parts_of(source))
+    # A part has changes for a pass only if it counts passes, or draws its own random numbers.
+    return any(_changes_for_pass(part, PassSeed(1, 0), 0) for part in _parts_of(source))
 
 
 def seeds_before_split(source: Any) -> list[Any]:
@@ -117,23 +121,34 @@ def seeds_before_split(source: Any) -> list[Any]:
     if parts := _litdata_parts(source):
         return [part.seed for part in parts if part.shuffle]
     if is_hugging_face(source):
-        # A mixer's draws decide only where ranks take turns by the sample, and not by the shard.
-        split = vars(source)["_distributed"]
-        strategy = getattr(split, "strategy", "auto")
-        by_sample = strategy == "examples" or (
-            strategy == "auto" and source.n_shards % split.world_size
-        )
-        return [
-            derive(str(step.generator.bit_generator.state))
-            for step in _steps_of(source)
-            if hasattr(step, "generator") and (by_sample or "Shuffled" in type(step).__name__)
-        ]
+        return _hugging_face_seeds(source)
+    return _seeds_of_parts(source)
+
+
+def _hugging_face_seeds(source: Any) -> list[int]:
+    """Return digests of the generators that decide a rank's samples of a split dataset."""
+    # A mixer's draws decide only where ranks take turns by the sample, and not by the shard.
+    split = vars(source)["_distributed"]
+    strategy = getattr(split, "strategy", "auto")
+    if strategy == "auto":
+        by_sample = source.n_shards % split.world_size != 0
+    else:
+        by_sample = strategy == "examples"
+    return [
+        derive(str(step.generator.bit_generator.state))
+        for step in _hugging_face_steps(source)
+        if hasattr(step, "generator") and (by_sample or "Shuffled" in type(step).__name__)
+    ]
+
+
+def _seeds_of_parts(source: Any) -> list[Any]:
+    """Return the seeds with which lhotse or WebDataset shuffles before it splits by rank."""
     seeds = []
     for part in _parts_of(source):
-        own = attributes_of(part)
-        if own.get("split_for_dataloading") and own.get("shuffle_shards"):
-            seeds.append(own["seed"])
-        stages = own.get("pipeline", [])
+        attributes = attributes_of(part)
+        if attributes.get("split_for_dataloading") and attributes.get("shuffle_shards"):
+            seeds.append(attributes["seed"])
+        stages = attributes.get("pipeline", [])
         for number, stage in enumerate(stages):
             if _has_stage(stages[number + 1 :], "split_by_node"):
                 seeds.append(_options_of(stage).get("seed"))
@@ -149,7 +164,7 @@ def shuffles_behind(open_shard: Any) -> list[int]:
     for value in _values_behind(open_shard):
         if is_a(value, "datasets", "Dataset") and value._indices is not None:
             digests.append(derive(*value._indices.column(0)[:_TELLING_ROWS].to_pylist()))
-        for step in _steps_of(value):
+        for step in _hugging_face_steps(value):
             if hasattr(step, "generator") and "Shuffled" in type(step).__name__:
                 digests.append(derive(str(step.generator.bit_generator.state)))
     return digests
@@ -169,7 +184,9 @@ def what_tells_apart(shard: Any) -> list[Any] | None:
         return [len(shard), *shard.head(1).to_numpy().tolist()]
     if is_hugging_face(shard):
         return [
-            value for step in _steps_of(shard) for value in vars(step).get("kwargs", {}).values()
+            value
+            for step in _hugging_face_steps(shard)
+            for value in vars(step).get("kwargs", {}).values()
         ]
     return None
 
@@ -181,14 +198,18 @@ def _values_behind(function: Any) -> list[Any]:
     if inspect.ismethod(function):
         return [function.__self__, *attributes_of(function.__self__).values()]
     if inspect.isfunction(function):
-        found = inspect.getclosurevars(function)
-        return [*found.nonlocals.values(), *found.globals.values(), *(function.__defaults__ or ())]
+        closure = inspect.getclosurevars(function)
+        return [
+            *closure.nonlocals.values(),
+            *closure.globals.values(),
+            *(function.__defaults__ or ()),
+        ]
     return [*attributes_of(function).values()]
 
 
 def is_known(source: Any) -> bool:
     """Return whether `copy_for_pass` knows how this source counts and draws."""
-    return is_hugging_face(source) or bool(_kinds_of(source))
+    return is_hugging_face(source) or bool(_library_classes(source))
 
 
 def copy_for_pass(source: Any, pass_seed: PassSeed) -> Any:
@@ -196,45 +217,52 @@ def copy_for_pass(source: Any, pass_seed: PassSeed) -> Any:
     if is_hugging_face(source):
         # It would start from a loaded state in later passes too. And its epoch is in shared
         # memory, where two workers would both add to it.
-        return _with(source, {"_epoch": source.epoch})
-    if not _kinds_of(source):
+        return _copy_with(source, {"_epoch": source.epoch})
+    if not _library_classes(source):
         return source
-    changes, own = _changes(source, pass_seed, derive(*pass_seed[1:])), attributes_of(source)
-    for name in own.keys() & _SINGLE:
+    key = derive(pass_seed.key, pass_seed.rank, pass_seed.worker)
+    changes = _changes_for_pass(source, pass_seed, key)
+    attributes = attributes_of(source)
+    for name in attributes.keys() & _SINGLE_ATTRIBUTES:
         changes[name] = copy_for_pass(
-            own[name], pass_seed._replace(key=derive(pass_seed.key, name))
+            attributes[name], pass_seed._replace(key=derive(pass_seed.key, name))
         )
-    for name in own.keys() & _LISTS:
-        parts, changes[name] = list(own[name]), []
+    for name in attributes.keys() & _LIST_ATTRIBUTES:
+        parts = list(attributes[name])
+        changes[name] = []
         for number, part in enumerate(parts):
             later = parts[number + 1 :] if name == "pipeline" else []
-            changes[name].append(copy_for_pass(part, _before(later, pass_seed, number)))
-    return _with(source, changes)
+            changes[name].append(copy_for_pass(part, _seed_of_stage(later, pass_seed, number)))
+    return _copy_with(source, changes)
 
 
-def _before(later: list[Any], pass_seed: PassSeed, number: int) -> PassSeed:
+def _seed_of_stage(later: list[Any], pass_seed: PassSeed, number: int) -> PassSeed:
     """Return the seed of a stage. What is split only by a `later` one must be the same for all."""
     rank = 0 if _has_stage(later, "split_by_node") else pass_seed.rank
     worker = 0 if _has_stage(later, "split_by_worker") else pass_seed.worker
     return PassSeed(pass_seed.epoch, derive(pass_seed.key, number), rank, worker)
 
 
-def _changes(part: Any, pass_seed: PassSeed, key: int) -> dict[str, Any]:
+def _changes_for_pass(part: Any, pass_seed: PassSeed, key: int) -> dict[str, Any]:
     """Return the attributes that take the place of one part's own count and seed."""
-    own, kinds, epoch = attributes_of(part), _kinds_of(part), pass_seed.epoch or 0
+    attributes = attributes_of(part)
+    classes = _library_classes(part)
+    epoch = pass_seed.epoch or 0
     changes: dict[str, Any] = {}
-    for kind in kinds & _COUNTERS.keys():
+    for kind in classes & _COUNTERS.keys():
         name, first = _COUNTERS[kind]
-        if own.get("shuffle_iters", own.get("shuffle_shards", True)):
+        # lhotse's parts use their count only if they are set to shuffle.
+        if attributes.get("shuffle_iters", attributes.get("shuffle_shards", True)):
             changes[name] = first + epoch
-    if "ResampledShards" in kinds and not own["deterministic"]:
+    if "ResampledShards" in classes and not attributes["deterministic"]:
         changes |= {"deterministic": True, "seed": key}
-    if isinstance(own.get("seed"), str) and own["seed"] in _DRAWN_SEEDS:
+    if isinstance(attributes.get("seed"), str) and attributes["seed"] in _DRAWN_SEEDS:
         changes["seed"] = key % _SEED_RANGE
-    if "LazyShuffler" in kinds and isinstance(own["rng"], random.Random):
-        changes["rng"] = _generator_for(own["rng"], epoch)
-    if "FilterFunction" in kinds and getattr(own["f"], "__name__", "") == "_shuffle":
-        options = own["kw"]
+    if "LazyShuffler" in classes and isinstance(attributes["rng"], random.Random):
+        changes["rng"] = _generator_for(attributes["rng"], epoch)
+    # WebDataset's `shuffle` stage holds its function in `f`, and that one's arguments in `kw`.
+    if "FilterFunction" in classes and getattr(attributes["f"], "__name__", "") == "_shuffle":
+        options = attributes["kw"]
         if isinstance(options.get("rng"), random.Random):
             changes["kw"] = options | {"rng": _generator_for(options["rng"], epoch)}
         elif options.get("seed") is None and options.get("rng") is None:
@@ -242,65 +270,82 @@ def _changes(part: Any, pass_seed: PassSeed, key: int) -> dict[str, Any]:
     return changes
 
 
-def _generator_for(given: random.Random, epoch: int) -> random.Random:
-    """Return a copy of a part's own generator, which is elsewhere in each epoch."""
+def _generator_for(generator: random.Random, epoch: int) -> random.Random:
+    """Return a copy of a part's generator, which gives other numbers in each epoch."""
     copied = random.Random(epoch)
-    if not isinstance(given, random.SystemRandom):
-        copied.setstate(given.getstate())
+    if not isinstance(generator, random.SystemRandom):
+        copied.setstate(generator.getstate())
     if epoch:
         copied.seed(derive(copied.getrandbits(64), epoch))
     return copied
 
 
 def _splits(part: Any, splitter: str) -> bool:
-    own = attributes_of(part) if _kinds_of(part) else {}
-    if "pipeline" in own:
-        return any(_splits(stage, splitter) for stage in own["pipeline"])
-    if earlier := _held_by(part):  # of a mixer, all sources must
+    """Return whether a part of WebDataset or lhotse gives each worker or rank its own samples.
+
+    Args:
+        splitter: WebDataset's function for that, "split_by_worker" or "split_by_node".
+    """
+    attributes = attributes_of(part) if _library_classes(part) else {}
+    if "pipeline" in attributes:
+        return any(_splits(stage, splitter) for stage in attributes["pipeline"])
+    if earlier := _inner_parts(part):  # of a mixer, all sources must
         return all(_splits(each, splitter) for each in earlier)
-    draws_its_own = "ResampledShards" in _kinds_of(part)
-    return draws_its_own or bool(own.get("split_for_dataloading")) or _has_stage([part], splitter)
+    draws_its_own = "ResampledShards" in _library_classes(part)
+    return (
+        draws_its_own
+        or bool(attributes.get("split_for_dataloading"))
+        or _has_stage([part], splitter)
+    )
 
 
 def _has_stage(stages: list[Any], name: str) -> bool:
+    """Return whether one of these stages of WebDataset is the function of this name."""
     return any(getattr(stage, "__name__", "") == name for stage in stages)
 
 
 def _options_of(stage: Any) -> dict[str, Any]:
     """Return the arguments of a stage of WebDataset, be it an object or a function."""
-    own = attributes_of(stage)
-    return dict(own.get("kw", own))
+    attributes = attributes_of(stage)
+    return dict(attributes.get("kw", attributes))
 
 
-def _kinds_of(part: Any) -> set[str]:
-    """Return the names of its classes that are WebDataset's or lhotse's."""
-    kinds = type(part).__mro__
-    return {k.__name__ for k in kinds if k.__module__.startswith(("webdataset.", "lhotse."))}
+def _library_classes(part: Any) -> set[str]:
+    """Return the names of an object's class and bases that are WebDataset's or lhotse's."""
+    classes = type(part).__mro__
+    return {
+        cls.__name__ for cls in classes if cls.__module__.startswith(("webdataset.", "lhotse."))
+    }
 
 
-def _held_by(part: Any) -> list[Any]:
-    own = attributes_of(part) if _kinds_of(part) else {}
-    listed = [each for name in _LISTS for each in own.get(name, ())]
-    return listed + [own[name] for name in _SINGLE if _kinds_of(own.get(name))]
+def _inner_parts(part: Any) -> list[Any]:
+    """Return the parts that a part of WebDataset or lhotse reads from directly."""
+    attributes = attributes_of(part) if _library_classes(part) else {}
+    listed = [each for name in _LIST_ATTRIBUTES for each in attributes.get(name, ())]
+    return listed + [
+        attributes[name] for name in _SINGLE_ATTRIBUTES if _library_classes(attributes.get(name))
+    ]
 
 
 def _parts_of(source: Any) -> Iterator[Any]:
-    if _kinds_of(source):
+    """Yield a source of WebDataset or lhotse, and all parts within it. Any other has none."""
+    if _library_classes(source):
         yield source
-        for part in _held_by(source):
+        for part in _inner_parts(source):
             yield from _parts_of(part)
 
 
-def _steps_of(source: Any) -> Iterator[Any]:
+def _hugging_face_steps(source: Any) -> Iterator[Any]:
     """Yield each step of a Hugging Face pipeline. Any other source has none."""
     waiting = [source._ex_iterable] if is_hugging_face(source) else []
     while waiting:
-        yield (step := waiting.pop())
+        step = waiting.pop()
+        yield step
         waiting += getattr(step, "ex_iterables", ())
         waiting += filter(None, [vars(step).get("ex_iterable")])
 
 
-def _with(part: Any, changes: dict[str, Any]) -> Any:
+def _copy_with(part: Any, changes: dict[str, Any]) -> Any:
     """Return a shallow copy with these attributes. Hugging Face's `copy.copy` would share all."""
     copied = object.__new__(type(part))
     attributes_of(copied).update(attributes_of(part), **changes)

@@ -14,7 +14,7 @@ import itertools
 import pickle
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -36,24 +36,28 @@ from ._recipe import Recipe
 from ._steps import StreamStep
 from ._stream import Stream, copy_for_a_look, progress_of
 
+if TYPE_CHECKING:
+    from torch.utils.data import DataLoader
+
 _KNOWN_LOADERS = {"torch", "torchdata", "accelerate", "lightning", "lightning_fabric"}  # packages
 
 
 def stream_in(loader: Any) -> Stream | None:
-    """Return the stream that `loader` is, or loads."""
-    dataset = loader if isinstance(loader, Stream) else getattr(loader, "dataset", None)
+    """Return the stream that `loader` is or loads, or None. A loader must be fit to serve it."""
+    if isinstance(loader, Stream):
+        return loader
+    dataset = getattr(loader, "dataset", None)
     if not isinstance(dataset, Stream):
         return None
-    if dataset is not loader and loader.batch_size is not None:
+    if loader.batch_size is not None:
         raise PlanError(
             "A Stream makes the batches itself. Pass batch_size=None to the DataLoader."
         )
-    if dataset is not loader:
-        _refuse_own_iteration(loader)
+    _refuse_own_iteration(loader)
     return dataset
 
 
-def _refuse_own_iteration(loader: Any) -> None:
+def _refuse_own_iteration(loader: "DataLoader[Any]") -> None:
     """Raise `PlanError` for a loader whose own code would not run, since we build another."""
     for name in ("__iter__", "_get_iterator"):
         if not packages_behind(getattr(type(loader), name, None)) <= _KNOWN_LOADERS:
@@ -65,14 +69,17 @@ def _refuse_own_iteration(loader: Any) -> None:
 
 
 class StreamedSource:
-    """A `Source` of a stream's batches.
+    """Gives a `WeightedLoader` a stream's batches. `serving.Source` explains the methods.
 
     Args:
         loader: a DataLoader of `stream`, or `stream` itself.
+        across_ranks: each batch is weighted by the mean of all ranks' units in its turn.
         move: puts a batch on its device, for a wrapper around `loader` that would have.
+        compares_ranks: as in `Loading`.
     """
 
-    over, steps = "step", None
+    over = "step"
+    steps = None
 
     def __init__(
         self,
@@ -82,8 +89,11 @@ class StreamedSource:
         move: Callable[[Any], Any] | None,
         compares_ranks: bool = True,
     ) -> None:
-        self._move, self._compares_ranks = move, compares_ranks
-        self._stream, self._progress, self._across_ranks = stream, progress_of(stream), across_ranks
+        self._move = move
+        self._compares_ranks = compares_ranks
+        self._stream = stream
+        self._progress = progress_of(stream)
+        self._across_ranks = across_ranks
         self._loader = None if loader is stream else loader
 
     @property
@@ -100,9 +110,11 @@ class StreamedSource:
 
     @property
     def is_resumed(self) -> bool:
+        """Whether the next pass goes on from a loaded state."""
         return self._progress.is_loaded
 
     def set_epoch(self, epoch: int, start_step: int | None = None) -> None:
+        """Choose the epoch of the next pass. A stream can begin only at its first step."""
         if start_step:
             raise PlanError("A stream cannot seek. Go on from a state_dict() instead.")
         self._stream.set_epoch(epoch)
@@ -111,45 +123,57 @@ class StreamedSource:
         raise TypeError("A stream has no length.")
 
     def pairs(self) -> Iterator[tuple[Any, BatchInfo]]:
+        """Yield the next pass's batches, each with its `BatchInfo`."""
         stream, progress = self._stream, self._progress
-        has_shapes, weighted_step = bool(stream.shapes), None
+        has_shapes = bool(stream.shapes)
+        weighted_step = None
         coverage = Coverage(is_resumed=progress.start.batches + progress.start.served > 0)
         loading = loading_of(self._loader)._replace(compares_ranks=self._compares_ranks)
         for item, step, place in progress.serve(_noting_ends(loading, coverage)):
-            if step is not weighted_step:
-                weighted_step, table = step, _weights(step, self._across_ranks)
+            if step is not weighted_step:  # the weights are worked out once for each step
+                weighted_step = step
+                weights_by_place = _weights(step, self._across_ranks)
             batch, turns, number = item
             span = turns.span_of(number)
-            weights = dict(zip(("samples", *turns.names), table[place], strict=True))
+            weights = dict(zip(("samples", *turns.names), weights_by_place[place], strict=True))
             sizes = dict(zip(turns.names, turns.sizes[:, span].tolist(), strict=True))
             shape = stream.shape_of(sizes) if has_shapes else None
+            is_filler = not weights["samples"]
+            ends_step = place == len(step.items) - 1
             info = BatchInfo(
                 turns.indices[span].tolist(),
                 weights,
-                not weights["samples"],
+                is_filler,
                 progress.epoch,
                 step_with_details(step.number, sizes, shape, coverage),
-                place == len(step.items) - 1,
+                ends_step,
             )
-            yield self._move(batch) if self._move else batch, info
+            if self._move:
+                batch = self._move(batch)
+            yield batch, info
         coverage.is_finished = True
 
     def look(self, **loading: Any) -> Iterator[tuple[Any, BatchInfo]]:
+        """Return this epoch's batches from a copy of the stream, so that no position moves."""
         stream = loader = copy_for_a_look(self._stream)
         if self._loader is not None:
             loader = loader_for_a_look(self._loader, stream, batch_size=None, **loading)
         return StreamedSource(stream, loader, self._across_ranks, self._move).pairs()
 
     def place(self) -> Place:
+        """Return the epoch and the step at which the next pass begins."""
         return Place(self.epoch, self._progress.start.step, None)
 
     def compare_ranks(self) -> None:
+        """Raise `PlanError` on all ranks unless they are at one place. All must call this."""
         self._progress.compare_ranks()
 
     def state_dict(self, behind: int = 0) -> dict[str, Any]:
+        """Return the position after the batches handed out, but for the last `behind` of them."""
         return self._progress.state_dict(behind)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Make the next pass go on from a state, or raise `PlanError` if it cannot."""
         self._progress.load_state_dict(state, loading_of(self._loader).workers)
 
 
@@ -157,16 +181,17 @@ def _noting_ends(loading: Loading, coverage: Coverage) -> Loading:
     """Return the same loading, which also fills in `coverage` as the workers end."""
 
     def read(
-        recipe: Recipe, marks: tuple[WorkerPosition, ...]
+        recipe: Recipe, positions: tuple[WorkerPosition, ...]
     ) -> Iterator[PackedBatch | EndOfWorker]:
         ends: list[EndOfWorker] = []
-        for item in loading.read(recipe, marks):
+        for item in loading.read(recipe, positions):
             if isinstance(item, EndOfWorker):
                 ends.append(item)
                 coverage.length = max(end.length for end in ends)
                 # What was skipped before a restart is not known.
                 is_counted = not (coverage.is_resumed and recipe.packing["oversize"] == "skip")
-                if is_counted and len(ends) == len(marks) and recipe.serves_every_index(len(marks)):
+                workers = len(positions)
+                if is_counted and len(ends) == workers and recipe.serves_every_index(workers):
                     coverage.skipped = sum(end.skipped for end in ends)
             yield item
 
@@ -178,60 +203,80 @@ def _weights(step: StreamStep, across_ranks: bool) -> Any:
     units, real = step.units_and_real()
     if real.size == 1:  # the batch is the whole step
         return [[float(count > 0 and real[0, 0]) for count in units[0, 0].tolist()]]
-    in_batch = units.mean(axis=1) if across_ranks else units[:, step.seat]
+    in_batch = units.mean(axis=1) if across_ranks else units[:, step.own_column]
     in_step = np.maximum(units[real].sum(axis=0), 1)
-    return (in_batch * real[:, step.seat, None] * real.shape[1] / in_step).tolist()
+    ranks = real.shape[1]  # their gradients are averaged, which the factor undoes
+    return (in_batch * real[:, step.own_column, None] * ranks / in_step).tolist()
 
 
-def loading_of(loader: Any) -> Loading:
+def loading_of(loader: "DataLoader[Any] | None") -> Loading:
     """Return how to load as this DataLoader does, or without one if it is None."""
     if loader is None:
-        return Loading(lambda recipe, marks: BufferPacker(recipe, 0, 1).items(marks[0]), 1, "1")
+        return Loading(_read_without_loader, readers=1, workers="1")
     readers = int(loader.num_workers) or 1
-    read, collate = functools.partial(_read, loader), functools.partial(_collated, loader)
-    return Loading(read, readers, str(readers), collate)
+    return Loading(
+        read=functools.partial(_read, loader),
+        readers=readers,
+        workers=str(readers),
+        collate=functools.partial(_collated, loader),
+    )
 
 
-def _started(loader: Any, dataset: Any, **changes: Any) -> Iterator[Any]:
+def _read_without_loader(
+    recipe: Recipe, positions: tuple[WorkerPosition, ...]
+) -> Iterator[PackedBatch | EndOfWorker]:
+    """Start the one reader in this process. Its batches are lists of samples."""
+    return BufferPacker(recipe, worker=0, workers=1).items(positions[0])
+
+
+def _started(loader: "DataLoader[Any]", dataset: Any, **changes: Any) -> Iterator[Any]:
+    """Start a DataLoader with the settings of `loader`, which yields a dataset's items as is."""
     options = {"batch_size": None, "collate_fn": _unchanged, "generator": loader.generator}
-    ours: Iterable[Any] = loader_like(
+    new_loader: Iterable[Any] = loader_like(
         loader, dataset, persistent_workers=False, **options, **changes
     )
-    return iter(ours)
+    return iter(new_loader)
 
 
 def _read(
-    loader: Any, recipe: Recipe, marks: tuple[WorkerPosition, ...]
+    loader: "DataLoader[Any]", recipe: Recipe, positions: tuple[WorkerPosition, ...]
 ) -> Iterator[PackedBatch | EndOfWorker]:
-    """Start the readers at `marks`. Their batches come with their turns."""
+    """Start the readers at their positions, in workers like those of `loader`."""
     if not (recipe.step_samples or loader.num_workers or loader.pin_memory):
         # A DataLoader would then do nothing but draw its seed, and take time.
         _started(loader, ())
-        return iter(_PackingDataset(recipe, marks, loader.collate_fn, loader))
+        return iter(_PackingDataset(recipe, positions, loader.collate_fn, loader))
     if not recipe.step_samples:
-        return _started(loader, _PackingDataset(recipe, marks, loader.collate_fn, loader))
+        return _started(loader, _PackingDataset(recipe, positions, loader.collate_fn, loader))
     pack = _pickled if loader.num_workers else _unchanged
-    return _started(loader, _PackingDataset(recipe, marks, pack, loader), pin_memory=False)
+    return _started(loader, _PackingDataset(recipe, positions, pack, loader), pin_memory=False)
 
 
 class _PackingDataset(StandsForSource):
     """The dataset of the readers: each reads, packs and collates its own share."""
 
     def __init__(
-        self, recipe: Recipe, marks: tuple[WorkerPosition, ...], collate: Any, loader: Any
+        self,
+        recipe: Recipe,
+        positions: tuple[WorkerPosition, ...],
+        collate: Callable[[Any], Any],
+        loader: "DataLoader[Any]",
     ) -> None:
-        self._recipe, self._marks, self._collate = recipe, marks, collate
+        self._recipe, self._positions, self._collate = recipe, positions, collate
         self._was_to_persist = loader.persistent_workers
 
     def _users_source(self) -> Any:
-        return self._recipe.source.given
+        return self._recipe.source.users_source
 
     def __iter__(self) -> Iterator[PackedBatch | EndOfWorker]:
-        recipe, worker = self._recipe, info.id if (info := worker_info()) else 0
+        """Yield this worker's collated batches, then its `EndOfWorker`."""
+        recipe = self._recipe
+        info = worker_info()
+        worker = info.id if info else 0
         carried = recipe.source.carried_between_passes() if self._was_to_persist else []
-        items = BufferPacker(recipe, worker, len(self._marks)).items(self._marks[worker])
+        items = BufferPacker(recipe, worker, len(self._positions)).items(self._positions[worker])
         for count, item in enumerate(items):
-            is_start_or_end = not count or isinstance(item, EndOfWorker)
+            is_start_or_end = count == 0 or isinstance(item, EndOfWorker)
             if carried and is_start_or_end and carried != recipe.source.carried_between_passes():
                 raise PlanError(
                     "The source keeps a count of epochs or a random generator from pass to pass, "
@@ -242,20 +287,21 @@ class _PackingDataset(StandsForSource):
             if not isinstance(item, EndOfWorker):
                 yield self._collated(item)
             else:
-                needed = recipe.communicates or recipe.options().accumulation_steps > 1
-                spare = self._collated(item.spare) if item.spare and needed else None
+                needs_spare = recipe.communicates or recipe.options().accumulation_steps > 1
+                spare = self._collated(item.spare) if item.spare and needs_spare else None
                 yield dataclasses.replace(item, spare=spare)
 
     def _collated(self, item: PackedBatch) -> PackedBatch:
+        """Return an item with its samples collated, and ready to leave a worker."""
         samples, turns, number = item
         if not worker_info():
             return self._collate(samples), turns, number
         return self._collate(samples), turns.only(number), 0  # all else would be pickled too
 
 
-def _collated(loader: Any, steps: Iterator[StreamStep]) -> Iterator[StreamStep]:
+def _collated(loader: "DataLoader[Any]", steps: Iterator[StreamStep]) -> Iterator[StreamStep]:
     """Yield the steps with batches in place of their lists of samples."""
-    ahead: collections.deque[StreamStep] = collections.deque()
+    ahead: collections.deque[StreamStep] = collections.deque()  # whose batches are being collated
 
     def lists() -> Iterator[list[Any]]:
         for step in steps:
@@ -265,15 +311,16 @@ def _collated(loader: Any, steps: Iterator[StreamStep]) -> Iterator[StreamStep]:
     batches = _started(loader, _Collator(loader), sampler=lists())
     for first in batches:
         step = ahead.popleft()
-        own = [first, *itertools.islice(batches, len(step.items) - 1)]
-        items = [(batch, *item[1:]) for batch, item in zip(own, step.items, strict=True)]
+        of_step = [first, *itertools.islice(batches, len(step.items) - 1)]
+        pairs = zip(of_step, step.items, strict=True)
+        items = [(batch, turns, number) for batch, (_, turns, number) in pairs]
         yield step._replace(items=items)
 
 
 class _Collator:
     """The dataset of the second workers. What they get as an index is a batch's samples."""
 
-    def __init__(self, loader: Any) -> None:
+    def __init__(self, loader: "DataLoader[Any]") -> None:
         self._collate = loader.collate_fn
 
     def __getitem__(self, samples: list[Any]) -> Any:
@@ -281,10 +328,12 @@ class _Collator:
 
 
 class _Pickle(bytes):
-    """One sample. As a tensor of its own in shared memory, each would keep a file open."""
+    """One pickled sample. As a tensor in shared memory, each sample would keep a file open."""
 
 
 class _Pickler(pickle.Pickler):
+    """Pickles a sample that may hold tensors."""
+
     def reducer_override(self, value: Any) -> Any:
         """Store a tensor as an array. That is quicker, and leaves out the rest of its storage."""
         torch = sys.modules["torch"]
@@ -295,6 +344,7 @@ class _Pickler(pickle.Pickler):
 
 
 def _pickled(samples: list[Any]) -> list[_Pickle]:
+    """Return each sample pickled, or raise `PlanError` if one cannot be."""
     try:
         return [*map(_pickle_of, samples)]
     except (pickle.PickleError, TypeError, AttributeError) as error:
@@ -305,7 +355,9 @@ def _pickled(samples: list[Any]) -> list[_Pickle]:
 
 
 def _pickle_of(sample: Any) -> _Pickle:
-    _Pickler(file := io.BytesIO()).dump(sample)
+    """Return one sample pickled, with its tensors as arrays."""
+    file = io.BytesIO()
+    _Pickler(file).dump(sample)
     return _Pickle(file.getvalue())
 
 
@@ -315,4 +367,5 @@ def _unpickled(samples: Sequence[Any]) -> list[Any]:
 
 
 def _unchanged(item: Any) -> Any:
+    """Return the item. As a `collate_fn`, it keeps torch from converting anything."""
     return item

@@ -22,7 +22,8 @@ from ._libraries import PassSeed
 from ._reading import BufferMeasurer, IterableSource, Seeds, SourcePass, worker_info
 from ._recipe import Recipe
 from ._shard_ledger import ShardUpdates, UsedSamples
-from ._shards import ShardMixer, Shards
+from ._shard_reading import ShardMixer
+from ._shards import Shards
 
 _WITNESSES = 32  # samples at the start that workers compare, where all read the same source
 _TELLING_SIZES = 16  # with so many distinct sizes, two sources do not agree by chance
@@ -39,7 +40,7 @@ class BufferStart(NamedTuple):
     Attributes:
         buffer: its number, from 0 in each worker.
         source: the source's state before the buffer before it, if there is one.
-        held: the samples to plan, counted from the start of the buffer before it, by `bits_of`.
+        held: the samples to plan, counted from the start of the buffer before it, as bits.
         options: what they were planned under, where a restart may change that.
         digest: of their sizes and batches.
         contents: from `_contents_unless_sizes_tell`.
@@ -79,6 +80,7 @@ class Turns:
 
     Attributes:
         first: the number in its buffer of the first of these turns.
+        names: of the sizes.
         offsets: where this rank's batch of each turn lies in `indices` and `sizes`.
         units: for each turn and rank, the batch's samples and its total of each size.
         real: for each turn and rank, whether the batch is no filler.
@@ -103,14 +105,15 @@ class Turns:
     news: ShardUpdates = _NO_NEWS
 
     def only(self, number: int) -> "Turns":
-        """To send to another process."""
-        own, turn = self.span_of(number), slice(number, number + 1)
+        """Return the data of one of these turns alone, which is less to send to another process."""
+        span = self.span_of(number)
+        turn = slice(number, number + 1)
         return dataclasses.replace(
             self,
             first=self.first + number,
-            offsets=[0, own.stop - own.start],
-            indices=self.indices[own],
-            sizes=self.sizes[:, own],
+            offsets=[0, span.stop - span.start],
+            indices=self.indices[span],
+            sizes=self.sizes[:, span],
             units=self.units[turn],
             real=self.real[turn],
             cost=self.cost[turn],
@@ -123,15 +126,19 @@ class Turns:
 
     def use_of(self, number: int) -> UsedSamples:
         """Return the ledger's entry for this rank's batch of a turn."""
-        own = self.span_of(number)
-        return UsedSamples(self.indices[own], self.sizes[0, own], self._news_of(number))
+        span = self.span_of(number)
+        return UsedSamples(self.indices[span], self.sizes[0, span], self._news_of(number))
 
     def _news_of(self, number: int) -> ShardUpdates:
+        """Return the ledger's updates that go with a turn. Only a buffer's first turn has any."""
         return _NO_NEWS if self.first + number else self.news
 
 
 PackedBatch = tuple[Any, Turns, int]
-"""A batch, and which of these turns it belongs to."""
+"""A batch, its `Turns`, and the number of its turn in those.
+
+It is a plain tuple, since `zip` makes those much faster than named ones.
+"""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -160,20 +167,26 @@ class BufferedSamples(NamedTuple):
 
     @property
     def smallest(self) -> Ints:
-        """Where the smallest sample is, as an array of one."""
+        """The position of the smallest sample, as an array of one."""
         return np.array([self.sizes.sum(axis=0).argmin()])
 
     def take(self, which: Ints) -> "BufferedSamples":
+        """Return the samples at these positions."""
         samples = [*map(self.samples.__getitem__, which.tolist())]
         return BufferedSamples(
             samples, self.sizes[:, which], self.numbers[which], self.indices[which]
         )
 
     def joined(self, later: "BufferedSamples") -> "BufferedSamples":
+        """Return these samples followed by the later ones."""
         if not self.samples:
             return later
-        tables = (np.hstack(pair) for pair in zip(self[1:], later[1:], strict=True))
-        return BufferedSamples(self.samples + later.samples, *tables)
+        return BufferedSamples(
+            self.samples + later.samples,
+            np.hstack((self.sizes, later.sizes)),
+            np.hstack((self.numbers, later.numbers)),
+            np.hstack((self.indices, later.indices)),
+        )
 
 
 NO_SAMPLES = BufferedSamples(
@@ -183,14 +196,17 @@ NO_SAMPLES = BufferedSamples(
 
 @dataclasses.dataclass
 class TurnMaker:
-    """For one worker, whose turns have a batch for each of `ranks`.
+    """Turns one worker's plans into this rank's batches, each with its `Turns`.
 
-    Its last four fields are those of `Turns`, once they are known.
+    Attributes:
+        ranks: how many share out the batches of a plan.
+        rank: which of those this one is.
+        names, witness, opening, news: as in `Turns`. The packer fills them in as it reads.
     """
 
     worker: int
     ranks: int
-    seat: int
+    rank: int
     names: tuple[str, ...] = ()
     witness: FirstSamples | None = None
     opening: int | None = None
@@ -199,146 +215,179 @@ class TurnMaker:
     def items(
         self, held: BufferedSamples, plan: BufferPlan, start: BufferStart
     ) -> Iterator[PackedBatch]:
-        """This rank's batches of a buffer. A filler is the smallest sample."""
-        ranks, seat, batches = self.ranks, self.seat, plan.batches
-        if not len(real := batches.counts > 0):
+        """Return this rank's batches of a buffer. A filler holds the smallest sample."""
+        ranks, batches = self.ranks, plan.batches
+        real = batches.counts > 0
+        if not len(real):
             return iter(())
         if not real.all():
             members = np.insert(batches.members, batches.offsets[:-1][~real], held.smallest)
             batches = Batches(members, np.append(0, np.maximum(batches.counts, 1).cumsum()))
         totals = batches.reduce(np.add, held.sizes[:, batches.members])
         units = np.vstack([batches.counts, totals]).T.reshape(-1, ranks, 1 + len(totals))
-        members, offsets = batches.take(np.arange(seat, len(real), ranks))
-        own, edges, cost = held.take(members), offsets.tolist(), plan.cost.reshape(-1, ranks)
-        turns = self._turns(own, start, edges, units, real.reshape(-1, ranks), cost)
+        members, offsets = batches.take(np.arange(self.rank, len(real), ranks))
+        of_rank = held.take(members)
+        edges = offsets.tolist()
+        cost = plan.cost.reshape(-1, ranks)
+        turns = self._turns(of_rank, start, edges, units, real.reshape(-1, ranks), cost)
         self.news = ShardUpdates()
-        lists = map(own.samples.__getitem__, map(slice, edges, edges[1:]))
+        # `map` and `zip` cut out the batches without running any Python code for each.
+        lists = map(of_rank.samples.__getitem__, map(slice, edges, edges[1:]))
         return zip(lists, itertools.repeat(turns), itertools.count())
 
     def spare(self, held: BufferedSamples, start: BufferStart) -> PackedBatch:
-        """A turn in which every rank has a filler."""
-        one, ranks = held.take(held.smallest), self.ranks
+        """Return the smallest sample as a batch, in a turn in which every rank has a filler."""
+        one = held.take(held.smallest)
+        ranks = self.ranks
         units = np.tile(np.append(1, one.sizes), (1, ranks, 1))
-        real, cost = np.zeros((1, ranks), np.bool_), np.zeros((1, ranks), np.int64)
+        real = np.zeros((1, ranks), np.bool_)
+        cost = np.zeros((1, ranks), np.int64)
         turns = self._turns(one, start, [0, 1], units, real, cost)
         return one.samples, dataclasses.replace(turns, news=ShardUpdates()), 0
 
     def _turns(
         self,
-        own: BufferedSamples,
+        of_rank: BufferedSamples,
         start: BufferStart,
         offsets: list[int],
         units: Ints,
         real: Ints,
         cost: Ints,
     ) -> Turns:
-        of_batches = offsets, own.indices, own.sizes, units, real, cost
-        of_worker = self.witness, self.opening, self.news
-        return Turns(self.worker, start, 0, self.names, *of_batches, *of_worker)
+        """Return the `Turns` of a whole buffer, with what is known of the worker."""
+        return Turns(
+            worker=self.worker,
+            start=start,
+            first=0,
+            names=self.names,
+            offsets=offsets,
+            indices=of_rank.indices,
+            sizes=of_rank.sizes,
+            units=units,
+            real=real,
+            cost=cost,
+            witness=self.witness,
+            opening=self.opening,
+            news=self.news,
+        )
 
 
-def bits_of(numbers: Ints) -> bytes:
-    """A set of small numbers, in so few bytes that it can go with every batch."""
+def _as_bits(numbers: Ints) -> bytes:
+    """Return a set of small numbers as compressed bits, so few that they can go with a batch."""
     return zlib.compress(np.packbits(np.bincount(numbers) > 0).tobytes())
 
 
-def numbers_in(bits: bytes) -> Ints:
+def _from_bits(bits: bytes) -> Ints:
+    """Return the numbers that `_as_bits` stored, in ascending order."""
     return np.flatnonzero(np.unpackbits(np.frombuffer(zlib.decompress(bits), np.uint8)))
 
 
 class BufferPacker:
-    """One pass of one of `workers`. Without loader workers there is one."""
+    """Reads, plans and packs one worker's samples in one pass. Without workers there is one."""
 
     def __init__(self, recipe: Recipe, worker: int, workers: int) -> None:
         self._recipe, self._worker, self._workers = recipe, worker, workers
         self._measurer = BufferMeasurer(recipe.measure, recipe.calibration, self._place_of)
         self._planner: BufferPlanner | None = None
         # Under a fixed count, the samples are shared out among the ranks only later.
-        ranks, seat = (1, 0) if recipe.step_samples else (recipe.sharing, recipe.seat)
-        self._maker = TurnMaker(worker, ranks, seat)
+        if recipe.step_samples:
+            self._maker = TurnMaker(worker, ranks=1, rank=0)
+        else:
+            self._maker = TurnMaker(worker, recipe.ranks_per_part, recipe.rank_in_part)
         self._reading: SourcePass | ShardMixer
         self._spare: PackedBatch | None = None
         self._length = self._skipped = self._skipped_in_a_row = 0
         self._newly_skipped: list[int] = []  # indices that the next batch tells the ledger of
         # Of a source that gives all to every worker, each keeps every n-th sample.
-        self._first, self._stride = (0, 1) if recipe.source.splits_workers else (worker, workers)
+        self._first = 0 if recipe.source.splits_workers else worker
+        self._stride = 1 if recipe.source.splits_workers else workers
 
-    def items(self, mark: WorkerPosition) -> Iterator[PackedBatch | EndOfWorker]:
-        start, served = mark or (None, 0)
-        number = start.buffer if start else 0
+    def items(self, position: WorkerPosition) -> Iterator[PackedBatch | EndOfWorker]:
+        """Yield this worker's batches for this rank from a position on, then an `EndOfWorker`."""
+        resumed, served = position or (None, 0)
+        number = resumed.buffer if resumed else 0  # of the buffer
         with random_state_kept():
-            source_before = self._open(start)
+            state_before = self._open(resumed)
+        # A restart reads the buffer before its own too, since samples of that one were waiting.
         held = self._read(number - 1) if number else NO_SAMPLES
         while True:
-            source_now = self._reading.state() if number else None
+            state_now = self._reading.state() if number else None
             new = self._read(number)
             is_last = len(new.samples) < self._recipe.buffer
-            held = held.joined(new if start else self._without_oversize(new))
-            del new
-            if start:
-                held, served = self._rest(held, start, served, is_last)
+            if resumed:
+                held, served = self._after_restart(held.joined(new), resumed, served, is_last)
+            else:
+                held = held.joined(self._without_oversize(new))
+            del new  # so that samples are freed once they are served
             if held.samples:
                 assert self._planner is not None
-                skipped, self._newly_skipped = tuple(self._newly_skipped), []
-                self._maker.news = self._maker.news.joined(ShardUpdates(skipped=skipped))
+                skipped = ShardUpdates(skipped=tuple(self._newly_skipped))
+                self._newly_skipped = []
+                self._maker.news = self._maker.news.joined(skipped)
                 plan = self._planned(self._planner, held, number, is_last)
-                which = bits_of(held.numbers - max(number - 1, 0) * self._recipe.buffer)
-                # Only a stream that all ranks read under a cap is ever planned under two sets.
-                may_change = not (self._recipe.sharded or self._recipe.step_samples)
-                options = self._planner.options if may_change else None
-                contents = _contents_unless_sizes_tell(held.samples, held.sizes)
-                now = BufferStart(
-                    number, source_before, which, options, _digest(held, plan), contents
-                )
-                self._spare = self._maker.spare(held, now)
-                yield from itertools.islice(self._maker.items(held, plan, now), served, None)
+                start = self._buffer_start(number, state_before, held, plan)
+                self._spare = self._maker.spare(held, start)
+                yield from itertools.islice(self._maker.items(held, plan, start), served, None)
                 held = held.take(plan.waiting)
             if is_last:
                 break
-            number, source_before, start, served = number + 1, source_now, None, 0
+            number += 1
+            state_before = state_now
+            resumed, served = None, 0
         self._recipe.source.note_end()
-        if self._skipped and self._recipe.seat == 0:
+        if self._skipped and self._recipe.rank_in_part == 0:
             _log.warning(f"evenbatch: {self._skipped:,} samples exceeded a cap and were left out")
         yield EndOfWorker(self._worker, self._spare, self._length, self._skipped)
 
+    def _buffer_start(
+        self, number: int, source_state: Any, held: BufferedSamples, plan: BufferPlan
+    ) -> BufferStart:
+        """Return what a restart needs to make this plan of a buffer again."""
+        assert self._planner is not None
+        recipe = self._recipe
+        # Only a stream that all ranks read under a cap can go on with a buffer under other options.
+        options_may_change = not (recipe.sharded or recipe.step_samples)
+        return BufferStart(
+            buffer=number,
+            source=source_state,
+            held=_as_bits(held.numbers - max(number - 1, 0) * recipe.buffer),
+            options=self._planner.options if options_may_change else None,
+            digest=_digest(held, plan),
+            contents=_contents_unless_sizes_tell(held.samples, held.sizes),
+        )
+
     def _open(self, start: BufferStart | None) -> Any:
         """Bring the source to the buffer before that of `start`, and return its state there."""
-        recipe, before = self._recipe, start.buffer - 1 if start else -1
+        recipe = self._recipe
         state = start.source if start and not recipe.source.why_no_state else None
         if isinstance(recipe.source, Shards):
             self._reading = ShardMixer(recipe, self._worker, self._workers, state, self._measurer)
         else:
-            rank, part = recipe.rank - recipe.seat, self._worker - self._first
             pass_seed = PassSeed(
-                recipe.epoch, recipe.source_key("libraries", recipe.pass_seed), rank, part
+                recipe.epoch,
+                key=recipe.source_key("libraries", recipe.pass_seed),
+                rank=recipe.rank if recipe.sharded else 0,
+                worker=self._worker if recipe.source.splits_workers else 0,
             )
             self._reading = recipe.source.open(pass_seed, state, self._seeds("open"))
             recipe.check_split(self._reading.splits_ranks)  # a function shows its source only now
-        if before < 0:
+        if start is None or start.buffer == 0:
             return None
-        if state is None:
+        if state is None:  # the source cannot seek, so read the earlier buffers and keep nothing
+            earlier_buffers = start.buffer - 1
             count = recipe.buffer * self._stride
-            for number in range(before):
+            for number in range(earlier_buffers):
                 self._reading.take(count, self._seeds(number), count)
-            state = self._reading.state() if before else None
+            state = self._reading.state() if earlier_buffers else None
         return state
 
     def _read(self, number: int) -> BufferedSamples:
-        recipe, stride = self._recipe, self._stride
-        how = recipe.buffer * stride, self._seeds(number), self._first, stride
-        if number or stride == 1 or isinstance(self._reading, ShardMixer):
-            with random_state_kept():
-                samples = self._reading.take(*how)
-        else:
-            noted = stride * min(ceil_div(_WITNESSES, stride), recipe.buffer)
-            with random_state_kept():
-                samples, head = self._reading.take_noting(*how, noted)
-            sizes = self._measurer.sizes_of(head, self._among_ranks(np.arange(noted)))
-            self._maker.witness = FirstSamples(
-                _crc(sizes), _contents_unless_sizes_tell(head, sizes)
-            )
+        """Read and measure the buffer of this number, which must be the source's next."""
+        recipe = self._recipe
+        samples = self._next_samples(number)
         # A worker's or a rank's own part may well be empty in one epoch and not in another.
-        if not (number or recipe.source.splits_workers or (recipe.sharded and recipe.ranks > 1)):
+        is_a_part = recipe.source.splits_workers or (recipe.sharded and recipe.ranks > 1)
+        if number == 0 and not is_a_part:
             assert isinstance(recipe.source, IterableSource)
             recipe.source.check_not_used_up(len(samples))
         numbers = np.arange(len(samples), dtype=np.int64) + number * recipe.buffer
@@ -349,14 +398,34 @@ class BufferPacker:
             indices = self._among_ranks(numbers * self._workers + self._worker)
         self._length = max(self._length, int(indices.max(initial=-1)) + 1)
         sizes = self._measurer.sizes_of(samples, indices)
-        if not number and len(np.unique(sizes[:1])) >= _TELLING_SIZES:
+        if number == 0 and len(np.unique(sizes[:1])) >= _TELLING_SIZES:
             self._maker.opening = _crc(sizes)
         if samples and self._planner is None:
             self._maker.names = self._measurer.all_names
             self._planner = recipe.planner(self._measurer.all_names)
         return BufferedSamples(samples, sizes, numbers, indices)
 
+    def _next_samples(self, number: int) -> list[Any]:
+        """Return this worker's samples of the next buffer, which has this number.
+
+        Where all workers read the whole source, the first buffer also gives the `witness` by which
+        they are compared.
+        """
+        first, stride = self._first, self._stride
+        count = self._recipe.buffer * stride
+        seeds = self._seeds(number)
+        if number > 0 or stride == 1 or isinstance(self._reading, ShardMixer):
+            with random_state_kept():
+                return self._reading.take(count, seeds, first, stride)
+        head_length = stride * min(ceil_div(_WITNESSES, stride), self._recipe.buffer)
+        with random_state_kept():
+            samples, head = self._reading.take_with_head(count, seeds, first, stride, head_length)
+        sizes = self._measurer.sizes_of(head, self._among_ranks(np.arange(head_length)))
+        self._maker.witness = FirstSamples(_crc(sizes), _contents_unless_sizes_tell(head, sizes))
+        return samples
+
     def _among_ranks(self, indices: Ints) -> Ints:
+        """Return indices within this rank's part as ones that no other rank's part has."""
         recipe = self._recipe
         return indices * recipe.ranks + recipe.rank if recipe.sharded else indices
 
@@ -365,10 +434,13 @@ class BufferPacker:
         recipe = self._recipe
         if isinstance(recipe.source, Shards):
             return recipe.source.place_of(index)
-        parts = (recipe.ranks if recipe.sharded else 1) * self._workers // self._stride
+        parts = recipe.ranks if recipe.sharded else 1
+        if recipe.source.splits_workers:
+            parts *= self._workers
         return f"position {index // parts:,} of the stream"
 
     def _without_oversize(self, held: BufferedSamples) -> BufferedSamples:
+        """Return the samples to plan: those over a cap stay, go or raise, as `oversize` says."""
         if not held.samples or self._planner is None or self._planner.options.oversize == "alone":
             return held
         over = self._planner.over(held.sizes)
@@ -390,19 +462,27 @@ class BufferPacker:
             self._newly_skipped += held.indices[over].tolist()
         return held.take(np.flatnonzero(~over))
 
-    def _rest(
+    def _after_restart(
         self, both: BufferedSamples, start: BufferStart, served: int, is_last: bool
     ) -> tuple[BufferedSamples, int]:
-        """What to plan after a restart, and its turns that are served already."""
-        recipe, wanted = self._recipe, numbers_in(start.held)
-        # In a state of format 1, those of the first buffer count from a buffer before it too.
-        wanted = (
-            wanted + (start.buffer - 1) * recipe.buffer if start.buffer else wanted % recipe.buffer
-        )
+        """Return the samples to plan after a restart, and how many of their turns are served.
+
+        It plans the buffer as before, and raises `PlanError` if that gives other batches.
+
+        Args:
+            both: all samples of the buffer of `start`, and of the one before it.
+            served: the turns of that buffer that were served before the restart.
+        """
+        recipe = self._recipe
+        wanted = _from_bits(start.held)
+        if start.buffer:
+            wanted = wanted + (start.buffer - 1) * recipe.buffer
+        else:  # in a state of format 1, these too count from a buffer before their own
+            wanted = wanted % recipe.buffer
         held = both.take(np.flatnonzero(np.isin(both.numbers, wanted)))
         planner = self._planner_of(start) if len(held.samples) == len(wanted) else None
         plan = None
-        if planner and (recipe.step_samples or _takes(planner, held)):
+        if planner and (recipe.step_samples or _accepts_all(planner, held)):
             plan = self._planned(planner, held, start.buffer, is_last)
         contents = _contents_unless_sizes_tell(held.samples, held.sizes)
         has_same_plan = plan is not None and _digest(held, plan) == start.digest
@@ -416,14 +496,16 @@ class BufferPacker:
             )
         if planner is self._planner:
             return self._without_oversize(held), served
+        # The options have changed, so the samples that were not served are planned afresh.
         assert start.options is not None
         self._spare = self._maker.spare(held, start)
         members, offsets = plan.batches
-        unseen = np.append(members[offsets[served * start.options.num_replicas] :], plan.waiting)
+        served_batches = served * start.options.num_replicas
+        unseen = np.append(members[offsets[served_batches] :], plan.waiting)
         return self._without_oversize(held.take(np.sort(unseen))), 0
 
     def _planner_of(self, start: BufferStart) -> BufferPlanner | None:
-        """Return the planner that a buffer had before a restart."""
+        """Return the planner that a buffer had before a restart, or None if it cannot be made."""
         options, names = start.options, self._measurer.all_names
         if self._planner is None or options in (None, self._planner.options):
             return self._planner
@@ -434,15 +516,16 @@ class BufferPacker:
     def _planned(
         self, planner: BufferPlanner, held: BufferedSamples, number: int, is_last: bool
     ) -> BufferPlan:
+        """Return the plan of a buffer, and warn if the first is too small to give full batches."""
         waited = int(np.searchsorted(held.numbers, number * self._recipe.buffer))
         part = self._recipe.rank if self._recipe.sharded else 0
         key = self._recipe.key("plan", part, self._worker, number)
         plan = planner.plan(held.sizes, waited, key, is_last)
-        each = 1 if self._recipe.step_samples else planner.options.num_replicas
-        if not number and not is_last and each > 1 and len(plan.cost) < _LEAST_TURNS * each:
+        ranks = 1 if self._recipe.step_samples else planner.options.num_replicas
+        if number == 0 and not is_last and ranks > 1 and len(plan.cost) < _LEAST_TURNS * ranks:
             warnings.warn(
                 f"buffer={self._recipe.buffer:,} holds fewer than {_LEAST_TURNS} batches for each "
-                f"of {each} ranks, so batches will not be full or even. Raise it tenfold.",
+                f"of {ranks} ranks, so batches will not be full or even. Raise it tenfold.",
                 stacklevel=2,
             )
         return plan
@@ -460,7 +543,8 @@ class BufferPacker:
         return tuple(self._recipe.source_key(part, purpose, salt) for salt in salts)
 
 
-def _takes(planner: BufferPlanner, held: BufferedSamples) -> bool:
+def _accepts_all(planner: BufferPlanner, held: BufferedSamples) -> bool:
+    """Return whether the planner can put each of these samples into a batch."""
     return planner.options.oversize == "alone" or not planner.over(held.sizes).any()
 
 
@@ -473,8 +557,10 @@ def _contents_unless_sizes_tell(samples: list[Any], sizes: Ints) -> tuple[int, .
 
 
 def _digest(held: BufferedSamples, plan: BufferPlan) -> int:
+    """Return a checksum of a buffer's sizes and batches."""
     return _crc(held.sizes, *plan.batches)
 
 
 def _crc(*arrays: Ints) -> int:
+    """Return the CRC-32 of some arrays of integers, which is the same on every machine."""
     return zlib.crc32(b"".join(array.astype("<i8").tobytes() for array in arrays))

@@ -27,9 +27,12 @@ def compared_among_workers(
     # The store removes its file once all workers have let go of it.
     store = importlib.import_module("torch.distributed").FileStore(path, workers)
     first_item = next(items)
-    if not isinstance(first_item, EndOfWorker) and (own := first_item[1].witness):
-        earliest = store.compare_set("first samples", "", json.dumps(own))
-        own.check_same(FirstSamples(*json.loads(earliest)))
+    if not isinstance(first_item, EndOfWorker):
+        _, turns, _ = first_item
+        if turns.witness:
+            # `compare_set` keeps the value of the first worker to call it, and returns that to all.
+            earliest = store.compare_set("first samples", "", json.dumps(turns.witness))
+            turns.witness.check_same(FirstSamples(*json.loads(earliest)))
     del store
     yield first_item
     yield from items

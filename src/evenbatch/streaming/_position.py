@@ -1,4 +1,8 @@
-"""A position in a stream, and its stored form. It never holds a sample."""
+"""A position in a stream, and its stored form. It never holds a sample.
+
+This is a batch's last stage. `Progress` keeps the positions, and calls `dump` and `load` for a
+state. `start_under` decides whether a loaded position can go on under this run's settings.
+"""
 
 import base64
 import json
@@ -6,6 +10,7 @@ import zlib
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
+from .._migrations import stream_states
 from ..planning import NEWEST_ALGORITHM, Options
 from ..support import PlanError
 from ._packing import BufferStart, WorkerPosition
@@ -13,8 +18,12 @@ from ._reading import Seeds
 from ._recipe import FIRST_ALGORITHM, Recipe
 from ._shard_ledger import EarlierProgress, Ledger
 
-KIND, VERSION = "stream", 3
+KIND = "stream"
+VERSION = 3
+# The fields of a `StreamPosition` that are stored as they are.
 _COUNTS = ("served", "step", "batches", "fillers", "finished", "steps_served")
+# The entries that the checksum leaves out. The sources' own states may hold any object.
+_NOT_IN_CHECKSUM = ("checksum", "sources", "seeks")
 # What decides which samples a source gives, and in what order.
 _OF_READING = ("seed", "shuffle", "buffer", "sharded", "splits_workers", "shards", "shard_contents")
 
@@ -23,8 +32,9 @@ class WorkerPositions(NamedTuple):
     """How far each of a rank's workers has got, and whose turn it is.
 
     Attributes:
+        turn: the worker whose batch comes next.
         salt: the `Recipe`'s.
-        taken: under a fixed count, the samples of the next lot that are used already.
+        taken: under a fixed count, how many samples of that worker's next lot are used already.
     """
 
     workers: tuple[WorkerPosition, ...]
@@ -40,6 +50,7 @@ class StreamPosition(NamedTuple):
 
     Attributes:
         parts: for each reading of the source: one, or one for each rank. None at the very start.
+        served: this rank's batches of the block that have been handed out.
         step: the number of the block's first step in its epoch.
         batches, fillers: of all ranks, up to the end of a block that has begun. Under a fixed
             count, up to the last whole step.
@@ -62,7 +73,8 @@ class SavedPosition(NamedTuple):
     """A position, and what it was reached under.
 
     Attributes:
-        is_as_in_0_2: its epoch was begun by that release, which read some sources otherwise.
+        settings: from `settings_of`.
+        is_as_in_0_2: its epoch was begun by evenbatch 0.2, which read some sources otherwise.
     """
 
     position: StreamPosition
@@ -72,90 +84,140 @@ class SavedPosition(NamedTuple):
 
 
 def settings_of(recipe: Recipe, workers: str, position: StreamPosition) -> dict[str, Any]:
-    """What must be the same for this position to mean the same."""
+    """Return the settings that must stay the same for this position to mean the same.
+
+    Args:
+        workers: the number of loader workers, as text.
+    """
     options = recipe.options()
-    settings: dict[str, Any] = {"seed": options.seed, "shuffle": options.shuffle}
-    settings["buffer"] = recipe.buffer
-    settings |= {"sharded": bool(recipe.sharded), "splits_workers": recipe.source.splits_workers}
+    settings: dict[str, Any] = {
+        "seed": options.seed,
+        "shuffle": options.shuffle,
+        "buffer": recipe.buffer,
+        "sharded": bool(recipe.sharded),
+        "splits_workers": recipe.source.splits_workers,
+    }
+    # Between two steps, a stream that all ranks read can go on under other options and ranks.
     if recipe.sharded or position.served:
-        settings |= options.as_data() | {"num_replicas": recipe.ranks}
+        settings.update(options.as_data())
+        settings["num_replicas"] = recipe.ranks
     if recipe.step_samples:
-        settings |= {"global_batch_size": recipe.step_samples, "padded": options.padded}
+        settings["global_batch_size"] = recipe.step_samples
+        settings["padded"] = options.padded
         if options.padded_per:
             settings["padded_per"] = options.padded_per
         if options.oversize == "skip":  # the cap then decides which samples share a step
             settings["max_total"] = options.max_total
-    if found := recipe.calibration:
-        fit = [found.memory, found.seconds]
+    if recipe.calibration:
+        fit = [recipe.calibration.memory, recipe.calibration.seconds]
         settings["calibration"] = f"the one with the checksum {_checksum({'fit': fit})}"
     if recipe.has_shards:
-        settings |= recipe.source.facts
+        settings.update(recipe.source.facts)
     if recipe.communicates:
         settings["lookahead"] = recipe.lookahead
     elif recipe.sharded:
         settings["rank"] = recipe.rank
-    return settings | {"num_workers": workers}
+    settings["num_workers"] = workers
+    return settings
 
 
 def dump(saved: SavedPosition, epoch: int) -> dict[str, Any]:
-    """JSON data, but for what the sources' own `state_dict` gave."""
-    position, parts = saved.position, saved.position.parts or ()
-    state = {"kind": KIND, "version": VERSION, "epoch": epoch, "algorithm": saved.algorithm}
-    state |= {"settings": dict(saved.settings), "as_in_0_2": saved.is_as_in_0_2}
-    state |= {name: getattr(position, name) for name in _COUNTS}
-    state["parts"] = [*map(_marks_data, parts)]
-    state["ledger"] = position.ledger and position.ledger.as_data()
-    state["leg"] = position.leg and position.leg.before.as_data()
-    sources = [[mark and mark[0].source for mark in part.workers] for part in parts]
-    seeks = [*map(list, position.leg.seeks.items())] if position.leg else []
+    """Return a position as a state: JSON data, but for what the sources' own `state_dict` gave."""
+    position = saved.position
+    parts = position.parts or ()
+    state: dict[str, Any] = {
+        "kind": KIND,
+        "version": VERSION,
+        "epoch": epoch,
+        "algorithm": saved.algorithm,
+        "settings": dict(saved.settings),
+        "as_in_0_2": saved.is_as_in_0_2,
+        **{name: getattr(position, name) for name in _COUNTS},
+        "parts": [_part_as_data(part) for part in parts],
+        "ledger": position.ledger.as_data() if position.ledger else None,
+        "leg": position.leg.before.as_data() if position.leg else None,
+    }
+    sources = [[_source_state_at(worker) for worker in part.workers] for part in parts]
+    seeks = [list(entry) for entry in position.leg.seeks.items()] if position.leg else []
     if position.ledger:
         state["places"] = _checksum(_places_in(sources, seeks))
-    return state | {"checksum": _checksum(state), "sources": sources, "seeks": seeks}
+    return {**state, "checksum": _checksum(state), "sources": sources, "seeks": seeks}
 
 
-def _places_in(sources: Any, seeks: Any) -> dict[str, Any]:
-    """Return our own numbers among the shards' states, which may hold anything beside those."""
-    of_workers = [
-        [mixing["begun"], [[shard, at, seek and seek[0]] for shard, at, seek in mixing["open"]]]
-        for part in sources
-        for mixing in part
-        if mixing
-    ]
+def _source_state_at(worker: WorkerPosition) -> Any:
+    """Return the source's own state that a worker's position holds, if any."""
+    if worker is None:
+        return None
+    start, _ = worker
+    return start.source
+
+
+def _places_in(sources: list[list[Any]], seeks: list[list[Any]]) -> dict[str, Any]:
+    """Return the positions within shards, without the shards' own states that lie beside them.
+
+    A checksum can cover the positions, whereas those states may hold any object.
+
+    Args:
+        sources: for each part and worker, a `ShardMixer.state()` or None.
+        seeks: the items of `EarlierProgress.seeks`.
+    """
+    of_workers = []
+    for part in sources:
+        for mixer_state in filter(None, part):
+            # A seek is a position and the shard's own state there, or None.
+            open_shards = [[shard, at, seek and seek[0]] for shard, at, seek in mixer_state["open"]]
+            of_workers.append([mixer_state["begun"], open_shards])
     return {"workers": of_workers, "seeks": [[shard, seek[0]] for shard, seek in seeks]}
 
 
 def load(state: Any) -> tuple[SavedPosition, int]:
-    """The arguments of `dump`."""
+    """Return the position and the epoch in a state, or raise `PlanError` if it cannot be read."""
     if not isinstance(state, Mapping) or state.get("kind") != KIND:
         raise PlanError("This is no state of a Stream. Pass what its state_dict() returned.")
-    if isinstance(version := state.get("version"), int) and version > VERSION:
+    version = state.get("version")
+    if isinstance(version, int) and version > VERSION:
         raise PlanError(f"The state has the newer format {version}. Upgrade evenbatch.")
     try:
-        own = {name: state[name] for name in state.keys() - {"checksum", "sources", "seeks"}}
-        if _checksum(own) != state["checksum"]:
-            raise ValueError("its checksum differs")
-        if "places" in own and own["places"] != _checksum(
-            _places_in(state["sources"], state["seeks"])
-        ):
-            raise ValueError("the checksum of its places in the shards differs")
-        parts = tuple(_marks(*pair) for pair in zip(state["parts"], state["sources"], strict=True))
-        leg = state.get("leg") and EarlierProgress(
-            Ledger.from_data(state["leg"]), dict(state["seeks"])
-        )
-        ledger = state.get("ledger") and Ledger.from_data(state["ledger"])
+        _verify_checksums(state)  # they are of the state as it was stored, so this comes first
+        state = stream_states.upgraded(state)
+        position = _position_in(state)
     except (LookupError, TypeError, ValueError, zlib.error) as error:
         raise PlanError(f"The state is damaged ({error!r}). Use an earlier checkpoint.") from error
-    counts = {name: state[name] for name in state.keys() & _COUNTS}
-    position = StreamPosition(parts or None, **counts, leg=leg, ledger=ledger)
-    if (algorithm := state.get("algorithm", FIRST_ALGORITHM)) > NEWEST_ALGORITHM:
+    algorithm = state["algorithm"]
+    if algorithm > NEWEST_ALGORITHM:
         raise PlanError(f"The state has the newer algorithm {algorithm}. Upgrade evenbatch.")
-    is_as_in_0_2 = bool(parts) and state.get("as_in_0_2", True)
+    is_as_in_0_2 = bool(position.parts) and state["as_in_0_2"]  # only an epoch that has begun
     return SavedPosition(position, dict(state["settings"]), algorithm, is_as_in_0_2), state["epoch"]
+
+
+def _verify_checksums(state: Mapping[str, Any]) -> None:
+    """Raise `ValueError` if a state has changed since it was stored."""
+    covered = {name: value for name, value in state.items() if name not in _NOT_IN_CHECKSUM}
+    if _checksum(covered) != state["checksum"]:
+        raise ValueError("its checksum differs")
+    if "places" not in state:  # only a stream of shards has those
+        return
+    if state["places"] != _checksum(_places_in(state["sources"], state["seeks"])):
+        raise ValueError("the checksum of its places in the shards differs")
+
+
+def _position_in(state: Mapping[str, Any]) -> StreamPosition:
+    """Return the position that a state of today's format holds."""
+    parts = tuple(
+        _part_from_data(part, sources)
+        for part, sources in zip(state["parts"], state["sources"], strict=True)
+    )
+    leg = None
+    if state["leg"]:
+        leg = EarlierProgress(Ledger.from_data(state["leg"]), dict(state["seeks"]))
+    ledger = Ledger.from_data(state["ledger"]) if state["ledger"] else None
+    counts = {name: state[name] for name in _COUNTS}
+    return StreamPosition(parts or None, **counts, leg=leg, ledger=ledger)
 
 
 def start_under(recipe: Recipe, workers: str, saved: SavedPosition) -> StreamPosition:
     """Return where a pass goes on from a saved position, or raise `PlanError` if it cannot."""
-    position, stored = saved[:2]
+    position, stored = saved.position, saved.settings
     if position.finished or not (position.parts or position.leg):
         return position._replace(ledger=None)  # nothing or all is used, of whatever shards
     now = settings_of(recipe, workers, position)
@@ -169,8 +231,9 @@ def start_under(recipe: Recipe, workers: str, saved: SavedPosition) -> StreamPos
     if not position.ledger or is_of_one_rank or is_of_one_worker:
         _refuse_if_changed(stored, now, [*stored, *now])
         return position
+    # The ledger says which samples are used, so the rest can be dealt out anew.
     _refuse_if_changed(stored, now, _OF_READING)
-    ledger = position.ledger.settled()
+    ledger = position.ledger.without_pending()
     begun = StreamPosition(step=ledger.steps, batches=position.batches, fillers=position.fillers)
     return begun._replace(leg=EarlierProgress(ledger, _seeks_at(position, ledger)), ledger=ledger)
 
@@ -178,9 +241,10 @@ def start_under(recipe: Recipe, workers: str, saved: SavedPosition) -> StreamPos
 def _seeks_at(position: StreamPosition, ledger: Ledger) -> dict[int, Any]:
     """Return the open shards' own states, so that they need not be read from their start."""
     seeks = dict(position.leg.seeks) if position.leg else {}
-    marks = [mark for part in position.parts or () for mark in part.workers if mark]
-    for mixing in filter(None, (start.source for start, _ in marks)):
-        seeks |= {shard: seek for shard, _, seek in mixing["open"] if seek}
+    for part in position.parts or ():
+        for worker in part.workers:
+            if mixer_state := _source_state_at(worker):
+                seeks.update({shard: seek for shard, _, seek in mixer_state["open"] if seek})
     return {shard: seek for shard, seek in seeks.items() if shard in ledger.opened}
 
 
@@ -188,7 +252,8 @@ def _refuse_if_changed(
     stored: Mapping[str, Any], now: Mapping[str, Any], names: Iterable[str]
 ) -> None:
     """Raise `PlanError` if one of these settings has changed."""
-    if not (changed := [name for name in names if stored.get(name) != now.get(name)]):
+    changed = [name for name in names if stored.get(name) != now.get(name)]
+    if not changed:
         return
     name = "sharded" if "sharded" in changed else changed[0]
     reason = "which decides what each batch held"
@@ -205,39 +270,51 @@ def _refuse_if_changed(
     )
 
 
-def _marks_data(marks: WorkerPositions) -> dict[str, Any]:
-    workers = [*map(_mark_data, marks.workers)]
-    return {"turn": marks.turn, "salt": [*marks.salt], "taken": marks.taken, "workers": workers}
+def _part_as_data(part: WorkerPositions) -> dict[str, Any]:
+    """Return the positions of one rank's workers as JSON data, without the sources' states."""
+    workers = [_worker_as_data(worker) for worker in part.workers]
+    return {"turn": part.turn, "salt": list(part.salt), "taken": part.taken, "workers": workers}
 
 
-def _marks(data: Mapping[str, Any], sources: list[Any]) -> WorkerPositions:
-    workers = tuple(_mark(*pair) for pair in zip(data["workers"], sources, strict=True))
-    return WorkerPositions(workers, data["turn"], tuple(data["salt"]), data.get("taken", 0))
+def _part_from_data(data: Mapping[str, Any], sources: list[Any]) -> WorkerPositions:
+    """Return the positions that `_part_as_data` stored, with each worker's state of the source."""
+    workers = tuple(
+        _worker_from_data(worker, source)
+        for worker, source in zip(data["workers"], sources, strict=True)
+    )
+    return WorkerPositions(workers, data["turn"], tuple(data["salt"]), data["taken"])
 
 
-def _mark_data(mark: WorkerPosition) -> dict[str, Any] | None:
-    if mark is None:
+def _worker_as_data(worker: WorkerPosition) -> dict[str, Any] | None:
+    """Return one worker's position as JSON data, without the source's state."""
+    if worker is None:
         return None
-    start, served = mark
+    start, served = worker
     return {
         "buffer": start.buffer,
         "held": base64.b64encode(start.held).decode(),
-        "options": start.options and start.options.as_data(),
+        "options": start.options.as_data() if start.options else None,
         "digest": start.digest,
         "contents": list(start.contents),
         "served": served,
     }
 
 
-def _mark(data: Mapping[str, Any] | None, source: Any) -> WorkerPosition:
+def _worker_from_data(data: Mapping[str, Any] | None, source: Any) -> WorkerPosition:
+    """Return the position that `_worker_as_data` stored, with this state of the source."""
     if data is None:
         return None
-    held = base64.b64decode(data["held"])
-    options = data["options"] and Options.from_data(data["options"])
-    contents = tuple(data.get("contents", ()))  # formats 1 and 2 have none
-    start = BufferStart(data["buffer"], source, held, options, data["digest"], contents)
+    start = BufferStart(
+        buffer=data["buffer"],
+        source=source,
+        held=base64.b64decode(data["held"]),
+        options=Options.from_data(data["options"]) if data["options"] else None,
+        digest=data["digest"],
+        contents=tuple(data["contents"]),
+    )
     return start, data["served"]
 
 
 def _checksum(state: Mapping[str, Any]) -> int:
+    """Return the CRC-32 of JSON data, whatever the order of its keys."""
     return zlib.crc32(json.dumps(state, sort_keys=True).encode())

@@ -1,4 +1,8 @@
-"""The epoch and the position of a stream in this process, and the passes that move them."""
+"""The epoch and the position of a stream in this process, and the passes that move them.
+
+This is a batch's fourth stage. `Stream` and `StreamedSource` each say in a `Loading` how batches
+are read. `Progress.serve` makes steps of those, hands them out, and keeps the position after each.
+"""
 
 import collections
 import dataclasses
@@ -26,7 +30,7 @@ from ._shards import Shards
 from ._steps import StreamStep, WorkerMerger, steps_alone
 from ._steps_together import steps_together
 
-_MOST_KEPT = 1 << 20  # positions
+_MOST_KEPT = 1 << 20  # recent positions
 # Ranks that pack parts of their own may differ in all other options, such as the cap.
 _SHARED_BY_PARTS = ("seed", "shuffle", "accumulation_steps", "remainder", "global_batch_size")
 _log = logging.getLogger("evenbatch")
@@ -36,10 +40,10 @@ class Loading(NamedTuple):
     """How a pass gets its batches.
 
     Attributes:
-        read: starts a rank's `readers` at these marks.
+        read: starts a rank's `readers` at these positions.
         workers: how many read the source, in words.
         collate: under a fixed count, turns the steps' lists of samples into batches.
-        compares_ranks: also where they make no exchange.
+        compares_ranks: whether to check that the ranks agree, where they make no exchange.
     """
 
     read: Callable[[Recipe, tuple[WorkerPosition, ...]], Iterator[PackedBatch | EndOfWorker]]
@@ -52,36 +56,46 @@ class Loading(NamedTuple):
 class Progress:
     """All that a stream remembers.
 
+    Args:
+        group: the process group that the ranks communicate in, or None for the whole job's.
+        names_algorithm: the user has chosen one, so that of a loaded state does not replace it.
+
     Attributes:
         workers: as in `Loading`.
         name: by which a plain DataLoader's workers know this stream, to compare it.
     """
 
-    _is_as_in_0_2 = False  # that release began this epoch, and read some sources otherwise
-    _has_moved = False  # the last pass has gone beyond its first step, and the epoch is still its
+    _is_as_in_0_2 = False  # evenbatch 0.2 began this epoch, and read some sources otherwise
+    _has_moved = False  # a pass of this epoch has gone beyond its first step
     _was_a_look = False  # the last pass was left in its first step
-    _watches_waiting = True
+    _watches_waiting = True  # as in `Adviser`, which advises on that only once
     _resumed: SavedPosition | None = None  # what an unfinished pass went on from
-    _look: RecordedExchanges | None = None
+    _look: RecordedExchanges | None = None  # of a pass that is still in its first window
     _seat: Seat | None = None  # in a spawned worker
 
     def __init__(self, recipe: Recipe, ranks: Ranks, group: Any, names_algorithm: bool) -> None:
         self._recipe, self.ranks, self._group = recipe, ranks, group
         self._names_algorithm = names_algorithm
-        self.workers, self.name = "1", secrets.token_hex(8)
+        self.workers = "1"
+        self.name = secrets.token_hex(8)
         self._read_in_workers = _flag_shared_with_workers()
         self._loaded: SavedPosition | None = None  # for the next pass
         self._recent = collections.deque([StreamPosition()])  # after each of the last few batches
-        self._latest: tuple[int, PackedBatch] | None = None  # of `serve_plainly`, and its count
-        self._repeats, self._passes = False, 0
+        # How many batches `serve_plainly` has handed out, and the last of them.
+        self._latest: tuple[int, PackedBatch] | None = None
+        self._repeats = False  # a pass has finished this epoch, so another would repeat it
+        self._passes = 0
 
     def __getstate__(self) -> dict[str, Any]:
-        """For loader workers, which cannot ask the process group."""
+        """Return what a pickle holds: no process group, but what a loader worker needs of one."""
         self.ranks.likely_size  # noqa: B018  (it remembers the answer)
-        state = vars(self) | {"_group": None, "_look": None, "_seat": None}
-        if multiprocessing.context.get_spawning_popen() is None:  # the pickle is for no worker
-            return state | {"_read_in_workers": None}
-        return state | {"_seat": self.ranks.seat()}
+        state = {**vars(self), "_group": None, "_look": None, "_seat": None}
+        is_for_a_worker = multiprocessing.context.get_spawning_popen() is not None
+        if is_for_a_worker:
+            state["_seat"] = self.ranks.seat()
+        else:  # shared memory can be pickled only while a process is spawned
+            state["_read_in_workers"] = None
+        return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(with_added_attributes("Progress", state))
@@ -101,15 +115,20 @@ class Progress:
 
     @property
     def epoch(self) -> int:
+        """The epoch of the pass under way, or else of the next."""
         return self._recipe.epoch or 0
 
     @property
     def position(self) -> StreamPosition:
+        """The position after the batches that have been handed out."""
         if self._latest is None:
             return self._recent[-1]
-        (count, (_, turns, number)), begun = self._latest, self._recent[-1]
-        marks = WorkerPositions(((turns.start, turns.first + number + 1),), 0, self._recipe.salt)
-        return StreamPosition((marks,), 0, begun.step + count, begun.batches + count)
+        # `serve_plainly` notes only its latest batch, so the position is worked out from that.
+        start = self._recent[-1]
+        count, (_, turns, number) = self._latest
+        worker = (turns.start, turns.first + number + 1)
+        part = WorkerPositions(workers=(worker,), turn=0, salt=self._recipe.salt)
+        return StreamPosition(parts=(part,), step=start.step + count, batches=start.batches + count)
 
     @property
     def start(self) -> StreamPosition:
@@ -128,7 +147,7 @@ class Progress:
 
     @property
     def recipe(self) -> Recipe:
-        """Whatever the ranks are."""
+        """The recipe without the job's ranks, which may not be known yet."""
         return self._recipe
 
     def for_a_look(self) -> "Progress":
@@ -137,36 +156,39 @@ class Progress:
         recipe = dataclasses.replace(self._recipe, source=source, ranks=1, rank=0)
         return Progress(recipe, Ranks(1, 0, None), None, self._names_algorithm)
 
-    def settled(self) -> Recipe:
-        """Return the recipe for this job's ranks, checked."""
-        return self._settled(self._recipe, self._is_as_in_0_2)
+    def checked_recipe(self) -> Recipe:
+        """Return the recipe with this job's ranks, or raise `PlanError` if it does not fit them."""
+        return self._checked_for_ranks(self._recipe, self._is_as_in_0_2)
 
-    def _settled(self, recipe: Recipe, is_as_in_0_2: bool) -> Recipe:
+    def _checked_for_ranks(self, recipe: Recipe, is_as_in_0_2: bool) -> Recipe:
+        """Return any recipe with the job's ranks filled in, and check it against them."""
         size, rank = self.ranks.resolve()
         source = recipe.source.as_in_0_2() if is_as_in_0_2 else recipe.source
         recipe = dataclasses.replace(recipe, source=source, ranks=size, rank=rank)
         recipe.check_ranks()
-        recipe.options()
+        recipe.options()  # raises if they conflict
         return recipe
 
     def check_and_announce(self) -> None:
         """Check a new stream against the job's ranks, and tell those that it exists."""
-        recipe = self.settled()
+        recipe = self.checked_recipe()
         if not recipe.communicates:
-            announce_loader(self.ranks.seat(), lambda: _facts_of(recipe, self.start))
+            announce_loader(self.ranks.seat(), lambda: _facts_to_agree_on(recipe, self.start))
 
     def compare_ranks(self) -> None:
         """Raise `PlanError` on all ranks unless they are at one place. All must call this."""
-        recipe = self.settled()
+        recipe = self.checked_recipe()
         if is_started() and recipe.ranks > 1:
             place = {"epoch": self.epoch, "position": self.start.step}
-            facts = place | _facts_of(recipe, self.start)
+            facts = place | _facts_to_agree_on(recipe, self.start)
             check_agreement(facts, recipe.rank, self._group)
 
     def set_epoch(self, epoch: int) -> None:
+        """Choose the epoch of the next pass. Another epoch than the current begins at its start."""
         if whole("epoch", epoch, 0) != self.epoch:
             self._go_to(StreamPosition(), None)
-            self._is_as_in_0_2, self._resumed = False, None
+            self._is_as_in_0_2 = False
+            self._resumed = None
         self._recipe = dataclasses.replace(self._recipe, epoch=int(epoch))
         self._repeats = self._has_moved = False
 
@@ -174,17 +196,28 @@ class Progress:
         """Return the position after the batches handed out, but for the last `behind` of them."""
         if self._loaded:
             return _position.dump(self._loaded, self.epoch)
-        position = self._recent[max(len(self._recent) - 1 - behind, 0)] if behind else self.position
-        settings = _position.settings_of(self.settled(), self.workers, position)
+        position = self.position
+        if behind:
+            position = self._recent[max(len(self._recent) - 1 - behind, 0)]
+        settings = _position.settings_of(self.checked_recipe(), self.workers, position)
         saved = SavedPosition(position, settings, self._recipe.algorithm, self._is_as_in_0_2)
         return _position.dump(saved, self.epoch)
 
     def load_state_dict(self, state: Any, workers: str | None) -> None:
-        """`workers` is None if they are not known yet."""
-        (saved, epoch), recipe = _position.load(state), self._recipe
-        recipe = recipe if self._names_algorithm else recipe.with_algorithm(saved.algorithm)
+        """Make the next pass go on from a state.
+
+        Args:
+            workers: as in `Loading`, or None if that is not known yet.
+        """
+        saved, epoch = _position.load(state)
+        recipe = self._recipe
+        if not self._names_algorithm:
+            recipe = recipe.with_algorithm(saved.algorithm)
         if workers is not None and self.ranks.settled:
-            _position.start_under(self._settled(recipe, saved.is_as_in_0_2), workers, saved)
+            # Refuse a state that does not fit now, and not only when the pass begins.
+            _position.start_under(
+                self._checked_for_ranks(recipe, saved.is_as_in_0_2), workers, saved
+            )
         self._recipe = recipe
         if epoch or recipe.epoch is not None:
             self.set_epoch(epoch)
@@ -193,47 +226,55 @@ class Progress:
         self._repeats = self._has_moved = False
 
     def _go_to(self, position: StreamPosition, loaded: SavedPosition | None) -> None:
+        """Forget the recent positions for this one. `loaded` is a state for the next pass."""
         # A framework may have fetched a whole step that it has not trained on.
         most_in_step = self._recipe.step_samples or self._recipe.packing["accumulation_steps"]
         self._recent = collections.deque([position], min(most_in_step + 1, _MOST_KEPT))
-        self._loaded, self._latest = loaded, None
+        self._loaded = loaded
+        self._latest = None
         if not worker_info():
             self._read_in_workers.value = False
 
     def serve(self, loading: Loading) -> Iterator[tuple[PackedBatch, StreamStep, int]]:
         """Yield the next pass: each batch, its step, and its place in that step."""
-        recipe, position = self._begun(loading)
+        recipe, position = self._begin_pass(loading)
         if position.finished:
             self._resumed = None
             return
-        recent, skips = self._recent, recipe.packing["remainder"] == "uneven"
+        recent = self._recent
+        skips_fillers = recipe.packing["remainder"] == "uneven"
         adviser = Adviser(recipe, self._watches_waiting) if recipe.rank == 0 else None
         leg, ledger = position.leg, position.ledger
         steps, exchange = self._steps(recipe, position, loading)
         for count, step in enumerate(steps):
-            self._look, self._has_moved = exchange.look if exchange else None, count > 0
+            self._look = exchange.look if exchange else None
+            self._has_moved = count > 0
             self._was_a_look = count == 0
             if adviser:
                 adviser.see(step)
                 self._watches_waiting = adviser.watches_waiting
             for place in range(step.first, len(step.items)):
-                item, is_last = step.items[place], place == len(step.items) - 1
-                if skips and not item[1].real[item[2], step.seat]:
+                item = step.items[place]
+                _, turns, number = item
+                if skips_fillers and not turns.real[number, step.own_column]:
                     continue
-                served = step.before.served + place + 1
-                position = step.after if is_last else step.before._replace(served=served)
+                if place == len(step.items) - 1:
+                    position = step.after
+                else:
+                    position = step.before._replace(served=step.before.served + place + 1)
                 if ledger:
                     ledger = ledger.after(step.uses[place], step.number)
-                    position = StreamPosition(*position[:-2], leg, ledger)  # quicker than _replace
+                    # These are the last two fields, and this is quicker than `_replace`.
+                    position = StreamPosition(*position[:-2], leg, ledger)
                 recent.append(position)
                 yield item, step, place
         end = recent[-1]
+        all_steps = end.step + end.steps_served
         recent.append(
-            StreamPosition(None, 0, end.step + end.steps_served, end.batches, end.fillers, True)
+            StreamPosition(step=all_steps, batches=end.batches, fillers=end.fillers, finished=True)
         )
-        self._look, self._repeats, self._has_moved = None, True, True
-        self._resumed = None
-        self._was_a_look = False
+        self._look = None
+        self._note_finished()
         if adviser:
             adviser.end(end, ledger)
             self._watches_waiting = adviser.watches_waiting
@@ -241,58 +282,74 @@ class Progress:
     def _steps(
         self, recipe: Recipe, position: StreamPosition, loading: Loading
     ) -> tuple[Iterator[StreamStep], Exchange | None]:
-        """Start the readers, and return the steps that are made of their batches."""
-        facts, exchange = _facts_of(recipe, position), None
+        """Return the steps of a pass, and the exchange that their ranks agree through, if any."""
+        facts = _facts_to_agree_on(recipe, position)
         if not recipe.sharded or recipe.step_samples or recipe.has_shards:
             facts["num_workers"] = loading.workers
+        exchange = None
         if recipe.communicates:
             gather = _exchange.gather_among(recipe, self._group)
-            exchange, self._look = Exchange(recipe, gather, facts, self._look), None
-        marks = _marks_at(position, recipe, loading.readers)
-        merger = WorkerMerger(_when_needed(loading, recipe, marks), marks)
+            exchange = Exchange(recipe, gather, facts, earlier=self._look)
+            self._look = None
+        positions = _worker_positions_at(position, recipe, loading.readers)
+        merger = WorkerMerger(_read_lazily(loading, recipe, positions), positions)
         # A worker of a plain DataLoader has only some of a step's batches.
-        each = 1 if worker_info() else recipe.options().accumulation_steps
+        batches_per_step = 1 if worker_info() else recipe.options().accumulation_steps
         if recipe.step_samples:
-            steps = loading.collate(counted_steps(recipe, merger, position, marks.taken, exchange))
+            steps = loading.collate(
+                counted_steps(recipe, merger, position, positions.taken, exchange)
+            )
         elif exchange:
-            steps = steps_together(recipe, merger, position, each, exchange)
+            steps = steps_together(recipe, merger, position, batches_per_step, exchange)
         else:
-            steps = steps_alone(recipe, merger, position, each)
+            steps = steps_alone(recipe, merger, position, batches_per_step)
         # Ranks that exchange have compared their facts in doing so.
-        if loading.compares_ranks and not exchange and (seat := self.ranks.seat() or self._seat):
+        if exchange or not loading.compares_ranks:
+            return steps, exchange
+        if seat := self.ranks.seat() or self._seat:
             info = worker_info()
             check = PassCheck(seat, facts, info.id if info else None)
-            steps = _checked(steps, check, is_shared=not recipe.sharded)
+            steps = _compared_with_ranks(steps, check, is_shared=not recipe.sharded)
         return steps, exchange
 
     def serve_plainly(self, loading: Loading) -> Iterator[Any]:
         """Yield the batches of `serve` more quickly, where each is a step of the only rank."""
-        recipe, position = self._begun(loading)
+        recipe, position = self._begin_pass(loading)
         if position.finished:
             self._resumed = None
             return
         recent = self._recent
-        for latest in enumerate(loading.read(recipe, _marks_at(position, recipe, 1).workers), 1):
-            if not isinstance(item := latest[1], EndOfWorker):
-                if self._recent is recent:  # or the user has moved on to another pass
-                    self._latest, self._has_moved = latest, latest[0] > 1  # type: ignore[assignment]
-                    self._was_a_look = not self._has_moved
-                yield item[0]
+        items = loading.read(recipe, _worker_positions_at(position, recipe, readers=1).workers)
+        for count, item in enumerate(items, 1):
+            if isinstance(item, EndOfWorker):
+                continue
+            if self._recent is recent:  # otherwise the user has moved on to another pass
+                self._latest = count, item
+                self._has_moved = count > 1
+                self._was_a_look = count == 1
+            batch, _, _ = item
+            yield batch
         if self._recent is recent:
             self._go_to(self.position._replace(parts=None, finished=True), None)
-            self._repeats = self._has_moved = True
-            self._resumed = None
-            self._was_a_look = False
+            self._note_finished()
 
-    def _begun(self, loading: Loading) -> tuple[Recipe, StreamPosition]:
+    def _note_finished(self) -> None:
+        """Remember that a pass has reached the end of its epoch."""
+        self._repeats = self._has_moved = True
+        self._resumed = None
+        self._was_a_look = False
+
+    def _begin_pass(self, loading: Loading) -> tuple[Recipe, StreamPosition]:
         """Check that a pass can begin, and return its recipe and its start."""
         if self._has_moved and self._recipe.source.changes_by_itself:
             self.set_epoch(self.epoch + 1)  # as the source would, if it were read without us
         if self._was_a_look:
             self._recipe.source.note_look()
         self._loaded = self._resumed = self._state_for_next_pass()
-        self._is_as_in_0_2 &= self._loaded is not None
-        recipe, position = self.settled(), StreamPosition()
+        if self._loaded is None:
+            self._is_as_in_0_2 = False
+        recipe = self.checked_recipe()
+        position = StreamPosition()
         find_host().check_sharing(recipe.ranks)
         if (loading.readers > 1 or worker_info()) and recipe.source.is_read_once:
             raise PlanError(
@@ -303,9 +360,9 @@ class Progress:
             recipe.source.note_end()  # the state says where to go on, whatever was read before
             position = _position.start_under(recipe, loading.workers, self._loaded)
             if position.parts:
-                salt = _own_marks(position.parts, recipe).salt
+                salt = _own_part(position.parts, recipe).salt
                 self._recipe = dataclasses.replace(self._recipe, salt=salt)
-            recipe = dataclasses.replace(self.settled(), leg=position.leg)
+            recipe = dataclasses.replace(self.checked_recipe(), leg=position.leg)
         elif self._repeats and recipe.packing["shuffle"]:
             warnings.warn(
                 "This pass repeats the previous one's batches. Call set_epoch(epoch) before each "
@@ -319,59 +376,63 @@ class Progress:
                 f"evenbatch {VERSION}, algorithm {recipe.algorithm}: a stream for "
                 f"num_replicas={recipe.ranks}, packed {recipe.buffer:,} samples at a time"
             )
-        self.workers, self._passes = loading.workers, self._passes + 1
+        self.workers = loading.workers
+        self._passes += 1
         self._go_to(position, None)
         return recipe, position
 
 
 def _flag_shared_with_workers() -> Any:
+    """Return a flag in shared memory, which a loader worker can set for the main process."""
     return multiprocessing.RawValue("b", False)
 
 
-def _facts_of(recipe: Recipe, position: StreamPosition) -> dict[str, Any]:
+def _facts_to_agree_on(recipe: Recipe, position: StreamPosition) -> dict[str, Any]:
     """Return all that must be the same on each rank at the start of a pass."""
     facts = {"num_replicas": recipe.ranks, "sharded": bool(recipe.sharded), **recipe.source.facts}
     if isinstance(recipe.source, Shards):
         facts["the seed of the dataset's shuffle"] = recipe.source.shuffles or None
-    options = recipe.options().as_data() | {"num_replicas": recipe.ranks}
+    options = {**recipe.options().as_data(), "num_replicas": recipe.ranks}
     if recipe.communicates:
-        facts |= {name: options.get(name) for name in _SHARED_BY_PARTS}
-        facts |= {"lookahead": recipe.lookahead, "epoch": recipe.epoch or 0}
+        facts.update({name: options.get(name) for name in _SHARED_BY_PARTS})
+        facts.update(lookahead=recipe.lookahead, epoch=recipe.epoch or 0)
     if not recipe.sharded or recipe.has_shards or recipe.step_samples:
-        facts |= options | {"buffer": recipe.buffer, "epoch": recipe.epoch or 0}
+        facts.update(options, buffer=recipe.buffer, epoch=recipe.epoch or 0)
     if recipe.communicates or not recipe.sharded:
         facts["position"] = [position.step, position.steps_served, position.served]
     return facts
 
 
-def _checked(
+def _compared_with_ranks(
     steps: Iterator[StreamStep], check: PassCheck, is_shared: bool
 ) -> Iterator[StreamStep]:
     """Yield the steps, and meanwhile compare the ranks, and the samples of a shared stream."""
     count, digest = 0, None
     for count, step in enumerate(steps, 1):
         if is_shared:
-            digest = step.items[0][1].start.digest
+            _, turns, _ = step.items[0]
+            digest = turns.start.digest
         check.after(count, digest)
         yield step
     check.at_end(f"{digest} after {count} steps" if is_shared else None)
 
 
-def _when_needed(
-    loading: Loading, recipe: Recipe, marks: WorkerPositions
+def _read_lazily(
+    loading: Loading, recipe: Recipe, positions: WorkerPositions
 ) -> Iterator[PackedBatch | EndOfWorker]:
     """Start the readers at the first batch, so that a failure of that reaches all ranks."""
-    yield from loading.read(recipe, marks.workers)
+    yield from loading.read(recipe, positions.workers)
 
 
-def _own_marks(parts: tuple[WorkerPositions, ...], recipe: Recipe) -> WorkerPositions:
+def _own_part(parts: tuple[WorkerPositions, ...], recipe: Recipe) -> WorkerPositions:
+    """Return this rank's part of a position. It holds all ranks' only if they communicate."""
     return parts[recipe.rank if recipe.communicates else 0]
 
 
-def _marks_at(position: StreamPosition, recipe: Recipe, readers: int) -> WorkerPositions:
+def _worker_positions_at(position: StreamPosition, recipe: Recipe, readers: int) -> WorkerPositions:
     """Return where each of this rank's readers goes on."""
     if not position.parts:
-        return WorkerPositions((None,) * readers, 0, recipe.salt)
-    marks = _own_marks(position.parts, recipe)
-    say_if_skipping(recipe, marks)
-    return marks
+        return WorkerPositions(workers=(None,) * readers, turn=0, salt=recipe.salt)
+    positions = _own_part(position.parts, recipe)
+    say_if_skipping(recipe, positions)
+    return positions

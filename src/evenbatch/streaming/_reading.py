@@ -32,7 +32,8 @@ from . import _libraries
 from ._libraries import PassSeed
 
 _TORCH_WORKER = "torch.utils.data._utils.worker"  # the module that holds a worker's info
-_ITERATORS = ("builtins", "itertools", "_io", "_csv", "csv", "gzip")  # modules
+# The modules whose iterators are known never to start anew.
+_ITERATOR_MODULES = ("builtins", "itertools", "_io", "_csv", "csv", "gzip")
 _SEED_RANGE = 1 << 32
 _WRAPPER_DEPTH = 3  # how far down a user's class may keep a count of epochs
 _STATE_DEPTH = 4  # how far down its state_dict may keep its position
@@ -43,7 +44,7 @@ Seeds = tuple[int, ...]
 
 
 class IterableSource:
-    """An iterable, or a function that gives one.
+    """`Stream`'s argument `source`: an iterable, or a function that gives one.
 
     Attributes:
         splits_workers: inside a loader worker it gives only that worker's part.
@@ -53,16 +54,18 @@ class IterableSource:
     _is_as_in_0_2 = _gave_samples = _was_a_look = False
     _unfinished_from: Any = None  # the source's own state at the start of a pass that has not ended
 
-    def __init__(self, given: Any, splits_workers: bool | None) -> None:
-        self._is_function = callable(given) and not holds_samples(given)
+    def __init__(self, source: Any, splits_workers: bool | None) -> None:
+        self._is_function = callable(source) and not holds_samples(source)
         if not self._is_function:
-            check_samples(given)
-        self._given, self._opened, self._stated = given, False, splits_workers
-        known = _libraries.splits_workers(given)
+            check_samples(source)
+        self._given = source
+        self._opened = False
+        self._stated = splits_workers
+        known = _libraries.splits_workers(source)
         self.splits_workers = known if splits_workers is None else splits_workers
 
     def as_in_0_2(self) -> "IterableSource":
-        """Return it as release 0.2 read it, to finish an epoch that was begun under that."""
+        """Return the source as evenbatch 0.2 read it, to finish an epoch that was begun then."""
         if self.is_read_once:  # it must remember that it was opened
             return self
         older = copy.copy(self)
@@ -92,8 +95,13 @@ class IterableSource:
 
     @property
     def is_read_once(self) -> bool:
-        """As a generator or a file is. A class of the user's may start anew in its `__iter__`."""
-        return isinstance(self._given, Iterator) and type(self._given).__module__ in _ITERATORS
+        """Whether the source can be read only once, as a generator or a file can.
+
+        An iterator of the user's own class does not count: it may start anew in its `__iter__`.
+        """
+        return (
+            isinstance(self._given, Iterator) and type(self._given).__module__ in _ITERATOR_MODULES
+        )
 
     @property
     def splits_ranks(self) -> bool:
@@ -107,11 +115,12 @@ class IterableSource:
 
     @property
     def facts(self) -> dict[str, Any]:
-        """What must be the same on all ranks."""
+        """The properties of the source that must be the same on all ranks, by name."""
         return {"the source's seed": _libraries.seeds_before_split(self._given) or None}
 
     @property
     def why_no_state(self) -> str | None:
+        """Why a restart cannot use the source's own state, to follow "the source"; else None."""
         if not _has_state(self._given):
             return "has no state_dict and load_state_dict that work without being told the position"
         if _libraries.has_shuffle_buffer(self._given):
@@ -119,8 +128,8 @@ class IterableSource:
         return None
 
     @property
-    def given(self) -> Any:
-        """What the user passed."""
+    def users_source(self) -> Any:
+        """What the user passed as `source`."""
         return self._given
 
     def carried_between_passes(self) -> list[Any]:
@@ -141,7 +150,12 @@ class IterableSource:
         return carried
 
     def open(self, pass_seed: PassSeed, state: Any, seeds: Seeds) -> "SourcePass":
-        """From its start, or from a state that it gave."""
+        """Begin a pass over the source.
+
+        Args:
+            state: what the source's `state_dict` gave, to go on from there; or None for its start.
+            seeds: of the global generators while the source is opened.
+        """
         if self._opened and self.is_read_once:
             raise PlanError(
                 f"The source is a {type(self._given).__name__}, which can be read only once, and "
@@ -157,14 +171,14 @@ class IterableSource:
                 source.set_epoch(pass_seed.epoch)
             if state is not None:
                 source.load_state_dict(copy.deepcopy(state))
-            made = source() if self._is_function else source
+            iterable = source() if self._is_function else source
             # Without epochs, what a function makes must go on drawing by the clock.
             if self._is_function and pass_seed.epoch is not None:
-                made = self._for_pass(made, pass_seed)
-            _libraries.tell_epoch(made, pass_seed.epoch or 0, self.splits_workers)
-            samples = each_sample(made)
+                iterable = self._for_pass(iterable, pass_seed)
+            _libraries.tell_epoch(iterable, pass_seed.epoch or 0, self.splits_workers)
+            samples = each_sample(iterable)
         stateful = None if self.why_no_state else source
-        return SourcePass(self, samples, stateful, _libraries.splits_ranks(made))
+        return SourcePass(self, samples, stateful, _libraries.splits_ranks(iterable))
 
     def note_end(self) -> None:
         """Remember that the last pass has left nothing that it read unserved."""
@@ -180,7 +194,9 @@ class IterableSource:
         After a look it is put back. After a longer pass this raises `PlanError`, since it cannot
         be put at the very sample that was served last.
         """
-        source, was_a_look, self._was_a_look = self._given, self._was_a_look, False
+        source = self._given
+        was_a_look = self._was_a_look
+        self._was_a_look = False
         if self._unfinished_from is not None:
             with self.reading(seeds):
                 goes_on = _goes_on_from_its_position(source, epoch)
@@ -207,28 +223,37 @@ class IterableSource:
         self._gave_samples = first_samples > 0
 
     def _for_pass(self, source: Any, pass_seed: PassSeed) -> Any:
+        """Return what one pass reads: a copy of a known library's source, or else the source."""
         if self._is_as_in_0_2 and not _libraries.is_hugging_face(source):
             return source
         return _libraries.copy_for_pass(source, pass_seed)
 
     @contextlib.contextmanager
     def reading(self, seeds: Seeds) -> Iterator[None]:
-        """While the source runs, global random numbers come from `seeds`, and not from the process.
+        """Seed the global generators for a block of code in which the source runs.
 
-        Unless it is known to split itself between workers, it is not told that it is in one.
+        Unless the source is known to split itself between workers, it is not told that it is in
+        one: torch's `get_worker_info` returns the `_worker_info` that is hidden here.
+
         The caller puts the process's generators back, once for a whole buffer, as that is slow.
         """
-        worker = None if self.splits_workers else sys.modules.get(_TORCH_WORKER)
-        with replaced(worker, _worker_info=None) if worker else contextlib.nullcontext():
-            random.seed(seeds[0])
-            np.random.seed(seeds[1] % _SEED_RANGE)  # noqa: NPY002
+        of_python, of_numpy, of_torch = seeds
+        with contextlib.ExitStack() as stack:
+            worker_module = sys.modules.get(_TORCH_WORKER)
+            if worker_module and not self.splits_workers:
+                stack.enter_context(replaced(worker_module, _worker_info=None))
+            random.seed(of_python)
+            np.random.seed(of_numpy % _SEED_RANGE)  # noqa: NPY002
             if torch := sys.modules.get("torch"):
-                torch.default_generator.manual_seed(seeds[2])
+                torch.default_generator.manual_seed(of_torch)
             yield
 
 
 class SourcePass:
     """One pass over a source.
+
+    Args:
+        stateful: the object whose `state_dict` gives the position, or None.
 
     Attributes:
         splits_ranks: it is known to give only this rank's part.
@@ -241,23 +266,30 @@ class SourcePass:
         self.splits_ranks = splits_ranks
 
     def state(self) -> Any:
+        """Return a copy of the source's own state, or None if it has none that can be used."""
         return None if self._stateful is None else copy.deepcopy(self._stateful.state_dict())
 
     def take(self, count: int, seeds: Seeds, first: int = 0, stride: int = 1) -> list[Any]:
-        """Of the next `count` samples, every `stride`-th from the `first` on."""
+        """Read the next `count` samples, and return every `stride`-th from the `first` on."""
         with self._source.reading(seeds):
             return list(itertools.islice(self._samples, first, count, stride))
 
-    def take_noting(self, count: int, seeds: Seeds, first: int, stride: int, noted: int) -> Any:
-        """`take`, and also all of the first `noted` samples, which are at most `count`."""
+    def take_with_head(
+        self, count: int, seeds: Seeds, first: int, stride: int, head_length: int
+    ) -> tuple[list[Any], list[Any]]:
+        """Return what `take` would, and also the first `head_length` of the samples read."""
         with self._source.reading(seeds):
-            head = list(itertools.islice(self._samples, noted))
-            samples = itertools.chain(head, self._samples if len(head) == noted else ())
+            head = list(itertools.islice(self._samples, head_length))
+            has_ended = len(head) < head_length  # then it must not be asked again
+            samples = itertools.chain(head, () if has_ended else self._samples)
             return list(itertools.islice(samples, first, count, stride)), head
 
 
 def _goes_on_from_its_position(source: Any, epoch: int | None) -> bool:
-    """Read the start of a new pass, and return whether no count in the source's state fell."""
+    """Return whether a new pass over a source goes on where the last was left.
+
+    It reads the start of one. The source goes on if a count in its state rose, and none fell.
+    """
     before = _counts_in(source.state_dict())
     if epoch is not None and hasattr(source, "set_epoch"):
         source.set_epoch(epoch)
@@ -291,6 +323,7 @@ class StandsForSource(TorchIterable):
     """
 
     def _users_source(self) -> Any:
+        """Return the user's source, which gets the attributes."""
         raise NotImplementedError
 
     def __getattr__(self, name: str) -> Any:
@@ -305,12 +338,13 @@ class StandsForSource(TorchIterable):
             setattr(self._users_source(), name, value)
 
     def _is_workers_dataset(self) -> bool:
+        """Return whether this process is a loader worker, and this object is its dataset."""
         info = worker_info()
         return bool(info) and info.dataset is self
 
 
 def global_seeds() -> Seeds:
-    """Digests of the global generators. They are equal on ranks where those are seeded alike."""
+    """Return digests of the global generators, which are equal on ranks that seeded alike."""
     torch = sys.modules.get("torch")
     states = random.getstate(), np.random.get_state()  # noqa: NPY002
     of_torch = torch.default_generator.initial_seed() if torch else 0
@@ -318,9 +352,9 @@ def global_seeds() -> Seeds:
 
 
 def worker_info() -> Any:
-    """torch's, inside a loader worker."""
+    """Return torch's `WorkerInfo` inside a loader worker, and else None. It imports no torch."""
     module = sys.modules.get(_TORCH_WORKER)
-    return module and module.get_worker_info()
+    return module.get_worker_info() if module else None
 
 
 def _has_state(source: Any) -> bool:
@@ -357,11 +391,11 @@ class BufferMeasurer(Measurer):
 
     @property
     def all_names(self) -> tuple[str, ...]:
-        """Those of the table's rows. With a calibration, the last is the predicted memory."""
+        """The names of the table's rows. With a calibration, the last is the predicted memory."""
         return (*self.names, MEMORY) if self._calibration and self.names else self.names
 
     def sizes_of(self, samples: list[Any], indices: Any) -> Ints:
-        """Return the table of these samples' sizes."""
+        """Return a table with a row for each size, and a column for each of these samples."""
         if not samples:
             return np.empty((len(self.all_names), 0), np.int64)
         table = self.table_of(samples, indices[: len(samples)])

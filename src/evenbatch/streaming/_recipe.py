@@ -1,4 +1,8 @@
-"""What a stream's batches depend on, beside its source."""
+"""All that a stream's batches depend on: its source, its arguments, its ranks and its epoch.
+
+`Stream` makes the `Recipe`, and `Progress` fills in the ranks and the epoch for each pass. Every
+later stage reads it, in the main process and in the loader's workers.
+"""
 
 import dataclasses
 from collections.abc import Callable, Mapping
@@ -25,10 +29,14 @@ from ._shard_ledger import EarlierProgress
 from ._shards import Shards
 
 _UNMEASURED = "..."  # stands for the sizes that only a measured sample can name
-FIRST_ALGORITHM = 2  # that has streams
-# `Plan`'s options that a stream does not have.
-_ABSENT = dict.fromkeys([*Options.declared(), "chunks"])
-_ABSENT |= {"drop_last": False, "one_source_per_batch": False}
+FIRST_ALGORITHM = 2  # the first that has streams
+# `Plan`'s options, all unset. `Recipe.packing` replaces those that a stream has.
+_ABSENT = {
+    **dict.fromkeys(Options.declared()),
+    "chunks": None,
+    "drop_last": False,
+    "one_source_per_batch": False,
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,8 +47,9 @@ class Recipe:
         packing: the user's arguments that are also `Plan`'s.
         ranks, rank: the data-parallel ranks, and this one.
         epoch: None until the user sets one.
-        salt: with `sharded`, `global_seeds` as they were. A source may rely on those being the
-            same on all ranks, to deal out shuffled files, or on their being different.
+        salt: goes into the seeds under which the source is read. With `sharded`, it is the
+            `global_seeds` of when the stream was made: a source may rely on those being the same
+            on all ranks, to deal out shuffled files, or on their being different.
         leg: with shards, what was used before the ranks, workers or options last changed.
         pass_seed: tells passes apart in a plain DataLoader's workers, if no epoch does.
     """
@@ -67,29 +76,32 @@ class Recipe:
 
     @property
     def step_samples(self) -> int:
-        """The fixed count of a step, or 0."""
+        """The samples in each step under a fixed count (`global_batch_size`), and otherwise 0."""
         return int(self.packing.get("global_batch_size") or 0)
 
     @property
     def algorithm(self) -> int:
+        """The version of the planner that makes the batches."""
         return int(self.packing["algorithm"] or FIRST_ALGORITHM)  # an old pickle has none
 
     @property
-    def sharing(self) -> int:
-        """How many ranks share the batches that are planned from one reading of the source."""
+    def ranks_per_part(self) -> int:
+        """How many ranks read the same samples as this one, and share out their batches."""
         return 1 if self.sharded else self.ranks
 
     @property
-    def seat(self) -> int:
-        """Which of those this rank is."""
+    def rank_in_part(self) -> int:
+        """This rank's number among the ranks that read the same samples."""
         return 0 if self.sharded else self.rank
 
     @property
     def communicates(self) -> bool:
+        """Whether ranks read parts of their own, and must exchange messages to agree on steps."""
         return bool(self.sharded) and self.ranks > 1 and self.packing["remainder"] != "uneven"
 
     @property
-    def capped(self) -> tuple[str, ...]:
+    def capped_names(self) -> tuple[str, ...]:
+        """The names of the sizes that are known before any sample is measured."""
         if self.calibration:
             return (*self.calibration.names, MEMORY)
         caps = self.packing["max_total"]
@@ -99,27 +111,43 @@ class Recipe:
         return tuple(sorted(names, key=str))
 
     def serves_every_index(self, workers: int) -> bool:
-        """Return whether indices have no gaps, as they have where parts differ in length."""
-        has_parts = (self.sharded and self.ranks > 1) or (
-            self.source.splits_workers and workers > 1
-        )
-        return not (has_parts or self.has_shards or self.packing["remainder"] == "drop")
+        """Return whether a pass serves every index up to its highest, but for oversize samples.
+
+        Where ranks or workers read their own parts, unequal lengths of those leave gaps.
+        """
+        ranks_have_parts = self.sharded and self.ranks > 1
+        workers_have_parts = self.source.splits_workers and workers > 1
+        drops = self.packing["remainder"] == "drop"
+        return not (ranks_have_parts or workers_have_parts or self.has_shards or drops)
 
     def with_algorithm(self, algorithm: int) -> "Recipe":
+        """Return a copy that makes its batches by this version of the planner."""
         return dataclasses.replace(self, packing={**self.packing, "algorithm": algorithm})
 
     def options(self, names: tuple[str, ...] = ()) -> Options:
-        """Checked for sizes with these names; until a sample is measured, for the capped ones."""
-        given = {**_ABSENT, **self.packing, "num_replicas": self.ranks}
-        if found := self.calibration:
-            given |= {"padded": given["padded"] or found.padded, "cost": self.cost}
-            sizes = dict.fromkeys(found.names, (1,))
-            _, given = calibrated_arguments(found, sizes, given, self.ranks)
+        """Return the options for planning a buffer, or raise `PlanError` if they conflict.
+
+        Args:
+            names: those of the measured sizes. Until a sample is measured, the capped ones serve.
+        """
+        arguments = {**_ABSENT, **self.packing, "num_replicas": self.ranks}
+        if calibration := self.calibration:
+            arguments["padded"] = arguments["padded"] or calibration.padded
+            arguments["cost"] = self.cost
+            placeholder_sizes = dict.fromkeys(calibration.names, (1,))
+            _, arguments = calibrated_arguments(
+                calibration, placeholder_sizes, arguments, self.ranks
+            )
         options = dataclasses.replace(
-            check_options(names or self.capped, given),
-            num_replicas=self.sharing,
+            check_options(names or self.capped_names, arguments),
+            num_replicas=self.ranks_per_part,
             algorithm=self.algorithm,
         )
+        self._check_for_stream(options)
+        return options
+
+    def _check_for_stream(self, options: Options) -> None:
+        """Raise `PlanError` for options that a plan can have, but a stream cannot."""
         if not isinstance(options.oversize, str):
             raise PlanError("A stream has one oversize for all caps: 'error', 'alone' or 'skip'.")
         if options.shapes and self.step_samples:
@@ -144,9 +172,9 @@ class Recipe:
                 f"buffer={self.buffer} cannot give a sample to each of {least:,} batches or rows. "
                 "Raise it to hold several steps."
             )
-        return options
 
     def shapes(self) -> list[tuple[int, int]]:
+        """Return each `(rows, width)` that a batch may have, or raise `PlanError` for a bad one."""
         options = self.options()
         widths = np.array(options.shapes or (), np.int64)
         rows = rows_of(widths, options)
@@ -158,14 +186,17 @@ class Recipe:
         return list(zip(rows.tolist(), widths.tolist(), strict=True))
 
     def planner(self, names: tuple[str, ...]) -> BufferPlanner:
-        check_cost(self.cost, names, options := self.options(names))
-        kind = CountPlanner if self.step_samples else BufferPlanner
-        return kind(options, names, self.cost, self.communicates)
+        """Return the planner for buffers whose sizes have these names."""
+        options = self.options(names)
+        check_cost(self.cost, names, options)
+        planner_class = CountPlanner if self.step_samples else BufferPlanner
+        return planner_class(options, names, self.cost, has_peers=self.communicates)
 
     def oversize_error(self, names: tuple[str, ...], sizes: Ints, place: str) -> PlanError:
         """Return the error for one sample that has these sizes, and exceeds a cap."""
         options = self.options(names)
-        limit = f"max_total={options.max_total if self.calibration else self.packing['max_total']}"
+        max_total = options.max_total if self.calibration else self.packing["max_total"]
+        limit = f"max_total={max_total}"
         if isinstance(options.shapes, tuple):
             limit = f"the largest width, {options.shapes[-1]}"
         return PlanError(
@@ -174,17 +205,20 @@ class Recipe:
         )
 
     def key(self, *purpose: int | str) -> int:
-        """For the order of the batches."""
-        return self._key((self.epoch or 0) if self.packing["shuffle"] else 0, purpose)
+        """Return the random key for one choice in making or ordering the batches."""
+        epoch = self.epoch or 0
+        return self._key(epoch if self.packing["shuffle"] else 0, purpose)
 
     def source_key(self, *purpose: int | str) -> int:
-        """For the source's own random numbers, which `shuffle=False` must not freeze."""
+        """Return a key for the source's own random numbers. `shuffle=False` does not freeze it."""
         return self._key(self.epoch or 0, ("read", *purpose))
 
     def _key(self, epoch: int, purpose: tuple[int | str, ...]) -> int:
+        """Return a hash of the seed, an epoch and a purpose."""
         return derive(int(self.packing["seed"]), epoch, "stream", *purpose)
 
     def check_ranks(self) -> None:
+        """Raise `PlanError` if the source cannot be divided between the ranks as it was asked."""
         if self.ranks > 1 and self.sharded is None:
             raise PlanError(
                 f"With {self.ranks} ranks, say whether the source is split between them. Pass "
@@ -202,7 +236,7 @@ class Recipe:
 
     def check_split(self, splits_ranks: bool) -> None:
         """Raise `PlanError` if ranks would share out a source that has given each its own part."""
-        if self.sharing > 1 and splits_ranks:
+        if self.ranks_per_part > 1 and splits_ranks:
             raise PlanError(
                 "The source gives each rank its own part, of which sharded=False would keep only "
                 f"one in {self.ranks}. Pass sharded=True."

@@ -15,14 +15,14 @@ import numpy as np
 from ..planning import Ints
 
 _MOST_PENDING = 256  # turns. Entering many at once is cheaper.
-_WITNESSES = 4  # for each open shard
+_WITNESSES = 4  # used samples of each open shard whose sizes are kept, to notice a changed shard
 
 
 class ShardUpdates(NamedTuple):
     """What a reader has found out beside its batches.
 
     Attributes:
-        lengths: of the shards whose end it has reached.
+        lengths: the number and the length of each shard whose end it has reached.
         skipped: the indices of samples that it has left out for exceeding a cap.
     """
 
@@ -30,6 +30,7 @@ class ShardUpdates(NamedTuple):
     skipped: tuple[int, ...] = ()
 
     def joined(self, later: "ShardUpdates") -> "ShardUpdates":
+        """Return these updates followed by the later ones."""
         return ShardUpdates(self.lengths + later.lengths, self.skipped + later.skipped)
 
 
@@ -55,7 +56,7 @@ class OpenShard(NamedTuple):
     length: int | None = None
 
     def unused(self, start: int, stop: int) -> list[int]:
-        """Return those of these positions that are still to be served."""
+        """Return the positions from `start` to before `stop` that are still to be served."""
         later = range(max(start, self.offset), stop)
         if not self.beyond:
             return list(later)
@@ -63,15 +64,17 @@ class OpenShard(NamedTuple):
 
     @property
     def least_length(self) -> int:
+        """One more than the highest used position. The shard cannot be shorter."""
         return self.offset + self.beyond.bit_length()
 
     def after(self, positions: Ints) -> "OpenShard":
-        """Return it with these positions used too. They may have been before."""
-        new = np.bincount(positions[positions >= self.offset] - self.offset) > 0
-        beyond = self.beyond | int.from_bytes(
-            np.packbits(new, bitorder="little").tobytes(), "little"
-        )
-        in_a_row = (~beyond & (beyond + 1)).bit_length() - 1
+        """Return a copy in which these positions are used too. Some may have been already."""
+        is_used = np.bincount(positions[positions >= self.offset] - self.offset) > 0
+        new_bits = int.from_bytes(np.packbits(is_used, bitorder="little").tobytes(), "little")
+        beyond = self.beyond | new_bits
+        # The offset moves up to the first unused position, which is the lowest bit that is 0.
+        lowest_zero = ~beyond & (beyond + 1)
+        in_a_row = lowest_zero.bit_length() - 1
         return OpenShard(self.offset + in_a_row, beyond >> in_a_row, self.length)
 
 
@@ -83,7 +86,7 @@ class Ledger(NamedTuple):
         opened: the shards that are partly used, by their number.
         witnesses: the indices and sizes of a few used samples of those.
         steps: that have begun in this epoch.
-        pending: the batches of recent turns, which `settled` enters into the fields above.
+        pending: the batches of recent turns, yet to be entered into the fields above.
     """
 
     done: Ints
@@ -94,53 +97,66 @@ class Ledger(NamedTuple):
 
     @classmethod
     def of_unused(cls, shards: int) -> "Ledger":
+        """Return the ledger of so many shards, of which nothing is used yet."""
         return cls(np.zeros(shards, np.bool_), {})
 
     def after(self, turn: Sequence[UsedSamples], step: int) -> "Ledger":
-        """Return it after one more batch on each rank."""
+        """Return the ledger after one more batch on each rank, in the step of this number."""
         ledger = Ledger(self.done, self.opened, self.witnesses, step + 1, (*self.pending, turn))
-        return ledger if len(ledger.pending) < _MOST_PENDING else ledger.settled()
+        return ledger if len(ledger.pending) < _MOST_PENDING else ledger.without_pending()
 
-    def settled(self) -> "Ledger":
-        """Return the same with nothing pending."""
-        if not (uses := [use for turn in self.pending for use in turn]):
+    def without_pending(self) -> "Ledger":
+        """Return an equal ledger, in which the pending batches are entered in the other fields."""
+        uses = [use for turn in self.pending for use in turn]
+        if not uses:
             return self._replace(pending=())
-        done, opened = self.done.copy(), dict(self.opened)
-        skipped = np.array([index for use in uses for index in use.news.skipped], np.int64)
-        indices = np.concatenate([skipped, *(use.indices for use in uses)])
-        positions, shards = np.divmod(indices[np.argsort(indices % len(done))], len(done))
-        numbers, starts = np.unique(shards, return_index=True)
-        for shard, own in zip(numbers.tolist(), np.split(positions, starts[1:]), strict=True):
-            opened[shard] = opened.get(shard, OpenShard()).after(own)
-        for shard, length in (pair for use in uses for pair in use.news.lengths):
-            opened[shard] = opened.get(shard, OpenShard())._replace(length=length)
-        done[[shard for shard, own in opened.items() if own.offset == own.length]] = True
-        opened = {shard: opened[shard] for shard in sorted(opened) if not done[shard]}
+        opened = self._opened_after(uses)
+        done = self.done.copy()
+        done[[number for number, shard in opened.items() if shard.offset == shard.length]] = True
+        opened = {number: opened[number] for number in sorted(opened) if not done[number]}
         # In a pickle of evenbatch 0.3, a batch has only its first sample's size.
         sizes = [np.atleast_1d(use.sizes) for use in uses]
-        seen = np.concatenate(
-            [use.indices[: len(own)] for use, own in zip(uses, sizes, strict=True)]
-        )
-        witnesses = self._witnesses_with(seen, np.concatenate(sizes), opened)
+        indices = [use.indices[: len(known)] for use, known in zip(uses, sizes, strict=True)]
+        witnesses = self._witnesses_with(np.concatenate(indices), np.concatenate(sizes), opened)
         return Ledger(done, opened, witnesses, self.steps)
+
+    def _opened_after(self, uses: list[UsedSamples]) -> dict[int, OpenShard]:
+        """Return `opened` with these batches entered. It still has the shards that they finish."""
+        opened = dict(self.opened)
+        num_shards = len(self.done)
+        skipped = np.array([index for use in uses for index in use.news.skipped], np.int64)
+        indices = np.concatenate([skipped, *(use.indices for use in uses)])
+        positions, shards = np.divmod(indices[np.argsort(indices % num_shards)], num_shards)
+        numbers, starts = np.unique(shards, return_index=True)
+        for number, used in zip(numbers.tolist(), np.split(positions, starts[1:]), strict=True):
+            opened[number] = opened.get(number, OpenShard()).after(used)
+        for use in uses:
+            for number, length in use.news.lengths:
+                opened[number] = opened.get(number, OpenShard())._replace(length=length)
+        return opened
 
     def _witnesses_with(
         self, indices: Ints, sizes: Ints, opened: Mapping[int, OpenShard]
     ) -> tuple[tuple[int, int], ...]:
         """Return the latest few used samples of each open shard, given some that are new."""
         by_shard: dict[int, list[tuple[int, int]]] = {shard: [] for shard in opened}
-        for witness in self.witnesses:
-            by_shard.get(witness[0] % len(self.done), []).append(witness)
+        for index, size in self.witnesses:
+            shard = index % len(self.done)
+            if shard in by_shard:
+                by_shard[shard].append((index, size))
         shards = indices % len(self.done)
         for shard in by_shard.keys() & set(shards.tolist()):
-            own = np.flatnonzero(shards == shard)[-_WITNESSES:]
-            by_shard[shard] += zip(indices[own].tolist(), sizes[own].tolist(), strict=True)
-        return tuple(witness for own in by_shard.values() for witness in own[-_WITNESSES:])
+            latest = np.flatnonzero(shards == shard)[-_WITNESSES:]
+            by_shard[shard] += zip(indices[latest].tolist(), sizes[latest].tolist(), strict=True)
+        return tuple(witness for kept in by_shard.values() for witness in kept[-_WITNESSES:])
 
     def as_data(self) -> dict[str, Any]:
-        """Return JSON data of a bit a shard, and a few bytes for each open one."""
-        done, opened, witnesses, steps, _ = self.settled()
-        rows = [(shard, own.offset, f"{own.beyond:x}", own.length) for shard, own in opened.items()]
+        """Return the ledger as JSON data: a bit for each shard, and a few bytes for an open one."""
+        done, opened, witnesses, steps, _ = self.without_pending()
+        rows = [
+            (number, shard.offset, f"{shard.beyond:x}", shard.length)
+            for number, shard in opened.items()
+        ]
         # Column by column, they compress better.
         text = json.dumps([list(zip(*rows, strict=True)), witnesses], separators=(",", ":"))
         packed = {"done": np.packbits(done).tobytes(), "open": text.encode()}

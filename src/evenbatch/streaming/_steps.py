@@ -21,48 +21,59 @@ from ._shard_ledger import UsedSamples
 
 
 class WorkerMerger:
-    """One pass over `items`, which come from all of a rank's workers."""
+    """Takes the batches of a rank's workers strictly in turn, in whatever order they arrive.
 
-    def __init__(self, items: Iterator[PackedBatch | EndOfWorker], marks: WorkerPositions) -> None:
-        self._items, self._marks, self._turn = items, list(marks.workers), marks.turn
+    Args:
+        items: what all the workers yield in one pass.
+        positions: where they began.
+    """
+
+    def __init__(
+        self, items: Iterator[PackedBatch | EndOfWorker], positions: WorkerPositions
+    ) -> None:
+        self._items = items
+        self._positions = list(positions.workers)
+        self._next_worker = positions.turn
+        self._salt = positions.salt
         self._queues: list[collections.deque[PackedBatch]] = [
-            collections.deque() for _ in self._marks
+            collections.deque() for _ in positions.workers
         ]
-        self._salt = marks.salt
         self._ends: dict[int, EndOfWorker] = {}
         self._witness: FirstSamples | None = None
 
     @property
-    def marks(self) -> WorkerPositions:
-        """After the batches that were taken."""
-        return WorkerPositions(tuple(self._marks), self._turn, self._salt)
+    def positions(self) -> WorkerPositions:
+        """The workers' positions after the batches that were taken."""
+        return WorkerPositions(tuple(self._positions), self._next_worker, self._salt)
 
     @property
     def spare(self) -> PackedBatch | None:
-        """A batch of one sample, for fillers. It is settled once `take` has run out."""
+        """A batch of one sample, to make fillers of. It is final once `take` has run out."""
         return next((end.spare for _, end in sorted(self._ends.items()) if end.spare), None)
 
     def take(self) -> PackedBatch | None:
-        """The next batch, or None if every worker has run out."""
+        """Return the next batch, or None if every worker has run out."""
         workers = len(self._queues)
-        for worker in range(self._turn, self._turn + workers):
+        for worker in range(self._next_worker, self._next_worker + workers):
             worker %= workers
             queue = self._queues[worker]
             while not queue and worker not in self._ends:
                 self._receive(next(self._items))
             if queue:
-                _, turns, number = item = queue.popleft()
-                self._marks[worker] = turns.start, turns.first + number + 1
-                self._turn = (worker + 1) % workers
+                item = queue.popleft()
+                _, turns, number = item
+                self._positions[worker] = turns.start, turns.first + number + 1
+                self._next_worker = (worker + 1) % workers
                 return item
         return None
 
     def _receive(self, item: PackedBatch | EndOfWorker) -> None:
+        """Queue an item under its worker, and check that the workers read the same samples."""
         # A process that is itself a loader worker merges only its own batches.
         if isinstance(item, EndOfWorker):
             self._ends[item.worker % len(self._queues)] = item
             return
-        turns = item[1]
+        _, turns, _ = item
         self._queues[turns.worker % len(self._queues)].append(item)
         if turns.witness is not None and turns.witness is not self._witness:
             turns.witness.check_same(self._witness or turns.witness)
@@ -70,9 +81,17 @@ class WorkerMerger:
 
 
 def filler_from(spare: PackedBatch) -> PackedBatch:
-    """A copy, since a training loop may change a batch."""
+    """Return a filler: a copy of the spare batch, since a training loop may change a batch."""
     batch, turns, number = spare
     return copy.deepcopy(batch), turns, number
+
+
+class StepTables(NamedTuple):
+    """All ranks' batches of a step, as in `Turns`: a row for each turn, a column for each rank."""
+
+    units: Ints
+    real: Ints
+    cost: Ints
 
 
 class StreamStep(NamedTuple):
@@ -82,8 +101,8 @@ class StreamStep(NamedTuple):
         number: in its epoch.
         first: how many of its batches were served before a restart.
         before, after: the positions at its two ends.
-        tables: `units`, `real` and `cost`, as in `Turns`. None if the items have all ranks'.
-        seat: this rank's place in those.
+        tables: None if the items' own `Turns` describe all ranks' batches.
+        own_column: this rank's column in those tables.
         uses: with shards, for each turn: the real batches of all ranks that the position is for.
     """
 
@@ -92,14 +111,14 @@ class StreamStep(NamedTuple):
     first: int
     before: StreamPosition
     after: StreamPosition
-    tables: tuple[Ints, Ints, Ints] | None
-    seat: int
+    tables: StepTables | None
+    own_column: int
     uses: Sequence[Sequence[UsedSamples]] = ()
 
     def units_and_real(self) -> tuple[Ints, Ints]:
-        """As in `Turns`, with a row for each of the step's turns."""
+        """Return `Turns.units` and `Turns.real`, with a row for each of the step's turns."""
         if self.tables:
-            return self.tables[:2]
+            return self.tables.units, self.tables.real
         if len(self.items) == 1:  # a slice is quicker than a new array
             _, turns, number = self.items[0]
             return turns.units[number : number + 1], turns.real[number : number + 1]
@@ -108,47 +127,61 @@ class StreamStep(NamedTuple):
 
     def costs(self) -> Any:
         """Return each rank's cost in each of the step's turns. A filler's is 0."""
-        return self.tables[2] if self.tables else [turns.cost[n] for _, turns, n in self.items]
+        if self.tables:
+            return self.tables.cost
+        return [turns.cost[number] for _, turns, number in self.items]
+
+    def is_filler(self, place: int) -> bool:
+        """Return whether this rank's batch at this place in the step is a filler."""
+        _, real = self.units_and_real()
+        return not real[place, self.own_column]
 
 
 def steps_alone(
-    recipe: Recipe, merger: WorkerMerger, position: StreamPosition, each: int
+    recipe: Recipe, merger: WorkerMerger, position: StreamPosition, batches_per_step: int
 ) -> Iterator[StreamStep]:
-    """`each` is the number of batches for a rank in a step."""
-    remainder, ranks, seat = recipe.packing["remainder"], recipe.sharing, recipe.seat
-    first, position = position.served, position._replace(parts=(merger.marks,), served=0)
+    """Yield a pass's steps from a position on, where this rank needs to hear from no other."""
+    remainder = recipe.packing["remainder"]
+    ranks, rank = recipe.ranks_per_part, recipe.rank_in_part
+    first = position.served  # only the first step can have batches that are served already
+    position = position._replace(parts=(merger.positions,), served=0)
     has_shards = recipe.has_shards
     take = functools.partial(_whole_turn, merger) if remainder == "drop" else merger.take
     while item := take():
         items = [item]
-        while len(items) < each and (item := take()):
+        while len(items) < batches_per_step and (item := take()):
             items.append(item)
-        if len(items) < each and remainder == "drop":
+        if len(items) < batches_per_step and remainder == "drop":
             return
-        if len(items) < each and remainder == "fill":
+        if len(items) < batches_per_step and remainder == "fill":
             assert merger.spare is not None
-            items += [filler_from(merger.spare) for _ in range(each - len(items))]
+            items += [filler_from(merger.spare) for _ in range(batches_per_step - len(items))]
         fillers = 0
-        if ranks * each > 1 and remainder != "uneven":
+        if ranks * batches_per_step > 1 and remainder != "uneven":
             fillers = sum(ranks - int(turns.real[number].sum()) for _, turns, number in items)
         after = StreamPosition(
-            (merger.marks,),
-            0,
-            position.step + 1,
-            position.batches + len(items) * ranks,
-            position.fillers + fillers,
+            parts=(merger.positions,),
+            step=position.step + 1,
+            batches=position.batches + len(items) * ranks,
+            fillers=position.fillers + fillers,
         )
         uses = [*map(_uses_of, items)] if has_shards else []
-        yield StreamStep(items, position.step, first, position, after, None, seat, uses)
+        yield StreamStep(
+            items, position.step, first, position, after, tables=None, own_column=rank, uses=uses
+        )
         first, position = 0, after
 
 
 def _uses_of(item: PackedBatch) -> list[UsedSamples]:
+    """Return the ledger's entries for a batch: one, or none for a filler."""
     _, turns, number = item
     return [turns.use_of(number)] if all(turns.real[number].tolist()) else []
 
 
 def _whole_turn(merger: WorkerMerger) -> PackedBatch | None:
-    """The next in which no rank needs a filler."""
-    items = iter(merger.take, None)
-    return next((item for item in items if item[1].real[item[2]].all()), None)
+    """Return the batch of the next turn in which no rank needs a filler, or None at the end."""
+    while item := merger.take():
+        _, turns, number = item
+        if turns.real[number].all():
+            return item
+    return None

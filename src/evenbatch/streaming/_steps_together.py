@@ -20,13 +20,23 @@ from ._packing import PackedBatch
 from ._position import StreamPosition, WorkerPositions
 from ._recipe import Recipe
 from ._shard_ledger import UsedSamples
-from ._steps import StreamStep, WorkerMerger, filler_from
+from ._steps import StepTables, StreamStep, WorkerMerger, filler_from
+
+_FILLER = -1  # in place of a batch's number in its window
 
 
 class _Report(NamedTuple):
-    """One rank's window. `units` has a row for each batch, and `spare` is a filler's row."""
+    """What a rank tells the others of its window.
 
-    marks: WorkerPositions
+    Attributes:
+        positions: of its workers, before the window.
+        units, cost: for each batch, as in `Turns`.
+        spare: the units of its filler, if it has run dry and has a sample to make one of.
+        opening: as in `Turns`.
+        uses: with shards, each batch's entry for the ledger.
+    """
+
+    positions: WorkerPositions
     units: list[list[int]]
     cost: list[float]
     spare: list[int] | None
@@ -34,18 +44,26 @@ class _Report(NamedTuple):
     uses: list[UsedSamples]
 
 
-class _Window:
-    """A failure is kept until the ranks next meet, so that all stop together."""
+class _BatchWindow:
+    """This rank's next batches, up to `size` of them, while they are collected.
+
+    Attributes:
+        error: a failure in reading. It is kept until the ranks next meet, to stop them all.
+    """
 
     def __init__(self, merger: WorkerMerger, size: int) -> None:
-        self._merger, self._size, self.marks = merger, size, merger.marks
+        self._merger = merger
+        self._size = size
+        self.positions = merger.positions
         self.items: list[PackedBatch] = []
         self.error: Exception | None = None
 
     def collect(self, count: int) -> None:
+        """Take up to `count` more batches, until the window is full or the source ends."""
         try:
             while count and not self.error and len(self.items) < self._size:
-                if not (item := self._merger.take()):
+                item = self._merger.take()
+                if item is None:
                     return
                 self.items.append(item)
                 count -= 1
@@ -53,86 +71,135 @@ class _Window:
             self.error = error
 
     def report(self, has_shards: bool) -> _Report:
+        """Return what the other ranks need to know of this window."""
         spare = self._merger.spare if len(self.items) < self._size else None
+        opening = None
+        if self.items:
+            _, first_turns, _ = self.items[0]
+            opening = first_turns.opening
         return _Report(
-            self.marks,
-            [turns.units[number, 0].tolist() for _, turns, number in self.items],
-            [float(turns.cost[number, 0]) for _, turns, number in self.items],
-            spare[1].units[0, 0].tolist() if spare else None,
-            self.items[0][1].opening if self.items else None,
-            [turns.use_of(number) for _, turns, number in self.items if has_shards],
+            positions=self.positions,
+            units=[_units_of(item) for item in self.items],
+            cost=[float(turns.cost[number, 0]) for _, turns, number in self.items],
+            spare=_units_of(spare) if spare else None,
+            opening=opening,
+            uses=[turns.use_of(number) for _, turns, number in self.items if has_shards],
         )
 
 
+def _units_of(item: PackedBatch) -> list[int]:
+    """Return the samples of a batch that this rank planned alone, and its total of each size."""
+    _, turns, number = item
+    units: list[int] = turns.units[number, 0].tolist()
+    return units
+
+
 def steps_together(
-    recipe: Recipe, merger: WorkerMerger, position: StreamPosition, each: int, exchange: Exchange
+    recipe: Recipe,
+    merger: WorkerMerger,
+    position: StreamPosition,
+    batches_per_step: int,
+    exchange: Exchange,
 ) -> Iterator[StreamStep]:
-    """`each` is the number of batches for a rank in a step."""
-    size = ceil_div(recipe.lookahead, each) * each
-    coming = _Window(merger, size)
+    """Yield a pass's steps from a position on, agreeing with the other ranks on each window."""
+    size = ceil_div(recipe.lookahead, batches_per_step) * batches_per_step
+    drops = recipe.packing["remainder"] == "drop"
+    coming = _BatchWindow(merger, size)
     while True:
         coming.collect(size)
-        window, coming = coming, _Window(merger, size)
+        window, coming = coming, _BatchWindow(merger, size)
         own_report = window.report(recipe.has_shards)
         reports = exchange.open_window(own_report, own_report.units, window.error)
         if not position.step and not recipe.has_shards:
             refuse_equal_parts([report.opening for report in reports])
         counts = [len(report.cost) for report in reports]
-        drops = recipe.packing["remainder"] == "drop"
-        turns = min(counts) // each * each if drops else ceil_div(max(counts), each) * each
-        if not turns:
+        if drops:  # the rank with the fewest batches decides
+            batches = min(counts)
+            steps = batches // batches_per_step
+        else:
+            batches = max(counts)
+            steps = ceil_div(batches, batches_per_step)
+        if not steps:
             return
+        turns = steps * batches_per_step
         spare = merger.spare
         if any(len(report.cost) < turns and not report.spare for report in reports):
             spare, reports = _with_borrowed_spare(window, spare, reports, exchange)
-        order, units, cost = _arranged(reports, turns, recipe.key("window", position.step))
-        real, own = order >= 0, dict(enumerate(window.items))
+        order, tables = _arranged(reports, turns, recipe.key("window", position.step))
+        start = _start_of_window(position, reports, tables.real)
+        # A batch is let go of once it is served.
+        unserved = dict(enumerate(window.items))
         window.items.clear()
-        start = position._replace(parts=tuple(report.marks for report in reports))
-        if not start.served:  # or they were counted before the restart
-            fillers = start.fillers + int((~real).sum())
-            start = start._replace(batches=start.batches + real.size, fillers=fillers)
-        for first in range(position.served // each * each, turns, each):
-            step = slice(first, first + each)
-            items = [own.pop(n) if n >= 0 else _filler(spare) for n in order[step, recipe.rank]]
-            before, after = (start._replace(served=n) for n in (first, first + each))
-            skipped = max(position.served - first, 0)
-            number, tables = start.step + first // each, (units[step], real[step], cost[step])
-            uses = [_uses_in(turn, reports) for turn in order[step] if recipe.has_shards]
-            yield StreamStep(items, number, skipped, before, after, tables, recipe.rank, uses)
-            coming.collect(each)
-        position = start._replace(served=0, step=start.step + turns // each)
-        if (min if drops else max)(counts) < size:
+        for number in range(position.served // batches_per_step, steps):
+            rows = slice(number * batches_per_step, (number + 1) * batches_per_step)
+            yield StreamStep(
+                items=[_pop_batch(unserved, batch, spare) for batch in order[rows, recipe.rank]],
+                number=start.step + number,
+                first=max(position.served - rows.start, 0),
+                before=start._replace(served=rows.start),
+                after=start._replace(served=rows.stop),
+                tables=StepTables(tables.units[rows], tables.real[rows], tables.cost[rows]),
+                own_column=recipe.rank,
+                uses=[_uses_in(turn, reports) for turn in order[rows] if recipe.has_shards],
+            )
+            coming.collect(batches_per_step)
+        position = start._replace(served=0, step=start.step + steps)
+        if batches < size:
             return
 
 
-def _filler(spare: PackedBatch | None) -> PackedBatch:
+def _start_of_window(
+    position: StreamPosition, reports: list[_Report], real: Ints
+) -> StreamPosition:
+    """Return the position at a window's start, whose totals count all of the window's batches."""
+    start = position._replace(parts=tuple(report.positions for report in reports))
+    if start.served:  # they were counted before the restart
+        return start
+    fillers = start.fillers + int((~real).sum())
+    return start._replace(batches=start.batches + real.size, fillers=fillers)
+
+
+def _pop_batch(
+    unserved: dict[int, PackedBatch], number: int, spare: PackedBatch | None
+) -> PackedBatch:
+    """Remove and return the window's batch of this number, or make a filler for `_FILLER`."""
+    if number != _FILLER:
+        return unserved.pop(number)
     assert spare is not None
     return filler_from(spare)
 
 
 def _uses_in(turn: Ints, reports: list[_Report]) -> list[UsedSamples]:
-    return [report.uses[n] for report, n in zip(reports, turn.tolist(), strict=True) if n >= 0]
+    """Return the ledger's entries for a turn, which lists the number of each rank's batch."""
+    numbers = zip(reports, turn.tolist(), strict=True)
+    return [report.uses[number] for report, number in numbers if number != _FILLER]
 
 
 def _with_borrowed_spare(
-    window: _Window, spare: PackedBatch | None, reports: list[_Report], exchange: Exchange
+    window: _BatchWindow, spare: PackedBatch | None, reports: list[_Report], exchange: Exchange
 ) -> tuple[PackedBatch | None, list[_Report]]:
-    """A rank whose part is empty makes its fillers of another rank's batch."""
+    """Return the spare and the reports, after lending a batch to ranks whose part is empty."""
     offers = exchange.gather(window.items[0] if window.items else None)
     lent = next(offer for offer in offers if offer)
-    units = lent[1].units[lent[2], 0].tolist()
+    units = _units_of(lent)
     return spare or lent, [report._replace(spare=report.spare or units) for report in reports]
 
 
-def _arranged(reports: list[_Report], turns: int, key: int) -> tuple[Ints, Ints, Ints]:
-    """For each turn and rank: its batch of the window, or -1 for a filler; its units; its cost."""
-    priorities, order = shuffled(turns, key), np.full((turns, len(reports)), -1, np.int64)
-    units, cost = [], np.zeros(order.shape)
+def _arranged(reports: list[_Report], turns: int, key: int) -> tuple[Ints, StepTables]:
+    """Put each rank's batches into the turns, so that batches of like cost meet.
+
+    Returns:
+        For each turn and rank, the batch's number in its window, or `_FILLER`; and their tables.
+    """
+    turns_by_priority = shuffled(turns, key)
+    order = np.full((turns, len(reports)), _FILLER, np.int64)
+    cost = np.zeros(order.shape)
+    units = []
     for rank, report in enumerate(reports):
-        own = np.array(report.cost[:turns])
-        costliest = np.argsort(-own, kind="stable")
-        places = priorities[: len(costliest)]
-        order[places, rank], cost[places, rank] = costliest, own[costliest]
-        units.append([report.units[n] if n >= 0 else report.spare for n in order[:, rank]])
-    return order, np.array(units).swapaxes(0, 1), cost
+        rank_cost = np.array(report.cost[:turns])
+        costliest_first = np.argsort(-rank_cost, kind="stable")
+        places = turns_by_priority[: len(costliest_first)]
+        order[places, rank] = costliest_first
+        cost[places, rank] = rank_cost[costliest_first]
+        units.append([report.spare if n == _FILLER else report.units[n] for n in order[:, rank]])
+    return order, StepTables(np.array(units).swapaxes(0, 1), order != _FILLER, cost)

@@ -1,8 +1,11 @@
-"""`Stream`: batches from an iterable of unknown length."""
+"""`Stream`: batches from an iterable of unknown length.
+
+The class checks its arguments into a `Recipe`, and leaves the passes and the position to a
+`Progress`. A `WeightedLoader` does not call its `__iter__`, but goes through `_loader`.
+"""
 
 import copy
 import dataclasses
-import inspect
 import numbers
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -13,7 +16,6 @@ from ..calibration import Calibration, as_calibration, warn_of_bad_time_fit
 from ..planning import (
     NEWEST_ALGORITHM,
     PLAIN,
-    Options,
     as_columns,
     as_cost,
     known_algorithm,
@@ -23,12 +25,17 @@ from ..planning import (
 from ..serving import Ranks
 from ..sizes import as_measure
 from ..support import PlanError
-from ._packing import BufferPacker
+from ._packing import BufferPacker, EndOfWorker, PackedBatch, WorkerPosition
 from ._plain_workers import compared_among_workers
 from ._progress import Loading, Progress
 from ._reading import IterableSource, StandsForSource, global_seeds, worker_info
 from ._recipe import FIRST_ALGORITHM, Recipe
 from ._shards import Shards
+
+_ENDLESS = 1 << 40  # more samples than any memory holds
+_FETCHED_AHEAD = 8  # batches that a worker may have made, when only one was wanted
+_NO_SALT = (0, 0, 0)
+_LONGEST_TIMEOUT = 1e9  # seconds
 
 
 class Stream(StandsForSource):
@@ -105,30 +112,68 @@ class Stream(StandsForSource):
         rank: int | None = None,
         process_group: Any = None,
     ) -> None:
-        cost, measure = as_cost(cost), as_measure(measure, cutoff, max_neighbors)
-        given = dict(locals())
-        _check_arguments(given)
-        given |= {"remainder": remainder_in(given), "algorithm": algorithm or NEWEST_ALGORITHM}
-        if (found := as_calibration(calibration)) and cost is None:
-            warn_of_bad_time_fit(found)
-            cost = found.cost
+        cost = as_cost(cost)
+        measure = as_measure(measure, cutoff, max_neighbors)
+        if not callable(measure):
+            raise PlanError("measure must be a function from a sample to its size, such as len.")
+        if max_total is None and global_batch_size is None and calibration is None:
+            raise PlanError(
+                "A Stream needs max_total, global_batch_size or calibration. To cap a batch's "
+                "count too, add max_samples."
+            )
+        _check_splitting(shards, sharded, splits_workers)
+        _check_cost(cost)
+        _check_timeout(timeout)
+        _check_algorithm(algorithm)
+        packing = {  # the arguments that are also `Plan`'s options
+            "max_total": max_total,
+            "global_batch_size": global_batch_size,
+            "max_samples": max_samples,
+            "padded": padded,
+            "padded_per": padded_per,
+            "pad_to_multiple_of": pad_to_multiple_of,
+            "shapes": shapes,
+            "rows": rows,
+            "oversize": oversize,
+            "accumulation_steps": accumulation_steps,
+            "remainder": remainder_in({"remainder": remainder, "drop_last": drop_last}),
+            "seed": seed,
+            "shuffle": shuffle,
+            "algorithm": algorithm or NEWEST_ALGORITHM,
+        }
+        calibration = as_calibration(calibration)
+        if calibration and cost is None:
+            warn_of_bad_time_fit(calibration)
+            cost = calibration.cost
+
+        checked_source: IterableSource | Shards
+        if shards is None:
+            checked_source = IterableSource(source, splits_workers)
+            # A source that splits itself between ranks may go by the global random generators.
+            salt = global_seeds() if sharded else _NO_SALT
+        else:
+            checked_source = Shards(source, shards)
+            salt = _NO_SALT
+            sharded = True  # each rank reads shards of its own
         recipe = Recipe(
-            IterableSource(source, splits_workers) if shards is None else Shards(source, shards),
-            given["measure"],
-            cost,
-            {name: given[name] for name in _PACKING},
-            min(whole("buffer", buffer, 1), _ENDLESS),
-            min(whole("lookahead", lookahead, 1), _ENDLESS),
-            None if timeout is None else float(timeout),
-            sharded if shards is None else True,
-            global_seeds() if sharded and shards is None else (0, 0, 0),
-            calibration=found,
+            source=checked_source,
+            measure=measure,
+            cost=cost,
+            packing=packing,
+            buffer=min(whole("buffer", buffer, 1), _ENDLESS),
+            lookahead=min(whole("lookahead", lookahead, 1), _ENDLESS),
+            timeout=None if timeout is None else float(timeout),
+            sharded=sharded,
+            salt=salt,
+            calibration=calibration,
         )
         ranks = Ranks(num_replicas, rank, process_group)
-        self._progress = Progress(recipe, ranks, process_group, algorithm is not None)
+        user_named_algorithm = algorithm is not None  # otherwise a loaded state brings its own
+        self._progress = Progress(recipe, ranks, process_group, user_named_algorithm)
         self._accepts_fillers = remainder == "fill"
         self._shapes = recipe.shapes()
         self._passes_in_worker = 0
+        # If the process group is yet to start, the first pass checks the ranks instead.
         if ranks.settled:
             self._progress.check_and_announce()
 
@@ -152,25 +197,26 @@ class Stream(StandsForSource):
         return list(self._shapes)
 
     def shape_of(self, sizes: Any) -> tuple[int, int]:
-        """The shape of the batch whose samples have these sizes, for a collate function."""
-        columns, (name, *_) = as_columns(sizes), self._progress.recipe.capped
+        """Return the shape of the batch whose samples have these sizes, for a collate function."""
+        columns = as_columns(sizes)
+        name = self._progress.recipe.capped_names[0]
         lengths = columns.get(name, columns.get(PLAIN, ()))
-        fitting = [
-            (rows, width) for rows, width in self._shapes if width >= max(lengths, default=0)
-        ]
-        if not fitting or not 0 < len(lengths) <= fitting[0][0]:
+        longest = max(lengths, default=0)
+        wide_enough = ((rows, width) for rows, width in self._shapes if width >= longest)
+        rows, width = next(wide_enough, (0, 0))  # the narrowest of them
+        if not 0 < len(lengths) <= rows:
             raise PlanError(
                 f"These sizes fit none of the shapes {self._shapes}. Make the stream with shapes=, "
                 "and pass the sizes that its measure gives."
             )
-        return fitting[0]
+        return rows, width
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch of the next pass. The current one keeps a position that was loaded."""
         self._progress.set_epoch(epoch)
 
     def state_dict(self) -> dict[str, Any]:
-        """The position after the batches that this process has handed out. It holds no sample."""
+        """Return the position after the batches handed out by this process. It holds no sample."""
         if self._progress.is_read_in_workers and not worker_info():
             raise PlanError(
                 "The stream is read in a DataLoader's workers, so this process does not know how "
@@ -181,31 +227,41 @@ class Stream(StandsForSource):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a saved position in the next pass."""
-        self._progress.load_state_dict(state, None)
+        self._progress.load_state_dict(state, workers=None)
 
     def __iter__(self) -> Iterator[list[Any]]:
-        progress, info = self._progress, worker_info()
+        """Yield the next pass's batches as lists of samples; in a loader worker, its share."""
+        progress = self._progress
+        info = worker_info()
         worker, workers = (info.id, info.num_workers) if info else (0, 1)
         if info:
             self._enter_worker(workers)
 
-        def read(recipe: Recipe, marks: Any) -> Any:
-            if info and recipe.epoch is None:  # torch draws the workers' seeds anew in each pass
-                recipe = dataclasses.replace(recipe, pass_seed=info.seed - worker)
-            items = BufferPacker(recipe, worker, workers).items(marks[0])
+        def read(
+            recipe: Recipe, positions: tuple[WorkerPosition, ...]
+        ) -> Iterator[PackedBatch | EndOfWorker]:
+            """Start this process's one reader at its position."""
+            if not info:
+                return BufferPacker(recipe, worker, workers).items(positions[0])
+            # torch draws a base seed anew in each pass, and adds each worker's number to it.
+            base_seed = info.seed - worker
+            if recipe.epoch is None:
+                recipe = dataclasses.replace(recipe, pass_seed=base_seed)
+            items = BufferPacker(recipe, worker, workers).items(positions[0])
             if workers > 1 and not recipe.source.splits_workers:
-                this_pass = progress.name, info.seed - worker, recipe.epoch, self._passes_in_worker
+                this_pass = progress.name, base_seed, recipe.epoch, self._passes_in_worker
                 return compared_among_workers(items, workers, repr(this_pass))
             return items
 
-        loading = Loading(read, 1, f"{workers} (as worker {worker})" if workers > 1 else "1")
-        recipe = progress.settled()
+        workers_in_words = f"{workers} (as worker {worker})" if workers > 1 else "1"
+        loading = Loading(read, readers=1, workers=workers_in_words)
+        recipe = progress.checked_recipe()
         may_fill = recipe.ranks > 1 or recipe.options().accumulation_steps > 1
         if not (may_fill or recipe.has_shards or recipe.step_samples):
             yield from progress.serve_plainly(loading)
             return
         for (batch, _, _), step, place in progress.serve(loading):
-            if not (self._accepts_fillers or step.units_and_real()[1][place, step.seat]):
+            if not self._accepts_fillers and step.is_filler(place):
                 raise PlanError(
                     "The next batch is a filler, which repeats a sample to keep the ranks in step, "
                     "and this loop has no weights to cancel it. Iterate over "
@@ -215,11 +271,11 @@ class Stream(StandsForSource):
             yield batch
 
     def _users_source(self) -> Any:
-        return self._progress.recipe.source.given
+        return self._progress.recipe.source.users_source
 
     def _enter_worker(self, workers: int) -> None:
         """Begin a pass in a worker of a plain DataLoader."""
-        recipe, position = self._progress.settled(), self._progress.position
+        recipe, position = self._progress.checked_recipe(), self._progress.position
         if recipe.communicates or (recipe.step_samples and workers > 1):
             raise PlanError(
                 "With shards, sharded=True or global_batch_size, steps are made from all ranks or "
@@ -227,7 +283,7 @@ class Stream(StandsForSource):
                 "evenbatch.WeightedLoader(loader)."
             )
         if self._passes_in_worker:  # a persistent worker never hears of set_epoch
-            if recipe.ranks > 1 and not position.finished and position.step <= _LOOK:
+            if recipe.ranks > 1 and not position.finished and position.step <= _FETCHED_AHEAD:
                 raise PlanError(
                     "The last pass was left after a few batches, and persistent workers would take "
                     "it for an epoch, which other ranks may not. Iterate over "
@@ -238,37 +294,36 @@ class Stream(StandsForSource):
         self._progress.note_worker()
 
 
-# The arguments that are also `Plan`'s options. The ranks are looked up apart.
-_PACKING = [name for name in inspect.signature(Stream).parameters if name in Options.declared()]
-_PACKING.remove("num_replicas")
-_ENDLESS = 1 << 40  # more samples than any memory holds
-_LOOK = 8  # batches that a worker may have fetched ahead, when only one was wanted
-
-
-def _check_arguments(given: Mapping[str, Any]) -> None:
-    """Check those of `Stream`'s arguments that a plan does not have, or has otherwise."""
-    if not callable(given["measure"]):
-        raise PlanError("measure must be a function from a sample to its size, such as len.")
-    if all(given[name] is None for name in ("max_total", "global_batch_size", "calibration")):
-        raise PlanError(
-            "A Stream needs max_total, global_batch_size or calibration. To cap a batch's count "
-            "too, add max_samples."
-        )
-    if given["shards"] is not None and False in (given["sharded"], given["splits_workers"]):
+def _check_splitting(shards: object, sharded: object, splits_workers: object) -> None:
+    """Raise `PlanError` for bad values of the arguments that say who splits the source."""
+    if shards is not None and False in (sharded, splits_workers):
         raise PlanError(
             "With shards, the stream splits the data. Remove sharded and splits_workers."
         )
-    if not (given["cost"] is None or isinstance(given["cost"], str) or callable(given["cost"])):
+    for name, value in (("sharded", sharded), ("splits_workers", splits_workers)):
+        if not (value is None or isinstance(value, bool)):
+            raise PlanError(f"{name} must be True or False, not {value!r}.")
+
+
+def _check_cost(cost: object) -> None:
+    """Raise `PlanError` for a cost that a stream cannot use, such as an array."""
+    if not (cost is None or isinstance(cost, str) or callable(cost)):
         raise PlanError("A Stream's cost is the name of a size, or a function of the sizes.")
-    for name in ("sharded", "splits_workers"):
-        if not (given[name] is None or isinstance(given[name], bool)):
-            raise PlanError(f"{name} must be True or False, not {given[name]!r}.")
-    timeout = given["timeout"]
-    if timeout is not None and not (isinstance(timeout, numbers.Real) and 0 < float(timeout) < 1e9):
+
+
+def _check_timeout(timeout: object) -> None:
+    """Raise `PlanError` unless the timeout is None or a positive number of seconds."""
+    if timeout is None:
+        return
+    if not (isinstance(timeout, numbers.Real) and 0 < float(timeout) < _LONGEST_TIMEOUT):
         raise PlanError(f"timeout must be a positive number of seconds, not {timeout!r}.")
-    if given["algorithm"] is not None:
-        whole("A Stream's algorithm", given["algorithm"], FIRST_ALGORITHM)
-        known_algorithm(given["algorithm"])
+
+
+def _check_algorithm(algorithm: object) -> None:
+    """Raise `PlanError` for an algorithm that has no streams, or that this release lacks."""
+    if algorithm is not None:
+        whole("A Stream's algorithm", algorithm, FIRST_ALGORITHM)
+        known_algorithm(algorithm)
 
 
 Stream.__module__ = "evenbatch"  # its public path, which pickles then name
