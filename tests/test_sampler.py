@@ -138,3 +138,13 @@ def test_a_million_samples_are_held_in_flat_arrays():
     objects = sum(entry.count for entry in tracemalloc.take_snapshot().statistics("filename"))
     tracemalloc.stop()
     assert objects < 20_000
+
+
+class WithOwnStart(DistributedBatchSampler):
+    """A user's subclass, with an attribute whose name evenbatch 0.1 used too."""
+
+
+def test_a_pickle_keeps_every_attribute_of_a_subclass():
+    sampler = WithOwnStart(SIZES, max_total=200)
+    sampler._start = 7
+    assert pickle.loads(pickle.dumps(sampler))._start == 7

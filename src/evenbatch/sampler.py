@@ -13,13 +13,13 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from ._migrations.plan_pickles import upgraded_sampler
 from .calibration import Calibration, as_calibration
 from .planning import (
     EpochPlan,
     Plan,
     known_algorithm,
     plan_of,
-    position_data,
     view_of,
     whole,
 )
@@ -46,18 +46,6 @@ else:  # as for JAX: a sampler is then a plain iterable
     from collections.abc import Iterable as Sampler
 
 __all__ = ["DistributedBatchSampler"]
-
-# Those of pickles of evenbatch 0.1, which `position_data` reads.
-_OLD_ATTRIBUTES = (
-    "_ranks",
-    "_announced",
-    "_course",
-    "_start",
-    "_position",
-    "_begun",
-    "_epoch_unused",
-    "_replays",
-)
 
 
 class DistributedBatchSampler(Sampler[list[int]]):
@@ -253,9 +241,10 @@ class DistributedBatchSampler(Sampler[list[int]]):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         plan = view_of(state["_plan"])
-        data = state.get("_cursor") or position_data(state, plan.options.accumulation_steps)
-        vars(self).update({name: state[name] for name in state if name not in _OLD_ATTRIBUTES})
-        self._cursor = Cursor.from_data(plan, data)
+        if "_cursor" not in state:  # it was pickled by evenbatch 0.1
+            state = upgraded_sampler(state, plan.options.accumulation_steps)
+        vars(self).update(state)
+        self._cursor = Cursor.from_data(plan, state["_cursor"])
         _guard_against_ray()
 
 

@@ -11,6 +11,17 @@ from typing import Any
 from ._stand_ins import StandIn
 
 _PICKLE_FORMAT = 1  # of `planning/_pickling.py`, which reads what is returned here
+# A sampler's attributes in evenbatch 0.1, for which its `_cursor` now stands.
+_OLD_SAMPLER_ATTRIBUTES = (
+    "_ranks",
+    "_announced",
+    "_course",
+    "_start",
+    "_position",
+    "_begun",
+    "_epoch_unused",
+    "_replays",
+)
 
 
 def plan_data(old: dict[str, Any]) -> dict[str, Any] | None:
@@ -51,7 +62,13 @@ def reopen_saved_plan(path: Path, options: StandIn, fingerprint: str) -> Any:
     return plan
 
 
-def position_data(old: dict[str, Any], accumulation_steps: int) -> dict[str, Any]:
+def upgraded_sampler(old: dict[str, Any], accumulation_steps: int) -> dict[str, Any]:
+    """Return a sampler's attributes as they are pickled today. Those of a subclass are kept."""
+    kept = {name: value for name, value in old.items() if name not in _OLD_SAMPLER_ATTRIBUTES}
+    return {**kept, "_cursor": _position_data(old, accumulation_steps)}
+
+
+def _position_data(old: dict[str, Any], accumulation_steps: int) -> dict[str, Any]:
     """Return the ranks of a sampler that had these attributes, and where its next pass begins.
 
     That position has the form of a state of format 1.

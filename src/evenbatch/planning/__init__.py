@@ -5,7 +5,6 @@ what. The rest of the package sees a plan through `PlanView`. Each folder import
 before it: `base`, `inputs`, `packing`, `schedules`, and then the files here.
 """
 
-from .._migrations.plan_pickles import position_data
 from ._buffers import BufferPlan, BufferPlanner
 from ._counted_buffers import CountPlanner
 from ._in_order import batches_in_order, plan_in_order
@@ -110,7 +109,6 @@ __all__ = [
     "permuted",
     "plan_in_order",
     "plan_of",
-    "position_data",
     "position_in",
     "remainder_in",
     "rows_of",
