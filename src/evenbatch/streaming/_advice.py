@@ -119,13 +119,14 @@ def _say_what_is_dropped(recipe: Recipe, ledger: Ledger | None) -> None:
 
 
 def _has_many_fillers(step: StreamStep) -> bool:
-    """Return whether dry ranks are worth a warning. Those of one last step cannot be helped."""
+    """Return whether a rank has run dry, and the fillers so far are worth a warning."""
     position = step.after
     if position.fillers <= _MANY_FILLERS * position.batches:
         return False
     _, real = step.units_and_real()
     is_a_rank_dry = not real.any(axis=0).all()
-    return position.fillers > real.size and is_a_rank_dry
+    fill_more_than_a_step = position.fillers > real.size  # those of one step cannot be helped
+    return is_a_rank_dry and fill_more_than_a_step
 
 
 def _warn_of_fillers(position: StreamPosition, recipe: Recipe) -> None:

@@ -235,9 +235,10 @@ class _SampleWindow:
         if recipe.calibration:  # its last row is the predicted memory
             measured -= 1
         steps = self._planner.steps(held.sizes, measured, counts[counts > 0], key)
-        (members, offsets), turns = self._planner.cut(held.sizes, steps, key)
+        (members, offsets), turns_by_step = self._planner.cut(held.sizes, steps, key)
         batches = iter(np.split(members, offsets[1:-1]))
-        for step, count in zip(np.flatnonzero(counts), turns * recipe.ranks_per_part, strict=True):
+        batches_by_step = turns_by_step * recipe.ranks_per_part
+        for step, count in zip(np.flatnonzero(counts), batches_by_step, strict=True):
             shares[step] = [next(batches) for _ in range(count)]
         return shares
 

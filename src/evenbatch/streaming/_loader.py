@@ -304,6 +304,7 @@ def _collated(loader: "DataLoader[Any]", steps: Iterator[StreamStep]) -> Iterato
     ahead: collections.deque[StreamStep] = collections.deque()  # whose batches are being collated
 
     def lists() -> Iterator[list[Any]]:
+        """Yield each batch's samples, which the DataLoader takes for the indices of a sampler."""
         for step in steps:
             ahead.append(step)
             yield from (samples for samples, _, _ in step.items)

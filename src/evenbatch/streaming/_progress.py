@@ -425,7 +425,8 @@ def _read_lazily(
 
 
 def _own_part(parts: tuple[WorkerPositions, ...], recipe: Recipe) -> WorkerPositions:
-    """Return this rank's part of a position. It holds all ranks' only if they communicate."""
+    """Return the positions of this rank's workers."""
+    # Ranks that communicate each keep all ranks' parts. Any other rank keeps only the one it reads.
     return parts[recipe.rank if recipe.communicates else 0]
 
 

@@ -212,7 +212,10 @@ class Stream(StandsForSource):
         return rows, width
 
     def set_epoch(self, epoch: int) -> None:
-        """Choose the epoch of the next pass. The current one keeps a position that was loaded."""
+        """Choose the epoch of the next pass.
+
+        A position that was loaded is kept if this is its epoch, and forgotten otherwise.
+        """
         self._progress.set_epoch(epoch)
 
     def state_dict(self) -> dict[str, Any]:
@@ -330,7 +333,7 @@ Stream.__module__ = "evenbatch"  # its public path, which pickles then name
 
 
 def progress_of(stream: Stream) -> Progress:
-    """Return a stream's position. This is for the rest of the package, and is not public."""
+    """Return a stream's `Progress`. This is for the rest of the package, and is not public."""
     return stream._progress  # noqa: SLF001
 
 
