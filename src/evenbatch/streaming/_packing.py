@@ -425,7 +425,7 @@ class BufferPacker:
         return samples
 
     def _among_ranks(self, indices: Ints) -> Ints:
-        """Return this rank's indices interleaved with the other parts', so that all are distinct."""
+        """Return this rank's indices interleaved with the other parts', to keep them distinct."""
         recipe = self._recipe
         return indices * recipe.ranks + recipe.rank if recipe.sharded else indices
 
