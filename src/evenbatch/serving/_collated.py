@@ -22,7 +22,7 @@ class PaddingWatch:
         self._left = _CHECKED_BATCHES  # the batches still to check
 
     def check(self, options: Options, sizes: Mapping[str, Sequence[int]], batch: Any) -> None:
-        """Look at one batch, whose samples have these sizes."""
+        """Warn if this collated batch, whose samples have `sizes`, is larger than planned."""
         caps = options.max_total or {}
         name = _padded_size_name(caps)
         if not self._left or name is None or name not in sizes:
@@ -40,10 +40,10 @@ class PaddingWatch:
             assumed = count * _rounded_up(longest, options.pad_to_multiple_of)
         else:
             assumed = sum(sizes[name])
-        # Short of the cap, a few special tokens do no harm.
-        if rows * width > assumed and (
-            rows * width > caps[name] or width in _usual_widths(longest)
-        ):
+        exceeds_cap = rows * width > caps[name]
+        is_rounded_up = width in _usual_widths(longest)
+        # Short of the cap, a few special tokens do no harm. Rounding up may exceed it later.
+        if rows * width > assumed and (exceeds_cap or is_rounded_up):
             self._left = 0
             warnings.warn(
                 f"A collated batch holds {rows:,} × {width:,} = {rows * width:,} values, but the "

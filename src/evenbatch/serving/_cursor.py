@@ -161,6 +161,7 @@ class Cursor:
         """Return this rank's batches of a pass. Looking at them moves nothing."""
         epoch_plan = position.epoch_plan
         step, batches_into_step = divmod(position.start, position.stride)
+        # After a restart under other options, the plan covers only the steps from `first_step` on.
         lists = epoch_plan.plan.lists(epoch_plan.epoch, self.rank(), step - epoch_plan.first_step)
         rest = itertools.islice(lists, batches_into_step, None)
         return map(self.arrange, rest) if self.arrange else rest

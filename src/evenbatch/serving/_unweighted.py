@@ -16,7 +16,8 @@ def refused_in_training(
 ) -> Iterator[list[int]]:
     """Yield a pass, and raise `PlanError` once an optimiser steps in it, unless `has_weights()`.
 
-    Only an optimiser's step shows that a pass trains. One for statistics may repeat a sample.
+    Only an optimiser's step shows that a pass trains. A pass that does not, such as one that
+    gathers statistics, may repeat a sample.
     """
     optimisers = sys.modules.get("torch.optim.optimizer")
     if optimisers is None:  # torch is not in use, so there is no step to notice
