@@ -52,6 +52,10 @@ def test_a_subgroup_talks_whatever_other_groups_there_are(folder):
     assert sorted(first["streamed"] + third["streamed"]) == [*range(600)]
 
 
+def test_each_group_gathers_its_own_predictions(folder):
+    assert [rank["models"] for rank in results(folder, "subgroups")] == [[0], [1], [0]]
+
+
 @pytest.mark.parametrize("moment", ["before the first", "during", "after", "in a stream"])
 def test_the_others_name_a_killed_rank_within_the_jobs_timeout(folder, moment):
     survivors = results(folder, moment)

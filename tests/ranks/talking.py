@@ -102,8 +102,10 @@ def subgroups(rank):
             lambda: sampler(process_group=pair, seed=rank).check_ranks(pair)
         )
         found["streamed"] = [n for b, info in shards(process_group=pair) if info.weight for n in b]
-    sampler().check_ranks()
-    return found
+    predictions = Predictions()
+    for batch, info in loader(num_replicas=1) if rank == 1 else loader(process_group=pair):
+        predictions.add(info, batch * 0 + rank % 2)
+    return found | {"models": sorted({int(output) for output in predictions.gather()})}
 
 
 def threads(rank):

@@ -76,7 +76,8 @@ class Predictions:
         Call it on every rank.
 
         Args:
-            process_group: the ranks whose outputs are joined. By default, all.
+            process_group: the ranks whose outputs are joined. By default, all. If several groups
+                have an output for a sample, each rank gets that of its sampler's group.
             partial: only a part of the pass was meant to be added.
 
         Raises:
@@ -90,6 +91,10 @@ class Predictions:
         for batches, _, _ in ranks:
             for batch in batches:
                 self._cutter.see(batch)
+        # Separate groups may have run different models on the same samples. The outputs of this
+        # rank's own group are merged last, and so prevail.
+        own_teams = {coverage.team for coverage in self._passes}
+        ranks.sort(key=lambda rank: any(coverage.team in own_teams for coverage in rank[2]))
         merged: dict[int, Any] = {}
         for batches, outputs, _ in ranks:
             while batches:  # each is let go once it is cut, or memory would hold all twice

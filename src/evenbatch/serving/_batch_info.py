@@ -31,12 +31,14 @@ class Coverage:
         length: one more than the highest index. A stream knows it only at its end.
         skipped: how many samples are left out as too large. None unless the pass serves every
             other index below `length`.
+        team: the processes that share the pass, if the user has said which.
     """
 
     is_resumed: bool
     is_finished: bool = False
     length: int = 0
     skipped: int | None = None
+    team: tuple[int, ...] | None = None
 
 
 class _Carrier(int):

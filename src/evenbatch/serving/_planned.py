@@ -362,6 +362,7 @@ def _coverage_of_pass(cursor: Cursor) -> Coverage:
     """Return which samples the pass serves, from which `Predictions` tells if any are missing."""
     problem = cursor.plan.problem
     coverage = Coverage(is_resumed=cursor.position.start > 0, length=len(problem.samples))
+    coverage.team = cursor.ranks.stated_team()
     if not problem.draws and problem.options.remainder != "drop":
         coverage.skipped = coverage.length - int(problem.counts.sum())
     return coverage

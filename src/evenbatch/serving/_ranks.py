@@ -115,6 +115,12 @@ class Ranks:
             raise PlanError(f"rank={rank} needs num_replicas above it, but that is {size}.")
         return size, rank
 
+    def stated_team(self) -> tuple[int, ...] | None:
+        """Return the processes that share the data, by `process_group` or `num_replicas=1`."""
+        if self._size == 1:
+            return (own_rank(None),)
+        return tuple(self._members) if self._members else None
+
     def seat(self) -> Seat | None:
         """Return this process's place among the processes whose batches are compared with its own.
 

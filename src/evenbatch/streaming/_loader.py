@@ -128,6 +128,7 @@ class StreamedSource:
         has_shapes = bool(stream.shapes)
         weighted_step = None
         coverage = Coverage(is_resumed=progress.start.batches + progress.start.served > 0)
+        coverage.team = progress.ranks.stated_team()
         loading = loading_of(self._loader)._replace(compares_ranks=self._compares_ranks)
         for item, step, place in progress.serve(_noting_ends(loading, coverage)):
             if step is not weighted_step:  # the weights are worked out once for each step

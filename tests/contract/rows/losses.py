@@ -41,7 +41,6 @@ def ways_for(loss):
 
 negatives = functools.partial(row, "in batch negatives")
 
-CANNOT_SAVE = "safetensors cannot save a plain module from the simulated device"
 ROWS = [
     *(
         row(loss, way, **options)
@@ -56,7 +55,7 @@ ROWS = [
         for name, split in SPLITS.items()
     ),
     *(
-        row(loss, "a second device", on_second_device=True, mode="count", no_restart=CANNOT_SAVE)
+        row(loss, "a second device", on_second_device=True, mode="count")
         for loss in ("class weights", "intent and slots", "a term that most batches lack")
     ),
     row("class weights", "as samples", "class_weights_as_samples", refused="class weights.*lambda"),
