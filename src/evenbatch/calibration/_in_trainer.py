@@ -41,7 +41,7 @@ def calibrate_model(
     calibration = calibrate_within(
         step, dataset, collate, memory_limit, state=model, reserved=reserved, **options
     )
-    if own_rank(None) == 0:
+    if own_rank() == 0:
         logging.getLogger("evenbatch").info(f"evenbatch: {calibration}")
     gradients = calibration.gradients if trains else 0
     return dataclasses.replace(calibration, gradients=gradients)

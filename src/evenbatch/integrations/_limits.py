@@ -98,7 +98,7 @@ class Limits:
         form = form_of(sizes, calibration)
         caps = self.caps(form)
         if calibration:
-            ranks = options.get("num_replicas") or world_size(None)
+            ranks = options.get("num_replicas") or world_size()
             uncalibrated = {**options, "max_total": caps, "cost": calibration.cost}
             # This adds each structure's bytes to the sizes, and a cap on those to the caps.
             sizes, with_memory = calibrated_arguments(calibration, sizes, uncalibrated, ranks)

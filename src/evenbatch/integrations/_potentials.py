@@ -89,7 +89,7 @@ def step_weights(
 
 def summed_over_ranks(values: torch.Tensor) -> torch.Tensor:
     """Return the sum of a tensor over all ranks."""
-    if world_size(None) > 1:
+    if world_size() > 1:
         values = values.clone()
         torch.distributed.all_reduce(values)
     return values

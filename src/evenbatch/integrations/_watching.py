@@ -54,7 +54,7 @@ class EpochWatch:
         """Log the report on the latest batches, and save its cost. All ranks must call this."""
         self._recorder.stop()
         report = report_of(self._recorder, self.options, in_trainer=True)
-        if own_rank(None) > 0:
+        if own_rank() > 0:
             return
         message = f"evenbatch: {report}"
         if report.cost:

@@ -87,7 +87,7 @@ class _WithExactFigures(EvenBatchTrainer):
 
     def _combine_figures(self, mode: str) -> None:
         """Combine all ranks' figures since the last log, for TRL to add to the next one."""
-        by_process = gathered((_on_host(self._figures[mode]), self._new_tokens), None)
+        by_process = gathered((_on_host(self._figures[mode]), self._new_tokens))
         # The processes of one replica hold the same batches.
         processes_per_replica = len(by_process) // data_parallel_ranks(self.accelerator)[0]
         self._total_train_tokens += sum(tokens for _, tokens in by_process) // processes_per_replica

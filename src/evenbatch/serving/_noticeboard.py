@@ -49,7 +49,7 @@ class Seat(NamedTuple):
 
 def seat_among(members: list[int], rank: int | None) -> Seat:
     """Return this process's seat in a ring of these processes. `rank` is as in `Seat`."""
-    process = own_rank(None)
+    process = own_rank()
     place = members.index(process)
     neighbours = {members[place - 1], members[(place + 1) % len(members)]}
     if rank is not None and rank != place:

@@ -118,7 +118,7 @@ class Ranks:
     def stated_team(self) -> tuple[int, ...] | None:
         """Return the processes that share the data, by `process_group` or `num_replicas=1`."""
         if self._size == 1:
-            return (own_rank(None),)
+            return (own_rank(),)
         return tuple(self._members) if self._members else None
 
     def seat(self) -> Seat | None:
@@ -129,7 +129,7 @@ class Ranks:
         size = self.likely_size
         if size == 1 or not is_started():
             return None
-        members = self._members or members_of(None)
+        members = self._members or members_of()
         if len(members) == size:
             _, rank = self.resolve()
             return seat_among(members, rank)
@@ -153,7 +153,7 @@ class Ranks:
 def _default_group() -> tuple[int, int] | None:
     """Return the size of torch's default process group and our rank in it, if it exists yet."""
     if is_started():
-        return world_size(None), own_rank(None)
+        return world_size(), own_rank()
     return None
 
 

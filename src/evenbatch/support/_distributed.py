@@ -22,17 +22,17 @@ def is_started() -> bool:
     return bool(_dist().is_available() and _dist().is_initialized())
 
 
-def world_size(group: Any) -> int:
+def world_size(group: Any = None) -> int:
     """Return the number of processes in `group`, or 1 outside a distributed job."""
     return int(_dist().get_world_size(group)) if is_started() else 1
 
 
-def own_rank(group: Any) -> int:
+def own_rank(group: Any = None) -> int:
     """Return this process's rank in `group`, or 0 outside a distributed job."""
     return int(_dist().get_rank(group)) if is_started() else 0
 
 
-def members_of(group: Any) -> list[int]:
+def members_of(group: Any = None) -> list[int]:
     """Return the ranks that the processes of `group` have in the whole job."""
     return list(_dist().get_process_group_ranks(group or _dist().group.WORLD))
 

@@ -47,10 +47,13 @@ class MissingRanksError(RuntimeError):
     """Some ranks have not come to an exchange in time."""
 
 
-def gathered(value: _T, group: Any, topic: str = "", timeout: float | None = None) -> list[_T]:
+def gathered(
+    value: _T, group: Any = None, topic: str = "", timeout: float | None = None
+) -> list[_T]:
     """Return each process's `value`, without touching a device. All of `group` must call this.
 
     Args:
+        group: a process group. By default, all of the job's processes.
         topic: exchanges of different topics may take place in any order, or in different threads.
         timeout: the seconds to wait for the others. By default, as long as the group itself does.
     """

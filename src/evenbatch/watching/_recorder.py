@@ -131,7 +131,7 @@ class Recorder:
             self.obstacle = None
             if clock is None:
                 self.obstacle = f"torch has no timing events on {parameters[0].device.type}"
-            elif world_size(None) > 1 and is_sharded(model):
+            elif world_size() > 1 and is_sharded(model):
                 self.obstacle = "the model is sharded, so ranks wait inside every layer"
             else:
                 self._stopwatch = Stopwatch(model, clock, self.explain)

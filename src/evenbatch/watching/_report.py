@@ -80,7 +80,7 @@ class WatchReport:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a page with charts. All ranks may call this; only the first writes."""
-        if own_rank(None) == 0:
+        if own_rank() == 0:
             page = html.page_of("A watched run", self._lines, self._charts())
             html.write_page(Path(path), page)
 

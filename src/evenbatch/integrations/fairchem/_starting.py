@@ -145,7 +145,7 @@ def save(stock: Stock, unit: Any, checkpoint_location: str) -> None:
     """Stand in for `save_state`. Our files come first, so every complete checkpoint has them."""
     sampler = vars(unit).get(_SAMPLER_ATTRIBUTE)
     folder = Path(checkpoint_location)
-    if sampler is not None and own_rank(None) == 0:
+    if sampler is not None and own_rank() == 0:
         folder.mkdir(parents=True, exist_ok=True)
         state = sampler.state_after(unit.train_progress.num_steps_completed_in_epoch)
         (folder / _STATE_FILE).write_text(json.dumps(state))

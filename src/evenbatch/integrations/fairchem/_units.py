@@ -279,7 +279,7 @@ def _end_evaluation(stock: Stock, unit: Any, state: Any) -> Any:
     """Stand in for `on_eval_epoch_end`, and report the loss of the whole set as one batch."""
     tallies = vars(unit).pop(_TALLIES, None)
     if tallies:
-        of_all_ranks = gathered(tallies, None)
+        of_all_ranks = gathered(tallies)
         loss = 0.0
         for name in tallies:
             total = sum(of_rank[name].total for of_rank in of_all_ranks)

@@ -145,7 +145,7 @@ class _Batching:
             for head, loader in arguments["valid_loaders"].items()
         }
         self._names[arguments["train_loader"]] = "the training set"
-        if own_rank(None) == 0:
+        if own_rank() == 0:
             stock(**arguments)
         else:
             _train_as_rank_0(stock, arguments)
@@ -176,7 +176,7 @@ class _Batching:
                 _, metrics = take_step(**{**step_arguments, "batch": batch, "loss_fn": loss_fn})
                 loss += float(metrics["loss"])
                 seconds += metrics["time"]
-            if own_rank(None) == 0:
+            if own_rank() == 0:
                 arguments["logger"].log(
                     {"loss": loss, "time": seconds, "mode": "opt", "epoch": epoch}
                 )
@@ -260,13 +260,13 @@ class _Batching:
     def _sampler(self, stock_loader: Any, trains: bool) -> DistributedBatchSampler:
         """Plan the batches of one of MACE's loaders, with its seed and its batch size."""
         sizes = _sizes_of(stock_loader.dataset)
-        options: dict[str, Any] = {"num_replicas": world_size(None), "rank": own_rank(None)}
+        options: dict[str, Any] = {"num_replicas": world_size(), "rank": own_rank()}
         name = self._names.get(stock_loader, "a set that is evaluated")
         if not trains:
             return self.limits.sampler_without_fillers(sizes, self._calibration, name, **options)
         options["seed"] = stock_loader.generator.initial_seed() if stock_loader.generator else 0
         if self.keeps_batch_size:
-            options["global_batch_size"] = stock_loader.batch_size * world_size(None)
+            options["global_batch_size"] = stock_loader.batch_size * world_size()
         return self.limits.sampler(sizes, self._calibration, name, **options)
 
 
@@ -276,7 +276,7 @@ def _train_as_rank_0(stock: Stock, arguments: Mapping[str, Any]) -> None:
     In MACE only rank 0 counts the epochs without improvement, and so would jump to the second
     stage's epoch alone. All ranks have the same validation loss, so here all of them count.
     """
-    rank = own_rank(None)
+    rank = own_rank()
 
     def plot_as_own_rank(plot: Stock, epoch: int, model: Any, *_: Any) -> Any:
         return plot(epoch, model, rank)
@@ -308,9 +308,9 @@ def _calibration_of_run(
     path = Path(checkpoints.directory, f"{checkpoints.tag}_evenbatch-calibration.json")
     # The ranks may not see the same folder, and either all must measure or none. So rank 0 reads.
     stored = None
-    if own_rank(None) == 0 and path.is_file():
+    if own_rank() == 0 and path.is_file():
         stored = Calibration.load(path)
-    stored = gathered(stored, None)[0]
+    stored = gathered(stored)[0]
     if stored and is_restart:
         return with_limit(stored, memory_limit)
     model = arguments["model"]
@@ -333,7 +333,7 @@ def _calibration_of_run(
     calibration = _limits.calibrated(
         model, forward, loader.dataset, loader.collate_fn, sizes, memory_limit
     )
-    if own_rank(None) == 0:
+    if own_rank() == 0:
         path.parent.mkdir(parents=True, exist_ok=True)
         calibration.save(path)
     return calibration

@@ -111,10 +111,10 @@ def sizes_for(model: Any, dataset: Any, names: tuple[str, ...], together: bool) 
         if from_file is not None:
             check_sizes(dataset, from_file, measure=measure)
             return from_file
-    if not together or len(dataset) < world_size(None):
+    if not together or len(dataset) < world_size():
         return _scanned(dataset, measure)
-    own_part = np.array_split(np.arange(len(dataset)), world_size(None))[own_rank(None)]
-    parts = gathered(_scanned(Subset(dataset, own_part.tolist()), measure), None)
+    own_part = np.array_split(np.arange(len(dataset)), world_size())[own_rank()]
+    parts = gathered(_scanned(Subset(dataset, own_part.tolist()), measure))
     return {name: np.concatenate([part[name] for part in parts]) for name in names}
 
 

@@ -113,7 +113,7 @@ class _Builder:
 
     def _unrecorded_run(self) -> RunRecord:
         """Return the choices that evenbatch 0.3 made from the flags alone. It stored none."""
-        if own_rank(None) == 0:
+        if own_rank() == 0:
             logging.getLogger("evenbatch").info(
                 "evenbatch: this checkpoint names no plan, so it goes on with the batches of "
                 "evenbatch 0.3. Add --new-plan for those that suit the model best."

@@ -186,7 +186,7 @@ def _training_pairs(
         )
     # Each rank shuffles the order of the datasets' turns for itself. A step must be of the same
     # dataset on all ranks, so all take rank 0's order.
-    combined.indices = gathered(combined.indices, None)[0]
+    combined.indices = gathered(combined.indices)[0]
     paused = _once_in_a_step(variables)
     steps_of_dataset = [in_steps(loader.source.pairs()) for loader in combined.dataloaders]
     for number in combined.indices:

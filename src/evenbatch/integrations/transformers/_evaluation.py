@@ -123,8 +123,8 @@ class Evaluation:
         ):
             metrics: Any = loop(self).metrics
         if self._first_counts and (counter := users_override(trainer, "_get_num_items_in_batch")):
-            refuse_count_of_all_ranks(gathered(self._first_counts, None), counter)
-        results = _once_each(gathered(self._results, None))
+            refuse_count_of_all_ranks(gathered(self._first_counts), counter)
+        results = _once_each(gathered(self._results))
         self._results = []  # the trainer's callbacks keep this object
         logits = self._joined(results, "logits")
         labels = self._joined(results, "labels")
@@ -249,7 +249,7 @@ class Evaluation:
         of_rank = []
         if not info.filler:  # all of the outputs travel in the field `logits`
             of_rank.append(_Result(info.indices, logits=send_to_device(outputs, "cpu")))
-        for result in _once_each(gathered(of_rank, None)):
+        for result in _once_each(gathered(of_rank)):
             if self._unscored is not None:
                 self._score_waiting(is_last=False)
             self._unscored = result.logits

@@ -118,7 +118,7 @@ def _checked_gather(gather: Any, tensor: Any) -> Any:
     """Run `accelerator.gather`, or raise `PlanError` if the ranks' tensors differ in shape."""
     shapes = [tuple(part.shape) for part in tree_leaves(tensor) if isinstance(part, torch.Tensor)]
     # A single number has the same shape on every rank, and so needs no exchange.
-    if any(shapes) and any(theirs != shapes for theirs in gathered(shapes, None)):
+    if any(shapes) and any(theirs != shapes for theirs in gathered(shapes)):
         raise PlanError(
             f"The loss gathers a tensor of shape {max(shapes)} from all ranks, and on another rank "
             "it has another shape, since planned batches differ in their counts. Gather a sum and "

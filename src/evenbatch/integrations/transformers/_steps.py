@@ -256,7 +256,7 @@ class Steps:
         # The ranks of a sharded model can only run it together, so at first they decide together.
         # Later each looks by itself, since a collator may pack only the samples that fit.
         if not self._ranks_saw_no_packing:
-            verdicts = [verdict for of_rank in gathered(verdicts, None) for verdict in of_rank]
+            verdicts = [verdict for of_rank in gathered(verdicts) for verdict in of_rank]
         elif True in verdicts and is_sharded(self._trainer):
             raise PlanError(
                 "The collator has begun to put several samples into a row, and one rank of a "

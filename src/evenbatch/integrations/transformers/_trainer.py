@@ -204,7 +204,7 @@ class EvenBatchTrainer(ResumingTrainer):
             self._combine_figures("train")
         if self.control.should_training_stop and self._steps:
             # The processes of one replica have trained on the same samples.
-            by_process = gathered(self._steps.samples_done, None)
+            by_process = gathered(self._steps.samples_done)
             self._samples_in_run = sum(by_process) * self._steps.replicas / len(by_process)
         return super()._maybe_log_save_evaluate(*args, **kwargs)
 
