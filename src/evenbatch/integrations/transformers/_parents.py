@@ -173,11 +173,16 @@ def refuse_special_sampler(trainer: Trainer, stock_loader: DataLoader[Any]) -> N
     name = special_sampler(stock_loader)
     if not name:
         return
-    overrides = filter(None, (users_override(trainer, method) for method in _BATCHING_METHODS))
-    strategy = getattr(trainer.args, "train_sampling_strategy", "random")
-    cause = next(overrides, f"train_sampling_strategy={strategy!r}")
-    if chosen := getattr(trainer.args, "batch_sampler", None):  # in sentence-transformers
+    # sentence-transformers overrides these methods too, and its overrides are not the user's.
+    library_classes = _classes_from("sentence_transformers", trainer)
+    overrides = (users_override(trainer, method, library_classes) for method in _BATCHING_METHODS)
+    if override := next(filter(None, overrides), None):  # it may ignore the settings below
+        cause = override
+    elif chosen := getattr(trainer.args, "batch_sampler", None):  # in sentence-transformers
         cause = f"batch_sampler={getattr(chosen, 'value', chosen)!r}"
+    else:
+        strategy = getattr(trainer.args, "train_sampling_strategy", "random")
+        cause = f"train_sampling_strategy={strategy!r}"
     raise PlanError(
         f"Through {cause}, this trainer chooses its batches with a {name}, and planned batches "
         "would take their place. Remove that. To draw some samples more often, give batching the "
