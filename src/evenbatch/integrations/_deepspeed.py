@@ -19,6 +19,7 @@ def check_deepspeed(config: Mapping[str, Any], options: Options) -> None:
     zero = config.get("zero_optimization") or {}
     offload_device = (zero.get("offload_optimizer") or {}).get("device", "none")
     offloads = offload_device != "none" or zero.get("cpu_offload")  # the setting's older name
+    # With `cuts_steps`, a step's samples are drawn first, and cut into the batches they need.
     if options.cuts_steps and zero.get("stage") != 3 and offloads:
         raise PlanError(
             f"With its optimiser offloaded, {version} keeps only the last batch of a step under "

@@ -2,6 +2,9 @@
 
 It makes the batches of a plan without `padded`. `_packing_check` tests that a model keeps the
 samples of such a row apart.
+
+- sequence: a stretch of a row that attends only to itself: a sample, or the padding at its end.
+- offsets: where each sequence starts, counted through all rows, and where the last one ends.
 """
 
 import bisect
@@ -57,11 +60,14 @@ class PackedCollator:
         return {"input_ids": len(ids), "labels": int((labels[1:] != IGNORED).sum())}
 
     def __call__(self, samples: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
-        """Return the samples as one batch, or raise `PlanError` if they do not fit its rows."""
-        pairs = [pair for pair in map(_ids_and_labels, samples) if len(pair[0])]
-        lengths = [len(ids) for ids, _ in pairs]
+        """Return the samples as one batch, or raise `PlanError` if they do not fit its rows.
+
+        Samples keep their order, and none is split between rows. Those without tokens are left out.
+        """
+        ids_and_labels = [pair for pair in map(_ids_and_labels, samples) if len(pair[0])]
+        lengths = [len(ids) for ids, _ in ids_and_labels]
         width = self.pad_to or self._least_width(lengths)
-        starts = _starts_in_rows(lengths, width)
+        starts = _starts_in_rows(lengths, width)  # as indices into all rows, laid end to end
         needed_rows = (starts[-1] // width + 1) if starts else 1
         rows = self.rows or needed_rows
         if max(lengths, default=0) > width or needed_rows > rows:
@@ -76,21 +82,27 @@ class PackedCollator:
         labels = torch.full_like(ids, IGNORED)
         positions = torch.zeros_like(ids)
         is_start = torch.arange(rows * width) % width == 0  # each row begins a sequence
-        for start, (sample_ids, sample_labels) in zip(starts, pairs, strict=True):
+        for start, (sample_ids, sample_labels) in zip(starts, ids_and_labels, strict=True):
             stop = start + len(sample_ids)
             ids[start:stop] = sample_ids
             # The first label stays ignored, or the sample before would have to predict it.
             labels[start + 1 : stop] = sample_labels[1:]
             positions[start:stop] = torch.arange(len(sample_ids))
             is_start[start] = True
-            is_start[stop : stop + 1] = True  # a row's padding is one more sequence
+            # What follows the sample starts a sequence too, even if it is padding. Unlike an index,
+            # the slice does nothing where the sample ends the last row.
+            is_start[stop : stop + 1] = True
         offsets = self._offsets(is_start, rows, len(lengths))
+        # The kernels need only an upper bound on a sequence's length. With `pad_to` it is the same
+        # in all batches, so that a compiled model need not be compiled again.
         longest = width if self.pad_to else int(offsets.diff().max())
         return {
             "input_ids": ids.view(rows, width),
             "labels": labels.view(rows, width),
             "position_ids": positions.view(rows, width) + self.first_position,
+            # The number of each token's sequence, for layers such as Mamba's.
             "seq_idx": (is_start.cumsum(0) - 1).int().view(rows, width),
+            # For flash attention, whose queries (q) and keys (k) are the same tokens here.
             "cu_seq_lens_q": offsets,
             "cu_seq_lens_k": offsets,
             "max_length_q": longest,
@@ -102,6 +114,7 @@ class PackedCollator:
         """Return the narrowest width at which the samples fit into the rows."""
 
         def suffices(width: int) -> bool:
+            """Return whether the last sample starts within the rows, and so all fit."""
             return _starts_in_rows(lengths, width)[-1] < width * (self.rows or 1)
 
         if not lengths:
@@ -113,6 +126,7 @@ class PackedCollator:
         """Return where each sequence starts, and where the last one ends.
 
         With `pad_to`, empty sequences follow, so that the result has one of only a few lengths.
+        This raises `PlanError` if there are more `samples` than `max_samples`.
         """
         starts = is_start.nonzero().flatten()
         if self.max_samples and samples > self.max_samples:

@@ -62,7 +62,7 @@ def check_packing(model: Any, collator: Any) -> None:
     one_row = _for_trials(collator, rows=1) if is_ours else collator
     if fault := _fault(model, one_row, rows=1):
         raise PlanError(f"{name} {fault}. {_USE_PADDING}")
-    if not is_ours:
+    if not is_ours:  # only our collator can be asked for several rows
         return
     makes_one_row = collator.rows == 1 or not (collator.rows or collator.pad_to)
     if makes_one_row:
@@ -95,6 +95,7 @@ def _fault(model: Any, collator: Any, rows: int) -> str | None:
     plain_batches = _plain_batches(sample, a, b, like=batches[0])
     try:
         with trying(model):
+            # The sample comes after its first neighbour. `of_sample` cuts off what follows it.
             packed = [_outputs(model, batch, table)[:rows, _NEIGHBOUR_TOKENS:] for batch in batches]
             plain = [_outputs(model, batch, table) for batch in plain_batches]
     except Exception as error:
@@ -159,8 +160,10 @@ def _verdict(trials: _Trials, rounding: float) -> str | None:
     """Return the fault that the trials show, or None. `rounding` is the precision's epsilon."""
     largest = float(trials.alone.abs().max())
     noise = _NOISES * _gap(trials.a_b, trials.a_b_again) + _SAME_SHAPE_TOLERANCE * largest
+    # A model is causal if the tokens that follow the sample do not change its outputs.
     before_a, before_b = trials.continued
     is_causal = _gap(before_a, before_b) <= noise
+    # A leak shows with both pairs of trials, so the smaller gap counts.
     if is_causal:
         gap = min(_gap(trials.a_b, trials.b_a), _gap(trials.c_d, trials.d_c))
     else:
@@ -170,8 +173,9 @@ def _verdict(trials: _Trials, rounding: float) -> str | None:
             "lets the samples in a packed row see each other: a sample's output changes by "
             f"{gap:.2g} with its neighbours"
         )
-    # A model that ignores position_ids may count from the row's start. In 16 bits that can be as
-    # small as rounding, so such a model gets no allowance for it.
+    # The sample must also give the same outputs as alone, where the other shape rounds differently.
+    # A model that ignores position_ids may count from the row's start. In 16 bits that error can be
+    # as small as rounding, so such a model gets no allowance for rounding.
     ignores_positions = _gap(trials.alone, trials.moved) <= noise
     roundings = 0 if ignores_positions else _OTHER_SHAPE_ROUNDINGS
     tolerance = max(roundings * rounding, _OTHER_SHAPE_TOLERANCE) * largest

@@ -2,6 +2,14 @@
 
 Each class tells `EvenBatchTrainer` what TRL's loss is a mean over, and how large a sample is in a
 batch. It also combines TRL's logged figures, such as its accuracy, over batches of unequal size.
+
+- figure: a number that is logged beside the loss, such as an accuracy.
+- term: one summand of a loss. Its unit is what it is a mean over, such as samples or labels.
+- pair: a chosen and a rejected text, which are one sample and take two rows of a batch.
+- cap: the limit on a batch's total size, such as `max_total` tokens.
+- filler: a batch of weight 0, which a rank runs only to keep in step with the others.
+- replica: one copy of the model. Under tensor parallelism, several processes share one.
+- virtual tokens: those that PEFT learns and puts before each row.
 """
 
 import collections
@@ -71,6 +79,7 @@ class _WithExactFigures(EvenBatchTrainer):
         """Compute TRL's loss with nothing gathered, and keep the figures that it notes."""
         batch = dict(inputs)  # TRL may take entries out
         mode = self._mode
+        # TRL writes this batch's figures and tokens into empty stand-ins for its own records.
         noted: Any = {name: collections.defaultdict(list) for name in self._figures}
         with (
             replaced(self.accelerator, gather=_unchanged, gather_for_metrics=_unchanged),
@@ -80,7 +89,7 @@ class _WithExactFigures(EvenBatchTrainer):
             tokens = self._total_train_tokens
         if not self._is_on_filler:
             self._new_tokens += tokens
-            for name in noted[mode].keys() - {_TOKENS}:
+            for name in noted[mode].keys() - {_TOKENS}:  # each has a list: take its latest value
                 figure = _Figure(noted[mode][name][-1], self._units_of(name, batch))
                 self._figures[mode].setdefault(name, []).append(figure)
         return result
@@ -93,6 +102,7 @@ class _WithExactFigures(EvenBatchTrainer):
         self._total_train_tokens += sum(tokens for _, tokens in by_process) // processes_per_replica
         self._figures[mode] = {}
         self._new_tokens = 0
+        # TRL logs the mean of each list, so each gets the combined value as its only entry.
         for name in sorted({name for figures, _ in by_process for name in figures}):
             batches = [batch for figures, _ in by_process for batch in figures.get(name, ())]
             self._metrics[mode][name] = [_combined(name, batches)]
@@ -256,7 +266,10 @@ class _OnPairs(_WithExactFigures):
 
 
 def _tokens_in_rows(collator: Any, lengths: list[Any]) -> Any:
-    """Return the tokens in a pair's two rows, each as wide as the collator makes the longer one."""
+    """Return the tokens in a pair's two rows, each as wide as the collator makes the longer one.
+
+    `lengths` has a length, or an array of them, for each of `_OnPairs._columns`.
+    """
     *shared, chosen, rejected = lengths
     width = sum(shared) + np.maximum(chosen, rejected)
     if longest := getattr(collator, "max_length", None):
@@ -338,7 +351,7 @@ class EvenBatchDPOTrainer(_OnPairs, DPOTrainer):
         sizes = self._default_measuring(dataset, {}).get("sizes")
         if isinstance(cap, int) and sizes is not None:
             batch_size = min(batch_size, max(cap // int(sizes.max()), 1))
-        elif has_cap(self._batching):
+        elif has_cap(self._batching):  # without sizes or a plain number, only one pair is safe
             batch_size = 1
         return super()._precompute_ref_logps(dataset, name, batch_size)  # type: ignore[misc]
 
@@ -358,6 +371,7 @@ class EvenBatchDPOTrainer(_OnPairs, DPOTrainer):
 
 def _chosen_tokens(batch: Any) -> Any:
     """Count the tokens of the chosen completions, which are the first half of a batch's rows."""
+    # No row's first token is predicted.
     return batch["completion_mask"].chunk(2)[0][:, 1:].sum()
 
 

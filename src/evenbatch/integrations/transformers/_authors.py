@@ -75,7 +75,11 @@ def library_class_of(model: torch.nn.Module) -> type | None:
 
 
 def users_code_in(model: torch.nn.Module) -> str | None:
-    """Return a name for the user's code in a model that may compute its loss, or None."""
+    """Return a name for the user's code in a model that may compute its loss, or None.
+
+    That is a model class of the user's, a subclass that overrides a method of the library's, or a
+    `forward` or `loss_function` that was assigned to the model. The name is for error messages.
+    """
     name = type(model).__name__
     library_class = library_class_of(model)
     if library_class is None:

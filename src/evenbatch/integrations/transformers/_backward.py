@@ -4,6 +4,13 @@
 
 The weight goes on at the backward pass, and not into `compute_loss`. So the user's code sees its
 own loss, and an override of `training_step` may run as many passes as it likes.
+
+- term: one summand of a loss. Its unit is what it is a mean over, such as samples or labels.
+- `WHOLE`: the name of the only term of a loss that is not split into terms.
+- filler: a batch of weight 0, which a rank runs only to keep in step with the others.
+- stock: the Trainer's own, as it is without evenbatch.
+- `TracedCount`: a count that passes its type on to all that is computed from it. Given as
+  `num_items_in_batch`, it shows whether a loss uses that count.
 """
 
 import contextlib
@@ -80,7 +87,11 @@ class WeightedBackward:
     def train_on(
         self, training_step: Callable[..., Any], model: Any, batch: Any, weights: BatchWeights
     ) -> torch.Tensor:
-        """Run `training_step` on a batch, and return its weighted loss for the log."""
+        """Run `training_step` on a batch, and return its weighted loss for the log.
+
+        The weights are applied by the wrappers from `installed`, which read `current_weights`. This
+        raises `PlanError` if gradients appear that no weighted backward pass has made.
+        """
         self.current_weights = weights
         self._has_logged_terms = False
         runs_users_code = self._users_training_step or self._loss.is_from_loss_unit
@@ -107,7 +118,7 @@ class WeightedBackward:
         The weight that all terms share, `overall`, is left for the backward pass.
         """
         weights = self.current_weights
-        if weights is None:
+        if weights is None:  # no batch is being trained on, as in an evaluation
             return compute_loss(model, batch, *args, **kwargs)
         edited_terms = self._terms_with_edited_labels(batch, weights)
         num_items = kwargs.get("num_items_in_batch")
@@ -126,7 +137,7 @@ class WeightedBackward:
 
         The sum is divided by `weights.overall`, since the backward pass multiplies by that.
         """
-        if weights.is_filler:
+        if weights.is_filler:  # `_backward` multiplies all of it by 0
             return _sum(terms.values())
         for name, term in terms.items():
             self._guard_term(name, term, weights)
@@ -140,7 +151,8 @@ class WeightedBackward:
     def _guard_term(self, name: str, term: torch.Tensor, weights: BatchWeights) -> None:
         """Refuse a term that divides by something other than its unit, and make a weight of 0 safe.
 
-        The checks read from the device, so they run only at the start of a run.
+        The wrong divisors are a sum of class weights, and a count of several batches. These checks
+        read from the device, so they run only at the start of a run.
         """
         unit = self._loss.units[name]
         weight = weights.of_terms[name]
@@ -156,7 +168,11 @@ class WeightedBackward:
             keep_gradient_finite(term, weight)
 
     def _backward(self, backward: Callable[..., Any], loss: torch.Tensor, **options: Any) -> Any:
-        """Run `accelerator.backward` on the weighted loss."""
+        """Run `accelerator.backward` on the weighted loss.
+
+        Outside a batch, or inside a pass that is weighted already, the loss is left as it is. A
+        pass that the user's `training_step` starts needs a `loss_unit`, or this raises `PlanError`.
+        """
         weights = self.current_weights
         if weights is None or self._is_in_backward:
             return backward(loss, **options)
@@ -262,7 +278,7 @@ class WeightedBackward:
         if not self._label_editing_method or weights.is_filler:
             return []
         counts = self._loss.label_counts_in(batch)
-        # A sum of weights may round otherwise on the device than it did in the loader.
+        # A count may be a sum of floats, which may round differently on the device.
         return [
             name
             for name, count in counts.items()

@@ -3,6 +3,13 @@
 This is the second layer of `EvenBatchTrainer`. It fills in the options that the user has left out,
 plans a dataset or streams it, and returns a `TrainerLoader`. `_resuming` asks it for the loader of
 training, and `_evaluating` for those of evaluation.
+
+- stock: the Trainer's own, as it is without evenbatch.
+- cap: the limit on a batch's total size, such as `max_total` tokens.
+- measuring: the options that say where sizes come from: "sizes", "measure" or "column".
+- spot check: loading a few samples, to compare them with their planned sizes.
+- calibration: a measurement of the model's memory, from which a cap follows.
+- virtual tokens: those that PEFT learns and puts before each row.
 """
 
 import dataclasses
@@ -90,17 +97,21 @@ class BatchingTrainer(LossTrainer):
         return {}
 
     def _default_measuring(self, dataset: Any, options: Mapping[str, Any]) -> dict[str, Any]:
-        """Return the option that gives a dataset's sizes, for a user who has given none."""
+        """Return the option that gives a dataset's sizes, for a user who has given none.
+
+        For an encoder-decoder under a padded cap, the result also has the cap that goes with those
+        sizes. An empty result leaves it to the sampler to find the sizes.
+        """
         cap = options.get("max_total")
-        sides = [name for name in _SEQ2SEQ_COLUMNS if name in columns_of(dataset)]
+        text_columns = [name for name in _SEQ2SEQ_COLUMNS if name in columns_of(dataset)]
         # An encoder-decoder's cap is for its inputs and for its labels. A calibration of padded
         # batches is for one size, and so cannot hold both.
         is_calibrated = options.keys() & {"calibration", "memory_limit"}
         has_padded_cap = cap and options.get("padded") and not is_calibrated
-        if has_padded_cap and "input_ids" in sides and self._caps_labels(dataset):
-            if isinstance(cap, Mapping) and "labels" not in sides:  # a set to predict on
+        if has_padded_cap and "input_ids" in text_columns and self._caps_labels(dataset):
+            if isinstance(cap, Mapping) and "labels" not in text_columns:  # a set to predict on
                 cap = {name: limit for name, limit in cap.items() if name != "labels"}
-            return {"column": sides, "max_total": cap}
+            return {"column": text_columns, "max_total": cap}
         if self._is_streamed(dataset):
             return {"column": "input_ids"}
         if self.args.length_column_name in columns_of(dataset):
@@ -268,6 +279,7 @@ class BatchingTrainer(LossTrainer):
         """Return a loader of `source`, as a `Stream` under these options.
 
         Args:
+            source: the user's iterable of samples.
             has_sizes: the measure gives real sizes, and does not just count the samples.
         """
         if isinstance(source, Stream):
@@ -359,6 +371,7 @@ class BatchingTrainer(LossTrainer):
             sizes = ceil_div(sizes, multiple) * multiple
         limit = bytes_in(options["memory_limit"])
         if self._calibration is None:
+            # This loader serves only for its dataset and collator, with unused columns removed.
             stock_loader = super().get_test_dataloader(dataset)
             self._calibration = self._calibration_of_model(
                 stock_loader, sizes, limit, options.get("padded")

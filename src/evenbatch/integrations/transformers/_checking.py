@@ -3,6 +3,13 @@
 This is the only place that runs a loss to learn about it, and it runs only when the user asks.
 It weights the two parts as training would. Under the right unit, they then add up to the whole.
 Otherwise it tries the usual units, to name one that fits. `EvenBatchTrainer.check_loss` calls it.
+
+- term: one summand of a loss. Its unit is what it is a mean over, such as samples or labels.
+- `WHOLE`: the name of the only term of a loss that is not split into terms.
+- group: a few samples that are tried together. A cut has them as one batch, and as two.
+- cap: the limit on a batch's total size, such as `max_total` tokens.
+- `PLAIN`: the name of a size, or of a cap, that the user has given without a name.
+- filler: a batch of weight 0, which a rank runs only to keep in step with the others.
 """
 
 import contextlib
@@ -95,6 +102,9 @@ class LossCheck:
     def run(self, loss: Loss | None) -> None:
         """Raise `PlanError` unless `loss` has the right units. The error names those that fit.
 
+        A group's two parts are collated anew, as smaller batches in training would be. If the
+        collator is random, they are rows of the whole batch instead.
+
         `loss` is None if the user has given no unit yet. Then this always raises.
         """
         groups = _groups(self._some_batches(), self.loader.source.options, self.keeps_batches)
@@ -131,8 +141,9 @@ class LossCheck:
     def _some_batches(self) -> list[list[_Sample]]:
         """Return the samples of the first few batches."""
         batches: list[list[_Sample]] = []
-        for samples, info in self.loader.source.look(collate_fn=list):
+        for samples, info in self.loader.source.look(collate_fn=list):  # moves no position
             if not info.filler:
+                # From a list for each size's name to a dict for each sample.
                 sizes = [
                     dict(zip(info.sizes, of_sample, strict=True))
                     for of_sample in zip(*info.sizes.values(), strict=True)
@@ -156,11 +167,11 @@ class LossCheck:
 
     @contextlib.contextmanager
     def _repeatable(self, batch: Batch) -> Iterator[None]:
-        """Turn dropout off, so that the same batch gives the same gradient."""
+        """Turn dropout off, and raise `PlanError` if `batch` still gives differing gradients."""
         model = self.trainer.model
         with modes_kept([model]), torch.enable_grad():
             model.eval()
-            # A loss may have a term for training alone, and asks the outermost modules about that.
+            # A loss may add a term only if `model.training`, so the outermost modules keep that on.
             for outer in (model, *wrappers_and_model(self.trainer)):
                 outer.training = True
             if not self._repeats_on(batch):  # those modules draw random numbers themselves
@@ -256,7 +267,7 @@ class LossCheck:
         fitting = {}
         for name, term in self.terms_of(cuts[0].whole.batch, None).items():
             errors = {text: error_under(unit, name) for text, unit in candidates.items()}
-            # Of units that fit about equally well, the first is the plainest.
+            # Of units that fit about equally well, take the first: the simplest are listed first.
             near_best = min(2 * min(errors.values()) + 1e-6, self._tolerance)
             fitting[name] = next((text for text in errors if errors[text] <= near_best), None)
             if fitting[name] is None and torch.is_tensor(term) and has_class_weights(term):
@@ -287,15 +298,17 @@ def _groups(
 ) -> list[list[_Sample]]:
     """Return the samples of a few batches to try, each within the cap and from small to large.
 
-    Planned batches may hold samples of one size, on which all units agree. So they are dealt anew.
+    Planned batches may hold samples of one size, on which all units agree. So samples of different
+    batches are mixed, unless `keeps_batches` forbids that. This raises `PlanError` if no group has
+    two samples.
     """
     if keeps_batches:
         groups = [batch[:_MAX_GROUP_SAMPLES] for batch in batches]
     else:
         groups = []
         # Each batch's first sample, then each one's second, and so on.
-        in_turn = itertools.chain.from_iterable(itertools.zip_longest(*batches))
-        for sample in filter(None, in_turn):
+        interleaved = itertools.chain.from_iterable(itertools.zip_longest(*batches))
+        for sample in filter(None, interleaved):
             with_room = (group for group in groups if _fits([*group, sample], options))
             group = next(with_room, None)
             if group is None:
@@ -413,7 +426,7 @@ def _shares(unit: Unit, cut: _Cut) -> list[float]:
 def _some_entries(parameter: torch.Tensor, gradient: torch.Tensor | None) -> torch.Tensor:
     """Return evenly spaced entries of a parameter's gradient, or zeros if it has none."""
     stride = ceil_div(parameter.numel(), _ENTRIES)
-    if stride % 2 == 0:  # it would keep to a few columns of a matrix
+    if stride % 2 == 0:  # an even stride may hit only a few columns of a matrix
         stride += 1
     if gradient is None:
         return torch.zeros(ceil_div(parameter.numel(), stride), dtype=torch.float64)

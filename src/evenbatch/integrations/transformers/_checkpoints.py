@@ -1,6 +1,8 @@
 """Read and write the files that we add to the Trainer's checkpoints.
 
 `_resuming` decides when. `docs/formats.md` describes the files.
+
+- position: the state of a sampler or a stream, which says where in the data a run goes on.
 """
 
 import dataclasses

@@ -2,6 +2,8 @@
 
 `_batching` needs that to count padding, `_steps` to check packed rows, and `_evaluating` to tell
 outputs apart by sample.
+
+- cap: the limit on a batch's total size, such as `max_total` tokens.
 """
 
 from collections.abc import Callable, Mapping

@@ -2,6 +2,11 @@
 
 This is the third layer of `EvenBatchTrainer`. It decides whether planned batches take the place of
 the Trainer's own, makes their loader, and leaves the pass itself to `_evaluation`.
+
+- stock: the Trainer's own, as it is without evenbatch.
+- cap: the limit on a batch's total size, such as `max_total` tokens.
+- measuring: the options that say where sizes come from: "sizes", "measure" or "column".
+- figure: a number that is logged beside the loss, such as an accuracy.
 """
 
 import dataclasses
@@ -85,9 +90,9 @@ class EvaluatingTrainer(BatchingTrainer):
         """Whether evaluation keeps the Trainer's own batches."""
         if self._eval_batching is not None:
             return self._eval_batching is False
-        if has_cap(self._batching):
+        if has_cap(self._batching):  # the Trainer's own batches might exceed it
             return False
-        # These need batches of one count, as the Trainer's are.
+        # These losses and parents need equally many samples in each batch, as the Trainer gives.
         loss = self._loss_from_argument
         return bool(
             (loss and BATCH in loss.units.values())
@@ -103,7 +108,11 @@ class EvaluatingTrainer(BatchingTrainer):
         ignore_keys: list[str] | None = None,
         metric_key_prefix: str = "eval",
     ) -> Any:
-        """Run the Trainer's loop on our batches, if `dataloader` is one that it has just made."""
+        """Run the Trainer's loop on our batches, if `dataloader` is one that it has just made.
+
+        Any other loader is a subclass's or the caller's own, and is run as it is. So is the
+        Trainer's, where `_plans_evaluation` says no.
+        """
         loop = functools.partial(
             super().evaluation_loop,
             description=description,
@@ -188,7 +197,7 @@ class EvaluatingTrainer(BatchingTrainer):
         """Return the `inherited` options of `batching`, overridden by those of `eval_batching`."""
         training = {**self._batching, **self._lowered_limits}
         eval_batching = self._eval_batching or {}
-        if eval_batching.keys() & MEASURING:
+        if eval_batching.keys() & MEASURING:  # its way to get sizes replaces that of training
             inherited = inherited - MEASURING
         options = {name: value for name, value in training.items() if name in inherited}
         cost = training.get("cost")
@@ -199,7 +208,12 @@ class EvaluatingTrainer(BatchingTrainer):
     def _evaluation_loader(
         self, stock_loader: DataLoader[Any], dataset: Any, only_loss: bool
     ) -> TrainerLoader:
-        """Return a loader that keeps the cap, and whose outputs can be told apart by sample."""
+        """Return a loader that keeps the cap, and whose outputs can be told apart by sample.
+
+        `only_loss` says that no outputs are kept, so they need not be told apart. If the set cannot
+        be planned with training's options, and the user has given no `eval_batching`, the loader
+        does without sizes.
+        """
         collate = stock_loader.collate_fn
         if isinstance(self.data_collator, PackedCollator):
             collate = unpadded(self.data_collator)
@@ -211,6 +225,7 @@ class EvaluatingTrainer(BatchingTrainer):
         # Outputs are put into the dataset's order by their rows. Where a sample has no row of its
         # own, as in a packed batch, each batch must be a single sample.
         has_rows = functools.partial(makes_rows, collate)
+        # The collator is tried on two copies of sample 0.
         may_share_batches = only_loss or (
             self.args.eval_do_concat_batches and spot_check.loaded(stock_loader, [0, 0], has_rows)
         )
@@ -261,7 +276,7 @@ class EvaluatingTrainer(BatchingTrainer):
         if not measuring and "sizes" not in self._batching:
             measuring = self._default_measuring(dataset, options)
         if measuring.get("column") == "input_ids" and "input_ids" not in first_sample:
-            measuring = {}
+            measuring = {}  # these samples cannot be measured that way
         has_sizes = bool(measuring) and has_cap(options)
         if not has_sizes:  # one sample is sure to keep any cap
             options = {name: options[name] for name in options.keys() & RANK_OPTIONS}
@@ -270,10 +285,9 @@ class EvaluatingTrainer(BatchingTrainer):
         if not (only_loss or (joins_batches and makes_rows(collate, [first_sample, first_sample]))):
             options["max_samples"] = 1  # the outputs cannot be told apart by sample
         options.update(oversize="alone", sharded=False)
-        if (
-            self._user_sees_batches
-        ):  # with one sample for each rank in its buffer, a stream cannot sort
-            options["buffer"] = data_parallel_ranks(self.accelerator)[0]
+        if self._user_sees_batches:
+            # Keep the dataset's order: with one sample a rank in its buffer, a stream cannot sort.
+            options["buffer"] = data_parallel_ranks(self.accelerator)[0]  # the number of ranks
         # Without workers, a sample's index is its place in the stream.
         return self._stream_loader(dataset, options, collate, workers=0, has_sizes=has_sizes)
 
@@ -291,7 +305,10 @@ class EvaluatingTrainer(BatchingTrainer):
             )
 
     def _has_usual_sizes(self) -> bool:
-        """Return whether the sizes in `batching` are those that the training set itself gives."""
+        """Return whether the sizes in `batching` are those that the training set itself gives.
+
+        If so, the set that is evaluated can be measured in the same default way.
+        """
         try:
             measuring = self._default_measuring(self.train_dataset, {})
             if not measuring and guessed_column(self.train_dataset):
@@ -312,7 +329,8 @@ class EvaluatingTrainer(BatchingTrainer):
     ) -> TrainerLoader:
         """Return a loader for samples whose sizes or groups are not known.
 
-        Only a batch of one sample is then sure to keep a cap, and to hold one group.
+        Only a batch of one sample is then sure to keep a cap, and to hold one group. `reason` is
+        why the set could not be planned, for the log.
         """
         count = 1 if self._is_grouped else options.get("batch_size", 1)
         _log.info(f"evenbatch: evaluation takes {count_of(count, 'sample')} at a time. {reason}")

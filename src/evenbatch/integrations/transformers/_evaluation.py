@@ -3,6 +3,13 @@
 The Trainer's own loop prepares the model and calls the callbacks. Its gathering needs batches of
 one shape on all ranks, so each batch's results are taken from it, and put together at the end.
 `_evaluating` makes the loader and the `Evaluation`.
+
+- term: one summand of a loss. Its unit is what it is a mean over, such as samples or labels.
+- `WHOLE`: the name of the only term of a loss that is not split into terms.
+- filler: a batch of weight 0, which a rank runs only to keep in step with the others.
+- replica: one copy of the model. Under tensor parallelism, several processes share one.
+- `TracedCount`: a count that passes its type on to all that is computed from it. Given as
+  `num_items_in_batch`, it shows whether a loss uses that count.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -83,14 +90,14 @@ class Evaluation:
         self._keeps_outputs = keeps_outputs
         self.current_info: BatchInfo | None = None
         self._has_begun = False
-        self._first_counts: RankCounts | None = None
+        self._first_counts: RankCounts | None = None  # of the first batch that the Trainer counts
         self._results: list[_Result] = []
         self._computed: _Computed | None = None  # for the current batch
-        # `run` hides these from the Trainer's loop.
+        # `run` replaces this method and these settings on the trainer, so the originals stay here.
         self._prediction_step = trainer.prediction_step
         self._included_for_metrics = trainer.args.include_for_metrics
         self._scores_each_batch = trainer.args.batch_eval_metrics and trainer.compute_metrics
-        # The outputs that `compute_metrics` gets next. They are on the host until then.
+        # Under `batch_eval_metrics`: the outputs that `compute_metrics` gets next, on the host.
         self._unscored: tuple[Any, ...] | None = None
 
     def __getattr__(self, name: str) -> Any:
@@ -114,23 +121,34 @@ class Evaluation:
             yield on_device(self._trainer.accelerator, batch)
 
     def run(self, loop: Callable[[Any], EvalLoopOutput], prefix: str) -> EvalLoopOutput:
-        """Run the Trainer's `loop`, which takes a loader, and return the whole set's results."""
+        """Run the Trainer's `loop`, which takes a loader, and return the whole set's results.
+
+        The loop only drives the model: `_run_and_keep` keeps each batch's results from it.
+        Afterwards all ranks' results are put into the dataset's order, and the metrics and the loss
+        are computed from them, under names that start with `prefix`. All ranks must call this.
+        """
         trainer = self._trainer
         with (
             replaced(trainer, prediction_step=self._run_and_keep),
             wrapped(trainer, "compute_loss", self._compute_loss),
+            # The loop gets no outputs, so it must neither collect inputs nor score batches.
             replaced(trainer.args, include_for_metrics=[], batch_eval_metrics=False),
         ):
             metrics: Any = loop(self).metrics
-        if self._first_counts and (counter := users_override(trainer, "_get_num_items_in_batch")):
-            refuse_count_of_all_ranks(gathered(self._first_counts), counter)
+        # A user's method that counts `num_items_in_batch` must not add it up over the ranks.
+        if self._first_counts and (
+            method_name := users_override(trainer, "_get_num_items_in_batch")
+        ):
+            refuse_count_of_all_ranks(gathered(self._first_counts), method_name)
         results = _once_each(gathered(self._results))
-        self._results = []  # the trainer's callbacks keep this object
+        self._results = []  # free the outputs, since the trainer's callbacks may keep this object
         logits = self._joined(results, "logits")
         labels = self._joined(results, "labels")
         inputs = self._joined(results, "inputs")
         scores = {}
-        if self._unscored is not None:
+        # Under `batch_eval_metrics`, `compute_metrics` has seen all batches but the last by now.
+        last_batch_waits = self._unscored is not None
+        if last_batch_waits:
             scores = self._score_waiting(is_last=True)
         elif trainer.compute_metrics and logits is not None and labels is not None:
             losses = (
@@ -142,7 +160,8 @@ class Evaluation:
         for name, value in scores.items():
             full_name = name if name.startswith(f"{prefix}_") else f"{prefix}_{name}"
             metrics[full_name] = value
-        return EvalLoopOutput(logits, labels, metrics, sum(len(r.indices) for r in results))
+        num_samples = sum(len(result.indices) for result in results)
+        return EvalLoopOutput(logits, labels, metrics, num_samples)
 
     def _joined(self, results: list[_Result], name: str) -> Any:
         """Return the "logits", "labels", "inputs" or "losses" of the whole set, in its order."""
@@ -157,7 +176,11 @@ class Evaluation:
         return _in_dataset_order(parts, [result.indices for result in results])
 
     def _run_and_keep(self, model: Any, inputs: Any, *others: Any, **options: Any) -> Any:
-        """Run `prediction_step`, keep what it gives, and give the Trainer's loop nothing."""
+        """Run `prediction_step`, keep what it gives, and give the Trainer's loop nothing.
+
+        It stands in for `prediction_step`. With no loss, logits or labels, the loop has nothing to
+        gather. A filler is run like any batch, but its result is dropped.
+        """
         trainer = self._trainer
         info = self.current_info
         assert info is not None
@@ -218,7 +241,12 @@ class Evaluation:
         return (loss, *outputs) if outputs else loss
 
     def _result_with_loss(self, value: Any, batch: Any, info: BatchInfo) -> _Result:
-        """Return a batch's result, with each term of its loss and the count that it is over."""
+        """Return a batch's result, with each term of its loss and the count that it is over.
+
+        `value` is the loss that `prediction_step` gave. This raises `PlanError` if it is not known
+        what that is a mean over, or if that cannot be counted.
+        """
+        # `_computed` is None if `prediction_step` has not called `compute_loss`.
         loss = self._other_loss if self._computed is None else self._loss
         if isinstance(loss, PlanError):
             raise loss
@@ -331,7 +359,7 @@ def _rows_in_dataset_order(arrays: Sequence[Any], batches: list[list[int]]) -> A
     # The sample that each row belongs to. A batch of one sample may have any number of rows.
     owners = [np.resize(indices, len(rows)) for rows, indices in zip(arrays, batches, strict=True)]
     order = np.argsort(np.concatenate(owners), kind="stable")
-    places = np.argsort(order)  # of each row in the result
+    places = np.argsort(order)  # for each row, its index in the result
     row_shape = np.max([array.shape for array in arrays], axis=0)[1:]
     whole = np.full((len(places), *row_shape), np.array(IGNORED).astype(arrays[0].dtype))
     start = 0

@@ -2,6 +2,10 @@
 
 `_resuming` makes one `Feed` for each run, around a `TrainerLoader`. `_steps` takes each step from
 it, with the `BatchInfo` that the Trainer's loop has no place for.
+
+- step: an optimiser step. It has one or more batches on each rank.
+- source: gives this rank's batches, from a plan or a stream, and keeps the position in them.
+- pass: one iteration over the feed. A look is a pass that does not move the position.
 """
 
 import collections
@@ -57,6 +61,7 @@ class Feed:
         Where steps differ in their batches, the loop gets each step as one batch. So the length is
         the same in every epoch.
         """
+        # With `cuts_steps`, a step's samples are drawn first, and cut into the batches they need.
         if self.source.steps and self.source.options.cuts_steps:
             return self.source.steps
         return self.source.length()
@@ -68,11 +73,12 @@ class Feed:
 
     def begin_epoch(self) -> None:
         """Go to the run's next epoch, and take the next pass that starts for that of training."""
-        # Where there is no length, the Trainer takes the whole run for its epoch 0.
+        # A stream's `steps` is None. The Trainer takes its whole run for epoch 0, so `_endless`
+        # moves its epochs on.
         if self.source.steps is not None and self.next_epoch is not None:
             self.source.set_epoch(self.next_epoch)
             self.next_epoch += 1
-        self.source.compare_ranks()
+        self.source.compare_ranks()  # raises unless all ranks have the same settings and position
         self._is_awaited = True
 
     def __iter__(self) -> Iterator[Any]:

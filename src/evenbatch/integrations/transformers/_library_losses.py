@@ -6,6 +6,10 @@ those of transformers' classes: `_authors` has made sure that the model is such 
 
 It does not matter here whether a model divides by `num_items_in_batch`. `_weights` hands it a count
 that is right either way.
+
+- term: one summand of a loss. Its unit is what it is a mean over, such as samples or labels.
+- head: the task that a model's class is for, which ends its name, such as `ForMaskedLM`.
+- shifted labels: all but each row's first, as in predicting the next token.
 """
 
 import functools
@@ -126,7 +130,7 @@ def loss_of_model(model_class: type, config: Any, has_prompt: bool = False) -> L
         return None
     if has_prompt and unit == SHIFTED_LABELS:
         unit = LABELS
-    if name in _MIXED_WITH:
+    if name in _MIXED_WITH:  # only a batch can show whether the loss has a second term
         return Loss.of(functools.partial(_count_unless_mixed, name, str(unit)))
     return Loss.of(unit)
 
@@ -162,7 +166,8 @@ def _unit_of(model_class: type, config: Any) -> Unit | None:
         return _count_masked_patches
     if has_head("ForSemanticSegmentation") and hasattr(config, "semantic_loss_ignore_index"):
         return functools.partial(_count_labelled_pixels, config.semantic_loss_ignore_index)
-    # CLIP and its kin take no labels, and match each sample against the others.
+    # Models like CLIP take `return_loss` in place of labels, and match each sample against the
+    # others in its batch.
     arguments = inspect.signature(model_class.forward).parameters  # type: ignore[attr-defined]
     return BATCH if has_head("Model") and "return_loss" in arguments else None
 
@@ -193,20 +198,32 @@ def _count_unless_mixed(name: str, unit: str, batch: Batch) -> Any:
 
 
 def _pretraining_loss(label_name: str, scores_name: str) -> Loss:
-    """Describe the loss of BERT's pretraining: masked tokens, plus one class for each sample."""
+    """Describe the loss of BERT's pretraining, as the two terms "tokens" and "sentences".
+
+    The first is a mean over the masked tokens. The second is a mean over the samples, each of which
+    has one class, such as whether its second sentence follows its first. The two need different
+    weights, but the model returns only their sum, so the `Loss` gets a function that splits it.
+
+    Args:
+        label_name: the batch's entry that has each sample's class.
+        scores_name: the model's output that has the logits for those classes.
+    """
 
     def count_sentences(batch: Batch) -> Any:
+        """Count the samples that have a class, which the second term is a mean over."""
         labels = batch.get(label_name)
         return 0 if labels is None else (labels != IGNORED).sum()
 
     def split(loss: torch.Tensor, outputs: Any, batch: Batch) -> dict[str, torch.Tensor]:
-        """Part the model's sum, by computing its second term again and taking that off."""
+        """Split the model's loss into its terms: compute the second again, and subtract it."""
         labels = batch.get(label_name)
         if labels is None:
             return {"tokens": loss, "sentences": torch.zeros_like(loss)}
         scores = outputs[scores_name]
-        by_sentence = torch.nn.functional.cross_entropy(scores, labels.flatten().to(scores.device))
-        return {"tokens": loss - by_sentence, "sentences": by_sentence}
+        sentence_loss = torch.nn.functional.cross_entropy(
+            scores, labels.flatten().to(scores.device)
+        )
+        return {"tokens": loss - sentence_loss, "sentences": sentence_loss}
 
     return Loss({"tokens": LABELS, "sentences": count_sentences}, split=split)
 

@@ -1,6 +1,10 @@
 """The loader of a Trainer's planned or streamed batches, which checks each against the cap.
 
 `_batching` makes it. In training a `Feed` reads it, and otherwise an `Evaluation`.
+
+- cap: the limit on a batch's total size, such as `max_total` tokens.
+- `PLAIN`: the name of a size, or of a cap, that the user has given without a name.
+- source: gives this rank's batches, from a plan or a stream, and keeps the position in them.
 """
 
 import dataclasses
@@ -113,7 +117,8 @@ class TrainerLoader:
         tokens = batch.get("input_ids") if isinstance(batch, Mapping) else None
         cap_is_on_tokens = isinstance(tokens, torch.Tensor) and name in options.max_total
         if cap_is_on_tokens and isinstance(self.column, str) and self.column != "input_ids":
-            cap_is_on_tokens = self.column not in batch  # or the cap is on that other entry
+            # If the batch has the column that the user named, the cap is on that entry instead.
+            cap_is_on_tokens = self.column not in batch
         # With padded=False and a collator that pads, the user has chosen not to count the padding.
         cap_counts_every_token = options.padded or is_packed(batch, len(info.indices))
         if tokens is None or not (
@@ -122,7 +127,7 @@ class TrainerLoader:
             self._padding_watch.check(options, info.sizes, batch)
             return
 
-        cap = options.max_total[name] * (options.rows or 1)
+        cap = options.max_total[name] * (options.rows or 1)  # with `rows`, the cap is for each row
         rows = math.prod(tokens.shape[:-1])
         width = tokens.shape[-1]
         total = rows * (width + self.virtual.count)

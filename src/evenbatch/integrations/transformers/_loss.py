@@ -2,6 +2,10 @@
 
 This is the first layer of `EvenBatchTrainer`. `_authors` tells it whose code computes the loss, and
 `_library_losses` has the rules for transformers' models. The result is a `Loss`.
+
+- term: one summand of a loss. Its unit is what it is a mean over, such as samples or labels.
+- mixed loss: one that adds up terms with different units, and returns only their sum.
+- `BATCH`: the unit of a loss that compares a batch's samples with each other.
 """
 
 import collections
@@ -36,7 +40,12 @@ class LossTrainer(Trainer):
     _LOSS_METHODS: tuple[str, ...] = ("compute_loss",)
 
     def _described_loss(self) -> Loss:
-        """Return the loss's terms and units, or raise `PlanError` to ask the user for them."""
+        """Return the loss's terms and units, or raise `PlanError` to ask the user for them.
+
+        The user's `loss_unit` comes first, and then our rule for a library's loss. A `loss_unit` is
+        refused too: a single unit for a mixed loss, or any where our rule splits the loss into
+        terms. The unit "batch" is allowed in both cases.
+        """
         if self._loss_in_run is not None:
             return self._loss_in_run
         from_argument = self._loss_from_argument
@@ -91,7 +100,7 @@ class LossTrainer(Trainer):
         if self.label_smoother is not None and type(self.label_smoother) is not LabelSmoother:
             return "The trainer's label_smoother"
         if self._known_parents or self.label_smoother is not None:
-            return None  # the model gives only logits
+            return None  # the trainer computes the loss, so the model's own does not matter
         return self._users_loss_code_in_model()
 
     def _users_loss_code_in_model(self) -> str | None:
@@ -146,7 +155,7 @@ class LossTrainer(Trainer):
 
     def _num_items_in(self, batch: Any) -> Count | None:
         """Return the Trainer's `num_items_in_batch` for a step of this batch alone."""
-        arguments: list[Any] = [iter([batch]), 1]
+        arguments: list[Any] = [iter([batch]), 1]  # the batches, and how many to take
         if "device" in Trainer.get_batch_samples.__code__.co_varnames:  # from transformers 4.50
             arguments.append(self.args.device)
         with counting_on_this_rank(self):

@@ -43,6 +43,7 @@ def divisors_of_sums(loss: torch.Tensor) -> set[float]:
             continue
         divisor = torch.as_tensor(node._saved_other)
         earlier = list(_nodes_from(node))
+        # Dividing what is a mean already only scales it, and says nothing of its unit.
         divides_sum = any(map(_is_sum, earlier)) and not any(map(_is_mean, earlier))
         # A divisor with a dimension holds a count for each row, even if there is only one row.
         if divisor.ndim == 0 and divides_sum:

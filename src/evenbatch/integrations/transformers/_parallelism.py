@@ -2,6 +2,9 @@
 
 `_batching` calls the refusals before a run. `_steps`, `_backward` and `_evaluation` use the
 contexts while it runs.
+
+- replica: one copy of the model. Under tensor parallelism, several processes share one.
+- cap: the limit on a batch's total size, such as `max_total` tokens.
 """
 
 import contextlib

@@ -102,6 +102,7 @@ def refuse_gathering_parent(
     """
     drops_last = batching.get("drop_last") or batching.get("remainder") == "drop"
     name = parent_that_gathers(trainer, known)
+    # With `batch_size` and no short last batch, all ranks always have equally many pairs.
     if name is None or (batching.get("batch_size") and drops_last):
         return
     fix = f"To use it, {EQUAL_COUNTS_HINT}."
@@ -197,7 +198,7 @@ def special_sampler(loader: Any, *also_plain: tuple[str, str]) -> str | None:
     """
     batch_sampler = loader.batch_sampler
     if is_exactly(batch_sampler, "accelerate.data_loader", "BatchSamplerShard"):
-        batch_sampler = batch_sampler.batch_sampler
+        batch_sampler = batch_sampler.batch_sampler  # the one that Accelerate has wrapped
     for sampler in (batch_sampler, getattr(batch_sampler, "sampler", None)):
         if sampler is None:
             continue

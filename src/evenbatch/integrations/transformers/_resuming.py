@@ -3,6 +3,14 @@
 This is the fourth layer of `EvenBatchTrainer`. A run is one call of the Trainer's
 `_inner_training_loop`. It begins anew, goes on from a checkpoint, or is a retry with smaller
 batches after running out of memory. `_checkpoints` reads and writes the files.
+
+- step: an optimiser step. It has one or more batches on each rank.
+- feed: the object that the Trainer's loop gets as its training DataLoader.
+- source: gives this rank's batches, from a plan or a stream, and keeps the position in them.
+- position: a source's stored state. A place is the epoch and the step that it stands for.
+- cap: the limit on a batch's total size, such as `max_total` tokens.
+- `PLAIN`: the name of a size, or of a cap, that the user has given without a name.
+- stock: the Trainer's own, as it is without evenbatch.
 """
 
 import contextlib
@@ -45,6 +53,7 @@ class _Restart(NamedTuple):
     """Where a checkpoint goes on, in a run whose epochs have a length.
 
     Attributes:
+        place: its epoch, the steps done in it, and as `last_step` the steps it will have in all.
         global_step: the optimiser steps that were taken before, in all epochs.
         epoch_steps: the steps of an ordinary epoch from now on.
         repeated: the steps of its epoch that count as done, though the epoch begins anew.
@@ -119,7 +128,8 @@ class ResumingTrainer(EvaluatingTrainer):
         """
         checkpoint = resume_from_checkpoint
         self._lowered_limits = {}
-        if self.model_init is not None and self._calibration:  # it was measured on another model
+        # `model_init` makes a new model for each run, so the memory was measured on another one.
+        if self.model_init is not None and self._calibration:
             self._calibration = self._cached_plan = None
         try:
             while True:
@@ -142,7 +152,11 @@ class ResumingTrainer(EvaluatingTrainer):
                 shutil.rmtree(Path(self.args.output_dir or "", _RETRY_FOLDER), ignore_errors=True)
 
     def _begin_run(self, checkpoint: Checkpoint | None) -> None:
-        """Make the run's loader, and move it to the checkpoint's place."""
+        """Make the run's loader, and move it to the checkpoint's place.
+
+        Without a checkpoint, a plan starts at its first batch. With one, the run also takes over
+        the stored defaults and measurement of memory, so that it plans the same batches.
+        """
         self._feed = None
         self._restart = None
         self._run_record = checkpoint.run_record() if checkpoint else RunRecord()
@@ -153,7 +167,7 @@ class ResumingTrainer(EvaluatingTrainer):
             if stored not in (None, self._calibration):  # measuring again may give other batches
                 self._calibration = stored
                 self._cached_plan = None
-        # A subclass's override may wrap the feed. The Trainer's loop calls that later.
+        # This skips a subclass's override, which may wrap the feed. The Trainer's loop calls that.
         feed = self._feed = ResumingTrainer.get_train_dataloader(self)
         if (config := deepspeed_config(self.accelerator)) is not None:
             check_deepspeed(config, feed.source.options)
@@ -163,7 +177,7 @@ class ResumingTrainer(EvaluatingTrainer):
         )
         if checkpoint is not None:
             self._restart = self._resumed(feed.source, checkpoint)
-        elif feed.source.steps is not None:  # an earlier run may have left the sampler anywhere
+        elif feed.source.steps is not None:  # a plan, which an earlier run may have left anywhere
             feed.source.set_epoch(0, 0)
         feed.next_epoch = self._restart.next_place[0] if self._restart else 0
         if checkpoint is not None and self._restart is not None:
@@ -178,7 +192,8 @@ class ResumingTrainer(EvaluatingTrainer):
     def _resumed(self, source: Source, checkpoint: Checkpoint) -> _Restart | None:
         """Move the source to where a checkpoint goes on, and return that place.
 
-        For a stream, whose epochs have no length to correct, the result is None.
+        For a stream, whose epochs have no length to correct, the result is None. This raises
+        `PlanError` if the checkpoint does not tell its place, or the Trainer cannot start there.
         """
         global_step, epochs_done = checkpoint.progress()
         steps = source.steps  # in an epoch; None for a stream
@@ -261,7 +276,11 @@ class ResumingTrainer(EvaluatingTrainer):
         super().save_model(output_dir, _internal_call=_internal_call)
 
     def _limits_for_retry(self, error: Exception) -> dict[str, Any]:
-        """Return the options for the next try after running out of memory, and log them."""
+        """Return the options for the next try after running out of memory, and log them.
+
+        This raises if no retry can help: the batches can be made no smaller, or this version of
+        transformers would repeat samples.
+        """
         assert self._feed is not None
         lowered = _lower_limit(self._feed)
         if not lowered and not is_out_of_memory(error):
@@ -308,6 +327,7 @@ class ResumingTrainer(EvaluatingTrainer):
             return values
         epochs, *others, max_steps = values
         epochs_begun = restart.place.epoch + 1
+        # The user has fixed either the steps or the epochs, and the other total is corrected.
         if args.max_steps > 0:
             steps_in_later_epochs = max_steps - restart.global_step - restart.steps_left
             epochs = epochs_begun + math.ceil(steps_in_later_epochs / restart.epoch_steps)
@@ -386,7 +406,8 @@ class ResumingTrainer(EvaluatingTrainer):
                 self._run_record, schedule_epoch_steps=schedule_steps
             )
             _schedules.move_to(scheduler, restart.steps_done)
-        rate = schedule_steps / restart.epoch_steps  # of the schedule's steps, in each of the run's
+        rate = schedule_steps / restart.epoch_steps  # the schedule's steps for each optimiser step
+        # The Trainer's own `LambdaLR` is a formula, which also has a value between two steps.
         is_smooth = is_stock and type(scheduler) is LambdaLR
         pace = _schedules.paced(scheduler, restart.steps_done * rate, rate, is_smooth)
         self._run_hooks.enter_context(pace)

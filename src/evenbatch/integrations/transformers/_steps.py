@@ -2,6 +2,13 @@
 
 `_trainer` installs a `Steps` for each run. It takes a step's batches from `_feed`, counts them,
 gets their weights from `_weights`, and passes each batch on to `_backward`.
+
+- step: an optimiser step. It has one or more batches on each rank.
+- feed: the object that the Trainer's loop gets as its training DataLoader.
+- term: one summand of a loss. Its unit is what it is a mean over, such as samples or labels.
+- filler: a batch of weight 0, which a rank runs only to keep in step with the others.
+- replica: one copy of the model. Under tensor parallelism, several processes share one.
+- cap: the limit on a batch's total size, such as `max_total` tokens.
 """
 
 import collections
@@ -94,7 +101,7 @@ class Steps:
         self._ranks_saw_no_packing = False
         # Those of the fetched batches that have not been trained on yet, in their order.
         self._waiting_weights: collections.deque[BatchWeights] = collections.deque()
-        self._users_counter = users_counter(trainer)
+        self._users_counter = users_counter(trainer)  # the name of their counting method, or None
         self._has_compared_counts = False
         self.samples_done = 0
         self._fetched_at = 0  # the Trainer's `global_step` when the last step was fetched
@@ -151,7 +158,7 @@ class Steps:
         self._check_if_packed(step)
 
         def fetch(method: Callable[..., Any], batches: list[Any]) -> Any:
-            """Call a `get_batch_samples` on exactly these batches."""
+            """Call a `get_batch_samples` on exactly these batches, for them and their count."""
             with counting_on_this_rank(trainer):
                 return method(iter(batches), len(batches), *args, **kwargs)
 
@@ -160,7 +167,7 @@ class Steps:
         fetched, num_items = fetch(get_batch_samples, padded)  # a subclass may change the batches
         infos = _infos_of(fetched, padded, infos)
         fillers = [batch for batch, info in zip(fetched, infos, strict=True) if info.filler]
-        if num_items is not None and fillers:
+        if num_items is not None and fillers:  # their labels must not count in the step
             num_items = num_items - fetch(get_batch_samples, fillers)[1]
 
         counted = [self._counted(batch, info) for batch, info in zip(fetched, infos, strict=True)]
@@ -183,7 +190,7 @@ class Steps:
         weights = weights_of_step(
             self._loss, counted, num_items, device, self.replicas, self._sum_over_replicas
         )
-        if not self._has_compared_counts:
+        if not self._has_compared_counts:  # this is the run's first step
             self._compare_counts(counted, num_items)
         else:
             self.backward.shared_counts = {}  # only the first step is checked
@@ -215,7 +222,7 @@ class Steps:
         """Count each term's unit in a batch."""
         counts: dict[str, Count] = self._loss.counts_in(batch, self._feed.loader.sizes_in(info))
         if info.filler:  # it was counted all the same, so that a mistake stops every rank
-            return CountedBatch(dict.fromkeys(counts, 0), 0)
+            return CountedBatch(dict.fromkeys(counts, 0), weight=0)
         return CountedBatch(counts, info.weight)
 
     def _sum_over_replicas(self, counts: torch.Tensor) -> torch.Tensor:
@@ -244,7 +251,11 @@ class Steps:
         )
 
     def _check_if_packed(self, step: Step) -> None:
-        """Check the model against leaks once a batch shows that the collator packs samples."""
+        """Check the model against leaks once a batch shows that the collator packs samples.
+
+        To pack is to put several samples into one row, and a leak is that they attend to each
+        other. The check runs at most once.
+        """
         if self._check_packing is None:
             return
         # For each batch: True if it is packed, False if not, and None if it cannot show that.
@@ -252,7 +263,7 @@ class Steps:
         if is_known_to_pack(self._trainer.data_collator):
             verdicts = [True]
         elif 1 in (self._options.batch_size, self._options.max_samples):
-            verdicts = [False]
+            verdicts = [False]  # no batch will ever have two samples
         # The ranks of a sharded model can only run it together, so at first they decide together.
         # Later each looks by itself, since a collator may pack only the samples that fit.
         if not self._ranks_saw_no_packing:
@@ -270,7 +281,11 @@ class Steps:
             self._check_packing = None  # once is enough
 
     def _padded_to_shape(self, batch: Any, info: BatchInfo) -> Any:
-        """Pad a batch to its planned shape, if it has one."""
+        """Pad a batch to its planned shape, if it has one.
+
+        Under the option `shapes`, each batch has one of a few fixed shapes. This raises `PlanError`
+        if the loss might count the rows that are added.
+        """
         if not isinstance(info.shape, tuple):
             return batch
         rows, width = info.shape

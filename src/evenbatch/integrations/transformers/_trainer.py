@@ -1,6 +1,13 @@
 """`EvenBatchTrainer`: the arguments that users give, the start of each run, and its logs.
 
 This is the last of the layers that `__init__` lists.
+
+- term: one summand of a loss. Its unit is what it is a mean over, such as samples or labels.
+- figure: a number that is logged beside the loss, such as an accuracy.
+- feed: the object that the Trainer's loop gets as its training DataLoader.
+- filler: a batch of weight 0, which a rank runs only to keep in step with the others.
+- replica: one copy of the model. Under tensor parallelism, several processes share one.
+- cap: the limit on a batch's total size, such as `max_total` tokens.
 """
 
 import dataclasses
@@ -102,7 +109,8 @@ class EvenBatchTrainer(ResumingTrainer):
             raise PlanError("check_loss cannot run during training. Call it before train().")
         loss = None if self._needs_loss_unit() else self._described_loss()
         if loss and self._in_batch_loss_name(loss):
-            self._require_equal_counts(loss)  # then no batch is ever cut
+            # Such a loss must change when a batch is cut. It only needs batches of one count.
+            self._require_equal_counts(loss)
             return
         with without_filler_warnings():
             loader = self._training_loader()
@@ -195,7 +203,10 @@ class EvenBatchTrainer(ResumingTrainer):
         return weights is not None and weights.is_filler
 
     def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> Any:
-        """Combine the ranks' figures before a log. Unlike `log`, this is called on all ranks."""
+        """Combine the ranks' figures before a log. Unlike `log`, this is called on all ranks.
+
+        At the run's end it also adds up the samples that were trained on, for `log`.
+        """
         steps_since_log = self.state.global_step - self._globalstep_last_logged
         is_logged = self.control.should_log and steps_since_log > 0
         if is_logged:

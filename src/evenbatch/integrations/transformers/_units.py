@@ -3,6 +3,10 @@
 A batch's loss must weigh as much as that batch's share of the step's units. This module says what
 a unit can be, and counts one in a batch. `_loss` chooses a trainer's `Loss`, and `_weights` turns
 the counts into weights.
+
+- term: one summand of a loss.
+- size: a number that a sample was planned by, such as its tokens. A sample may have several.
+- `PLAIN`: the name of a size, or of a cap, that the user has given without a name.
 """
 
 import contextlib
@@ -99,7 +103,8 @@ class Loss:
             result = compute_loss(model, batch, *args, **kwargs)
             loss, *outputs = result if isinstance(result, tuple) else (result,)
             return self._terms_in(loss), tuple(outputs)
-        # To split the loss, we need the outputs even if the caller does not.
+        # To split the loss, we need the outputs even if the caller does not. The argument after the
+        # batch is `return_outputs`, which may have come by position or by name.
         wants_outputs = args[0] if args else kwargs.pop("return_outputs", False)
         loss, model_outputs = compute_loss(model, batch, True, *args[1:], **kwargs)
         terms = self.split(loss, model_outputs, batch)
@@ -150,9 +155,9 @@ def count_in(unit: Unit, batch: Batch, sizes: Sizes) -> Count:
         return _counted_by(unit, batch)
     if unit in LABEL_UNITS:
         return (labels_in(batch, unit) != IGNORED).sum()
-    if unit == BATCH:
+    if unit == BATCH:  # all batches count equally
         return 1
-    if unit in (SAMPLES, SUM):
+    if unit in (SAMPLES, SUM):  # each list of sizes has one entry for each sample
         return len(next(iter(sizes.values())))
     if unit == PLAIN and len(sizes) == 1:
         return sum(next(iter(sizes.values())))

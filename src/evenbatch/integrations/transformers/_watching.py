@@ -1,6 +1,9 @@
 """`watch`: measure any Trainer's batches, ours or its own.
 
 A callback hands each epoch's batches to an `EpochWatch`, which times them and writes the report.
+
+- cost: an estimate of a batch's time from its sizes, fitted to the measured times.
+- feed: the object that the Trainer's loop gets as its training DataLoader.
 """
 
 import functools

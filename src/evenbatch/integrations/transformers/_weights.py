@@ -3,6 +3,12 @@
 The trainer computes each batch's loss as if that batch were a whole step on a single rank. The loss
 is then multiplied by the batch's share of the step's units, and by the number of model replicas,
 whose gradients DDP averages. `_steps` asks for these weights, and `_backward` applies them.
+
+- step: an optimiser step. It has one or more batches on each rank.
+- term: one summand of a loss. Its unit is what it is a mean over, such as samples or labels.
+- `WHOLE`: the name of the only term of a loss that is not split into terms.
+- filler: a batch of weight 0, which a rank runs only to keep in step with the others.
+- replica: one copy of the model. Under tensor parallelism, several processes share one.
 """
 
 import contextlib
@@ -80,7 +86,7 @@ def weights_of_step(
     # an extra column, so that one exchange between the ranks adds everything up.
     rows = [[*(batch.counts[name] for name in names), 0] for batch in batches]
     if num_items is not None:
-        rows[0][-1] = num_items
+        rows[0][-1] = num_items  # only that column's total is used, so any row will do
     shares, totals = shares_of_step(rows, device, sum_over_ranks)
     num_items_by_batch: Sequence[torch.Tensor | None] = [None] * len(batches)
     if num_items is not None:
@@ -109,9 +115,9 @@ def _num_items_of_batches(
     whether or not the loss uses the count.
     """
     term = term_for_num_items(loss)
-    if term is None:
+    if term is None:  # the Trainer has counted each batch by itself
         counts = torch.stack([torch.as_tensor(batch.num_items).to(shares) for batch in batches])
-    elif loss.units[term] == SUM:
+    elif loss.units[term] == SUM:  # a sum is not weighted by a share
         counts = items_in_step.expand(len(batches))
     else:
         counts = shares[:, list(loss.units).index(term)] * items_in_step
