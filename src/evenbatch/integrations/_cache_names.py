@@ -21,7 +21,8 @@ class _Unknown(Exception):
 def cache_name_for(dataset: Any, *measure: Any) -> str | bool:
     """Return a value for `sizes_of`'s `cache`: a name that changes whenever the sizes could.
 
-    For a dataset that is not known here, return True, which is that argument's default.
+    For a dataset that is not known here, or whose files cannot be read, return True. That is the
+    argument's default, and gives the cache no name.
 
     Args:
         measure: says in plain data what is counted, such as "edges" and a cutoff.
@@ -33,7 +34,10 @@ def cache_name_for(dataset: Any, *measure: Any) -> str | bool:
 
 
 def _identity_of(dataset: Any) -> list[Any]:
-    """Return all that decides a dataset's samples, as plain data. Raise `_Unknown` if unsure."""
+    """Return all that decides a dataset's samples, as plain data. Raise `_Unknown` if unsure.
+
+    A class is known by its package and its name, so that none of these libraries is imported.
+    """
     package, class_name = package_of(type(dataset)), type(dataset).__name__
     kind = package, class_name
     if kind in (("torch", "Subset"), ("fairchem", "Subset"), ("nequip", "SubsetByRandomSlice")):
@@ -117,7 +121,7 @@ def _of_hugging_face(dataset: Any) -> list[Any]:
     """Return the fingerprint of a dataset without a transform, and the files of its images."""
     import pyarrow.compute  # datasets has loaded it
 
-    if dataset.format["type"] == "custom":
+    if dataset.format["type"] == "custom":  # a transform of the user's, as by `set_transform`
         raise _Unknown
     paths = []
     for name in sorted({"image", "images"} & set(dataset.column_names)):

@@ -3,6 +3,15 @@
 fairchem's, metatrain's and GraphNeT's are built on these. Where the original sampler accepts data
 that the planner would refuse, such as a structure above the cap, a drop-in accepts it too, and
 warns of what is left out.
+
+Words used here:
+- A cap is the most, and a floor the least, that a batch may hold of a size such as atoms.
+- A step is the batches of one update of the model. A rank may run several, one after another.
+- A filler is a batch of loss weight 0, which a rank runs only to keep up with the others.
+- A remainder says what to do if the ranks cannot get equal shares: "fill" adds fillers, "drop"
+  leaves samples out, and "uneven" lets the ranks differ.
+- A cost is a formula for a sample's time. The ranks get batches of like cost.
+- A calibration is a model's measured memory and time, as formulas in the sizes of a batch.
 """
 
 import itertools
@@ -32,10 +41,10 @@ class Lenient(DistributedBatchSampler):
                 errors.append(error)
             else:
                 return
-        raise errors[0]
+        raise errors[0]  # that of the remainder that was asked for
 
     def next_pass(self) -> Position:
-        """Return where the next pass begins."""
+        """Return the place in the epoch at which the next loop over this sampler begins."""
         return self._cursor.next_pass()
 
 
@@ -76,9 +85,9 @@ class MaxAtoms(Lenient):
                 Otherwise, and above any other limit, a structure gets a batch to itself.
         """
         self.dataset, self.shuffle, self.drop_last = dataset, shuffle, drop_last
-        if not (max_edges or calibration or batch_size):
+        if not (max_edges or calibration or batch_size):  # then `max_atoms` may not be None
             max_atoms = whole("max_atoms", max_atoms, 1)
-        limits = Limits.checked(max_atoms, max_edges, None, cost)
+        limits = Limits.checked(max_atoms, max_edges, memory_limit=None, cost=cost)
         loaded_calibration = as_calibration(calibration)
         self.max_atoms = limits.max_atoms
         self.min_atoms = whole("min_atoms", min_atoms, 0, max_atoms)
@@ -99,6 +108,8 @@ class MaxAtoms(Lenient):
             sizes_by_name = {"atoms": sizes}
             options |= {"max_total": max_atoms, "min_total": min_atoms, "cost": limits.cost}
 
+        # Sort the structures that are above a cap into those that are skipped, and those that get
+        # a batch to themselves. Only the latter stay in `exceeded`.
         exceeded = limits.exceeded(sizes_by_name, loaded_calibration, options)
         is_skipped = None
         if skips_above_max_atoms and "atoms" in exceeded:
@@ -149,6 +160,7 @@ class MaxAtoms(Lenient):
         """The current epoch's batches over all ranks, step by step and without fillers."""
         ranks = range(self.num_replicas)
         batches = [self.plan.batches(self.epoch, rank) for rank in ranks]
+        # Only a filler has the weight 0.
         is_real = [self.plan.loss_weights(self.epoch, rank) > 0 for rank in ranks]
         batches_by_step = itertools.chain.from_iterable(zip(*batches, strict=True))
         is_real_by_step = np.transpose(is_real).ravel()
@@ -163,7 +175,7 @@ def _oversize(is_skipped: Any, exceeded: dict[str, Any]) -> Any:
         exceeded: for each other cap, which structures are above it, and so must run alone.
     """
     if not any(is_over.any() for is_over in exceeded.values()):
-        return "skip"
+        return "skip"  # none must run alone
     if is_skipped is None:
         return "alone"
     return {"atoms": "skip"}  # above a cap that is not named here, a structure runs alone

@@ -1,8 +1,8 @@
 """Keep fillers out of training.
 
-A filler is a batch that a rank runs only so that all ranks take equally many passes. Its loss has
-the weight 0. The integrations multiply their losses through this module, so that a filler adds
-nothing to the gradient even if its loss is NaN.
+A filler is a batch that a rank runs only so that all ranks run equally many backward passes. Its
+loss has the weight 0. The integrations multiply their losses through this module, so that a filler
+adds nothing to the gradient even if its loss is NaN.
 """
 
 import contextlib
@@ -34,7 +34,7 @@ def with_finite_gradient(loss: Any) -> Any:
     pass must still reach every parameter, since the other ranks wait for their gradients.
     """
     last_node = loss.grad_fn
-    if last_node is None:
+    if last_node is None:  # no backward pass goes through this loss
         return loss
     guarded = loss.clone()
     # Some nodes serve later batches too, so none is touched until this backward pass begins.
@@ -54,7 +54,7 @@ def _guard_graph(last_node: Any) -> None:
 
 
 def _guard_once(node: Any) -> None:
-    """Make the next gradients that reach this node finite."""
+    """Make the next gradients that reach this node finite, and leave any later ones alone."""
 
     def finite(gradients: tuple[Any, ...]) -> tuple[Any, ...]:
         handle.remove()

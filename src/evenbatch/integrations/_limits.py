@@ -2,6 +2,15 @@
 
 A structure is one sample: a molecule or a crystal. MACE, NequIP, metatrain and fairchem each turn
 their flags or config into `Limits`, which then makes the sampler for each of their datasets.
+
+Other words used here:
+- A cap is the most that a batch may hold of one size. A sampler takes its caps as `max_total`.
+- The size "neighbors" is the most neighbours that any one atom of a structure has.
+- A `Form` says how a batch's total of a size is found: as a plain sum, or with padding. Under
+  `padded_per="atoms"`, that total is the batch's atoms × the largest value, as for neighbours.
+- A cost is a formula for a sample's time. The ranks get batches of like cost.
+- A calibration is a model's measured memory and time, as formulas in the sizes of a batch.
+- A filler is a batch of loss weight 0, which a rank runs only to keep up with the others.
 """
 
 import argparse
@@ -82,7 +91,7 @@ class Limits:
         if calibration:
             options["calibration"] = calibration
             options["cost"] = self.cost or calibration.cost
-        else:
+        else:  # the first of these that was counted says most about the time
             costliest = next(name for name in ("neighbors", "edges", "atoms") if name in sizes)
             options["cost"] = self.cost or costliest
         return options
@@ -93,7 +102,8 @@ class Limits:
         """Return, for each capped size, which structures are above its cap even alone.
 
         Args:
-            options: the sampler's, since several ranks and cut steps leave a batch less memory.
+            options: the sampler's. Several ranks, or several batches in a step, leave a batch less
+                memory.
         """
         form = form_of(sizes, calibration)
         caps = self.caps(form)
@@ -106,13 +116,19 @@ class Limits:
         exceeded = {}
         for name, cap in caps.items():
             total_alone = np.asarray(sizes[name], np.int64)
-            if form.padded_per not in (None, name):  # such as neighbours, which count for each atom
+            counts_for_each_atom = form.padded_per not in (None, name)  # as padded neighbours do
+            if counts_for_each_atom:
                 total_alone = total_alone * sizes[form.padded_per]
             exceeded[name] = total_alone > cap
         return exceeded
 
     def warn_of_lone(self, exceeded: Mapping[str, Any], sizes: Sizes, dataset: str) -> None:
-        """Warn of the structures that get a batch to themselves, which is then above a limit."""
+        """Warn of the structures that get a batch to themselves, which is then above a limit.
+
+        Args:
+            exceeded: the result of the method of that name.
+            dataset: names the structures in the message.
+        """
         for name, is_over in exceeded.items():
             if is_over.any():
                 warnings.warn(
@@ -164,6 +180,7 @@ class Limits:
             return []
         # Nothing is balanced here, and a learnt cost may be of other sizes.
         options = dataclasses.replace(self, cost=None).options(sizes, calibration)
+        # Turn the calibration into one more size, each structure's bytes, and a cap on that.
         if options.pop("calibration", None):
             assert calibration is not None
             sizes, options = calibrated_arguments(calibration, sizes, options)
@@ -237,6 +254,7 @@ def calibrated(
 
     Args:
         forward: runs the model on a batch, and gives the outputs that the loss needs.
+        collate: makes such a batch from a list of the dataset's samples.
         trains: measure the backward pass too.
         knows_form: the sizes were chosen for this model, so they show whether it pads. Otherwise
             that is found out by measuring.

@@ -53,7 +53,8 @@ class Hook(NamedTuple):
     Attributes:
         path: such as "package.module:Class.method".
         arguments: the names of the arguments that it must have.
-        wrapper: runs in its place, and gets the stock function before its arguments.
+        wrapper: runs in its place, and gets the stock function before its arguments. Without one,
+            we only check that the function is there.
     """
 
     path: str
@@ -99,7 +100,11 @@ def install_hooks(package: str, hooks: Collection[Hook]) -> None:
 
 
 def check_trainer(package: str, hooks: Iterable[Hook]) -> None:
-    """Raise `PlanError` if a hook is missing, and warn of a version that is not tested."""
+    """Check that an installed trainer has the functions that we rely on.
+
+    Raise `ImportError` if it is not installed, and `PlanError` if it lacks one of them. Warn of a
+    version that is not tested.
+    """
     tested, version = TESTED[package], _version_of(package)
     for hook in hooks:
         module = hook.path.partition(":")[0]

@@ -6,6 +6,12 @@ after every batch, which `as_one_update` turns into once for each step.
 Their losses are sums of terms, each a mean over the labelled values of one output. Each integration
 multiplies every term by a weight. `planned_weight` gives it where all values are labelled, and
 `step_weights` where some may not be.
+
+Words used here:
+- A step is the batches of one update of the model. A rank may run several, one after another.
+- A `BatchInfo` comes beside each of our batches, and has its loss weights.
+- A filler is a batch of loss weight 0, which a rank runs only to keep up with the others.
+- A loader's `source` serves its pairs of a batch and a `BatchInfo`, and knows its position.
 """
 
 import contextlib
@@ -29,7 +35,8 @@ class BareLoader:
 
     Attributes:
         in_hand: the `BatchInfo` of the bare batch that was handed out last.
-        around: wraps each pass's iterator of (batch, `BatchInfo`) pairs. A watch sets it.
+        around: wraps each epoch's iterator of (batch, `BatchInfo`) pairs. It does nothing, unless
+            an integration sets it to time the batches.
     """
 
     def __init__(self, loader: WeightedLoader, whole_steps: bool = False) -> None:
@@ -59,7 +66,10 @@ class BareLoader:
 
 
 def planned_weight(info: BatchInfo, unit: str) -> float:
-    """Return the weight of a mean over all of a batch's "samples", "atoms" or "edges"."""
+    """Return the loss weight of a mean over all of a batch's `unit`.
+
+    That is "samples", "atoms" or "edges". The weight is the plan's, and 0 for a filler.
+    """
     if unit == "atoms" and unit not in info.weights:
         return info.weights[PLAIN]  # the plan has one size, without a name, and that is the atoms
     return info.weights[unit]
@@ -80,6 +90,7 @@ def step_weights(
     """
     # Both tables go side by side into one, so that the ranks need only one collective.
     rows = [[*row, *weights] for row, weights in zip(counts, planned, strict=True)]
+    # For each column: each batch's share of the step on all ranks, and the total of that step.
     shares, totals = shares_of_step(rows, device, summed_over_ranks)
     num_terms = len(counts[0])
     share_of_values = shares[:, :num_terms]

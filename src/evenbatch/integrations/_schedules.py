@@ -3,6 +3,8 @@
 Under a lower cap an epoch has more steps. A scheduler that went on by one with each of them would
 run out early; one that was made anew for the longer run would be thrown back, even into its
 warm-up. So a scheduler is either moved to the run's share, or paced to stay with it.
+
+To pace a scheduler is to let it take more or less than one of its steps for each step of the run.
 """
 
 import contextlib
@@ -33,7 +35,8 @@ def move_to(scheduler: LambdaLR, step: float) -> None:
 def was_made_anew(scheduler: Any) -> bool:
     """Return whether a loaded scheduler follows another function than the one that was saved.
 
-    A checkpoint holds all of torch's other schedulers whole, but not a `LambdaLR`'s function.
+    A checkpoint holds all of torch's other schedulers whole, but not a `LambdaLR`'s function. So
+    this asks whether today's function gives the saved rates at the saved step.
     """
     if not isinstance(scheduler, LambdaLR):
         return False
@@ -47,6 +50,9 @@ def paced(
     scheduler: Any, position: float, rate: float, is_smooth: bool = False
 ) -> contextlib.ExitStack:
     """Let each `scheduler.step()` take `rate` steps of the schedule, until the result is closed.
+
+    The scheduler is first advanced to `position`. One that cannot take fractions of a step stays
+    at the last whole one.
 
     Args:
         position: the step of the schedule at which the run stands now.

@@ -2,6 +2,10 @@
 
 An integration passes its training batches through an `EpochWatch`, which times them with the
 `Recorder` of `evenbatch.watching`. The log ends with how to use the cost in that trainer.
+
+A cost is a formula for a sample's time in terms of its sizes, fitted to the timed batches. A later
+run can balance its ranks on it. An item is whatever a loader yields, and `describe` is a function
+that returns the batches in an item, with their sizes.
 """
 
 import itertools
@@ -40,7 +44,7 @@ class EpochWatch:
 
     def watched(self, model: Any, items: Iterable[Any], describe: Describe) -> Iterator[Any]:
         """Yield an epoch's items, and time the model on each. Call `end_epoch` afterwards."""
-        self._recorder.form = Form.of(self.options)
+        self._recorder.form = Form.of(self.options)  # whether the batches are padded
         return self._recorder.watched(model, items, describe)
 
     def epoch(
@@ -57,13 +61,14 @@ class EpochWatch:
         if own_rank() > 0:
             return
         message = f"evenbatch: {report}"
-        if report.cost:
+        if report.cost:  # there is none without sizes, or if the fit is bad
             self._folder.mkdir(parents=True, exist_ok=True)
             self._path = self._path or self._free_path()
             report.cost.save(self._path)
+            # A run that has our batches already keeps its options, and needs only the cost.
             suggested_options = None if self.options else report.options
             message += "\n" + self._usage(str(self._path), suggested_options)
-        # As a warning, since most trainers show nothing less.
+        # As a warning, since most trainers hide the lower levels of the log.
         logging.getLogger("evenbatch").warning(message)
 
     def _free_path(self) -> Path:

@@ -1,4 +1,7 @@
-"""A sampler for lhotse, whose datasets take a whole `CutSet` in place of an index."""
+"""A sampler for lhotse, whose datasets take a whole `CutSet` in place of an index.
+
+A sample is one cut: a stretch of a recording. Its size is its length in frames of 10 ms.
+"""
 
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -39,6 +42,7 @@ class CutSampler(DistributedBatchSampler):
                 raise PlanError("max_duration and max_total are the same cap. Give one of them.")
             options["max_total"] = int(frames(max_duration))
         if max_cuts is not None:
+            # Beside a cap on the duration this is an upper limit, and without one a fixed count.
             name = "max_samples" if options.get("max_total") else "batch_size"
             if name in options:
                 raise PlanError(f"max_cuts and {name} are the same limit. Give one of them.")
@@ -52,6 +56,7 @@ class CutSampler(DistributedBatchSampler):
         sizes = frames([cut.duration for cut in self.cuts])
         options.setdefault("padded", True)
         super().__init__(sizes, **options)
+        # The cursor serves the batches, and passes the indices of each through `arrange`.
         self._cursor.arrange = self._longest_first
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -68,7 +73,10 @@ class CutSampler(DistributedBatchSampler):
 
 
 def _is_endless(cuts: Any) -> bool:
-    """Return whether a lazy `CutSet` has `repeat()` or `infinite_mux` among its operations."""
+    """Return whether a lazy `CutSet` never ends, because of a `repeat()` or an `infinite_mux`.
+
+    Such a set is a tree of operations, each of which holds its inputs. `cuts` is any node of it.
+    """
     name = type(cuts).__name__
     if name == "LazyInfiniteApproximateMultiplexer":
         return True

@@ -2,6 +2,13 @@
 
 fairchem makes its samplers before it has a model or has read a checkpoint. So when a unit starts,
 `_starting` may have the sampler plan again, through the methods here.
+
+Words used here:
+- A unit is fairchem's object that trains or evaluates a model, as a Lightning module does.
+- A pass is one loop over the sampler. Its cursor holds the plan, and the position in that.
+- A filler is a batch of loss weight 0, which a rank runs only to keep up with the others.
+- An algorithm is a numbered version of the planner. A stored run goes on with its own.
+- Ties are neighbours beyond `max_neighbors` that a model keeps, being as near as the last one.
 """
 
 import sys
@@ -34,7 +41,7 @@ class Restartable(DistributedBatchSampler):
     # Under a memory limit: the options to plan with, until the model has been measured.
     _unplanned: dict[str, Any] | None = None
     _memory_limit: int | None = None
-    _measured: Calibration | None = None  # the result of that
+    _measured: Calibration | None = None  # the model's memory and time, once measured
 
     def _while_planning(self) -> AbstractContextManager[None]:
         """Return a context that silences warnings of fillers, if a unit will weight the losses."""
@@ -52,7 +59,7 @@ class Restartable(DistributedBatchSampler):
         """
         if not self._may_change_algorithm:
             return
-        if self._unplanned:
+        if self._unplanned:  # the plan is still to be made, so change only its options
             self._unplanned["algorithm"] = algorithm
         elif algorithm != self.plan.algorithm:
             ranks: dict[str, Any] = {"num_replicas": self.num_replicas, "rank": self.rank}
@@ -67,6 +74,7 @@ class Restartable(DistributedBatchSampler):
 
     def _follow_start_iter(self) -> None:
         """Tell the cursor the batch at which each pass starts, which follows from `start_iter`."""
+        # The cursor counts in batches, and `stride` is how many it allows for each step.
         self._cursor.restart_at = self.start_iter * self._cursor.plan_so_far.options.stride
 
     def state_after(self, steps: int) -> dict[str, Any]:

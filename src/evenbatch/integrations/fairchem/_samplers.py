@@ -1,6 +1,14 @@
 """Samplers with the names and signatures of fairchem's. A sample is one structure.
 
 Making one installs the hooks of `_units`, since a `_target_` in the config is all that we get.
+
+Words used here:
+- A unit is fairchem's object that trains or evaluates a model, as a Lightning module does.
+- A step is the batches of one update of the model. A rank may run several, one after another.
+- A calibration is a model's measured memory and time, as formulas in the sizes of a batch.
+- A cost is a formula for a sample's time. The ranks get batches of like cost.
+- An algorithm is a numbered version of the planner. A stored run goes on with its own.
+- Ties are neighbours beyond `max_neighbors` that a model keeps, being as near as the last one.
 """
 
 import dataclasses
@@ -67,6 +75,7 @@ class MaxAtomDistributedBatchSampler(Restartable, MaxAtoms):
         self.seed = seed
         self.watch = watch
         self.weighted = weighted
+        # Plan with the first algorithm until a training unit knows whether the run is new.
         if algorithm is None and batch_size is None:
             algorithm = 1
             self._may_change_algorithm = True
@@ -84,7 +93,7 @@ class MaxAtomDistributedBatchSampler(Restartable, MaxAtoms):
             "batch_size": batch_size,
             "cost": cost,
         }
-        if counts_ties:
+        if counts_ties:  # keep what `_count_without_ties` needs, in case an old run goes on
             self._without_ties = (cutoff, max_neighbors), {**options, "calibration": calibration}
         _install_hooks(weighted, for_other_options=bool(memory_limit or batch_size or watch))
         if memory_limit is None:
@@ -121,6 +130,7 @@ class MaxAtomDistributedBatchSampler(Restartable, MaxAtoms):
         self._measured = calibration
 
     def __iter__(self) -> Iterator[list[int]]:
+        # Only a unit can measure the model, or add up a step that is cut into several batches.
         needs_unit = self._unplanned or self._cursor.plan_so_far.options.cuts_steps
         if needs_unit and not self._is_in_unit:
             raise PlanError(
@@ -195,7 +205,10 @@ def _sizes_at(dataset: Any, cutoff: float, max_neighbors: int | None, ties: bool
 
 
 class BalancedBatchSampler(Restartable, Lenient):
-    """Steps of `batch_size × num_replicas` samples, split by atoms, with no collective."""
+    """Steps of `batch_size × num_replicas` samples, split so that the ranks have like atoms.
+
+    Each rank works the split out for itself, so none waits for another.
+    """
 
     def __init__(
         self,
@@ -231,7 +244,7 @@ class BalancedBatchSampler(Restartable, Lenient):
         self.watch = watch
         self.weighted = weighted
         self.disabled = mode is False or num_replicas == 1
-        if mode is False:
+        if mode is False:  # fairchem's way to switch balancing off
             sizes = None
         elif cutoff is None:
             sizes = self._atoms()
@@ -249,8 +262,9 @@ class BalancedBatchSampler(Restartable, Lenient):
             options["batch_size"] = self.batch_size
         else:
             options["global_batch_size"] = global_batch_size
-            if cost or isinstance(sizes, dict):
+            if cost or isinstance(sizes, dict):  # a dict has the edges too
                 options["cost"] = learnt_cost(cost) or "edges"
+        # Plan with the first algorithm until a training unit knows whether the run is new.
         if algorithm is None:
             algorithm = 1
             self._may_change_algorithm = True

@@ -3,6 +3,15 @@
 fairchem builds its loaders before its model, and resumes by a count of steps. So when a unit
 starts, a memory limit is measured, the loader is replaced by ours, and a stored position is loaded.
 `_units` installs the three public functions here as hooks.
+
+Words used here:
+- A unit is fairchem's object that trains or evaluates a model, as a Lightning module does.
+- A phase is torchtnt's state of training or of evaluation, which holds the loader.
+- `stock` is the library's own function, which a stand-in gets as its first argument.
+- A step is the batches of one update of the model. A rank may run several, one after another.
+- A calibration is a model's measured memory and time, as formulas in the sizes of a batch.
+- An algorithm is a numbered version of the planner. A stored run goes on with its own.
+- Ties are neighbours beyond `max_neighbors` that a model keeps, being as near as the last one.
 """
 
 import copy
@@ -41,7 +50,11 @@ _SAMPLER_ATTRIBUTE = "_evenbatch_sampler"  # under which a training unit holds i
 
 
 def start_training(stock: Stock, unit: Any, state: Any) -> None:
-    """Stand in for `on_train_start`: give the unit our loader, at its checkpoint's position."""
+    """Stand in for `on_train_start`: give the unit our loader, at its checkpoint's position.
+
+    The learning-rate schedule is sized, or moved, to suit our steps. A unit whose loader has
+    another sampler starts as usual.
+    """
     phase = state.train_state
     sampler = getattr(phase.dataloader, "batch_sampler", None)
     if not isinstance(sampler, Restartable):
@@ -62,6 +75,7 @@ def start_training(stock: Stock, unit: Any, state: Any) -> None:
         stock(unit, state)
     epoch = unit.train_progress.num_epochs_completed
     step = unit.train_progress.num_steps_completed_in_epoch
+    # Within an epoch, only our own file says which samples are done, whatever the plan is now.
     if step and checkpoint and (checkpoint / _STATE_FILE).is_file():
         _load_position(sampler, checkpoint / _STATE_FILE)
     else:
@@ -71,11 +85,12 @@ def start_training(stock: Stock, unit: Any, state: Any) -> None:
     if sampler.watch:
         watch = EpochWatch(".", usage_of_keys, loader.source.options)
         loader.around = functools.partial(watch.epoch, unit.model)
-    replaced(phase, _dataloader=loader)
+    replaced(phase, _dataloader=loader)  # for good: this is never undone
 
 
 def _plan_as_the_run_began(sampler: Restartable, checkpoint: Path | None) -> None:
     """Give the sampler the way of counting edges, and the algorithm, that its run began with."""
+    # Our state without the file on ties is from a run that did not count them, as under 0.3.
     if (
         checkpoint
         and (checkpoint / _STATE_FILE).is_file()
@@ -102,11 +117,14 @@ def _move_schedule(scheduler: Any, new_lambdas: list[Any], source: Source) -> No
     Args:
         new_lambdas: the scheduler's functions as they were made for the steps that an epoch has
             now, before the checkpoint overwrote them.
+        source: serves the training batches, and knows where in the epoch they go on.
     """
+    # Only fairchem's cosine schedule is known to hold its length. Any other is left as it is.
     if not new_lambdas:
         return
     if not is_a(new_lambdas[0], "fairchem.core.modules.scheduler", "CosineLRLambda"):
         return
+    # Count the steps that are done as if every epoch so far had had today's number of them.
     place = source.place()
     steps_at_end_of_epoch = (place.epoch + 1) * (source.steps or 0)
     steps_left_in_epoch = (place.last_step or 0) - place.step
@@ -136,8 +154,10 @@ def start_evaluation(stock: Stock, unit: Any, state: Any) -> None:
     sampler = getattr(phase.dataloader, "batch_sampler", None)
     if isinstance(sampler, Restartable):
         if not isinstance(phase.dataloader, BareLoader):
-            replaced(phase, _dataloader=_our_loader(unit, phase.dataloader, None, trains=False))
-        sampler.set_epoch(sampler.epoch, 0)  # each evaluation is meant to have the same batches
+            loader = _our_loader(unit, phase.dataloader, checkpoint=None, trains=False)
+            replaced(phase, _dataloader=loader)
+        # The epoch stays, since each evaluation is meant to have the same batches.
+        sampler.set_epoch(sampler.epoch, start_step=0)
     stock(unit, state)
 
 
@@ -149,9 +169,9 @@ def save(stock: Stock, unit: Any, checkpoint_location: str) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         state = sampler.state_after(unit.train_progress.num_steps_completed_in_epoch)
         (folder / _STATE_FILE).write_text(json.dumps(state))
-        if sampler._without_ties:
+        if sampler._without_ties:  # that is set only where ties were counted
             (folder / _TIES_FILE).touch()
-        if sampler._measured:
+        if sampler._measured:  # the calibration, under a memory limit
             sampler._measured.save(folder / _CALIBRATION_FILE)
     stock(unit, checkpoint_location)
 
@@ -160,7 +180,7 @@ def _our_loader(unit: Any, stock_loader: Any, checkpoint: Path | None, trains: b
     """Return our loader around fairchem's. Under a memory limit, make the real plan first."""
     sampler = stock_loader.batch_sampler
     sampler._is_in_unit = True
-    if sampler._unplanned:
+    if sampler._unplanned:  # it has a memory limit, and has been waiting for the model
         if checkpoint and (checkpoint / _CALIBRATION_FILE).is_file():
             stored = Calibration.load(checkpoint / _CALIBRATION_FILE)
             calibration = with_limit(stored, sampler._memory_limit)
@@ -170,6 +190,8 @@ def _our_loader(unit: Any, stock_loader: Any, checkpoint: Path | None, trains: b
         steps = sampler.plan.num_steps
         logging.getLogger("evenbatch").info(f"evenbatch: the loader now has {steps:,} steps")
     options = view_of(sampler.plan).options
+    # A step has a fixed count of samples if the cap (`max_total`) only cuts it into batches, or if
+    # there is no cap. Such steps weigh the same. Otherwise a fuller step weighs more.
     has_batch_size = options.cuts_steps or not options.max_total
     over: Any = "step" if has_batch_size else "epoch"
     weighted = WeightedLoader(stock_loader, over, spot_check=False)
@@ -177,7 +199,7 @@ def _our_loader(unit: Any, stock_loader: Any, checkpoint: Path | None, trains: b
 
 
 def _calibrated(unit: Any, loader: Any, trains: bool) -> Calibration:
-    """Measure the unit's model on the loader's dataset."""
+    """Measure the memory of the unit's model on the loader's dataset. Refuse a sharded model."""
     sampler = loader.batch_sampler
     model = unit.model
     while isinstance(model, (DistributedDataParallel, AveragedModel)):

@@ -3,6 +3,14 @@
 A unit's loss is a sum over its tasks, such as energy and forces. Each task's `DDPMTLoss` adds its
 values up, and then divides by their count in `_ddp_mean`. We replace that method for the length of
 a call, either to learn the count or to divide on this rank alone and apply our weight.
+
+Words used here:
+- A unit is fairchem's object that trains or evaluates a model, as a Lightning module does.
+- `stock` is the library's own function, which a stand-in gets as its first argument.
+- A step is the batches of one update of the model. A rank may run several, one after another.
+- A filler is a batch of loss weight 0, which a rank runs only to keep up with the others.
+- A planned weight is the plan's loss weight for a mean over all of a batch's samples or atoms.
+- A pass is one loop over a loader. A `BareLoader` is ours, and knows each batch's weights.
 """
 
 import collections
@@ -87,7 +95,10 @@ def _task_losses_from(compute: Callable[[Any, TaskLoss], Any]) -> contextlib.Exi
 
 
 def _sum_and_count(task: Any, task_loss: TaskLoss) -> tuple[Any, int]:
-    """Return a task's loss before it is divided, and what this rank adds to the divisor."""
+    """Return a task's loss before it is divided, and what this rank adds to the divisor.
+
+    The latter is 0 for a loss that never calls `_ddp_mean`. If it should have, raise `PlanError`.
+    """
     counts = []
 
     def undivided(num_samples: int, loss: torch.Tensor) -> torch.Tensor:
@@ -129,8 +140,8 @@ def _next_batch_of_any_unit(stock: Stock, unit: Any, state: Any, data_iter: Any)
 def _next_batch(stock: Stock, unit: Any, state: Any, data_iter: Any) -> Any:
     """Stand in for `get_next_train_batch` of fairchem's unit, and make two checks on the way.
 
-    The ranks are compared before each pass. And a subclass whose `train_step` goes past ours is
-    refused when it asks for its second batch.
+    Before each pass, all ranks must have the same plan and position. And a subclass whose
+    `train_step` never calls ours, and so has no weights, is refused at its second batch.
     """
     loader = state.train_state.dataloader
     if not isinstance(loader, BareLoader):
@@ -154,7 +165,11 @@ def _next_batch(stock: Stock, unit: Any, state: Any, data_iter: Any) -> Any:
 
 
 def _train_step(stock: Stock, unit: Any, state: Any, data: Any) -> Any:
-    """Train on a batch, or on each batch of a whole step, with each task's loss weighted."""
+    """Stand in for `train_step`, and weight each task's loss.
+
+    `data` is one batch, or a whole `Step`, for which the model is updated only once. A batch that
+    is not ours, or is not to be weighted, is trained on as usual.
+    """
     if isinstance(data, Step):
         step = data
     elif info := _info_to_weight_by(state.train_state):
@@ -162,6 +177,7 @@ def _train_step(stock: Stock, unit: Any, state: Any, data: Any) -> Any:
     else:
         return stock(unit, state, data)
     device = next(unit.model.parameters()).device
+    # Both tables have a row for each batch, and a column for each task.
     planned = [
         [planned_weight(info, _mean_is_over(task)) for task in unit.tasks] for _, info in step
     ]
@@ -249,12 +265,15 @@ def _info_to_weight_by(phase: Any) -> BatchInfo | None:
     """
     loader = phase.dataloader
     if isinstance(loader, BareLoader) and loader.batch_sampler.weighted:
-        return loader.in_hand
+        return loader.in_hand  # of the batch that it handed out last
     return None
 
 
 def _eval_step(stock: Stock, unit: Any, state: Any, data: Any) -> Any:
-    """Evaluate a batch, and keep each task's sum and count. fairchem keeps only their quotient."""
+    """Stand in for `eval_step`, and keep each task's sum and count for `_end_evaluation`.
+
+    fairchem keeps only their quotient, and a mean of those is wrong for batches of unequal size.
+    """
     info = _info_to_weight_by(state.eval_state)
     if info is None:
         return stock(unit, state, data)

@@ -2,6 +2,9 @@
 
 A sample is one event in a detector, and its size is its number of pulses. A chunk is one of the
 dataset's files, of which a loader worker holds only a few in memory.
+
+An algorithm is a numbered version of the planner, and a stored run goes on with its own. A pass is
+one loop over a sampler. Each drop-in hands its work to a `Lenient`, which is our ordinary sampler.
 """
 
 from collections.abc import Iterator, Mapping
@@ -12,7 +15,7 @@ import torch
 from torch.utils.data import DistributedSampler, Sampler, SequentialSampler
 
 from ..._migrations import with_added_attributes
-from ...planning import ALGORITHM, Chunks, known_algorithm, view_of, whole
+from ...planning import ALGORITHM, Chunks, features_of, known_algorithm, view_of, whole
 from ...sizes import NoSizes, chunk_sizes, sizes_of
 from ...support import PlanError
 from .._cache_names import cache_name_for
@@ -71,8 +74,9 @@ class RandomChunkSampler(DistributedSampler[int]):
     def _indices(self) -> Lenient:
         """Return the sampler behind this one, whose batches are single indices. Plan it once."""
         if self._single is None:
-            sizes = np.ones(len(self.data_source), np.uint8)
+            sizes = np.ones(len(self.data_source), np.uint8)  # only the order matters here
             options = _shared_options(self, self.dataset, Chunks(self.chunks))
+            # "fill": if the ranks cannot get equal shares, repeat an index and lose none.
             self._single = Lenient(
                 sizes, ("fill",), batch_size=1, algorithm=self._algorithm, **options
             )
@@ -119,12 +123,14 @@ class LenMatchBatchSampler(Sampler[list[int]]):
         loader_workers: int = 0,
         algorithm: int | None = None,
     ) -> None:
-        # Algorithm 1 keeps its released batches, for which a rebuilt sampler had lost its workers.
+        # When algorithm 1 was released, a sampler that Lightning rebuilt lost `loader_workers`. Its
+        # batches must never change, so it still plans with the value that this call is given.
         workers_in_algorithm_1 = loader_workers
         if isinstance(batch_size, _BatchSize):  # Lightning is rebuilding one of these
             algorithm = batch_size.options["algorithm"]
             loader_workers = batch_size.options["loader_workers"]
-            if isinstance(sampler, SequentialSampler):  # the loader's unused one, in `predict`
+            # In `predict`, Lightning passes the DataLoader's unused sampler, and not ours.
+            if isinstance(sampler, SequentialSampler):
                 sampler = batch_size.sampler
                 workers_in_algorithm_1 = loader_workers
         # Lightning rebuilds this around its own DistributedSampler, which has `dataset`.
@@ -149,6 +155,8 @@ class LenMatchBatchSampler(Sampler[list[int]]):
         else:
             self._batches = _planned(*arguments, known_algorithm(algorithm))
             self._arguments = ()
+        # GraphNeT's collate function drops the shortest events. `__iter__` sees to it that this
+        # leaves no batch empty, which is needless if it drops none, and hopeless if all.
         kept = np.asarray(pulses) >= LEAST_PULSES
         self._kept = kept if kept.any() and not kept.all() else None
         self._follows = isinstance(sampler, DistributedSampler)  # so it has an epoch to follow
@@ -184,6 +192,7 @@ class LenMatchBatchSampler(Sampler[list[int]]):
         return len(self._batches)
 
     def __iter__(self) -> Iterator[list[int]]:
+        """Yield the batches, with events traded among them so that none is empty once collated."""
         batches = iter(self._batches)
 
         def served() -> Iterator[list[int]]:
@@ -195,6 +204,7 @@ class LenMatchBatchSampler(Sampler[list[int]]):
             position = self._batches.next_pass()
             plan = view_of(self._batches.plan)
             traded = traded_batches(plan, position.epoch_plan, rank, self._kept)
+            # A resumed pass leaves out those that were served before it.
             rest = traded[position.start - position.epoch_plan.first_step :]
             # The planned batches are taken too, since that is what moves the stored position.
             for _, batch in zip(batches, rest, strict=True):
@@ -233,6 +243,8 @@ def _planned(
     """Return the sampler behind a `LenMatchBatchSampler`.
 
     Args:
+        sampler: the one that it was given, for its seed and its `num_samples`.
+        sizes: each event's pulses.
         workers: the loader's workers to plan for under algorithm 1, and under any later one.
     """
     workers_in_algorithm_1, loader_workers = workers
@@ -240,12 +252,12 @@ def _planned(
     chunks = None
     if samples_per_chunk:
         in_memory = getattr(dataset, "_cache_size", 1)  # of GraphNeT's `ParquetDataset`
-        if algorithm == 1:
-            chunks = Chunks(samples_per_chunk, in_memory, workers_in_algorithm_1)
-        else:
+        if features_of(algorithm).graphnet_short_batches:
             chunks = Chunks(
                 samples_per_chunk, in_memory, loader_workers, short_batches=not drop_last
             )
+        else:
+            chunks = Chunks(samples_per_chunk, in_memory, workers_in_algorithm_1)
     options = _shared_options(sampler, dataset, chunks)
     options["algorithm"] = algorithm
     return Lenient(sizes, remainders_for(drop_last), batch_size=batch_size, padded=True, **options)

@@ -2,6 +2,10 @@
 
 Events of like length share a batch, so some planned batches hold only such events. Before they are
 served, each of those trades some of its events with a batch that has others to spare.
+
+An `EpochPlan` has the batches of one epoch. If the run was restarted within that epoch under other
+options, such as other ranks, it has those that were planned anew, and its `history` has the earlier
+plans, each with the number of its steps that were done.
 """
 
 import collections
@@ -25,9 +29,11 @@ def traded_batches(plan: PlanView, epoch_plan: EpochPlan, rank: int, kept: Ints)
 
     Args:
         plan: that of an epoch without such a restart.
+        epoch_plan: the one that is being served.
         kept: which events the collate function keeps.
     """
     substitutes: dict[int, list[int]] = {}  # for an event, those that are to take its place
+    # Make the trades of each earlier plan again, to learn which events were really served.
     for earlier, steps_done in epoch_plan.history(plan):
         planned = _of_all_ranks(earlier)
         served = [_traded(batches, earlier, kept) for batches in _substituted(planned, substitutes)]
@@ -70,7 +76,7 @@ def _traded(batches: _Batches, epoch_plan: EpochPlan, kept: Ints) -> _Batches:
 
     Later batches come before earlier ones, so that a run that stopped short of this batch loses
     nothing. Among those, the same loader worker's come first, since it has their files in memory.
-    `batches` is changed in place.
+    `batches` is changed in place. If no batch can spare an event, `PlanError` is raised.
     """
     counts = np.array([np.count_nonzero(kept[batch]) for batch in batches])
     workers = epoch_plan.plan.options.loader_workers or 1
@@ -84,11 +90,12 @@ def _traded(batches: _Batches, epoch_plan: EpochPlan, kept: Ints) -> _Batches:
                 "raise batch_size. After a restart, finish the epoch on the ranks that it had."
             )
         is_earlier = offsets < 0
-        is_of_other_worker = offsets % workers > 0
+        is_of_other_worker = offsets % workers > 0  # the workers take the batches in turn
         # `lexsort` sorts by its last key first.
         best = np.lexsort((abs(offsets), is_of_other_worker, is_earlier))[0]
         donor = empty + offsets[best]
         taking, giving = batches[empty], batches[donor]
+        # The donor gives up to half of its kept events, and gets dropped ones in return.
         num_traded = min(counts[donor] // 2, len(taking))
         kept_places = [place for place, event in enumerate(giving) if kept[event]]
         for here, there in enumerate(kept_places[:num_traded]):

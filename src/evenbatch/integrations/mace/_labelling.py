@@ -3,6 +3,11 @@
 MACE's `eval_configs.run` loads a model, reads a file, labels it and writes it. Here it is called
 once for each batch, with the loading, the reading and the writing replaced. So every output and
 every flag is MACE's own.
+
+Words used here:
+- To label a structure is to add the model's predictions to it, such as its energy and forces.
+- A calibration is a model's measured memory and time, as formulas in the sizes of a batch.
+- `stock` is the library's own function, which a stand-in gets as its first argument.
 """
 
 import argparse
@@ -59,7 +64,7 @@ def _label_file(options: argparse.Namespace, limits: _limits.Limits) -> None:
     """Label the structures of `options.configs` in batches, and write them to `options.output`."""
     ase_io = importlib.import_module("ase.io")
     structures = ase_io.iread(options.configs, index=":")
-    # The first structure is needed to load the model, and more of them to measure it.
+    # The first structure is needed to load the model, and more of them to measure its memory.
     head_length = _STRUCTURES_TO_MEASURE if limits.memory_limit else 1
     head = list(itertools.islice(structures, head_length))
     if not head:
@@ -69,14 +74,15 @@ def _label_file(options: argparse.Namespace, limits: _limits.Limits) -> None:
     if limits.memory_limit:
         calibration = labeller.calibrated(head, limits.memory_limit)
     needs_edges = calibration or limits.max_edges
+    # `predict` batches the structures within the limits, and yields the results in their order.
     labelled = predict(
         labeller.label,
         itertools.chain(head, structures),
         measure=labeller.sizes_of if needs_edges else _atoms_of,
-        max_total=limits.caps(Form()) or None,
+        max_total=limits.caps(Form(padded=False)) or None,
         calibration=calibration,
-        oversize="alone",
-        by="samples",
+        oversize="alone",  # a structure above a limit gets a batch to itself
+        by="samples",  # `label` returns one result for each structure
     )
     # Writing empties an earlier output, so it begins only once there is a result.
     first = next(labelled)
@@ -135,6 +141,7 @@ class _Labeller:
             self.label(batch)
             return []  # there is no backward pass to measure
 
+        # MACE's command collates for itself, so a batch is a plain `list` of structures.
         return _limits.calibrated(
             self._model, forward, structures, list, sizes, memory_limit, trains=False
         )

@@ -6,6 +6,14 @@ hooks, which are the methods of `_Batching`.
 
 A sample is one structure, such as a molecule or a crystal. As in MACE's losses, `pred` is the
 model's outputs, and `ref` the batch with its labels.
+
+Other words used here:
+- `stock` is the library's own function, which a stand-in gets as its first argument.
+- A step is the batches of one update of the model. A rank may run several, one after another.
+- A filler is a batch of loss weight 0, which a rank runs only to keep up with the others.
+- A calibration is a model's measured memory and time, as formulas in the sizes of a batch.
+- To watch is to time the training batches, log where the time went, and fit a cost to that.
+- A loader's `source` serves its planned batches, each with a `BatchInfo` that has its loss weights.
 """
 
 import argparse
@@ -136,7 +144,10 @@ class _Batching:
         ]
 
     def train(self, stock: Stock, **arguments: Any) -> None:
-        """Run MACE's loop over the epochs, after measuring the model if there is a memory limit."""
+        """Stand in for MACE's `train`, its loop over the epochs, and prepare for that.
+
+        Under a memory limit, the model is measured first.
+        """
         if self.limits.memory_limit:
             limit = self.limits.memory_limit
             self._calibration = _calibration_of_run(arguments, limit, self.is_restart)
@@ -151,7 +162,10 @@ class _Batching:
             _train_as_rank_0(stock, arguments)
 
     def train_one_epoch(self, _: Any, *, data_loader: Any, epoch: int, **arguments: Any) -> None:
-        """Run MACE's `take_step` on each planned batch, with its loss weighted."""
+        """Stand in for MACE's epoch: run its `take_step` on each planned batch, with loss weights.
+
+        The model is updated, and a line is logged, once for each step. L-BFGS is refused.
+        """
         optimiser, ema = arguments["optimizer"], arguments["ema"]
         if isinstance(optimiser, torch.optim.LBFGS):
             raise PlanError("--lbfgs takes one step on all data. Run it with mace_run_train.")
@@ -165,10 +179,11 @@ class _Batching:
         parameters = inspect.signature(take_step).parameters
         step_arguments = {name: arguments[name] for name in arguments if name in parameters}
         step_arguments["model"] = model
+        # Like the optimiser, the moving average of the weights waits for a step's last batch.
         paused = [] if ema is None else [Paused(ema, {"update": nothing})]
         if self.watch:
             self.watch.options = loader.source.options
-            loader.around = functools.partial(self.watch.epoch, model)
+            loader.around = functools.partial(self.watch.epoch, model)  # times each batch
         for step in loader:
             loss = seconds = 0.0
             for batch, info in as_one_update(step, model, optimiser, *paused):
@@ -194,7 +209,11 @@ class _Batching:
         return per_sample_terms * sample_weight + per_atom_terms * atom_weight
 
     def refuse_unweighted(self, *_: Any) -> None:
-        """Raise `PlanError` before an optimiser's step, if no loss has had its weights."""
+        """Raise `PlanError` before an optimiser's step, if no loss has had its weights.
+
+        That would mean that MACE trains past our hooks. A run without limits only watches, and
+        needs no weights.
+        """
         if self.limits and not self._has_weighted:
             cause = "MACE updates the model without our train_one_epoch, or without its loss"
             raise unweighted("mace-torch", cause, "Run it with mace_run_train.")
@@ -219,6 +238,7 @@ class _Batching:
             """Return the batch's part of the loss. MACE divides their sum by the samples."""
             per_sample_terms, per_atom_terms = _terms_of(loss_fn, pred, ref)
             num_samples, num_atoms = ref.num_graphs, len(ref.positions)
+            # Samples × mean atoms is the set's atoms, so the second part ends as a mean over those.
             return per_sample_terms * num_samples + per_atom_terms * num_atoms / mean_atoms
 
         return stock(model, summed, loader, *others, **options)
@@ -233,7 +253,10 @@ class _Batching:
         return stock(loaders, *others, **options)
 
     def label(self, stock: Stock, *arguments: Any, **options: Any) -> Any:
-        """Lower the batch size with which a foundation model labels the replayed structures."""
+        """Stand in for `generate_pseudolabels_for_configs`, with a batch size within the limits.
+
+        When fine-tuning, MACE has the foundation model label the old structures that it replays.
+        """
         call = inspect.signature(stock).bind(*arguments, **options).arguments
         limits = self.limits
         if limits.max_atoms and not (limits.max_edges or limits.memory_limit):
@@ -250,15 +273,20 @@ class _Batching:
         if key not in self._loaders:
             sampler = self._sampler(stock_loader, trains)
             loader = loader_like(stock_loader, stock_loader.dataset, batch_sampler=sampler)
+            # Steps of a fixed count weigh the same. Otherwise a fuller step weighs more.
             weighted = WeightedLoader(loader, over="step" if self.keeps_batch_size else "epoch")
             self._loaders[key] = BareLoader(weighted, whole_steps=trains)
-            # MACE lists shards in an order that may differ by node. Training compares each epoch.
+            # MACE lists a set's files in an order that may differ by node, so check that all ranks
+            # have one plan. For training, `train_one_epoch` does that in each epoch.
             if not trains:
                 self._loaders[key].source.compare_ranks()
         return self._loaders[key]
 
     def _sampler(self, stock_loader: Any, trains: bool) -> DistributedBatchSampler:
-        """Plan the batches of one of MACE's loaders, with its seed and its batch size."""
+        """Plan the batches of one of MACE's loaders.
+
+        Training keeps that loader's seed, and under `--keep-batch-size` its batch size too.
+        """
         sizes = _sizes_of(stock_loader.dataset)
         options: dict[str, Any] = {"num_replicas": world_size(), "rank": own_rank()}
         name = self._names.get(stock_loader, "a set that is evaluated")
@@ -299,7 +327,10 @@ def _mean_atoms(sampler: DistributedBatchSampler) -> float:
 def _calibration_of_run(
     arguments: Mapping[str, Any], memory_limit: int, is_restart: bool
 ) -> Calibration:
-    """Measure the model, unless the checkpoints that the run goes on from have the result.
+    """Return the run's calibration: at a restart the stored one, if any, and else a new one.
+
+    A new one is saved beside the checkpoints. Measuring again would give slightly other numbers,
+    and so other batches.
 
     Args:
         arguments: those of MACE's `train`.
@@ -342,7 +373,7 @@ def _calibration_of_run(
 def _terms_of(loss_fn: Any, pred: Mapping[str, Any], ref: Any) -> tuple[Any, Any]:
     """Split MACE's loss into its means over samples, as of energies, and those over atoms."""
     # MACE's losses return only their sum. With the labels as predicted forces, the terms over
-    # atoms are 0, which leaves those over samples.
+    # atoms are 0, which leaves those over samples. `ddp=False` takes the means on this rank alone.
     exact = {name: ref[name] for name in _PER_ATOM_OUTPUTS if pred.get(name) is not None}
     per_sample_terms = loss_fn(pred={**pred, **exact}, ref=ref, ddp=False)
     return per_sample_terms, loss_fn(pred=pred, ref=ref, ddp=False) - per_sample_terms
@@ -359,4 +390,5 @@ def _sizes_of(dataset: Any) -> Any:
 
 def _sizes_in_batch(batch: Any) -> dict[str, Any]:
     """Return the atoms and the edges of each structure in one of MACE's collated batches."""
+    # `batch.batch` has each atom's structure, and `ptr` the offsets between the structures.
     return atoms_and_edges_in(batch.batch, batch.edge_index[0], len(batch.ptr) - 1)

@@ -3,6 +3,12 @@
 PET and FlashMD pad every atom's neighbours to the most that any atom of the batch has. The others
 work on a list of edges, but for DPA3, which gives every atom the same number of neighbours.
 `_loaders` plans on these sizes. A sample is one structure, which metatrain calls a system.
+
+Words used here:
+- The size "neighbors" is the most neighbours that any one atom of a structure has.
+- A batch's padded pairs are its atoms × the most neighbours that any of them has.
+- A step is the batches of one update of the model. A rank may run several, one after another.
+- A measure is a function that returns the sizes of one sample.
 """
 
 import dataclasses
@@ -83,12 +89,15 @@ def random_steps_in_pieces(sizes: dict[str, Any], batch_cost: int) -> dict[str, 
         batch_cost: what one more batch costs, in padded pairs.
     """
     mean_cost = float((PADDED_COST(sizes) * sizes["atoms"]).mean())
-    # The planner takes a batch's overhead in samples of the mean cost.
+    # A window of 1 step moves no sample to another step. The planner takes a batch's overhead in
+    # samples of the mean cost.
     return {"window": 1, "batch_overhead": round(batch_cost / mean_cost, 3)}
 
 
 def sizes_for(model: Any, dataset: Any, names: tuple[str, ...], together: bool) -> dict[str, Any]:
     """Return the sizes `names` of each structure in a dataset, as `model` will see it.
+
+    They are read from the dataset's file where that can be done, and else counted by loading each.
 
     Args:
         together: all ranks make this call, so each can count a part.
@@ -105,11 +114,12 @@ def sizes_for(model: Any, dataset: Any, names: tuple[str, ...], together: bool) 
         cutoff *= ROUNDING
     measure: Any = StructureMeasure.of(names, cutoff)
     if counts_neighbours and getattr(network, "num_neighbors_adaptive", None) is not None:
+        # The neighbours then depend on the model, so the file's reader cannot count them.
         measure = _AdaptiveNeighbours.of(network)
     else:
         from_file = _sizes_in_file(dataset, names, cutoff)
         if from_file is not None:
-            check_sizes(dataset, from_file, measure=measure)
+            check_sizes(dataset, from_file, measure=measure)  # against a few loaded structures
             return from_file
     if not together or len(dataset) < world_size():
         return _scanned(dataset, measure)

@@ -5,6 +5,16 @@ in for. `_training` then serves their batches. A sample is one structure, such a
 
 A run is "unrecorded" if its checkpoint has no `RunRecord`, as under evenbatch 0.3. It goes on with
 the batches of that release.
+
+Other words used here:
+- `stock` is the library's own function, which a stand-in gets as its first argument.
+- A step is the batches of one update of the model. A rank may run several, one after another.
+- A cap is the most, and a floor the least, that a batch may hold of a size such as atoms.
+- The size "neighbors" is the most neighbours that any one atom of a structure has.
+- A cost is a formula for a sample's time. The ranks get batches of like cost.
+- A calibration is a model's measured memory and time, as formulas in the sizes of a batch.
+- An algorithm is a numbered version of the planner. A stored run goes on with its own.
+- A baseline is a simple model, such as an energy for each element, that is fitted before training.
 """
 
 import dataclasses
@@ -135,6 +145,9 @@ class _Builder:
     ) -> Any:
         """Stand in for `build_train_dataloaders`, which begins a run.
 
+        This settles what the run is planned on, measures the model under a memory limit, and has
+        the trainer keep both in its checkpoints.
+
         Returns:
             A loader for each training set, and the samplers whose `set_epoch` the trainer calls.
         """
@@ -149,13 +162,14 @@ class _Builder:
         needs_plan = flags.need_edges or flags.keep_batch_size or flags.watch or flags.limits.cost
         if self._run.is_unrecorded and not (has_limits or needs_plan):
             # Such a run began on metatrain's own batches, and so goes on with them.
+            # The None is its `max_atoms_per_batch`.
             loaders, samplers = stock(*data, batch_size, None, min_atoms_per_batch, num_workers)
             _training.left_to_metatrain.update(loaders)
             return loaders, samplers
 
         all_sizes = [self._sizes(dataset) for dataset in train_datasets]
         self._measure_model(train_datasets, all_sizes)
-        if "self" in variables:  # that is the trainer
+        if "self" in variables:  # a trainer is running, and these are the locals of its `train`
             self._run.store_in(variables["self"])
         self._validation_is_next = True
         # As in metatrain, the floor holds only beside a cap.
@@ -188,17 +202,17 @@ class _Builder:
         is_validation = self._validation_is_next
         self._validation_is_next = False
         if not (is_validation or max_atoms_per_batch):
-            return stock(*data, batch_size, None, num_workers)
+            return stock(*data, batch_size, None, num_workers)  # None: no `max_atoms_per_batch`
         self._take_cap(max_atoms_per_batch)
         options = {} if self._limits else {"batch_size": batch_size}
         if is_validation:
             all_sizes = [self._sizes(dataset) for dataset in val_datasets]
         else:  # a baseline uses no neighbours, so only its atoms count
-            all_sizes = [sizes_in(dataset, None) for dataset in val_datasets]
+            all_sizes = [sizes_in(dataset, cutoff=None) for dataset in val_datasets]
         return self._loaders(data, all_sizes, num_workers, trains=False, **options)
 
     def _take_cap(self, max_atoms_per_batch: int | None) -> None:
-        """Set the limits in force: those of the flags, with metatrain's cap if they have none."""
+        """Set the limits in force: the flags', with metatrain's cap unless they cap the atoms."""
         of_flags = self._flags.limits
         max_atoms = of_flags.max_atoms or max_atoms_per_batch
         self._limits = dataclasses.replace(of_flags, max_atoms=max_atoms)
@@ -233,10 +247,14 @@ class _Builder:
         return size
 
     def _sizes(self, dataset: Any, together: bool = True) -> Any:
-        """Return each structure's atoms, or a dict of those and the size that the run plans on."""
+        """Return each structure's atoms, or a dict of those and the size that the run plans on.
+
+        Args:
+            together: all ranks make this call, so each can count a part.
+        """
         assert self._run is not None
         if self._run.size == "atoms":
-            return sizes_in(dataset, None)
+            return sizes_in(dataset, cutoff=None)
         return sizes_for(self._model, dataset, ("atoms", self._run.size), together)
 
     def _measure_model(self, datasets: Any, all_sizes: list[Any]) -> None:
@@ -300,7 +318,11 @@ class _Builder:
         return loaders
 
     def _options_for(self, sizes: Any, trains: bool, has_batch_size: bool) -> dict[str, Any]:
-        """Return the options that depend on which sizes a dataset's plan has."""
+        """Return those options of `MaxAtoms` that depend on which sizes were counted.
+
+        There are three cases: atoms alone, atoms and edges, or atoms and neighbours for a model
+        that pads those.
+        """
         limits = self._limits
         if not isinstance(sizes, dict):  # it has only the atoms
             return {"cost": limits.cost if trains else None}
@@ -323,6 +345,7 @@ class _Builder:
         """Stand in for metatrain's `_eval_targets`, so that its batches keep within the limits.
 
         That function builds a DataLoader of its own, so torch's class is replaced for that call.
+        Its `options` are the targets to predict.
         """
         if not self._limits:
             return stock(model, dataset, options, *others, **settings)
@@ -347,13 +370,19 @@ class _Builder:
         return type(combined)(loaders, shuffle=False)
 
     def _in_order(self, stock_loader: Any, model: Any, targets: Any) -> Any:
-        """Return a loader of the same structures in the same order, within the limits."""
+        """Return a loader of the same structures in the same order, within the limits.
+
+        If none of the limits applies to this model, that is `stock_loader` itself.
+
+        Args:
+            targets: what the model is to predict, should its memory have to be measured.
+        """
         dataset = stock_loader.dataset
         limits = self._limits
         calibration = self._calibration
         if not (limits.max_edges or limits.memory_limit) or not neighbour_lists_of(model):
             # Only atoms are capped, or the model has no edges.
-            sizes = {"atoms": sizes_in(dataset, None)}
+            sizes = {"atoms": sizes_in(dataset, cutoff=None)}
             limits = Limits(limits.max_atoms)
         elif self._run is not None and (calibration or not limits.memory_limit):
             # The run that has trained here has chosen the sizes, and measured what is needed.
@@ -364,7 +393,7 @@ class _Builder:
             calibration = calibrated(
                 model, targets, dataset, sizes, limits.memory_limit, trains=False
             )
-        else:
+        else:  # nothing was trained, and edges are capped
             sizes = sizes_for(model, dataset, ("atoms", "edges"), together=False)
         if not limits:
             return stock_loader

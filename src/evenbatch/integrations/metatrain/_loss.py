@@ -3,6 +3,13 @@
 The trainer's loop calls its loss once for each batch, and adds the results up over batches and
 ranks. `_training` groups the batches into a `TrainingStep` or a `ValidationPass`, and marks which
 one the loop is working on. The hooks at the end of this file then hand the loss to that group.
+
+Words used here:
+- A step is the batches of one update of the model. A rank may run several, one after another.
+- A batch's turn is its index in its group.
+- A filler is a batch of loss weight 0, which a rank runs only to keep up with the others.
+- A planned weight is the plan's loss weight for a mean over all of a batch's samples or atoms.
+- `stock` is the library's own function, which a stand-in gets as its first argument.
 """
 
 import contextlib
@@ -52,7 +59,10 @@ class BatchGroup:
 
     @contextlib.contextmanager
     def working_on(self, info: BatchInfo) -> Iterator[None]:
-        """Mark the group's next batch as the one that the loop works on, until the block ends."""
+        """Mark the group's next batch as the one that the loop works on, until the block ends.
+
+        Meanwhile `all_reduce` skips a loss that is known to be 0 on all ranks, so no rank waits.
+        """
         self.info = info
         self.is_weighted = False
         self._turn += 1
@@ -89,6 +99,7 @@ class TrainingStep(BatchGroup):
         """Return a loss with this batch's weighted gradient. Its value is 0 until the last one."""
         assert self.info is not None
         total = _zero_like(predictions)
+        # The step's first batch works out the weights of all.
         if self._weights is None:
             self._weights = self._weights_of(terms, targets, extra, total.device).to(total.dtype)
         for term, weight in zip(terms, self._weights[self._turn], strict=True):
@@ -105,7 +116,7 @@ class TrainingStep(BatchGroup):
         if self._is_last:
             return total + self._earlier_losses
         self._earlier_losses += total.detach()
-        self._zero_loss = total - total.detach()
+        self._zero_loss = total - total.detach()  # its value is 0, and its gradient is kept
         return self._zero_loss
 
     def _weights_of(
@@ -173,14 +184,15 @@ def _unit_of(term: _Term, targets: Mapping[str, Any]) -> str:
 
 
 def _counts_of(terms: list[_Term], targets: Any, extra: Any, info: BatchInfo) -> list[float]:
-    """Return how many of a batch's values each term is a mean over."""
+    """Return how many of a batch's values each term is a mean over. A filler has none."""
     counts = []
     for term in terms:
         if info.filler or term.target not in targets:
             counts.append(0.0)
         elif _skips_unlabelled(term):
             # The term takes the masked and the missing values out, and gives the rest to its
-            # `torch_loss`. With that replaced by a count, it says how many are left.
+            # `torch_loss`. With that replaced by a count, it says how many are left. The
+            # predictions do not matter for that, so the targets stand in for them.
             with replaced(term, torch_loss=lambda _, labelled: len(labelled)):
                 counts.append(float(term.compute(targets, targets, extra)))
         else:

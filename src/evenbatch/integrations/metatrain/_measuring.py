@@ -14,7 +14,12 @@ from ._architectures import neighbour_lists_of
 def calibrated(
     model: Any, targets: Any, dataset: Any, sizes: Any, memory_limit: int, trains: bool
 ) -> Calibration:
-    """Measure `model` as it predicts `targets`, on batches from `dataset`."""
+    """Measure the memory and time of `model` as it predicts `targets`, on batches from `dataset`.
+
+    Args:
+        sizes: of each structure. The result predicts a batch's memory from those.
+        trains: measure the backward pass too.
+    """
     if isinstance(model, torch.nn.parallel.DistributedDataParallel):  # dpa3 has wrapped it by now
         model = model.module
     parameter = next(model.parameters())  # the inputs need its type and its device

@@ -20,10 +20,11 @@ class RunRecord:
 
     Attributes:
         size: what ranks are balanced on: "atoms", "edges" or "neighbors".
-        algorithm: the planner's.
-        batch_cost: what one more batch costs in padded pairs, on the device that it began on.
+        algorithm: the version of the planner that makes its batches.
+        batch_cost: what one more batch costs on the device that it began on, counted in the pairs
+            of an atom and a neighbour that a padding model such as PET computes.
         is_unrecorded: the run began without a record, so it keeps the choices of evenbatch 0.3.
-        calibration: the measured model, if the run has had a memory limit.
+        calibration: the model's measured memory and time, if the run has had a memory limit.
     """
 
     size: str

@@ -5,6 +5,13 @@ is done with it before the next. So that loader's iterator does the work between
 the optimiser back until a step's last batch, and tells `_loss` which batch the loop is working on.
 
 `variables` is always the local variables of the trainer's running `train` method.
+
+Other words used here:
+- `stock` is the library's own function, which a stand-in gets as its first argument.
+- A step is the batches of one update of the model. A rank may run several, one after another.
+- A pass is one loop over the training sets, or over the validation sets.
+- A pair is a batch and its `BatchInfo`, which has its loss weights. A loader's `source` has them.
+- A turn is an entry of `CombinedDataLoader.indices`. In training, it gives one dataset a step.
 """
 
 import contextlib
@@ -56,6 +63,7 @@ class Loader(BareLoader):
 
     def __init__(self, loader: Any, trains: bool) -> None:
         has_batch_size = view_of(loader.batch_sampler.plan).options.step_samples
+        # Steps of a fixed count weigh the same. Otherwise a fuller step weighs more.
         super().__init__(
             WeightedLoader(loader, over="step" if has_batch_size else "epoch", spot_check=False)
         )
@@ -132,7 +140,7 @@ def _check_built_through_our_hook(combined: _CombinedDataLoader) -> None:
 
 
 def _planned_batches(combined: _CombinedDataLoader, variables: Mapping[str, Any]) -> Iterator[Any]:
-    """Return an iterator over one pass of our loaders, after checking that the ranks agree."""
+    """Return the batches of one pass. In training, first check that all ranks have one plan."""
     for loader in combined.dataloaders:
         if loader.trains:
             loader.source.compare_ranks()
@@ -151,7 +159,8 @@ def _move_schedule(variables: Mapping[str, Any], epoch_steps: int) -> None:
     scheduler = variables.get("lr_scheduler")
     epoch = variables.get("epoch")
     is_first_after_restart = epoch and epoch == variables.get("start_epoch")
-    # With new targets metatrain loads no count, and its schedule is meant to begin again.
+    # torch's `last_epoch` is the loaded count of steps. With new targets metatrain loads none, so
+    # it is 0, and the schedule is meant to begin again.
     if is_first_after_restart and isinstance(scheduler, LambdaLR) and scheduler.last_epoch:
         move_to(scheduler, variables["epoch"] * epoch_steps)
 
@@ -175,7 +184,11 @@ def _pairs_of(
 def _training_pairs(
     combined: _CombinedDataLoader, variables: Mapping[str, Any]
 ) -> Iterator[tuple[Any, BatchInfo]]:
-    """Yield the batches of each step, so that the trainer's loop updates once for each step."""
+    """Yield the batches of each step, so that the trainer's loop updates once for each step.
+
+    Raise `PlanError` if the loop has no optimiser to hold back where steps may have several
+    batches, or if it computes a loss without our weights.
+    """
     model = variables.get("model")
     optimiser = variables.get("optimizer")
     cuts_steps = any(loader.source.options.cuts_steps for loader in combined.dataloaders)

@@ -4,6 +4,13 @@ NequIP builds three kinds of loader from one entry of its config: for its statis
 and for evaluation. Which one is wanted shows in what Lightning is doing at the time.
 
 A sample is one structure, such as a molecule or a crystal. NequIP calls it a frame.
+
+Other words used here:
+- A step is the batches of one update of the model. A rank may run several, one after another.
+- A filler is a batch of loss weight 0, which a rank runs only to keep up with the others.
+- A calibration is a model's measured memory and time, as formulas in the sizes of a batch.
+- To watch is to time the training batches, log where the time went, and fit a cost to that.
+- `sizes` is a dict of each structure's "atoms" and "edges". A cap is a limit on a batch's total.
 """
 
 import importlib
@@ -93,6 +100,7 @@ def dataloader(
         batches = _evaluation_batches(trainer, limits, sizes, calibration)
         return _Batches(DataLoader(dataset, batch_sampler=batches, **options))
 
+    # What is left is the training loader, the only one whose batches need loss weights.
     if keep_batch_size:
         _check_can_keep_batch_size(trainer)
         step_options: dict[str, Any] = {"global_batch_size": batch_size * trainer.world_size}
@@ -108,6 +116,7 @@ def dataloader(
     _add_callback(trainer, ElasticResume)  # so that an epoch can go on under other ranks or limits
     _add_callback(trainer, _RefusingUnweighted)
     loader = DataLoader(dataset, batch_sampler=sampler, **options)
+    # Steps of a fixed count weigh the same. Otherwise a fuller step weighs more.
     return _TrainingBatches(loader, "step" if keep_batch_size else "epoch", calibration, terms)
 
 
@@ -137,7 +146,10 @@ def _check_can_keep_batch_size(trainer: Any) -> None:
 
 
 def _refuse_compiling_in_turns(trainer: Any) -> None:
-    """Refuse NEQUIP_NODE_PARALLEL_COMPILE, under which a rank could wait for ever."""
+    """Refuse NEQUIP_NODE_PARALLEL_COMPILE where several ranks run a compiled model.
+
+    The ranks then take turns to compile, so they could wait for ever for one that does not.
+    """
     compiling = importlib.import_module("nequip.nn.compile")
     in_turns = getattr(compiling, "_NEQUIP_NODE_PARALLEL_COMPILE", False)
     networks = trainer.lightning_module.model.values()
@@ -159,12 +171,13 @@ def _batches_without_trainer(
         usual_atoms = int(sizes["atoms"].mean() * (batch_size or 1))
         limits = _limits.Limits(max_atoms=max(usual_atoms, int(sizes["atoms"].max())))
     seed = generator.initial_seed() if generator else 0
-    options = _limits.Limits(limits.max_atoms, limits.max_edges).options(sizes, None)
+    # Only the caps hold here: there is no model to measure, and there are no ranks to balance.
+    options = _limits.Limits(limits.max_atoms, limits.max_edges).options(sizes, calibration=None)
     return _Reshuffled(Plan(sizes, oversize="alone", seed=seed, shuffle=shuffle, **options))
 
 
 class _Reshuffled:
-    """A batch sampler for a loop that sets no epoch: each pass is the plan's next one."""
+    """A batch sampler for a loop that sets no epoch: each pass takes the plan's next epoch."""
 
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
@@ -209,6 +222,7 @@ def _evaluation_batches(
     """
     stage = "test" if trainer.testing else "val"
     writer_class = importlib.import_module("nequip.train.callbacks.write_xyz").XYZFileWriter
+    # A writer's `prefix`, if it has one, names the stage that it writes for.
     writers = [
         callback
         for callback in trainer.callbacks
@@ -251,9 +265,12 @@ class _TrainingBatches(WeightedLoader):
         self._terms = terms
 
     def __iter__(self) -> Iterator[Any]:
+        """Yield the batches, each with the counts of its whole step, from which weights follow."""
         options = source_of(self).options
         items: Any = super().__iter__()
-        if options.cuts_steps:  # Lightning then takes each step as one item
+        # Under `keep_batch_size`, a step is cut into as many batches as the limits need. Lightning
+        # can accumulate only a fixed number, so it then takes each step as one item.
+        if options.cuts_steps:
             for step in items:
                 yield Step(self._terms.with_counts(step, accumulated=1))
         else:
@@ -261,7 +278,7 @@ class _TrainingBatches(WeightedLoader):
                 yield from self._terms.with_counts(step, options.accumulation_steps)
 
     def state_dict(self) -> dict[str, Any]:
-        """Return the position, and the calibration that the plan was made with."""
+        """Return the position in the epoch, and the calibration that the plan was made with."""
         state = dict(super().state_dict())
         if self._calibration:
             state[_CALIBRATION] = calibration_data(self._calibration)
@@ -284,7 +301,10 @@ def _atoms_and_edges(frame: Mapping[str, Any]) -> dict[str, int]:
 def _calibration(
     trainer: Any, dataset: Any, collate: Any, sizes: Any, memory_limit: int | None
 ) -> Calibration | None:
-    """Measure the model if there is a memory limit, unless a checkpoint has the result."""
+    """Return the model's calibration, or None without a memory limit.
+
+    Training goes on with its checkpoint's, since a new one would give slightly other batches.
+    """
     if memory_limit is None:
         return None
     # NequIP's data module keeps a checkpoint's state here, until the loader has been built.

@@ -3,6 +3,13 @@
 That loss is a `MetricsManager`. It adds up metrics, one for each entry or, with `per_type`, one for
 each type of atom. Here each such metric is a term. The loader counts the terms' values in all of a
 step's batches, and hooks on the metrics turn those counts into weights.
+
+Words used here:
+- A step is the batches of one update of the model. A rank may run several, one after another.
+- A batch's turn is its index among its rank's batches of the step.
+- A filler is a batch of loss weight 0, which a rank runs only to keep up with the others.
+- A planned weight is the plan's loss weight for a mean over all of a batch's samples or atoms.
+- An entry is one item of the loss in the config, such as the forces' squared error.
 """
 
 import functools
@@ -57,9 +64,10 @@ class _Term(NamedTuple):
 
         Where the term takes every value, the planned weight is such a number, and 0 for a filler.
         """
-        if info.filler or not (self.entry.ignore_nan or self.entry.per_type):
+        takes_every_value = not (self.entry.ignore_nan or self.entry.per_type)
+        if info.filler or takes_every_value:
             return planned_weight(info, self.unit)
-        _, values = self.entry.field(batch, batch)  # it picks the predictions and the labels
+        _, values = self.entry.field(batch, batch)  # (predictions, labels): only the latter count
         if self.atom_type is not None:
             values = values[batch["atom_types"].view(-1) == self.atom_type]
         if self.entry.ignore_nan:
@@ -131,17 +139,22 @@ class WeightedTerms:
         ]
 
     def _weigh_batch(self, _: Any, arguments: tuple[Any, ...]) -> None:
-        """Work out each term's factor, before the loss of a batch is computed."""
-        target = arguments[1]
+        """Work out the factor for each term's gradient, before the loss of a batch is computed.
+
+        With those, a step's batches on all ranks have the gradient of that step as one batch. This
+        is a hook on the loss, and all ranks must run it together.
+        """
+        target = arguments[1]  # the loss is called with (predictions, target)
         if _STEP not in target:
             raise PlanError(
                 f"The loss weights are lost. Let your process_target keep {_STEP!r} and {_TURN!r}."
             )
         turn, self._is_filler, accumulated = target[_TURN].tolist()
         counts, planned = target[_STEP].tolist()
+        # Both tables have a row for each turn, and a column for each term.
         on_this_rank = step_weights(counts, planned, target[_STEP].device)
         on_all_ranks = summed_over_ranks(on_this_rank)
-        is_in_step = (on_all_ranks.sum(dim=0) > 0).tolist()
+        is_in_step = (on_all_ranks.sum(dim=0) > 0).tolist()  # whether each term has any value
         own_weights = on_this_rank[turn].tolist()
         joint_weights = on_all_ranks[turn].tolist()
         # A metric that is synchronised is a mean over the batches that all ranks run in this turn.
@@ -158,12 +171,17 @@ class WeightedTerms:
         self._factors = []
         for term, weight in zip(self._terms, weights, strict=True):
             # Lightning divides the loss by `accumulated`, and NequIP multiplies it by the ranks.
+            # The first is undone here for a sum, and by `with_counts` for a mean.
             factor = accumulated if term.is_sum else weight / self._module.world_size
             types_share = in_batch[term.name] / (in_step[term.name] or 1)
             self._factors.append(0.0 if self._is_filler else factor * types_share)
 
     def _coefficients_by_entry(self, has_values: list[bool]) -> dict[str, float]:
-        """Return each entry's sum of type coefficients, over those terms that have values."""
+        """Return each entry's sum of type coefficients, over those terms that have values.
+
+        Args:
+            has_values: says so for each term.
+        """
         totals = dict.fromkeys(self._module.loss.entries, 0.0)
         for term, is_present in zip(self._terms, has_values, strict=True):
             if is_present:
@@ -177,7 +195,10 @@ class WeightedTerms:
         return arguments
 
     def _weighted(self, number: int, _: Any, arguments: tuple[Any, ...], value: Any) -> Any:
-        """Return a metric's value, with its gradient multiplied by its factor."""
+        """Return a metric's value, with its gradient multiplied by its factor.
+
+        This is a hook on the metric of `self._terms[number]`.
+        """
         self.has_weighted = True
         if not self._has_values[self._terms[number].name]:
             value = torch.zeros_like(value)  # in place of a mean of nothing
