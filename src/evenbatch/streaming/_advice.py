@@ -1,6 +1,15 @@
 """What a stream tells its user about a pass: fillers, waiting, and reading again.
 
 `Progress` shows each step to an `Adviser`. Nothing here changes a batch.
+
+Words used here:
+
+- A *turn* is one batch for each rank. A *step* is the turns of one optimiser step.
+- A *filler* is a batch of loss weight 0, for a rank that has no *real* one.
+- A *part* is the samples that a rank reads: its own if the stream is sharded, or else all.
+- A rank has *run dry* when its part has no more samples.
+- *Waiting* is the share of a step in which a rank idles for the slowest, by the batches' costs.
+- The *ledger* records which samples of the shards are used.
 """
 
 import logging
@@ -66,13 +75,18 @@ class Adviser:
             )
 
     def _warn_if_waiting(self) -> None:
-        """Warn if the costs so far say that ranks wait much for each other, and stop watching."""
+        """Warn if the costs so far say that ranks wait much for each other, and stop watching.
+
+        The warning names a `buffer` or `lookahead` that should bring the waiting down to
+        `_LITTLE_WAITING`.
+        """
         self.watches_waiting = False
         recipe = self._recipe
         waiting = _share_of_waiting(np.array(self._costs[:-1]))  # the last step may be short
         if waiting <= _MUCH_WAITING:
             return
         # Chance differences between ranks shrink as the root of the samples that they choose from.
+        # So the factor is the square of the wanted gain, rounded up to a power of two.
         factor = 2 ** math.ceil(2 * math.log2(waiting / _LITTLE_WAITING))
         advice = f"buffer={recipe.buffer * factor}"
         if recipe.communicates:
@@ -96,13 +110,18 @@ def _share_of_waiting(costs: Ints) -> float:
 
 
 def _say_what_is_dropped(recipe: Recipe, ledger: Ledger | None) -> None:
-    """Log the share of an epoch that was left out, since it ended when the first rank ran dry."""
+    """Log the share of an epoch that was left out, since it ended when the first rank ran dry.
+
+    Only a stream of shards can estimate that share, from its ledger. It logs nothing if all was
+    used. Any other stream logs that the share is not known.
+    """
     left_out = "the rest of the other ranks' parts is left out, and how much that is is not known"
     if ledger is not None and isinstance(recipe.source, Shards):
         ledger = ledger.without_pending()
         done = ledger.done
         unused = (~done).astype(np.float64)  # the share of each shard
         for number, shard in ledger.opened.items():
+            # All samples before `offset` are used, and `beyond` has a bit for each later one.
             used = shard.offset + shard.beyond.bit_count()
             if shard.length:
                 unused[number] = 1 - used / shard.length
@@ -124,7 +143,7 @@ def _has_many_fillers(step: StreamStep) -> bool:
     if position.fillers <= _MANY_FILLERS * position.batches:
         return False
     _, real = step.units_and_real()
-    is_a_rank_dry = not real.any(axis=0).all()
+    is_a_rank_dry = not real.any(axis=0).all()  # some rank has only fillers in this step
     fill_more_than_a_step = position.fillers > real.size  # those of one step cannot be helped
     return is_a_rank_dry and fill_more_than_a_step
 
@@ -145,6 +164,8 @@ def say_if_skipping(recipe: Recipe, positions: WorkerPositions) -> None:
     """Log how much a restart reads again, if the source cannot seek to its place."""
     why_no_state = recipe.source.why_no_state
     buffers_read_again = 0
+    # A worker that has not begun has no position. Any other reads the buffer before its own again
+    # in any case, so only the earlier ones count.
     for start, _ in filter(None, positions.workers):
         can_seek = start.source is not None and not why_no_state
         if start.buffer > 1 and not can_seek:

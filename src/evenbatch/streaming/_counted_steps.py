@@ -9,6 +9,19 @@ Loader workers hand on lots of samples that are not collated yet. A window of st
 4. They say what their batches hold, for the loss weights.
 
 Where all ranks read one stream, each makes the whole steps, and keeps its own batches.
+
+Words used here:
+
+- A *part* is the samples that a rank reads: its own if the stream is sharded, or else all.
+- A *lot* is a few samples in random order, which travel from a worker in place of a batch.
+- A *window* is several steps that are arranged at once.
+- A *share* is what one part gives one step.
+- A *turn* is one batch for each rank. A *step* is the turns of one optimiser step.
+- A *filler* is a batch of loss weight 0, for a rank that has no *real* one. It repeats the *spare*,
+  a small sample that is kept for this.
+- A batch's *units* are what a loss may be divided by: its count of samples, and each size's total.
+- The *ledger* records which samples of the shards are used. A *use* is one batch's entry in it.
+- *News* are what else the ledger must hear of: the shards that ended, and the samples skipped.
 """
 
 import collections
@@ -36,7 +49,9 @@ class _Offer(NamedTuple):
 
     Attributes:
         positions: of its workers, before these samples.
-        names, opening: as in `Turns`.
+        samples: how many it offers.
+        names: of the sizes, or empty if it has measured no sample.
+        opening: a digest of the sizes in its first buffer, to notice ranks that read the same.
     """
 
     positions: WorkerPositions
@@ -71,7 +86,11 @@ class _Lots:
         self.error: Exception | None = None  # it is kept until the ranks next meet
 
     def offer(self, wanted: int) -> _Offer:
-        """Read until `wanted` samples are in hand or the source ends, and say what there is."""
+        """Read until `wanted` samples are in hand or the source ends, and say what there is.
+
+        The offer has the workers' positions before the first lot in hand, so a restart reads that
+        lot again. An error in reading is not raised, but kept in `error`.
+        """
         try:
             while self._count < wanted and not self.error:
                 positions = self._merger.positions
@@ -91,12 +110,16 @@ class _Lots:
         return _Offer(positions._replace(taken=self._taken), count, names, opening)
 
     def take(self, count: int) -> tuple[BufferedSamples, ShardUpdates]:
-        """Return the next samples, and what goes into the ledger with them."""
+        """Return the next samples, and what goes into the ledger with them.
+
+        They must be in hand, as `offer` has said. They may span several lots, and end within one.
+        """
         samples: list[Any] = []
         sizes, indices = [], []
         news = ShardUpdates()
         while len(samples) < count:
             _, (lot, turns, number) = self._lots[0]
+            # The lot's unused samples, up to as many as are still wanted.
             piece = slice(self._taken, self._taken + count - len(samples))
             samples += lot[piece]
             sizes.append(turns.sizes[:, turns.span_of(number)][:, piece])
@@ -125,12 +148,13 @@ def counted_steps(
     """Yield a pass's steps of a fixed count. Their batches are lists of samples, not collated yet.
 
     Args:
-        taken: as in `WorkerPositions`.
+        taken: how many samples of the first lot were used before `position`.
         exchange: None if all ranks read the same stream.
     """
     lots = _Lots(merger, taken)
     step_samples = recipe.step_samples
     parts = recipe.ranks if exchange else 1
+    # A window holds about one buffer of each part, and at least one step.
     most_steps = max(recipe.buffer * parts // step_samples, 1)
     if exchange:
         most_steps = min(most_steps, recipe.lookahead)
@@ -146,6 +170,7 @@ def counted_steps(
         counts = _samples_by_part_and_step(
             [offer.samples for offer in offers], min(steps * step_samples, total), steps
         )
+        # Only measured samples tell the names of the sizes, so the planner is made this late.
         if planner is None:
             planner = recipe.planner(next(offer.names for offer in offers if offer.names))
         assert isinstance(planner, CountPlanner)
@@ -157,7 +182,11 @@ def counted_steps(
 
 
 def _offers(lots: _Lots, wanted: int, step_samples: int, exchange: Exchange | None) -> list[_Offer]:
-    """Return each part's offer. If they are too few for a step, all parts have ended."""
+    """Return each part's offer for the next window, or raise if reading has failed on any rank.
+
+    Each part is asked for `wanted` samples. If the offers returned hold fewer than `step_samples`
+    together, all parts have ended.
+    """
     offer = lots.offer(wanted)
     if exchange is None:
         if lots.error:
@@ -179,11 +208,14 @@ def _samples_by_part_and_step(offered: list[int], total: int, steps: int) -> Int
         offered: the samples that each part has.
         total: the samples of all these steps together.
     """
+    # From the smallest offer up, each part gives an equal share of what is still needed, or all
+    # that it has. So larger parts make up for smaller ones.
     by_part = np.zeros(len(offered), np.int64)
     for done, part in enumerate(np.argsort(offered, kind="stable")):
         by_part[part] = min(offered[part], ceil_div(total, len(offered) - done))
         total -= int(by_part[part])
-    # The parts' samples stand in one line, and are dealt to the steps in turn.
+    # The parts' samples stand in one line, and are dealt to the steps like cards. So a part gives
+    # each step the same number, and one more to the first `left_over` steps that its deal reaches.
     starts_in_line = np.cumsum(by_part) - by_part
     place_in_deal = (np.arange(steps) - starts_in_line[:, None]) % steps
     to_every_step, left_over = np.divmod(by_part[:, None], steps)
@@ -214,6 +246,7 @@ class _SampleWindow:
         self._held, self._news = lots.take(int(counts[self._part].sum()))
         self._start = lots.first.start if lots.first else _NO_BUFFER
         shares = self._shares(counts[self._part])
+        # Fillers repeat the smallest sample, since all work on them is wasted.
         self._spare = self._held.take(self._held.smallest) if self._held.samples else NO_SAMPLES
         if exchange:
             shares = self._matched(shares, exchange)
@@ -225,7 +258,10 @@ class _SampleWindow:
         self._shares_in_order = [shares[step] for step in order]
 
     def _shares(self, counts: Ints) -> list[Share]:
-        """Return this part's batches for each step, given how many samples it gives each."""
+        """Return this part's batches for each step, given how many samples it gives each.
+
+        A batch is an array of positions in `_held`. A step that gets no sample has no batch.
+        """
         recipe, held = self._recipe, self._held
         shares: list[Share] = [[] for _ in counts]
         if not held.samples:
@@ -243,7 +279,11 @@ class _SampleWindow:
         return shares
 
     def _matched(self, shares: list[Share], exchange: Exchange) -> list[Share]:
-        """Cut each share into as many batches as any rank's share of that step has."""
+        """Cut each share into as many batches as any rank's share of that step has.
+
+        Ranks must run equally many batches in a step. A batch that comes out empty becomes a
+        filler.
+        """
         most = np.max(exchange.gather([len(share) for share in shares]), axis=0)
         for share, count in zip(shares, most.tolist(), strict=True):
             while len(share) < count:
@@ -262,7 +302,11 @@ class _SampleWindow:
             self._spare = lent
 
     def steps(self) -> Iterator[StreamStep]:
-        """Yield those of the window's steps that are still to be served."""
+        """Yield those of the window's steps that are still to be served.
+
+        After a restart, `position` says how many whole steps to pass over, and how many batches of
+        the next.
+        """
         recipe, position = self._recipe, self._position
         batches = [batch for share in self._shares_in_order for batch in share]
         turns, samples, uses = self._turns_of(batches)
@@ -299,11 +343,13 @@ class _SampleWindow:
             turn the ledger's entries.
         """
         recipe = self._recipe
+        # The batches are positions in this pool. An empty one gets the spare, and is a filler.
         pool = self._held.joined(self._spare)
         is_real = np.array([len(batch) > 0 for batch in batches])
         filler = np.array([len(pool.samples) - 1])  # the spare is the pool's last sample
         batches = [batch if len(batch) else filler for batch in batches]
         counts = np.array([len(batch) for batch in batches])
+        # A row for each size, with its total in each batch.
         totals = np.add.reduceat(pool.sizes[:, np.hstack(batches)], counts.cumsum() - counts, 1)
         own_batches = batches[recipe.rank_in_part :: recipe.ranks_per_part]
         ranks = recipe.ranks_per_part
@@ -312,6 +358,7 @@ class _SampleWindow:
             real=is_real.reshape(-1, ranks),
             uses=self._uses_of(pool, own_batches, is_real) if recipe.has_shards else [],
         )
+        # Side by side, the parts' tables have a column for each rank of the job.
         parts = self._exchange.gather(own_part) if self._exchange else [own_part]
         of_rank = pool.take(np.hstack(own_batches))
         real = np.hstack([part.real for part in parts])
@@ -335,7 +382,10 @@ class _SampleWindow:
     def _uses_of(
         self, pool: BufferedSamples, batches: list[Ints], real: Ints
     ) -> list[UsedSamples | None]:
-        """Return each batch's entry for the ledger. The first real one brings the news."""
+        """Return each batch's entry for the ledger, or None for a filler.
+
+        The window's news must be entered once, so they go with the first real batch.
+        """
         uses: list[UsedSamples | None] = [None] * len(batches)
         news = self._news
         for number in np.flatnonzero(real):

@@ -2,6 +2,14 @@
 
 In an exchange every rank gives a value, and gets all ranks' values. `Progress` makes an `Exchange`
 for each pass, and `_steps_together` or `_counted_steps` uses it a few times in each window.
+
+Words used here:
+
+- A *pass* is one iteration over the stream.
+- A *window* is several steps that are arranged at once.
+- A *look* is a pass that was left in its first window, as by `next(iter(loader))`.
+- *Facts* are the settings that must be the same on all ranks.
+- A rank's *part* is the samples that it alone reads.
 """
 
 import secrets
@@ -90,7 +98,15 @@ class Exchange:
         self.look: RecordedExchanges | None = None
 
     def open_window(self, value: _T, witness: Any, error: Exception | None) -> list[_T]:
-        """Make a window's first exchange. `witness` tells this rank's samples from others."""
+        """Make a window's first exchange, and return each rank's value.
+
+        A pass's first window is recorded in `look`, in case the pass is left there. If the pass
+        before was such a look and began as this one does, its answers are used again.
+
+        Args:
+            witness: anything that shows whether this rank has the same samples as in that look.
+            error: a failure in reading, to be raised on all ranks.
+        """
         if self._count:  # the pass is beyond its first window, so it is no look
             self.look = None
         else:
@@ -101,7 +117,10 @@ class Exchange:
         return self.gather(value, error)
 
     def gather(self, value: _T, error: Exception | None = None) -> list[_T]:
-        """Return each rank's value. An `error` on one rank is raised on all."""
+        """Return each rank's value. An `error` on one rank is raised on all.
+
+        While recorded answers of an earlier look are left, it returns the next, and sends nothing.
+        """
         is_known = self._count < len(self._known)
         answers = self._known[self._count] if is_known else self._asked(value, error)
         self._count += 1
@@ -121,7 +140,7 @@ class Exchange:
             raise error
         _check_messages(messages)
         self.name = messages[0].name
-        # The processes of one model replica all give the same.
+        # Under model parallelism several processes have one rank. They give the same value.
         by_rank = {message.rank: message.value for message in messages}
         if sorted(by_rank) != [*range(self._recipe.ranks)]:
             raise PlanError(
@@ -132,7 +151,10 @@ class Exchange:
 
 
 def _check_messages(messages: list[_Message]) -> None:
-    """Raise if a rank has failed, or the ranks are not in the same pass."""
+    """Raise if a rank has failed, or the ranks are not in the same pass.
+
+    In a pass's first exchange, it also raises if their facts differ.
+    """
     for message in messages:
         if message.error:
             kind = _PlanErrorElsewhere if message.error.is_plan_error else RuntimeError
@@ -152,7 +174,10 @@ def _check_messages(messages: list[_Message]) -> None:
 
 
 def refuse_equal_parts(openings: list[int | None]) -> None:
-    """Raise `PlanError` if two ranks have the same digest of their first sizes."""
+    """Raise `PlanError` if two ranks have the same digest of their first sizes.
+
+    A rank gives None if it has no samples, or if its sizes vary too little to tell.
+    """
     known = [opening for opening in openings if opening is not None]
     if len(set(known)) < len(known):
         raise PlanError(

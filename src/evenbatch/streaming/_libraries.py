@@ -4,6 +4,14 @@ litData and MosaicML's streaming only need to be told the epoch. Hugging Face's 
 and lhotse build a source from nested parts. Some parts count the passes over them, and some shuffle
 by the clock. Neither would survive a restart, or workers that start anew. So a pass reads a copy,
 whose counts and seeds follow from the stream's own.
+
+Words used here:
+
+- A *part* is one of the nested objects that such a source is built of.
+- A *stage* is an entry of a WebDataset's `pipeline`, and a *step* is a link of Hugging Face's chain
+  of iterables. Neither has to do with an optimiser's step.
+- A *mixer* is a part that draws its samples from several sources.
+- A *pass* is one iteration over the stream.
 """
 
 import functools
@@ -62,7 +70,11 @@ def _litdata_parts(source: Any) -> list[Any]:
 
 
 def tell_epoch(source: Any, epoch: int, sees_workers: bool) -> None:
-    """Set the epoch of litData's or Mosaic's dataset, whose own count a restart would lose."""
+    """Set the epoch of litData's or Mosaic's dataset, whose own count a restart would lose.
+
+    Any other source is left alone. `sees_workers` says whether the source is told that it runs in a
+    loader worker. Mosaic's must be, so this raises `PlanError` otherwise.
+    """
     if _litdata_parts(source):
         source.set_epoch(epoch + 1)  # it counts from 1
     elif is_mosaic(source):
@@ -109,7 +121,8 @@ def changes_by_itself(source: Any) -> bool:
     if is_mosaic(source) or _litdata_parts(source):
         return True
     # A part has changes for a pass only if it counts passes, or draws its own random numbers.
-    return any(_changes_for_pass(part, PassSeed(1, 0), 0) for part in _parts_of(source))
+    any_seed = PassSeed(epoch=1, key=0)
+    return any(_changes_for_pass(part, any_seed, key=0) for part in _parts_of(source))
 
 
 def seeds_before_split(source: Any) -> list[Any]:
@@ -146,8 +159,10 @@ def _seeds_of_parts(source: Any) -> list[Any]:
     seeds = []
     for part in _parts_of(source):
         attributes = attributes_of(part)
+        # lhotse's reader of Shar files shuffles its shards and splits them itself.
         if attributes.get("split_for_dataloading") and attributes.get("shuffle_shards"):
             seeds.append(attributes["seed"])
+        # In WebDataset, the seed of any stage before the split counts.
         stages = attributes.get("pipeline", [])
         for number, stage in enumerate(stages):
             if _has_stage(stages[number + 1 :], "split_by_node"):
@@ -162,6 +177,7 @@ def shuffles_behind(open_shard: Any) -> list[int]:
     """
     digests = []
     for value in _values_behind(open_shard):
+        # A shuffled `Dataset` keeps its table, and lists the order of the rows in `_indices`.
         if is_a(value, "datasets", "Dataset") and value._indices is not None:
             digests.append(derive(*value._indices.column(0)[:_TELLING_ROWS].to_pylist()))
         for step in _hugging_face_steps(value):
@@ -176,6 +192,7 @@ def what_tells_apart(shard: Any) -> list[Any] | None:
     Such objects show nothing of their data in their attributes. For any other it returns None.
     """
     if is_a(shard, "datasets", "Dataset"):
+        # After a shuffle or a selection, `_indices` says which row of the table comes first.
         rows = shard._indices.column(0)[:1].to_pylist() if shard._indices else [0]
         return [len(shard), *shard.data.slice(*rows, 1).to_pylist()]
     if is_a(shard, "pyarrow", "Table") or is_a(shard, "pyarrow", "RecordBatch"):
@@ -192,7 +209,11 @@ def what_tells_apart(shard: Any) -> list[Any] | None:
 
 
 def _values_behind(function: Any) -> list[Any]:
-    """Return what a function was given beforehand, or what it takes from around it."""
+    """Return the objects that a callable can reach without its arguments, to find datasets there.
+
+    Those are a partial's arguments, an object's attributes, or a function's defaults and the outer
+    variables that it names.
+    """
     if isinstance(function, functools.partial):
         return [*_values_behind(function.func), *function.args, *function.keywords.values()]
     if inspect.ismethod(function):
@@ -213,7 +234,11 @@ def is_known(source: Any) -> bool:
 
 
 def copy_for_pass(source: Any, pass_seed: PassSeed) -> Any:
-    """Return a copy whose parts count and draw by `pass_seed`, or an unknown source as it is."""
+    """Return a copy whose parts count and draw by `pass_seed`, or an unknown source as it is.
+
+    The copy is made part by part, and each part gets a key of its own. The user's source is not
+    changed.
+    """
     if is_hugging_face(source):
         # It would start from a loaded state in later passes too. And its epoch is in shared
         # memory, where two workers would both add to it.
@@ -237,14 +262,22 @@ def copy_for_pass(source: Any, pass_seed: PassSeed) -> Any:
 
 
 def _seed_of_stage(later: list[Any], pass_seed: PassSeed, number: int) -> PassSeed:
-    """Return the seed of a stage. What is split only by a `later` one must be the same for all."""
+    """Return the seed of the inner part of this number, given the stages that come `later`.
+
+    If one of those splits by rank or by worker, all ranks or workers must bring it the same
+    samples. The seed then does not depend on the rank, or on the worker.
+    """
     rank = 0 if _has_stage(later, "split_by_node") else pass_seed.rank
     worker = 0 if _has_stage(later, "split_by_worker") else pass_seed.worker
     return PassSeed(pass_seed.epoch, derive(pass_seed.key, number), rank, worker)
 
 
 def _changes_for_pass(part: Any, pass_seed: PassSeed, key: int) -> dict[str, Any]:
-    """Return the attributes that take the place of one part's own count and seed."""
+    """Return the attributes that take the place of one part's own count and seed.
+
+    The count of passes becomes what it would be after `epoch` passes. A seed that the part would
+    draw itself comes from `key`. The result is empty if the part neither counts nor draws.
+    """
     attributes = attributes_of(part)
     classes = _library_classes(part)
     epoch = pass_seed.epoch or 0
@@ -271,7 +304,11 @@ def _changes_for_pass(part: Any, pass_seed: PassSeed, key: int) -> dict[str, Any
 
 
 def _generator_for(generator: random.Random, epoch: int) -> random.Random:
-    """Return a copy of a part's generator, which gives other numbers in each epoch."""
+    """Return a copy of a part's generator, which gives other numbers in each epoch.
+
+    In epoch 0 it gives the numbers that the user's would. A `SystemRandom` has no state to copy, so
+    the epoch alone seeds its stand-in.
+    """
     copied = random.Random(epoch)
     if not isinstance(generator, random.SystemRandom):
         copied.setstate(generator.getstate())
@@ -289,8 +326,9 @@ def _splits(part: Any, splitter: str) -> bool:
     attributes = attributes_of(part) if _library_classes(part) else {}
     if "pipeline" in attributes:
         return any(_splits(stage, splitter) for stage in attributes["pipeline"])
-    if earlier := _inner_parts(part):  # of a mixer, all sources must
+    if earlier := _inner_parts(part):  # a mixer splits only if all its sources do
         return all(_splits(each, splitter) for each in earlier)
+    # Each reader of resampled shards draws its own, so it needs no split.
     draws_its_own = "ResampledShards" in _library_classes(part)
     return (
         draws_its_own

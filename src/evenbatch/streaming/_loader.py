@@ -3,6 +3,18 @@
 Under a cap, each worker reads, packs and collates its share. Under a fixed count only the main
 process can make the batches. So the workers hand it pickled samples, and a second set of workers
 collates its batches.
+
+Words used here:
+
+- A *fixed count* is `global_batch_size`: each step has that many samples over all ranks.
+- A *reader* is a loader worker, or this process if there are none.
+- A *turn* is one batch for each rank. A *step* is the turns of one optimiser step.
+- An *item* is `(batch, turns, number)`: the batch is described by row `number` of its `Turns`.
+- A batch's *units* are what a loss may be divided by: its count of samples, and each size's total.
+- A *filler* is a batch of loss weight 0, for a rank that has no *real* one. It repeats the *spare*,
+  a small sample that is kept for this.
+- A *pass* is one iteration over the stream. A *look* is one that only peeks, as
+  `next(iter(loader))`.
 """
 
 import collections
@@ -43,7 +55,10 @@ _KNOWN_LOADERS = {"torch", "torchdata", "accelerate", "lightning", "lightning_fa
 
 
 def stream_in(loader: Any) -> Stream | None:
-    """Return the stream that `loader` is or loads, or None. A loader must be fit to serve it."""
+    """Return the stream that `loader` is or loads, or None.
+
+    It raises `PlanError` for a stream's loader that has a `batch_size`, or iterates in its own way.
+    """
     if isinstance(loader, Stream):
         return loader
     dataset = getattr(loader, "dataset", None)
@@ -75,7 +90,7 @@ class StreamedSource:
         loader: a DataLoader of `stream`, or `stream` itself.
         across_ranks: each batch is weighted by the mean of all ranks' units in its turn.
         move: puts a batch on its device, for a wrapper around `loader` that would have.
-        compares_ranks: as in `Loading`.
+        compares_ranks: whether a pass checks that the ranks agree, where they exchange nothing.
     """
 
     over = "step"
@@ -127,6 +142,7 @@ class StreamedSource:
         stream, progress = self._stream, self._progress
         has_shapes = bool(stream.shapes)
         weighted_step = None
+        # All the pass's `BatchInfo`s share this record of which samples it serves.
         coverage = Coverage(is_resumed=progress.start.batches + progress.start.served > 0)
         coverage.team = progress.ranks.stated_team()
         loading = loading_of(self._loader)._replace(compares_ranks=self._compares_ranks)
@@ -139,7 +155,7 @@ class StreamedSource:
             weights = dict(zip(("samples", *turns.names), weights_by_place[place], strict=True))
             sizes = dict(zip(turns.names, turns.sizes[:, span].tolist(), strict=True))
             shape = stream.shape_of(sizes) if has_shapes else None
-            is_filler = not weights["samples"]
+            is_filler = not weights["samples"]  # any real batch has a sample, and so a weight
             ends_step = place == len(step.items) - 1
             info = BatchInfo(
                 turns.indices[span].tolist(),
@@ -179,7 +195,11 @@ class StreamedSource:
 
 
 def _noting_ends(loading: Loading, coverage: Coverage) -> Loading:
-    """Return the same loading, which also fills in `coverage` as the workers end."""
+    """Return the same loading, which also fills in `coverage` as the workers end.
+
+    It gets the number of indices read. Once all workers have ended, it also gets the number of
+    samples skipped, if those are the only ones that the pass leaves out.
+    """
 
     def read(
         recipe: Recipe, positions: tuple[WorkerPosition, ...]
@@ -200,8 +220,13 @@ def _noting_ends(loading: Loading, coverage: Coverage) -> Loading:
 
 
 def _weights(step: StreamStep, across_ranks: bool) -> Any:
-    """Return a row for each of the step's batches: its weight for each unit, as a plan has it."""
-    units, real = step.units_and_real()
+    """Return a row for each of the step's batches: its weight for each unit, as a plan has it.
+
+    A weight is the batch's share of the step's real units over all ranks, times the number of
+    ranks. A filler's is 0. With `across_ranks`, the mean of all ranks' batches in a turn counts in
+    place of this rank's own.
+    """
+    units, real = step.units_and_real()  # by turn and rank; `units` also by unit
     if real.size == 1:  # the batch is the whole step
         return [[float(count > 0 and real[0, 0]) for count in units[0, 0].tolist()]]
     in_batch = units.mean(axis=1) if across_ranks else units[:, step.own_column]
@@ -249,6 +274,8 @@ def _read(
         return iter(_PackingDataset(recipe, positions, loader.collate_fn, loader))
     if not recipe.step_samples:
         return _started(loader, _PackingDataset(recipe, positions, loader.collate_fn, loader))
+    # Under a fixed count the readers hand on plain samples. `_collated` makes batches of them
+    # later, and pins those.
     pack = _pickled if loader.num_workers else _unchanged
     return _started(loader, _PackingDataset(recipe, positions, pack, loader), pin_memory=False)
 
@@ -270,7 +297,12 @@ class _PackingDataset(StandsForSource):
         return self._recipe.source.users_source
 
     def __iter__(self) -> Iterator[PackedBatch | EndOfWorker]:
-        """Yield this worker's collated batches, then its `EndOfWorker`."""
+        """Yield this worker's collated batches, then its `EndOfWorker`.
+
+        If the user asked for persistent workers, the source may count on keeping an epoch or a
+        generator between passes, which ours would lose. So this raises `PlanError` if reading has
+        changed such a value, by the first item or the last.
+        """
         recipe = self._recipe
         info = worker_info()
         worker = info.id if info else 0
@@ -288,6 +320,7 @@ class _PackingDataset(StandsForSource):
             if not isinstance(item, EndOfWorker):
                 yield self._collated(item)
             else:
+                # Only in these cases are fillers made after the batches have left the worker.
                 needs_spare = recipe.communicates or recipe.options().accumulation_steps > 1
                 spare = self._collated(item.spare) if item.spare and needs_spare else None
                 yield dataclasses.replace(item, spare=spare)
@@ -297,11 +330,16 @@ class _PackingDataset(StandsForSource):
         samples, turns, number = item
         if not worker_info():
             return self._collate(samples), turns, number
-        return self._collate(samples), turns.only(number), 0  # all else would be pickled too
+        # The item is pickled, so it takes only its own row of `turns`, which is then row 0.
+        return self._collate(samples), turns.only(number), 0
 
 
 def _collated(loader: "DataLoader[Any]", steps: Iterator[StreamStep]) -> Iterator[StreamStep]:
-    """Yield the steps with batches in place of their lists of samples."""
+    """Yield the steps with batches in place of their lists of samples.
+
+    Under a fixed count the steps are made in this process. A second DataLoader collates them, so
+    that this work is still done in workers. It runs ahead, and keeps the order.
+    """
     ahead: collections.deque[StreamStep] = collections.deque()  # whose batches are being collated
 
     def lists() -> Iterator[list[Any]]:

@@ -3,6 +3,19 @@
 This is a batch's second stage. A `BufferPacker` reads a buffer, plans it together with the samples
 that waited from the one before, and yields this rank's batches. Each carries its `Turns`: what all
 ranks' batches of that moment hold, and what it takes to plan the buffer again after a restart.
+
+Words used here:
+
+- A *turn* is one batch for each rank. A *step* is the turns of one optimiser step.
+- A *part* is the samples that a rank reads: its own if the stream is sharded, or else all.
+- A *filler* is a batch of loss weight 0, for a rank that has no *real* one. It repeats the *spare*,
+  a small sample that is kept for this.
+- A batch's *units* are what a loss may be divided by: its count of samples, and each size's total.
+- The *held* samples are those planned together: a new buffer, and those that waited.
+- A *witness* is checksums of the source's first samples, by which workers are compared.
+- The *ledger* records which samples of the shards are used. A *use* is one batch's entry in it.
+- *News* are what else the ledger must hear of: the shards that ended, and the samples skipped.
+- A *fixed count* is `global_batch_size`: each step has that many samples over all ranks.
 """
 
 import dataclasses
@@ -43,7 +56,7 @@ class BufferStart(NamedTuple):
         held: the samples to plan, counted from the start of the buffer before it, as bits.
         options: what they were planned under, where a restart may change that.
         digest: of their sizes and batches.
-        contents: from `_contents_unless_sizes_tell`.
+        contents: checksums of the first samples' fields, if their sizes are too alike to tell.
     """
 
     buffer: int
@@ -78,11 +91,16 @@ WorkerPosition = tuple[BufferStart, int] | None
 class Turns:
     """What is known of some turns of one buffer. A turn is one batch for each rank.
 
+    The ranks are those that share out the buffer. Where each reads its own part, as with shards,
+    `units`, `real` and `cost` therefore have one column, which is this rank's.
+
     Attributes:
+        start: what it takes to plan their buffer again.
         first: the number in its buffer of the first of these turns.
         names: of the sizes.
         offsets: where this rank's batch of each turn lies in `indices` and `sizes`.
-        units: for each turn and rank, the batch's samples and its total of each size.
+        indices, sizes: of this rank's samples. `sizes` has a row for each name.
+        units: for each turn and rank, the batch's count of samples and its total of each size.
         real: for each turn and rank, whether the batch is no filler.
         cost: for each turn and rank.
         witness: the source's first samples, if all workers should see the same.
@@ -127,6 +145,7 @@ class Turns:
     def use_of(self, number: int) -> UsedSamples:
         """Return the ledger's entry for this rank's batch of a turn."""
         span = self.span_of(number)
+        # The first size of each sample is enough to notice a changed shard.
         return UsedSamples(self.indices[span], self.sizes[0, span], self._news_of(number))
 
     def _news_of(self, number: int) -> ShardUpdates:
@@ -217,10 +236,11 @@ class TurnMaker:
     ) -> Iterator[PackedBatch]:
         """Return this rank's batches of a buffer. A filler holds the smallest sample."""
         ranks, batches = self.ranks, plan.batches
+        # The plan lists its batches turn by turn, and in each turn rank by rank.
         real = batches.counts > 0
         if not len(real):
             return iter(())
-        if not real.all():
+        if not real.all():  # put the smallest sample into each empty batch
             members = np.insert(batches.members, batches.offsets[:-1][~real], held.smallest)
             batches = Batches(members, np.append(0, np.maximum(batches.counts, 1).cumsum()))
         totals = batches.reduce(np.add, held.sizes[:, batches.members])
@@ -230,7 +250,7 @@ class TurnMaker:
         edges = offsets.tolist()
         cost = plan.cost.reshape(-1, ranks)
         turns = self._turns(of_rank, start, edges, units, real.reshape(-1, ranks), cost)
-        self.news = ShardUpdates()
+        self.news = ShardUpdates()  # `turns` carries them now
         # `map` and `zip` cut out the batches without running any Python code for each.
         lists = map(of_rank.samples.__getitem__, map(slice, edges, edges[1:]))
         return zip(lists, itertools.repeat(turns), itertools.count())
@@ -242,7 +262,7 @@ class TurnMaker:
         units = np.tile(np.append(1, one.sizes), (1, ranks, 1))
         real = np.zeros((1, ranks), np.bool_)
         cost = np.zeros((1, ranks), np.int64)
-        turns = self._turns(one, start, [0, 1], units, real, cost)
+        turns = self._turns(one, start, offsets=[0, 1], units=units, real=real, cost=cost)
         return one.samples, dataclasses.replace(turns, news=ShardUpdates()), 0
 
     def _turns(
@@ -303,7 +323,12 @@ class BufferPacker:
         self._stride = 1 if recipe.source.splits_workers else workers
 
     def items(self, position: WorkerPosition) -> Iterator[PackedBatch | EndOfWorker]:
-        """Yield this worker's batches for this rank from a position on, then an `EndOfWorker`."""
+        """Yield this worker's batches for this rank from a position on, then an `EndOfWorker`.
+
+        Each round reads a buffer, plans it with the samples that waited, and yields its batches.
+        After a restart, the first round plans the saved buffer again, and passes over the turns
+        that were served.
+        """
         resumed, served = position or (None, 0)
         number = resumed.buffer if resumed else 0  # of the buffer
         with random_state_kept():
@@ -311,6 +336,7 @@ class BufferPacker:
         # A restart reads the buffer before its own too, since samples of that one were waiting.
         held = self._read(number - 1) if number else NO_SAMPLES
         while True:
+            # The next buffer's `BufferStart` keeps this state. None stands for the source's start.
             state_now = self._reading.state() if number else None
             new = self._read(number)
             is_last = len(new.samples) < self._recipe.buffer
@@ -350,6 +376,7 @@ class BufferPacker:
         return BufferStart(
             buffer=number,
             source=source_state,
+            # Counted from the start of the buffer before, the numbers stay small.
             held=_as_bits(held.numbers - max(number - 1, 0) * recipe.buffer),
             options=self._planner.options if options_may_change else None,
             digest=_digest(held, plan),
@@ -357,7 +384,11 @@ class BufferPacker:
         )
 
     def _open(self, start: BufferStart | None) -> Any:
-        """Bring the source to the buffer before that of `start`, and return its state there."""
+        """Bring the source to the buffer before that of `start`, and return its state there.
+
+        It begins the pass, and sets `_reading`. Without a `start`, or in the first buffer, the
+        source stays at its beginning. The result is None there, and for a source without a state.
+        """
         recipe = self._recipe
         state = start.source if start and not recipe.source.why_no_state else None
         if isinstance(recipe.source, Shards):
@@ -377,12 +408,16 @@ class BufferPacker:
             earlier_buffers = start.buffer - 1
             count = recipe.buffer * self._stride
             for number in range(earlier_buffers):
-                self._reading.take(count, self._seeds(number), count)
+                self._reading.take(count, self._seeds(number), count)  # keeps those from `count` on
             state = self._reading.state() if earlier_buffers else None
         return state
 
     def _read(self, number: int) -> BufferedSamples:
-        """Read and measure the buffer of this number, which must be the source's next."""
+        """Read and measure the buffer of this number, which must be the source's next.
+
+        The first buffer also serves to notice a source that is used up, to make the digest by which
+        ranks are compared, and to make the planner, which needs the names of the sizes.
+        """
         recipe = self._recipe
         samples = self._next_samples(number)
         # A worker's or a rank's own part may well be empty in one epoch and not in another.
@@ -394,10 +429,11 @@ class BufferPacker:
         if isinstance(self._reading, ShardMixer):
             indices = self._reading.indices
             self._maker.news = self._maker.news.joined(self._reading.news())
-        else:  # the positions of several sources are dealt in turn, to stay distinct
+        else:  # the workers' numbers are interleaved, so that no two samples have one index
             indices = self._among_ranks(numbers * self._workers + self._worker)
         self._length = max(self._length, int(indices.max(initial=-1)) + 1)
         sizes = self._measurer.sizes_of(samples, indices)
+        # Row 0 has each sample's first size.
         if number == 0 and len(np.unique(sizes[:1])) >= _TELLING_SIZES:
             self._maker.opening = _crc(sizes)
         if samples and self._planner is None:
@@ -417,6 +453,7 @@ class BufferPacker:
         if number > 0 or stride == 1 or isinstance(self._reading, ShardMixer):
             with random_state_kept():
                 return self._reading.take(count, seeds, first, stride)
+        # The head is the source's first samples, of all workers' shares, so each has the same.
         head_length = stride * min(ceil_div(_WITNESSES, stride), self._recipe.buffer)
         with random_state_kept():
             samples, head = self._reading.take_with_head(count, seeds, first, stride, head_length)
@@ -430,7 +467,10 @@ class BufferPacker:
         return indices * recipe.ranks + recipe.rank if recipe.sharded else indices
 
     def _place_of(self, index: int) -> str:
-        """Say where the source has the sample of this index."""
+        """Say where the source has the sample of this index.
+
+        This is for error messages. It undoes the interleaving of the parts' indices.
+        """
         recipe = self._recipe
         if isinstance(recipe.source, Shards):
             return recipe.source.place_of(index)
@@ -440,7 +480,11 @@ class BufferPacker:
         return f"position {index // parts:,} of the stream"
 
     def _without_oversize(self, held: BufferedSamples) -> BufferedSamples:
-        """Return the samples to plan: those over a cap stay, go or raise, as `oversize` says."""
+        """Return the samples to plan: those over a cap stay, go or raise, as `oversize` says.
+
+        Skipped samples are counted, and with shards noted for the ledger. Too many in a row raise
+        `PlanError` as well, since an endless source of them would never give a batch.
+        """
         if not held.samples or self._planner is None or self._planner.options.oversize == "alone":
             return held
         over = self._planner.over(held.sizes)
@@ -467,7 +511,8 @@ class BufferPacker:
     ) -> tuple[BufferedSamples, int]:
         """Return the samples to plan after a restart, and how many of their turns are served.
 
-        It plans the buffer as before, and raises `PlanError` if that gives other batches.
+        It plans the buffer as before, and raises `PlanError` if that gives other batches. If the
+        options have changed since, only the unserved samples are returned, with 0 turns served.
 
         Args:
             both: all samples of the buffer of `start`, and of the one before it.
@@ -494,7 +539,7 @@ class BufferPacker:
                 "set_epoch. If its state_dict is not exact, pass "
                 "`lambda: source` as the source, which is then read from its start."
             )
-        if planner is self._planner:
+        if planner is self._planner:  # the options are as before
             return self._without_oversize(held), served
         # The options have changed, so the samples that were not served are planned afresh.
         assert start.options is not None
@@ -505,7 +550,11 @@ class BufferPacker:
         return self._without_oversize(held.take(np.sort(unseen))), 0
 
     def _planner_of(self, start: BufferStart) -> BufferPlanner | None:
-        """Return the planner that a buffer had before a restart, or None if it cannot be made."""
+        """Return the planner that a buffer had before a restart, or None if it cannot be made.
+
+        It is this run's own planner if the options are the same, or were not stored. It cannot be
+        made if it capped a size that is no longer measured.
+        """
         options, names = start.options, self._measurer.all_names
         if self._planner is None or options in (None, self._planner.options):
             return self._planner
@@ -517,6 +566,7 @@ class BufferPacker:
         self, planner: BufferPlanner, held: BufferedSamples, number: int, is_last: bool
     ) -> BufferPlan:
         """Return the plan of a buffer, and warn if the first is too small to give full batches."""
+        # How many samples are left from before this buffer. They stand first.
         waited = int(np.searchsorted(held.numbers, number * self._recipe.buffer))
         part = self._recipe.rank if self._recipe.sharded else 0
         key = self._recipe.key("plan", part, self._worker, number)
@@ -535,6 +585,7 @@ class BufferPacker:
 
         Workers that each read the whole source get the same, since they must see the same samples.
         """
+        # The salt has a number for each generator. It is 0 unless the user passed `sharded=True`.
         of_python, of_numpy, of_torch = self._recipe.salt
         if worker_info():  # there torch has seeded the other two from its own
             of_python = of_numpy = of_torch

@@ -19,7 +19,12 @@ from ._packing import EndOfWorker, FirstSamples, PackedBatch
 def compared_among_workers(
     items: Iterator[PackedBatch | EndOfWorker], workers: int, name_of_pass: str
 ) -> Iterator[PackedBatch | EndOfWorker]:
-    """Yield a worker's items, or raise `PlanError` if an earlier worker has read other samples."""
+    """Yield a worker's items, or raise `PlanError` if an earlier worker has read other samples.
+
+    Only the first item is checked. Its `witness` has checksums of the source's first samples.
+    `name_of_pass` names the file, so it must be the same in all workers of one pass, and differ
+    between passes.
+    """
     # A process and its children share this secret, so no other program has the same file.
     secret = bytes(multiprocessing.current_process().authkey)
     name = hashlib.sha256(secret + name_of_pass.encode()).hexdigest()[:32]

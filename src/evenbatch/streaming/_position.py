@@ -2,6 +2,17 @@
 
 This is a batch's last stage. `Progress` keeps the positions, and calls `dump` and `load` for a
 state. `start_under` decides whether a loaded position can go on under this run's settings.
+
+Words used here:
+
+- A *part* is the samples that a rank reads: its own if the stream is sharded, or else all.
+- A *window* is several steps that are arranged at once.
+- A *fixed count* is `global_batch_size`: each step has that many samples over all ranks.
+- A *lot* is a few samples that a worker hands on in place of a batch, under a fixed count.
+- A *filler* is a batch of loss weight 0.
+- The *ledger* records which samples of the shards are used.
+- A *leg* is an `EarlierProgress`: what the epoch had used when a restart changed its settings.
+- A *seek* is a position in a shard, with what that shard's own `state_dict` gave there.
 """
 
 import base64
@@ -33,7 +44,7 @@ class WorkerPositions(NamedTuple):
 
     Attributes:
         turn: the worker whose batch comes next.
-        salt: the `Recipe`'s.
+        salt: what went into the seeds under which the source was read, as in `Recipe`.
         taken: under a fixed count, how many samples of that worker's next lot are used already.
     """
 
@@ -122,7 +133,11 @@ def settings_of(recipe: Recipe, workers: str, position: StreamPosition) -> dict[
 
 
 def dump(saved: SavedPosition, epoch: int) -> dict[str, Any]:
-    """Return a position as a state: JSON data, but for what the sources' own `state_dict` gave."""
+    """Return a position as a state: JSON data, but for what the sources' own `state_dict` gave.
+
+    Those states may hold any object, so they stand apart from what the checksum covers, in
+    "sources" and "seeks". With shards, "places" is a second checksum, of the positions among them.
+    """
     position = saved.position
     parts = position.parts or ()
     state: dict[str, Any] = {
@@ -216,10 +231,15 @@ def _position_in(state: Mapping[str, Any]) -> StreamPosition:
 
 
 def start_under(recipe: Recipe, workers: str, saved: SavedPosition) -> StreamPosition:
-    """Return where a pass goes on from a saved position, or raise `PlanError` if it cannot."""
+    """Return where a pass goes on from a saved position, or raise `PlanError` if it cannot.
+
+    With the same settings, that is the position itself. A stream of shards can also go on under
+    other ranks, workers or options: it then begins a new leg, which reads all that the ledger does
+    not have as used.
+    """
     position, stored = saved.position, saved.settings
-    if position.finished or not (position.parts or position.leg):
-        return position._replace(ledger=None)  # nothing or all is used, of whatever shards
+    if position.finished or not (position.parts or position.leg):  # the epoch's end or start
+        return position._replace(ledger=None)  # so it fits any settings, and any shards
     now = settings_of(recipe, workers, position)
     if "shard_contents" not in stored:  # evenbatch 0.3 did not store those
         now.pop("shard_contents", None)
@@ -228,6 +248,7 @@ def start_under(recipe: Recipe, workers: str, saved: SavedPosition) -> StreamPos
     # A ledger of one rank or one worker alone does not say what the others have used.
     is_of_one_rank = "rank" in stored and stored["num_replicas"] > 1
     is_of_one_worker = not stored["num_workers"].isdecimal()  # it then reads "4 (as worker 2)"
+    # Without a whole ledger, none of the stored settings may change.
     if not position.ledger or is_of_one_rank or is_of_one_worker:
         _refuse_if_changed(stored, now, [*stored, *now])
         return position
@@ -239,7 +260,10 @@ def start_under(recipe: Recipe, workers: str, saved: SavedPosition) -> StreamPos
 
 
 def _seeks_at(position: StreamPosition, ledger: Ledger) -> dict[int, Any]:
-    """Return the open shards' own states, so that they need not be read from their start."""
+    """Return the open shards' own states, so that they need not be read from their start.
+
+    The result maps a shard's number to its seek. A worker's replaces that of the earlier leg.
+    """
     seeks = dict(position.leg.seeks) if position.leg else {}
     for part in position.parts or ():
         for worker in part.workers:
@@ -255,6 +279,7 @@ def _refuse_if_changed(
     changed = [name for name in names if stored.get(name) != now.get(name)]
     if not changed:
         return
+    # A change of `sharded` brings others with it, so it is the one to name.
     name = "sharded" if "sharded" in changed else changed[0]
     reason = "which decides what each batch held"
     if name == "num_workers":
@@ -262,6 +287,7 @@ def _refuse_if_changed(
     elif name in ("num_replicas", "rank") and stored["sharded"]:
         reason = "and each rank has its own place in its own part"
     elif not stored["sharded"] and "num_replicas" in stored and name not in _OF_READING:
+        # `settings_of` stores the ranks of such a stream only within a step.
         reason = "and it was saved in the middle of a step"
     raise PlanError(
         f"The stream cannot be resumed exactly: the state has {name}={stored.get(name)}, {reason}, "

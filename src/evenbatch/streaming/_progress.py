@@ -2,6 +2,21 @@
 
 This is a batch's fourth stage. `Stream` and `StreamedSource` each say in a `Loading` how batches
 are read. `Progress.serve` makes steps of those, hands them out, and keeps the position after each.
+
+Words used here:
+
+- A *pass* is one iteration over the stream. A *look* is one that only peeks, as
+  `next(iter(loader))`.
+- A *turn* is one batch for each rank. A *step* is the turns of one optimiser step.
+- A *window* is several steps that are arranged at once.
+- An *item* is `(batch, turns, number)`: the batch is described by row `number` of its `Turns`.
+- A *part* is the samples that a rank reads: its own if the stream is sharded, or else all.
+- A *fixed count* is `global_batch_size`: each step has that many samples over all ranks.
+- A *filler* is a batch of loss weight 0, for a rank that has no *real* one.
+- The *ledger* records which samples of the shards are used.
+- A *leg* is an `EarlierProgress`: what the epoch had used when a restart changed its settings.
+- *Facts* are the settings that must be the same on all ranks. A *seat* tells a process with which
+  others to compare them.
 """
 
 import collections
@@ -41,7 +56,8 @@ class Loading(NamedTuple):
 
     Attributes:
         read: starts a rank's `readers` at these positions.
-        workers: how many read the source, in words.
+        readers: how many this process takes batches from: the loader's workers, or 1.
+        workers: how many read the source, as a state has it: "4", or "4 (as worker 2)" within one.
         collate: under a fixed count, turns the steps' lists of samples into batches.
         compares_ranks: whether to check that the ranks agree, where they make no exchange.
     """
@@ -88,7 +104,7 @@ class Progress:
 
     def __getstate__(self) -> dict[str, Any]:
         """Return what a pickle holds: no process group, but what a loader worker needs of one."""
-        self.ranks.likely_size  # noqa: B018  (it remembers the answer)
+        self.ranks.likely_size  # noqa: B018  (looked up now, while the group is at hand)
         state = {**vars(self), "_group": None, "_look": None, "_seat": None}
         is_for_a_worker = multiprocessing.context.get_spawning_popen() is not None
         if is_for_a_worker:
@@ -126,6 +142,7 @@ class Progress:
         # `serve_plainly` notes only its latest batch, so the position is worked out from that.
         start = self._recent[-1]
         count, (_, turns, number) = self._latest
+        # The worker's buffer, and how many of that buffer's turns are served.
         worker = (turns.start, turns.first + number + 1)
         part = WorkerPositions(workers=(worker,), turn=0, salt=self._recipe.salt)
         return StreamPosition(parts=(part,), step=start.step + count, batches=start.batches + count)
@@ -154,7 +171,9 @@ class Progress:
         """Return the start of this epoch for a single rank, which needs no other rank to read."""
         source = self._recipe.source.for_a_look()
         recipe = dataclasses.replace(self._recipe, source=source, ranks=1, rank=0)
-        return Progress(recipe, Ranks(1, 0, None), None, self._names_algorithm)
+        return Progress(
+            recipe, Ranks(1, 0, None), group=None, names_algorithm=self._names_algorithm
+        )
 
     def checked_recipe(self) -> Recipe:
         """Return the recipe with this job's ranks, or raise `PlanError` if it does not fit them."""
@@ -186,14 +205,17 @@ class Progress:
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch of the next pass. Another epoch than the current begins at its start."""
         if whole("epoch", epoch, 0) != self.epoch:
-            self._go_to(StreamPosition(), None)
+            self._go_to(StreamPosition(), loaded=None)
             self._is_as_in_0_2 = False
             self._resumed = None
         self._recipe = dataclasses.replace(self._recipe, epoch=int(epoch))
         self._repeats = self._has_moved = False
 
     def state_dict(self, behind: int = 0) -> dict[str, Any]:
-        """Return the position after the batches handed out, but for the last `behind` of them."""
+        """Return the position after the batches handed out, but for the last `behind` of them.
+
+        A state that was loaded is returned as it is, until a pass begins from it.
+        """
         if self._loaded:
             return _position.dump(self._loaded, self.epoch)
         position = self.position
@@ -219,6 +241,7 @@ class Progress:
                 self._checked_for_ranks(recipe, saved.is_as_in_0_2), workers, saved
             )
         self._recipe = recipe
+        # A stream whose epoch was never set stores 0. It stays unset, so its source is told none.
         if epoch or recipe.epoch is not None:
             self.set_epoch(epoch)
         self._go_to(saved.position, saved)
@@ -227,7 +250,8 @@ class Progress:
 
     def _go_to(self, position: StreamPosition, loaded: SavedPosition | None) -> None:
         """Forget the recent positions for this one. `loaded` is a state for the next pass."""
-        # A framework may have fetched a whole step that it has not trained on.
+        # A framework may have fetched a whole step that it has not trained on, so `state_dict` must
+        # be able to go back by the most batches that a step can have.
         most_in_step = self._recipe.step_samples or self._recipe.packing["accumulation_steps"]
         self._recent = collections.deque([position], min(most_in_step + 1, _MOST_KEPT))
         self._loaded = loaded
@@ -236,7 +260,11 @@ class Progress:
             self._read_in_workers.value = False
 
     def serve(self, loading: Loading) -> Iterator[tuple[PackedBatch, StreamStep, int]]:
-        """Yield the next pass: each batch, its step, and its place in that step."""
+        """Yield the next pass: each batch, its step, and its place in that step.
+
+        The position and the ledger move before each batch is yielded, so a state that the loop
+        saves counts that batch as served. A pass from the state of a finished epoch yields nothing.
+        """
         recipe, position = self._begin_pass(loading)
         if position.finished:
             self._resumed = None
@@ -268,6 +296,7 @@ class Progress:
                     position = StreamPosition(*position[:-2], leg, ledger)
                 recent.append(position)
                 yield item, step, place
+        # A finished epoch keeps only its totals.
         end = recent[-1]
         all_steps = end.step + end.steps_served
         recent.append(
@@ -282,8 +311,13 @@ class Progress:
     def _steps(
         self, recipe: Recipe, position: StreamPosition, loading: Loading
     ) -> tuple[Iterator[StreamStep], Exchange | None]:
-        """Return the steps of a pass, and the exchange that their ranks agree through, if any."""
+        """Return the steps of a pass, and the exchange that their ranks agree through, if any.
+
+        There are three ways to make steps: of a fixed count, together with the other ranks, or
+        alone. Ranks that exchange nothing are compared as the steps go by.
+        """
         facts = _facts_to_agree_on(recipe, position)
+        # Only ranks that pack their own sources under a cap may have unequal numbers of workers.
         if not recipe.sharded or recipe.step_samples or recipe.has_shards:
             facts["num_workers"] = loading.workers
         exchange = None
@@ -313,7 +347,11 @@ class Progress:
         return steps, exchange
 
     def serve_plainly(self, loading: Loading) -> Iterator[Any]:
-        """Yield the batches of `serve` more quickly, where each is a step of the only rank."""
+        """Yield the batches of `serve` more quickly, where each is a step of the only rank.
+
+        It makes no steps and no positions. It notes only the latest batch, from which `position`
+        works out the rest when it is asked.
+        """
         recipe, position = self._begin_pass(loading)
         if position.finished:
             self._resumed = None
@@ -323,14 +361,15 @@ class Progress:
         for count, item in enumerate(items, 1):
             if isinstance(item, EndOfWorker):
                 continue
-            if self._recent is recent:  # otherwise the user has moved on to another pass
+            # `_go_to` replaces `_recent`. If it has, the user has moved on, and this pass is stale.
+            if self._recent is recent:
                 self._latest = count, item
                 self._has_moved = count > 1
                 self._was_a_look = count == 1
             batch, _, _ = item
             yield batch
         if self._recent is recent:
-            self._go_to(self.position._replace(parts=None, finished=True), None)
+            self._go_to(self.position._replace(parts=None, finished=True), loaded=None)
             self._note_finished()
 
     def _note_finished(self) -> None:
@@ -340,11 +379,18 @@ class Progress:
         self._was_a_look = False
 
     def _begin_pass(self, loading: Loading) -> tuple[Recipe, StreamPosition]:
-        """Check that a pass can begin, and return its recipe and its start."""
+        """Check that a pass can begin, and return its recipe and its start.
+
+        The start is that of a loaded state, or else of the epoch. A source that changes with each
+        pass moves on to the next epoch here. A pass that would repeat a finished one gets a
+        warning.
+        """
         if self._has_moved and self._recipe.source.changes_by_itself:
             self.set_epoch(self.epoch + 1)  # as the source would, if it were read without us
         if self._was_a_look:
             self._recipe.source.note_look()
+        # `_go_to` clears `_loaded` below. `_resumed` keeps the state until the epoch is finished,
+        # so that a pass which is left early does not use it up.
         self._loaded = self._resumed = self._state_for_next_pass()
         if self._loaded is None:
             self._is_as_in_0_2 = False
@@ -360,6 +406,7 @@ class Progress:
             recipe.source.note_end()  # the state says where to go on, whatever was read before
             position = _position.start_under(recipe, loading.workers, self._loaded)
             if position.parts:
+                # Read the source under the seeds of the run that was saved.
                 salt = _own_part(position.parts, recipe).salt
                 self._recipe = dataclasses.replace(self._recipe, salt=salt)
             recipe = dataclasses.replace(self.checked_recipe(), leg=position.leg)
@@ -378,7 +425,7 @@ class Progress:
             )
         self.workers = loading.workers
         self._passes += 1
-        self._go_to(position, None)
+        self._go_to(position, loaded=None)
         return recipe, position
 
 
@@ -396,6 +443,7 @@ def _facts_to_agree_on(recipe: Recipe, position: StreamPosition) -> dict[str, An
     if recipe.communicates:
         facts.update({name: options.get(name) for name in _SHARED_BY_PARTS})
         facts.update(lookahead=recipe.lookahead, epoch=recipe.epoch or 0)
+    # Only ranks that pack their own sources under a cap may differ in the other options.
     if not recipe.sharded or recipe.has_shards or recipe.step_samples:
         facts.update(options, buffer=recipe.buffer, epoch=recipe.epoch or 0)
     if recipe.communicates or not recipe.sharded:
@@ -406,7 +454,11 @@ def _facts_to_agree_on(recipe: Recipe, position: StreamPosition) -> dict[str, An
 def _compared_with_ranks(
     steps: Iterator[StreamStep], check: PassCheck, is_shared: bool
 ) -> Iterator[StreamStep]:
-    """Yield the steps, and meanwhile compare the ranks, and the samples of a shared stream."""
+    """Yield the steps, and meanwhile compare the ranks, and the samples of a shared stream.
+
+    `is_shared` says that all ranks read the same samples. The digests of their buffers and their
+    numbers of steps must then be equal too.
+    """
     count, digest = 0, None
     for count, step in enumerate(steps, 1):
         if is_shared:
@@ -420,7 +472,10 @@ def _compared_with_ranks(
 def _read_lazily(
     loading: Loading, recipe: Recipe, positions: WorkerPositions
 ) -> Iterator[PackedBatch | EndOfWorker]:
-    """Start the readers at the first batch, so that a failure of that reaches all ranks."""
+    """Yield the readers' items, but start the readers only when the first is asked for.
+
+    A failure to start is then caught like any other in reading, and passed on to the other ranks.
+    """
     yield from loading.read(recipe, positions.workers)
 
 
@@ -431,7 +486,10 @@ def _own_part(parts: tuple[WorkerPositions, ...], recipe: Recipe) -> WorkerPosit
 
 
 def _worker_positions_at(position: StreamPosition, recipe: Recipe, readers: int) -> WorkerPositions:
-    """Return where each of this rank's readers goes on."""
+    """Return where each of this rank's readers goes on.
+
+    It logs a warning if they must read much again to get there.
+    """
     if not position.parts:
         return WorkerPositions(workers=(None,) * readers, turn=0, salt=recipe.salt)
     positions = _own_part(position.parts, recipe)

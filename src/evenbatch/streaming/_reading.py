@@ -1,6 +1,13 @@
 """Read and measure a user's source, so that all passes, workers and ranks that should agree do.
 
 This is a batch's first stage. `_packing` asks for a buffer of samples at a time.
+
+Words used here:
+
+- A *pass* is one iteration over the stream. A *look* is one that only peeks, as
+  `next(iter(loader))`.
+- A source's *state* is what its own `state_dict` gives.
+- A source *splits* workers or ranks if it gives each of them other samples, its *part*.
 """
 
 import contextlib
@@ -75,7 +82,11 @@ class IterableSource:
         return older
 
     def for_a_look(self) -> "IterableSource":
-        """Return a source of the same samples, whose reading does not move this one."""
+        """Return a source of the same samples, whose reading does not move this one.
+
+        A source that keeps a position is copied. One that can be read only once, or only by all
+        ranks together, raises `PlanError`.
+        """
         if self.is_read_once:
             raise PlanError(
                 f"The source is a {type(self._given).__name__}, which can be read only once, so a "
@@ -152,7 +163,11 @@ class IterableSource:
     def open(self, pass_seed: PassSeed, state: Any, seeds: Seeds) -> "SourcePass":
         """Begin a pass over the source.
 
+        The source is told the epoch and given the state. It raises `PlanError` for a second pass
+        over a source that can be read only once, or that would lose samples which were read ahead.
+
         Args:
+            pass_seed: the epoch, and what a known library's shuffles follow from.
             state: what the source's `state_dict` gave, to go on from there; or None for its start.
             seeds: of the global generators while the source is opened.
         """
@@ -172,7 +187,7 @@ class IterableSource:
             if state is not None:
                 source.load_state_dict(copy.deepcopy(state))
             iterable = source() if self._is_function else source
-            # Without epochs, what a function makes must go on drawing by the clock.
+            # If no epoch is set, seeding what the function made would make all passes alike.
             if self._is_function and pass_seed.epoch is not None:
                 iterable = self._for_pass(iterable, pass_seed)
             _libraries.tell_epoch(iterable, pass_seed.epoch or 0, self.splits_workers)
@@ -197,7 +212,7 @@ class IterableSource:
         source = self._given
         was_a_look = self._was_a_look
         self._was_a_look = False
-        if self._unfinished_from is not None:
+        if self._unfinished_from is not None:  # the last pass was left before its end
             with self.reading(seeds):
                 goes_on = _goes_on_from_its_position(source, epoch)
             if goes_on and not was_a_look:
@@ -295,6 +310,7 @@ def _goes_on_from_its_position(source: Any, epoch: int | None) -> bool:
         source.set_epoch(epoch)
     list(itertools.islice(each_sample(source), 2))  # it may count a sample only at the next
     pairs = list(zip(before, _counts_in(source.state_dict()), strict=False))
+    # A count that stood at 0 or 1 shows nothing: a fresh start could pass it in two samples.
     return any(now > then > 1 for then, now in pairs) and all(now >= then for then, now in pairs)
 
 
@@ -395,7 +411,10 @@ class BufferMeasurer(Measurer):
         return (*self.names, MEMORY) if self._calibration and self.names else self.names
 
     def sizes_of(self, samples: list[Any], indices: Any) -> Ints:
-        """Return a table with a row for each size, and a column for each of these samples."""
+        """Return a table with a row for each size, and a column for each of these samples.
+
+        `indices` serve to name a sample in an error.
+        """
         if not samples:
             return np.empty((len(self.all_names), 0), np.int64)
         table = self.table_of(samples, indices[: len(samples)])

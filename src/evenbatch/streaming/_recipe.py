@@ -2,6 +2,14 @@
 
 `Stream` makes the `Recipe`, and `Progress` fills in the ranks and the epoch for each pass. Every
 later stage reads it, in the main process and in the loader's workers.
+
+Words used here:
+
+- A *part* is the samples that a rank reads: its own if the stream is sharded, or else all.
+- A *pass* is one iteration over the stream.
+- A *fixed count* is `global_batch_size`: each step has that many samples over all ranks.
+- A *key* is a hash from which the random numbers of one choice follow.
+- A rank has *run dry* when its part has no more samples.
 """
 
 import dataclasses
@@ -45,6 +53,7 @@ class Recipe:
 
     Attributes:
         packing: the user's arguments that are also `Plan`'s.
+        sharded: each rank reads its own part. It is True with shards, and None if not stated.
         ranks, rank: the data-parallel ranks, and this one.
         epoch: None until the user sets one.
         salt: goes into the seeds under which the source is read. With `sharded`, it is the
@@ -106,8 +115,10 @@ class Recipe:
             return (*self.calibration.names, MEMORY)
         caps = self.packing["max_total"]
         names = {*caps} if isinstance(caps, Mapping) else {PLAIN}
+        # `padded_per` names the size that counts a sample's padded entries, such as its atoms. The
+        # check of the options wants another size to pad, which may have no cap to name it.
         if isinstance(padded_per := self.packing.get("padded_per"), str):
-            names |= {padded_per, _UNMEASURED}  # it needs a size to pad, which may have no cap
+            names |= {padded_per, _UNMEASURED}
         return tuple(sorted(names, key=str))
 
     def serves_every_index(self, workers: int) -> bool:
@@ -134,10 +145,12 @@ class Recipe:
         if calibration := self.calibration:
             arguments["padded"] = arguments["padded"] or calibration.padded
             arguments["cost"] = self.cost
+            # Only the arguments that the calibration sets are wanted, so one made-up sample serves.
             placeholder_sizes = dict.fromkeys(calibration.names, (1,))
             _, arguments = calibrated_arguments(
                 calibration, placeholder_sizes, arguments, self.ranks
             )
+        # The options are checked for all ranks, but a buffer is planned for those that share it.
         options = dataclasses.replace(
             check_options(names or self.capped_names, arguments),
             num_replicas=self.ranks_per_part,
@@ -166,6 +179,7 @@ class Recipe:
             )
         if options.remainder == "error":
             raise PlanError("A stream's end is not known beforehand. Pass another remainder.")
+        # A buffer must give each of its ranks a batch, with a sample in each of its rows.
         least = options.num_replicas * (options.rows or 1)
         if self.buffer < least and not self.step_samples:
             raise PlanError(
@@ -205,7 +219,10 @@ class Recipe:
         )
 
     def key(self, *purpose: int | str) -> int:
-        """Return the random key for one choice in making or ordering the batches."""
+        """Return the random key for one choice in making or ordering the batches.
+
+        With `shuffle=False`, every epoch has the keys of epoch 0.
+        """
         epoch = self.epoch or 0
         return self._key(epoch if self.packing["shuffle"] else 0, purpose)
 

@@ -2,6 +2,15 @@
 
 A sample's index is its position in its shard × the number of shards + the number of its shard. So
 it is the same under any ranks and workers, and any of them can go on from a ledger.
+
+Words used here:
+
+- The *ledger* is the record of the used samples. A *use* is one batch's entry in it.
+- *News* are what else the ledger must hear of: the shards that ended, and the samples skipped.
+- A *turn* is one batch for each rank.
+- A shard is *open* while some of its samples are used, and *done* once all are.
+- A *witness* is a used sample's index and size. A restart that reads it again measures it, to
+  notice a shard that has changed.
 """
 
 import base64
@@ -35,7 +44,7 @@ class ShardUpdates(NamedTuple):
 
 
 class UsedSamples(NamedTuple):
-    """The samples of one batch. Their `sizes` serve to recognise their shards by."""
+    """One batch's entry for the ledger. `sizes` has each sample's first size, for the witnesses."""
 
     indices: Ints
     sizes: Ints
@@ -69,6 +78,7 @@ class OpenShard(NamedTuple):
 
     def after(self, positions: Ints) -> "OpenShard":
         """Return a copy in which these positions are used too. Some may have been already."""
+        # Make a number with a bit for each new position, in which bit 0 stands for `offset`.
         is_used = np.bincount(positions[positions >= self.offset] - self.offset) > 0
         new_bits = int.from_bytes(np.packbits(is_used, bitorder="little").tobytes(), "little")
         beyond = self.beyond | new_bits
@@ -101,7 +111,10 @@ class Ledger(NamedTuple):
         return cls(np.zeros(shards, np.bool_), {})
 
     def after(self, turn: Sequence[UsedSamples], step: int) -> "Ledger":
-        """Return the ledger after one more batch on each rank, in the step of this number."""
+        """Return the ledger after one more batch on each rank, in the step of this number.
+
+        The turn is only queued in `pending`, until there are enough to enter at once.
+        """
         ledger = Ledger(self.done, self.opened, self.witnesses, step + 1, (*self.pending, turn))
         return ledger if len(ledger.pending) < _MOST_PENDING else ledger.without_pending()
 
@@ -112,6 +125,7 @@ class Ledger(NamedTuple):
             return self._replace(pending=())
         opened = self._opened_after(uses)
         done = self.done.copy()
+        # A shard is done once its end is known, and all before that is used.
         done[[number for number, shard in opened.items() if shard.offset == shard.length]] = True
         opened = {number: opened[number] for number in sorted(opened) if not done[number]}
         # In a pickle of evenbatch 0.3, a batch has only its first sample's size.
@@ -124,8 +138,10 @@ class Ledger(NamedTuple):
         """Return `opened` with these batches entered. It still has the shards that they finish."""
         opened = dict(self.opened)
         num_shards = len(self.done)
+        # Skipped samples count as used, or their shards would never be done.
         skipped = np.array([index for use in uses for index in use.news.skipped], np.int64)
         indices = np.concatenate([skipped, *(use.indices for use in uses)])
+        # Sort the indices by shard, and enter each shard's positions at once.
         positions, shards = np.divmod(indices[np.argsort(indices % num_shards)], num_shards)
         numbers, starts = np.unique(shards, return_index=True)
         for number, used in zip(numbers.tolist(), np.split(positions, starts[1:]), strict=True):

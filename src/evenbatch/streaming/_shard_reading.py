@@ -2,6 +2,16 @@
 
 `BufferPacker` takes its samples from a `ShardMixer`, as it does from the pass over a plain source.
 After a restart, the samples that the ledger has as used are passed over.
+
+Words used here:
+
+- A *chunk* is a run of one shard's samples that is read at once.
+- A *position* counts the samples within a shard. An *index* names a sample among all shards: its
+  position × the number of shards + the number of its shard.
+- The *ledger* records which samples are used. Its *witnesses* are a few of those with their sizes,
+  by which a changed shard is noticed.
+- A *leg* is an `EarlierProgress`: what the epoch had used when a restart changed its settings.
+- A *seek* is a position in a shard, with what that shard's own `state_dict` gave there.
 """
 
 import collections
@@ -30,6 +40,9 @@ _BLURS = 512
 def _shards_of_worker(recipe: Recipe, before: Ledger, worker: int, workers: int) -> list[int]:
     """Return the numbers of the shards that one worker of this rank reads, in that order.
 
+    The unfinished shards are dealt to the ranks, and this rank's to its workers, evenly by size.
+    Every reader works out the same deal, so none has to ask another.
+
     Args:
         before: what the epoch used under earlier settings. Shards that it has begun come first.
     """
@@ -48,8 +61,9 @@ def _shards_of_worker(recipe: Recipe, before: Ledger, worker: int, workers: int)
 def _dealt(sizes: Ints, readers: int, key: int) -> Ints:
     """Return each shard's reader. From large to small, each goes to the reader that has least."""
     noise = hashed(key, np.arange(len(sizes)))
+    # The largest blurred size comes first, and the noise breaks ties.
     order = np.lexsort((noise, -sizes * (_LEAST_BLUR + noise % _BLURS)))
-    # Ties go to the lowest seat, so the readers take their seats at random.
+    # A seat is a reader's number in the heap. Ties go to the lowest, so seats are drawn at random.
     reader_at = shuffled(readers, derive(key, "seats")).tolist()
     heap = [(0.0, 0, seat) for seat in range(readers)]  # each seat's total size and count
     owner = np.empty(len(sizes), np.int64)
@@ -102,10 +116,10 @@ class ShardMixer:
             new_samples, new_indices = shard.take(count - len(samples))
             samples += new_samples
             indices.append(new_indices)
-            if shard.length == shard.position:
+            if shard.length == shard.position:  # it has ended
                 self._lengths.append((self._open.popleft().number, shard.position))
             elif shard.is_between_chunks:
-                self._open.rotate(-1)
+                self._open.rotate(-1)  # go on to the next shard
         self.indices = np.concatenate(indices)
         return samples
 
@@ -119,6 +133,7 @@ class ShardMixer:
         while len(self._open) < self._at_once and self._begun < len(self._own_shards):
             number = self._own_shards[self._begun]
             self._begun += 1
+            # Begin at its first unused sample, which is 0 unless an earlier leg has read from it.
             offset = self._earlier.before.opened.get(number, OpenShard()).offset
             self._open.append(self._shard(number, offset, self._earlier.seeks.get(number)))
         return self._open[0] if self._open else None
@@ -178,7 +193,11 @@ class _Shard:
         return [self.number, self.position, self._seek]
 
     def take(self, count: int) -> tuple[list[Any], Ints]:
-        """Return up to `count` unused samples of one chunk, and their indices."""
+        """Return up to `count` unused samples of one chunk, and their indices.
+
+        It first reads on to the chunk that holds `position`. It raises `PlanError` if the shard
+        ends before a position that it had reached earlier.
+        """
         with self._naming_shard_in_errors():
             while self.length is None and (self._reading is None or self._stop <= self.position):
                 self._read_chunk()
@@ -192,9 +211,13 @@ class _Shard:
         return samples, positions * len(self._shards.shards) + self.number
 
     def _read_chunk(self) -> None:
-        """Read the next chunk into memory, opening the shard if this is the first."""
+        """Read the next chunk into memory, opening the shard if this is the first.
+
+        Before any later chunk it notes the shard's own state, as the seek for a restart. A short
+        chunk is the last, and tells the shard's length.
+        """
         if self._reading is None:
-            # Until it has given a sample, its state_dict may not show a state that was loaded.
+            # Keep the old seek: until a sample is read, `state_dict` may not show a loaded state.
             self._reading = self._opened()
         elif (state := self._reading.state()) is not None:
             self._seek = [self._stop, state]
@@ -214,7 +237,10 @@ class _Shard:
                     raise _changed_shard_error(f"has another sample at position {at:,}")
 
     def _opened(self) -> SourcePass:
-        """Open the shard at its seek if it can be put there, and otherwise at its start."""
+        """Open the shard at its seek if it can be put there, and otherwise at its start.
+
+        It sets `_stop` to where the reading begins, and refuses a shard that splits itself by rank.
+        """
         recipe, seeds = self._recipe, self._seeds("open")
         # An empty source serves to run the user's function under these seeds.
         with IterableSource((), splits_workers=False).reading(seeds):

@@ -121,7 +121,10 @@ def _checked_size(shard: Any, size: Any) -> float:
 
 
 def _digest(shards: list[Any]) -> str:
-    """Return a checksum of the shards' names. It stays when all move to another folder."""
+    """Return a checksum of the shards' names. It stays when all move to another folder.
+
+    For that, the folders that all paths begin with are left out.
+    """
     names = [text.split("/") for shard in shards for text in _texts_in(shard)]
     folders = [parts[:-1] for parts in names if len(parts) > 1] or [[]]
     # What the first and the last in sorted order begin with, all begin with.
@@ -151,7 +154,11 @@ def _is_named(shard: Any) -> bool:
 
 
 def _contents(shard: Any, depth: int) -> Any:
-    """Return the names and numbers in an object, which tell it from other shards of its type."""
+    """Return the names and numbers in an object, which tell it from other shards of its type.
+
+    They go into a checksum, for shards that are no plain names. To stay quick, it looks only
+    `depth` levels down, and at the first few entries of a list, a mapping or an array.
+    """
     if isinstance(shard, _NAMES):
         return shard
     if not depth:

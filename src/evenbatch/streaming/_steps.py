@@ -1,8 +1,18 @@
 """Make steps of the workers' batches.
 
-This is a batch's third stage. `WorkerMerger` takes the workers strictly in turn, and `steps_alone`
+This is a batch's third stage. `WorkerMerger` takes the workers round robin, and `steps_alone`
 groups their batches, where no rank needs to hear from another. `_steps_together` and
 `_counted_steps` do that where ranks must agree first, and under a fixed count.
+
+Words used here:
+
+- A *turn* is one batch for each rank. A *step* is the turns of one optimiser step.
+- An *item* is `(batch, turns, number)`: the batch is described by row `number` of its `Turns`.
+- A *filler* is a batch of loss weight 0, for a rank that has no *real* one. It repeats the *spare*,
+  a small sample that is kept for this.
+- A batch's *units* are what a loss may be divided by: its count of samples, and each size's total.
+- A *part* is the samples that a rank reads: its own if the stream is sharded, or else all.
+- The *ledger* records which samples of the shards are used. A *use* is one batch's entry in it.
 """
 
 import collections
@@ -21,7 +31,7 @@ from ._shard_ledger import UsedSamples
 
 
 class WorkerMerger:
-    """Takes the batches of a rank's workers strictly in turn, in whatever order they arrive.
+    """Takes the batches of a rank's workers round robin, in whatever order they arrive.
 
     Args:
         items: what all the workers yield in one pass.
@@ -52,7 +62,11 @@ class WorkerMerger:
         return next((end.spare for _, end in sorted(self._ends.items()) if end.spare), None)
 
     def take(self) -> PackedBatch | None:
-        """Return the next batch, or None if every worker has run out."""
+        """Return the next batch, or None if every worker has run out.
+
+        It comes from the next worker that has one, and moves that worker's position past it. Items
+        of other workers that arrive meanwhile are queued.
+        """
         workers = len(self._queues)
         for worker in range(self._next_worker, self._next_worker + workers):
             worker %= workers
@@ -62,6 +76,7 @@ class WorkerMerger:
             if queue:
                 item = queue.popleft()
                 _, turns, number = item
+                # The worker's buffer, and how many of that buffer's turns have now been taken.
                 self._positions[worker] = turns.start, turns.first + number + 1
                 self._next_worker = (worker + 1) % workers
                 return item
@@ -69,12 +84,14 @@ class WorkerMerger:
 
     def _receive(self, item: PackedBatch | EndOfWorker) -> None:
         """Queue an item under its worker, and check that the workers read the same samples."""
-        # A process that is itself a loader worker merges only its own batches.
+        # A process that is itself a loader worker has one queue, whatever its number: hence `%`.
         if isinstance(item, EndOfWorker):
             self._ends[item.worker % len(self._queues)] = item
             return
         _, turns, _ = item
         self._queues[turns.worker % len(self._queues)].append(item)
+        # A witness is the checksums of the source's first samples, as one worker read them. Each is
+        # compared with the one before, and the very first with itself.
         if turns.witness is not None and turns.witness is not self._witness:
             turns.witness.check_same(self._witness or turns.witness)
             self._witness = turns.witness
@@ -99,11 +116,12 @@ class StreamStep(NamedTuple):
 
     Attributes:
         number: in its epoch.
-        first: how many of its batches were served before a restart.
+        first: how many of its batches were served before a restart, and are to be passed over.
         before, after: the positions at its two ends.
         tables: None if the items' own `Turns` describe all ranks' batches.
         own_column: this rank's column in those tables.
-        uses: with shards, for each turn: the real batches of all ranks that the position is for.
+        uses: with shards, each turn's entries for the ledger: of all ranks if they communicate, and
+            otherwise of this rank alone.
     """
 
     items: Sequence[PackedBatch]
@@ -140,7 +158,12 @@ class StreamStep(NamedTuple):
 def steps_alone(
     recipe: Recipe, merger: WorkerMerger, position: StreamPosition, batches_per_step: int
 ) -> Iterator[StreamStep]:
-    """Yield a pass's steps from a position on, where this rank needs to hear from no other."""
+    """Yield a pass's steps from a position on, where this rank needs to hear from no other.
+
+    That is so if there is one rank, if all read the same samples, or if their steps may differ. If
+    the last step is short, `remainder` decides: "drop" leaves it out, "fill" completes it with
+    fillers, and "uneven" yields it as it is.
+    """
     remainder = recipe.packing["remainder"]
     ranks, rank = recipe.ranks_per_part, recipe.rank_in_part
     first = position.served  # only the first step can have batches that are served already
@@ -158,6 +181,7 @@ def steps_alone(
             items += [filler_from(merger.spare) for _ in range(batches_per_step - len(items))]
         fillers = 0
         if ranks * batches_per_step > 1 and remainder != "uneven":
+            # A row of `real` has a flag for each rank that shares out these batches.
             fillers = sum(ranks - int(turns.real[number].sum()) for _, turns, number in items)
         after = StreamPosition(
             parts=(merger.positions,),
@@ -173,13 +197,18 @@ def steps_alone(
 
 
 def _uses_of(item: PackedBatch) -> list[UsedSamples]:
-    """Return the ledger's entries for a batch: one, or none for a filler."""
+    """Return the ledger's entries for a batch of a stream of shards: one, or none for a filler."""
     _, turns, number = item
-    return [turns.use_of(number)] if all(turns.real[number].tolist()) else []
+    # With shards each rank plans alone, so this row has a single entry, which is this rank's.
+    is_real = all(turns.real[number].tolist())
+    return [turns.use_of(number)] if is_real else []
 
 
 def _whole_turn(merger: WorkerMerger) -> PackedBatch | None:
-    """Return the batch of the next turn in which no rank needs a filler, or None at the end."""
+    """Return the batch of the next turn in which no rank needs a filler, or None at the end.
+
+    The turns before it are discarded, as `remainder="drop"` asks.
+    """
     while item := merger.take():
         _, turns, number = item
         if turns.real[number].all():

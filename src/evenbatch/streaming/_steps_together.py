@@ -7,6 +7,18 @@
    batches at the highest priorities, so heavy batches meet in one step.
 
 While one window is served the next is collected, a batch at a time, so the workers never pause.
+
+Words used here:
+
+- A *part* is the samples that a rank reads: its own if the stream is sharded, or else all.
+- A *turn* is one batch for each rank. A *step* is the turns of one optimiser step.
+- A *window* is several steps that are arranged at once.
+- An *item* is `(batch, turns, number)`: the batch is described by row `number` of its `Turns`.
+- A *filler* is a batch of loss weight 0, for a rank that has no *real* one. It repeats the *spare*,
+  a small sample that is kept for this.
+- A batch's *units* are what a loss may be divided by: its count of samples, and each size's total.
+- The *ledger* records which samples of the shards are used. A *use* is one batch's entry in it.
+- A rank has *run dry* when its part has no more samples.
 """
 
 from collections.abc import Iterator
@@ -30,9 +42,9 @@ class _Report(NamedTuple):
 
     Attributes:
         positions: of its workers, before the window.
-        units, cost: for each batch, as in `Turns`.
+        units, cost: for each batch. So the length of either is the number of batches.
         spare: the units of its filler, if it has run dry and has a sample to make one of.
-        opening: as in `Turns`.
+        opening: a digest of the sizes in its first buffer, to notice ranks that read the same.
         uses: with shards, each batch's entry for the ledger.
     """
 
@@ -72,6 +84,7 @@ class _BatchWindow:
 
     def report(self, has_shards: bool) -> _Report:
         """Return what the other ranks need to know of this window."""
+        # A window that is not full means that this rank has run dry, and may need fillers.
         spare = self._merger.spare if len(self.items) < self._size else None
         opening = None
         if self.items:
@@ -80,6 +93,7 @@ class _BatchWindow:
         return _Report(
             positions=self.positions,
             units=[_units_of(item) for item in self.items],
+            # Each rank plans alone, so its `Turns` have only column 0.
             cost=[float(turns.cost[number, 0]) for _, turns, number in self.items],
             spare=_units_of(spare) if spare else None,
             opening=opening,
@@ -88,9 +102,9 @@ class _BatchWindow:
 
 
 def _units_of(item: PackedBatch) -> list[int]:
-    """Return the samples of a batch that this rank planned alone, and its total of each size."""
+    """Return a batch's count of samples, followed by its total of each size."""
     _, turns, number = item
-    units: list[int] = turns.units[number, 0].tolist()
+    units: list[int] = turns.units[number, 0].tolist()  # each rank plans alone: one column
     return units
 
 
@@ -101,7 +115,12 @@ def steps_together(
     batches_per_step: int,
     exchange: Exchange,
 ) -> Iterator[StreamStep]:
-    """Yield a pass's steps from a position on, agreeing with the other ranks on each window."""
+    """Yield a pass's steps from a position on, agreeing with the other ranks on each window.
+
+    A position names the start of a window and how many of its batches are served. So a restart
+    arranges that window again, and passes over those. At the epoch's start, it raises `PlanError`
+    if two ranks seem to read the same samples.
+    """
     size = ceil_div(recipe.lookahead, batches_per_step) * batches_per_step
     drops = recipe.packing["remainder"] == "drop"
     coming = _BatchWindow(merger, size)
@@ -109,7 +128,7 @@ def steps_together(
         coming.collect(size)
         window, coming = coming, _BatchWindow(merger, size)
         own_report = window.report(recipe.has_shards)
-        reports = exchange.open_window(own_report, own_report.units, window.error)
+        reports = exchange.open_window(own_report, witness=own_report.units, error=window.error)
         if not position.step and not recipe.has_shards:
             refuse_equal_parts([report.opening for report in reports])
         counts = [len(report.cost) for report in reports]
@@ -123,6 +142,7 @@ def steps_together(
             return
         turns = steps * batches_per_step
         spare = merger.spare
+        # A rank whose part is empty needs fillers, and has no sample to make them of.
         if any(len(report.cost) < turns and not report.spare for report in reports):
             spare, reports = _with_borrowed_spare(window, spare, reports, exchange)
         order, tables = _arranged(reports, turns, recipe.key("window", position.step))
@@ -144,7 +164,7 @@ def steps_together(
             )
             coming.collect(batches_per_step)
         position = start._replace(served=0, step=start.step + steps)
-        if batches < size:
+        if batches < size:  # a window that is not full is the last
             return
 
 
@@ -178,7 +198,10 @@ def _uses_in(turn: Ints, reports: list[_Report]) -> list[UsedSamples]:
 def _with_borrowed_spare(
     window: _BatchWindow, spare: PackedBatch | None, reports: list[_Report], exchange: Exchange
 ) -> tuple[PackedBatch | None, list[_Report]]:
-    """Return the spare and the reports, after lending a batch to ranks whose part is empty."""
+    """Return the spare and the reports, after lending a batch to ranks whose part is empty.
+
+    All ranks must call this. The batch that is lent is the first of the lowest rank that has one.
+    """
     offers = exchange.gather(window.items[0] if window.items else None)
     lent = next(offer for offer in offers if offer)
     units = _units_of(lent)
@@ -187,6 +210,9 @@ def _with_borrowed_spare(
 
 def _arranged(reports: list[_Report], turns: int, key: int) -> tuple[Ints, StepTables]:
     """Put each rank's batches into the turns, so that batches of like cost meet.
+
+    All ranks list the turns in the same random order, by `key`. Each puts its costliest batch into
+    the first of those, its next into the second, and so on. Turns that are left get fillers.
 
     Returns:
         For each turn and rank, the batch's number in its window, or `_FILLER`; and their tables.
@@ -202,4 +228,5 @@ def _arranged(reports: list[_Report], turns: int, key: int) -> tuple[Ints, StepT
         order[places, rank] = costliest_first
         cost[places, rank] = rank_cost[costliest_first]
         units.append([report.spare if n == _FILLER else report.units[n] for n in order[:, rank]])
-    return order, StepTables(np.array(units).swapaxes(0, 1), order != _FILLER, cost)
+    units_by_turn = np.array(units).swapaxes(0, 1)
+    return order, StepTables(units_by_turn, real=order != _FILLER, cost=cost)

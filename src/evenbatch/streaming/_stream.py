@@ -2,6 +2,15 @@
 
 The class checks its arguments into a `Recipe`, and leaves the passes and the position to a
 `Progress`. A `WeightedLoader` does not call its `__iter__`, but goes through `_loader`.
+
+Words used here:
+
+- A *pass* is one iteration over the stream. A *look* is one that only peeks, as
+  `next(iter(loader))`.
+- A *filler* is a batch that repeats a sample, for a rank that has no real one. Only a
+  `WeightedLoader` can give it the loss weight 0.
+- A *plain* DataLoader is one that no `WeightedLoader` wraps. Its workers each run `__iter__` on a
+  copy of the stream.
 """
 
 import copy
@@ -199,6 +208,7 @@ class Stream(StandsForSource):
     def shape_of(self, sizes: Any) -> tuple[int, int]:
         """Return the shape of the batch whose samples have these sizes, for a collate function."""
         columns = as_columns(sizes)
+        # A stream with shapes caps only one size. `PLAIN` names sizes that are not in a dict.
         name = self._progress.recipe.capped_names[0]
         lengths = columns.get(name, columns.get(PLAIN, ()))
         longest = max(lengths, default=0)
@@ -233,7 +243,11 @@ class Stream(StandsForSource):
         self._progress.load_state_dict(state, workers=None)
 
     def __iter__(self) -> Iterator[list[Any]]:
-        """Yield the next pass's batches as lists of samples; in a loader worker, its share."""
+        """Yield the next pass's batches as lists of samples; in a loader worker, its share.
+
+        The loop gets no loss weights here, so a filler raises `PlanError`, unless the user has
+        passed `remainder="fill"`.
+        """
         progress = self._progress
         info = worker_info()
         worker, workers = (info.id, info.num_workers) if info else (0, 1)
@@ -260,6 +274,7 @@ class Stream(StandsForSource):
         loading = Loading(read, readers=1, workers=workers_in_words)
         recipe = progress.checked_recipe()
         may_fill = recipe.ranks > 1 or recipe.options().accumulation_steps > 1
+        # Then each batch is a whole step of the only rank, and a quicker way serves.
         if not (may_fill or recipe.has_shards or recipe.step_samples):
             yield from progress.serve_plainly(loading)
             return
@@ -277,7 +292,12 @@ class Stream(StandsForSource):
         return self._progress.recipe.source.users_source
 
     def _enter_worker(self, workers: int) -> None:
-        """Begin a pass in a worker of a plain DataLoader."""
+        """Begin a pass in a worker of a plain DataLoader.
+
+        It raises `PlanError` if steps need other ranks or workers. A persistent worker moves on to
+        the next epoch by itself, unless its last pass may have been a look on only some of the
+        ranks, which raises too.
+        """
         recipe, position = self._progress.checked_recipe(), self._progress.position
         if recipe.communicates or (recipe.step_samples and workers > 1):
             raise PlanError(
