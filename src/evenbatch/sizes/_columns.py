@@ -5,6 +5,12 @@
 3. Any other column of whole numbers or lists, with a warning. If several differ, an error.
 
 Each reader of tables finds the `Kind` of its columns, and lets a `ColumnChoice` apply the rule.
+
+Words used here:
+- note: how sizes were found: their column, their unit, and "doubts", the texts of warnings.
+- reading: the sizes together with their note.
+- extent: the number of entries in a nested list, with its inner lists padded to the longest.
+- frames: the unit for audio, 10 ms each. Durations in seconds are converted to it.
 """
 
 import enum
@@ -22,8 +28,8 @@ from ._format import Note, Reading
 class Kind(enum.Enum):
     """What a column holds."""
 
-    NUMBERS = enum.auto()
-    WHOLE_FLOATS = enum.auto()
+    NUMBERS = enum.auto()  # integers
+    WHOLE_FLOATS = enum.auto()  # such as 12.0
     FRACTIONS = enum.auto()
     LISTS = enum.auto()
     RECORDS = enum.auto()  # lists of records, such as the turns of a chat
@@ -65,6 +71,7 @@ def is_number_name(name: str) -> bool:
 def is_sequence_name(name: str) -> bool:
     """Return whether a list with this name, such as "input_ids", is known to be one sample's."""
     of_lists = any(_plain(name) in names and Kind.LISTS in kinds for names, kinds in _KNOWN)
+    # "tokens" is left out: a list of that name may also hold a count for each sample.
     return of_lists and _plain(name) not in _COUNTS
 
 
@@ -128,6 +135,7 @@ class ColumnChoice:
             self.names = known_names
         else:
             self.names = self._guessed_names()
+            # A plain list has no other column, so taking it is no guess.
             self._is_guess = list(kinds) != [UNNAMED]
         self._kind = kinds[self.names[0]]
         # Whole numbers that the user points to may be in any unit, so they stay as they are.
@@ -146,14 +154,17 @@ class ColumnChoice:
         """
         name = self.names[0]
         sizes = read(name)
+        # Columns that fit equally well may stand for each other only if they agree.
         if not all(np.array_equal(sizes, read(other)) for other in self.names[1:]):
             raise PlanError(
                 f"{self._source} needs one column of sizes, and has several: {self.names}. "
                 f"Choose with column={name!r} (--column), or give a list to plan on each."
             )
         doubts = self._doubts()
-        all_equal = self._kind is Kind.LISTS and len(sizes) > 1 and not np.ptp(sizes)
-        if all_equal and extents and np.ptp(extents(name)):
+        # Equal lengths (`np.ptp` is the largest minus the smallest) may hide the true size on an
+        # inner axis, as in audio of shape [channels, time].
+        lists_equally_long = self._kind is Kind.LISTS and len(sizes) > 1 and not np.ptp(sizes)
+        if lists_equally_long and extents and np.ptp(extents(name)):
             doubts += (
                 f"every record has {int(sizes[0]):,} lists in {name!r}, which is taken as its "
                 "size, though those lists differ in length. Store each record's true size in a "
@@ -175,7 +186,10 @@ class ColumnChoice:
         return "entries" if self._kind in (Kind.LISTS, Kind.RECORDS) else AS_STORED
 
     def _matching_name(self, asked: str) -> str:
-        """Return the table's own spelling of the column that the user named."""
+        """Return the table's own spelling of the column that the user named.
+
+        Case and surrounding spaces may differ. Raise `PlanError` unless exactly one column matches.
+        """
         if asked in self._kinds:
             return asked
         wanted = _plain(str(asked))
@@ -207,7 +221,7 @@ class ColumnChoice:
         kinds = self._kinds
         if list(kinds) == [UNNAMED] and kinds[UNNAMED] is not Kind.RECORDS:
             return [UNNAMED]
-        # Floats are the second choice: pandas stores whole numbers so once one was missing.
+        # Whole floats are the second choice. pandas turns integers into those if one is missing.
         for fitting_kinds in ([Kind.NUMBERS, Kind.LISTS], [Kind.WHOLE_FLOATS]):
             candidates = [
                 name

@@ -2,6 +2,13 @@
 
 Sizes that the dataset stores come from `_protocols`. With a `measure`, `_measure` loads every
 sample instead. Samplers and loaders call this module when they are given a dataset.
+
+Words used here:
+- measure: a function from a sample to its size, or to a dict of sizes.
+- scan: loading and measuring every sample.
+- columns: arrays of sizes by name, such as "atoms". A single array without a name goes under
+  `PLAIN`.
+- note: how sizes were found: their column, their unit, and "doubts", the texts of warnings.
 """
 
 import contextlib
@@ -80,7 +87,11 @@ def described_sizes_of(
     cache: bool | str = True,
     workers: int | None = None,
 ) -> tuple[Any, str]:
-    """Return what `sizes_of` does, and a line of text that says where the sizes come from."""
+    """Return what `sizes_of` does, and a line of text that says where the sizes come from.
+
+    Without a `measure`, ask the dataset for its stored sizes. With one, or if `column` is not
+    stored, load every sample. Warn of sizes that are all 0.
+    """
     measure = as_measure(measure, cutoff, max_neighbors)
     if measure is not None and column is not None:
         raise PlanError("Give measure or column, but not both.")
@@ -94,12 +105,13 @@ def described_sizes_of(
                 raise
             # The column is not stored, so load each sample and look at its field of that name.
             measure = functools.partial(fields_sizes, column)
+    # This is no `else`: the block above may have just set `measure`.
     if measure is not None:
         _check_pandas(dataset)
         processes = None if workers is None else whole("workers", workers, 1)
         columns = measured(dataset, measure, cache, processes)
-        counts_pairs = isinstance(measure, StructureMeasure) and measure.query.counted
-        unit = measure.query.unit if counts_pairs else "measured"
+        searches_neighbours = isinstance(measure, StructureMeasure) and measure.query.counted
+        unit = measure.query.unit if searches_neighbours else "measured"
         notes = [Note(name, unit) for name in columns_in(column)]
     for name, sizes in columns.items():
         if len(sizes) and not sizes.any():
@@ -107,6 +119,7 @@ def described_sizes_of(
             warn_all_zero(type(dataset).__name__ + where)
     by_name = {name: np.asarray(sizes, np.int64) for name, sizes in columns.items()}
     description = describe(type(dataset).__name__, notes)
+    # One array without a name is returned bare. A list of columns always gets a dict.
     if list(by_name) == [PLAIN] and not isinstance(column, (list, tuple)):
         return by_name[PLAIN], description
     return by_name, description
@@ -141,6 +154,7 @@ def _stored_columns(dataset: Any, column: Any, notes: list[Note]) -> Columns:
         if column is None:
             return stored
         if isinstance(column, str):
+            # A single column is returned without its name, so that the user gets a bare array.
             return {PLAIN: stored[name]} if name in stored else stored
         if name in stored:
             columns[name] = stored[name]
@@ -152,10 +166,13 @@ def _stored_columns(dataset: Any, column: Any, notes: list[Note]) -> Columns:
 
 
 def guessed_column(dataset: Any) -> str | None:
-    """Return the column that `sizes_of(dataset)` would take in spite of doubts, if there is one."""
+    """Return the column that `sizes_of(dataset)` would take with a warning, or else None.
+
+    It lets a caller refuse a column that is only a guess. No warning of the guess is given here.
+    """
     notes: list[Note] = []
     with contextlib.suppress(NoSizes, NotStored):  # then it takes none
-        stored_sizes(dataset, None, notes)
+        stored_sizes(dataset, column=None, notes=notes)
     return next((note.column for note in notes if note.column and note.doubts), None)
 
 
@@ -189,15 +206,19 @@ def check_sizes(
     """
     refuse_stream(dataset)
     _check_pandas(dataset)
-    columns = stored_sizes(dataset, None, []) if sizes is None else as_columns(sizes, "sizes")
+    columns = (
+        stored_sizes(dataset, column=None, notes=[])
+        if sizes is None
+        else as_columns(sizes, "sizes")
+    )
     mismatch = None
     for stored in columns.values():
         if len(stored) != len(dataset):
             mismatch = f"there are {len(stored):,} sizes for {len(dataset):,} samples"
     if len(dataset) and not mismatch:
-        spots = whole("samples", samples, 1)
+        sample_count = whole("samples", samples, 1)
         with random_state_kept(dataset):
-            mismatch = first_mismatch(dataset, columns, measure or usual_size, spots)
+            mismatch = first_mismatch(dataset, columns, measure or usual_size, sample_count)
     if mismatch:
         raise PlanError(
             f"The sizes do not match the dataset: {mismatch}. They are stale, in another order or "

@@ -2,6 +2,12 @@
 
 `_scan` counts them for structures in files, and `StructureMeasure` for samples in memory. The
 search itself is done by the library vesin.
+
+Words used here:
+- structure: one molecule or crystal: its positions, its cell, and which axes are periodic (`pbc`).
+- periodic image: a copy of an atom in a neighbouring cell of a crystal.
+- query: what to count. It has the names of the sizes (`counted`), the `cutoff` distance below which
+  atoms are neighbours, and `max_neighbors`, the most that count for one atom.
 """
 
 import dataclasses
@@ -49,21 +55,27 @@ def _pair_counts(
     query: Query,
     tie_tolerance: float | None,
 ) -> tuple[int, int]:
-    """Return the number of edges, and the most neighbours of an atom (or 0 if not needed)."""
+    """Return the number of edges, and the most neighbours of an atom (or 0 if not needed).
+
+    `box` is the cell. With `query.max_neighbors`, no atom counts more neighbours than that, unless
+    a `tie_tolerance` is given: see `_with_ties`.
+    """
     quantities = "P"  # what vesin's `NeighborList.compute` returns: P for pairs, d for distances
     cutoff = query.cutoff
     if tie_tolerance is not None and cutoff:
         quantities = "Pd"
+        # Search a little farther, to include pairs that the model may round to within the cutoff.
         cutoff *= ROUNDING
     pairs, *distances = _finder(cutoff).compute(positions, box, periodic, quantities, copy=False)
+    # Without a limit for each atom or a need for the most neighbours, the total is enough.
     if not len(pairs) or not (query.max_neighbors or NEIGHBORS in query.counted):
         return 2 * len(pairs), 0  # vesin lists each pair once, and it is an edge both ways
-    by_atom = np.bincount(pairs.ravel().astype(np.int64))
+    neighbours_by_atom = np.bincount(pairs.ravel().astype(np.int64))
     if query.max_neighbors and tie_tolerance is not None:
-        by_atom = _with_ties(pairs, distances[0], query.max_neighbors, tie_tolerance)
+        neighbours_by_atom = _with_ties(pairs, distances[0], query.max_neighbors, tie_tolerance)
     elif query.max_neighbors:
-        by_atom = np.minimum(by_atom, query.max_neighbors)
-    return int(by_atom.sum()), int(by_atom.max())
+        neighbours_by_atom = np.minimum(neighbours_by_atom, query.max_neighbors)
+    return int(neighbours_by_atom.sum()), int(neighbours_by_atom.max())
 
 
 def _with_ties(pairs: np.ndarray, distances: np.ndarray, most: int, tolerance: float) -> np.ndarray:
@@ -77,6 +89,7 @@ def _with_ties(pairs: np.ndarray, distances: np.ndarray, most: int, tolerance: f
     counts = np.bincount(atoms)
     sorted_squares = squares[np.lexsort((squares, atoms))]  # by atom, and then nearest first
     first_of_atom = np.cumsum(counts) - counts
+    # The position of each atom's neighbour number `most` + 1, or of its last if it has fewer.
     last_kept = first_of_atom + np.minimum(most, counts - 1)
     limits = (sorted_squares[last_kept] + tolerance) * ROUNDING
     return np.bincount(atoms[squares <= limits[atoms]])
@@ -108,16 +121,22 @@ class StructureMeasure:
     def __call__(self, sample: Any) -> int | dict[str, int]:
         """Measure ASE's `Atoms`, or a sample of fairchem or metatrain."""
         structure = structure_in(sample)
+        # The measure is "atoms" alone, which needs no search.
         if not self.query.counted:
             return len(structure.positions)
         counts = counts_of(structure, self.query, self.tie_tolerance)
+        # The user gave a list of measures, and so gets a dict.
         if self.query.is_named:
             return dict(zip(self.query.counted, counts, strict=True))
         return counts[0]
 
 
 def as_measure(measure: Any, cutoff: Any, max_neighbors: Any) -> Any:
-    """Return the function of a sample that these arguments stand for, or None if there is none."""
+    """Return the function of a sample that these arguments stand for, or None if there is none.
+
+    A function, or None, is returned as it is. A name such as "edges", or any cutoff or
+    `max_neighbors`, gives a `StructureMeasure` or an error.
+    """
     if cutoff is None and max_neighbors is None and (measure is None or callable(measure)):
         return measure
     return StructureMeasure.of(measure, cutoff, max_neighbors)
@@ -151,7 +170,12 @@ def _finder(cutoff: float | None) -> Any:
 
 
 def _completed(cell: np.ndarray, periodic: list[bool]) -> np.ndarray:
-    """Return the cell with unit vectors in its open directions, which files often leave zero."""
+    """Return the cell with a unit vector for each axis that is not periodic.
+
+    Files often leave those vectors zero, and the cell would then have no volume. `cell` is changed
+    in place. Without any periodic axis, it is returned as it is. Raise `ValueError` if the periodic
+    vectors themselves leave it no volume.
+    """
     if not any(periodic):
         return cell
     if not all(periodic):

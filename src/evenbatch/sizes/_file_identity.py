@@ -1,6 +1,7 @@
 """Tell whether files have changed since their sizes were stored.
 
-An index keeps the `identity` of each file that it was made from, and `_scan` compares it.
+An index (a file that stores sizes between runs) keeps the `identity` of each file that it was made
+from, and `_scan` compares it.
 """
 
 import hashlib
@@ -27,8 +28,10 @@ def let_settle(files: Iterable[Path]) -> None:
     """
     changed_ns = max(file.stat().st_ctime_ns for file in files)
     has_whole_seconds = changed_ns % 10**9 == 0
+    # A time without a fraction suggests a file system that cannot store fractions.
     tick = _COARSE_TICK if has_whole_seconds else _FINE_TICK
     until_next_tick = changed_ns / 1e9 + tick - time.time()
+    # Never sleep longer than one tick, even if the file server's clock is ahead of ours.
     time.sleep(min(max(until_next_tick, 0), tick))
 
 

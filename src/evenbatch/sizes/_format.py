@@ -2,6 +2,14 @@
 
 A `Query` says what the user wants. A `Format` reads that from a file, one `Span` at a time, and
 gives a `Reading`: the sizes, and a `Note` of how they were found.
+
+Words used here:
+- scan: one reading of the sizes of some files.
+- index: a file of ours that keeps sizes between runs.
+- structure: one molecule or crystal: its positions, its cell, and which axes are periodic (`pbc`).
+- edges: the directed pairs of atoms in a structure that are closer than a cutoff distance.
+- "neighbors", as a size: the most neighbours that any one atom of a structure has.
+- doubt: the text of a warning about something that was only guessed.
 """
 
 import dataclasses
@@ -57,6 +65,8 @@ class Query:
         data: dict[str, Any] = {"edges": self.edges}
         for name in fields:
             data[name] = getattr(self, name)
+        # Stored indexes are found by a hash of this data, so these keys must stay as they are.
+        # Edges alone need neither of them.
         if self.counted == ATOMS_AND_EDGES:
             data["with_atoms"] = True
         elif NEIGHBORS in self.counted:
@@ -73,12 +83,17 @@ class Query:
         table: Any = None,
         truth_table: Any = None,
     ) -> "Query":
-        """Make a query of what a user gave, or raise `PlanError`."""
-        is_named = isinstance(measure, (list, tuple))
-        names = [*measure] if is_named else [measure]
+        """Make a query of what a user gave, or raise `PlanError`.
+
+        The arguments are those of `read_sizes`. A single measure that needs no neighbour search,
+        such as "atoms", is not kept in the query: the caller checks it.
+        """
+        is_list = isinstance(measure, (list, tuple))
+        names = [*measure] if is_list else [measure]
         counted = tuple(name for name in STRUCTURE_SIZES if name in names)
         needs_search = EDGES in counted or NEIGHBORS in counted
-        if is_named and not (needs_search and len(counted) == len(names)):
+        # The lengths differ if the list has an unknown name, or a name twice.
+        if is_list and not (needs_search and len(counted) == len(names)):
             raise PlanError(
                 f"A list for measure holds 'edges' or 'neighbors', and any others of "
                 f"{list(STRUCTURE_SIZES)}, once each. This one is {measure!r:.60}."
@@ -102,7 +117,7 @@ class Query:
             tables = tuple(table) or None
         if not needs_search:
             counted = ()
-        return cls(counted, cutoff, max_neighbors, column, tables, truth_table, is_named)
+        return cls(counted, cutoff, max_neighbors, column, tables, truth_table, is_list)
 
     @property
     def unit(self) -> str:
@@ -124,6 +139,8 @@ def usual_cost(names: Collection[str], padded_per: str | None) -> str:
     """Choose which of the measured sizes to balance on, as a model's time follows it best.
 
     That is the edges, unless they were not counted or the model pads each atom's neighbours.
+
+    `padded_per` is "atoms" for a model that pads so, and else None.
     """
     if NEIGHBORS in names and (padded_per or EDGES not in names):
         return NEIGHBORS
@@ -133,12 +150,14 @@ def usual_cost(names: Collection[str], padded_per: str | None) -> str:
 def measure_for_caps(measure: Any, cutoff: Any, caps: Any, padded_per: Any = None) -> Any:
     """Choose what to count for a user who gave a cutoff but no `measure`.
 
-    It follows from the names in `caps`, which is `max_total`, and from `padded_per`. A `measure`
-    that was given is returned as it is.
+    `caps` is the user's `max_total`. If it is a dict, such as {"edges": 9000}, each size that it
+    limits must be counted. `measure` is returned as it is if it was given, if there is no cutoff,
+    or if `caps` names a size that structures do not have.
     """
     capped = set(caps) if isinstance(caps, Mapping) else set()
     if measure is not None or cutoff is None or not capped <= set(STRUCTURE_SIZES):
         return measure
+    # A model that pads each atom to the most neighbours in the batch needs that number too.
     if padded_per == ATOMS or NEIGHBORS in capped:
         return STRUCTURE_SIZES if EDGES in capped else (ATOMS, NEIGHBORS)
     return ATOMS_AND_EDGES if capped else None
@@ -221,7 +240,11 @@ class Format:
 
 
 def record_spans(count: int, query: Query, least: int = 4096) -> list[Span]:
-    """Split `count` records into at most `MAX_SPANS` spans, of `least` records or more each."""
+    """Split `count` records into at most `MAX_SPANS` spans, of `least` records or more each.
+
+    The last may be shorter. `least` is lowered for a query that counts edges, which is slow. If one
+    span would hold everything, the result is `[None]`: the whole file.
+    """
     if query.edges:
         least //= _EDGE_SLOWDOWN
     stride = max(least, ceil_div(count, MAX_SPANS), 1)

@@ -2,6 +2,13 @@
 
 `_protocols` calls this for such a dataset. The sizes come from its Arrow table, which is quick. But
 a transform runs only when a sample is loaded, so a few are loaded to see that it keeps them.
+
+Words used here:
+- transform: the function given to `set_transform` or `with_transform`.
+- served: as `dataset[i]` gives a sample, after the transform.
+- row: a position in the Arrow table. An index is a position in the dataset, which differs after
+  `select`, `shuffle` or `filter`.
+- note: how sizes were found: their column, their unit, and "doubts", the texts of warnings.
 """
 
 from typing import TYPE_CHECKING, Any
@@ -31,7 +38,11 @@ class NotStored(PlanError):
 def hugging_face_sizes(
     dataset: "Dataset", column: str | None, notes: list[Note], indices: Ints
 ) -> Ints:
-    """Return the sizes of the samples at `indices`. `notes` gets how they were found."""
+    """Return the sizes of the samples at `indices`. `notes` gets how they were found.
+
+    `column` is the one that the user named, if any. If there is a transform, a few samples are
+    loaded. Raise `NotStored` or `PlanError` if it changes their sizes.
+    """
     table = dataset.data.table
     is_transformed = dataset.format["type"] == "custom"  # after `set_transform`, `with_transform`
     if is_transformed and column is not None and column not in table.column_names:
@@ -51,12 +62,16 @@ def hugging_face_sizes(
     notes.append(note)
     sizes = as_column(all_sizes, "The dataset's sizes")[indices]
     if is_transformed and len(sizes) and note.column:
-        spots = _spots_in(sizes)
-        size_at = dict(zip(indices[spots].tolist(), sizes[spots].tolist(), strict=True))
-        size_in_row = size_at if rows is None else {rows[i]: size for i, size in size_at.items()}
-        fields = _fields_to_check(table, size_in_row, note.column, is_named=column is not None)
+        checked_positions = _spots_in(sizes)
+        size_by_index = dict(
+            zip(indices[checked_positions].tolist(), sizes[checked_positions].tolist(), strict=True)
+        )
+        size_by_row = (
+            size_by_index if rows is None else {rows[i]: size for i, size in size_by_index.items()}
+        )
+        fields = _fields_to_check(table, size_by_row, note.column, is_named=column is not None)
         if fields:
-            _check_transform(dataset, size_at, fields, column)
+            _check_transform(dataset, size_by_index, fields, column)
     return sizes
 
 
@@ -65,6 +80,7 @@ def _spots_in(sizes: Ints) -> list[int]:
 
     They are the largest and the smallest, which truncation and padding change, and random ones.
     """
+    # Distinct positions that look random, but are the same in every run.
     random = permuted(np.arange(min(_CHECKED, len(sizes))), len(sizes), derive("spots")).tolist()
     spots = [int(sizes.argmax()), int(sizes.argmin()), *random]
     return list(dict.fromkeys(spots))[:_CHECKED]
@@ -77,6 +93,9 @@ def _fields_to_check(
 
     Those are the column itself and, if it holds numbers, the lists that it counts: a 'length' is
     stale once the transform lengthens 'input_ids'.
+
+    `size_in_row` has the stored sizes of a few rows, by row. `is_named` says that the user chose
+    the column.
     """
     names = [column]
     first_row = next(iter(size_in_row))
@@ -127,6 +146,7 @@ def _check_transform(
             changed = changes()
             if not changed:
                 return
+            # Load them once more. Other sizes this time mean that the transform is random.
             is_random = changed != changes()
     except Exception as error:
         raise PlanError(
@@ -144,8 +164,8 @@ def _check_transform(
             "plus the most that the transform adds."
         )
     # A scan of the column that was asked for helps only if that is the one that changes.
-    refusal = NotStored if asked in (None, name) else PlanError
-    raise refusal(
+    error_class = NotStored if asked in (None, name) else PlanError
+    raise error_class(
         f"{change} Pass column={name!r} to measure every sample through the transform. To plan on "
         f"the stored sizes instead, {_AS_STORED}."
     )

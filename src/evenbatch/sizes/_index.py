@@ -37,6 +37,7 @@ def folders_for(data: Path) -> list[Path]:
 def first_writable(folders: list[Path]) -> Path:
     """Return the first of these folders that can be written, and create it if need be."""
     for folder in folders:
+        # A folder that does not exist yet is judged by its nearest parent that does.
         nearest = next(place for place in (folder, *folder.parents) if place.exists())
         # The mode counts too, so that root leaves a read-only dataset alone.
         if nearest.stat().st_mode & _WRITE_BITS and os.access(nearest, os.W_OK):
@@ -58,6 +59,8 @@ def write(path: Path, content: Any, columns: Mapping[str, Sequence[Ints]]) -> No
     """Write an index. Each column comes as a list of pieces, which are joined in the file."""
     # 64 bits, so that what is mapped is as safe to compute with as what a scan returns.
     arrays = {name: (np.int64, pieces) for name, pieces in columns.items()}
+    # Use the lowest version that can hold the content, so that older releases still read it. A
+    # query has the key "counted" only if it counts "neighbors".
     has_neighbors = isinstance(content, dict) and "counted" in (content.get("query") or ())
     version = VERSION if has_neighbors else CHECKED_VERSION
     stored.write(path, KIND, version, content, arrays)
@@ -88,6 +91,7 @@ def may_be_torn(index: stored.Stored) -> bool:
     if index.version != 1 or not index.arrays:
         return False
     last_column = list(index.arrays.values())[-1]
+    # The slice is the last entry, or nothing if the column is empty.
     return not last_column[-1:].any()
 
 

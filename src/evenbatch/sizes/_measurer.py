@@ -1,4 +1,9 @@
-"""Apply the user's `measure` to samples, and check what it gives. Scans and streams both do."""
+"""Apply the user's `measure` to samples, and check what it gives. Scans and streams both do.
+
+Words used here:
+- measure: a function from a sample to its size, or to a dict of sizes.
+- `PLAIN`: the name given to a size that comes as a bare number.
+"""
 
 import contextlib
 import math
@@ -36,6 +41,7 @@ class Measurer:
         """
         results: list[Any] = []
         try:
+            # `extend` keeps the results before a failure, so their count tells which sample failed.
             results.extend(map(self._measure, samples))
         except Exception as error:
             fix = "Correct or filter out the sample, or pass a measure that returns its size."
@@ -61,6 +67,7 @@ class Measurer:
         """Convert all results to a table in one quick step. None if any needs a closer look."""
         rows = [results]
         if self.names != (PLAIN,):
+            # Each result is a dict, which must have no more and no fewer sizes than the first.
             if set(map(len, results)) != {len(self.names)}:
                 return None
             rows = [[result[name] for result in results] for name in self.names]
@@ -79,9 +86,9 @@ class Measurer:
                 f"{where} has the sizes {list(named)}, but earlier ones had {list(self.names)}. "
                 "Let measure return the same names for every sample."
             )
-        plain = {name: [_as_number(size)] for name, size in named.items()}
+        one_entry_columns = {name: [_as_number(size)] for name, size in named.items()}
         try:
-            columns = as_columns(plain, "measure(sample)")
+            columns = as_columns(one_entry_columns, "measure(sample)")
             return np.concatenate(list(columns.values())).astype(np.int64)
         except PlanError as error:
             raise PlanError(f"{where} has a bad size, {result!r:.80}: {error}") from None

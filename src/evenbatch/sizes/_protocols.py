@@ -2,6 +2,16 @@
 
 `sizes_of` calls `stored_sizes`, which tries each kind of dataset that we know in turn.
 Frameworks are found in `sys.modules`: a dataset of one that is not imported cannot exist.
+
+Words used here:
+- columns: arrays of sizes by name, such as "atoms". A single array without a name goes under
+  `PLAIN`.
+- note: how sizes were found: their column, their unit, and "doubts", the texts of warnings.
+  Functions append these to the list `notes`.
+- `indices`, `wanted`: the samples whose sizes are asked for. `indices` may be None for all, while
+  `wanted` is always an array.
+- `is_a(value, module, name)`: `isinstance`, for a class whose module may not be imported.
+- event, pulse: in GraphNeT, a sample, and one reading of a sensor within it.
 """
 
 import inspect
@@ -57,6 +67,7 @@ def is_sizes(value: Any) -> bool:
     if isinstance(value, Mapping):
         return not is_a(value, "datasets", "DatasetDict")
     if isinstance(value, Sequence):
+        # A list of sizes begins with a number, or a tensor of one. An empty list counts as sizes.
         first = value[0] if len(value) else 0
         return isinstance(first, numbers.Number) or getattr(first, "ndim", None) == 0
     return has(value, "__array__")
@@ -83,7 +94,8 @@ def stored_sizes(
     if has(dataset, "data_sizes"):
         notes.append(Note(unit="from data_sizes"))
         return _checked_answer(dataset, "data_sizes", dataset.data_sizes(wanted), len(wanted))
-    # Wrappers go before the methods that they inherit, which often describe their parent.
+    # Unwrap a Subset or a concatenation before trying a framework's methods, further below. Its
+    # own such methods often describe the whole dataset inside it.
     if is_a(dataset, "torch.utils.data", "Subset"):
         parent_indices = np.asarray(dataset.indices, np.int64)
         parent_length = len(dataset.dataset)
@@ -94,6 +106,7 @@ def stored_sizes(
             raise PlanError(
                 f"A Subset has indices outside its {parent_length:,} samples. Correct them."
             )
+        # The remainder turns negative indices into those that count from the start.
         return stored_sizes(
             dataset.dataset, column, notes, parent_indices[wanted] % max(parent_length, 1)
         )
@@ -161,7 +174,10 @@ def is_stream(dataset: Any) -> bool:
 
 
 def _atomistic_sizes(dataset: Any, wanted: Ints) -> Columns | None:
-    """Return the sizes in a list of ASE's `Atoms`, or in MACE's or NequIP's data. Or else None."""
+    """Return the sizes in a list of ASE's `Atoms`, or in MACE's or NequIP's data. Or else None.
+
+    MACE's give atoms and edges, and the others atoms alone.
+    """
     first = dataset[0] if isinstance(dataset, (list, tuple)) and dataset else None
     if is_a(first, "ase", "Atoms"):
         return as_columns([len(dataset[index]) for index in wanted.tolist()])
@@ -169,9 +185,11 @@ def _atomistic_sizes(dataset: Any, wanted: Ints) -> Columns | None:
         graphs = [graph_sizes(dataset[index]) for index in wanted.tolist()]
         return as_columns({name: [sizes[name] for sizes in graphs] for name in ATOMS_AND_EDGES})
     if is_a(dataset, "mace.data", "HDF5Dataset"):
+        # The file has no edges, so count them within its cutoff, and keep them for later runs.
         sizes = read_sizes(dataset.file_path, ATOMS_AND_EDGES, dataset.r_max, index=True)
         return _select(_checked_answer(dataset, "(its file)", sizes, len(dataset)), wanted)
     if is_a(dataset, "nequip.data.dataset", "AtomicDataset"):
+        # NequIP's LMDB files may store all counts. Otherwise ask for those of the wanted samples.
         stored = None
         if has(dataset, "get_metadata"):
             stored = dataset.get_metadata("num_atoms_per_entry")
@@ -206,13 +224,14 @@ def chunk_sizes(dataset: Any) -> list[int] | None:
             return None
         return [count for part in parts for count in part or ()]
     if is_a(dataset, "torch.utils.data", "Subset") and (
-        parent_chunks := chunk_sizes(dataset.dataset)
+        parent_counts := chunk_sizes(dataset.dataset)
     ):
-        chunk_of_sample = np.searchsorted(
-            np.cumsum(parent_chunks), np.asarray(dataset.indices), side="right"
+        # Find each sample's file. If those never go back, count the Subset's samples in each.
+        file_of_sample = np.searchsorted(
+            np.cumsum(parent_counts), np.asarray(dataset.indices), side="right"
         )
-        if (np.diff(chunk_of_sample) >= 0).all():
-            return [int(count) for count in np.bincount(chunk_of_sample)]
+        if (np.diff(file_of_sample) >= 0).all():
+            return [int(count) for count in np.bincount(file_of_sample)]
     return None
 
 
@@ -258,7 +277,10 @@ def _select(columns: Columns, indices: Ints | None) -> Columns:
 
 
 def _concatenated(dataset: Any, column: str | None, notes: list[Note], wanted: Ints) -> Columns:
-    """Return the sizes of a `ConcatDataset`'s `wanted` samples, asking each part for its own."""
+    """Return the sizes of a `ConcatDataset`'s `wanted` samples, asking each part for its own.
+
+    A part is one of the datasets that it joins. All must give sizes of the same names.
+    """
     ends = np.asarray(dataset.cumulative_sizes, np.int64)
     part_of = np.searchsorted(ends, wanted, side="right")
     order = np.argsort(part_of, kind="stable")
@@ -284,7 +306,11 @@ def _concatenated(dataset: Any, column: str | None, notes: list[Note], wanted: I
 
 
 def _pyg_sizes(dataset: "InMemoryDataset") -> Columns:
-    """Return the nodes and edges of each graph of a PyG dataset, without loading the graphs."""
+    """Return the nodes and edges of each graph of a PyG dataset, without loading the graphs.
+
+    Only edges in a list or a sparse matrix need each graph to be loaded. Warn if the dataset has a
+    transform, which may change the sizes.
+    """
     if dataset.transform is not None:
         warnings.warn(
             "The sizes are those before the dataset's transform. If it adds nodes or edges, "
@@ -319,7 +345,11 @@ def _pyg_sizes(dataset: "InMemoryDataset") -> Columns:
 
 
 def _pyg_nodes(dataset: "InMemoryDataset", store: Any, slices: Any) -> Any:
-    """Return each graph's nodes in one PyG store: as stored, or from an attribute of the nodes."""
+    """Return each graph's nodes in one PyG store: as stored, or from an attribute of the nodes.
+
+    A store holds the attributes of one type of node, for all graphs together. `slices` has, for
+    each attribute, the offsets at which the graphs begin.
+    """
     if (counts := getattr(store, "_num_nodes", None)) is not None:
         return np.asarray(counts)
     for name in ("x", "feat", "pos", "batch", "node_type", "n_id", "z", "atomic_numbers"):
@@ -346,16 +376,18 @@ def _graphnet_pulses(dataset: Any) -> Ints:
         or getattr(definition, "_add_inactive_sensors", False)
     ):
         raise NoSizes(dataset, " (its nodes are not simply its pulses)")
-    tables = dataset._pulsemaps
-    key = dataset._index_column
+    tables = dataset._pulsemaps  # the names of the tables that have a row for each pulse
+    key = dataset._index_column  # the column that has each row's event number
     # These are events' numbers, or for Parquet the numbers of whole files.
     selection = np.asarray(dataset._indices, np.int64)
     if is_a(dataset, "graphnet.data.dataset", "LMDBDataset"):
+        # Each entry is an event's number, or a row that begins with it.
         events = selection.reshape(len(selection), -1)[:, 0]
         return pulses_in_lmdb(Path(dataset._path), tables, events, dataset._env)
     if has(dataset, "chunk_sizes"):  # a ParquetDataset
         truth = dataset._truth_table
         return pulses_in_chunks(Path(dataset._path), tables, truth, selection.tolist(), key)
+    # What remains is SQLite: a single database, or else several.
     if selection.ndim == 1:
         return pulses_in_database(Path(dataset._path), tables, selection, key)
     pulses = np.zeros(len(selection), np.int64)

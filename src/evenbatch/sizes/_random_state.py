@@ -13,13 +13,14 @@ from typing import Any
 
 import numpy as np
 
-_DEPTH = 5  # attributes deep: a Subset of a dataset with a list of transforms
+_DEPTH = 5  # how deep to search attributes: enough for a Subset of a dataset's list of transforms
 _LONGEST_LIST = 64  # longer ones hold samples, not transforms
 
 
 @contextlib.contextmanager
 def random_state_kept(dataset: Any = None) -> Iterator[None]:
     """Restore, after the block, the random states of Python, NumPy, torch and the dataset."""
+    # The two modules hold the global generators, and have a generator's methods for its state.
     owners = [random, np.random, *_generators_in(dataset, _DEPTH, set())]
     if torch := sys.modules.get("torch"):
         owners.append(torch.default_generator)

@@ -2,6 +2,15 @@
 
 It checks the arguments, lets `_sources` list the files, and has `_scan` read them or find their
 index. The command line and the samplers use the variants that also say what was read.
+
+Words used here:
+- source: what the user gave: a path, a folder, a glob, an index, or a list of those.
+- index: a file of ours that keeps sizes between runs. Its "content" is JSON data that says what
+  they were read from. A large one is mapped into memory, and not read at once.
+- query: what the user wants read, such as a column, or edges within a cutoff.
+- format (`form`): the reader of one kind of file.
+- note: how sizes were found: their column, their unit, and "doubts", the texts of warnings.
+- `Scanned`: the sizes as a list of `pieces` still to be joined, with a note for each file.
 """
 
 import contextlib
@@ -103,6 +112,7 @@ def described_sizes(source: Any, dtype: Any = None, **options: Any) -> tuple[Any
     sizes = {name: joined(scan.pieces, dtype) for name, scan in scans.items()}
     notes = [note for scan in scans.values() for note in scan.notes.values()]
     description = describe(shown(source), notes)
+    # Measures apply to structures and columns to tables, so several measures mean a single scan.
     first_column, first_scan = next(iter(scans.items()))
     if first_scan.names:  # several measures, such as atoms and edges
         return by_name(sizes[first_column], first_scan.names), description
@@ -113,12 +123,16 @@ def described_sizes(source: Any, dtype: Any = None, **options: Any) -> tuple[Any
 
 def by_name(sizes: Ints, names: tuple[str, ...]) -> dict[str, Ints]:
     """Split an array that has, for each sample, one entry for each of `names` in turn."""
+    # A mapped index's checksums are checked only as it is used, which a copy would escape.
     verify(sizes)
     return {name: sizes[first :: len(names)].copy() for first, name in enumerate(names)}
 
 
 def columns_in(column: Any, index: Any = None) -> list[Any]:
-    """Check the argument `column`, and return it as a list of names. None becomes `[None]`."""
+    """Check the argument `column`, and return it as a list of names. None becomes `[None]`.
+
+    `index` is the argument of `read_sizes`. A path there is refused together with several columns.
+    """
     if column is None or isinstance(column, str):
         return [column]
     is_list = isinstance(column, (list, tuple))
@@ -193,6 +207,7 @@ def _scanned(source: Any, options: dict[str, Any]) -> Scanned:
     workers = options.get("workers")
     workers = cores() if workers is None else whole("workers", workers, 1)
     in_full = not options.get("lazily")
+    # Only a user who gave a list of measures gets the sizes by name.
     size_names = query.counted if query.is_named else ()
     names = names_in(source)
     paths = [Path(name) for name in names]
@@ -201,13 +216,16 @@ def _scanned(source: Any, options: dict[str, Any]) -> Scanned:
             return _from_indexes(paths, query, in_full, size_names)
 
     items = items_in(names, options.get("format"), options.get("order"))
+    # Check once for each format that it has what is asked for. Of several measures, the last will
+    # do: it is "edges" or "neighbors", which only formats of atoms have.
     measure = query.counted[-1] if query.edges else options.get("measure")
     example_paths = {item.format: item.path for item in items}
-    for form, path in example_paths.items():
-        _check_fits(path, form, query, measure)
+    for file_format, path in example_paths.items():
+        _check_fits(path, file_format, query, measure)
 
     scan = Scan(paths, items, query, options.get("format"))
     target = options.get("index") or None  # True for the usual place, or a path
+    # An index at a path that the user named must be written there, so no other will do.
     if target in (None, True):
         indexed = scan.current_index(in_full, newest=bool(options.get("renew")))
         if indexed is not None:
@@ -223,7 +241,11 @@ def _scanned(source: Any, options: dict[str, Any]) -> Scanned:
 def _from_indexes(
     paths: list[Path], query: Query, in_full: bool, size_names: tuple[str, ...]
 ) -> Scanned:
-    """Return the sizes in the indexes that the user gave as the source, one after another."""
+    """Return the sizes in the indexes that the user gave as the source, one after another.
+
+    `in_full` checks all checksums now. `size_names` are the measures that the user listed, if any.
+    Without those, the names are taken from the indexes.
+    """
     indexes = [_open_index(path, query, in_full) for path in paths]
     notes = {}
     for index in indexes:
@@ -248,6 +270,7 @@ def _open_index(path: Path, query: Query, in_full: bool) -> _stored.Stored:
     index = _index.read(path, in_full)
     content = index.content
     stored_query = content["query"]
+    # `Query()` is that of a user who asked for nothing in particular. Any index suits that.
     if query != Query() and _index.name_of(stored_query) != _index.name_of(query.as_data()):
         raise PlanError(
             f"{path} was made for {stored_query}. Read the data itself for anything else."
@@ -302,7 +325,10 @@ def _files_of(path: Path, format_name: str) -> list[Path]:
 
 
 def _check_fits(path: Path, form: Format, query: Query, measure: Any) -> None:
-    """Raise `PlanError` if the measure or an option does not apply to a file's format."""
+    """Raise `PlanError` if the measure or an option does not apply to a file's format.
+
+    `measure` is a single name, such as "edges", or None.
+    """
     allowed = [form.unit] if form.unit else []
     if form.unit == "atoms":
         allowed += ["edges", "neighbors"]

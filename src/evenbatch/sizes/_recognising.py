@@ -1,6 +1,8 @@
 """Recognise the sizes in a loaded sample, for the kinds of sample that common libraries give.
 
 These serve to check stored sizes against real samples, and to suggest a `measure` in messages.
+
+A `measure` is a function from a sample to its size. PyG is PyTorch Geometric.
 """
 
 import contextlib
@@ -23,7 +25,8 @@ def usual_size(sample: Any) -> Any:
         return int(sample.natoms)
     if isinstance(sample, Mapping):
         return length_of(sample["input_ids"], "input_ids")
-    sample = getattr(sample, "system", sample)
+    sample = getattr(sample, "system", sample)  # metatrain keeps the atoms there
+    # A tuple is taken as (input, target, ...), whose size is that of the input.
     return len(sample[0] if isinstance(sample, tuple) else sample)
 
 
@@ -44,7 +47,11 @@ def is_sparse(index: Any) -> bool:
 
 
 def length_of(value: Any, name: str) -> Any:
-    """Return the size that a sample's field `name` stands for: its value, tokens or length."""
+    """Return the size that a sample's field `name` stands for: its value, tokens or length.
+
+    A number stands for itself. Tokens, and a matrix of a single row, count all their entries
+    (`extent`). Anything else counts its length.
+    """
     shape = tuple(getattr(value, "shape", ()))
     if isinstance(value, numbers.Real) or (shape == () and hasattr(value, "item")):
         return value
@@ -68,7 +75,12 @@ def measure_for(sample: Any) -> str | None:
 
 
 def seen_sizes(sample: Any) -> dict[str, int]:
-    """Return every number in a sample that could be its size, by name, the likeliest first."""
+    """Return every number in a sample that could be its size, by name, the likeliest first.
+
+    A sampler compares these with the sizes that it was given, without knowing what those count.
+    First come the sizes of known kinds of sample, then the tokens under an attention mask, then the
+    length of each axis of each field.
+    """
     sizes: dict[str, int] = {}
     with contextlib.suppress(Exception):  # samples are anything, and what is odd is not recognised
         if _is_graph(sample):
@@ -96,7 +108,11 @@ def _is_graph(sample: Any) -> bool:
 
 
 def _fields(sample: Any) -> dict[str, Any]:
-    """Return a sample's values by name: a dict's entries, a tuple's parts, or its attributes."""
+    """Return a sample's values by name: a dict's entries, a tuple's parts, or its attributes.
+
+    A sample that is itself an array or a sequence of numbers has the one field "length". A graph
+    has none.
+    """
     if isinstance(sample, Mapping):
         return {str(key): value for key, value in sample.items()}
     if isinstance(sample, tuple) and any(map(_shape, sample)):

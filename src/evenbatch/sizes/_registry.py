@@ -1,6 +1,8 @@
 """The list of known file formats, and which of them a path has.
 
 `_sources` asks here for each file or folder. Users add to the list with `register_format`.
+
+A format "claims" a file or folder if it recognises the content as its own.
 """
 
 import contextlib
@@ -33,8 +35,8 @@ from .formats._ocp import OcpLmdb
 from .formats._qm9 import Qm9Xyz
 from .formats._xyz import Xyz
 
-# The last three cannot be read. They are listed so that a folder's file gives an error, and is not
-# passed over.
+# Endings of compressed files. The last three cannot be read. They are listed so that such a file
+# in a folder gives an error, and is not passed over.
 _COMPRESSED = (".gz", ".bz2", ".xz", ".zst", ".zstd", ".lzma", ".lz4", ".br")
 # Where a suffix is shared, the first format that claims the content has it.
 _FORMATS: list[Format] = [
@@ -135,6 +137,7 @@ def of_folder(path: Path) -> Format | None:
     """Return the format of a folder that is one dataset, or None for any other folder."""
     with explained(path, "a dataset"):
         for known in _FORMATS:
+            # A format without suffixes is one whose datasets are folders.
             if not known.suffixes and known.claims(path):
                 return known
     return None
@@ -161,7 +164,11 @@ def of_file(path: Path) -> Format:
 
 @contextlib.contextmanager
 def explained(path: object, expected: str) -> Iterator[None]:
-    """Turn any error in this block into a `PlanError` that names the file and its format."""
+    """Turn any error in this block into a `PlanError` that names the file and its format.
+
+    `expected` names that format. A `PlanError` passes unchanged. So does `AlreadyOpen`, on which
+    `read_sizes` tries again in a new process.
+    """
     try:
         yield
     except (PlanError, AlreadyOpen):

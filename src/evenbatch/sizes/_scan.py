@@ -2,6 +2,17 @@
 
 `read_sizes` makes a `Scan` once it knows the files and their formats. Each file is split into
 spans, which `_sharing` and `_workers` spread over processes.
+
+Words used here:
+- index: a file of ours that keeps sizes between runs. Its "content" is JSON data that says what
+  they were read from.
+- target: the path at which to write the index, or None to write none.
+- query: what the user wants read, such as a column, or edges within a cutoff.
+- item: a file, or a folder that is one dataset, with the `Format` that reads it.
+- span: a part of a file that can be read by itself, as (start, end). None is the whole file.
+- part, reading: the sizes of a span or a file, with their note.
+- note: how sizes were found: their column, their unit, and "doubts", the texts of warnings.
+- `PLAIN`: the name under which the one array of sizes is stored.
 """
 
 import contextlib
@@ -104,27 +115,42 @@ class Scan:
     def current_index(self, in_full: bool, newest: bool) -> Scanned | None:
         """Return the sizes from an index of exactly these files as they are now, if there is one.
 
-        With `in_full`, all of its checksums are checked. With `newest`, it must have checksums.
+        With `in_full`, all of its checksums are checked now, and not as its sizes are used. With
+        `newest`, an index of the old format, which has no checksums, is passed over.
         """
         keys = self._keys()
-        for index in self._indexes(None, in_full, newest):
+        for index in self._indexes(target=None, in_full=in_full, newest=newest):
             if index.keys == keys:
                 return index.as_result()
         return None
 
     def run(self, target: Path | None, workers: int, ray: str | None) -> Scanned:
-        """Read the files that no index has, and store all sizes in `target` if that is given."""
+        """Read the files that no index has, and store all sizes in `target` if that is given.
+
+        `workers` is the number of local processes to use, and `ray` the address of a Ray cluster to
+        use instead.
+        """
         if target:
-            let_settle(file for path, form in self._items for file in form.files(path))
+            # Wait until any further write would change the files' times, so that it outdates the
+            # index.
+            let_settle(
+                file for path, file_format in self._items for file in file_format.files(path)
+            )
         while True:
             with contextlib.suppress(FinishedElsewhere):  # the next round finds it in the index
                 return self._run_once(target, workers, ray)
 
     def _run_once(self, target: Path | None, workers: int, ray: str | None) -> Scanned:
-        """Do the work of `run`, or raise `FinishedElsewhere` if another process writes `target`."""
+        """Do the work of `run`, or raise `FinishedElsewhere` if another process writes `target`.
+
+        Return at once if `target` is up to date. Otherwise take what any index has of each file,
+        read the other files, check that none changed meanwhile, and write `target`.
+        """
         shared = SharedScan(target)
         keys = self._keys()
         readings: dict[_FileKey, list[Reading]] = {}
+        # Sizes without checksums must not be copied into a new index, where they would look
+        # checked.
         for index in self._indexes(target, in_full=True, newest=target is not None):
             if index.path == target and index.keys == keys:
                 return index.as_result()
@@ -157,18 +183,26 @@ class Scan:
             # A named index may have been written meanwhile by a scan of something else.
             if _index.name_of(written.content) != _index.name_of(content):
                 raise FinishedElsewhere
+            # Return the array of the index in place of the pieces, which saves joining them.
             pieces = [written.arrays[PLAIN]]
         return Scanned(pieces, target, len(missing), notes)
 
     def _keys(self) -> list[_FileKey]:
         """Return a key for each item, from the state of its files at this moment."""
         return [
-            _FileKey(str(path.resolve()), f"{form.name}/{form.version}", identity(form.files(path)))
-            for path, form in self._items
+            _FileKey(
+                str(path.resolve()),
+                f"{file_format.name}/{file_format.version}",
+                identity(file_format.files(path)),
+            )
+            for path, file_format in self._items
         ]
 
     def _indexes(self, target: Path | None, in_full: bool, newest: bool) -> Iterator[_FoundIndex]:
-        """Yield each index for this query: `target`, then those near the data or in the cache."""
+        """Yield each index for this query: `target`, then those near the data or in the cache.
+
+        Damaged ones are skipped. `in_full` and `newest` are as for `current_index`.
+        """
         paths = [path for folder in self._folders for path in folder.glob(f"{self._prefix}-*")]
         paths.sort(key=lambda path: path.stem != self._name)  # those of the same paths come first
         if target:
@@ -177,6 +211,7 @@ class Scan:
             index = _index.read_if_sound(path, in_full)
             if index is None or (newest and index.version < _index.CHECKED_VERSION):
                 continue
+            # The user may have named a `target` that holds the index of another query.
             if not index.content or _index.name_of(index.content.get("query")) != self._prefix:
                 continue
             files = index.content["files"]
@@ -194,12 +229,16 @@ class Scan:
             task_names[key] = []
             for span in _spans_of(item, self._query):
                 name = _index.name_of(self._prefix, key, span)
+                # The name is a hash, so every process that reads this span gives it the same one.
                 tasks[name] = functools.partial(_attempt, item, self._query, span)
                 task_names[key].append(name)
 
         total_bytes = sum(
-            file.stat().st_size for path, form in items.values() for file in form.files(path)
+            file.stat().st_size
+            for path, file_format in items.values()
+            for file in file_format.files(path)
         )
+        # Small files that were not split, and need no neighbour search, are not worth workers.
         if len(tasks) == len(items) and total_bytes < _WORTH_WORKERS and not self._query.edges:
             workers = 1
         by_task = {}
@@ -257,31 +296,35 @@ def _attempt(item: Item, query: Query, span: Span) -> Part | None:
 
 def _read_part(item: Item, query: Query, span: Span) -> Reading:
     """Read the sizes in one span of a file, and check that they are valid."""
-    path, form = item
-    with explained(path, form.name):
+    path, file_format = item
+    with explained(path, file_format.name):
         if query.edges:
             return _count_edges(item, query, span)
-        result = form.sizes(path, query, span)
+        result = file_format.sizes(path, query, span)
         sizes, note = result if isinstance(result, Reading) else Reading(result)
-        return Reading(as_column(sizes, f"{path}"), note._replace(unit=note.unit or form.unit))
+        return Reading(
+            as_column(sizes, f"{path}"), note._replace(unit=note.unit or file_format.unit)
+        )
 
 
 def _count_edges(item: Item, query: Query, span: Span) -> Reading:
     """Search the structures in one span of a file for neighbours, and return the counts."""
-    path, form = item
+    path, file_format = item
     counts: list[int] = []
     try:
-        for structure in form.structures(path, span):
+        for structure in file_format.structures(path, span):
             counts += counts_of(structure, query)
     except PlanError:
         raise
     except (ValueError, RuntimeError, OSError, KeyError) as error:
-        first_record = span[0] if span and not form.guesses_spans else 0
+        # Name the structure that failed. A guessed span counts bytes, and so gives no record
+        # number; the file is then read again from its start, which does.
+        first_record = span[0] if span and not file_format.guesses_spans else 0
         record = first_record + len(counts) // len(query.counted)
         raise PlanError(
             f"{path}, record {record:,}: its edges cannot be counted: {error}. "
             "Correct or remove that structure."
         ) from error
     # Whatever makes the count of structures doubtful holds for their edges too.
-    doubts = form.doubts(path, span)
-    return Reading(as_column(counts, f"{path}"), Note(None, query.unit, doubts))
+    doubts = file_format.doubts(path, span)
+    return Reading(as_column(counts, f"{path}"), Note(unit=query.unit, doubts=doubts))

@@ -6,6 +6,13 @@ system frees a lock when its holder dies. Where there are no locks, processes ma
 other's work: that is slower, and just as safe.
 
 `_scan` shares the reading of files this way, and `_measure` the measuring of a dataset.
+
+Words used here:
+- scan: finding the sizes of all samples of some files or of a dataset.
+- part: the sizes of a run of consecutive samples. A task is the function that finds them.
+- index: a file of ours that keeps sizes between runs. Its "content" is JSON data that says what
+  they were read from.
+- target: the path of the index that this scan will write.
 """
 
 import contextlib
@@ -54,6 +61,9 @@ class SharedScan:
     ) -> Iterator[tuple[str, Part | None]]:
         """Yield each task's name and result, from whichever process has run it.
 
+        `workers` is the number of local processes to use, and `ray` the address of a Ray cluster to
+        use instead. The results come in any order. One is None if its task returned None.
+
         Raises:
             FinishedElsewhere: the result can now be read from the target.
         """
@@ -80,7 +90,11 @@ class SharedScan:
             yield names[number], part
 
     def finish(self, content: Any, columns: Mapping[str, list[Ints]]) -> None:
-        """Write the index, unless another process just has, and remove the parts."""
+        """Write the index, unless another process just has, and remove the parts.
+
+        `columns` has each array of sizes by name, as a list of pieces in order. Without a target,
+        nothing is written.
+        """
         if self._target is None:
             return
         with self._lock(_WRITER, waits=True):
@@ -110,6 +124,7 @@ class SharedScan:
         """
         with self._lock(_WRITER, waits=True):
             self._raise_if_finished()
+            # An earlier scan that was killed may have left finished parts.
             stored = {name: self._load(name) for name in tasks}
             yield from ((name, part) for name, part in stored.items() if part)
             todo = [name for name, part in stored.items() if not part]
@@ -140,6 +155,7 @@ class SharedScan:
         stored = _index.read_if_sound(self._beside(".parts") / name)
         if stored is None:
             return None
+        # Copy the arrays out of the file, which is removed when the scan finishes.
         return Part({key: array.copy() for key, array in stored.arrays.items()}, stored.content)
 
     def _store(self, name: str, part: Part | None) -> None:
@@ -174,7 +190,12 @@ class SharedScan:
 
     @contextlib.contextmanager
     def _lock(self, byte: int, waits: bool) -> Iterator[bool]:
-        """Lock one byte of the lock file. Yield False only if another process holds it."""
+        """Lock one byte of the lock file. Yield False only if another process holds it.
+
+        Each byte serves as a lock of its own, so one file does for the index and all parts. With
+        `waits`, block until the byte is free. Without a target or support for locks, yield True and
+        lock nothing.
+        """
         with contextlib.ExitStack() as stack:
             may_go_on = True
             try:

@@ -2,6 +2,13 @@
 
 `read_sizes` begins here. The order must be that of the user's dataset class, or every size would
 belong to another sample, so this module warns wherever libraries disagree on it.
+
+Words used here:
+- source: what the user gave: a path, a folder, a glob, or a list of those.
+- format: the reader of one kind of file. Its `sorts_lists` says that the format's own dataset class
+  sorts a list of files, and its `is_table` that its libraries also read subfolders.
+- forced: the format that the user named with `format=`, if any.
+- shard: one of several files that together hold a dataset.
 """
 
 import glob
@@ -56,14 +63,21 @@ def names_in(source: Any) -> list[str]:
 
 
 def items_in(names: list[str], format_name: str | None, order: str | None = None) -> list[Item]:
-    """Return the files that these paths, folders or globs stand for, each with its format."""
+    """Return the files that these paths, folders or globs stand for, each with its format.
+
+    `order` is that of `read_sizes`. The list is sorted by name for "fairchem", or by default if the
+    format's own dataset class sorts it. Otherwise it keeps its order, with a warning if no order
+    was given and fairchem might read the same files in another.
+    """
     if order not in (None, *ORDERS):
         raise PlanError(f"order must be one of {list(ORDERS)}, not {order!r}.")
     forced = None if format_name is None else _registry.named(format_name)
     groups = [(name, _in_order(Path(name), _expand(Path(name), forced), order)) for name in names]
     formats = {item.format for _, items in groups for item in items}
-    fairchem_may_read = {form.name for form in formats} <= {"ase-db", "aselmdb"}
-    if order == "fairchem" or (order is None and all(form.sorts_lists for form in formats)):
+    fairchem_may_read = {file_format.name for file_format in formats} <= {"ase-db", "aselmdb"}
+    if order == "fairchem" or (
+        order is None and all(file_format.sorts_lists for file_format in formats)
+    ):
         groups.sort(key=lambda group: group[0])  # by name
     elif order is None and fairchem_may_read and names != sorted(names):
         _warn(
@@ -82,6 +96,7 @@ def _in_order(path: Path, items: list[Item], order: str | None) -> list[Item]:
         return items
     natural = sorted(items, key=lambda item: _natural_key(str(item.path)))
     if order is None and natural != items and not items[0].format.sorts_lists:
+        # Find the first place at which the two orders differ, to show in the warning.
         first, second = next((a, b) for a, b in zip(items, natural, strict=True) if a != b)
         _warn(
             f"The files of {path} are read in the order of their names as text, as pyarrow and "
@@ -96,13 +111,14 @@ def _in_order(path: Path, items: list[Item], order: str | None) -> list[Item]:
 def _warn_of_splits(path: Path, items: list[Item]) -> None:
     """Warn if a folder or glob takes in several splits, such as training and test data."""
     root = os.path.commonpath([item.path for item in items])
-    inside = [os.path.relpath(item.path, root).replace(os.sep, "/") for item in items]
-    splits = [name for name, words in _SPLITS.items() if any(map(words.search, inside))]
+    subpaths = [os.path.relpath(item.path, root).replace(os.sep, "/") for item in items]
+    splits = [name for name, words in _SPLITS.items() if any(map(words.search, subpaths))]
+    # Hugging Face saves a `DatasetDict` with a subfolder for each split, whatever its name.
     if (path / "dataset_dict.json").is_file():
-        splits = sorted({name.partition("/")[0] for name in inside if "/" in name})
+        splits = sorted({name.partition("/")[0] for name in subpaths if "/" in name})
     if len(splits) > 1:
         _warn(
-            f"{path} holds the splits {splits}, which are all read, starting with {inside[0]}. "
+            f"{path} holds the splits {splits}, which are all read, starting with {subpaths[0]}. "
             "Give the folder or a glob of one split, or a list of those that you mean."
         )
 
@@ -117,10 +133,14 @@ def _expand(path: Path, forced: Format | None) -> list[Item]:
     """Return the files of one path, folder or glob, sorted as text.
 
     `forced` is the format that the user named, if any. All files must have the same format.
+
+    A folder is tried as one dataset, then as the output of `datasets.save_to_disk`, then as a
+    collection of data files. If it has none, its subfolders are expanded in the same way.
     """
     if path.is_file():
         return [Item(path, forced or _registry.of_file(path))]
     if path.is_dir():
+        # A format without suffixes is one whose datasets are folders.
         is_forced_folder = forced is not None and not forced.suffixes
         folder_format = forced if is_forced_folder else _registry.of_folder(path)
         if folder_format and forced in (None, folder_format):
@@ -133,10 +153,10 @@ def _expand(path: Path, forced: Format | None) -> list[Item]:
         if not entries:
             raise PlanError(f"{path} does not exist, and matches no file. Check the path.")
 
-    files = _data_files(entries, forced, path.is_dir())
+    files = _data_files(entries, forced, of_folder=path.is_dir())
     folders = sorted((entry for entry in entries if entry.is_dir()), key=str)
     items = [Item(file, forced or _registry.of_file(file)) for file in sorted(files, key=str)]
-    if not items:  # the data lie in subfolders. Those named "_..." count only if all are.
+    if not items:  # the data lie in subfolders. Skip those named "_...", unless all are.
         data_folders = [folder for folder in folders if not folder.name.startswith("_")] or folders
         items = [item for folder in data_folders for item in _expand(folder, forced)]
         folders = [folder for folder in folders if folder not in data_folders]
@@ -165,7 +185,11 @@ def _entries(folder: Path, pattern: str = "*") -> list[Path]:
 
 
 def _data_files(entries: list[Path], forced: Format | None, of_folder: bool) -> list[Path]:
-    """Pick the files that hold samples from the entries of a folder, or the matches of a glob."""
+    """Pick the files that hold samples from the entries of a folder, or the matches of a glob.
+
+    Documentation is always left out. Other .txt and .json files, and files derived from the data,
+    are left out if there are likelier ones. `of_folder` is False for the matches of a glob.
+    """
     files = [entry for entry in entries if not entry.is_dir() and _registry.by_suffix(entry)]
     if forced:
         files = [file for file in files if forced in _registry.by_suffix(file)]
@@ -186,8 +210,10 @@ def _with_subfolders(path: Path, items: list[Item], folders: list[Path]) -> list
     """Add the files in a folder's subfolders if they are tables, and warn of any that are left out.
 
     As pyarrow does, this leaves out tables with a leading "_" in their own or a subfolder's name.
+
+    `items` are the files found so far, and `folders` the subfolders that have not been read.
     """
-    form = items[0].format
+    file_format = items[0].format
     listed = [item.path for item in items]
     suffixes = {file.suffix for file in listed}
     below = [file for folder in folders for file in _entries(folder, "**") if file.is_file()]
@@ -199,16 +225,16 @@ def _with_subfolders(path: Path, items: list[Item], folders: list[Path]) -> list
         return any(part.startswith("_") for part in file.relative_to(path).parts)
 
     kept = listed
-    if form.is_table:
+    if file_format.is_table:
         kept = [file for file in files if not is_hidden(file)] or files
     if skipped := sorted(set(files) - set(kept)):
         _warn(
             f"{len(skipped):,} files in {path} are not read, such as {skipped[0]}, though some "
             "libraries would read them. Give a glob or a list of the files that you mean."
         )
-    if not form.is_table:
+    if not file_format.is_table:
         return items
-    return [Item(file, form) for file in sorted(kept, key=str)]
+    return [Item(file, file_format) for file in sorted(kept, key=str)]
 
 
 def _saved_shards(folder: Path) -> list[Path]:

@@ -1,6 +1,10 @@
 """Read text files as people save them: compressed, with a BOM, in UTF-16, with any line ends.
 
 Every reader of a text format gets its text from `lines` or, for speed, from `blocks`.
+
+Words used here:
+- span: a range of the file's bytes, as (start, end). None is the whole file.
+- BOM: the byte order mark with which some editors begin a file.
 """
 
 import contextlib
@@ -28,12 +32,15 @@ def blocks(path: Path, span: Span = None) -> Iterator[str]:
     """Yield the file, or a span of its bytes, in pieces of whole lines.
 
     Each line ends in LF, except perhaps the last.
+
+    Raise `PlanError` at a line that is longer than `MAX_LINE`.
     """
     with _opened(path, span) as text:
         for blocks_done in itertools.count():
             block = text.read(_BLOCK)
             if not block:
                 return
+            # Complete the block's last line. The 2 leaves room for a CR and an LF.
             rest_of_line = text.readline(MAX_LINE + 2)
             # The block ends within a line, of which it holds this much.
             length_so_far = len(block) - max(block.rfind("\n"), block.rfind("\r")) - 1
@@ -73,13 +80,15 @@ def is_plain(path: Path) -> bool:
     """Return whether a file is uncompressed UTF-8, so that it can be read from any line on."""
     with path.open("rb") as raw, _decompressed(path) as file:
         head = file.read(_HEAD)
+        # The file is uncompressed if its raw bytes begin as the decompressed ones do.
         return json.detect_encoding(head).startswith("utf-8") and raw.read(_HEAD) == head
 
 
 @contextlib.contextmanager
 def _opened(path: Path, span: Span) -> Iterator[TextIO]:
-    """Open the text of a file, or of a span of a plain one."""
+    """Open the text of a file, or of a span of its bytes. Spans need a file that `is_plain`."""
     with _decompressed(path) as file:
+        # This tells UTF-8, UTF-16 and UTF-32 apart by the first bytes, also for other text.
         encoding = json.detect_encoding(file.peek(_HEAD)[:_HEAD])
         if span:
             start, end = span
@@ -91,7 +100,10 @@ def _opened(path: Path, span: Span) -> Iterator[TextIO]:
 
 @contextlib.contextmanager
 def _decompressed(path: Path) -> Iterator[Any]:
-    """Open the bytes of a file that may be compressed."""
+    """Open the bytes of a file that may be compressed.
+
+    Any error while the caller reads them becomes a `PlanError` that calls the file damaged.
+    """
     from xopen import xopen  # it loads compiled libraries, which only text files need
 
     # Open it by descriptor: without a name, xopen tells the compression from the content. The

@@ -25,7 +25,11 @@ _PARENT_CHECK_SECONDS = 0.5
 
 
 def run(tasks: Sequence[Task], workers: int, ray: str | None = None) -> Iterator[tuple[int, Any]]:
-    """Run all tasks, and yield each one's position in `tasks` and its result as it finishes."""
+    """Run all tasks, and yield each one's position in `tasks` and its result as it finishes.
+
+    With `ray`, the address of a cluster, they run there. Otherwise they run in up to `workers`
+    forked processes, or in this one where it cannot fork or one is enough.
+    """
     if ray is not None and tasks:
         return _on_ray(tasks, ray)
     # Workers are forked or not used: spawned ones would need `if __name__ == "__main__"` in the
@@ -79,6 +83,8 @@ def _on_cores(tasks: Sequence[Task], workers: int) -> Iterator[tuple[int, Any]]:
         for future in as_completed(futures):
             yield futures.pop(future), future.result()
     except BaseException as error:
+        # On any error or interruption, kill the pool's own workers, or `shutdown` would wait for
+        # all remaining tasks.
         for worker in set(multiprocessing.active_children()) - other_children:
             worker.kill()
         if isinstance(error, BrokenProcessPool):
@@ -103,6 +109,7 @@ def _start_worker(tasks: Sequence[Task]) -> None:
 
 def _die_with(parent: int) -> None:
     """Wait until the process `parent` is gone, and then end this worker."""
+    # The wait is only a pause. A process whose parent has died is given another parent.
     while not threading.Event().wait(_PARENT_CHECK_SECONDS) and os.getppid() == parent:
         pass
     os._exit(1)
@@ -114,7 +121,10 @@ def _run_task(number: int) -> Any:
 
 
 def _on_ray(tasks: Sequence[Task], address: str) -> Iterator[tuple[int, Any]]:
-    """Run the tasks on the Ray cluster at `address`, and yield each one's number and result."""
+    """Run the tasks on the Ray cluster at `address`, and yield each one's number and result.
+
+    If this process is connected to Ray already, that connection is used, and is left open.
+    """
     ray = need("ray", "Scanning on a cluster")
     connects_here = not ray.is_initialized()
     try:

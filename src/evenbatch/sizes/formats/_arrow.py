@@ -1,6 +1,12 @@
 """A column of Parquet or Arrow: whole numbers, or the lengths of lists.
 
 Both formats, and Hugging Face datasets in memory, are read by `column_sizes`.
+
+Words used here:
+- piece: some consecutive values of one column, as an Arrow array.
+- extent: the number of entries in a nested list, with its inner lists padded to the longest.
+- kind: what a column holds, such as whole numbers or lists.
+- reading: the sizes, with a note of their column, their unit and any warnings.
 """
 
 import functools
@@ -99,6 +105,7 @@ def column_sizes(
         return _extents(_storage_of(piece)[:_LOOKAHEAD])
 
     kinds = {field.name: _kind_of(field, pieces) for field in schema}
+    # `first_extents` serves only to warn of lists that are equally long, but differ within.
     return ColumnChoice(source, kinds, asked).reading(read, first_extents)
 
 
@@ -119,6 +126,7 @@ def _extents(lists: "pyarrow.Array") -> Any:
     lengths = _lengths(lists)
     if not _is_list(lists.type.value_type):
         return lengths
+    # Find each list's longest inner list. A null has the length NaN, which counts as 0 here.
     inner_extents = np.nan_to_num(_extents(lists.flatten())).astype(np.int64)
     outer_of_inner = np.repeat(np.arange(len(lists)), np.nan_to_num(lengths).astype(np.int64))
     longest = np.zeros(len(lists), np.int64)

@@ -1,4 +1,9 @@
-"""ASE's SQLite database, by id. ASE's own reader would create tables in a file that lacks them."""
+"""ASE's SQLite database, by id. ASE's own reader would create tables in a file that lacks them.
+
+Words used here:
+- span: a range of the rows' ids that one process reads, as (start, end). None is all of them.
+- `query.edges`: the user wants neighbours counted, which is slow, so spans are shorter.
+"""
 
 import sqlite3
 from collections.abc import Iterator

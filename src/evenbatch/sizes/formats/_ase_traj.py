@@ -1,4 +1,7 @@
-"""ASE's binary trajectories, read with ASE itself."""
+"""ASE's binary trajectories, read with ASE itself.
+
+A span is a range of frames that one process reads, as (start, end). None is all of them.
+"""
 
 from collections.abc import Iterator
 from pathlib import Path

@@ -27,7 +27,11 @@ class AseLmdb(LmdbFormat):
             return transaction.get(b"nextid") is not None
 
     def keys(self, path: Path, transaction: "Transaction") -> Sequence[int]:
-        """Return the ids of the rows that have not been deleted."""
+        """Return the ids of the rows that have not been deleted.
+
+        The entry "nextid" is one past the highest id, and "deleted_ids" lists the gaps. Raise an
+        error if the file has fewer entries than those imply.
+        """
 
         def stored(key: bytes, default: Any) -> Any:
             """Return the decoded entry under `key`, or `default` if there is none."""

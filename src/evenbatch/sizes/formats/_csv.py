@@ -3,6 +3,13 @@
 Between the header and the last row, every row is a sample, as it is for pandas.
 `_csv_layout` first finds the separator and the header. This module then chooses the column, and
 reads the rows.
+
+Words used here:
+- layout: how the table is written: its separator, its header, and its `head`, which is the first
+  rows of samples.
+- asked: the column that the user named, if any.
+- kind: what a column holds, such as whole numbers or fractions.
+- reading: the sizes, with a note of their column, their unit and "doubts", the texts of warnings.
 """
 
 import csv
@@ -59,14 +66,16 @@ class Csv(Format):
 
     def sizes(self, path: Path, query: Query, span: Span) -> Reading:
         """Read the whole file, as one of ESPnet's shape files if it is one, or else as a table."""
-        limit = csv.field_size_limit(min(sys.maxsize, 2**31 - 1))  # lines have their own limit
+        # Lift the csv module's limit on a cell. It holds for the whole process, so put it back
+        # after.
+        old_limit = csv.field_size_limit(min(sys.maxsize, 2**31 - 1))  # lines have their own limit
         try:
             shapes = _shapes(path) if query.column is None else None
             if shapes is not None:
                 return shapes
             return _read(path, query.column)
         finally:
-            csv.field_size_limit(limit)
+            csv.field_size_limit(old_limit)
 
 
 def _shapes(path: Path) -> Reading | None:
@@ -89,7 +98,11 @@ def _shapes(path: Path) -> Reading | None:
 
 
 def _read(path: Path, asked: str | None) -> Reading:
-    """Read the sizes in a table or a plain list. `asked` is the user's column, if any."""
+    """Read the sizes in a table or a plain list. `asked` is the user's column, if any.
+
+    Raise `PlanError` if the last row has fewer cells than the first. Leave out a last row that is
+    the total of the others.
+    """
     layout = layout_of(path, asked)
     head = layout.head
     if not any(is_number(cell) for row in head for cell in row.cells):
@@ -159,11 +172,15 @@ def _ends_in_total(values: np.ndarray, last_cells: list[str]) -> bool:
     labels = cleaned(last_cells[:1] + last_cells[-1:])  # `wc` writes its label last
     if len(values) <= 2 or not any(map(_TOTAL.fullmatch, labels)):
         return False
+    # If the last is the sum of the others, then all together are twice the last.
     return bool(abs(values.sum() - 2 * values[-1]) < 1e-6)
 
 
 def _refuse_lists(path: Path) -> None:
-    """Raise `PlanError` if one of the first rows has a list in a cell."""
+    """Raise `PlanError` if one of the first rows has a list in a cell.
+
+    Callers use it when no sizes were found, to give the likely cause in place of a vaguer error.
+    """
     for number, line in enumerate(itertools.islice(lines(path), LOOKAHEAD), 1):
         if _LIST.search(line):
             raise _list_in_cell(path, number) from None
@@ -184,7 +201,7 @@ class _Body:
     Args:
         width: how many columns the table has.
         columns: the positions of those that are read.
-        parse: gives the number in one of their cells.
+        parse: `_size` or `_seconds`, which gives the number in one of their cells.
 
     Attributes:
         last_cells, last_line: of the latest sample.
@@ -211,7 +228,7 @@ class _Body:
         self._last_row_line = layout.header_line  # of the latest row that held anything
 
     def read(self) -> Any:
-        """Read the whole file. Return a matrix with the numbers of one of `columns` in each row."""
+        """Read the whole file, and return a matrix of shape [len(columns), samples]."""
         reader = reader_of(lines(self._path), self._layout.separator)
         width = self._width
         cells_to_read = operator.itemgetter(*self._columns)
@@ -230,6 +247,8 @@ class _Body:
                 follows_sample = line == sample_line + 1 and len(cells) == width
                 code = code_of.get(cells_to_read(cells)) if follows_sample else None
                 if code is None:
+                    # The shortcut above skips `_is_sample`, so bring its record of lines up to
+                    # date.
                     self._last_row_line = max(self._last_row_line, sample_line)
                     row = Row(first_line, line, cleaned(cells))
                     if not self._is_sample(row):
@@ -252,7 +271,11 @@ class _Body:
         return [self._parse(self._path, row.line, cells[at], self._layout) for at in self._columns]
 
     def _is_sample(self, row: Row) -> bool:
-        """Return whether a row is a sample, or raise `PlanError` if it is ambiguous."""
+        """Return whether a row is a sample, or raise `PlanError` if it is ambiguous.
+
+        Titles, headers, comments and empty rows are no samples. It also counts `empty_rows`. Those
+        count only once a row with content follows them, so that any at the end do not.
+        """
         path, layout, width = self._path, self._layout, self._width
         cells = row.cells
         if row.line < layout.head[0].line:  # a title, or the header
@@ -336,6 +359,7 @@ def _size(path: Path, line: int, cell: str, layout: Layout) -> int:
     size = _whole(cell)
     # Where ";" separates cells, as in much of Europe, a point may mark thousands too.
     thousands_marks = ".," if layout.separator == ";" else ","
+    # A mark before the last three digits, as in "1,234". This quick test saves most matches.
     ambiguous = len(cell) > 4 and cell[-4] in thousands_marks
     if ambiguous and re.fullmatch(r"\d{1,3}[.,]\d{3}", cell):
         raise PlanError(

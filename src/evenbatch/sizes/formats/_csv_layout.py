@@ -1,6 +1,11 @@
 """Find how a text table is written: its separator, any title, and its header.
 
 `_csv` calls `layout_of` before it reads the rows. Only the file's first rows are looked at.
+
+Words used here:
+- title: any line above the header, or above the samples, that is not part of the table.
+- width: the number of cells that most rows have. A "full" row is not short of that.
+- head: the first rows of the file, or in a `Layout` the first rows of samples.
 """
 
 import collections
@@ -61,8 +66,10 @@ def layout_of(path: Path, asked: str | None) -> Layout:
     width = _usual_width(head)
     doubts = []
     header_at, start = _header_and_start(head, width)
+    # Two kinds of header escape that search: pandas' looks like a sample, and R's like a title.
     if header_at is None and _is_pandas_header(path, head):
         header_at, start = 0, 1
+        # An empty first cell marks pandas' index. Without it, "0,1,2" could also be a sample.
         if head[0].cells[0]:
             doubts.append(
                 f"its first line, {','.join(head[0].cells)!r}, is taken as the header that pandas "
@@ -71,12 +78,14 @@ def layout_of(path: Path, asked: str | None) -> Layout:
             )
     if header_at is None and start == 1 and _is_r_header(head, width, asked):
         header_at = 0
+        # Add the missing cell above the rows' names.
         head[0] = head[0]._replace(cells=["", *head[0].cells])
     header = [] if header_at is None else list(head[header_at].cells)
     if header:
         header[0] = header[0].removeprefix("# ")  # as numpy.savetxt writes it
     header_line = head[start - 1].line if header else 0
-    samples = [*head[start:], *itertools.islice(rows, start)]  # again `LOOKAHEAD` rows
+    # Read as many more rows as lay above the first sample, to have `LOOKAHEAD` again.
+    samples = [*head[start:], *itertools.islice(rows, start)]
     return Layout(separator, max(width, len(header)), header, header_line, samples, tuple(doubts))
 
 
@@ -166,6 +175,7 @@ def _rate(path: Path, first_lines: list[str], separator: str) -> _Rating | None:
     numeric = _numeric_columns(full_rows, width)
     if width <= 1 or not numeric or 2 * len(full_rows) < len(rows):
         return None
+    # The separator that the file's name suggests, which only breaks ties.
     usual = "\t" if ".tsv" in map(str.lower, path.suffixes) else ","
     return _Rating(
         is_no_space=separator != " ",
@@ -189,21 +199,24 @@ def _header_and_start(rows: list[Row], width: int) -> tuple[int | None, int]:
     numeric = _numeric_columns(rows, width)
     if not numeric:
         return None, len(rows)
-    full = [at for at, row in enumerate(rows) if len(row.cells) >= width]
-    start = next((at for at in full if _is_data(rows[at].cells, numeric, width)), len(rows))
-    # A header names the second column and those of numbers; the first may be a nameless index.
-    # A title that is padded with empty cells does not.
+    full_rows_at = [at for at, row in enumerate(rows) if len(row.cells) >= width]
+    start = next((at for at in full_rows_at if _is_data(rows[at].cells, numeric, width)), len(rows))
+    # A header lies above the first sample, and has names for the second column and for those of
+    # numbers. (The first may be a nameless index.) A title that is padded with empty cells has not.
     named_columns = {1, *numeric} - {0} if width > 1 else set()
     candidates = [
-        at for at in full if at < start and all(rows[at].cells[index] for index in named_columns)
+        at
+        for at in full_rows_at
+        if at < start and all(rows[at].cells[index] for index in named_columns)
     ]
     if not candidates or start == len(rows):
         return None, start
 
     header_at = candidates[0]
-    if width == 1:  # here only its several words tell a title from a header
+    if width == 1:  # with one column, a title differs from a header only by having several words
         single_words = [at for at in candidates if " " not in rows[at].cells[0]]
         header_at = single_words[0] if single_words else candidates[-1]
+    # The samples start right below the header, or below any rows of units or dashes.
     start = header_at + 1
     while start < len(rows) and all(map(_UNIT.fullmatch, rows[start].cells)):
         start += 1
@@ -243,6 +256,7 @@ def _is_r_header(rows: list[Row], width: int, asked: str | None) -> bool:
     """
     if len(rows[0].cells) != width - 1:
         return False
+    # Count from 1, since each name belongs to the column one further to the right.
     for index, name in enumerate(rows[0].cells, 1):
         names_sizes = is_number_name(name) if asked is None else name == asked
         if names_sizes and mostly(is_number, rows[1:], index):

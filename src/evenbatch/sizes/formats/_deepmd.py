@@ -1,4 +1,8 @@
-"""A system of DeePMD-kit: a folder with `type.raw`, and its frames in the folders `set.*`."""
+"""A system of DeePMD-kit: a folder with `type.raw`, and its frames in the folders `set.*`.
+
+A frame is one sample. `type.raw` has an entry for each place that an atom can take in a frame. In a
+mixed system, frames differ in size by leaving some of those places empty.
+"""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -53,7 +57,7 @@ def _sets_in(system: Path) -> list[Path]:
 
 
 def _frames_of(folder: Path) -> tuple[Any, Any]:
-    """Return the positions in a set's frames, and which of those hold an atom."""
+    """Return a set's positions, [frames, places, 3], and a mask of the places that hold atoms."""
     places = len((folder.parent / "type.raw").read_bytes().split())
     positions = np.load(folder / "coord.npy", mmap_mode="r").reshape(-1, places, 3)
     if (folder / _TYPES).exists():

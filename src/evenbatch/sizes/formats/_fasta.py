@@ -1,4 +1,7 @@
-"""FASTA: the residues after each header line."""
+"""FASTA: the residues after each header line.
+
+A residue is one letter of a sequence: an amino acid or a nucleotide.
+"""
 
 import string
 from array import array
@@ -32,14 +35,15 @@ class Fasta(Format):
                 sizes.append(0)
                 header_line = number
             elif line and not line.startswith((b";", b"#")):
-                extra = line.translate(None, _RESIDUES)
-                if not sizes or extra.translate(None, _BETWEEN):
+                # Delete the residues from the line. Only separators may remain.
+                non_residues = line.translate(None, _RESIDUES)
+                if not sizes or non_residues.translate(None, _BETWEEN):
                     expected = "residues or a '>' header" if sizes else "a '>' header"
                     raise PlanError(
                         f"{path}, line {number:,}: expected {expected}, "
                         f"but found {line[:60].decode(errors='replace')!r}. Correct it."
                     )
-                sizes[-1] += len(line) - len(extra)
+                sizes[-1] += len(line) - len(non_residues)
         if sizes and not sizes[-1]:
             raise PlanError(
                 f"{path}, line {header_line:,}: the last header has no sequence, so the file "

@@ -2,6 +2,12 @@
 
 The truth table has one row for each event, and a table of pulses has one for each pulse.
 `_protocols` counts a dataset object's pulses with the same functions.
+
+Words used here:
+- pulse: one reading of a sensor during an event.
+- chunk: one of a Parquet table's numbered files. Chunks of one number hold the same events.
+- span: a range of chunks that one process reads, as (start, end). None is all of them.
+- query: the user's options, of which `table` and `truth_table` name the tables to read.
 """
 
 import itertools
@@ -51,8 +57,10 @@ class GraphnetSqlite(SqliteFormat):
                 return np.fromiter((event for (event,) in rows), np.int64)
 
             names = tables_with(database, EVENT)
-            pulses, truth = _tables(path, names, lambda table: events(table, _TRIED_ROWS), query)
-            return pulses_in_database(path, pulses, events(truth))
+            pulse_tables, truth = _tables(
+                path, names, lambda table: events(table, _TRIED_ROWS), query
+            )
+            return pulses_in_database(path, pulse_tables, events(truth))
 
 
 class GraphnetParquet(Format):
@@ -77,15 +85,17 @@ class GraphnetParquet(Format):
 
     def sizes(self, path: Path, query: Query, span: Span) -> Any:
         """Return the pulses of each event in a span of chunks."""
-        pulses, truth, chunks = self._layout(path, query)
-        return pulses_in_chunks(path, pulses, truth, range(chunks)[within(span)])
+        pulse_tables, truth, chunks = self._layout(path, query)
+        return pulses_in_chunks(path, pulse_tables, truth, range(chunks)[within(span)])
 
     def _layout(self, path: Path, query: Query) -> _ParquetLayout:
         """Choose the tables to read, going by their first chunks, and count the chunks."""
         names = _folders(path)
-        pulses, truth = _tables(path, names, lambda table: _events(path, table, 0), query)
-        chunks = max(len(list((path / table).glob("*.parquet"))) for table in (*pulses, truth))
-        return _ParquetLayout(pulses, truth, chunks)
+        pulse_tables, truth = _tables(path, names, lambda table: _events(path, table, 0), query)
+        chunks = max(
+            len(list((path / table).glob("*.parquet"))) for table in (*pulse_tables, truth)
+        )
+        return _ParquetLayout(pulse_tables, truth, chunks)
 
 
 def pulses_in_database(path: Path, tables: Sequence[str], events: Ints, key: str = EVENT) -> Ints:
@@ -94,6 +104,7 @@ def pulses_in_database(path: Path, tables: Sequence[str], events: Ints, key: str
     with connect(path) as database:
         for table in tables:
             select = f"SELECT {quoted(key)}, count(*) FROM {quoted(table)} GROUP BY 1 ORDER BY 1"
+            # The rows are read into one flat array: event, count, event, count, and so on.
             flat = np.fromiter(itertools.chain.from_iterable(database.execute(select)), np.int64)
             total += _looked_up(events, ascending=flat[::2], counts=flat[1::2])
     return total
@@ -141,14 +152,15 @@ def _tables(
         if name not in names:
             raise PlanError(f"{path} has no table {name!r}. Choose from {names}.")
     repeating = [name for name in names if _has_repeats(some_events(name))]
-    pulses = query.table or [only_one(path, repeating, "table", "table of pulses")]
+    pulse_tables = query.table or [only_one(path, repeating, "table", "table of pulses")]
     if query.truth_table:
-        return pulses, query.truth_table
-    candidates = [name for name in names if name not in (*repeating, *pulses)]
+        return pulse_tables, query.truth_table
+    # Of the other tables, prefer one called "truth", and then one with that in its name.
+    candidates = [name for name in names if name not in (*repeating, *pulse_tables)]
     named_truth = [name for name in candidates if "truth" in name.lower()]
     if "truth" in candidates:
-        return pulses, "truth"
-    return pulses, only_one(path, named_truth or candidates, "truth_table", "truth table")
+        return pulse_tables, "truth"
+    return pulse_tables, only_one(path, named_truth or candidates, "truth_table", "truth table")
 
 
 def _has_repeats(events: Ints) -> bool:

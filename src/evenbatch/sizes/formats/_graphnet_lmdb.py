@@ -1,4 +1,11 @@
-"""GraphNeT's LMDB: a folder, with a dict of tables under each event's number."""
+"""GraphNeT's LMDB: a folder, with a dict of tables under each event's number.
+
+Words used here:
+- event, pulse: a sample, and one reading of a sensor within it. A table of pulses has a row for
+  each.
+- span: a range of events that one process reads, as (start, end). None is all of them.
+- environment, transaction: lmdb's words for an open file, and for a view of it to read from.
+"""
 
 import contextlib
 import json
@@ -53,12 +60,14 @@ class GraphnetLmdb(Format):
         """
         with reading(path / _FILE) as transaction:
             events = _events(transaction)
-            tried = list(_row_counts(path, transaction, events[:_TRIED_EVENTS]))
-            names = sorted({name for rows in tried for name in rows})
+            first_row_counts = list(_row_counts(path, transaction, events[:_TRIED_EVENTS]))
+            names = sorted({name for rows in first_row_counts for name in rows})
             for name in query.table or ():
                 if name not in names:
                     raise PlanError(f"{path} has no table {name!r}. Choose from {names}.")
-            repeating = [name for name in names if any(rows.get(name, 0) > 1 for rows in tried)]
+            repeating = [
+                name for name in names if any(rows.get(name, 0) > 1 for rows in first_row_counts)
+            ]
             tables = query.table or [only_one(path, repeating, "table", "table of pulses")]
             return _pulses(path, transaction, tables, events[within(span)])
 
@@ -120,4 +129,5 @@ def _parser(path: Path, method: str) -> Callable[[bytes], Any]:
             f"{path} was written by a function of your own, which it does not hold. Measure the "
             "dataset instead: sizes_of(dataset, lambda graph: graph.num_nodes)."
         )
+    # `fields_in` reads a pickle without running anything that it names.
     return json.loads if method == "json" else fields_in

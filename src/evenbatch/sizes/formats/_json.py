@@ -1,6 +1,15 @@
 """JSON and JSON Lines: audio manifests, a column of records, numbers, or ASE's JSON database.
 
 `Json.sizes` turns each way to lay out a table into records, and `_column` reads their sizes.
+
+Words used here:
+- record: one sample's JSON value: a dict of columns, a list or a number.
+- part: a `_Records`, which is the records of one block of the file. `head` has the first parts, and
+  `rest` yields the others.
+- document: the file's only value, if it has just one.
+- manifest: a list of audio files with their durations. Those become frames of 10 ms.
+- asked: the column that the user named, if any.
+- kind: what a column holds, such as whole numbers or lists.
 """
 
 import collections
@@ -76,6 +85,7 @@ class Json(Format):
         rest = _records(path)
         head = _first_records(rest)
         values = [value for part in head for value in part.values[:_LOOKAHEAD]]
+        # A file with a single value may hold all samples in it. Unpack those into records.
         document = values[0] if len(values) == 1 else None
         if isinstance(document, list):
             if _is_matrix(document):
@@ -136,7 +146,10 @@ def _is_matrix(rows: list[Any]) -> bool:
 
 
 def _numbered_columns(path: Path, rows: list[list[Any]], asked: str | None) -> list[Any]:
-    """Return a matrix as records with the columns '0', '1' and so on, if the user chose one."""
+    """Return a matrix as records with the columns '0', '1' and so on, if the user chose one.
+
+    Without a choice, raise `PlanError`: each list could be a row of a table, or a sample itself.
+    """
     if asked is None:
         raise PlanError(
             f"{path} holds {len(rows):,} lists of {len(rows[0]):,} entries each. If they are a "
@@ -158,10 +171,14 @@ def _by_row(table: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
 
 
 def has_like_records(path: Path, other: Path) -> bool:
-    """Return whether a .json file is a shard of the same data as `other`, and not about it."""
+    """Return whether a .json file is a shard of the same data as `other`, and not about it.
+
+    It is, if `other` is JSON Lines and their first records are alike. This keeps a file of settings
+    in a folder from being read as samples.
+    """
 
     def form_of(file: Path) -> Any:
-        """Return the keys of a file's first record, or its type if it has none."""
+        """Return the keys of a file's first record, or the record's type if it is no dict."""
         record = next(_records(file)).values[0]
         if isinstance(record, list) and file is path:  # a .json file lists all of its records
             record = record[0]
@@ -170,18 +187,22 @@ def has_like_records(path: Path, other: Path) -> bool:
     if path.suffix.lower() != ".json" or {".jsonl", ".ndjson"}.isdisjoint(other.suffixes):
         return False
     try:
-        form, other_form = form_of(path), form_of(other)
+        keys, other_keys = form_of(path), form_of(other)
     except (PlanError, StopIteration, IndexError):
         return False
-    if isinstance(form, set) and isinstance(other_form, set):
-        return 2 * len(form & other_form) > len(other_form)  # it has most of the other's keys
-    return bool(form == other_form)
+    if isinstance(keys, set) and isinstance(other_keys, set):
+        return 2 * len(keys & other_keys) > len(other_keys)  # it has most of the other's keys
+    return bool(keys == other_keys)
 
 
 def _column(
     path: Path, head: list[_Records], rest: Iterator[_Records], asked: str | None
 ) -> Reading:
-    """Read the sizes of all records. The first few, in `head`, decide which column holds them."""
+    """Read the sizes of all records. The first few, in `head`, decide which column holds them.
+
+    An audio manifest gives its durations. Records that are no dicts are a plain list, whose one
+    column is called `UNNAMED`.
+    """
     examples = [value for part in head for value in part.values[:_LOOKAHEAD]][:_LOOKAHEAD]
     first = examples[0] if examples else None
     parts = itertools.chain(head, rest)
@@ -201,10 +222,11 @@ def _column(
     for part in parts:
         for name, sizes in columns.items():
             values = [_field(record, name) for record in part.values]
-            words = f"{wanted} in {name!r}" if name else wanted
-            sizes.extend(part.parsed(path, words, values, _parser(choice, name)))
+            wanted_here = f"{wanted} in {name!r}" if name else wanted
+            sizes.extend(part.parsed(path, wanted_here, values, _parser(choice, name)))
     return choice.reading(
         read=columns.__getitem__,
+        # The entries of the first few nested lists, to warn if their outer lengths mislead.
         extents=lambda name: [_tokens(_field(record, name)) or 0 for record in examples],
     )
 
@@ -244,10 +266,10 @@ def _parser(choice: ColumnChoice, name: str) -> Callable[[Any], float | None]:
 def _records(path: Path) -> Iterator[_Records]:
     """Yield the values on the lines, a block at a time; or the one value that spans the lines."""
     first_line = 1
-    is_first = True
+    is_first_part = True
     for block in blocks(path):
         texts = block.removesuffix("\n").split("\n")
-        numbers: Sequence[int] = range(first_line, first_line + len(texts))
+        line_numbers: Sequence[int] = range(first_line, first_line + len(texts))
         first_line += len(texts)
         try:
             # One call for all lines takes half the time. It fails unless each holds one value.
@@ -256,17 +278,19 @@ def _records(path: Path) -> Iterator[_Records]:
             values = []
         if len(values) != len(texts):
             # Go line by line instead, without the blank ones.
-            lines_by_number = zip(numbers, texts, strict=True)
+            lines_by_number = zip(line_numbers, texts, strict=True)
             filled = {number: text for number, text in lines_by_number if text.strip(BLANK)}
             if not filled:
                 continue
-            numbers = list(filled)
-            if is_first and not _is_json(filled[numbers[0]]):  # then one value spans the lines
+            line_numbers = list(filled)
+            if is_first_part and not _is_json(
+                filled[line_numbers[0]]
+            ):  # then one value spans the lines
                 yield _Records([_value_in(path, 1, "".join(lines(path)))], "line", [1])
                 return
             values = [_value_in(path, number, text) for number, text in filled.items()]
-        yield _Records(values, "line", numbers)
-        is_first = False
+        yield _Records(values, "line", line_numbers)
+        is_first_part = False
 
 
 def _is_json(text: str) -> bool:
@@ -308,12 +332,13 @@ def _document_sizes(path: Path, document: dict[str, Any], query: Query) -> Any:
     )
     if not lists or _is_audio(document) or of_one_sample:
         return None
+    # What remains is a table by columns: {name: [a value for each sample]}.
     choice = ColumnChoice(
         path, {name: _kind(document[name][:_LOOKAHEAD]) for name in lists}, query.column
     )
     return choice.reading(
-        lambda name: [*map(_parser(choice, name), document[name])],
-        lambda name: [_tokens(value) or 0 for value in document[name][:_LOOKAHEAD]],
+        read=lambda name: [*map(_parser(choice, name), document[name])],
+        extents=lambda name: [_tokens(value) or 0 for value in document[name][:_LOOKAHEAD]],
     )
 
 
@@ -366,7 +391,11 @@ def _is_audio(record: dict[str, Any]) -> bool:
 
 
 def _duration_key(record: dict[str, Any], asked: str | None) -> str | None:
-    """Return the key of an audio record's seconds. None if it has none, or another is `asked`."""
+    """Return the key of an audio record's seconds. None if it has none, or another is `asked`.
+
+    The key is "length" in SpeechBrain's manifests, and else "duration". A mixed cut of lhotse,
+    which overlays several "tracks", lacks that key, and `_seconds` works its duration out.
+    """
     if "wav" in record and "duration" not in record and type(record.get("length")) is float:
         return "length" if asked in (None, "length") else None  # as SpeechBrain calls them
     has_duration = "duration" in record or "tracks" in record

@@ -1,4 +1,10 @@
-"""What the formats share that keep structures in one LMDB file: ASE's, NequIP's and OCP's."""
+"""What the formats share that keep structures in one LMDB file: ASE's, NequIP's and OCP's.
+
+Words used here:
+- structure: one sample, a molecule or a crystal.
+- span: a range of records that one process reads, as (start, end). None is all of them.
+- environment, transaction: lmdb's words for an open file, and for a view of it to read from.
+"""
 
 import contextlib
 import functools
@@ -78,7 +84,10 @@ def check_count(path: Path, declared: Any, transaction: "Transaction") -> int:
 
 @contextlib.contextmanager
 def reading(path: Path) -> Iterator["Transaction"]:
-    """Open an LMDB file without a lock, check that it is whole, and yield a transaction to read."""
+    """Open an LMDB file without a lock, check that it is whole, and yield a transaction to read.
+
+    Raise `AlreadyOpen` if this process has it open, and `PlanError` if it is cut off.
+    """
     lmdb = need("lmdb", "Reading LMDB")
     try:
         environment = lmdb.open(str(path), subdir=False, readonly=True, lock=False)
@@ -93,6 +102,8 @@ def reading(path: Path) -> Iterator["Transaction"]:
         status = path.stat()
         size = status.st_size
         ends_within_page = size % page_size != 0
+        # A short file may only lack free pages at its end. It is cut off if it ends within a page,
+        # or if a record cannot be read.
         if size < needed and (
             ends_within_page or not _can_be_walked(path, size, status.st_ctime_ns)
         ):

@@ -2,6 +2,13 @@
 
 h5py's `Group` and `Dataset` objects take several times as long to make as to read. So this module
 uses its low-level handles, from `h5g` and `h5d`.
+
+Words used here:
+- config: MACE's word for one sample, a molecule or a crystal.
+- batch: a group of configs in the file. It is no batch of training.
+- dataset: HDF5's word for one array.
+- span: a range that one process reads, as (start, end): of batches, or of configs if there is only
+  one batch. None is the whole file.
 """
 
 import contextlib
@@ -19,7 +26,7 @@ _CONFIGS_PER_SPAN = 4096  # at least
 
 
 class MaceHdf5(Format):
-    """A file of MACE's `HDF5Dataset`. A "config" is MACE's word for one structure."""
+    """A file of MACE's `HDF5Dataset`."""
 
     name = "mace-hdf5"
     suffixes = (".h5", ".hdf5")
@@ -62,7 +69,11 @@ def _dataset(config: Any, name: bytes) -> Any:
 
 
 def _values(dataset: Any, dtype: Any, shape: tuple[int, ...] | None = None) -> Any:
-    """Read a dataset. HDF5 raises an error if it does not have the `shape` that is given."""
+    """Read an HDF5 array into a new NumPy array.
+
+    Giving the expected `shape` saves asking the file for it. HDF5 raises an error if it does not
+    fit.
+    """
     everything = _h5py().h5s.ALL
     if shape is None:
         values = np.empty(dataset.shape, dtype)

@@ -1,4 +1,10 @@
-"""metatrain's zip and memory-mapped datasets."""
+"""metatrain's zip and memory-mapped datasets.
+
+Words used here:
+- system: metatrain's word for one sample, a molecule or a crystal.
+- span: a range of systems that one process reads, as (start, end). None is all of them.
+- `query.edges`: the user wants neighbours counted, which needs the geometry and is slow.
+"""
 
 import functools
 import io
@@ -12,7 +18,7 @@ import numpy as np
 
 from .._format import Format, Query, Span, Structure, each_record, record_spans, within
 
-_NPY_PREFIX = 12  # bytes, after which only the end of its header is a line feed
+_NPY_PREFIX = 12  # bytes of a .npy file. The first line feed after them ends its header.
 _COUNTS = "metadata/atom_counts.npy"
 # Each span reads a zip archive's whole directory, so spans are few and long.
 _USUAL_SPANS = 32
@@ -34,7 +40,7 @@ class MetatrainZip(Format):
             if not query.edges and _stored_counts(archive, count) is not None:
                 return [None]
         least = _STRUCTURES_PER_SPAN if query.edges else _SIZES_PER_SPAN
-        # With a plain query, `record_spans` does not shorten them for edges once more.
+        # `least` allows for edges already. An empty `Query()` keeps it from being lowered again.
         return record_spans(count, Query(), least=max(least, count // _USUAL_SPANS))
 
     def sizes(self, path: Path, query: Query, span: Span) -> Any:

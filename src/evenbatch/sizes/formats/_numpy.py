@@ -1,4 +1,8 @@
-"""NumPy files, and fairchem's `metadata.npz`."""
+"""NumPy files, and fairchem's `metadata.npz`.
+
+A `ColumnChoice` picks the array of sizes, from the names and from each one's `Kind`: what it holds,
+such as whole numbers. Its `reading` takes a function that loads an array by name.
+"""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -38,7 +42,7 @@ class Npz(Format):
             if asked is None and "natoms" in names:
                 asked = "natoms"
             if asked is None and names == ["arr_0"]:  # as np.savez names an array without a name
-                choice = ColumnChoice(path, {UNNAMED: Kind.NUMBERS}, None)
+                choice = ColumnChoice(path, {UNNAMED: Kind.NUMBERS}, asked=None)
                 return choice.reading(lambda _: flat(stored["arr_0"]))
             # Telling an array's kind loads it, so that is done only for those that may be chosen.
             kinds = {
@@ -49,6 +53,7 @@ class Npz(Format):
             except NoColumn:
                 _refuse_padded(path, stored, names)
                 raise
+            # The user has named an array that is no vector of numbers.
             if kinds[choice.names[0]] is Kind.OTHER:
                 _refuse_padded(path, stored, choice.names)
             return choice.reading(lambda name: flat(stored[name]))
@@ -71,7 +76,10 @@ def flat(array: Any) -> Any:
 
 
 def _refuse_padded(path: Path, stored: Mapping[str, Any], names: list[str]) -> None:
-    """Raise `PlanError` if one of these arrays is a matrix of tokens."""
+    """Raise `PlanError` if one of these arrays is a matrix of tokens.
+
+    Callers use it when no sizes were found, to give the likely cause in place of a vaguer error.
+    """
     for name in names:
         if holds_tokens(name) and _dimensions(stored, name) == 2:
             raise PlanError(

@@ -1,6 +1,9 @@
 """Read pickled graphs and tensors, for the LMDB formats. Nothing that a pickle names is run.
 
 So an untrusted file is safe to read, and neither torch nor PyG is needed.
+
+A torch tensor is pickled as a call, whose arguments are its storage (the flat buffer of values),
+offset, shape and strides. PyG is PyTorch Geometric.
 """
 
 import io
@@ -44,6 +47,7 @@ def fields_in(value: bytes) -> dict[str, Any]:
     fields = Unpickler(io.BytesIO(value)).load()
     # PyG 2 keeps them in `Data._store._mapping`, and PyG 1 in the object's own state.
     for wrapper in ("_store", "_mapping"):
+        # Step from an object to its attributes, and then into the wrapper if there is one.
         fields = getattr(fields, "state", None) or fields
         fields = fields.get(wrapper, fields)
     return dict(fields)

@@ -46,11 +46,15 @@ class Qm9Xyz(Format):
 
 
 def _frames(path: Path) -> Iterator[list[str]]:
-    """Yield the lines of each molecule's atoms."""
+    """Yield the lines of each molecule's atoms.
+
+    Raise `PlanError` if a molecule does not end in a line of InChI, a text that identifies it.
+    """
     numbered = enumerate(lines(path), 1)
     for number, line in numbered:
         if not line.strip(BLANK):
             continue
+        # A line that is no count is taken as 0 atoms, and left to the check below.
         count = int(line) if line.strip().isdecimal() else 0
         # The comment, the atoms and the trailing lines.
         frame = [text for _, text in itertools.islice(numbered, 1 + count + _TRAILING_LINES)]

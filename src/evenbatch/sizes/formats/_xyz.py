@@ -1,6 +1,13 @@
 """XYZ and extended XYZ: each frame has a count line, a comment line, then one line an atom.
 
 This module finds the frames and their counts. `_xyz_frames` reads a frame's geometry.
+
+Words used here:
+- frame: one sample, which is a molecule or a crystal.
+- span: a range of the file's bytes that one process reads, as (start, end). None is all of them.
+- block: a piece of the text that ends with a whole line.
+- doubt: the text of a warning.
+- VEC line: a vector of the cell, which ASE may write below the atoms.
 """
 
 import codecs
@@ -45,6 +52,7 @@ class Xyz(Format):
 
         After a wrong guess a span fails, and the scan reads the file as a whole.
         """
+        # A compressed or UTF-16 file cannot be read from the middle.
         if not is_plain(path):
             return [None]
         size = path.stat().st_size
@@ -69,18 +77,18 @@ class Xyz(Format):
     def structures(self, path: Path, span: Span) -> Iterator[Structure]:
         """Yield the geometry of each frame in a span."""
         rest = lines(path, span)
-        following = next(rest, "")
+        next_line = next(rest, "")
         for atoms in _atoms(path, span).sizes.tolist():
-            while not following.strip():
-                following = next(rest)
-            # `following` is now the count line, which `_atoms` has read already.
-            comment, *rows = itertools.islice(rest, atoms + 1)
+            while not next_line.strip():
+                next_line = next(rest)
+            # `next_line` is now the count line, which `_atoms` has read already.
+            comment, *atom_lines = itertools.islice(rest, atoms + 1)
             vectors = []
-            following = next(rest, "")
-            while following.lstrip().startswith("VEC"):  # ASE's way to give a cell
-                vectors.append(following)
-                following = next(rest, "")
-            yield structure_of(comment, rows, vectors)
+            next_line = next(rest, "")
+            while next_line.lstrip().startswith("VEC"):  # ASE's way to give a cell
+                vectors.append(next_line)
+                next_line = next(rest, "")
+            yield structure_of(comment, atom_lines, vectors)
 
 
 class _BlankLine(NamedTuple):
@@ -100,7 +108,7 @@ def _atoms(path: Path, span: Span) -> Reading:
     frame_line = 0  # the count line of the latest frame. Lines are numbered from 0.
     atoms = 0  # in that frame
     next_line = 0  # where the next frame should start
-    last_lines = [b"", b""]
+    last_lines = [b"", b""]  # the last two lines so far, to see if the file is cut within a line
     first_blank: _BlankLine | None = None
     for block in map(str.encode, blocks(path, span)):
         starts = _line_starts(block)
@@ -117,13 +125,14 @@ def _atoms(path: Path, span: Span) -> Reading:
                     raise _cut_short(path, frame_line, atoms, f"line {short_line + 1:,} is no atom")
                 short_line = next(short_lines, None)
             in_block = next_line - lines_before
+            # The next frame starts in a later block.
             if in_block >= line_count:
                 break
             frame_line = next_line
             text = block[start_of[in_block] : start_of[in_block + 1]].strip(_BLANK)
             if text.isdigit() and len(text) <= _MOST_DIGITS:
                 atoms = int(text)
-            elif not text or (sizes and text.startswith(b"VEC")):  # ASE's way to give a cell
+            elif not text or (sizes and text.startswith(b"VEC")):  # a blank or a cell vector
                 if not text and first_blank is None:
                     first_blank = _BlankLine(next_line + 1, len(sizes))
                 next_line += 1
@@ -143,6 +152,7 @@ def _atoms(path: Path, span: Span) -> Reading:
 
     if next_line > lines_before:
         raise _cut_short(path, frame_line, atoms, f"the file ends after line {lines_before:,}")
+    # After a blank or a VEC line, `next_line` is only one past `frame_line`.
     ends_with_atom = atoms > 0 and next_line - frame_line > 1
     if ends_with_atom and _lacks_columns(last_lines, atoms):
         raise _cut_short(path, frame_line, atoms, f"line {lines_before:,} is cut off")
@@ -153,6 +163,7 @@ def _atoms(path: Path, span: Span) -> Reading:
 def _line_starts(block: bytes) -> Ints:
     """Return the offset of each line in a block, and that at which one more would start."""
     line_feeds = np.flatnonzero(np.frombuffer(block, np.uint8) == ord("\n"))
+    # If the last line has no line feed, count it as if it had.
     missing_end = [] if block.endswith(b"\n") else [len(block) + 1]
     starts: Ints = np.concatenate([[0], line_feeds + 1, missing_end]).astype(np.int64)
     return starts
@@ -170,7 +181,10 @@ def _lacks_columns(last_lines: list[bytes], atoms: int) -> bool:
 def _blank_line_doubts(
     path: Path, span: Span, blank: _BlankLine | None, frames: int
 ) -> tuple[str, ...]:
-    """Return a warning if a blank line lies between frames, since ASE stops reading there."""
+    """Return a warning if a blank line lies between frames, since ASE stops reading there.
+
+    In a span, raise `PlanError` instead, which makes the scan read the whole file.
+    """
     if blank is None or blank.frames_above == frames:
         return ()
     if span:  # only a read from the start can count the frames above it
@@ -183,7 +197,10 @@ def _blank_line_doubts(
 
 
 def _unusual_count(path: Path, line: int, text: bytes, sizes: "array[int]") -> int:
-    """Parse a count line with a sign, a BOM or words after the number, or raise `PlanError`."""
+    """Parse a count line with a sign, a BOM or words after the number, or raise `PlanError`.
+
+    `line` counts from 0. `sizes` are the counts of the earlier frames, for the message.
+    """
     words = text.removeprefix(codecs.BOM_UTF8).split()
     first = words[0] if words else b""
     # More numbers make it an atom's line, with its element given as a number.

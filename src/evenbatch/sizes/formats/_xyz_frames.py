@@ -2,6 +2,10 @@
 
 ASE's own reader converts every column and every entry of the comment, which takes five times as
 long as the search for neighbours. Only the positions, the cell and its periodicity are read here.
+
+In extended XYZ, the comment line holds entries such as `Lattice="..."`. "Lattice" is the cell's
+three vectors, "pbc" says which axes are periodic, and "Properties" lists the columns of the atoms'
+lines. The cell may instead follow the atoms, in lines that begin with VEC1 to VEC3.
 """
 
 import functools
@@ -25,6 +29,7 @@ _PLAIN_COLUMNS = "species:S:1:pos:R:3"
 def structure_of(comment: str, rows: list[str], vectors: list[str]) -> Structure:
     """Read a frame from its comment line, its atoms' lines, and any lines that begin with VEC."""
     entries = {}
+    # With VEC lines, the comment is taken as free text.
     if "=" in comment and not vectors:
         entries = {key.strip("\"'"): value for key, value in _ENTRY.findall(comment)}
     cell = np.zeros((3, 3))
@@ -41,8 +46,8 @@ def structure_of(comment: str, rows: list[str], vectors: list[str]) -> Structure
             raise ValueError(f"the cell's vectors must be VEC1 to VEC3 in order, not {name}")
         cell[axis] = np.array(vector, float)
         pbc[axis] = True
-    first = _first_position_column(entries.get("Properties", _PLAIN_COLUMNS))
-    positions = [row.split(None, first + 3)[first : first + 3] for row in rows]
+    x_column = _first_position_column(entries.get("Properties", _PLAIN_COLUMNS))
+    positions = [row.split(None, x_column + 3)[x_column : x_column + 3] for row in rows]
     return Structure(np.array(positions, float).reshape(len(rows), 3), cell, pbc)
 
 
