@@ -2,6 +2,8 @@
 
 `WeightedLoader` is the public face of two things from `serving`. Its *source* gives the batches,
 from a plan or a stream. The *host* is the framework that drives the loop, if any does.
+
+A *pass* is one iteration over the loader. A sampler's *cursor* holds its plan and position.
 """
 
 import importlib
@@ -92,11 +94,14 @@ class WeightedLoader:
             raise PlanError("A stream's epoch is not known beforehand. Pass over='step'.")
         self.dataset: Any = stream
         self.sampler = self  # frameworks call `set_epoch` on a loader's `sampler`
-        move = ray.batch_mover(self.loader)
+        move = ray.batch_mover(self.loader)  # None unless Ray is to put batches on the device
         return StreamedSource(stream, inner, self._across_ranks, move, self._spot_check)
 
     def _planned_source(self, inner: Any) -> PlannedSource:
-        """Make the source for a DataLoader that draws from our sampler."""
+        """Make the source for a DataLoader that draws from our sampler.
+
+        It also sets `batch_sampler` and `dataset`, and checks that there is a size for each sample.
+        """
         sampler = self.batch_sampler = _sampler_of(inner)
         self.dataset = inner.dataset
         cursor = cursor_of(sampler)
@@ -160,7 +165,10 @@ class WeightedLoader:
         return self._noting_thread(self._current_host().iterate(self, self._source))
 
     def _noting_thread(self, items: Iterator[Any]) -> Iterator[Any]:
-        """Yield a pass, and meanwhile remember which thread has begun it."""
+        """Yield a pass, and meanwhile remember which thread has begun it.
+
+        `state_dict` needs that, to refuse a call from another thread.
+        """
         self._reading_thread = threading.get_ident()
         try:
             yield from items
@@ -168,7 +176,10 @@ class WeightedLoader:
             self._reading_thread = None
 
     def state_dict(self) -> dict[str, Any]:
-        """Return the position after the batches handed out so far. Save it after a whole step."""
+        """Return the position after the batches handed out so far. Save it after a whole step.
+
+        Raises `PlanError` while another thread is iterating over this loader.
+        """
         if self._reading_thread not in (None, threading.get_ident()):
             raise PlanError(
                 "Another thread reads this loader, and may be ahead of training, so a restart from "
@@ -187,7 +198,11 @@ __getattr__ = finder_of_old_names(__name__)
 
 
 def _sampler_of(loader: Any) -> DistributedBatchSampler:
-    """Return our sampler in a DataLoader, or raise `PlanError` if it cannot be followed."""
+    """Return our sampler in a DataLoader, or raise `PlanError` if it has none.
+
+    It is the `batch_sampler`, or with `batch_size=None` the `sampler`. A loader that yields its
+    batches out of order is refused, since they could not be matched with their weights.
+    """
     refuse_stream(getattr(loader, "dataset", None))
     sampler = getattr(loader, "batch_sampler", None)
     if sampler is None:

@@ -2,6 +2,9 @@
 
 This is the public face. All that a sampler remembers is in its `Cursor`, from `serving`. A *pass*
 is one iteration over the sampler: a whole epoch, or its rest after a resume.
+
+A *position* is how far into its epoch a pass is. The *host* is the framework that is calling, if
+any is. A *filler* is a batch of loss weight 0 that only keeps the ranks in step.
 """
 
 import importlib.util
@@ -90,6 +93,7 @@ class DistributedBatchSampler(Sampler[list[int]]):
     ) -> None:
         ranks = Ranks(num_replicas, rank, process_group)
         calibration = as_calibration(calibration)
+        # A user who names this option accepts fillers, so training without weights is not refused.
         asks_for_fillers = options.get("remainder") == "fill"
         if isinstance(dataset_or_sizes, Plan):
             if _changes_plan(dataset_or_sizes, options) or measure or calibration:
@@ -106,7 +110,7 @@ class DistributedBatchSampler(Sampler[list[int]]):
         self._cursor = Cursor(view_of(self._plan), ranks, provenance)
         self._cursor.knows_of_fillers = asks_for_fillers
         _guard_against_ray()
-        if ranks.settled:
+        if ranks.settled:  # the ranks are final, so check them and log the plan at once
             self._cursor.settled()
 
     @property
@@ -152,8 +156,9 @@ class DistributedBatchSampler(Sampler[list[int]]):
 
     def __iter__(self) -> Iterator[list[int]]:
         """Return the next pass: a list of indices for each of this rank's batches."""
-        # Loaders make iterators that they never advance, so a start is spent only by a batch.
         find_host().check_sharing(self.num_replicas)
+        # Loaders make iterators that they never advance. So only note that there is a new one: the
+        # position moves when its first batch is drawn.
         self._cursor.position.renewed = True
         return self._cursor.serve()
 
@@ -214,6 +219,8 @@ class DistributedBatchSampler(Sampler[list[int]]):
         # torchdata loads the state only after the training loop has set the next epoch. A state
         # of a finished epoch must then not take the sampler back.
         stored_epoch = position.epoch_plan.epoch
+        # Under remainder="uneven" this rank may run out before the epoch's finish. That counts as
+        # finished only if the loop has gone on to the very next epoch.
         end = position.end(self.rank) if self.epoch == stored_epoch + 1 else position.finish
         moved_on = self._cursor.epoch_use is EpochUse.JUST_SET and stored_epoch != self.epoch
         if position.start >= end and moved_on:

@@ -5,6 +5,10 @@ token). A tuple may also be several outputs. One batch may fit several ways by c
 first sees all the batches that there are, and then cuts each output in a way that fitted them all.
 
 Throughout, `by` is the user's statement of the way, as in `Predictions.add`, or None.
+
+An output's **place** is the keys that lead to it in nested dicts and tuples. Besides a size's name,
+a way is `_SAMPLES` (one entry for each sample), `_MASKED` (the same, less the padding that a mask
+marks) or `_FIELDS` (the entries are separate outputs, each to be cut in turn).
 """
 
 import copy
@@ -46,7 +50,7 @@ def checked_copy(batch: BatchOutputs, samples: Sequence[Any] = ()) -> BatchOutpu
             copied, since no later batch will write over it.
     """
     outputs = [*batch.outputs] if isinstance(batch.outputs, Iterator) else batch.outputs
-    Cutter().see(batch._replace(outputs=outputs))
+    Cutter().see(batch._replace(outputs=outputs))  # only to raise now if no way fits
     sample_ids = set(map(id, samples))
     return batch._replace(
         mask=_copied(batch.mask, sample_ids), outputs=_copied(outputs, sample_ids)
@@ -70,7 +74,10 @@ class Cutter:
         return self._cut(batch, batch.outputs, batch.by, ())
 
     def _cut(self, batch: BatchOutputs, value: Any, by: Any, place: Place) -> list[Any]:
-        """Return each sample's part of `value`, which is the batch's output at `place`."""
+        """Return each sample's part of `value`, which is the batch's output at `place`.
+
+        A dict is cut entry by entry. Anything else is cut in the likeliest way that still fits.
+        """
         if value is None:
             return [None] * len(batch.indices)
         if isinstance(value, Mapping):
@@ -103,13 +110,14 @@ class Cutter:
 
         Where they differ but one is clearly likelier, warn once, and let the first be used.
         """
+        # A mask that the user passed, and that fits, settles the way.
         if len(ways) == 1 or (ways[0] == _MASKED and batch.mask is not None):
             return
         first, *others = (way for way in ways if way != _MASKED)
         lengths = batch.sizes | {_SAMPLES: [1] * len(batch.indices)}  # of each sample, by way
         for other in others:
             if other == _FIELDS:
-                # A list has an entry for each sample, by definition. A tuple may have.
+                # A list is taken to have an entry for each sample. A tuple could mean either.
                 is_ambiguous = isinstance(value, tuple)
             elif first == _SAMPLES:
                 # Where all sizes are 1, the ways differ only by an axis of length 1.
@@ -177,7 +185,11 @@ def _parts_of(value: Any, by: Any) -> list[_Part]:
 def _ways_by_place(
     batch: BatchOutputs, value: Any, by: Any, place: Place
 ) -> Iterator[tuple[Place, list[str]]]:
-    """Yield the place of each output in `value`, and the ways in which it can be cut."""
+    """Yield the place of each output in `value`, and the ways in which it can be cut.
+
+    Raise `PlanError` for an output that fits no way. The entries of a dict, and of what may be a
+    tuple of outputs, are outputs with places of their own.
+    """
     if value is None:
         return
     if not isinstance(value, Mapping):
@@ -192,7 +204,10 @@ def _ways_by_place(
 
 
 def _ways_that_fit(batch: BatchOutputs, value: Any, by: Any) -> list[str]:
-    """Return the ways in which one output of this batch could be cut, the likeliest first."""
+    """Return the ways in which one output of this batch could be cut, the likeliest first.
+
+    A way fits if the output has as many entries as that way needs, and `by` does not name another.
+    """
     if not _has_entries(value):
         return []
     entries_by_way = {}  # how many the output would have
@@ -203,8 +218,10 @@ def _ways_that_fit(batch: BatchOutputs, value: Any, by: Any) -> list[str]:
     ways = [
         way for way, count in entries_by_way.items() if count == len(value) and by in (None, way)
     ]
+    # A batch without a mask allows this way too, so as not to rule it out for those with one.
     if _SAMPLES in ways and by is None and _fits_mask(value, batch.mask):
         ways.insert(0, _MASKED)
+    # Could the entries be separate outputs, and not the parts of one?
     if isinstance(value, tuple) and value:
         if all(_may_be_output(batch, part) for part in _parts_of(value, by)):
             ways.append(_FIELDS)

@@ -10,6 +10,8 @@ again, so its `FallingCap` searches, from the batches that ran and that failed:
    runs, the cap rises again. Each failure on the way up makes the next wait five times as long.
 
 The drawback is that the cap settles up to 13% below the best.
+
+A *cap* is the most that a batch's sizes may add up to: the option `max_total`.
 """
 
 import math
@@ -73,7 +75,8 @@ class FallingCap:
 
     def note_success(self, load: float) -> None:
         """Note that a batch of this load has run."""
-        load = min(load, self.share)  # a sample above the cap runs alone
+        # A sample above the cap runs alone, which does not show that a batch of its load fits.
+        load = min(load, self.share)
         self._good_batches += 1
         self._fits = max(self._fits, load)
         if load >= self._fails:  # that failure was chance, so search further up
@@ -94,7 +97,10 @@ class FallingCap:
         return self.share < before
 
     def lower(self, factor: float) -> None:
-        """Multiply the load that is trusted to fit by `factor`."""
+        """Multiply the load that is trusted to fit by `factor`.
+
+        It is for a failure at a load that has run before. Until a batch has run, it does nothing.
+        """
         if self._fits:
             self._fits *= factor
             self._fails = self._fits * _CLOSE_RATIO

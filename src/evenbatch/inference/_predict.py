@@ -2,6 +2,10 @@
 
 This file reads and measures the samples a buffer at a time, and puts the outputs in order. The
 `Runner` of `_running` packs each buffer into batches and runs them.
+
+A *buffer* is the samples that are read and packed together. A sample's *position*, or index, is its
+number in the input. A `Recipe` holds the checked options. A `Stop` is an error that is put off
+until the outputs before its sample have been yielded.
 """
 
 import contextlib
@@ -132,6 +136,7 @@ def _in_order(
         is_last = len(new.samples) < buffer
         stop = runner.run_buffer(new, is_last) or stop  # the runner's is at an earlier sample
         del new  # or its samples would be held while the next buffer is read
+        # Outputs are ready up to the stop, or else up to the first sample that still waits.
         end = stop.position if stop else int(runner.waiting.indices.min(initial=num_read))
         # A skipped sample has no output, and gets None.
         yield from map(runner.outputs.pop, range(num_yielded, end), itertools.repeat(None))
@@ -158,6 +163,7 @@ def _read_buffer(
     if not samples:
         return NO_SAMPLES, stop
     indices = np.arange(start, start + len(samples), dtype=np.int64)
+    # A stream numbers its samples in two ways. Here both are the position, so it is given twice.
     with contextlib.suppress(PlanError):
         return BufferedSamples(samples, measurer.sizes_of(samples, indices), indices, indices), stop
     # Measuring them together has failed. Measure one by one, to find the first bad sample.

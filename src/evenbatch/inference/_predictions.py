@@ -2,6 +2,10 @@
 
 The user's own loop adds each batch's outputs. They stay whole until `gather`, which exchanges them
 between the ranks and cuts them by sample with `_cutting`.
+
+A *pass* is one iteration over the loader, and its `Coverage` says which samples it serves. Its
+`team` is the processes that share the pass. A *filler* is a batch of loss weight 0 that only keeps
+the ranks in step.
 """
 
 import collections
@@ -84,10 +88,12 @@ class Predictions:
             PlanError: without `partial`, if samples are missing that the options do not leave
                 out. The outputs are kept for another call.
         """
-        # Whole batches travel, since many small tensors are slow to pickle.
+        # Whole batches travel, since many small tensors are slow to pickle. `ranks` gets a tuple
+        # for each rank: its uncut batches, its outputs by index, and its passes.
         ranks = gathered((self._batches, self._outputs, self._passes), process_group)
         # The exchange may return copies. Keep those, since they are what is cut below.
         self._batches, self._outputs, _ = ranks[own_rank(process_group)]
+        # See all batches before cutting any, so that each is cut in a way that fits them all.
         for batches, _, _ in ranks:
             for batch in batches:
                 self._cutter.see(batch)
@@ -116,6 +122,8 @@ def _refuse_missing(passes: list[Coverage], length: int, added: int) -> None:
         length: the number of samples in the dataset, as far as it is known.
         added: how many samples have an output.
     """
+    # A stream, or a plan that draws or drops samples, may not say how many it leaves out. Then it
+    # is enough that some pass began at the start, and that some pass reached the end.
     has_end = any(coverage.is_finished for coverage in passes)
     has_start = not all(coverage.is_resumed for coverage in passes)
     skipped = [coverage.skipped for coverage in passes if coverage.skipped is not None]

@@ -1,4 +1,12 @@
-"""Run the batches of `predict`'s buffers, and make smaller ones of those that run out of memory."""
+"""Run the batches of `predict`'s buffers, and make smaller ones of those that run out of memory.
+
+- A *buffer* is the samples that are packed together. Their `sizes` have a row for each named size
+  and a column for each sample, and their `indices` are their positions in the input.
+- The *cap* is the most that a batch's sizes may add up to. Its *share* is the cap in force, as a
+  fraction of the user's `max_total`.
+- A batch's *load* is its total, as a fraction of the user's `max_total`.
+- To *cut* a batch's outputs is to split them into one for each sample.
+"""
 
 import dataclasses
 import functools
@@ -92,6 +100,7 @@ class Runner:
             pending = self._before_stop(pending)
             if not pending.samples:
                 break
+            # The samples from the earlier buffer come first. Count those that have yet to run.
             waited = int(np.searchsorted(pending.indices, last_waited, side="right"))
             pending, is_done = self._run_under_one_cap(pending, waited, is_last or bool(self._stop))
         self.waiting = pending
@@ -144,7 +153,10 @@ class Runner:
         """
         share, stop = self._cap.share, self._stop
         # Samples of size 0 count as 1, or no cap would keep them apart.
-        plan = self._planner(share).plan(np.maximum(pending.sizes, 1), waited, 0, is_last)
+        # `key` seeds the planner's random choices.
+        plan = self._planner(share).plan(
+            np.maximum(pending.sizes, 1), waited, key=0, is_last=is_last
+        )
         is_left = np.ones(len(pending.samples), np.bool_)
         is_done = True
         for start, end in itertools.pairwise(plan.batches.offsets.tolist()):
@@ -153,6 +165,8 @@ class Runner:
             if not self._user_planner.options.rows:
                 members = np.sort(members)
             is_left[members] = not self._run_or_lower_cap(pending.take(members))
+            # Pack again if this batch did not run, the cap has moved, or a sample now stops the
+            # work.
             if is_left[members[0]] or self._cap.share != share or self._stop is not stop:
                 is_done = False
                 break
@@ -162,7 +176,8 @@ class Runner:
         """Run a batch, and handle its running out of memory.
 
         Return False if the cap fell and its samples must be packed again. If the cap does not fall,
-        as when such a load has fitted before, the batch is run in halves.
+        as when such a load has fitted before, the batch is run in halves. A sample that fails
+        alone is skipped or stops the work.
         """
         load = self._load_of(batch.sizes)
         if self._try_batch(batch):
@@ -185,6 +200,7 @@ class Runner:
     def _run_halves(self, batch: BufferedSamples) -> list[bool]:
         """Run a batch as two halves, and halve those that fail. Return whether each ran whole."""
         ran = []
+        # Taking every other sample by size makes halves of about the same total.
         by_size = np.argsort(batch.sizes.sum(axis=0), kind="stable")
         for members in by_size[::2], by_size[1::2]:
             half = self._before_stop(batch.take(np.sort(members)))
@@ -210,6 +226,8 @@ class Runner:
         try:
             self._uncut.append(self._outputs_of(batch))
         except Exception as error:
+            # An error that only may mean a lack of memory counts while a smaller batch can be
+            # tried.
             if not is_out_of_memory(error, or_may_be=len(batch.samples) > 1):
                 _note_samples(error, batch.indices)
                 raise
@@ -223,7 +241,10 @@ class Runner:
         return False
 
     def _outputs_of(self, batch: BufferedSamples) -> BatchOutputs:
-        """Call the user's `run` on a batch, and return a checked copy of its outputs."""
+        """Call the user's `run` on a batch, and return a checked copy of its outputs.
+
+        Raise `PlanError` if `run` has reordered its list in place, or has returned None.
+        """
         argument = list(batch.samples)
         outputs = self._run(argument)
         ids_before = list(map(id, batch.samples))
@@ -266,9 +287,10 @@ class Runner:
         planner = self._user_planner
         options = planner.options
         lengths = planner.lengths_of(np.maximum(sizes, 1))
+        # `Form` totals each size as the cap counts it: summed, or with padding.
         by_name = Form.of(options).size_totals(dict(zip(planner.names, lengths, strict=True)))
-        load: float = max(by_name[name] / cap for name, cap in self._caps(1).items())
-        return load / (options.rows or 1)
+        load: float = max(by_name[name] / cap for name, cap in self._caps(share=1).items())
+        return load / (options.rows or 1)  # with `rows`, the cap is for each row
 
     def _caps(self, share: float) -> dict[str, int]:
         """Return this share of each of the user's caps."""
@@ -281,7 +303,7 @@ class Runner:
         """Return a planner for this share of the user's caps. Only the latest one is kept."""
         if share not in self._planners:
             options = dataclasses.replace(self._user_planner.options, max_total=self._caps(share))
-            self._planners = {share: BufferPlanner(options, self._user_planner.names, None)}
+            self._planners = {share: BufferPlanner(options, self._user_planner.names, cost=None)}
         return self._planners[share]
 
     def _log_cap(self) -> None:

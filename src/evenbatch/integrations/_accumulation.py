@@ -1,6 +1,9 @@
 """Check a framework's own gradient accumulation against the steps that were planned.
 
 In both functions, `setting` is the framework's name for it, and `batches` is its value.
+
+A *source* is what a `WeightedLoader` draws its batches from: a plan or a stream. Its `over` says
+whether the loss weights make samples count equally over each step or over the epoch.
 """
 
 from ..serving import Source
@@ -25,6 +28,7 @@ def refuse_other_steps(source: Source, setting: str, batches: int) -> None:
     """
     planned = source.options.accumulation_steps
     if source.over == "step" and planned != batches:
+        # A stream, whose steps are not known beforehand, has no weights over the epoch.
         over_epoch = ", or take the weights with over='epoch'" if source.steps is not None else ""
         raise PlanError(
             f"{setting} is {batches}, but the loss weights are for steps of {planned}, so samples "

@@ -3,6 +3,8 @@
 It would drop our sampler for a `DistributedSampler`, so each sampler calls `keep_our_samplers`. And
 it returns a `_WrappedDataLoader`, which `WeightedLoader` opens with `loader_inside` and
 `batch_mover`. Nothing here imports Ray.
+
+An argument of type `Stock` is the original function that one of ours has wrapped.
 """
 
 import functools

@@ -1,6 +1,8 @@
 """Compare what the ranks are about to do, and say what differs.
 
-`check_agreement` is for places that all ranks reach. `_noticeboard` is for all others.
+`check_agreement` waits for all ranks, so it serves only where all are known to call it. Elsewhere,
+`_noticeboard` compares them without waiting. A rank's *facts* are all that must be the same on
+every rank, by name: the options, a digest of the sizes, the epoch and the position.
 """
 
 from collections.abc import Mapping
@@ -30,7 +32,10 @@ _HINTS = {
 
 
 def check_agreement(facts: dict[str, Any], rank: int, group: Any) -> None:
-    """Raise `PlanError` on every process of `group` if their `facts` differ. It is a collective."""
+    """Raise `PlanError` on every process of `group` if their `facts` differ. It is a collective.
+
+    It also raises if some data-parallel rank is taken by no process. `rank` is this process's.
+    """
     if facts["num_replicas"] > 1 and not is_started():
         raise PlanError("check_ranks needs torch.distributed: call init_process_group first.")
     # Digests keep the exchange small in a large job. The facts follow only if they differ.
@@ -44,10 +49,13 @@ def check_agreement(facts: dict[str, Any], rank: int, group: Any) -> None:
 
 
 def refuse_differences(facts: Mapping[int, Mapping[str, Any]]) -> None:
-    """Raise `PlanError` unless all these processes have the same facts."""
+    """Raise `PlanError` unless all these processes have the same facts.
+
+    `facts` has those of each process, by its rank. The message names each fact that differs.
+    """
     problems = []
     for name in sorted({name for theirs in facts.values() for name in theirs}):
-        holders: dict[str, list[int]] = {}
+        holders: dict[str, list[int]] = {}  # for each value of this fact, who has it
         for process, theirs in sorted(facts.items()):
             holders.setdefault(str(theirs.get(name)), []).append(process)
         if len(holders) > 1:

@@ -74,7 +74,8 @@ def plan_arguments(
     if calibration is not None:
         sizes, options = calibrated_arguments(calibration, sizes, options, ranks)
     elif source and isinstance(sizes, dict):
-        # We have named these sizes ourselves, so we know what a cap without a name is for.
+        # Sizes with a `source` were read or measured by us. If they have our names for graphs or
+        # structures, we know which of them a cap that is a plain number is meant for.
         names = set(sizes)
         if names == {"nodes", "edges"}:
             options |= _options_for_graphs(options)
@@ -94,7 +95,8 @@ def refuse_unknown_options(given: Iterable[str], known: Collection[str]) -> None
 def _with_sizes(data: Any, measure: Any, options: dict[str, Any]) -> Arguments:
     """Read the sizes of `data`, and return them with the options that are left for the plan.
 
-    For a dataset, those options gain its own chunks and sources.
+    `data` may be files, ready sizes or a dataset, and each takes its own options for reading. For a
+    dataset, the plan's options gain the `chunks` and `sources` that its layout shows.
     """
     if isinstance(data, DatasetSizes):
         return Arguments(data.sizes, options, data.dataset)
@@ -118,6 +120,7 @@ def _with_sizes(data: Any, measure: Any, options: dict[str, Any]) -> Arguments:
     try:
         sizes, source = described_sizes_of(data, measure, **reading)
     except NoSizes as error:
+        # An error without a reason of its own is raised anew, with a `measure` to suggest.
         if error.reason:
             raise
         raise NoSizes(data, measure=_suitable_measure(data)) from None
@@ -129,7 +132,7 @@ def _is_path(value: Any) -> bool:
 
 
 def _is_list_of_paths(value: Any) -> bool:
-    """Return whether this lists files. A list of texts is a dataset, unless its first is one."""
+    """Return whether this is a list of paths, not of texts: its first entry matches a file."""
     if not isinstance(value, (list, tuple)) or not value or not _is_path(value[0]):
         return False
     return os.path.exists(value[0]) or any(glob.iglob(os.fspath(value[0])))
@@ -150,7 +153,11 @@ def _suitable_measure(dataset: Any) -> str | None:
 
 
 def _grouping(dataset: Any, options: dict[str, Any]) -> dict[str, Any]:
-    """Return `chunks` and `sources` from the dataset's files and parts, where options lack them."""
+    """Return `chunks` and `sources` from the dataset's files and parts, where options lack them.
+
+    `chunks` says how many samples lie together in storage. `sources` gives the lengths of the parts
+    of a concatenated dataset, and is set only if another option refers to those parts.
+    """
     grouping = {}
     chunks = options.get("chunks", Chunks())
     if isinstance(chunks, Chunks) and chunks.samples_per_chunk is None:
@@ -160,6 +167,7 @@ def _grouping(dataset: Any, options: dict[str, Any]) -> dict[str, Any]:
     if is_concatenation(dataset) and options.get("sources") is None:
         part_lengths = np.diff(dataset.cumulative_sizes, prepend=0)
         weights = options.get("weights")
+        # The weights refer to the parts if there is one for each part.
         if options.get("one_source_per_batch") or np.asarray(weights).shape == part_lengths.shape:
             grouping["sources"] = part_lengths
     return grouping
@@ -176,7 +184,11 @@ def _options_for_graphs(options: dict[str, Any]) -> dict[str, Any]:
 
 
 def _options_for_structures(options: dict[str, Any], sizes: dict[str, Any]) -> dict[str, Any]:
-    """Return options that put a plain cap on atoms, and balance on the pairs, where the work is."""
+    """Return the options to change for atomic structures.
+
+    Structures are molecules or crystals. A cap that is a plain number is put on their atoms. Unless
+    the user gave a cost, ranks are balanced on the pairs of atoms, where the work is.
+    """
     changes: dict[str, Any] = {}
     cap = options.get("max_total")
     if isinstance(cap, numbers.Real):

@@ -1,4 +1,8 @@
-"""What a `WeightedLoader` hands out with each batch."""
+"""What a `WeightedLoader` hands out with each batch.
+
+A *pass* is one iteration over the loader. A *unit* is what a loss may be a mean over: samples, or
+one of their sizes, such as tokens.
+"""
 
 import dataclasses
 import functools
@@ -11,7 +15,7 @@ _STEP: Final = 4  # the index of `step` in a `BatchInfo`, whose raw entry is a `
 
 
 class _Fields(NamedTuple):
-    """The entries of the tuple. `BatchInfo` describes them, and adds what is no entry."""
+    """The entries of a `BatchInfo` as a tuple. That class describes them, and adds properties."""
 
     indices: list[int]
     weights: dict[str, float]
@@ -45,7 +49,8 @@ class _Carrier(int):
     """A step's number, which also holds a batch's sizes and shape, and its pass's coverage.
 
     To move, cast or pin a batch, DDP, Lightning and DeepSpeed rebuild every tuple, list and dict in
-    it, which drops their attributes. A number is passed on as it is.
+    it, so attributes on the `BatchInfo` itself would be lost. They pass a number on as it is, so
+    attributes on this one survive.
     """
 
     sizes: Mapping[str, list[int]]

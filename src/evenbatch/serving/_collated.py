@@ -22,7 +22,11 @@ class PaddingWatch:
         self._left = _CHECKED_BATCHES  # the batches still to check
 
     def check(self, options: Options, sizes: Mapping[str, Sequence[int]], batch: Any) -> None:
-        """Warn if this collated batch, whose samples have `sizes`, is larger than planned."""
+        """Warn if this collated batch, whose samples have `sizes`, is larger than planned.
+
+        Only the first few batches are checked, and none under options that shape a batch
+        themselves.
+        """
         caps = options.max_total or {}
         name = _padded_size_name(caps)
         if not self._left or name is None or name not in sizes:
@@ -44,7 +48,7 @@ class PaddingWatch:
         is_rounded_up = width in _usual_widths(longest)
         # Short of the cap, a few special tokens do no harm. Rounding up may exceed it later.
         if rows * width > assumed and (exceeds_cap or is_rounded_up):
-            self._left = 0
+            self._left = 0  # so this is the only warning
             warnings.warn(
                 f"A collated batch holds {rows:,} × {width:,} = {rows * width:,} values, but the "
                 f"plan assumed {assumed:,}, under a cap of {caps[name]:,}. "
@@ -69,7 +73,8 @@ def _is_packed(batch: Any) -> bool:
 def _padded_shape(batch: Any, count: int, longest: int, padded: bool) -> tuple[int, int] | None:
     """Return the rows and width of the tensor that has the samples side by side, if any does.
 
-    The batch has `count` samples, of which the largest has the size `longest`.
+    The batch has `count` samples, of which the largest has the size `longest`. `padded` is
+    the plan's option.
     """
     if isinstance(batch, Mapping) and "input_ids" in batch:
         # Multiple choice has an axis of choices between those of samples and tokens.
@@ -79,9 +84,12 @@ def _padded_shape(batch: Any, count: int, longest: int, padded: bool) -> tuple[i
     for shape in map(_shape, _parts(batch)):
         if shape[:1] != (count,):
             continue
-        # Another axis, such as one of features, could have any length by chance.
+        # Only the second axis may be a rounded-up width: a later one, such as one of features,
+        # could have such a length by chance.
         if padded and shape[1:2] and shape[1] in _usual_widths(longest):
             return count, shape[1]
+        # An axis of exactly the longest size may be chance too. Unless the plan is padded, a 2-D
+        # tensor of only one or two samples is too little evidence.
         if longest in shape[1:] and (padded or len(shape) > 2 or count > 2):
             return count, longest
     return None
@@ -109,7 +117,10 @@ def _usual_widths(length: int) -> list[int]:
 
 
 def padding_advice(count: int, longest: int, rows: int, width: int, padded: bool) -> str:
-    """Say how to plan for a collator that has made `rows` × `width` values of `count` samples."""
+    """Say how to plan for a collator that has made `rows` × `width` values of `count` samples.
+
+    `longest` is the largest of their sizes, and `padded` says whether the plan has that option.
+    """
     if rows > count:
         return (
             f"Each sample makes {rows / count:g} rows, so its size is that many times its longest "

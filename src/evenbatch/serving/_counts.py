@@ -3,6 +3,9 @@
 A loss that is a mean over labels must weigh each batch by its labels. Only the collated batches
 show how many those are, so they are counted where the batches are: on the device. Nothing here
 reads a value back, which would make the step wait for that device.
+
+A *unit* is a thing that is counted, such as labels. A *filler* is a batch of loss weight 0 that
+only keeps the ranks in step.
 """
 
 from collections.abc import Callable, Sequence
@@ -51,4 +54,5 @@ def shares_of_step(
 
     table = torch.stack([as_scalar(count) for row in counts for count in row]).view(len(counts), -1)
     totals = sum_over_ranks(table.sum(dim=0))
+    # A unit of which the step has none divides by 0. Its shares become 0.
     return StepShares((table / totals).nan_to_num(nan=0, posinf=0, neginf=0), totals)

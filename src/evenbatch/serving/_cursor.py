@@ -1,8 +1,15 @@
 """A plan, the ranks that it is served to, and the position in it: all that a sampler remembers.
 
-The sampler, the loader and the integrations all work through this one object. A *pass* is one
-iteration over the sampler. The *ordinary* plan is that of a whole epoch; after a restart under
-other options, the rest of that one epoch has a plan of its own, in `position.epoch_plan`.
+The sampler, the loader and the integrations all work through this one object.
+
+- A *pass* is one iteration over the sampler.
+- The *ordinary* plan is that of a whole epoch. After a restart under other options, the rest of
+  that one epoch has a plan of its own, `position.epoch_plan`. Its `first_step` is the number of
+  steps that were taken before, and `earlier` describes those.
+- A *position* in an epoch is a number: `stride` for each finished optimiser step, plus this rank's
+  batches of the next step. A `Position` holds such numbers for one pass.
+- A *filler* is a batch of loss weight 0 that only keeps the ranks in step.
+- A *state* is the plain data that a checkpoint holds of a sampler.
 """
 
 import copy
@@ -58,7 +65,7 @@ class Cursor:
         position: the pass under way, or the next.
         epoch_use: whether `set_epoch` has been called, and batches drawn since.
         restart_at: the batch at which every later pass of this epoch begins. fairchem sets it.
-        arrange: puts each batch into the order in which the dataset will have it.
+        arrange: reorders each batch's indices, for a dataset that sorts them, as lhotse's do.
         knows_of_fillers: the loop has the loss weights, or the user has asked for fillers.
     """
 
@@ -105,7 +112,10 @@ class Cursor:
         return self
 
     def rank(self) -> int:
-        """Return this process's rank. From here on the plan is for the true number of ranks."""
+        """Return this process's rank. From here on the plan is for the true number of ranks.
+
+        The first time that a plan is used here, rank 0 logs one line about it.
+        """
         size, rank = self.ranks.resolve()
         self._plan_for_ranks(size)
         if self._announced is not self._plan:
@@ -117,6 +127,7 @@ class Cursor:
     def length(self) -> int:
         """Return this rank's batches in the whole of the current epoch."""
         plan = self.plan
+        # Remember the assumption, to warn later if the true number of ranks gives another length.
         if not self.ranks.settled:
             self._length_given_for = self.ranks.likely_size
         # Only under remainder="uneven" does the length depend on the rank.
@@ -137,6 +148,7 @@ class Cursor:
             if not is_in_replanned_rest:
                 epoch_plan = self._whole_epoch_plan(epoch)
             position = Position.at(epoch_plan, epoch_plan.batches_in("start_step", step))
+            # Unlike a state, a step's number does not say which algorithm planned the run.
             if step and not epoch_plan.earlier:
                 plan.warn_if_algorithm_matters(epoch)
             self.position = position
@@ -145,7 +157,11 @@ class Cursor:
         self.epoch_use = EpochUse.JUST_SET
 
     def next_pass(self) -> Position:
-        """Return where an iterator would begin, were it first advanced now."""
+        """Return where an iterator would begin, were it first advanced now.
+
+        That is at the same start again if the latest pass has not begun, only peeked at the data,
+        or was left early by a `WeightedLoader`. Otherwise the epoch is served anew.
+        """
         if self.position.phase is Phase.WAITING:
             return self.position
         if self.position.keeps_its_start:
@@ -153,7 +169,11 @@ class Cursor:
         return Position.at(self._whole_epoch_plan(self.epoch), self.restart_at)
 
     def in_force(self) -> Position:
-        """Return the pass under way, or the next if that has run out and a new iterator exists."""
+        """Return the pass that a state or `start_step` should describe.
+
+        That is the latest pass, unless it has run out and a new iterator exists: then it is the
+        next.
+        """
         is_over = self.position.renewed and self.position.phase is Phase.EXHAUSTED
         return self.next_pass() if is_over else self.position
 
@@ -176,12 +196,18 @@ class Cursor:
             epoch_plan.plan, epoch_plan.epoch, self.rank(), unit, over, across_ranks
         )
         step, batches_into_step = divmod(position.start, position.stride)
+        # The weights are for the whole plan, so drop those of the batches before the pass's start.
+        # `turns` gives a rank's number of batches in each step of a range.
         batches_by_step = epoch_plan.plan.turns(epoch_plan.epoch, 0, step - epoch_plan.first_step)
         batches_done = int(batches_by_step.sum()) + batches_into_step
         return weights[batches_done:]
 
     def serve(self) -> Iterator[list[int]]:
-        """Yield the next pass, and move the position as it goes."""
+        """Yield the next pass, and move the position as it goes.
+
+        It first warns of a likely mistake, and lets a framework refuse the pass. A pass with
+        fillers raises `PlanError` if it is trained on without loss weights.
+        """
         rank = self.rank()
         self._warn_of_doubtful_pass()
         find_host().check_pass(self)
@@ -197,6 +223,7 @@ class Cursor:
             position.drawn = drawn
             position.phase = serving
             position.renewed = False
+            # If `set_epoch` has moved the cursor in mid-pass, this batch is not of its choice.
             if self.epoch_use is just_set and position is self.position:
                 self.epoch_use = EpochUse.USED
             elif drawn == end and self.epoch_use is EpochUse.NEVER_SET:
@@ -210,6 +237,7 @@ class Cursor:
         """Let the next pass begin after so many of this rank's batches of the epoch."""
         self.settled()
         whole_epoch = Position.at(self._whole_epoch_plan(self.epoch))
+        # Positions rise, so the largest of these is the one after the last skipped batch.
         after_skipped = itertools.islice(whole_epoch.after_each_batch(), batches)
         start = min(max(after_skipped, default=0), whole_epoch.finish)
         self.position = Position.at(whole_epoch.epoch_plan, start)
@@ -221,8 +249,12 @@ class Cursor:
         return {**described_problem(plan.problem), **plan.options.as_data(), **place}
 
     def state_at(self, position: Position, done: int, finished: bool = False) -> dict[str, Any]:
-        """Return the state of a pass that has been trained on up to the position `done`."""
-        # Under remainder="uneven" ranks end at different batches, but must save the same.
+        """Return the state of a pass that has been trained on up to the position `done`.
+
+        `finished` stores the epoch as finished, whatever `done` is.
+        """
+        # Under remainder="uneven" ranks end at different batches, but must save the same state.
+        # Rank 0 is among the last to end.
         if finished or done >= position.end(0):
             done = position.finish
         return dump_state(self._plan, position.epoch_plan, done)
@@ -237,10 +269,11 @@ class Cursor:
         epoch_plan = position.epoch_plan
         if self._announced is self._plan and plan.num_steps == self._plan.num_steps:
             self._announced = plan  # the line in the log still holds
+        # Warn only if the fillers may be others than those of the plan so far.
         if epoch_plan.plan is not plan or plan.fillers != self._plan.fillers:
             epoch_plan.plan.warn_of_fillers()
         self._plan, self.position = plan, position
-        if epoch_plan.unplanned is None:
+        if epoch_plan.unplanned is None:  # the restart has set no unseen samples aside
             return
         left_out = epoch_plan.left_out()
         if len(left_out) and self.rank() == 0:
@@ -283,7 +316,11 @@ class Cursor:
         return epoch_plan if same else EpochPlan.ordinary(self._plan, epoch)
 
     def _plan_for_ranks(self, size: int) -> None:
-        """Plan anew for `size` ranks, if the plan was made for another number."""
+        """Plan anew for `size` ranks, if the plan was made for another number.
+
+        A sampler is often made before the process group, and then plans for one rank at first. The
+        epoch and a loaded position are kept. If `len()` has given a wrong length by now, it warns.
+        """
         old_plan, old_position = self._plan, self.position
         assumed = old_plan.options.num_replicas
         if size == assumed:
@@ -350,7 +387,7 @@ def _announce(plan: PlanView, source: str | None) -> None:
     if not _log.isEnabledFor(level):
         return
     stats = plan.glance()
-    # A glance may cover only some of the steps.
+    # To be quick, `glance` measures only the first steps of a large plan.
     about = "" if stats.steps == plan.num_steps else "about "
     fill = "" if stats.fill is None else f"fill {about}{stats.fill:.3f}, "
     line = (

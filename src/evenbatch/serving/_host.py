@@ -2,6 +2,9 @@
 
 Samplers and loaders call `find_host()` and then one of `Host`'s methods. Lightning and Accelerate
 have subclasses in `integrations/`, so nothing here knows either.
+
+A *source* is what a `WeightedLoader` draws its batches from: a plan or a stream. A *pass* is one
+iteration over it. A `Cursor` holds a sampler's plan and position.
 """
 
 import importlib
@@ -33,13 +36,16 @@ class Host:
         return None
 
     def check_sharing(self, ranks: int) -> None:
-        """Raise `PlanError` if the framework deals out batches that are already one rank's."""
+        """Raise `PlanError` if the framework splits batches that we have split among `ranks`."""
 
     def check_pass(self, cursor: Any) -> None:
         """Raise `PlanError` if the framework cannot use the pass that this `Cursor` begins."""
 
     def check_wrapped(self, loader: Any) -> None:
-        """Raise `PlanError` if the framework would have changed a loader that a `Watch` hides."""
+        """Raise `PlanError` if the framework would have changed a loader that a `Watch` hides.
+
+        A `Watch` wraps a loader to time it, and the framework then no longer sees a DataLoader.
+        """
 
     def expected_attributes(self) -> Mapping[str, Any]:
         """Return attributes that the framework takes every loader or sampler to have."""
@@ -94,7 +100,7 @@ class IfHostExpects:
     """
 
     def __init__(self, *usual: Any) -> None:
-        self._usual = usual
+        self._usual = usual  # one value or none, since None is a value too
 
     def __set_name__(self, owner: type, name: str) -> None:
         self._name = name

@@ -24,7 +24,11 @@ def loader_like(loader: Any, dataset: Any, **changes: Any) -> Any:
 
 
 def loader_for_a_look(loader: Any, dataset: Any, **changes: Any) -> Any:
-    """Return a DataLoader like `loader` for one pass, with a random generator of its own."""
+    """Return a DataLoader like `loader` for one pass, with a random generator of its own.
+
+    A *look* only inspects data. With its own generator, starting it leaves the seeds of training's
+    workers as they would have been.
+    """
     import torch
 
     return loader_like(

@@ -4,6 +4,14 @@ In a user's own loop we cannot know that all ranks make the same calls: one may 
 evaluate, alone. So each process keeps a post in the job's store that says what it has been doing,
 and reads the posts of its two neighbours. Two ranks disagree if each is doing what the other has
 never done. A loader worker can take part too.
+
+- The *store* is torch.distributed's key-value store, and a *post* is one process's entry in it.
+- A *pass* is one iteration over a loader. A *look* is a short pass that only inspects data.
+- *Facts* are what must be the same on every rank, by name: the options, the epoch and so on.
+  *Settings* are those facts that all passes over one loader share.
+- A *subject* is what is compared: a pass's facts, or its checksum at one moment.
+- A *claim* is a process's facts on one subject.
+- A *seat* says who a process is, and who its neighbours are.
 """
 
 import contextlib
@@ -52,8 +60,10 @@ def seat_among(members: list[int], rank: int | None) -> Seat:
     process = own_rank()
     place = members.index(process)
     neighbours = {members[place - 1], members[(place + 1) % len(members)]}
+    # By default the process at place `rank` takes that rank's batches. So read its post too, to
+    # notice if both take them.
     if rank is not None and rank != place:
-        neighbours.add(members[rank])  # which would take the same batches, by default
+        neighbours.add(members[rank])
     address = address_of(job_store())
     return Seat(process, rank, frozenset(neighbours), derive(*members), _THIS_PROCESS, address)
 
@@ -92,11 +102,15 @@ class _Post(TypedDict):
 
 
 def announce_loader(seat: Seat | None, facts: Callable[[], Mapping[str, Any]]) -> None:
-    """Post that this process has a loader with these facts, which the others may use earlier."""
+    """Post that this process has a loader with these facts, even before it iterates over it.
+
+    A neighbour that already iterates its own copy is then not taken to disagree. Without a `seat`
+    there is nobody to compare with, and the function `facts` is not called.
+    """
     if seat is not None:
         with contextlib.suppress(RuntimeError):  # the rank that held the store has finished
             settings = _digest_of_settings(_as_posted(facts()))
-            _Board(seat, None).update(lambda post: _remember(post, settings, 1))
+            _Board(seat, worker=None).update(lambda post: _remember(post, settings, repeat=1))
 
 
 class PassCheck:
@@ -118,12 +132,17 @@ class PassCheck:
             self._board = board
 
     def _note_start(self, post: _Post) -> None:
+        """Work out which repeat this pass is, and put it and its loader into the post's history."""
         self._repeat = post["finished"].get(self._digest, 0) + 1
-        _remember(post, _digest_of_settings(self._facts), 1)
+        _remember(post, _digest_of_settings(self._facts), repeat=1)
         _remember(post, self._digest, self._repeat)
 
     def after(self, steps: int, checksum: Any = None) -> None:
-        """Compare after 16, 256, 4,096... steps, also a `checksum` of samples that ranks share."""
+        """Compare the pass with the neighbours' if `steps` is 16, 256, 4,096 and so on.
+
+        `steps` must rise by one with each call; a plan's source counts batches for it. `checksum`
+        is of the samples read so far, if all ranks read the same.
+        """
         if steps == self._due:
             self._due *= _FIRST_CHECK
             self._compare_pass(f"step {steps}", checksum)
@@ -149,8 +168,11 @@ class PassCheck:
             self._board = None
 
     def _compare(self, subject: str, claim: _Claim) -> None:
-        """Post a claim, and raise `PlanError` if a neighbour's on this subject contradicts it."""
-        if self._board is None:
+        """Post a claim, and raise `PlanError` if a neighbour's on this subject contradicts it.
+
+        It also raises if a neighbour serves the same pass as the same data-parallel rank.
+        """
+        if self._board is None:  # the store cannot be reached
             return
 
         def post_claim(post: _Post) -> None:
@@ -177,8 +199,13 @@ class PassCheck:
 
 
 def _contradict(subject: str, one: _Post, other: _Post) -> bool:
-    """Return whether each of two processes has lately claimed what the other has never begun."""
-    # Of two ranks that are far apart, one has forgotten what the other is doing.
+    """Return whether each of two processes has lately claimed what the other has never begun.
+
+    A process that is merely ahead has the other's claim in its history, so that is no
+    contradiction.
+    """
+    # Histories are bounded. Of two ranks that are far apart, one may have forgotten that it did
+    # what the other is doing, so nothing can be concluded.
     if abs(one["count"] - other["count"]) > _REMEMBERED // 2:
         return False
     one_claim, other_claim = one["latest"][subject], other["latest"][subject]
@@ -193,7 +220,11 @@ def _contradict(subject: str, one: _Post, other: _Post) -> bool:
 
 
 class _Board:
-    """The posts of one team's processes, or of their workers with one number."""
+    """Reads and writes the posts of one group of processes in the store.
+
+    Each loader worker has a post of its own, which is compared with those of the other processes'
+    workers of the same number. A process without workers counts as worker 0.
+    """
 
     def __init__(self, seat: Seat, worker: int | None) -> None:
         self._seat, self._worker = seat, worker or 0

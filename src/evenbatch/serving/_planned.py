@@ -3,6 +3,13 @@
 It iterates the user's DataLoader, gives each batch its `BatchInfo`, and notes how far training has
 got. A *pass* is one such iteration. A *look* is a pass that only inspects the first batches, such
 as `next(iter(loader))`, and must not move the position, even in the middle of another pass.
+
+The *cursor* holds the sampler's plan and its `Position`, which describes one pass. A position in an
+epoch is a number: `stride` for each finished optimiser step, plus this rank's batches of the next
+step. `epoch_plan.earlier` is empty unless a restart under other options has planned the rest of the
+epoch anew. `options.cuts_steps` means that steps differ in their number of batches: each is cut
+into as many as the cap needs. A *unit* is what a loss may be a mean over: samples, or one of their
+sizes.
 """
 
 import collections
@@ -128,17 +135,23 @@ class PlannedSource:
         return position.epoch_plan.last_step - position.start_step
 
     def keeps_batch_count(self, state: Mapping[str, Any]) -> bool:
-        """Return whether a framework's batch count, saved with `state`, still fits the epoch."""
+        """Return whether a framework's batch count, saved with `state`, still fits the epoch.
+
+        Lightning ends an epoch by its own count. After a restart under other ranks or options, that
+        count may no longer reach the loader's length just as the samples run out.
+        """
         plan, position = self._cursor.loaded(state)
-        if state["fingerprint"] == plan.fingerprint:
+        if state["fingerprint"] == plan.fingerprint:  # the plan has not changed
             return True
         epoch_plan = position.epoch_plan
-        segments = state["legs"]  # the stretches of the epoch between restarts
+        segments = state["legs"]  # the stored name for the epoch's stretches between restarts
         stored_accumulation: int = segments[-1]["options"]["accumulation_steps"]
-        # The steps are the very same, so only the batches in each can differ.
+        # If the epoch was never planned anew, its steps are the same, and only the number of
+        # batches in each can differ.
         if not epoch_plan.earlier and epoch_plan.unplanned is None and len(segments) == 1:
             return stored_accumulation == plan.options.accumulation_steps
-        # The framework now counts whole steps, and counted those before unless it accumulated.
+        # If the framework now counts whole steps, the old count must be one of steps too, as it is
+        # without accumulation, and the epoch must end at the usual step.
         if plan.options.cuts_steps:
             return stored_accumulation == 1 and epoch_plan.last_step == plan.num_steps
         return False
@@ -156,7 +169,12 @@ class PlannedSource:
         return len(self._sampler)
 
     def pairs(self) -> Iterator[tuple[Any, BatchInfo]]:
-        """Yield each batch of the next pass with its `BatchInfo`, and check the run on the way."""
+        """Yield each batch of the next pass with its `BatchInfo`, and check the run on the way.
+
+        It checks the dataset's length, a few samples' sizes, the padding and the other ranks. It
+        also copes with a pass that begins in the middle of another: the cursor is given back to the
+        earlier pass when that goes on, or when the later one was only a look.
+        """
         self._refuse_changed_dataset()
         if self._checks_samples:
             _spot_check.spot_check(self._cursor.plan.samples, self._inner)
@@ -204,7 +222,10 @@ class PlannedSource:
         return None
 
     def _new_pass(self) -> _PassProgress:
-        """Begin to note the progress of the pass that the cursor has just begun."""
+        """Begin to note the progress of the pass that the cursor has just begun.
+
+        One step's worth of positions is kept, which is as far back as `state_dict` can go.
+        """
         position = self._cursor.position
         recent = collections.deque([position.start], maxlen=position.stride + 1)
         self._latest_pass = _PassProgress(position, recent)
@@ -213,6 +234,7 @@ class PlannedSource:
     def _undo_if_a_look(self, abandoned: _PassProgress, earlier: _PassProgress) -> None:
         """Give the cursor back to the earlier pass, if the abandoned one was only a look."""
         is_a_look = abandoned is self._pass_at_position() and abandoned.position.is_a_look
+        # A short pass that has got further than the earlier one keeps the cursor.
         if is_a_look and earlier.recent[-1] >= abandoned.recent[-1]:
             self._return_to(earlier)
 
@@ -232,6 +254,7 @@ class PlannedSource:
         overtaken.is_overtaken = False
         if self._latest_pass and self._latest_pass is not overtaken:
             self._latest_pass.is_overtaken = True
+        # If another epoch has been set meanwhile, that choice stands.
         if overtaken.position.epoch_plan.epoch == self.epoch:
             self._return_to(overtaken)
 
@@ -292,7 +315,11 @@ class PlannedSource:
             check_agreement(self._cursor.facts(), self._cursor.rank(), None)
 
     def state_dict(self, behind: int = 0) -> dict[str, Any]:
-        """Return the position after the batches handed out, but for the last `behind` of them."""
+        """Return the position after the batches handed out, but for the last `behind` of them.
+
+        `behind` counts batches that a framework has fetched ahead and not trained on. If no batch
+        has been handed out since the cursor was last moved, return where the pass begins.
+        """
         cursor = self._cursor.settled()
         position = cursor.position
         latest = self._pass_at_position()
@@ -311,9 +338,8 @@ class PlannedSource:
 def infos_of_pass(cursor: Cursor, over: str, across_ranks: bool) -> Iterator[tuple[int, BatchInfo]]:
     """Yield a pair for each of this rank's batches in the pass under way.
 
-    The first entry is the position after that batch: each step of the epoch takes `stride` of
-    those. The second is the batch's `BatchInfo`, with the weights that `over` and `across_ranks`
-    choose.
+    The first entry is the position after that batch. The second is the batch's `BatchInfo`, with
+    the weights that `over` and `across_ranks` choose.
     """
     position = cursor.position
     samples, shapes = cursor.plan.samples, cursor.plan.problem.shapes
@@ -333,9 +359,9 @@ def infos_of_pass(cursor: Cursor, over: str, across_ranks: bool) -> Iterator[tup
         info = BatchInfo(
             indices,
             weights,
-            filler=not weights["samples"],
+            filler=not weights["samples"],  # only a filler weighs 0
             epoch=epoch,
-            step=(done - 1) // position.stride,
+            step=(done - 1) // position.stride,  # a step's last batch moves `done` to the next
             ends_step=is_last or done % position.stride == 0,
         )
         shape = shapes.of({name: np.array(sizes[name]) for name in sizes}) if shapes else None
@@ -350,6 +376,7 @@ def _with_sizes(
     # NumPy takes about as long for one batch as for many.
     while block := list(itertools.islice(batches, _BATCHES_PER_LOOKUP)):
         indices = np.array([*itertools.chain.from_iterable(block)])
+        # Samples of equal sizes form a class, and `sizes` has a column for each class.
         rows = samples.sizes[:, samples.classes_of(indices)].tolist()  # one for each name
         end = 0
         for batch in block:
@@ -363,6 +390,7 @@ def _coverage_of_pass(cursor: Cursor) -> Coverage:
     problem = cursor.plan.problem
     coverage = Coverage(is_resumed=cursor.position.start > 0, length=len(problem.samples))
     coverage.team = cursor.ranks.stated_team()
+    # Unless samples are drawn at random or dropped at the end, only oversize ones are missing.
     if not problem.draws and problem.options.remainder != "drop":
         coverage.skipped = coverage.length - int(problem.counts.sum())
     return coverage

@@ -2,6 +2,9 @@
 
 A *pass* is one iteration over the sampler. A *look* is a pass that only inspects the first batches,
 such as `next(iter(loader))`: the pass after it begins at the same place.
+
+An `EpochPlan` has the batches of one epoch. After a restart under other options it plans only the
+epoch's rest, from its `first_step` on.
 """
 
 import dataclasses
@@ -74,9 +77,14 @@ class Position:
 
     @property
     def is_a_look(self) -> bool:
-        """Whether this pass may have served only to look at the data."""
+        """Whether this pass may have served only to look at the data.
+
+        Under a `WeightedLoader`, that is a pass that has got no further than its first step. Under
+        a sampler alone, it is any pass that has begun and not drawn the epoch's last batch, or has
+        drawn no more than one step.
+        """
         end_of_first_step = (self.start_step + 1) * self.stride
-        if self.handed_out is not None:
+        if self.handed_out is not None:  # a `WeightedLoader` is drawing this pass
             return self.handed_out <= end_of_first_step
         # Workers draw ahead, so a sampler alone cannot tell how far a pass has really got.
         is_unfinished = self.drawn < self.finish or self.drawn <= end_of_first_step

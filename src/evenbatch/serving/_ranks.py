@@ -1,6 +1,9 @@
 """Find the number of data-parallel ranks and this process's rank, and never guess them.
 
 Each sampler and each stream has a `Ranks`, which it asks whenever it needs either number.
+
+A *launcher* is what starts the processes, such as torchrun or srun. A data-parallel rank is one
+*replica* of the model, which under a framework's device mesh may span several processes.
 """
 
 import contextlib
@@ -34,6 +37,7 @@ class Ranks:
     _members: list[int] | None = None  # of `process_group`. A pickle leaves them out.
 
     def __init__(self, num_replicas: int | None, rank: int | None, process_group: Any) -> None:
+        # `_size` and `_rank` are what the user has stated, or None.
         self._size = None if num_replicas is None else whole("num_replicas", num_replicas, 1)
         self._rank = None if rank is None else whole("rank", rank, 0)
         self._from_group = process_group is not None
@@ -92,7 +96,10 @@ class Ranks:
         self._replicas = size, rank
 
     def resolve(self) -> tuple[int, int]:
-        """Return the number of ranks and this one, or raise `PlanError` if they are not known."""
+        """Return the number of ranks and this one, or raise `PlanError` if they are not known.
+
+        What the user has stated is kept, and the rest is looked up.
+        """
         size, rank = self._size, self._rank
         if size == 1 and rank is None:
             rank = 0
@@ -116,7 +123,10 @@ class Ranks:
         return size, rank
 
     def stated_team(self) -> tuple[int, ...] | None:
-        """Return the processes that share the data, by `process_group` or `num_replicas=1`."""
+        """Return the processes that share the data, by `process_group` or `num_replicas=1`.
+
+        Return None if the user has given neither.
+        """
         if self._size == 1:
             return (own_rank(),)
         return tuple(self._members) if self._members else None
@@ -135,7 +145,7 @@ class Ranks:
             return seat_among(members, rank)
         # More processes than ranks may be separate runs, unless a framework's mesh has joined them.
         if self._replicas and self._replicas[0] == size:
-            return seat_among(members, None)
+            return seat_among(members, rank=None)  # several processes take each rank's batches
         return None
 
     def _look_up(self) -> tuple[int, int | None]:
@@ -162,9 +172,10 @@ def _launched_ranks() -> tuple[int, int | None] | None:
     for size_name, rank_name in _LAUNCHERS:
         if size_name not in os.environ:
             continue
-        # `srun -n 8 --pty bash` sets these for the shell, whatever is then run in it.
-        of_slurm = os.environ[size_name] == os.environ.get("SLURM_STEP_NUM_TASKS")
-        if of_slurm and size_name.startswith(("SLURM", "PMI")) and _is_in_slurms_terminal():
+        # `srun -n 8 --pty bash` sets Slurm's and PMI's variables for the shell. A program that is
+        # started from that shell inherits them, though it runs alone.
+        is_slurms_size = os.environ[size_name] == os.environ.get("SLURM_STEP_NUM_TASKS")
+        if is_slurms_size and size_name.startswith(("SLURM", "PMI")) and _is_in_slurms_terminal():
             continue
         size, rank = _number_in_variable(size_name), _number_in_variable(rank_name)
         if size is not None:
@@ -177,7 +188,8 @@ def _is_in_slurms_terminal() -> bool:
     # Only `srun --pty` sets the port, and only the first task gets the terminal.
     if "SLURM_PTY_PORT" not in os.environ or _number_in_variable("SLURM_PROCID"):
         return False
-    # An `srun` inside that shell inherits the port, but its tasks read from no terminal.
+    # An `srun` inside that shell inherits the port, but its tasks read from no terminal. And if
+    # this process is the task itself, no shell lies in between.
     task = _number_in_variable("SLURM_TASK_PID")
     with contextlib.suppress(OSError):  # a container may hide the task
         reads_terminal = os.readlink(f"/proc/{task}/fd/0").startswith("/dev/pts/")

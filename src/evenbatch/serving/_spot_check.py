@@ -3,6 +3,9 @@
 `spot_check` loads a few samples, the *spots*. It compares their *planned* sizes with every number
 *seen* in them that could be a size, such as the length of a field. The planned sizes may be in
 another unit, or be upper bounds, so a difference alone proves nothing.
+
+`Samples` is the plan's table of sizes. Samples of equal sizes form a *class*, and the table has a
+column for each class, in ascending order.
 """
 
 import contextlib
@@ -53,6 +56,7 @@ def _choose_spots(samples: Samples) -> list[int]:
     count = len(samples)
     seed = derive("spots")
     size_classes = np.flatnonzero(samples.counts)  # those that have samples, ascending
+    # `deal` picks a sample from each class given: here member 0 of the smallest and the largest.
     extremes = samples.deal(size_classes[[0, -1]], np.zeros(2, np.int64), seed).tolist()
     random = permuted(np.arange(min(SPOTS, count)), count, seed).tolist()
     distinct = list(dict.fromkeys([*extremes, 0, count - 1, *random]))
@@ -86,7 +90,10 @@ def _sizes_seen_in(samples: list[Any]) -> list[dict[str, int]]:
 
 
 def spot_check(samples: Samples, loader: Any) -> None:
-    """Load a few samples, and compare them with their sizes."""
+    """Load a few samples, and compare them with their sizes.
+
+    Raise `PlanError` if the sizes are certainly wrong, and warn if they may be.
+    """
     spots = _choose_spots(samples)
     seen_by_spot = None
     with contextlib.suppress(Exception):  # the loader will say so itself, if it fails too
@@ -125,9 +132,11 @@ def _find_mismatch(
     """Compare each of the plan's sizes with what was seen in the spots, and return a mismatch."""
     in_all_spots = [name for name in seen_by_spot[0] if all(name in one for one in seen_by_spot)]
     seen = {name: np.array([one[name] for one in seen_by_spot]) for name in in_all_spots}
+    # `_NAMED` looks for a structure's atoms under the name "nodes".
     if "atoms" in seen:
         seen["nodes"] = seen["atoms"]
     planned_at_spots = samples.sizes[:, samples.classes_of(np.array(spots))]
+    # For each of the plan's sizes: its name, its value at each spot, and its value in each class.
     rows = list(zip(samples.names, planned_at_spots, samples.sizes, strict=True))
 
     # A size whose name says what it counts is compared with just that.
@@ -148,6 +157,10 @@ def _mismatch(
     spots: list[int], planned: Ints, all_planned: Ints, seen: dict[str, Ints]
 ) -> _Mismatch | None:
     """Return how one of the plan's sizes contradicts the samples, or None if it may be right.
+
+    Only a sample that is larger than planned counts against the sizes. That is certain if most
+    spots match exactly (the sizes are stale) or the same values come in another order. Otherwise it
+    is a doubt at most, as the plan may count in another unit.
 
     Args:
         planned: that size, for each spot.
@@ -176,17 +189,19 @@ def _mismatch(
         )
 
     for name, sizes in larger.items():
-        is_truncated = (planned[sizes > planned] == all_planned.max()).all()  # by the collator
+        # If only the plan's largest size is exceeded, a collator may cut samples to that size.
+        is_truncated = (planned[sizes > planned] == all_planned.max()).all()
         is_stale = np.count_nonzero(sizes == planned) > len(spots) / 2  # only some have changed
         is_reordered = np.isin(sizes, all_planned).all() and correlation < _SAME_ORDER
         if (is_stale or is_reordered) and not is_truncated:
             return largest_excess(name, certain=True)
     if any(_never_falls(planned, sizes) for sizes in varying.values()):  # as in another unit
         return None
+    # If the samples have a size that caps are usually meant for, that one alone decides.
     for name in _USUAL_SIZES:
         if name in varying:
             return largest_excess(name, certain=False) if name in larger else None
-    # The plan may bound one of the numbers from above, or follow one loosely.
+    # No doubt remains if the plan loosely follows one of the numbers, or is an upper bound of one.
     if correlation >= _RELATED or len(larger) < len(varying) or not larger:
         return None
     return largest_excess(next(iter(larger)), certain=False)

@@ -14,7 +14,10 @@ class Step(list[Any]):
     """One rank's batches of one step. It is a list, so frameworks move it to a device as it is."""
 
     def in_turn(self, hold_back: HoldBack) -> Iterator[Any]:
-        """Yield each batch. The caller's work on all but the last is done inside `hold_back()`."""
+        """Yield each batch. The caller's work on all but the last is done inside `hold_back()`.
+
+        So gradients are reduced over the ranks only once, in the step's last backward pass.
+        """
         for batch in self[:-1]:
             with hold_back():
                 yield batch

@@ -17,7 +17,8 @@ def refused_in_training(
     """Yield a pass, and raise `PlanError` once an optimiser steps in it, unless `has_weights()`.
 
     Only an optimiser's step shows that a pass trains. A pass that does not, such as one that
-    gathers statistics, may repeat a sample.
+    gathers statistics, may repeat a sample. `has_weights` is a function because the loop may ask
+    for its loss weights after the pass has begun.
     """
     optimisers = sys.modules.get("torch.optim.optimizer")
     if optimisers is None:  # torch is not in use, so there is no step to notice

@@ -6,6 +6,12 @@ would need a second network, on which a job that runs without us might fail.
 An exchange is two meetings. In the first, every rank adds its value to one key, and reads that key
 once all have come. In the second, every rank says that it has read, and the first rank then deletes
 the keys. So the store does not grow, and a first rank that hosts it cannot exit too early.
+
+- The *store* is torch.distributed's key-value store.
+- A *meeting* is a barrier. Its *outcome* is a key that says that all have come, or who is missing.
+- A rank's *place* is its index in the group. The *first rank* has place 0.
+- The *lobby* is the keys through which ranks learn the prefix of all other keys, in their first
+  exchange. Each hands in a random *ticket* there, and the first rank answers it with the prefix.
 """
 
 import contextlib
@@ -66,8 +72,10 @@ def gathered(
         dist.all_gather_object(everyone, value, group)
         return everyone
     by_topic = _channels.setdefault(group, {})
+    # If two threads both make the channel, `setdefault` lets them use the same one.
     channel = by_topic.get(topic) or by_topic.setdefault(topic, _new_channel(group, topic))
     values = channel.exchange(pickle.dumps(value), timeout or timeout_of(group))
+    # Popping frees each rank's bytes as soon as they are unpickled.
     return [pickle.loads(values.pop(0)) for _ in channel.members]
 
 
@@ -105,6 +113,7 @@ class Channel:
                 return self._meet_twice(value)
             except BaseException as error:
                 self._prefix, self._meetings = "", 0  # the next exchange begins afresh
+                # torch's stores raise a `RuntimeError` when the connection is lost.
                 is_torchs = isinstance(error, RuntimeError) and type(error) is not MissingRanksError
                 if is_torchs:
                     raise MissingRanksError(_STORE_HAS_GONE) from error
@@ -112,19 +121,20 @@ class Channel:
 
     def _meet_twice(self, value: bytes) -> list[bytes]:
         """Write this rank's value, read those of all, and clear the store."""
-        is_first = not self._prefix
-        if is_first:
+        is_first_exchange = not self._prefix
+        if is_first_exchange:
             self._join()
         self._write(value)
         self._arrive()
         self._wait_for_all()
         values = self._read()
         self._arrive()
-        # The first time all wait, or one might enter the lobby again before it is cleared.
-        if self._place == 0 or is_first:
+        # Only the first rank must wait at the second meeting, since it deletes the keys. In the
+        # first exchange all wait, or one might enter the lobby again before it is cleared.
+        if self._place == 0 or is_first_exchange:
             self._wait_for_all()
         if self._place == 0:
-            self._delete(values, keep_outcome=is_first)
+            self._delete(values, keep_outcome=is_first_exchange)
         return values
 
     def _join(self) -> None:
@@ -158,7 +168,10 @@ class Channel:
             self._store.delete_key(f"{self._lobby}/{kind}")
 
     def _write(self, value: bytes) -> None:
-        """Add this rank's value to those of the coming meeting."""
+        """Add this rank's value to those of the coming meeting.
+
+        A long value goes into keys of its own, in pieces, and the shared key gets only its header.
+        """
         meeting, entry = self._meetings + 1, _HEADER.pack(self._place, len(value))
         if len(value) <= _LONGEST_INLINE:
             entry += value
@@ -180,8 +193,12 @@ class Channel:
         return values
 
     def _delete(self, values: list[bytes], keep_outcome: bool) -> None:
-        """Delete the keys of the exchange that has just ended, but those that others still need."""
-        meeting = self._meetings - 1
+        """Delete the keys of the exchange that has just ended, but those that others still need.
+
+        `values` show which ranks stored pieces. `keep_outcome` spares the second meeting's outcome,
+        for when other ranks wait for it too.
+        """
+        meeting = self._meetings - 1  # the exchange's first, at which the values were written
         keys = [self._key("values", meeting), self._key("outcome", meeting)]
         if not keep_outcome:
             keys.append(self._key("outcome"))
@@ -203,7 +220,10 @@ class Channel:
         self._store.set(f"{self._prefix}/progress of {self._place}", str(self._meetings))
 
     def _wait_for_all(self) -> None:
-        """Wait until all ranks have come to this meeting, or raise `MissingRanksError`."""
+        """Wait until all ranks have come to this meeting, or raise `MissingRanksError`.
+
+        At the very first meeting, the first rank meanwhile answers the others' tickets.
+        """
         if self._meetings == 1 and self._place == 0:
             self._welcome_all()
         key = self._key("outcome")
@@ -221,6 +241,7 @@ class Channel:
         # Only the furthest behind are to blame. The others may be waiting for those.
         least = min(progress)
         missing = {place for place, meetings in enumerate(progress) if meetings == least}
+        # Ranks that still wait for the prefix are held up by the first rank.
         if self._meetings == 1 and self._has_unanswered_tickets():
             missing.add(0)
         self._store.compare_set(self._key("outcome"), "", self._complaint(sorted(missing)))
@@ -230,6 +251,7 @@ class Channel:
         return not set(self._tickets()) <= set(self._tickets("answered"))
 
     def _tickets(self, kind: str = "handed in") -> list[bytes]:
+        """Return the tickets that were "handed in", or those that were "answered"."""
         # Unlike `get`, this does not wait for a key that is missing.
         tickets: bytes = self._store.compare_set(f"{self._lobby}/{kind}", "", "")
         return tickets.split()

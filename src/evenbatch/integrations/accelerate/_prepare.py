@@ -2,6 +2,11 @@
 
 `prepare` returns a `WeightedLoader` whose passes (iterations) run through `_AccelerateHost`. The
 helpers at the end also serve transformers' `Trainer`, which is built on Accelerate.
+
+A *source* is what a `WeightedLoader` draws its batches from: a plan or a stream. A *filler* is a
+batch of loss weight 0 that only keeps the ranks in step. `options.cuts_steps` means that steps
+differ in their number of batches: each is cut into as many as the cap needs. An argument of type
+`Stock` is the original function that one of ours has wrapped.
 """
 
 import dataclasses
@@ -162,7 +167,8 @@ def _checked_backward(accelerator: Accelerator, backward: Stock, loss: Any, **op
     one rank may look at a batch alone, and only a backward pass shows that all ranks take part.
     """
     under_way: _PassUnderWay = vars(accelerator)[_PASS]
-    # A loop may fetch ahead, so the loss must show too that it was multiplied by 0: it is 0 or NaN.
+    # A loop that fetches ahead may be training on an earlier batch than `in_hand`. So the loss must
+    # also look like a filler's: multiplied by 0, it is 0 or NaN.
     if under_way.in_hand and under_way.in_hand.filler and not loss.abs() > 0:
         loss = with_finite_gradient(loss)
     source = under_way.unchecked
@@ -176,7 +182,8 @@ def _check_training(accelerator: Accelerator, source: Source) -> None:
     """Raise `PlanError` if the accumulation does not fit the weights, or the ranks disagree."""
     if accelerator.gradient_accumulation_steps > 1:  # at 1, a loop may accumulate by itself
         refuse_other_steps(source, _ACCUMULATION, accelerator.gradient_accumulation_steps)
-    if source.options.remainder != "uneven":  # or a rank may have no batch at all
+    # Under "uneven" a rank may have no batch at all, and would never join the comparison.
+    if source.options.remainder != "uneven":
         source.compare_ranks()
 
 

@@ -2,6 +2,8 @@
 
 Scripts call it to resume in mid-epoch. After `accelerator.load_state`, our loader is at that place
 already, so skipping is then refused.
+
+An argument of type `Stock` is the original function that one of ours has wrapped.
 """
 
 import functools
@@ -50,7 +52,7 @@ class _Skipping:
         self._refuse_loaded_state()
 
     def __getattr__(self, name: str) -> Any:
-        if name == "whole":  # it is being unpickled
+        if name == "whole":  # not set yet while unpickling, and looking it up would recurse
             raise AttributeError(name)
         return getattr(self.whole, name)
 

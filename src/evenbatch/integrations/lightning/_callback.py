@@ -12,7 +12,10 @@ _MODULES = {"lightning": "lightning.pytorch", "pytorch-lightning": "pytorch_ligh
 
 
 def _callback_classes() -> tuple[type, ...]:
-    """Return `Callback` of each Lightning that is installed and is new enough."""
+    """Return `Callback` of each Lightning that is installed and is new enough.
+
+    If there is none, raise `ImportError`: that of an unusable version, if one is installed.
+    """
     classes = []
     error = ImportError("This needs Lightning: pip install lightning")
     for package, module_name in _MODULES.items():

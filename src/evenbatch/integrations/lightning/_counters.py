@@ -3,6 +3,10 @@
 Lightning ends an epoch by its own count of batches, and has no public way to read or move that.
 It counts epochs and batches at four stages each: `ready`, `started`, `processed` and `completed`.
 A loop's `_data_fetcher` is the iterator through which it reads its loaders, sometimes ahead.
+
+A *pass* is one iteration over a loader. A *look* is a pass that the user's code makes only to
+inspect data. A *state* is a loader's position as a checkpoint holds it. A `Watch` is our wrapper
+that times a loader, and a `Step` is the batches of one optimiser step, handed out as one item.
 """
 
 from typing import TYPE_CHECKING, Any
@@ -104,10 +108,12 @@ def count_epoch_as_started(trainer: "Trainer", has_length: bool) -> None:
     """
     loop = trainer.fit_loop
     epochs: Any = loop.epoch_progress
+    # While an epoch is properly under way, `ready` is one ahead of `processed`.
     if getattr(loop, "restarted_mid_epoch", False) and epochs.total.ready == epochs.total.processed:
         epochs.increment_ready()
         epochs.increment_started()
-        if not has_length:  # it would go on counting the batches of the epoch before
+        # For a loader without a length, it would go on counting from the last epoch's batches.
+        if not has_length:
             loop.epoch_loop.batch_progress.reset_on_run()
 
 
@@ -115,7 +121,8 @@ def epoch_to_read(trainer: "Trainer", stored_epoch: int | None) -> int:
     """Return the epoch that Lightning will use a stream's next pass for.
 
     Of a loader without a length, it fetches a batch before it sets the epoch. From a checkpoint of
-    an epoch's last batch, it uses that pass for the next epoch.
+    an epoch's last batch, it uses that pass for the next epoch. `stored_epoch` is that of the
+    stream's loaded state, or None if it is not resuming.
     """
     was_last = trainer.fit_loop.epoch_loop.batch_progress.is_last_batch
     epoch = epoch_to_run(trainer)
@@ -125,7 +132,10 @@ def epoch_to_read(trainer: "Trainer", stored_epoch: int | None) -> int:
 
 
 def tells_restarts(trainer: "Trainer") -> bool:
-    """Return whether this Lightning can tell a checkpoint of a batch's end. 2.2 cannot."""
+    """Return whether this Lightning knows a checkpoint that was saved at a batch's end.
+
+    Later versions note where in an epoch a checkpoint was saved, as in `restarted_mid_epoch`.
+    """
     return hasattr(trainer.fit_loop, "restarted_mid_epoch")
 
 
@@ -157,7 +167,7 @@ def move_batch_count(trainer: "Trainer", batches: int) -> None:
 
 
 def count_from_zero(trainer: "Trainer") -> None:
-    """Forget the batches of the epoch before, as a pass begins at the start of its own.
+    """Reset Lightning's count of batches, for a pass that begins at the start of its epoch.
 
     From a checkpoint of an epoch's last batch, Lightning does that only if its count has reached
     the loader's length. If epochs are longer now, it would cut the next one short.

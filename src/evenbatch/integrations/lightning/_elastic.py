@@ -22,7 +22,11 @@ class ElasticResume(Callback):
     _moves_batch_count = True  # which `has_elastic_resume` looks for
 
     def on_train_start(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
-        """Count as done all batches of the epoch but those that the loader has left."""
+        """Count as done all batches of the epoch but those that the loader has left.
+
+        It does nothing for a stream, or unless `fit` resumes in mid-epoch. It raises `PlanError` if
+        more batches are left than the loader's length, where Lightning would stop.
+        """
         training_loaders = _counters.training_loaders(trainer)
         loaders = _counters.loaders_in(training_loaders[0])
         if len(training_loaders) != 1 or len(loaders) != 1:
@@ -36,7 +40,8 @@ class ElasticResume(Callback):
             return
         if not trainer.fit_loop.epoch_loop.batch_progress.current.ready:  # a new epoch begins
             return
-        if source.options.cuts_steps:  # Lightning counts whole steps then
+        # Where steps differ in their number of batches, Lightning counts each step as one batch.
+        if source.options.cuts_steps:
             left = source.steps_in_pass
         else:
             left = len(loader.batch_sampler.loss_weights())  # one for each batch left

@@ -2,6 +2,11 @@
 
 `serving.find_host` calls `host_of` for each running method of the modules in `CALLERS`. A *pass* is
 one iteration over a loader, and a *plain* loader is a DataLoader that is no `WeightedLoader`.
+
+A *source* is what a `WeightedLoader` draws its batches from: a plan or a stream. Only a plan has a
+length. A *cursor* holds a sampler's plan and position. A *look* is a pass that only inspects data,
+and moves no position. A `Watch` is our wrapper that times a loader. `options.cuts_steps` means that
+steps differ in their number of batches: each is cut into as many as the cap needs.
 """
 
 import sys
@@ -68,7 +73,7 @@ class LightningHost(Host):
                 "overfit_batches needs the same batches in every epoch. Pass shuffle=False to the "
                 "sampler."
             )
-        if self.trainer.ckpt_path:
+        if self.trainer.ckpt_path:  # `fit` is resuming from a checkpoint
             _plain_loaders.check_resumed_pass(self.trainer, cursor)
 
     def check_wrapped(self, loader: Any) -> None:
@@ -91,7 +96,11 @@ class LightningHost(Host):
         return _strategies.expected_attributes(self.trainer.strategy)
 
     def note_length(self, loader_or_cursor: Any) -> None:
-        """Prepare a resume when Lightning asks for a length, which it does before it trains."""
+        """Prepare a resume when Lightning asks for a length, which it does before it trains.
+
+        A sampler passes its `Cursor`, which matters only if it feeds a plain training loader. A
+        `WeightedLoader` passes itself.
+        """
         trainer = self.trainer
         if isinstance(loader_or_cursor, Cursor):
             cursor = loader_or_cursor
@@ -130,9 +139,10 @@ class LightningHost(Host):
             yield from self._training_with_length(loader, source)
 
     def _training_with_length(self, loader: Any, source: PlannedSource) -> Iterator[Any]:
-        """Settle a resume, check the run, and return a plan's pass.
+        """Bring Lightning's counts and schedulers into line, check the run, and return a pass.
 
-        Lightning has set the epoch before it asks for a batch.
+        It raises `PlanError` if Lightning resumes in mid-epoch, and the checkpoint had no position
+        for this loader. Lightning has set the epoch before it asks for a batch.
         """
         _counters.load_forgotten_state(self.trainer, loader)
         _counters.count_epoch_as_started(self.trainer, has_length=True)
@@ -159,6 +169,8 @@ class LightningHost(Host):
         stored_epoch = source.epoch if source.is_resumed else None
         loader.set_epoch(_counters.epoch_to_read(trainer, stored_epoch))
         self._check_training(source)
+        # If Lightning holds no loader's state now and does later, it read its checkpoint only after
+        # this pass had begun.
         may_precede_checkpoint = not _counters.held_states(trainer)
         items: Iterator[Any] = source.pairs()
         if source.options.cuts_steps:
@@ -193,7 +205,7 @@ class LightningHost(Host):
         """
         loop = self.trainer.predict_loop
         if _INDICES in vars(loop):
-            vars(loop)[_INDICES].close()
+            vars(loop)[_INDICES].close()  # take off the wrapper of the pass before
         indices = _NotedIndices(loader)
         vars(loop)[_INDICES] = wrapped(loop, "_get_batch_indices", indices.get_batch_indices)
         for batch, info in source.pairs():
@@ -218,7 +230,8 @@ class LightningHost(Host):
             )
         length = len(loader)
         source.load_state_dict(state)
-        if len(loader) != length:  # the state brought its algorithm
+        # The loader takes the state's version of the algorithm, which may make other batches.
+        if len(loader) != length:
             _counters.renew_length(self.trainer, loader)
 
 

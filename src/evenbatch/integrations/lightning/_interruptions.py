@@ -5,6 +5,9 @@ checkpoint from then on would resume in the next epoch, and lose the rest of thi
 
 Lightning counts epochs and batches at four stages each: `ready`, `started`, `processed` and
 `completed`. It keeps those counts both in `total` and for the `current` run or epoch.
+
+A *state* is a loader's position as a checkpoint holds it. A *plain* loader is no `WeightedLoader`.
+An argument of type `Stock` is the original function that one of ours has wrapped.
 """
 
 import contextlib
@@ -49,7 +52,12 @@ def _load_and_correct(trainer: "Trainer", is_plain: bool, load: Stock, *argument
 
 
 def _correct(trainer: "Trainer", is_plain: bool) -> None:
-    """Make the loaded counts say truly whether the checkpoint's epoch was finished."""
+    """Make the loaded counts say truly whether the checkpoint's epoch was finished.
+
+    An epoch that was counted as ended before its last batch is opened again, provided that the
+    loader is plain or the checkpoint has a state. After a finished one, the count of batches is
+    reset.
+    """
     loop = trainer.fit_loop
     states = _counters.held_states(trainer)
     # Lightning's own types of these counts lack `processed`.
@@ -63,7 +71,7 @@ def _correct(trainer: "Trainer", is_plain: bool) -> None:
     if epochs.ready > epochs.processed or not batches.current.completed:
         return  # the epoch is open, or has not begun
     if batches.is_last_batch:
-        # Under `max_steps` it would take the finished epoch's count for the next one's.
+        # Under `max_steps`, Lightning would take the finished epoch's batches for the next one's.
         if loop.restarting:
             _count_epochs(loop, begun=epochs.processed, ended=epochs.processed)
             batches.reset_on_run()
@@ -86,7 +94,8 @@ def _count_epochs(loop: Any, begun: int, ended: int) -> None:
 def keep_states_after_fit(trainer: "Trainer") -> None:
     """Let a checkpoint that is saved after an interrupted `fit` hold the position at its end.
 
-    By then Lightning has forgotten the batch that it fetched ahead, and after `test` the loader.
+    By then Lightning has forgotten the batch that it fetched ahead, and after `test` it has
+    forgotten the loader too. So the states are taken as `fit` ends, and saved in place of new ones.
     """
     loop = trainer.fit_loop
     if _KEPT not in vars(loop):

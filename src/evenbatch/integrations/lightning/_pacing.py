@@ -3,6 +3,10 @@
 On other ranks or options, an epoch has more or fewer steps. A scheduler that counts steps would
 then reach its end too early or too late. So it is moved, or made to advance at another pace, such
 that the share of the schedule that is done stays the share of the run that is done.
+
+To *move* a scheduler is to set it to another step. To *pace* it is to let each call of `step()`
+advance it by more or less than one. A *source* is what a `WeightedLoader` draws its batches from: a
+plan or a stream.
 """
 
 import math
@@ -38,7 +42,11 @@ def note_length(trainer: "Trainer") -> None:
 
 
 def keep_schedules_in_place(trainer: "Trainer", source: Source) -> None:
-    """At the first pass of `fit`, move or pace each scheduler whose epochs were of other steps."""
+    """At the first pass of `fit`, move or pace each scheduler whose epochs were of other steps.
+
+    It does nothing under manual optimisation, for epochs of unknown length, or if `max_steps` ends
+    the run, since a restart then leaves the run's number of steps as it was.
+    """
     batches, accumulated = trainer.num_training_batches, trainer.accumulate_grad_batches
     # Under manual optimisation nothing says how often a scheduler steps. And a loader beside ours
     # may have no length.
@@ -49,11 +57,11 @@ def keep_schedules_in_place(trainer: "Trainer", source: Source) -> None:
     epochs = math.inf
     if trainer.max_epochs is not None and trainer.max_epochs > 0:
         epochs = trainer.max_epochs
-    if 0 <= trainer.max_steps < epochs * len(step_ends):  # then a restart keeps the run's steps
+    if 0 <= trainer.max_steps < epochs * len(step_ends):  # -1 stands for no `max_steps`
         return
     place = source.place()
     steps_left = (place.last_step or 0) - place.step
-    epochs_done = place.epoch + 1 - steps_left / (source.steps or 1)
+    epochs_done = place.epoch + 1 - steps_left / (source.steps or 1)  # with a fraction
     for config in trainer.lr_scheduler_configs:
         scheduler = config.scheduler
         # Lightning steps a scheduler after those optimiser steps whose batch `frequency` divides.
@@ -70,11 +78,15 @@ def _put_in_place(scheduler: Any, steps: int, epochs_done: float, is_made_anew: 
 
     One whose function `is_made_anew` for these epochs is moved to their step. One that is made for
     the old epochs keeps its step, and advances faster or slower.
+
+    A scheduler is left alone if it is in its place already, or so far from it that its epochs
+    cannot all have had the same steps.
     """
     taken = scheduler.last_epoch  # torch's name for the steps that it has taken
     if not taken or epochs_done <= 0:  # the run is only beginning
         setattr(scheduler, _EPOCH_STEPS, steps)
         return
+    # A checkpoint that lacks our attribute gives the old epochs' steps only as an average.
     steps_made_for = getattr(scheduler, _EPOCH_STEPS, None) or max(round(taken / epochs_done), 1)
     setattr(scheduler, _EPOCH_STEPS, steps_made_for)
     gap = abs(taken - steps_made_for * epochs_done)
@@ -107,7 +119,11 @@ def _factors_at(scheduler: LambdaLR, step: int) -> list[float] | None:
 
 
 def _is_made_anew(scheduler: Any, trainer: "Trainer") -> bool:
-    """Return whether a loaded scheduler's function is made for this run's steps, not the old."""
+    """Return whether a loaded scheduler's function is made for this run's steps, not the old.
+
+    A checkpoint does not hold a `LambdaLR`'s function. `configure_optimizers` makes it again, and
+    may have sized it by the new length of an epoch. Other schedulers load their old settings.
+    """
     if not isinstance(scheduler, LambdaLR):
         return False
     stored_factors = getattr(scheduler, _FACTORS, None)

@@ -2,6 +2,10 @@
 
 Unlike a `WeightedLoader`, such a loader stores no position. So a resume in mid-epoch is refused,
 and a pass (an iteration) that its workers began for the wrong epoch is begun again.
+
+A *cursor* holds a sampler's plan and position. `epoch_plan.earlier` is empty unless a restart under
+other options has planned the rest of the epoch anew. An argument of type `Stock` is the original
+function that one of ours has wrapped.
 """
 
 import functools
@@ -30,7 +34,11 @@ def number_of_loader(trainer: "Trainer", cursor: Cursor) -> int | None:
 
 
 def check_resumed_pass(trainer: "Trainer", cursor: Cursor) -> None:
-    """Make sure that the pass which `cursor` begins fits the checkpoint's epoch and batch."""
+    """Make sure that the pass which `cursor` begins fits the checkpoint's epoch and batch.
+
+    A pass that begins before Lightning has set the epoch cannot be judged yet, and is left for
+    `_start_epoch`. One that a user's hook makes to inspect data is not checked.
+    """
     if number_of_loader(trainer, cursor) is None or _counters.is_a_look(trainer):
         return
     loop: Any = trainer.fit_loop.epoch_loop
@@ -56,6 +64,7 @@ def _start_epoch(trainer: "Trainer", on_run_start: Stock, fetcher: Any) -> None:
     while early:
         cursor = early.pop()
         _refuse_lost_place(trainer, cursor.position)
+        # A pass is kept only if it has drawn batches, and those are of Lightning's epoch.
         is_stale = cursor.position.phase is Phase.WAITING or cursor.epoch != epoch
         if not is_stale:
             continue

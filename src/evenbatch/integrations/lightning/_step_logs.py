@@ -2,6 +2,11 @@
 
 Lightning takes the whole step for one batch, and would keep only the last value of each name.
 `_whole_steps` makes a `StepLogs` for each step, which combines those values.
+
+A *figure* is the one value that is logged for the step. A *unit* is what a loss may be a mean over,
+such as samples or tokens, and each batch has a loss weight for each unit. A *filler* is a batch of
+loss weight 0 that only keeps the ranks in step. `sync_dist`, `batch_size` and `reduce_fx` are
+arguments of Lightning's `self.log`.
 """
 
 import collections
@@ -84,6 +89,7 @@ class StepLogs:
         # These are the parameters of `log` that follow the name and the value.
         positional = list(inspect.signature(log).parameters)[2:] if args else []
         options = dict(zip(positional, args, strict=False)) | kwargs
+        # Each finished batch has left one loss, so their count is the number of the batch in hand.
         self._logged[name].append(_Logged(len(self._losses), self._as_tensor(number), options))
         if is_metric:
             self._metrics[name] = value
@@ -110,7 +116,10 @@ class StepLogs:
         )
 
     def _batch_size_of(self, calls: list[_Logged]) -> int:
-        """Return what the step's figure weighs on this rank, in Lightning's mean over an epoch."""
+        """Return what the step's figure weighs on this rank, in Lightning's mean over an epoch.
+
+        The result is passed to `self.log` as `batch_size`.
+        """
         count = float(sum(self._count_of(call) for call in calls))
         weight = sum(self._infos[call.batch].weight for call in calls)
         if calls[-1].options.get("sync_dist") and self._is_by_sample(calls) and weight:
@@ -119,10 +128,14 @@ class StepLogs:
         return max(round(count), 1)
 
     def _figure_of(self, calls: list[_Logged]) -> torch.Tensor:
-        """Return the step's figure, from the values that were logged under one name."""
+        """Return the step's figure, from the values that were logged under one name.
+
+        They are combined as the call's `reduce_fx` says. The values of fillers are left out.
+        """
         options = calls[-1].options
         real = [call for call in calls if not self._infos[call.batch].filler]
-        if not real:  # the other ranks may wait for this one's part
+        # A rank with only fillers still logs a 0, since under `sync_dist` the others wait for it.
+        if not real:
             return torch.zeros_like(calls[-1].value)
         values = torch.stack([call.value for call in real])
         reduce = options.get("reduce_fx", "mean")
@@ -137,8 +150,10 @@ class StepLogs:
     ) -> torch.Tensor:
         """Return the step's mean of the `values` of these calls, none of which is a filler's.
 
-        A value that is the loss is combined as the loss is. Comparing it with what `training_step`
-        returned shows that. `torch.where` chooses, since an `if` would wait for the device.
+        By default each value counts by its batch's samples, or by the `batch_size` it was logged
+        with. But a value that is the loss is combined as the loss is, which shows on comparing it
+        with what `training_step` returned. `torch.where` chooses, since an `if` would wait for the
+        device.
         """
 
         def weights_for(unit: str) -> list[float]:

@@ -2,6 +2,10 @@
 
 A filler's gradient must stay finite, DeepSpeed must not scale the loss a second time, and only a
 step's last batch may reduce the gradients over the ranks.
+
+A *filler* is a batch of loss weight 0 that only keeps the ranks in step. A *pair* is a batch with
+its `BatchInfo`, as a `WeightedLoader` yields it. An argument of type `Stock` is the original
+function that one of ours has wrapped.
 """
 
 import contextlib
@@ -47,7 +51,7 @@ class _Backward:
             loss = with_finite_gradient(loss)
         # Lightning 2.6 has divided the loss by accumulate_grad_batches, and DeepSpeed would again.
         if self._infos and self._is_deepspeed:
-            options.setdefault("scale_wrt_gas", False)
+            options.setdefault("scale_wrt_gas", False)  # "gas": gradient accumulation steps
         return backward(loss, *others, **options)
 
 

@@ -1,4 +1,9 @@
-"""The callback that watches Lightning's training loader, whichever it is."""
+"""The callback that watches Lightning's training loader, whichever it is.
+
+A *watch* times each batch. The *cost* is its fit of a batch's time to the samples' sizes, which a
+later run can balance the ranks on. An argument of type `Stock` is the original function that one of
+ours has wrapped.
+"""
 
 import contextlib
 import functools
@@ -34,7 +39,7 @@ class Watching(Callback):
     def setup(self, trainer: "Trainer", pl_module: "LightningModule", stage: str) -> None:
         """Begin to watch at the start of `fit`: wrap each training loader as it is set up."""
         # `on_fit_start` is too late: `configure_optimizers` may set the loader up before it.
-        self._undo.close()
+        self._undo.close()  # a `fit` that failed has left its wrapper in place
         if stage != "fit":
             return
         self._watch = EpochWatch(trainer.default_root_dir, self._usage)

@@ -3,6 +3,9 @@
 Under a fixed count and a cap, steps differ in their number of batches, and Lightning can only
 accumulate a fixed number. This way all that it counts, from schedulers to `val_check_interval`, is
 in steps. In this file, `arguments` are those of `training_step`, by name.
+
+A `Step` is a list of the batches of one optimiser step, each paired with its `BatchInfo`. An
+argument of type `Stock` is the original function that one of ours has wrapped.
 """
 
 import collections
@@ -37,7 +40,10 @@ def whole_steps(trainer: "Trainer", pairs: Iterator[tuple[Any, BatchInfo]]) -> I
 
 
 def _enable(trainer: "Trainer") -> None:
-    """Wrap both of the trainer's optimisation loops, unless that was done before."""
+    """Wrap both of the trainer's optimisation loops, unless that was done before.
+
+    First refuse what cannot go with whole steps: Lightning's own accumulation, and a second loader.
+    """
     if not only_updates_statistics(trainer):
         refuse_accumulation("accumulate_grad_batches", trainer.accumulate_grad_batches)
     if len(training_loaders(trainer)) > 1:
@@ -63,12 +69,17 @@ def _for_each_batch(arguments: Any) -> list[Any]:
 
 
 def _closure(trainer: "Trainer", make_closure: Stock, arguments: Any, *others: Any) -> Any:
-    """Return one closure for the optimiser, which runs forward and backward for all batches."""
+    """Return one closure for the optimiser, which runs forward and backward for all batches.
+
+    Lightning makes a closure for each batch, and the last one is changed to run them all. An item
+    that is no `Step` gets Lightning's own closure.
+    """
     if not isinstance(arguments["batch"], Step):
         return make_closure(arguments, *others)
     closures = [make_closure(each, *others) for each in _for_each_batch(arguments)]
     for later in closures[1:]:
         later._zero_grad_fn = None  # or each `Closure` would clear the gradients of those before
+    # Here a `Step` holds functions, so that `in_turn` reduces the gradients only in the last.
     step = Step(closure.closure for closure in closures)
     infos = vars(trainer)[_INFOS].popleft()
     hold_back = functools.partial(holding_back, trainer.strategy)
@@ -105,5 +116,6 @@ def _run_each(trainer: "Trainer", run: Stock, arguments: Any) -> Any:
 
 def _logs_of(trainer: "Trainer", arguments: Any, infos: list[BatchInfo]) -> StepLogs:
     """Return what collects the logs of the step that `arguments` hold."""
+    # The first batch shows whether the loader hands on the infos, which hold the loss weights.
     has_weights = any(infos_in(arguments["batch"][0]))
     return StepLogs(trainer.lightning_module, infos, has_weights)
