@@ -76,6 +76,7 @@ class _MovedModules:
     """Python's finder and loader of those stand-ins."""
 
     def find_spec(self, name: str, *_: Any) -> importlib.machinery.ModuleSpec | None:
+        """Offer a stand-in if `name` is a moved module. Python asks only if no real one exists."""
         package, _dot, inside = name.partition(".")
         if package != "evenbatch" or inside not in _MOVED:
             return None
@@ -86,6 +87,7 @@ class _MovedModules:
         return None  # which asks for an ordinary module
 
     def exec_module(self, module: types.ModuleType) -> None:
+        """Give the stand-in a `__getattr__` that fetches each class from its present module."""
         present, renamed = _MOVED[module.__name__.partition(".")[2]]
 
         def find_class(name: str) -> Any:

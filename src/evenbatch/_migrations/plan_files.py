@@ -1,4 +1,9 @@
-"""Check a saved plan of format 1. It has today's arrays, but no checksums of the long ones."""
+"""Check a saved plan of format 1. It has today's arrays, but no checksums of the long ones.
+
+The two **long** arrays have an entry for each sample: "codes" says which class of equal samples it
+is in, and "order" lists the samples sorted by that. In the short **tables**, "present" has the
+codes that occur, and "counts" the number of samples with each.
+"""
 
 import zlib
 from collections.abc import Mapping
@@ -12,7 +17,10 @@ _ENTRIES_IN_CHECKSUM = 64  # of each array that has an entry for each sample
 
 
 def format_1_is_whole(content: Mapping[str, Any], arrays: Mapping[str, NDArray[Any]]) -> bool:
-    """Return whether the file's one checksum matches, and its long arrays agree with each other."""
+    """Return whether the file's one checksum matches, and its long arrays agree with each other.
+
+    For a very large plan, only the checksum is checked.
+    """
     codes, order = arrays["codes"], arrays["order"]
     if content["checksum"] != _checksum(arrays):
         return False

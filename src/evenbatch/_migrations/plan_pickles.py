@@ -33,6 +33,7 @@ def plan_data(old: dict[str, Any]) -> dict[str, Any] | None:
         return None
     problem = old["_problem"]
     samples = vars(problem.samples)
+    # Sizes and costs were kept once for each class of equal samples. Expand them by sample.
     class_of_sample = samples["_present"].searchsorted(samples["_codes"])
     sizes_by_class = zip(samples["names"], samples["sizes"], strict=True)
     grouping = zip(("chunks", "sources", "weights"), problem.grouping.entries, strict=True)
@@ -42,6 +43,7 @@ def plan_data(old: dict[str, Any]) -> dict[str, Any] | None:
         "origin": "stored",
         "sizes": {name: sizes[class_of_sample] for name, sizes in sizes_by_class},
         "cost_by_sample": None if samples["cost"] is None else samples["cost"][class_of_sample],
+        # The second entry is `Cost.wrapped`, which evenbatch 0.1 did not have.
         "cost_by_size": None if problem.default_cost else [problem.cost, None],
         "grouping": dict(grouping),
     }
@@ -71,13 +73,14 @@ def upgraded_sampler(old: dict[str, Any], accumulation_steps: int) -> dict[str, 
 def _position_data(old: dict[str, Any], accumulation_steps: int) -> dict[str, Any]:
     """Return the ranks of a sampler that had these attributes, and where its next pass begins.
 
-    That position has the form of a state of format 1.
+    That position has the form of a state of format 1. Its "legs" are the epoch's segments: the
+    stretches between restarts, each with its options and the steps finished under them.
     """
     epoch_plan = old["_course"]
     if old["_begun"]:  # the start was used up, so the next pass takes the whole epoch
         earlier, batches_done = [], 0
     else:
-        earlier = [segment.entries for segment in epoch_plan.earlier]
+        earlier = [segment.entries for segment in epoch_plan.earlier]  # (options, steps)
         batches_done = old["_start"]
     steps_done, into_step = divmod(batches_done, accumulation_steps)
     earlier_steps = sum(steps for _, steps in earlier)

@@ -1,4 +1,9 @@
-"""What a sampler's state of format 1 or 2 leaves unsaid. `planning/_state.py` reads the rest."""
+"""What a sampler's state of format 1 or 2 leaves unsaid. `planning/_state.py` reads the rest.
+
+A state lists its epoch's **segments** under the key "legs". Each is a stretch between restarts: its
+options, and the steps finished under them. `Segment` in `planning/_restarts.py` explains the flags
+"own_means" and "tails_by_group", which record by which rules a restart planned.
+"""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -27,7 +32,7 @@ def upgraded_segments(
     if state["version"] != 1:
         return list(state["legs"])
     first, *later = state["legs"]
-    upgraded = [first]
+    upgraded = [first]  # no restart planned the first, so it needs no flag
     for segment in later:
         own_means = goes_by_own_means(first["options"], segment["options"])
         upgraded.append({**segment, "own_means": own_means})
@@ -35,7 +40,10 @@ def upgraded_segments(
 
 
 def judges_tails_by_group(state: Mapping[str, Any]) -> bool:
-    """Return `Segment.tails_by_group` for a restart from this state, as its release would have."""
+    """Return whether a restart from this state judges each group's dropped samples alone.
+
+    Releases before format 3 added up those of all groups, and their states must go on alike.
+    """
     return bool(state["version"] >= 3)
 
 

@@ -1,6 +1,8 @@
 """Bring a stream's state of format 1 or 2 into today's form.
 
 `streaming/_position.py` verifies the stored checksums first, and then reads only today's form.
+
+A state has **parts**, each with the positions of one rank's loader workers.
 """
 
 from collections.abc import Mapping

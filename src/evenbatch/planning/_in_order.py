@@ -31,8 +31,10 @@ def _cut_in_order(problem: Problem, indices: np.ndarray) -> Batches:
     """Make each batch as long as the caps or the count allow, and keep groups apart."""
     options = problem.options
     classes = problem.samples.classes_of(indices)
-    is_kept = problem.counts[classes] > 0  # `oversize` may skip some
+    # A class is a set of samples of equal sizes and cost. Its count is 0 if `oversize` skips it.
+    is_kept = problem.counts[classes] > 0
     indices, classes = indices[is_kept], classes[is_kept]
+    # Only samples of one label (their group and padded width) may share a batch.
     edges: list[int] = []  # where the label changes
     if problem.labels is not None:
         edges = (np.flatnonzero(np.diff(problem.labels[indices])) + 1).tolist()
@@ -40,6 +42,6 @@ def _cut_in_order(problem: Problem, indices: np.ndarray) -> Batches:
     for start, stop in zip([0, *edges], [*edges, len(indices)], strict=True):
         if options.max_total:
             starts += [start + n for n in ProblemBounds(problem).run_starts(classes[start:stop])]
-        else:
+        else:  # a fixed count: each batch has an equal share of a step's samples
             starts += range(start, stop, options.step_samples // options.step_batches)
     return Batches(indices, np.array([*starts, len(indices)], np.int64))

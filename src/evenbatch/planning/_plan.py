@@ -179,9 +179,10 @@ class Plan:
         cost_is_array = not (cost is None or isinstance(cost, str) or callable(cost))
         samples = Samples.of(sizes, cost if cost_is_array else None, options.padded_per)
         grouping = check_grouping(len(samples), options, chunks, sources, weights, groups)
+        # `Samples` has sorted equal samples into classes, and keeps a cost array by class.
         class_cost = cost if samples.cost is None else Cost(samples.cost)
         origin: Origin = "default" if algorithm is None else "named"
-        self._view = PlanView(Problem(samples, options, class_cost, grouping), None, origin)
+        self._view = PlanView(Problem(samples, options, class_cost, grouping), origin=origin)
         self._view.warn_of_fillers()
 
     @property
@@ -283,8 +284,10 @@ class Plan:
         laid_out = self._view.epoch(epoch)
         names = (*problem.samples.names, "samples")
         heaviest = dict.fromkeys(names, _HeaviestBatch(total=-1, start=0, stop=0, place=0))
-        for start, stop in self._view.step_runs(laid_out, None):
+        # Go through all ranks' totals, some steps at a time. Only the heaviest are then fetched.
+        for start, stop in self._view.step_runs(laid_out, rank=None):
             run = laid_out.totals_of(start, stop, None)
+            # The padded totals if the plan is padded, and else the sums.
             size_totals = problem.options.total.pick(run.totals, run.padded)
             for name, totals in zip(names, (*size_totals, run.counts), strict=True):
                 place = int(np.where(run.counts, totals, -1).argmax())  # never an empty batch
@@ -305,7 +308,7 @@ class Plan:
 
         A pickle of it, or of a sampler made from it, holds only the file's path.
         """
-        view = PlanView(_saving.load(Path(path)), None, "stored", Path(path).absolute())
+        view = PlanView(_saving.load(Path(path)), origin="stored", file=Path(path).absolute())
         view.warn_of_fillers()
         return plan_of(view)
 
@@ -313,6 +316,8 @@ class Plan:
         return _pickling.as_data(self._view)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        # A pickle of evenbatch 0.1 has no version. It gives None for the plan of the rest of an
+        # epoch, which its sampler makes anew.
         data = state if "version" in state else plan_pickles.plan_data(state)
         if data is not None:
             self._view = _pickling.from_data(data)

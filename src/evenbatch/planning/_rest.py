@@ -2,6 +2,14 @@
 
 `_restarts` works out which samples are unseen. Their steps are kept if they can be, and otherwise
 they are planned anew.
+
+- A **problem** is a plan's inputs, and a **schedule** lays out its batches.
+- A **class** is a set of samples with the same sizes and cost. `problem.counts` is 0 for a class
+  that `oversize` skips. All other samples are **wanted**.
+- A **group** is a set of samples that shares no step with others; `problem.apart` splits them.
+- A **tail** is what `remainder="drop"` leaves out: too few samples for one more step.
+- A **filler** is a batch of loss weight 0, for a rank that has no real one.
+- The **salt** gives each restart random choices of its own.
 """
 
 from typing import NamedTuple
@@ -48,10 +56,15 @@ def schedule_of_rest(
 ) -> tuple[Schedule | None, Ints]:
     """Return a schedule of the `unseen` samples, and those of them that it is not given.
 
-    The schedule is None if no step can be made. The last two arguments are those of a `Segment`.
+    The schedule is None if no step can be made. Bounds that cannot be met raise `PlanError`.
+
+    Args:
+        own_means: scale several padded sizes by their means among these samples, not the dataset.
+        tails_by_group: judge each group's tail alone, and not all tails added up.
     """
     check_range(problem)
     check_company(problem)
+    # Plan without joining `rows` or cutting steps under a cap. `served_as` does that afterwards.
     inner = planned_as(problem)
     kept = _with_the_same_steps(inner, unseen, salt, tails_by_group)
     schedule, withheld = kept or _anew(inner, unseen, salt, own_means)
@@ -63,13 +76,16 @@ def _with_the_same_steps(
 ) -> tuple[Schedule, Ints] | None:
     """Return a schedule that keeps each step's samples, and the samples in no step; or None.
 
-    Under one `global_batch_size`, other ranks or another cap need not change any step.
+    Under one `global_batch_size`, other ranks or another cap need not change any step. None means
+    that the steps cannot be kept, so that the samples must be planned anew.
     """
     now, then = problem.options, unseen.options
     steps = unseen.steps
+    # The options that decide which samples share a step must be the same.
     deciding = ("global_batch_size", "window", "remainder", "padded", "padded_per", "min_samples")
     if not now.global_batch_size or any(getattr(now, n) != getattr(then, n) for n in deciding):
         return None
+    # Steps are not kept by older algorithms, with chunks (`in_memory`), or with fixed widths.
     can_keep = now.features.restart_keeps_steps and not (now.in_memory or now.has_widths)
     if not can_keep or not len(steps.counts):
         return None
@@ -80,6 +96,7 @@ def _with_the_same_steps(
     longest_tail = now.global_batch_size - 1 if now.remainder == "drop" else 0
     if max(map(len, tails)) > longest_tail:
         return None
+    # A short step may now be too short to give every rank its batches.
     needs_fillers = steps.counts.min() < now.step_batches * now.least_samples
     are_all_wanted = wanted[problem.samples.classes_of(steps.members)].all()
     if (needs_fillers and now.remainder != "fill") or not are_all_wanted:
@@ -95,6 +112,7 @@ def _anew(
     samples = np.concatenate([unseen.batches.members, unseen.others])
     wanted = problem.counts[problem.samples.classes_of(samples)] > 0
     groups = problem.apart(np.sort(samples[wanted]))
+    # Under "drop", a group that is too small for one whole step is left out.
     least = max(options.step_samples, options.step_batches) if options.remainder == "drop" else 1
     withheld = [samples[~wanted], *(group for group in groups if len(group) < least)]
     parts = []
@@ -115,8 +133,15 @@ def _anew(
 def _as_they_were(problem: Problem, group: Ints, batches: Batches) -> Schedule | None:
     """Return a schedule of a group's old batches, or None if they break the new bounds.
 
-    This is the last resort where no new packing of the group is found.
+    This is the last resort where no new packing of the group is found. It needs a cap, no fixed
+    widths, and old batches that hold exactly the group's samples.
+
+    Args:
+        problem: that of the group alone, whose samples are numbered from 0.
+        group: the group's samples, as ascending indices into the dataset.
+        batches: all that were still to come, of every group.
     """
+    # No batch mixes groups, so its first sample tells whether it is this group's.
     real = np.flatnonzero(batches.counts)
     firsts = batches.members[batches.offsets[real]]
     old = batches.take(real[np.isin(firsts, group)])
@@ -125,8 +150,10 @@ def _as_they_were(problem: Problem, group: Ints, batches: Batches) -> Schedule |
     if not options.max_total or options.has_widths or not np.array_equal(old.members[order], group):
         # not pinned: the state is then refused
         return None
+    # Replace each index into the dataset by its position in `group`.
     renumbered = Batches(stable_order(order), old.offsets)
     classes = Batches(problem.samples.classes_of(renumbered.members), old.offsets)
+    # remainder="error" allows no step that is short of batches.
     refused = len(old.counts) % options.step_batches and options.remainder == "error"
     if refused or not ProblemBounds(problem).hold(classes).all():
         # not pinned: the state is then refused
@@ -137,7 +164,8 @@ def _as_they_were(problem: Problem, group: Ints, batches: Batches) -> Schedule |
 class Redealt:
     """An epoch's very steps, handed to another number of ranks with as many batches a step.
 
-    It serves as both the `Schedule` and its only `Epoch`.
+    It serves as both the `Schedule` and its only `Epoch`. Each method asks the old epoch about all
+    ranks (a rank of None), and those that return batches then pick out the new rank's.
     """
 
     def __init__(self, schedule: Schedule, epoch: Epoch, options: Options) -> None:

@@ -1,7 +1,15 @@
 """One epoch through its restarts.
 
-A restart under other options cuts the epoch into segments. To go on, each stored segment is planned
-again, its finished steps are taken away, and what is left is planned under the next one's options.
+A restart under other options cuts the epoch into **segments**. To go on, each stored segment is
+planned again, its finished steps are taken away, and what is left is planned under the next one's
+options.
+
+- The **ordinary** plan is that of a whole epoch, as if there had been no restart.
+- **Unseen** samples are those that the epoch has not trained on yet.
+- A **witness** is a stored checksum of batches. It shows whether they were planned alike again.
+- Options are **traded** (`is_traded_for`) if they are equal, or differ only in ranks and
+  accumulation steps with the same product. The steps then stay the same.
+- A **turn** is one batch on each rank. A `rank` of None means all ranks.
 """
 
 import dataclasses
@@ -27,9 +35,11 @@ class Segment(NamedTuple):
     Attributes:
         options: those in force.
         steps: the steps finished under them.
-        own_means: as for `Problem.subset`; see `goes_by_own_means`.
+        own_means: to sort samples by several padded sizes, each size is divided by its mean. If
+            True, that is the mean of the samples that were left, and not of the whole dataset.
         witness: a checksum of the stretch's batches, if the state has one.
-        tails_by_group: when it began, each group's dropped tail was judged alone. Before state
+        tails_by_group: a restart keeps the old steps only if the dropped samples (the tail) are
+            too few for another step. If True, each group's tail was judged alone. Before state
             format 3 the tails were added up, which changed steps that could have been kept.
     """
 
@@ -77,18 +87,23 @@ class EpochPlan:
         return self.first_step + self.plan.num_steps
 
     def batches_in(self, name: str, steps: int) -> int:
-        """Return the position after `steps` of the epoch. An error calls that argument `name`."""
+        """Return the position after `steps` of the epoch, which is `steps × Options.stride`.
+
+        Raise `PlanError` if `steps` is outside the latest segment. The error calls it `name`.
+        """
         return whole(name, steps, self.first_step, self.last_step) * self.plan.options.stride
 
     def left_out(self) -> Ints:
         """Return the samples that no step of this epoch has held or will hold, ascending."""
-        if self.unplanned is None:
+        if self.unplanned is None:  # no restart has planned this epoch anew
             return self.plan.left_out(self.epoch)
+        # Here, no `earlier` segments means that the restart left no step, so `planned` is unused.
         dropped = self._dropped() if self.earlier else _NOTHING
         return np.sort(np.concatenate([self.unplanned, dropped]))
 
     def segment(self, steps: int) -> Segment:
         """Return the latest segment as it is stored after `steps` of its own steps."""
+        # The witness covers a few steps from all over the segment, and the next step if any.
         checksum = self._epoch_witness
         if steps < self.planned.num_steps:
             checksum = self._step_witnesses.of(steps, checksum)
@@ -123,23 +138,27 @@ class EpochPlan:
         """
         plan = self.planned
         no_batches = Batches(_NOTHING, np.zeros(1, np.int64))
-        if steps >= plan.num_steps:
+        if steps >= plan.num_steps:  # the epoch is finished, so what was left out stays out
             return Unseen(no_batches, _NOTHING, self.left_out(), no_batches, plan.options)
         laid_out = plan.epoch(self.epoch)
-        blocks = plan.step_runs(laid_out, None, steps)
+        blocks = plan.step_runs(laid_out, rank=None, start=steps)
         batches = join([laid_out.batches(*block, None) for block in blocks])
         turns = plan.turns(self.epoch, steps, plan.num_steps)
         first_batches = offsets_of(turns) * plan.options.num_replicas
+        # The same samples, with all batches of a step joined into one.
         by_step = Batches(batches.members, batches.offsets[first_batches])
-        # What was to be left out may fit now. What a mixture skipped, though, was never drawn.
+        # Samples that were to be left out may fit now, so offer them again. Older algorithms do
+        # so only at an epoch's first restart. A mixture never drew the samples that it skipped.
         if not plan.problem.draws and (features.restart_retries_left_out or not self.earlier):
             return Unseen(batches, self.left_out(), _NOTHING, by_step, plan.options)
+        # Otherwise offer only what `remainder` dropped from this segment.
         barred = plan.problem.skipped() if self.unplanned is None else self.unplanned
         return Unseen(batches, self._dropped(), barred, by_step, plan.options)
 
     def _dropped(self) -> Ints:
         """Return the samples that `planned` leaves out by its remainder, and not by its caps."""
         problem, left_out = self.planned.problem, self.planned.left_out(self.epoch)
+        # `counts` is 0 for the classes of equal samples that `oversize` skips.
         dropped: Ints = left_out[problem.counts[problem.samples.classes_of(left_out)] > 0]
         return dropped
 
@@ -158,14 +177,21 @@ def continued(
 ) -> tuple[EpochPlan, int]:
     """Return the epoch's plan with which `plan` goes on after `segments`, and the steps done.
 
-    `tails_by_group` is for a `Segment` that begins now.
+    If `plan`'s options give the same steps as the last segment's, that segment goes on. Otherwise a
+    new one begins, of the unseen samples. A witness that does not match raises `PlanError`.
+
+    Args:
+        plan: the ordinary plan under the options of the restarted run.
+        segments: those that a state holds, oldest first.
+        tails_by_group: that field of the new `Segment`, if one begins.
     """
     now = plan.options
-    # A restart at which no step was finished has decided nothing.
+    # Forget a last segment that finished no step, unless it can go on as it is.
     last = segments[-1]
     if len(segments) > 1 and last.steps == 0 and not last.options.is_traded_for(now):
         segments = segments[:-1]
     *earlier, last = segments
+    # If the epoch has not begun, other options can simply plan all of it.
     if not earlier and last.steps == 0 and last.options != now:
         return EpochPlan.ordinary(plan, epoch), 0
 
@@ -182,12 +208,13 @@ def continued(
     if not then.is_traded_for(now):  # the steps change, so a new segment begins
         own_means = goes_by_own_means(plan.problem, segments[0].options, now)
         unseen = epoch_plan.unseen(last.steps, now.features)
-        begun = Segment(now, 0, own_means, None, tails_by_group)
+        begun = Segment(now, steps=0, own_means=own_means, tails_by_group=tails_by_group)
         epoch_plan = _rest(plan, epoch, segments, begun, unseen)
+        # If the unseen samples made no step, there is no `earlier`, and the epoch is finished.
         return epoch_plan, epoch_plan.first_step if epoch_plan.earlier else epoch_plan.last_step
 
     # The last segment goes on. At most, ranks were traded for accumulation.
-    if then != now and now.in_memory:
+    if then != now and now.in_memory:  # `in_memory` is set if the samples lie in chunks
         warnings.warn(
             "The steps stay the same, but the chunks were dealt to other ranks: until this epoch "
             "ends, workers may read files again. Later epochs are not affected.",
@@ -199,7 +226,7 @@ def continued(
         epoch_plan = dataclasses.replace(epoch_plan, plan=PlanView(plan.problem, steps))
     elif last.options != now:  # without chunks, steps depend only on the number of batches in each
         epoch_plan = EpochPlan.ordinary(plan, epoch)
-        if unseen is not None:
+        if unseen is not None:  # the last segment is not the first, so it has only a rest
             epoch_plan = _rest(plan, epoch, earlier, last._replace(options=now), unseen)
     return epoch_plan, epoch_plan.first_step + last.steps
 
@@ -224,10 +251,16 @@ def _replayed(
 
 
 def goes_by_own_means(problem: Problem, first: Options, options: Options) -> bool:
-    """Return whether a new segment compares padded sizes by the unseen samples' means.
+    """Return whether a new segment scales padded sizes by their means among the unseen samples.
 
-    Algorithm 1 does, except in a mixture, back under the epoch's `first` options, and on a single
-    rank that drops samples. States of format 1 do not say so, and rely on exactly this rule.
+    The alternative is the whole dataset's means. Only algorithm 1 takes the unseen samples', and
+    only for several sizes under a fixed count. Even then it does not in a mixture, under the same
+    options as at first, or on a single rank that drops samples. States of format 1 do not store the
+    answer, so they rely on exactly this rule.
+
+    Args:
+        first: the options of the epoch's first segment.
+        options: those of the new segment.
     """
     if options.features.restart_keeps_means or options.max_total or len(problem.samples.names) == 1:
         return False
@@ -243,7 +276,7 @@ def _rest(
     If they make no step, return the ordinary plan, marked as ended.
     """
     problem = plan.problem.with_options(segment.options)
-    salt = derive(epoch, len(earlier) - 1)
+    salt = derive(epoch, len(earlier) - 1)  # gives each restart its own random choices
     try:
         schedule, withheld = schedule_of_rest(
             problem, unseen, salt, segment.own_means, segment.tails_by_group

@@ -1,4 +1,9 @@
-"""`Plan.save` and `Plan.load`: a plan's sorted samples, in a file that many processes can map."""
+"""`Plan.save` and `Plan.load`: a plan's sorted samples, in a file that many processes can map.
+
+A **problem** is all of a plan's inputs. Samples of the same sizes and cost form a class. The **long
+arrays**, "codes" and "order", have an entry for each sample. The **tables** have one for each
+class.
+"""
 
 from pathlib import Path
 
@@ -44,12 +49,13 @@ def load(path: Path) -> Problem:
     content, stored, version = _stored.read(path, KIND, VERSION, _REMEDY)
     if content["algorithm"] > ALGORITHM:
         raise PlanError(f"{path} has algorithm {content['algorithm']}. Upgrade evenbatch.")
-    for name in stored.keys() - {"codes", "order"}:  # kernels trust the tables
+    # Verify all other arrays now, since the compiled kernels use them without any check.
+    for name in stored.keys() - {"codes", "order"}:
         verify(stored[name])
     if version == 1 and not format_1_is_whole(content, stored):
         raise PlanError(f"{path} is damaged: its checksum does not match. {_REMEDY}")
     cost_array = stored["cost"] if content["cost"] == "given" else None
     samples = Samples.from_arrays(tuple(content["names"]), stored, cost_array, content["digest"])
-    grouping = Grouping(*map(stored.get, Grouping._fields))
-    cost = Cost(stored["cost"], content["cost"] == "default", digest=content["cost_digest"])
+    grouping = Grouping(*map(stored.get, Grouping._fields))  # None for any not stored
+    cost = Cost(stored["cost"], default=content["cost"] == "default", digest=content["cost_digest"])
     return Problem(samples, Options.from_data(content["options"]), cost, grouping)

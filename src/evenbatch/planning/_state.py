@@ -1,7 +1,13 @@
 """A sampler's position as plain data, for `state_dict` and `load_state_dict`.
 
-A state names the data by digests, and lists the epoch's segments under "legs". `_restarts` plans
-how to go on from those.
+A state names the data by digests, and says what has been trained on as a list of segments.
+`_restarts` plans how to go on from those.
+
+- A **segment** is a stretch of an epoch: its options, and the steps finished under them. An epoch
+  has one, until a restart changes the options. The stored key for the segments is "legs".
+- A **position** is one number for a place in the epoch: finished steps × `Options.stride`, plus
+  the batches that a rank has had of the next step.
+- The **algorithm** is the version of the planner. The **fingerprint** is a digest of a whole plan.
 """
 
 import json
@@ -40,7 +46,7 @@ def described_problem(problem: Problem) -> dict[str, Any]:
 
 
 def dump_state(plan: PlanView, epoch_plan: EpochPlan, batches: int) -> dict[str, Any]:
-    """Return the state at position `batches` of an epoch; see `Options.stride`."""
+    """Return the state at the position `batches` of an epoch, with a checksum of itself."""
     steps, into_step = divmod(batches, plan.options.stride)
     state = {
         "version": VERSION,
@@ -69,6 +75,7 @@ def load_state(plan: PlanView, state: Mapping[str, Any]) -> tuple[PlanView, Epoc
         )
     _check_same_data(plan.problem, state)
     _check_fixed_options(segments[0].options, plan.options)
+    # Unless the user passed `algorithm=`, go on with the one that the run has used so far.
     if plan.origin != "named":
         plan = plan.with_algorithm(state["algorithm"], "stored")
     epoch_plan, batches = position_in(plan, state)
@@ -79,8 +86,12 @@ def load_state(plan: PlanView, state: Mapping[str, Any]) -> tuple[PlanView, Epoc
 
 
 def position_in(plan: PlanView, state: Mapping[str, Any]) -> tuple[EpochPlan, int]:
-    """Return the epoch's plan and the position in it, for a state that is of these samples."""
+    """Return the plan for the rest of a state's epoch, and the position to go on from.
+
+    Unlike `load_state`, this trusts that the state is undamaged and of the same samples.
+    """
     segments = _segments_in(state, plan)
+    # One rule for restarts changed with format 3. An older state goes on by the old rule.
     tails_by_group = sampler_states.judges_tails_by_group(state)
     epoch_plan, steps = continued(plan, state["epoch"], segments, tails_by_group)
     return epoch_plan, steps * plan.options.stride + state["batches_into_step"]
@@ -96,11 +107,19 @@ def _segment_as_data(segment: Segment) -> dict[str, Any]:
 
 
 def _segments_in(state: Mapping[str, Any], plan: PlanView) -> list[Segment]:
-    """Return the segments of the epoch that a state holds."""
+    """Return a state's "legs" as `Segment`s, oldest first. This undoes `_segment_as_data`.
 
-    def own_means_of(first: Mapping[str, Any], later: Mapping[str, Any]) -> bool:
-        return goes_by_own_means(plan.problem, Options.from_data(first), Options.from_data(later))
+    `Segment` explains the fields. One that was not stored has its default, with one exception:
+    format 1 never stored `own_means`, so that is worked out again from `plan`'s samples.
+    """
 
+    def own_means_of(first_options: Mapping[str, Any], later_options: Mapping[str, Any]) -> bool:
+        """Return the `own_means` that a later segment had. Only called for format 1."""
+        return goes_by_own_means(
+            plan.problem, Options.from_data(first_options), Options.from_data(later_options)
+        )
+
+    stored_segments = sampler_states.upgraded_segments(state, own_means_of)
     return [
         Segment(
             options=Options.from_data(stored["options"]),
@@ -109,7 +128,7 @@ def _segments_in(state: Mapping[str, Any], plan: PlanView) -> list[Segment]:
             witness=stored.get("witness"),
             tails_by_group=stored.get("tails_by_group", False),
         )
-        for stored in sampler_states.upgraded_segments(state, own_means_of)
+        for stored in stored_segments
     ]
 
 
@@ -149,7 +168,7 @@ def _check_whole(state: Any) -> None:
     try:
         content = {key: state[key] for key in state if key != "checksum"}
         is_whole = state.get("checksum") == _checksum(content)
-    except (TypeError, ValueError):
+    except (TypeError, ValueError):  # it is no longer JSON data, so it was changed
         is_whole = False
     if not is_whole:
         raise PlanError(

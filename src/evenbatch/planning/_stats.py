@@ -1,4 +1,11 @@
-"""Figures that describe an epoch, for `Plan.stats`, the log line and the reports."""
+"""Figures that describe an epoch, for `Plan.stats`, the log line and the reports.
+
+- A **problem** is a plan's inputs: samples, cost, grouping and options.
+- A **turn** is one batch on each rank, and a **run** or block is some consecutive steps.
+- A **filler** stands in for a batch that a rank lacks. Here it has the count 0.
+- With the option `shapes`, batches are padded either to one of a few **widths**, or to one
+  **budget**: a fixed total of each size. `shapes.row` is the size that the widths apply to.
+"""
 
 import dataclasses
 from collections.abc import Iterable
@@ -69,6 +76,7 @@ def summarise(problem: Problem, blocks: Iterable[StepTotals], left_out: int = 0)
     """Add up the totals of runs of whole steps into `Stats`."""
     options, names = problem.options, problem.samples.names
     caps = caps_of(problem)
+    # For each size: its real total, its padded total, what counts as fill, its largest batch.
     sizes, padded, filled, heaviest = np.zeros((4, len(names)), np.int64)
     steps = all_batches = real_batches = scheduled = most_samples = 0
     cost = slowest_cost = 0  # over all ranks, and of each step's costliest rank
@@ -90,6 +98,7 @@ def summarise(problem: Problem, blocks: Iterable[StepTotals], left_out: int = 0)
         cost += int(by_rank.sum())
         slowest_cost += int(by_rank.max(axis=1).sum())
 
+    # Under "uneven", empty batches are not served. Otherwise they become fillers.
     batches = real_batches if options.remainder == "uneven" else all_batches
     capped = zip(names, filled.tolist(), caps.tolist(), strict=True)
     fills = {name: total / (cap * batches) for name, total, cap in capped if cap}
@@ -115,7 +124,9 @@ def _shape_keys(problem: Problem, block: BatchTotals) -> Ints:
     """Return a number for each real batch, which is the same for batches of one shape."""
     real = block.take(np.flatnonzero(block.counts))
     if shapes := problem.shapes:
+        # Padded total ÷ count is the longest sample, which decides the width.
         return shapes.number_of(real.padded[shapes.row] // real.counts).clip(0)
+    # Without fixed shapes, a batch's shape is its count and its totals. Hash them together.
     keys = real.counts
     for totals in problem.options.total.pick(real.totals, real.padded):
         keys = hashed(0, keys) ^ totals
@@ -152,17 +163,22 @@ def caps_of(problem: Problem) -> Ints:
     caps = problem.options.max_total or {}
     if problem.shapes and problem.shapes.budget:
         caps = problem.shapes.budget.totals
-    rows = problem.options.rows or 1
+    rows = problem.options.rows or 1  # `max_total` caps each of a batch's rows
+    # The limit keeps a huge cap within int64.
     return np.array([min(caps.get(name, 0) * rows, 1 << 62) for name in problem.samples.names])
 
 
 def lower_bound(problem: Problem, samples: int, totals: Ints) -> int:
-    """Return the fewest steps that could hold this many samples, whose sizes add up to `totals`."""
+    """Return the fewest steps that could hold this many samples, whose sizes add up to `totals`.
+
+    That is the larger of what the limit on a step's count needs, and what each cap needs.
+    """
     options = problem.options
     per_step = options.step_samples or (options.max_samples or samples) * options.step_batches
     pairs = zip(totals.tolist(), caps_of(problem).tolist(), strict=True)
     needs = [ceil_div(total, cap * options.step_batches) for total, cap in pairs if cap]
     if options.fills_steps and options.padded_per and options.max_total:
+        # Steps are filled up to the cap on `padded_per` alone. Other caps only cut them.
         entries = int(totals[problem.samples.names.index(options.padded_per)])
         needs = [ceil_div(entries, options.max_total[options.padded_per] * options.step_batches)]
     elif options.cuts_steps:  # a step takes as many batches as the caps need

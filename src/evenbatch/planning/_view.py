@@ -3,6 +3,12 @@
 A schedule lays out epochs, in which a batch that a rank lacks is empty. The view serves their
 batches rank by rank, with fillers. A *turn* is one batch on each rank; a *run* is some consecutive
 steps that are made together. Wherever `rank` may be None, that means all ranks.
+
+- A **problem** is a plan's inputs: samples, cost, grouping and options.
+- A **filler** is a batch of repeated samples and of loss weight 0, for a rank that has no real one.
+- `options.cuts_steps` means that steps are drawn first, and each is cut into as many turns as the
+  cap needs. Otherwise every step has `accumulation_steps` turns.
+- The **algorithm** is the version of the planner.
 """
 
 import functools
@@ -44,7 +50,8 @@ from .schedules import (
 Origin = Literal["default", "stored", "named"]
 """Who chose a plan's algorithm: nobody, a saved plan or state, or the user."""
 
-_COMPARED_RUNS = 32  # of steps, for a warning. Seeking must not cost a whole large epoch.
+# The runs that `warn_if_algorithm_matters` compares. A whole large epoch would take too long.
+_COMPARED_RUNS = 32
 _GLANCED_RUNS = 16  # runs of steps that a log line is estimated from
 
 
@@ -60,6 +67,7 @@ class PlanView:
 
     Args:
         schedule: by default, the ordinary one. A restart gives that of the rest of an epoch.
+        origin: who chose the algorithm. A loaded state overrides any choice but the user's.
         file: the saved plan that the samples are mapped from.
     """
 
@@ -128,7 +136,11 @@ class PlanView:
         return np.broadcast_to(np.int64(self.options.accumulation_steps), stop - start)
 
     def positions(self, epoch: int, start_step: int) -> Iterator[int]:
-        """Yield the position after each of a rank's batches; see `Options.stride`."""
+        """Yield the position after each of a rank's batches, for a sampler's state.
+
+        A position is `finished steps × stride`, plus the batches that the rank has had of the next
+        step. Where steps differ in their turns, it jumps at the end of a step.
+        """
         stride = self.options.stride
         if not self.options.cuts_steps:
             return itertools.count(start_step * stride + 1)
@@ -136,18 +148,19 @@ class PlanView:
         def of_run(start: int, stop: int) -> list[int]:
             turns = self.turns(epoch, start, stop)
             step_starts = arange(start, stop) * stride
-            after = ranges(step_starts + 1, turns)
+            after = ranges(step_starts + 1, turns)  # counts up within each step
             after[np.cumsum(turns) - 1] = step_starts + stride  # a step's last batch ends it
             listed: list[int] = after.tolist()
             return listed
 
-        runs = self.step_runs(self.epoch(epoch), None, start_step)
+        runs = self.step_runs(self.epoch(epoch), rank=None, start=start_step)
         return itertools.chain.from_iterable(itertools.starmap(of_run, runs))
 
     def length(self, rank: int, epoch: int = 0) -> int:
         """Return the number of batches that `rank` gets in an epoch."""
         if self.options.cuts_steps:
             return int(self.turns(epoch, 0, self.num_steps).sum())
+        # Empty batches that get no filler are not served. The others go to the ranks in turn.
         unfilled = self._schedule.missing - self.fillers
         served = self.num_steps * self.options.step_batches - unfilled
         return len(range(rank, served, self.options.num_replicas))
@@ -157,7 +170,8 @@ class PlanView:
         number = self._number(epoch)
         latest = self._latest
         if latest is None or latest.number != number:
-            expect_work(len(self.samples), is_new=False)  # another plan may have been made since
+            # Tell the compiler of kernels this plan's size. Another may have been made since.
+            expect_work(len(self.samples), is_new=False)
             self._latest = latest = _CachedEpoch(number, self._schedule.epoch(number))
         return latest.epoch
 
@@ -183,7 +197,10 @@ class PlanView:
         return itertools.chain.from_iterable(cut)
 
     def _served(self, epoch: int, laid_out: Epoch, rank: int, first: int) -> Iterator[Batches]:
-        """Yield a rank's batches from step `first` on, a run of steps at a time."""
+        """Yield a rank's batches from step `first` on, a run of steps at a time, with fillers.
+
+        For a large plan, several threads may make runs at once. They are still yielded in order.
+        """
 
         def make_run(run: tuple[int, int]) -> tuple[int, int, Batches]:
             return *run, laid_out.batches(*run, rank)
@@ -192,7 +209,7 @@ class PlanView:
         threads = threads_for(rank_samples) if runs_are_independent(self.options) else 1
         runs = self.step_runs(laid_out, rank, first)
         for start, stop, batches in in_turns(make_run, runs, threads):
-            if batches.counts.all():
+            if batches.counts.all():  # none is empty
                 yield batches
             else:
                 yield self._without_empty_batches(batches, epoch, start, stop)
@@ -201,7 +218,7 @@ class PlanView:
         self, batches: Batches, epoch: int, start: int, stop: int
     ) -> Batches:
         """Put fillers in place of a rank's empty batches, or leave those out if "uneven"."""
-        steps = start + owners_of(self.turns(epoch, start, stop))
+        steps = start + owners_of(self.turns(epoch, start, stop))  # the step of each batch
         served = []
         for step, batch in zip(steps.tolist(), _cut_up(*batches), strict=True):
             if len(batch):
@@ -254,8 +271,8 @@ class PlanView:
         """
         origin = origin or self._origin
         problem = self._problem.with_options(options)
-        if problem is not self._problem:
-            return PlanView(problem, None, origin, self._file)
+        if problem is not self._problem:  # the options differ, so a new schedule is needed
+            return PlanView(problem, origin=origin, file=self._file)
         if origin == self._origin:
             return self
         return PlanView(problem, self._schedule, origin, self._file)
@@ -284,7 +301,7 @@ class PlanView:
         A step number, unlike a state, does not say which algorithm planned the earlier steps.
         """
         if self._has_options_newer_than_algorithm_1():
-            return
+            return  # the run cannot have begun under the older default
         if self._origin == "default" and self.depends_on_algorithm(epoch, _COMPARED_RUNS):
             newest = self.options.algorithm
             warnings.warn(
@@ -311,7 +328,11 @@ class PlanView:
         )
 
     def depends_on_algorithm(self, epoch: int, runs: int | None = None) -> bool:
-        """Return whether this epoch, or its first `runs`, differs under another algorithm."""
+        """Return whether this epoch, or its first `runs`, differs under another algorithm.
+
+        It plans under each other one, and compares. Where that would be very slow, or where another
+        finds no plan, the answer is True.
+        """
         if not algorithms_may_differ(self._problem):
             return False
         if is_slow_in_algorithm_1(self._problem, self._schedule):
@@ -335,6 +356,7 @@ class PlanView:
             batches = laid_out.batches(start, stop, None)
             if not all(map(np.array_equal, batches, other_laid_out.batches(start, stop, None))):
                 return False
+            # Fillers are empty in the layout, so compare them apart, in the steps that have any.
             steps = owners_of(self.turns(epoch, start, stop) * self.options.num_replicas)
             with_fillers = start + union(steps[batches.counts == 0])
             for step in with_fillers.tolist():

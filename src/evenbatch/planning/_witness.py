@@ -2,6 +2,9 @@
 
 On loading, `_restarts` computes them again. If they differ, this release plans other batches than
 the one that saved the state, and the state is refused.
+
+A **run** is some consecutive steps. A step's **turns** are the batches that each rank has in it.
+A `rank` of None means all ranks.
 """
 
 import zlib
@@ -17,12 +20,17 @@ _STEPS_AT_ONCE = 64
 
 
 def epoch_witness(problem: Problem, epoch: Epoch, steps: int) -> int:
-    """Return a checksum of a few runs of steps spread over an epoch, or of all of a small one."""
+    """Return a checksum of a few runs of steps spread over an epoch, or of all of a small one.
+
+    Making every batch of a large epoch would take too long. `steps` is the epoch's number of steps.
+    """
     samples = problem.options.num_samples or len(problem.samples)
+    # The steps in one run: enough to hold about `WITNESS_RUN_SAMPLES` samples.
     length = min(ceil_div(pinned.WITNESS_RUN_SAMPLES * steps, samples), steps)
     runs = min(pinned.WITNESS_RUNS, ceil_div(steps, length))
     checksum = steps
     for run in range(runs):
+        # The runs are evenly spaced, from the start of the epoch to its end.
         start = (steps - length) * run // max(runs - 1, 1)
         checksum = _checksum(
             epoch.batches(start, start + length, _witnessed_rank(problem)), checksum
@@ -38,12 +46,12 @@ class StepWitnesses:
 
     def __init__(self, plan: PlanView, epoch: int) -> None:
         self._plan, self._epoch = plan, epoch
-        self._steps = range(0)  # those that are at hand
+        self._steps = range(0)  # the steps whose batches are in `_batches`
         self._batches: Batches
-        self._first_places: list[int]  # of each of those steps among the batches
+        self._first_places: list[int]  # where each step begins in `_batches`, and then the end
 
     def of(self, step: int, checksum: int) -> int:
-        """Return `checksum`, continued over one step."""
+        """Return the running `checksum`, updated with the batches of one step."""
         if step not in self._steps:
             self._make(step)
         at = step - self._steps.start
@@ -69,7 +77,7 @@ def _witnessed_rank(problem: Problem) -> int | None:
 
 
 def _checksum(batches: Batches, checksum: int) -> int:
-    """Return `checksum`, continued over these batches."""
+    """Return the running `checksum`, updated with these batches' members and offsets."""
     for array in batches:
         checksum = zlib.crc32(np.ascontiguousarray(array, "<i8").data, checksum)
     return checksum

@@ -50,6 +50,7 @@ def batches_in(item: Any, sizes: Callable[[Any], Any] | None = None) -> list[Bat
 
 def _copied_sizes(sizes: Any) -> dict[str, Any]:
     """Return a copy of the sizes by name, without waiting for a device."""
+    # Sizes that are no mapping get the name "size".
     named = sizes if hasattr(sizes, "items") else {PLAIN: sizes}
     return {name: _copied_column(column) for name, column in named.items()}
 

@@ -1,6 +1,11 @@
 """Split the time that a run loses among its causes, for the `WatchReport`.
 
 The causes are uneven batches, ranks that are slow whatever they get, and a slow loader.
+
+- A batch's **own** time is that of its forward and backward pass, without waiting for other ranks.
+- **Waiting** is the share of that time in which ranks wait for the slowest.
+- `timings.table` adds up a value of each batch, by step (rows) and rank (columns).
+- The **fit** has each batch's time as its sizes predict it, and each rank's factor of slowness.
 """
 
 from typing import Literal, NamedTuple
@@ -52,10 +57,11 @@ def losses_of(timings: Timings, fit: Fit) -> Losses:
     measured, fitted = timings.table(timings.own), timings.table(fit.seconds)
     waiting = waiting_of(measured)
     waiting_on_equal_ranks = min(waiting_of(measured / fit.slowness), waiting)
-    if not timings.names:
+    if not timings.names:  # no sizes were watched, so noise cannot be told from uneven batches
         return Losses(
             rank=waiting - waiting_on_equal_ranks, batches=waiting_on_equal_ranks, noise=0.0
         )
+    # The times if every rank had had its step's mean batch, with the same noise and slowness.
     times_of_equal_batches = measured / fitted * fitted.mean(axis=1, keepdims=True)
     noise = min(waiting_of(times_of_equal_batches / fit.slowness), waiting_on_equal_ranks)
     # Each cause hides a part of the other. So take the mean of removing ranks first, and last.
@@ -70,6 +76,7 @@ def cause_of(timings: Timings, losses: Losses) -> Cause | None:
     """Return the cause that takes most of the wall time, unless all are small."""
     little = _LITTLE_WAITING if timings.names else _LITTLE_WITHOUT_SIZES
     loading, busy = loading_of(timings), busy_share(timings)
+    # Losses are shares of the time in the model. `busy` turns them into shares of the wall time.
     shares: dict[Cause, float] = {}
     if losses.batches >= little:
         shares["batches"] = losses.batches * busy

@@ -1,6 +1,15 @@
 """Fit each batch's time to its sizes, and find the ranks that are slow whatever they get.
 
 The `WatchReport` calls `fit_of`, and hands the result on to `_causes` and `_forecast`.
+
+A **form** is a way to count a batch's total of a size. There are three kinds:
+
+- summed: the samples' sizes are added up. This is `Form()`.
+- padded: the number of samples × the largest size.
+- `padded_per="atoms"`, say: the number of atoms × the largest size.
+
+The **terms** of a fit are a constant, the count, and each size and its square. A batch's **own**
+time is that of its forward and backward pass, without waiting for other ranks.
 """
 
 from typing import NamedTuple
@@ -53,19 +62,23 @@ class Fit(NamedTuple):
 
 
 def fit_of(timings: Timings, planned: Form) -> Fit:
-    """Fit the batches' times to their sizes, summed and padded, and return the best fit.
+    """Fit the batches' times to their sizes in each form, and return the best fit.
 
-    A plainer form wins unless it is clearly worse.
+    We do not know whether the model pads, so the times must tell. Forms are tried from the plainest
+    on, and a later one wins only if its error is clearly lower and it explains more.
 
     Args:
-        planned: the form of the plan that made the batches.
+        planned: the form of the plan that made the batches. It matters only if it has
+            `padded_per`: such a plan can use no cost of another form, so no other is tried.
     """
-    if planned.padded_per and planned in timings.forms:  # that plan can take no other cost
+    # `timings.forms` lacks the plan's form if the sizes that it needs were not watched.
+    if planned.padded_per and planned in timings.forms:
         return _fit_in_form(timings, planned)
-    best = _fit_in_form(timings, Form())
-    if not timings.names:
+    best = _fit_in_form(timings, Form(padded=False))
+    if not timings.names:  # no sizes were watched, so every form would fit just a constant
         return best
-    for form in timings.forms[1:]:
+    padded_forms = timings.forms[1:]  # the first is the summed one
+    for form in padded_forms:
         other = _fit_in_form(timings, form)
         if other.error < _SIMPLER_WINS * best.error and other.explained > best.explained:
             best = other
@@ -84,6 +97,7 @@ def _fit_in_form(timings: Timings, form: Form) -> Fit:
     is_inlier = np.ones(len(totals), np.bool_)
     for _ in range(_ROUNDS):
         measured = timings.own / slowness[timings.rank]  # as if no rank were slow
+        # Take every nth batch, so that at most `_MOST_FITTED` are fitted.
         chosen = np.flatnonzero(is_inlier)[:: len(measured) // _MOST_FITTED + 1]
         coefficients = fit(features[chosen], measured[chosen])
         # A fit of relative errors comes out too low for noisy times. Scale it to the true sum.
@@ -94,9 +108,10 @@ def _fit_in_form(timings: Timings, form: Form) -> Fit:
         limit = max(_OUTLIER_FACTOR * np.median(errors), np.quantile(errors, 1 - _MOST_OUTLIERS))
         is_inlier = errors <= max(limit, _LEAST_OUTLIER)
     explained = 0.0
-    if np.ptp(measured[is_inlier]):
+    if np.ptp(measured[is_inlier]):  # equal times have no variance to explain
         explained = float(1 - np.var((measured - seconds)[is_inlier]) / np.var(measured[is_inlier]))
-    # `terms_of` needs a size. Without any, `zip` drops the terms of the stand-in "".
+    # Name the coefficients: "batch" is the constant, and `terms_of` gives the other names.
+    # It needs at least one size. Without any, `zip` drops the terms of the stand-in "".
     terms = ["batch", *terms_of({name: [] for name in timings.names or ("",)})]
     cost = LearntCost(
         timings.names, dict(zip(terms, coefficients.tolist(), strict=False)), form.padded_per
@@ -110,6 +125,7 @@ def _slowness(timings: Timings, ratios: Floats) -> Floats:
     Args:
         ratios: each batch's measured time over its fitted time.
     """
+    # The batches are sorted by rank. Logarithms turn factors into differences.
     by_rank = np.split(np.log(ratios), np.searchsorted(timings.rank, range(1, timings.ranks)))
     medians = np.array([np.median(logs) for logs in by_rank])
     spread = np.std(np.concatenate(by_rank) - medians[timings.rank])

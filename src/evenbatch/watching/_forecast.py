@@ -3,6 +3,11 @@
 The samples that were watched are planned anew. Each planned batch takes its fitted time, times the
 ratio of measured to fitted time in one real step. So noise and slow ranks stay as they were, and so
 does the time that a step spends outside the model.
+
+- The **pool** is the sizes of the latest watched samples, by name. `PLAIN` names an unnamed size.
+- A **form** is a way to count a batch's total: summed, which is `Form()`, or padded.
+- A batch's **own** time is that of its forward and backward pass, without waiting for others.
+- `timings.table` adds up a value of each batch, by step (rows) and rank (columns).
 """
 
 import warnings
@@ -56,6 +61,7 @@ def forecast_of(
     if options is not None and set(options.max_total or ()) <= set(timings.pool):
         # Where time follows the padding, only a plan that knows of it can be even.
         return _forecast_for(timings, fit, _as_arguments(options) | fit.form.options())
+    # Otherwise imitate the watched batches. Advise `window` only if it gains clearly more.
     nearest = _nearest_options(timings, fit)
     plain = _forecast_for(timings, fit, nearest)
     if plain is None or not may_regroup or "global_batch_size" not in nearest:
@@ -85,9 +91,8 @@ def _nearest_options(timings: Timings, fit: Fit) -> dict[str, Any]:
     """
     counts = timings.totals_in(Form())[:, 0]  # of the samples in each batch
     usual_count = int(np.median(counts))
-    accumulation_steps = int(
-        np.median(timings.table(np.ones(len(counts))))
-    )  # of one rank in one step
+    batches_by_step_and_rank = timings.table(np.ones(len(counts)))
+    accumulation_steps = int(np.median(batches_by_step_and_rank))
     options: dict[str, Any] = {}
     if (counts == usual_count).mean() < _USUAL_COUNT:
         totals = timings.size_totals_in(fit.form).max(axis=0)
@@ -106,7 +111,7 @@ def _nearest_options(timings: Timings, fit: Fit) -> dict[str, Any]:
 def _forecast_for(timings: Timings, fit: Fit, options: dict[str, Any]) -> Forecast | None:
     """Plan the watched samples with these options, and predict the waiting and the gain.
 
-    Return None if the samples are too few for a plan.
+    Return None if no plan can be made, as when the samples are too few.
     """
     sizes = timings.pool[PLAIN] if set(timings.pool) == {PLAIN} else timings.pool
     oversize: Any = {"oversize": "alone"} if "max_total" in options else {}
@@ -120,6 +125,7 @@ def _forecast_for(timings: Timings, fit: Fit, options: dict[str, Any]) -> Foreca
     steps = len(planned)
     # Scales the planned steps to as much work as the watched steps did.
     scale = _watched_work_over_pool(timings, fit, sizes) * plan.num_steps / steps
+    # A step takes as long as its slowest rank. The ratios are of planned to watched time.
     watched_model_seconds = timings.table(timings.own).max(axis=1).sum()
     model_time_ratio = planned.max(axis=1).sum() * scale / watched_model_seconds
     # The time outside the model is the same for each step, so it follows the number of steps.
@@ -135,6 +141,8 @@ def _planned_seconds(plan: Plan, timings: Timings, fit: Fit) -> Floats:
     """
     view = view_of(plan)
     seconds_per_batch = fit.cost.seconds["batch"]
+    # A plan scales costs to integers, and leaves out the constant that each batch takes.
+    # `block.turns` is the number of batches that a rank has in each step.
     seconds_per_unit = view.problem.given_cost.unit
     fitted = np.concatenate(
         [
@@ -142,7 +150,7 @@ def _planned_seconds(plan: Plan, timings: Timings, fit: Fit) -> Floats:
             for block in view.step_totals(0)
         ]
     )
-    ratios = timings.table(timings.own) / timings.table(fit.seconds)
+    ratios = timings.table(timings.own) / timings.table(fit.seconds)  # measured over fitted
     repeats = max(len(ratios) // len(fitted), 1)
     shape = (repeats * len(fitted), timings.ranks)
     seconds: Floats = np.resize(fitted, shape) * np.resize(ratios, shape)
@@ -155,7 +163,8 @@ def _watched_work_over_pool(timings: Timings, fit: Fit, pool_sizes: Any) -> floa
     They are not quite the same samples: the pool has the warm-up's too, and only the latest.
     """
     if padded_per := fit.form.padded_per:
-        # The steps' cost without padding was not recorded, so compare their numbers of entries.
+        # The steps' cost without padding was not recorded, so compare the totals of the size that
+        # `padded_per` names, such as atoms. In this form, those are in column 0.
         return float(timings.totals_in(fit.form)[:, 0].sum() / timings.pool[padded_per].sum())
     coefficients = np.array([*fit.cost.seconds.values()][1:])  # without the constant
     return float((timings.totals_in(Form()) @ coefficients).sum() / fit.cost(pool_sizes).sum())

@@ -49,7 +49,12 @@ def totals_of(batch: Batch, form: Form) -> dict[str, int]:
 
 
 def note_for(failed: Batch, fitted: Iterable[Batch], form: Form) -> str:
-    """Return the note for a batch that ran out of memory after others had fitted."""
+    """Return the note for a batch that ran out of memory, with a lower cap to try.
+
+    Args:
+        fitted: the earlier batches, which did fit into memory.
+        form: how a cap counts a batch's total: summed, or padded to the largest.
+    """
     if not failed.sizes:
         return "evenbatch: give the Watch sizes=, and it says here which batch did not fit."
     totals, columns = totals_of(failed, form), failed.columns()

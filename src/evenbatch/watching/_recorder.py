@@ -3,6 +3,12 @@
 A loop fetches one batch or several, and then works on them. That is a **turn**. When the next fetch
 ends a turn, its batches are paired with the forward and backward passes that the stopwatch
 has seen. `_timings` later joins the rows of all ranks.
+
+- A **pass** is either one iteration over the loader, or one forward and backward pass of the model.
+  The stopwatch lists the latter, as `Work`, in its `done`.
+- A batch's **own** time is that of its passes of the model, without waiting for other ranks.
+- A **mark** is a point in time, and a **span** is two of them. On a GPU a mark is a queued event,
+  which can be read as seconds only once the device has passed it.
 """
 
 import collections
@@ -91,7 +97,11 @@ class Recorder:
         self._turn_start: Mark = None  # None while no pass over a loader is under way
 
     def watched(self, model: Any, items: Iterable[Any], describe: Describe) -> Iterator[Any]:
-        """Yield a loader's items, and time `model` until they end."""
+        """Yield a loader's items, and time both their loading and `model` until they end.
+
+        Args:
+            describe: gives the sizes of each batch in an item. Only the very first are checked.
+        """
         this_pass, items = self._begin(model), iter(items)
         try:
             is_first = True
@@ -112,8 +122,9 @@ class Recorder:
                 yield item
                 del item  # or it would be held while the next one loads
         finally:
-            # A newer pass must not be stopped. Nor is one without a stopwatch: `stop` would
-            # record its last batch as done, though the loop may have broken off.
+            # An abandoned generator may be closed after a newer pass has begun, and must not stop
+            # that. Without a stopwatch there are no hooks to remove, and `stop` would record the
+            # last batch as done, though the loop may have broken off.
             if self._loader_passes == this_pass and self._stopwatch:
                 self.stop()
 
@@ -123,6 +134,8 @@ class Recorder:
         if not (parameters := list(model.parameters())):
             raise PlanError("The model has no parameters. Watch the module that is trained.")
         clock = clock_of(parameters[0].device)
+        # Set up anew for another model, or one that has moved between the CPU and a device.
+        # Marks that are still unread may be of the old clock, so they are dropped.
         if model is not self._model or type(clock) is not type(self._clock):
             self._unread.clear()
             self._model = model
@@ -155,7 +168,10 @@ class Recorder:
             call_if_the_run_dies(None)
 
     def _end_turn(self, now: Mark) -> None:
-        """Make rows of the batches that have been worked on."""
+        """Make rows of the batches that have been worked on, if there are any.
+
+        Without a stopwatch, every fetched batch counts as worked on, and gets no own time.
+        """
         if self._turn_start is None or not self._fetched:
             return
         if self._stopwatch is None:
@@ -163,10 +179,11 @@ class Recorder:
                 self._add_row(self._fetched.popleft(), [], now)
         elif work := self._stopwatch.done:
             self._stopwatch.done = []
-            self._stopwatch.settle()
+            self._stopwatch.settle()  # from now on, it needs a hook only on the last gradient
             self._pair_with_batches(work, now)
         elif len(self._fetched) == self._most_fetched + 1:
-            # Batches pile up with no pass seen. The hooked parameter may have been frozen since.
+            # Batches pile up with no pass seen. The hooked parameter may have been frozen since,
+            # so hook all parameters again.
             self._stopwatch.probe()
         if len(self._unread) >= _READ_TOGETHER:
             self._read_marks()
@@ -214,8 +231,10 @@ class Recorder:
         if self._stopwatch and self._stopwatch.done:
             self._end_turn(self._clock.mark())
         self._read_marks()
+        # A loop that seemed to fetch ahead may really have skipped its first batches.
         rows = _aligned(list(self._rows), self._most_fetched - 1 if self._is_ahead else 0)
-        has_step_ended = any(any(row.step[1:]) for row in rows)  # see `Work.step`
+        # After the loader's pass, a key counts optimiser steps and DDP's averagings of gradients.
+        has_step_ended = any(any(row.step[1:]) for row in rows)
         if rows and not has_step_ended:
             # The loop updates the weights without an optimiser. Each batch counts as one step.
             first = self._rows_so_far - len(rows)
@@ -228,9 +247,9 @@ class Recorder:
         done = len(self._stopwatch.done) if self._stopwatch else 0
         if is_out_of_memory(error) and len(self._fetched) > done:
             batches = [each.batch for each in self._fetched]
-            fitted = [row.batch for row in self._rows] + [row.batch for row in self._unread]
-            fitted += batches[:done]  # their passes have finished, so the next one failed
-            add_note(error, note_for(batches[done], fitted, self.form))
+            succeeded = [row.batch for row in self._rows] + [row.batch for row in self._unread]
+            succeeded += batches[:done]  # their passes have finished, so the next one failed
+            add_note(error, note_for(batches[done], succeeded, self.form))
 
 
 def _aligned(rows: list[Row], most_skipped: int) -> list[Row]:
@@ -259,6 +278,7 @@ def _correlation(rows: list[Row]) -> float:
     if len(rows) < _FEWEST_TO_ALIGN:
         return 0.0
     totals = np.array([[sizes.sum() for sizes in row.batch.columns().values()] for row in rows])
-    # By their order, since a few slow batches would decide it otherwise.
+    # Replace each value by its place in sorted order, or a few slow batches would decide all.
+    # Column 0 has the times, and each other column a size.
     orders = np.column_stack([[row.own for row in rows], totals]).argsort(0).argsort(0)
     return float(np.asarray(np.corrcoef(orders.T))[0, 1:].max())

@@ -1,4 +1,11 @@
-"""`WatchReport`: what a watch has found, in figures, in words and as a page."""
+"""`WatchReport`: what a watch has found, in figures, in words and as a page.
+
+- A batch's **own** time is that of its forward and backward pass, without waiting for other ranks.
+  `timings.obstacle` says why it could not be measured, if so.
+- `timings.names` are those of the watched sizes. It is empty if no sizes are known.
+- The **fit** predicts a batch's time from its sizes, and the **forecast** what a plan would gain.
+- The **losses** split the waiting among slow ranks, uneven batches and noise.
+"""
 
 import os
 from pathlib import Path
@@ -107,7 +114,7 @@ class WatchReport:
             return f"{waits}, because {_ranks_in_words(self.slow_ranks)} {are} slow."
         if self.cause == "batches" and self._timings.names:
             return f"{waits}, because their batches are uneven."
-        if self.cause == "batches":
+        if self.cause == "batches":  # without sizes, it could be noise too
             return f"{waits}, probably because their batches are uneven."
         if self.gain is not None and self.gain >= _MUCH_GAIN:
             return f"Ranks hardly wait, but other batches would be {self.gain:.0%} faster."
@@ -164,7 +171,7 @@ class WatchReport:
             f"With it, evenbatch would wait {forecast.waiting:.1%}, and do {forecast.gain:.0%} "
             "more samples a second."
         )
-        if not self._in_trainer:
+        if not self._in_trainer:  # a trainer gives this advice in its own settings
             arguments = ", ".join(f"{name}={value!r}" for name, value in forecast.options.items())
             lines.append(f"Plan with {arguments}, cost=report.cost.")
         return lines

@@ -6,6 +6,11 @@ hook does not run for `autograd.grad`, so forces that a model differentiates end
 
 Hooks on all parameters would be slow. So the first batch is a **probe** with all hooks, and only
 the hook on the parameter that got the last gradient stays. The `Recorder` collects the results.
+
+- A **pass** is one forward and backward pass.
+- A **mark** is a point in time on the model's device, and a **span** is a start and an end.
+- A **collective** is a communication among ranks, such as an all-reduce, in which they may wait.
+- A pass is **blurred** if ranks communicate inside it, so that its time includes waiting.
 """
 
 import contextlib
@@ -100,6 +105,7 @@ class Stopwatch:
         """Add the hooks before and after the module's forward pass, until `undo` is closed."""
         # `register_forward_hook` would choose a new key in each epoch, and torch.compile would
         # compile the model again for it.
+        # So write into the three dicts directly, under a key that stays the same.
         is_called_after_errors = True
         entries = self._on_input, self._on_output, is_called_after_errors
         for name, entry in zip(_HOOK_DICTS, entries, strict=True):
@@ -119,6 +125,7 @@ class Stopwatch:
     def probe(self) -> None:
         """Hook every trained parameter, to see in the next batch which gets its gradient last."""
         self._is_probing, self._has_lazy_parameters = True, False
+        # In a distributed job, also find out whether several DDP wrappers take part in a pass.
         if is_started() and self._other_ddp_check is None:
             self._other_ddp_check = self._noting_other_ddp()
         for number, parameter in enumerate(self._module.parameters()):
@@ -152,7 +159,10 @@ class Stopwatch:
             self._other_ddp_check = None
 
     def settle(self) -> None:
-        """End a probe after a pass: remove all hooks but that on the last gradient."""
+        """End a probe after a pass, keeping only the hooks that tell when a backward pass runs.
+
+        Those are on the parameters that got the last gradient, in this probe or an earlier one.
+        """
         if self._is_probing:
             self._is_probing = False
             self._needed.add(self._last_parameter)
@@ -191,13 +201,15 @@ class Stopwatch:
         """
         if _is_compiling() or not self._has_input or module is not self._module:
             return
+        # torch calls this hook after an error too, with no output.
         if output is None and (error := sys.exc_info()[1]):
             self._on_error(error)
-        if self._has_lazy_parameters:
+        if self._has_lazy_parameters:  # the forward pass has given them shapes, so hook them now
             self.probe()
         collectives = self._count_collectives()
         self._is_blurred |= collectives != self._collectives
         self._collectives = collectives
+        # Hooking the outputs takes time. After a probe, go on only if the loss communicated.
         if self._is_probing or self._watches_loss:
             self._output = self._clock.mark()
             for tensor in tree_leaves(output):
@@ -212,6 +224,7 @@ class Stopwatch:
         """
         if self._output is not None and self._count_collectives() != self._collectives:
             self._watches_loss = True
+            # End the span at the model's output, and begin another now.
             self._spans.append((self._start, self._output))
             self._start = self._clock.mark()
             self._output = None

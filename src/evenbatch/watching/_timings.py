@@ -1,6 +1,11 @@
 """Join the recorded rows of all ranks into `Timings`, on which the report is based.
 
 Only the steps that all ranks have finished are kept, and none of the warm-up.
+
+- A **row** is what a rank's `Recorder` keeps of one batch.
+- A batch's **own** time is that of its forward and backward pass, without waiting for other ranks.
+- A **form** is a way to count a batch's total of a size: summed, or padded to the largest.
+- An **obstacle** is a reason, in words, why own times cannot be measured.
 """
 
 import dataclasses
@@ -69,7 +74,7 @@ class Timings:
 
     @property
     def forms(self) -> list[Form]:
-        """The ways in which the batches' sizes could add up."""
+        """The ways in which the batches' sizes could add up: summed first, then the padded ones."""
         return Form.all_for(self.names)
 
     def totals_in(self, form: Form) -> Floats:
@@ -79,7 +84,8 @@ class Timings:
     def size_totals_in(self, form: Form) -> Floats:
         """Return a row for each batch, with what a cap on each size would count."""
         totals = self.totals_in(form)[:, 1::2].copy()  # without the count and the squares
-        if form.padded_per:  # the count is then of entries, and so is that size's total
+        # Under `padded_per`, that size's total is in column 0, in place of the count of samples.
+        if form.padded_per:
             totals[:, self.names.index(form.padded_per)] = self.totals_in(form)[:, 0]
         return totals
 
@@ -111,6 +117,7 @@ def timings_of(recorder: Recorder, group: Any) -> Timings:
     # A step that some rank lacks gets the number -1, and `from_step(0)` drops it.
     numbers = {step: number for number, step in enumerate(shared_steps)}
     step = np.array([numbers.get(key, -1) for rank in ranks for key in rank.steps], np.int64)
+    # A rank without rows knows no names of sizes, so its arrays have another shape.
     with_rows = [rank for rank in ranks if rank.steps] or ranks
     own, loading, wall = np.concatenate([rank.times for rank in with_rows]).T
     timings = Timings(
@@ -140,7 +147,8 @@ def _warm_up_of(timings: Timings) -> int:
         return 0
     slowest = timings.table(timings.wall).max(axis=1)
     is_slow = slowest > _WARM_UP_FACTOR * np.quantile(slowest[early:], _LATE_QUANTILE)
-    # A slow step after several usual ones is a part of the run.
+    # Extend the warm-up to each slow step that follows it closely. One that comes after more than
+    # `_WARM_UP_STEPS` usual steps is a part of the run.
     last_slow = least - 1
     for number in np.flatnonzero(is_slow[:early]).tolist():
         if last_slow < number <= last_slow + _WARM_UP_STEPS + 1:
@@ -151,6 +159,7 @@ def _warm_up_of(timings: Timings) -> int:
 def _summary_of(recorder: Recorder, pool_size: int) -> _Summary:
     """Return this rank's rows as arrays, with the sizes of its latest `pool_size` samples."""
     rows, obstacle = recorder.rows(), recorder.obstacle
+    # A blurred row's own time includes waiting. If most do, nothing can be concluded.
     if sum(row.is_blurred for row in rows) > len(rows) / 2:
         obstacle = (
             "ranks communicate inside the forward pass, as in a synchronised batch norm; or inside "

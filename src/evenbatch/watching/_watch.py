@@ -66,6 +66,7 @@ class Watch:
         for name in ("state_dict", "load_state_dict"):
             if hasattr(loader, name):
                 setattr(self, name, getattr(loader, name))
+        # Offer the first `set_epoch` that is found: the loader's, or else that of a sampler of it.
         samplers: Any = [getattr(loader, name, None) for name in ("batch_sampler", "sampler")]
         for owner in (loader, *samplers):
             if hasattr(owner, "set_epoch"):
@@ -74,6 +75,7 @@ class Watch:
 
     def __getattr__(self, name: str) -> Any:
         """Give the loader's attributes, such as `dataset`."""
+        # `loader` is missing during unpickling or copying, and looking it up would recurse.
         if name == "loader" or name.startswith("__"):
             raise AttributeError(name)
         return getattr(self.loader, name)
