@@ -12,7 +12,14 @@ from oracle import heavy_tailed, in_bounds
 from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
-from evenbatch import Chunks, DistributedBatchSampler, PlanError, Predictions, WeightedLoader
+from evenbatch import (
+    Chunks,
+    DistributedBatchSampler,
+    PlanError,
+    Predictions,
+    Stream,
+    WeightedLoader,
+)
 from evenbatch.planning import view_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fillers", "ignore:The steps stay the same")
@@ -351,3 +358,55 @@ def test_fillers_may_reach_a_validation_between_two_steps():
     next(batches), optimiser.step()
     with pytest.raises(PlanError, match="filler"):
         next(batches)
+
+
+def weighted_stream():
+    return WeightedLoader(Stream(range(200), measure=lambda n: 1 + n % 7, max_total=20, buffer=50))
+
+
+def weighted_shards():
+    def shard(number):
+        return range(number, 200, 4)
+
+    options = {"measure": lambda n: 1 + n % 7, "max_total": 20, "buffer": 50}
+    return WeightedLoader(Stream(shard, shards=range(4), **options))
+
+
+@pytest.mark.filterwarnings("ignore:This pass repeats")
+@pytest.mark.parametrize("make", [weighted_loader, weighted_stream, weighted_shards])
+@pytest.mark.parametrize("inner_batches", [1, 4, None])
+def test_the_state_follows_the_outer_of_two_passes(make, inner_batches):
+    expected, loader, states = [], make(), []
+    for _ in (undisturbed := make()):
+        expected.append(undisturbed.state_dict())
+    for _, info in loader:
+        states.append(loader.state_dict())
+        if info.step == 5:
+            list(itertools.islice(loader, inner_batches))
+            if inner_batches == 1:
+                assert loader.state_dict() == states[-1]
+            else:
+                with pytest.raises(PlanError, match="which of them trained"):
+                    loader.state_dict()
+    assert states == expected and loader.state_dict() == undisturbed.state_dict()
+
+
+@pytest.mark.parametrize("make", [weighted_loader, weighted_stream])
+def test_an_iterator_that_is_kept_from_a_look_or_an_earlier_epoch_decides_no_state(make):
+    (undisturbed := make()).set_epoch(1)
+    list(undisturbed)
+    kept = [iter(loader := make())]
+    list(itertools.islice(kept[0], 5))
+    loader.set_epoch(1)
+    kept.append(iter(loader)), next(kept[1])
+    list(loader)
+    assert loader.state_dict() == undisturbed.state_dict()
+
+
+@pytest.mark.filterwarnings("ignore:This pass repeats")
+def test_a_bare_streams_state_follows_the_outer_of_two_passes():
+    stream, undisturbed = weighted_stream().dataset, weighted_stream().dataset
+    for number, _ in enumerate(zip(stream, undisturbed, strict=True)):
+        assert stream.state_dict() == undisturbed.state_dict()
+        if number == 3:
+            list(stream)

@@ -73,6 +73,7 @@ def test_the_others_name_a_killed_rank_within_the_jobs_timeout(folder, moment):
         ("position", "Load the same state"),
         ("one rank's epoch", "Call set_epoch on every rank"),
         ("one rank's step", "Load the same state"),
+        ("a step after a look", "Load the same state"),
         ("a later seed", "without adding the rank"),
         ("local ranks", "both take the batches of rank=0"),
     ],

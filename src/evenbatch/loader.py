@@ -7,13 +7,12 @@ A *pass* is one iteration over the loader. A sampler's *cursor* holds its plan a
 """
 
 import importlib
-import threading
 from collections.abc import Iterator, Mapping
 from typing import Any, Literal
 
 from ._migrations import finder_of_old_names, with_added_attributes
 from .sampler import DistributedBatchSampler, cursor_of
-from .serving import BatchInfo, Host, IfHostExpects, PlannedSource, Source, find_host
+from .serving import BatchInfo, Host, IfHostExpects, OpenPasses, PlannedSource, Source, find_host
 from .serving import spot_check as _spot_check
 from .sizes import refuse_stream
 from .streaming import StreamedSource, stream_in
@@ -37,7 +36,7 @@ _SETTINGS = {
     "timeout",
     "worker_init_fn",
 }
-_NOT_PICKLED = ("_source", "_reading_thread")
+_NOT_PICKLED = ("_source", "_open_passes")
 
 
 class WeightedLoader:
@@ -64,7 +63,6 @@ class WeightedLoader:
 
     batch_sampler: Any = IfHostExpects(None)  # a stream has none
     _host: Host | None = None  # by default, it is looked for at each use
-    _reading_thread: int | None = None  # during a pass
 
     def __init__(
         self,
@@ -81,6 +79,7 @@ class WeightedLoader:
         self._across_ranks = across_ranks
         self._spot_check = spot_check
         self._source = self._new_source()
+        self._open_passes = OpenPasses(self._source)
 
     def _new_source(self) -> Source:
         """Make the source for the loader's stream or sampler, and set a DataLoader's attributes."""
@@ -136,6 +135,7 @@ class WeightedLoader:
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(with_added_attributes("WeightedLoader", state))
         self._source = self._new_source()
+        self._open_passes = OpenPasses(self._source)
 
     @property
     def epoch(self) -> int:
@@ -145,6 +145,8 @@ class WeightedLoader:
     def set_epoch(self, epoch: int, start_step: int | None = None) -> None:
         """Choose the epoch of the next pass and, unless this is a stream, its first step."""
         self._source.set_epoch(epoch, start_step)
+        if start_step is not None:
+            self._open_passes.forget_positions()
 
     def __len__(self) -> int:
         """Return this rank's batches in the whole epoch. A stream raises `TypeError`."""
@@ -162,35 +164,22 @@ class WeightedLoader:
 
     def __iter__(self) -> Iterator[tuple[Any, BatchInfo]]:
         """Return the next pass: each of this rank's batches with its `BatchInfo`."""
-        return self._noting_thread(self._current_host().iterate(self, self._source))
-
-    def _noting_thread(self, items: Iterator[Any]) -> Iterator[Any]:
-        """Yield a pass, and meanwhile remember which thread has begun it.
-
-        `state_dict` needs that, to refuse a call from another thread.
-        """
-        self._reading_thread = threading.get_ident()
-        try:
-            yield from items
-        finally:
-            self._reading_thread = None
+        host = self._current_host()
+        items = host.iterate(self, self._source)
+        return self._open_passes.followed(items, notes_batches=not host.owns_the_loop)
 
     def state_dict(self) -> dict[str, Any]:
         """Return the position after the batches handed out so far. Save it after a whole step.
 
-        Raises `PlanError` while another thread is iterating over this loader.
+        Raises `PlanError` if that may not be the position of training: while another thread
+        iterates over this loader, or right after a second pass inside the first.
         """
-        if self._reading_thread not in (None, threading.get_ident()):
-            raise PlanError(
-                "Another thread reads this loader, and may be ahead of training, so a restart from "
-                "this state would lose samples. Call state_dict() in that thread after each batch, "
-                "pass it on with the batch, and save the one whose batch was trained on last."
-            )
-        return self._source.state_dict(self._current_host().batches_ahead(self))
+        return self._open_passes.state_dict(self._current_host().batches_ahead(self))
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a saved position in the next pass. A refused state changes nothing."""
         self._current_host().load_state(self, self._source, state)
+        self._open_passes.forget_positions()
 
 
 # Lets older pickles find this module's classes under their earlier names.

@@ -151,6 +151,12 @@ def own_loop(rank):
         sampler().check_ranks()
         return move(own) or own
 
+    def after_a_look():
+        next(iter(own := loader(seed=80)))
+        own.set_epoch(0, 5 * (not rank))
+        sampler().check_ranks()
+        return itertools.islice(own, 20)
+
     def in_any_order():
         both = [loader(seed=31), loader(seed=32), loader(seed=33)]
         sampler().check_ranks()
@@ -160,6 +166,7 @@ def own_loop(rank):
         return WeightedLoader(loader(seed=40 + rank).loader, spot_check=False)
 
     cases = {
+        "a step after a look": after_a_look,
         "any order": in_any_order,
         "unchecked": unchecked,
         "one rank's epoch": lambda: after_a_healthy_epoch(

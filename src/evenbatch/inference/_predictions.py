@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..serving import BatchInfo, Coverage, coverage_of
-from ..support import PlanError, gathered, own_rank
+from ..support import MissingRanksError, PlanError, gathered, own_rank
 from ._cutting import BatchOutputs, Cutter, checked_copy
 
 
@@ -90,7 +90,11 @@ class Predictions:
         """
         # Whole batches travel, since many small tensors are slow to pickle. `ranks` gets a tuple
         # for each rank: its uncut batches, its outputs by index, and its passes.
-        ranks = gathered((self._batches, self._outputs, self._passes), process_group)
+        try:
+            ranks = gathered((self._batches, self._outputs, self._passes), process_group)
+        except MissingRanksError as error:
+            advice = "If only some ranks predict, pass their process group to gather."
+            raise MissingRanksError(f"{error} {advice}") from None
         # The exchange may return copies. Keep those, since they are what is cut below.
         self._batches, self._outputs, _ = ranks[own_rank(process_group)]
         # See all batches before cutting any, so that each is cut in a way that fits them all.

@@ -116,8 +116,8 @@ class Limits:
         exceeded = {}
         for name, cap in caps.items():
             total_alone = np.asarray(sizes[name], np.int64)
-            counts_for_each_atom = form.padded_per not in (None, name)  # as padded neighbours do
-            if counts_for_each_atom:
+            # Such a size counts once for each atom, as padded neighbours do.
+            if form.padded_per is not None and form.padded_per != name:
                 total_alone = total_alone * sizes[form.padded_per]
             exceeded[name] = total_alone > cap
         return exceeded

@@ -33,6 +33,7 @@ from ._cursor import Cursor, Provenance
 from ._host import Host, IfHostExpects, find_host
 from ._loaders import loader_for_a_look, loader_like
 from ._noticeboard import PassCheck, Seat, announce_loader
+from ._open_passes import OpenPasses
 from ._planned import PlannedSource, infos_of_pass
 from ._position import EpochUse, Phase, Position
 from ._ranks import Ranks
@@ -50,6 +51,7 @@ __all__ = [
     "HoldBack",
     "Host",
     "IfHostExpects",
+    "OpenPasses",
     "PaddingWatch",
     "PassCheck",
     "Phase",

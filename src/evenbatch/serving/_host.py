@@ -31,6 +31,8 @@ class Host:
     must. `loader` is always a `WeightedLoader`, and `source` is what it draws from.
     """
 
+    owns_the_loop = False  # the framework makes the iterators, and knows which of them trains
+
     def replicas(self) -> tuple[int, int] | None:
         """Return the number of model replicas and this one's, if the framework knows them."""
         return None

@@ -23,14 +23,15 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple, TypedDict
 
 from ..planning import derive
-from ..support import PlanError, add_note, address_of, innermost, is_started, job_store, own_rank
+from ..support import PlanError, address_of, innermost, is_started, job_store, own_rank
 from ._agreement import refuse_differences
 
 _FIRST_CHECK = 16  # steps. A shorter pass that is left early may be one rank's look at the data.
 _REMEMBERED = 512  # the most entries in a post's history
-_MOST_SUBJECTS = 16  # in a post's `latest`
+_MOST_SUBJECTS = 16  # in a post's `begun` and `latest`
 _OF_A_PASS = ("epoch", "position", "num_workers")  # the facts that are no settings of a loader
 _PATIENCE = datetime.timedelta(seconds=10)  # for a worker to connect to the store
+_INHERITED = "inherited "  # marks a history's entries that may be from before an elastic restart
 _THIS_PROCESS = secrets.token_hex(8)
 _WAY_PAST = "If the ranks differ on purpose, pass spot_check=False to WeightedLoader."
 
@@ -88,15 +89,17 @@ class _Post(TypedDict):
 
     Attributes:
         life: as in `Seat`.
-        history: for a digest of all that it has lately made or begun, the highest `repeat`.
-        finished: likewise, of only those passes that were more than a look.
+        history: for a digest of each loader that it has lately made, and of each claim that it has
+            compared, the highest `repeat`.
+        begun: for a digest of each loader's settings, the digest and the `repeat` of the pass that
+            it has begun last. That may be a look, so it counts only until the loader's next pass.
         count: how many entries `history` has ever had.
         latest: for each subject, the claim that it has last compared.
     """
 
     life: str
     history: dict[str, int]
-    finished: dict[str, int]
+    begun: dict[str, tuple[str, int]]
     count: int
     latest: dict[str, _Claim]
 
@@ -132,10 +135,12 @@ class PassCheck:
             self._board = board
 
     def _note_start(self, post: _Post) -> None:
-        """Work out which repeat this pass is, and put it and its loader into the post's history."""
-        self._repeat = post["finished"].get(self._digest, 0) + 1
-        _remember(post, _digest_of_settings(self._facts), repeat=1)
-        _remember(post, self._digest, self._repeat)
+        """Work out which repeat this pass is, and post that it has begun."""
+        self._repeat = post["history"].get(self._digest, 0) + 1
+        loader = _digest_of_settings(self._facts)
+        _remember(post, loader, repeat=1)
+        this_pass = self._digest, self._repeat
+        post["begun"] = _with_newest(post["begun"], loader, this_pass, _MOST_SUBJECTS)
 
     def after(self, steps: int, checksum: Any = None) -> None:
         """Compare the pass with the neighbours' if `steps` is 16, 256, 4,096 and so on.
@@ -162,8 +167,7 @@ class PassCheck:
                 subject = f"{moment} of pass {self._digest}"
                 self._compare(subject, _Claim(facts=facts, repeat=self._repeat, rank=None))
         except PlanError as error:
-            add_note(error, _WAY_PAST)
-            raise
+            raise PlanError(f"{error}\n{_WAY_PAST}") from None
         except RuntimeError:  # the rank that held the store has finished
             self._board = None
 
@@ -177,9 +181,6 @@ class PassCheck:
 
         def post_claim(post: _Post) -> None:
             _remember(post, _digest(subject, claim["facts"]), self._repeat)
-            post["finished"] = _with_newest(
-                post["finished"], self._digest, self._repeat, _REMEMBERED
-            )
             post["latest"] = _with_newest(post["latest"], subject, claim, _MOST_SUBJECTS)
 
         own_post = self._board.update(post_claim)
@@ -210,7 +211,11 @@ def _contradict(subject: str, one: _Post, other: _Post) -> bool:
         return False
     one_claim, other_claim = one["latest"][subject], other["latest"][subject]
     for post, claim in ((one, other_claim), (other, one_claim)):
-        if post["history"].get(_digest(subject, claim["facts"]), 0) >= claim["repeat"]:
+        digest = _digest(subject, claim["facts"])
+        compared = post["history"].get(digest, 0)
+        inherited = post["history"].get(_INHERITED + digest, 0)
+        begun = dict(post["begun"].values()).get(digest, 0)
+        if max(compared, inherited, begun) >= claim["repeat"]:
             return False
     one_loader = _digest_of_settings(one_claim["facts"])
     other_loader = _digest_of_settings(other_claim["facts"])
@@ -249,7 +254,7 @@ class _Board:
 
     def _own_post(self, stored: bytes) -> _Post:
         """Return the post to go on from, given what the store has under this process's key."""
-        fresh = _Post(life=self._seat.life, history={}, finished={}, count=0, latest={})
+        fresh = _Post(life=self._seat.life, history={}, begun={}, count=0, latest={})
         if not stored:
             return fresh
         post: _Post = json.loads(stored)
@@ -259,7 +264,7 @@ class _Board:
         # claim so far is taken as known.
         for their_post in self.posts_of(self._seat.neighbours).values():
             for subject, claim in their_post["latest"].items():
-                _remember(fresh, _digest(subject, claim["facts"]), claim["repeat"])
+                _remember(fresh, _INHERITED + _digest(subject, claim["facts"]), claim["repeat"])
         return fresh
 
     def _key(self, process: int) -> str:

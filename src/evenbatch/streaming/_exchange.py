@@ -17,7 +17,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 from ..serving import refuse_differences
-from ..support import PlanError, add_note, gathered, is_started, world_size
+from ..support import MissingRanksError, PlanError, gathered, is_started, world_size
 from ._recipe import Recipe
 
 _T = TypeVar("_T")
@@ -169,8 +169,8 @@ def _check_messages(messages: list[_Message]) -> None:
     try:
         refuse_differences({n: message.facts or {} for n, message in enumerate(messages)})
     except PlanError as error:
-        add_note(error, f"Or else the ranks have begun different streams. {_SAME_ORDER}")
-        raise
+        advice = f"Or else the ranks have begun different passes. {_SAME_ORDER}"
+        raise PlanError(f"{error}\n{advice}") from None
 
 
 def refuse_equal_parts(openings: list[int | None]) -> None:
@@ -201,8 +201,10 @@ def gather_among(recipe: Recipe, group: Any) -> Gather:
     def gather(value: Any) -> list[Any]:
         try:
             return gathered(value, group, topic, recipe.timeout)
-        except RuntimeError as error:
-            add_note(error, f"{_SAME_ORDER} If only some ranks share it, pass their process_group.")
-            raise
+        except MissingRanksError as error:
+            raise MissingRanksError(
+                f"{error} {_SAME_ORDER} If only some ranks share it, pass their process_group. "
+                "With remainder='uneven', ranks never wait for each other."
+            ) from None
 
     return gather

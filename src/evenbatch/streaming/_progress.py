@@ -69,6 +69,15 @@ class Loading(NamedTuple):
     compares_ranks: bool = True
 
 
+class _BegunPass(NamedTuple):
+    """The attributes of `Progress` with these names, as they were when a pass began."""
+
+    recent: collections.deque[StreamPosition]
+    recipe: Recipe
+    resumed: SavedPosition | None
+    times_set: int
+
+
 class Progress:
     """All that a stream remembers.
 
@@ -84,6 +93,7 @@ class Progress:
     _is_as_in_0_2 = False  # evenbatch 0.2 began this epoch, and read some sources otherwise
     _has_moved = False  # a pass of this epoch has gone beyond its first step
     _was_a_look = False  # the last pass was left in its first step
+    _times_set = 0  # how often the user has moved the position, by an epoch or a state
     _watches_waiting = True  # as in `Adviser`, which advises on that only once
     _resumed: SavedPosition | None = None  # what an unfinished pass went on from
     _look: RecordedExchanges | None = None  # of a pass that is still in its first window
@@ -205,6 +215,12 @@ class Progress:
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch of the next pass. Another epoch than the current begins at its start."""
         if whole("epoch", epoch, 0) != self.epoch:
+            self._times_set += 1
+        self._go_to_epoch(epoch)
+
+    def _go_to_epoch(self, epoch: int) -> None:
+        """Move to the start of an epoch, unless it is the current one."""
+        if epoch != self.epoch:
             self._go_to(StreamPosition(), loaded=None)
             self._is_as_in_0_2 = False
             self._resumed = None
@@ -245,6 +261,7 @@ class Progress:
         if epoch or recipe.epoch is not None:
             self.set_epoch(epoch)
         self._go_to(saved.position, saved)
+        self._times_set += 1
         self._is_as_in_0_2 = saved.is_as_in_0_2
         self._repeats = self._has_moved = False
 
@@ -269,7 +286,8 @@ class Progress:
         if position.finished:
             self._resumed = None
             return
-        recent = self._recent
+        this_pass = self._pass_just_begun()
+        recent = this_pass.recent
         skips_fillers = recipe.packing["remainder"] == "uneven"
         adviser = Adviser(recipe, self._watches_waiting) if recipe.rank == 0 else None
         leg, ledger = position.leg, position.ledger
@@ -296,6 +314,8 @@ class Progress:
                     position = StreamPosition(*position[:-2], leg, ledger)
                 recent.append(position)
                 yield item, step, place
+                if self._recent is not recent:
+                    self._go_on_with(this_pass)
         # A finished epoch keeps only its totals.
         end = recent[-1]
         all_steps = end.step + end.steps_served
@@ -356,7 +376,8 @@ class Progress:
         if position.finished:
             self._resumed = None
             return
-        recent = self._recent
+        this_pass = self._pass_just_begun()
+        recent = this_pass.recent
         items = loading.read(recipe, _worker_positions_at(position, recipe, readers=1).workers)
         for count, item in enumerate(items, 1):
             if isinstance(item, EndOfWorker):
@@ -368,9 +389,27 @@ class Progress:
                 self._was_a_look = count == 1
             batch, _, _ = item
             yield batch
+            if self._recent is not recent:
+                self._go_on_with(this_pass)
+                if self._recent is recent:
+                    self._latest = count, item
         if self._recent is recent:
             self._go_to(self.position._replace(parts=None, finished=True), loaded=None)
             self._note_finished()
+
+    def _pass_just_begun(self) -> _BegunPass:
+        """Return what `_go_on_with` needs to give the position back to the new pass."""
+        return _BegunPass(self._recent, self._recipe, self._resumed, self._times_set)
+
+    def _go_on_with(self, overtaken: _BegunPass) -> None:
+        """Give the position back to a pass, in the middle of which another has run.
+
+        If the user has set the position meanwhile, that stands.
+        """
+        if overtaken.times_set == self._times_set:
+            self._recent, self._recipe = overtaken.recent, overtaken.recipe
+            self._resumed, self._latest = overtaken.resumed, None
+            self._repeats = False
 
     def _note_finished(self) -> None:
         """Remember that a pass has reached the end of its epoch."""
@@ -386,7 +425,7 @@ class Progress:
         warning.
         """
         if self._has_moved and self._recipe.source.changes_by_itself:
-            self.set_epoch(self.epoch + 1)  # as the source would, if it were read without us
+            self._go_to_epoch(self.epoch + 1)  # as the source would, if it were read without us
         if self._was_a_look:
             self._recipe.source.note_look()
         # `_go_to` clears `_loaded` below. `_resumed` keeps the state until the epoch is finished,

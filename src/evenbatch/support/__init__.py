@@ -16,7 +16,7 @@ from ._distributed import (
 )
 from ._errors import PlanError, add_note
 from ._extras import imported_late, is_tensor, need
-from ._gathering import gathered
+from ._gathering import MissingRanksError, gathered
 from ._identity import is_a, is_exactly, package_of, packages_behind
 from ._iterating import check_samples, each_sample, holds_samples, is_table, never_rewound
 from ._modes import modes_kept
@@ -28,6 +28,7 @@ from ._words import count_of, some_ranks
 __all__ = [
     "OLDEST",
     "VERSION",
+    "MissingRanksError",
     "PlanError",
     "add_note",
     "address_of",

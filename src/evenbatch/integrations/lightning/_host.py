@@ -47,6 +47,8 @@ def running_trainer() -> Any:
 class LightningHost(Host):
     """Keeps Lightning's counts of epochs and batches in step with the loader's position."""
 
+    owns_the_loop = True
+
     def __init__(self, trainer: "Trainer") -> None:
         self.trainer = trainer
 
