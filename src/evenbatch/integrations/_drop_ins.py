@@ -85,7 +85,8 @@ class MaxAtoms(Lenient):
                 Otherwise, and above any other limit, a structure gets a batch to itself.
         """
         self.dataset, self.shuffle, self.drop_last = dataset, shuffle, drop_last
-        if not (max_edges or calibration or batch_size):  # then `max_atoms` may not be None
+        has_other_bound = max_edges or calibration or batch_size
+        if not has_other_bound:  # only `max_atoms` can end a batch, so refuse None
             max_atoms = whole("max_atoms", max_atoms, 1)
         limits = Limits.checked(max_atoms, max_edges, memory_limit=None, cost=cost)
         loaded_calibration = as_calibration(calibration)
@@ -98,11 +99,11 @@ class MaxAtoms(Lenient):
                 )
             ranks = options["num_replicas"]
             options["global_batch_size"] = whole("batch_size", batch_size, 1) * ranks
-        if isinstance(sizes, dict):
+        if isinstance(sizes, dict):  # edges or neighbours were counted, so any limit can hold
             sizes_by_name = sizes
             options |= limits.options(sizes, loaded_calibration)
             options["min_total"] = {"atoms": min_atoms} if min_atoms else None
-        elif max_edges or calibration:
+        elif max_edges or calibration:  # both need edges, and `sizes` has only the atoms
             raise PlanError("max_edges and calibration need the model's cutoff. Give cutoff too.")
         else:
             sizes_by_name = {"atoms": sizes}
@@ -115,7 +116,9 @@ class MaxAtoms(Lenient):
         if skips_above_max_atoms and "atoms" in exceeded:
             is_skipped = exceeded.pop("atoms")
             exceeded = {size: is_over & ~is_skipped for size, is_over in exceeded.items()}
-        if exceeded or is_skipped is not None:
+        # `exceeded` has an entry for each cap, even for one that no structure is above.
+        has_cap = exceeded or is_skipped is not None
+        if has_cap:
             options["oversize"] = _oversize(is_skipped, exceeded)
         with in_trainers_words():
             named = DatasetSizes(sizes, name)

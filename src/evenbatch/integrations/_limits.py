@@ -88,7 +88,7 @@ class Limits:
         """Return a sampler's options for these limits. Ranks are balanced on what takes time."""
         form = form_of(sizes, calibration)
         options: dict[str, Any] = {"max_total": self.caps(form) or None, **form.options()}
-        if calibration:
+        if calibration:  # it has measured the time too, but the user's own cost comes first
             options["calibration"] = calibration
             options["cost"] = self.cost or calibration.cost
         else:  # the first of these that was counted says most about the time
@@ -116,7 +116,7 @@ class Limits:
         exceeded = {}
         for name, cap in caps.items():
             total_alone = np.asarray(sizes[name], np.int64)
-            # Such a size counts once for each atom, as padded neighbours do.
+            # Under padding, each size but the atoms themselves counts once for each atom.
             if form.padded_per is not None and form.padded_per != name:
                 total_alone = total_alone * sizes[form.padded_per]
             exceeded[name] = total_alone > cap

@@ -81,6 +81,7 @@ class BufferPlanner:
     ) -> None:
         self.options, self.names, self._cost = options, names, cost
         self._has_peers = has_peers and options.features.matches_peer_costs
+        # Balancing needs a cost, and another rank: one that is planned here, or a peer.
         is_balanced = cost is not None and (has_peers or options.num_replicas > 1)
         can_level = options.features.levels_buffer_costs and not (options.padded or options.rows)
         # To level is to pack batches of like cost, and not only full ones.
@@ -143,7 +144,9 @@ class BufferPlanner:
         A row is what is packed under the cap: a whole batch, unless the option `rows` is set.
         """
         items = arange(len(bounds.load))
-        owner = levelled_buffer(bounds, waited, key) if self._levels and not is_last else None
+        # Levelling leaves samples over, which only a later buffer could take.
+        may_level = self._levels and not is_last
+        owner = levelled_buffer(bounds, waited, key) if may_level else None
         if owner is not None:  # levelling worked; the samples that it left over have the row -1
             return group(items, owner, int(owner.max()) + 1), np.flatnonzero(owner < 0)
         owner = packed_buffer(bounds, waited, key)
@@ -175,11 +178,16 @@ class BufferPlanner:
         alike = (
             load if sample_entries is None else padded_lengths(lengths, cost.values, names, options)
         )
-        several = options.padded and len(alike) > 1
-        length_rank = curve_rank(alike, np.maximum(alike.mean(axis=1), 1)) if several else alike[0]
+        has_several_lengths = options.padded and len(alike) > 1
+        length_rank = (
+            curve_rank(alike, np.maximum(alike.mean(axis=1), 1))
+            if has_several_lengths
+            else alike[0]
+        )
         # Samples of size 0 would fit beside an oversize one, unless the count keeps them out.
         has_empty = not (load if sample_entries is None else sample_entries).all()
-        if options.max_samples or (over.any() and has_empty):
+        must_cap_count = options.max_samples or (over.any() and has_empty)
+        if must_cap_count:
             # Cap the count like one more size, of which each sample has 1.
             most = min(options.max_samples or count, HIGHEST_BOUND) // (options.rows or 1)
             load, caps = np.vstack([load, np.ones(count, np.int64)]), np.append(caps, most)
@@ -194,7 +202,7 @@ class BufferPlanner:
             total=options.total,
             cost=cost.values,
             length_rank=length_rank,
-            one_length=not several and entries is None,
+            one_length=not has_several_lengths and entries is None,
             step_batches=options.num_replicas,
             entries=None if entries is None else np.ascontiguousarray(entries[:, binding]),
             cost_entries=sample_entries,
@@ -235,7 +243,7 @@ class BufferPlanner:
         """
         ranks, batch_rows = self.options.num_replicas, self.options.rows or 1
         mixed = shuffled(len(rows.counts), derive(key, "rows"))
-        if ranks > 1:
+        if ranks > 1:  # a single rank waits for no other, so its rows stay in random order
             cost = bounds.costs(rows)
             mixed = mixed[stable_order(cost[mixed])[::-1]]
         # A seat is one (turn, lap, rank). Choose which seats get a row: if rows are too few,

@@ -77,19 +77,19 @@ class CountPlanner(BufferPlanner):
             return Cut(Batches(steps.members[positions], offsets), cut.turns)
         # Without a cap, each step is split into the same number of batches, of like cost.
         members, parts = steps.members, options.step_batches
-        if options.padded_per:
+        if options.padded_per:  # a batch costs its entries (such as atoms) × its costliest entry
             bounds.step_batches = parts
             cut = Cutter(bounds, least=1).cut(members, steps.counts, hashed(key, numbers))
             assert cut is not None
             split = cut.batches
-        elif options.padded:
+        elif options.padded:  # sort each step by length first, so that its batches pad little
             members = members[
                 descending_within(owners_of(steps.counts), bounds.length_rank[members])
             ]
             split = splitting.split_padded(
                 bounds.cost[members], steps.counts, parts, equal=False, least=1
             )
-        else:
+        else:  # a batch costs the sum of its samples
             split = splitting.split_sums(bounds.cost[members], steps.counts, parts, equal=False)
         # `split` holds positions in `members`. Turn them into samples, and deal to the ranks.
         batches = split._replace(members=members[split.members])

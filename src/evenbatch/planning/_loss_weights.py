@@ -77,8 +77,10 @@ def _mean_over_ranks(plan: PlanView, epoch: int, rank: int, row: int | None) -> 
     units = _units(plan, epoch, rank=None, row=row).reshape(-1, options.num_replicas)
     real = _units(plan, epoch, rank=None, row=None).reshape(units.shape) > 0
     steps = owners_of(plan.turns(epoch, 0, plan.num_steps))  # the step of each turn
-    for turn in np.flatnonzero(~real.all(axis=1) & (options.remainder != "uneven")).tolist():
-        # This turn has fillers. The loss cannot tell them apart, so it divides by their units too.
+    # An empty batch becomes a filler, except under "uneven", where it is not served.
+    has_fillers = ~real.all(axis=1) & (options.remainder != "uneven")
+    for turn in np.flatnonzero(has_fillers).tolist():
+        # The loss cannot tell fillers apart, so it divides by their units too.
         filler = samples.classes_of(plan.filler(epoch, int(steps[turn])))
         units[turn, ~real[turn]] = len(filler) if row is None else samples.sizes[row, filler].sum()
     means: Ints = units.mean(axis=1) * real[:, rank]

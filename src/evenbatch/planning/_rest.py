@@ -83,11 +83,14 @@ def _with_the_same_steps(
     steps = unseen.steps
     # The options that decide which samples share a step must be the same.
     deciding = ("global_batch_size", "window", "remainder", "padded", "padded_per", "min_samples")
-    if not now.global_batch_size or any(getattr(now, n) != getattr(then, n) for n in deciding):
+    has_other_rules = any(getattr(now, name) != getattr(then, name) for name in deciding)
+    # Without a global count, a step's samples depend on the ranks or on the cap.
+    if not now.global_batch_size or has_other_rules:
         return None
     # Steps are not kept by older algorithms, with chunks (`in_memory`), or with fixed widths.
     can_keep = now.features.restart_keeps_steps and not (now.in_memory or now.has_widths)
-    if not can_keep or not len(steps.counts):
+    has_steps_left = len(steps.counts) > 0
+    if not can_keep or not has_steps_left:
         return None
     wanted = problem.counts > 0
     others = np.sort(unseen.others[wanted[problem.samples.classes_of(unseen.others)]])
@@ -98,6 +101,7 @@ def _with_the_same_steps(
         return None
     # A short step may now be too short to give every rank its batches.
     needs_fillers = steps.counts.min() < now.step_batches * now.least_samples
+    # A lower cap may now skip a sample of an old step.
     are_all_wanted = wanted[problem.samples.classes_of(steps.members)].all()
     if (needs_fillers and now.remainder != "fill") or not are_all_wanted:
         return None
@@ -147,7 +151,9 @@ def _as_they_were(problem: Problem, group: Ints, batches: Batches) -> Schedule |
     old = batches.take(real[np.isin(firsts, group)])
     order = stable_order(old.members)
     options = problem.options
-    if not options.max_total or options.has_widths or not np.array_equal(old.members[order], group):
+    has_cap_and_no_widths = options.max_total and not options.has_widths
+    # The samples differ if the restart offers some that were left out, or skips some.
+    if not has_cap_and_no_widths or not np.array_equal(old.members[order], group):
         # not pinned: the state is then refused
         return None
     # Replace each index into the dataset by its position in `group`.

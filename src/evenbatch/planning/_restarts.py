@@ -149,7 +149,9 @@ class EpochPlan:
         by_step = Batches(batches.members, batches.offsets[first_batches])
         # Samples that were to be left out may fit now, so offer them again. Older algorithms do
         # so only at an epoch's first restart. A mixture never drew the samples that it skipped.
-        if not plan.problem.draws and (features.restart_retries_left_out or not self.earlier):
+        is_mixture = plan.problem.draws
+        may_retry = features.restart_retries_left_out or not self.earlier
+        if not is_mixture and may_retry:
             return Unseen(batches, self.left_out(), _NOTHING, by_step, plan.options)
         # Otherwise offer only what `remainder` dropped from this segment.
         barred = plan.problem.skipped() if self.unplanned is None else self.unplanned
@@ -188,18 +190,21 @@ def continued(
     now = plan.options
     # Forget a last segment that finished no step, unless it can go on as it is.
     last = segments[-1]
-    if len(segments) > 1 and last.steps == 0 and not last.options.is_traded_for(now):
+    is_unused_restart = len(segments) > 1 and last.steps == 0
+    if is_unused_restart and not last.options.is_traded_for(now):
         segments = segments[:-1]
     *earlier, last = segments
     # If the epoch has not begun, other options can simply plan all of it.
-    if not earlier and last.steps == 0 and last.options != now:
+    has_not_begun = not earlier and last.steps == 0
+    if has_not_begun and last.options != now:
         return EpochPlan.ordinary(plan, epoch), 0
 
     epoch_plan, unseen = _replayed(plan, epoch, segments)
-    if epoch_plan.ended_after:
+    if epoch_plan.ended_after:  # an earlier restart left no step, so the epoch is finished
         return epoch_plan, epoch_plan.last_step
 
-    # Another algorithm is no change if it makes the same batches.
+    # Another algorithm is no change if it makes the same batches. Only ordinary plans are compared,
+    # so this holds only in the epoch's first segment.
     then = last.options
     has_other_algorithm = not earlier and then.algorithm != now.algorithm
     if has_other_algorithm and not epoch_plan.plan.depends_on_algorithm(epoch):
@@ -264,8 +269,10 @@ def goes_by_own_means(problem: Problem, first: Options, options: Options) -> boo
     """
     if options.features.restart_keeps_means or options.max_total or len(problem.samples.names) == 1:
         return False
-    drops = options.remainder == "drop" and len(problem.samples) % options.step_samples > 0
-    return not (problem.draws or options == first or (drops and options.num_replicas == 1))
+    drops_a_tail = options.remainder == "drop" and len(problem.samples) % options.step_samples > 0
+    is_mixture = problem.draws
+    drops_on_one_rank = drops_a_tail and options.num_replicas == 1
+    return not (is_mixture or options == first or drops_on_one_rank)
 
 
 def _rest(

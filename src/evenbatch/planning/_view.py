@@ -302,6 +302,7 @@ class PlanView:
         """
         if self._has_options_newer_than_algorithm_1():
             return  # the run cannot have begun under the older default
+        # An algorithm that was named or stored is taken to be the run's. The default is a guess.
         if self._origin == "default" and self.depends_on_algorithm(epoch, _COMPARED_RUNS):
             newest = self.options.algorithm
             warnings.warn(

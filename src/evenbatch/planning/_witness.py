@@ -63,7 +63,8 @@ class StepWitnesses:
         plan = self._plan
         rank = _witnessed_rank(plan.problem)
         # A single state, as in a checkpoint, needs only its own step.
-        count = _STEPS_AT_ONCE if start == self._steps.stop and self._steps else 1
+        follows_kept_steps = start == self._steps.stop and len(self._steps) > 0
+        count = _STEPS_AT_ONCE if follows_kept_steps else 1
         self._steps = range(start, min(start + count, plan.num_steps))
         self._batches = plan.epoch(self._epoch).batches(start, self._steps.stop, rank)
         ranks = plan.options.num_replicas if rank is None else 1

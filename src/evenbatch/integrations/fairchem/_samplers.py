@@ -63,6 +63,7 @@ class MaxAtomDistributedBatchSampler(Restartable, MaxAtoms):
         watch: bool = False,
         cost: LearntCost | str | None = None,
     ) -> None:
+        # A memory limit makes a calibration of its own, for which it must count edges.
         if memory_limit is not None and (cutoff is None or calibration):
             raise PlanError("memory_limit needs the model's cutoff, and no calibration beside it.")
         _check_graph_parallelism(min_atoms)
@@ -76,6 +77,7 @@ class MaxAtomDistributedBatchSampler(Restartable, MaxAtoms):
         self.watch = watch
         self.weighted = weighted
         # Plan with the first algorithm until a training unit knows whether the run is new.
+        # `batch_size` is not fairchem's option, so with it the planner's default holds at once.
         if algorithm is None and batch_size is None:
             algorithm = 1
             self._may_change_algorithm = True
@@ -115,7 +117,7 @@ class MaxAtomDistributedBatchSampler(Restartable, MaxAtoms):
             return
         (cutoff, max_neighbors), options = self._without_ties
         sizes = _sizes_at(self.dataset, cutoff, max_neighbors)
-        if self._unplanned:
+        if self._unplanned:  # the plan still waits for the model, so change only its options
             self._unplanned["sizes"] = sizes
             return
         with self._while_planning():
@@ -147,7 +149,9 @@ def _install_hooks(weighted: bool, for_other_options: bool) -> None:
         weighted: the sampler needs them for its loss weights.
         for_other_options: it needs them even without those.
     """
-    if not (weighted or for_other_options) or "fairchem.core" not in sys.modules:
+    needs_hooks = weighted or for_other_options
+    # A program that has not imported fairchem has no unit, and uses the sampler alone.
+    if not needs_hooks or "fairchem.core" not in sys.modules:
         return
     from . import _units  # it needs torch, and the samplers do not
 
@@ -155,7 +159,7 @@ def _install_hooks(weighted: bool, for_other_options: bool) -> None:
         _units.install()
     except PlanError as error:
         message = str(error)
-        if not for_other_options:
+        if not for_other_options:  # only then would that do away with the need for hooks
             message += " Or give weighted: false, to train without weights."
         raise PlanError(message) from None
 
@@ -262,7 +266,9 @@ class BalancedBatchSampler(Restartable, Lenient):
             options["batch_size"] = self.batch_size
         else:
             options["global_batch_size"] = global_batch_size
-            if cost or isinstance(sizes, dict):  # a dict has the edges too
+            # Balance on the user's cost, else on edges if counted, else on the only size: atoms.
+            has_edges = isinstance(sizes, dict)
+            if cost or has_edges:
                 options["cost"] = learnt_cost(cost) or "edges"
         # Plan with the first algorithm until a training unit knows whether the run is new.
         if algorithm is None:
@@ -290,7 +296,7 @@ class BalancedBatchSampler(Restartable, Lenient):
             measures = self.on_error == "warn_and_balance"
             action = "Measuring every sample" if measures else "Ranks will not be balanced"
             warnings.warn(f"{action}: {error}", stacklevel=3)
-        if not measures or self.disabled:
+        if not measures or self.disabled:  # a single rank has none to be balanced with
             return None
         name = cache_name_for(self.dataset, "atoms")
         return single_size(sizes_of(self.dataset, atoms_in, cache=name))

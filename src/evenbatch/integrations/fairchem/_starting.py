@@ -91,11 +91,8 @@ def start_training(stock: Stock, unit: Any, state: Any) -> None:
 def _plan_as_the_run_began(sampler: Restartable, checkpoint: Path | None) -> None:
     """Give the sampler the way of counting edges, and the algorithm, that its run began with."""
     # Our state without the file on ties is from a run that did not count them, as under 0.3.
-    if (
-        checkpoint
-        and (checkpoint / _STATE_FILE).is_file()
-        and not (checkpoint / _TIES_FILE).exists()
-    ):
+    has_our_state = checkpoint and (checkpoint / _STATE_FILE).is_file()
+    if checkpoint and has_our_state and not (checkpoint / _TIES_FILE).exists():
         sampler._count_without_ties()
         sampler._without_ties = None  # so that later checkpoints lack the file too
     sampler._take_algorithm(_algorithm_of_run(checkpoint))
@@ -153,7 +150,7 @@ def start_evaluation(stock: Stock, unit: Any, state: Any) -> None:
     phase = state.eval_state
     sampler = getattr(phase.dataloader, "batch_sampler", None)
     if isinstance(sampler, Restartable):
-        if not isinstance(phase.dataloader, BareLoader):
+        if not isinstance(phase.dataloader, BareLoader):  # later evaluations have ours already
             loader = _our_loader(unit, phase.dataloader, checkpoint=None, trains=False)
             replaced(phase, _dataloader=loader)
         # The epoch stays, since each evaluation is meant to have the same batches.
@@ -181,6 +178,7 @@ def _our_loader(unit: Any, stock_loader: Any, checkpoint: Path | None, trains: b
     sampler = stock_loader.batch_sampler
     sampler._is_in_unit = True
     if sampler._unplanned:  # it has a memory limit, and has been waiting for the model
+        # Measuring again at a restart would give slightly other batches.
         if checkpoint and (checkpoint / _CALIBRATION_FILE).is_file():
             stored = Calibration.load(checkpoint / _CALIBRATION_FILE)
             calibration = with_limit(stored, sampler._memory_limit)
@@ -195,6 +193,7 @@ def _our_loader(unit: Any, stock_loader: Any, checkpoint: Path | None, trains: b
     has_batch_size = options.cuts_steps or not options.max_total
     over: Any = "step" if has_batch_size else "epoch"
     weighted = WeightedLoader(stock_loader, over, spot_check=False)
+    # Only training must add a step's batches up into one update. Evaluation takes them singly.
     return BareLoader(weighted, whole_steps=trains and options.cuts_steps)
 
 
@@ -205,7 +204,8 @@ def _calibrated(unit: Any, loader: Any, trains: bool) -> Calibration:
     while isinstance(model, (DistributedDataParallel, AveragedModel)):
         model = model.module
     parallel = sys.modules.get("fairchem.core.common.gp_utils")
-    if isinstance(model, FullyShardedDataParallel) or (parallel and parallel.initialized()):
+    shares_graphs = parallel and parallel.initialized()
+    if isinstance(model, FullyShardedDataParallel) or shares_graphs:
         raise PlanError(
             "A model under FSDP or graph parallelism cannot be measured on one rank. Give "
             "max_atoms or max_edges in place of memory_limit."

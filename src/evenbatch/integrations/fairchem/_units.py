@@ -192,7 +192,7 @@ def _train_step(stock: Stock, unit: Any, state: Any, data: Any) -> Any:
             value = task_loss()
         if info.filler:
             value = weighted_loss(value, 0)
-        elif getattr(task.loss_fn, "reduction", None) != "sum":
+        elif getattr(task.loss_fn, "reduction", None) != "sum":  # only a mean needs a weight
             value = value * weights[task.name]
         # fairchem logs the last batch's loss, so that carries the value of the earlier ones.
         total = value + loss_so_far[task.name]
@@ -203,7 +203,7 @@ def _train_step(stock: Stock, unit: Any, state: Any, data: Any) -> Any:
         weights = dict(zip(task_names, next(weights_of_batches).float(), strict=True))
         with _task_losses_from(functools.partial(weighted, info, weights)):
             result = stock(unit, state, batch)
-        if not loss_so_far:
+        if not loss_so_far:  # `weighted` fills it, and so has never run
             raise _unweighted("MLIPTrainEvalUnit.train_step does not call compute_loss")
     vars(unit)[_WEIGHTED] = True
     return result
@@ -246,6 +246,7 @@ def _counts_in(batch: Any, info: BatchInfo, tasks: Any) -> list[float]:
     compute_loss = importlib.import_module(_UNITS).compute_loss
     counts: list[float] = []
     for task in tasks:
+        # A filler's planned weight is 0. Another class of loss has no `_ddp_mean` to tell a count.
         if info.filler or not is_a(task.loss_fn, _LOSSES, "DDPMTLoss"):
             counts.append(planned_weight(info, _mean_is_over(task)))  # in proportion to all values
             continue

@@ -149,7 +149,7 @@ class LenMatchBatchSampler(Sampler[list[int]]):
         pulses = _pulses_in(dataset)
         workers = workers_in_algorithm_1, loader_workers
         arguments = sampler, dataset, pulses, batch_size, drop_last, workers
-        if algorithm is None:
+        if algorithm is None:  # keep the arguments, since a loaded state may bring another one
             self._batches = _planned(*arguments, ALGORITHM)
             self._arguments = arguments
         else:
@@ -218,6 +218,7 @@ class LenMatchBatchSampler(Sampler[list[int]]):
             return
         has_other_epoch = self.sampler.epoch != self._batches.epoch
         epoch_was_set = not getattr(self.sampler, "_advances", True)  # of a `RandomChunkSampler`
+        # Even an equal epoch is handed on if it was set, so that `_batches` knows that it was.
         if has_other_epoch or epoch_was_set:
             self._batches.set_epoch(self.sampler.epoch)
 
@@ -256,7 +257,7 @@ def _planned(
             chunks = Chunks(
                 samples_per_chunk, in_memory, loader_workers, short_batches=not drop_last
             )
-        else:
+        else:  # algorithm 1
             chunks = Chunks(samples_per_chunk, in_memory, workers_in_algorithm_1)
     options = _shared_options(sampler, dataset, chunks)
     options["algorithm"] = algorithm

@@ -52,7 +52,8 @@ def label(arguments: list[str]) -> None:
     sys.argv[1:] = mace_arguments  # MACE's parser reads them from there
     options = importlib.import_module(_COMMAND).parse_args()
     paths = options.configs, options.output
-    if all(map(os.path.exists, paths)) and os.path.samefile(*paths):
+    overwrites_input = all(map(os.path.exists, paths)) and os.path.samefile(*paths)
+    if overwrites_input:
         parser.error("--output is written while --configs is still read. Name another file.")
     try:
         _label_file(options, limits)

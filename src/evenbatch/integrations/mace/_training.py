@@ -76,8 +76,9 @@ def train(arguments: list[str]) -> None:
         if flags.watch:
             folder = flags.results_dir or Path(flags.work_dir, "results")
             batching.watch = EpochWatch(folder, usage_of_flags)
+        # `--keep-batch-size` and `--cost` act on planned batches, and those need a limit.
         only_watches = flags.watch and not (flags.keep_batch_size or flags.cost)
-        if batching.limits:
+        if batching.limits:  # on atoms, edges or memory. A cost alone is none.
             logging.getLogger().addFilter(_keeps_log_line)
         elif only_watches:
             # MACE keeps its own batches, so this one hook takes the place of all those above.
@@ -259,7 +260,8 @@ class _Batching:
         """
         call = inspect.signature(stock).bind(*arguments, **options).arguments
         limits = self.limits
-        if limits.max_atoms and not (limits.max_edges or limits.memory_limit):
+        needs_edges = limits.max_edges or limits.memory_limit
+        if limits.max_atoms and not needs_edges:  # take as many as would fit if all were largest
             most_atoms = max((len(config.atomic_numbers) for config in call["configs"]), default=1)
             sure_to_fit = limits.max_atoms // most_atoms
             call["batch_size"] = max(min(sure_to_fit, call["batch_size"]), 1)
@@ -342,7 +344,7 @@ def _calibration_of_run(
     if own_rank() == 0 and path.is_file():
         stored = Calibration.load(path)
     stored = gathered(stored)[0]
-    if stored and is_restart:
+    if stored and is_restart:  # for a new run, the file may be that of another model
         return with_limit(stored, memory_limit)
     model = arguments["model"]
     loader = arguments["train_loader"]

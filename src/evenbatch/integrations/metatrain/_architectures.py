@@ -69,6 +69,7 @@ def size_paid_for(model: Any) -> str:
     network = network_in(model)
     if any(is_a(network, *kind) for kind in _PADDING_MODELS):
         return "neighbors"
+    # Without a model no cutoff is known. DPA3 gives every atom equally many neighbours.
     if model is None or is_a(network, "metatrain.experimental.dpa3.model", "DPA3"):
         return "atoms"
     return "edges" if neighbour_lists_of(model) else "atoms"
@@ -121,6 +122,7 @@ def sizes_for(model: Any, dataset: Any, names: tuple[str, ...], together: bool) 
         if from_file is not None:
             check_sizes(dataset, from_file, measure=measure)  # against a few loaded structures
             return from_file
+    # Share the counting only if all ranks are here, and each would get a structure.
     if not together or len(dataset) < world_size():
         return _scanned(dataset, measure)
     own_part = np.array_split(np.arange(len(dataset)), world_size())[own_rank()]

@@ -12,6 +12,7 @@ Other words used here:
 - A cap is the most, and a floor the least, that a batch may hold of a size such as atoms.
 - The size "neighbors" is the most neighbours that any one atom of a structure has.
 - A cost is a formula for a sample's time. The ranks get batches of like cost.
+- `Limits` is true if it caps atoms, edges or memory. It also holds the cost, which does not count.
 - A calibration is a model's measured memory and time, as formulas in the sizes of a batch.
 - An algorithm is a numbered version of the planner. A stored run goes on with its own.
 - A baseline is a simple model, such as an energy for each element, that is fitted before training.
@@ -129,6 +130,7 @@ class _Builder:
                 "evenbatch 0.3. Add --new-plan for those that suit the model best."
             )
         flags = self._flags
+        # That release kept the first algorithm where only metatrain's own options were used.
         algorithm = 2 if flags.need_edges or flags.keep_batch_size else 1
         return RunRecord("edges" if flags.need_edges else "atoms", algorithm, is_unrecorded=True)
 
@@ -155,7 +157,7 @@ class _Builder:
         flags = self._flags
         variables = _training.variables_of_train()
         self._take_cap(max_atoms_per_batch)
-        has_limits = bool(self._limits)
+        has_limits = bool(self._limits)  # a cost alone is no limit
         self._model = variables.get("model")
         self._run = self._record_of_run()
         self._restarted = None
@@ -174,10 +176,10 @@ class _Builder:
         self._validation_is_next = True
         # As in metatrain, the floor holds only beside a cap.
         options: dict[str, Any] = {"min_atoms": min_atoms_per_batch if has_limits else 0}
-        if flags.keep_batch_size or not has_limits:
+        if flags.keep_batch_size or not has_limits:  # without a limit, only a count ends a batch
             options["batch_size"] = batch_size
         elif self._run.is_unrecorded and self._run.size == "atoms":
-            options["drop_last"] = True  # as that run began
+            options["drop_last"] = True  # evenbatch 0.3 did so, unless it counted edges
         loaders = self._loaders(data, all_sizes, num_workers, trains=True, **options)
         if flags.watch:
             loaders[0].epoch_watch = EpochWatch(".", usage_of_flags, loaders[0].source.options)
@@ -201,9 +203,11 @@ class _Builder:
         data = _Data(val_datasets, val_distributed_samplers, collate_fn_val)
         is_validation = self._validation_is_next
         self._validation_is_next = False
-        if not (is_validation or max_atoms_per_batch):
+        is_uncapped_baseline = not (is_validation or max_atoms_per_batch)
+        if is_uncapped_baseline:
             return stock(*data, batch_size, None, num_workers)  # None: no `max_atoms_per_batch`
         self._take_cap(max_atoms_per_batch)
+        # Batches are as full as the limits allow. Without any, they keep metatrain's count.
         options = {} if self._limits else {"batch_size": batch_size}
         if is_validation:
             all_sizes = [self._sizes(dataset) for dataset in val_datasets]
@@ -222,6 +226,7 @@ class _Builder:
         size = self._size_to_plan_on()
         restarted = self._restarted
         if restarted is not None:
+            # Keeping the stored choices keeps the run's batches. Only these two rule that out.
             lacks_edges = restarted.size == "atoms" and self._flags.need_edges
             cost_needs_other_size = self._flags.limits.cost and restarted.size != size
             if not (lacks_edges or cost_needs_other_size):
@@ -237,7 +242,7 @@ class _Builder:
         cost = self._flags.limits.cost
         if cost:  # it is a formula in the sizes that were watched
             size = next((name for name in ("neighbors", "edges") if name in cost.names), "atoms")
-        if size == "atoms" and self._flags.need_edges:
+        if size == "atoms" and self._flags.need_edges:  # atoms would do, but a flag asks for edges
             if self._model is None or not neighbour_lists_of(self._model):
                 raise PlanError(
                     "This model asks for no neighbour list, so it has no edges to count. Keep only "
@@ -263,7 +268,7 @@ class _Builder:
         limit = self._limits.memory_limit
         if not limit:
             return
-        if self._run.calibration:
+        if self._run.calibration:  # a restart: measuring again would give slightly other batches
             calibration = with_limit(self._run.calibration, limit)
         else:
             largest = max(range(len(datasets)), key=lambda number: len(datasets[number]))
@@ -301,7 +306,7 @@ class _Builder:
         sets = zip(data.datasets, data.distributed_samplers, all_sizes, strict=True)
         for number, (dataset, stock_sampler, sizes) in enumerate(sets):
             set_options = common_options | self._options_for(sizes, trains, "batch_size" in options)
-            if stock_sampler:
+            if stock_sampler:  # metatrain makes one only for a distributed run
                 set_options.update(num_replicas=stock_sampler.num_replicas, rank=stock_sampler.rank)
             else:
                 set_options.update(num_replicas=1, rank=0)
@@ -322,19 +327,31 @@ class _Builder:
 
         There are three cases: atoms alone, atoms and edges, or atoms and neighbours for a model
         that pads those.
+
+        Args:
+            sizes: of one dataset. An array of the atoms, or a dict of those and one more size.
+            trains: it is a training set, and not one for validation or for a baseline.
+            has_batch_size: each step has a fixed number of structures.
         """
         limits = self._limits
         if not isinstance(sizes, dict):  # it has only the atoms
+            # A baseline's sets have only atoms in any run, so they may lack a size that the cost
+            # needs. `trains` does not tell them from validation sets, which thus lose it too.
             return {"cost": limits.cost if trains else None}
+        # These are the run's own sizes, which were chosen to suit the cost. So validation keeps it.
         options: dict[str, Any] = {"max_edges": limits.max_edges, "cost": limits.cost}
         options["calibration"] = self._calibration
         if "neighbors" not in sizes:
             return options
         options["cost"] = limits.cost or PADDED_COST
-        if trains and (has_batch_size or limits.max_atoms):
+        # A random step ends at a count of structures or of atoms; other limits can only cut it.
+        # Validation makes no updates, so it needs no random steps and is sorted as a whole.
+        step_has_size = has_batch_size or limits.max_atoms
+        if trains and step_has_size:
             assert self._run is not None
             options |= random_steps_in_pieces(sizes, self._run.batch_cost)
-            if not limits:
+            has_cap = bool(limits)  # on atoms, edges or memory. A cost alone is none.
+            if not has_cap:
                 # The planner cuts only steps under a cap, so give it one that no step can reach.
                 options["max_atoms"] = int(sizes["atoms"].sum())
         return options
@@ -380,11 +397,13 @@ class _Builder:
         dataset = stock_loader.dataset
         limits = self._limits
         calibration = self._calibration
-        if not (limits.max_edges or limits.memory_limit) or not neighbour_lists_of(model):
+        limits_need_edges = limits.max_edges or limits.memory_limit
+        needs_no_measuring = calibration or not limits.memory_limit
+        if not limits_need_edges or not neighbour_lists_of(model):
             # Only atoms are capped, or the model has no edges.
             sizes = {"atoms": sizes_in(dataset, cutoff=None)}
             limits = Limits(limits.max_atoms)
-        elif self._run is not None and (calibration or not limits.memory_limit):
+        elif self._run is not None and needs_no_measuring:
             # The run that has trained here has chosen the sizes, and measured what is needed.
             sizes = self._sizes(dataset, together=False)
         elif limits.memory_limit:
@@ -395,7 +414,7 @@ class _Builder:
             )
         else:  # nothing was trained, and edges are capped
             sizes = sizes_for(model, dataset, ("atoms", "edges"), together=False)
-        if not limits:
+        if not limits:  # only edges or memory were limited, and this model has no edges
             return stock_loader
         batches = limits.in_order(stock_loader.sampler, sizes, calibration)
         return loader_like(stock_loader, dataset, batch_sampler=batches)

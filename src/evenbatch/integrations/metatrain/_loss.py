@@ -105,13 +105,13 @@ class TrainingStep(BatchGroup):
         for term, weight in zip(terms, self._weights[self._turn], strict=True):
             if term.target in predictions:
                 value = term.weight * term.compute(predictions, targets, extra)
-                if not _is_sum(term):
+                if not _is_sum(term):  # a sum counts every value equally, with no weight
                     value = value * weight
                 total = total + value
         if not total.requires_grad:
             # No value of this batch is labelled, but the loop still runs a backward pass.
             total = total + 0 * _sum_of(predictions)
-        if self.info.filler:
+        if self.info.filler:  # its sums have had no weight, so they are not 0 yet
             total = weighted_loss(total, 0)
         if self._is_last:
             return total + self._earlier_losses
@@ -179,6 +179,7 @@ def _sum_of(predictions: Mapping[str, Any]) -> Any:
 
 def _unit_of(term: _Term, targets: Mapping[str, Any]) -> str:
     """Return what a term is a mean over if every value is labelled: "atoms" or "samples"."""
+    # A gradient by positions, such as the forces, is per atom even if its target is not.
     is_of_atoms = term.target in targets and "atom" in targets[term.target].sample_names
     return "atoms" if is_of_atoms or term.gradient == "positions" else "samples"
 
@@ -195,7 +196,7 @@ def _counts_of(terms: list[_Term], targets: Any, extra: Any, info: BatchInfo) ->
             # predictions do not matter for that, so the targets stand in for them.
             with replaced(term, torch_loss=lambda _, labelled: len(labelled)):
                 counts.append(float(term.compute(targets, targets, extra)))
-        else:
+        else:  # the term takes every value of its target
             counts.append(sum(block.values.numel() for block in targets[term.target].blocks()))
     return counts
 

@@ -78,7 +78,7 @@ def dataloader(
     """
     check_trainer("nequip", _HOOKS)
     limits = _limits.Limits.checked(max_atoms, max_edges, memory_limit, cost)
-    if not limits:
+    if not limits:  # a cost alone is no limit
         raise PlanError("Give the dataloader one of max_atoms, max_edges and memory_limit.")
     if keep_batch_size and not batch_size:
         raise PlanError("keep_batch_size needs a batch_size. Give the dataloader one.")
@@ -309,6 +309,7 @@ def _calibration(
         return None
     # NequIP's data module keeps a checkpoint's state here, until the loader has been built.
     state = getattr(trainer.datamodule, "_train_dataloader_state_dict_0", {})
+    # The stored one includes the backward pass, so an evaluation measures its own.
     if trainer.training and _CALIBRATION in state:
         stored = calibration_from(state[_CALIBRATION], "The checkpoint's calibration")
         return with_limit(stored, memory_limit)

@@ -113,7 +113,8 @@ class WeightedTerms:
         # A metric is known by its `compute`. MeanAbsoluteError has the same as MeanSquaredError.
         means = [kind.compute for kind in kinds]
         for term in self._terms:
-            if term.entry.coeff and type(term.metric).compute not in means:
+            is_trained_on = term.entry.coeff  # an entry without a coefficient is only logged
+            if is_trained_on and type(term.metric).compute not in means:
                 raise PlanError(
                     f"The loss term {term.name!r} is a {type(term.metric).__name__}, which is not "
                     "known to be a mean over its values. So a step of several batches would not "
