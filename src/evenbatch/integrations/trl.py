@@ -133,7 +133,7 @@ def _combined(figure: str, batches: list[_Figure]) -> float:
     if figure in _EXTREMES:
         return float(_EXTREMES[figure](values))
     counted = units > 0  # a mean of nothing is NaN
-    return float(values[counted] @ units[counted] / max(units.sum(), 1))
+    return float(values[counted] @ units[counted] / max(units.sum(), 1))  # 0 if none has any
 
 
 class EvenBatchSFTTrainer(_WithExactFigures, SFTTrainer):
@@ -148,6 +148,7 @@ class EvenBatchSFTTrainer(_WithExactFigures, SFTTrainer):
 
     def _known_padding(self) -> dict[str, Any]:
         """Return the options for padded batches, if the collator is one of TRL's that pads."""
+        # TRL's collator for text is known by its attribute `padding_free`.
         is_trls = self._has_images or hasattr(self.data_collator, "padding_free")
         if not is_trls or is_known_to_pack(self.data_collator):
             return {}
@@ -172,7 +173,7 @@ class EvenBatchSFTTrainer(_WithExactFigures, SFTTrainer):
         # Without padding, the collator rounds the batch's one row up to the multiple.
         if getattr(self.data_collator, "padding_free", False) and multiple and isinstance(cap, int):
             rounded_down = cap // multiple * multiple
-            if rounded_down:
+            if rounded_down:  # a cap below the multiple would become 0, and so is left as it is
                 options["max_total"] = rounded_down
         return options
 
@@ -181,6 +182,7 @@ class EvenBatchSFTTrainer(_WithExactFigures, SFTTrainer):
 
         def packed(samples: list[Any]) -> Any:
             # Under TRL's own `packing`, a sample is a pack already, and says where its parts end.
+            # With `padding_free` off, the collator would give each a row, so join them into one.
             if self.args.packing and not getattr(self.data_collator, "padding_free", True):  # type: ignore[attr-defined]
                 tokens = [token for sample in samples for token in sample["input_ids"]]
                 lengths = [len(sample["input_ids"]) for sample in samples]
@@ -272,10 +274,10 @@ def _tokens_in_rows(collator: Any, lengths: list[Any]) -> Any:
     """
     *shared, chosen, rejected = lengths
     width = sum(shared) + np.maximum(chosen, rejected)
-    if longest := getattr(collator, "max_length", None):
+    if longest := getattr(collator, "max_length", None):  # it cuts longer rows off
         width = np.minimum(width, longest)
     multiple = getattr(collator, "pad_to_multiple_of", None) or 1
-    return 2 * multiple * ceil_div(width, multiple)
+    return 2 * multiple * ceil_div(width, multiple)  # two rows, each rounded up to the multiple
 
 
 def _tokens_in_pair(collator: Any, columns: list[str], sample: Any) -> Any:
@@ -309,6 +311,7 @@ class EvenBatchDPOTrainer(_OnPairs, DPOTrainer):
             return "DPOTrainer with 'sft' and use_weighting"
         from_argument = self._loss_from_argument
         has_unit_for_each_term = from_argument is not None and from_argument.has_terms
+        # The user's code stands between our terms and the weights, so the user must name the units.
         if self._has_two_terms and self._users_loss_code() and not has_unit_for_each_term:
             return "DPOTrainer with 'sft'"
         return None
@@ -319,6 +322,7 @@ class EvenBatchDPOTrainer(_OnPairs, DPOTrainer):
         kinds = set(self.loss_types)
         from_argument = self._loss_from_argument
         has_unit_batch = from_argument is not None and from_argument.units == {WHOLE: BATCH}
+        # Under the unit "batch" all batches count equally, so the terms need not be told apart.
         is_by_batch = has_unit_batch or bool(kinds & _SORTING_LOSSES)
         return "sft" in kinds and len(kinds) > 1 and not is_by_batch
 
@@ -350,7 +354,8 @@ class EvenBatchDPOTrainer(_OnPairs, DPOTrainer):
         cap = self._batching.get("max_total")
         sizes = self._default_measuring(dataset, {}).get("sizes")
         if isinstance(cap, int) and sizes is not None:
-            batch_size = min(batch_size, max(cap // int(sizes.max()), 1))
+            pairs_in_cap = max(cap // int(sizes.max()), 1)  # a pair above the cap still has to run
+            batch_size = min(batch_size, pairs_in_cap)
         elif has_cap(self._batching):  # without sizes or a plain number, only one pair is safe
             batch_size = 1
         return super()._precompute_ref_logps(dataset, name, batch_size)  # type: ignore[misc]

@@ -91,6 +91,7 @@ def batches_before_restart(trainer: "Trainer") -> int:
     # The epoch loop's own `restarting` is over before the first batch, if a validation is due.
     loop = trainer.fit_loop
     batches: Any = loop.epoch_loop.batch_progress
+    # `ckpt_path` is set if `fit` resumes, and `is_last_batch` if the stored epoch was finished.
     is_mid_epoch = trainer.ckpt_path and loop.restarting and not batches.is_last_batch
     return int(batches.current.processed) if is_mid_epoch else 0
 
@@ -109,7 +110,8 @@ def count_epoch_as_started(trainer: "Trainer", has_length: bool) -> None:
     loop = trainer.fit_loop
     epochs: Any = loop.epoch_progress
     # While an epoch is properly under way, `ready` is one ahead of `processed`.
-    if getattr(loop, "restarted_mid_epoch", False) and epochs.total.ready == epochs.total.processed:
+    is_unstarted = epochs.total.ready == epochs.total.processed
+    if getattr(loop, "restarted_mid_epoch", False) and is_unstarted:
         epochs.increment_ready()
         epochs.increment_started()
         # For a loader without a length, it would go on counting from the last epoch's batches.
@@ -126,7 +128,9 @@ def epoch_to_read(trainer: "Trainer", stored_epoch: int | None) -> int:
     """
     was_last = trainer.fit_loop.epoch_loop.batch_progress.is_last_batch
     epoch = epoch_to_run(trainer)
-    if was_last and stored_epoch == epoch and tells_restarts(trainer):
+    # The stream has finished this epoch, though Lightning has not yet counted it as processed.
+    is_finished_but_uncounted = was_last and stored_epoch == epoch
+    if is_finished_but_uncounted and tells_restarts(trainer):
         return epoch + 1
     return epoch
 
@@ -161,6 +165,7 @@ def renew_length(trainer: "Trainer", loader: Any) -> None:
 def move_batch_count(trainer: "Trainer", batches: int) -> None:
     """Make Lightning count so many batches of the current epoch as done."""
     counts = trainer.fit_loop.epoch_loop.batch_progress.current
+    # Shift all four stages alike, so that the differences between them stay.
     shift = batches - counts.ready
     for name in ("ready", "started", "processed", "completed"):
         setattr(counts, name, getattr(counts, name) + shift)

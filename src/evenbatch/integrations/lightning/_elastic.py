@@ -36,7 +36,7 @@ class ElasticResume(Callback):
         if not isinstance(source, PlannedSource):  # a stream has no length to count up to
             return
         _counters.load_forgotten_state(trainer, loader)
-        if not source.is_resumed:
+        if not source.is_resumed:  # no position was loaded
             return
         if not trainer.fit_loop.epoch_loop.batch_progress.current.ready:  # a new epoch begins
             return
@@ -50,6 +50,7 @@ class ElasticResume(Callback):
                 f"The rest of the epoch has {left:,} batches, and Lightning would stop at "
                 f"{len(loader):,}. Resume from the start of the epoch instead."
             )
+        # From this count, `left` more batches bring Lightning to the loader's length.
         _counters.move_batch_count(trainer, len(loader) - left)
 
 

@@ -63,7 +63,7 @@ class LightningHost(Host):
     def check_pass(self, cursor: Cursor) -> None:
         """Refuse options that Lightning would not honour, and a plain loader's lost position."""
         options = cursor.plan_so_far.options
-        if not self.trainer.training:
+        if not self.trainer.training:  # these checks do not concern an evaluation
             return
         if options.cuts_steps and not _whole_steps.is_enabled(self.trainer):
             raise PlanError(
@@ -86,6 +86,7 @@ class LightningHost(Host):
         is_shared = isinstance(loader.sampler, DistributedSampler) or isinstance(
             loader.batch_sampler, DistributedBatchSampler
         )
+        # Lightning adds no sampler for an `IterableDataset` anyway, so a `Watch` hides nothing.
         if not (is_shared or isinstance(loader.dataset, IterableDataset)):
             raise PlanError(
                 "Lightning adds no DistributedSampler to a loader inside a Watch, so every rank "
@@ -150,12 +151,14 @@ class LightningHost(Host):
         _counters.count_epoch_as_started(self.trainer, has_length=True)
         done = _counters.batches_before_restart(self.trainer)
         # Beside a longer loader, a pass that has run out is followed by another in the same epoch.
-        if done and not source.is_resumed and not source.has_run_out:
+        has_lost_position = done and not source.is_resumed and not source.has_run_out
+        if has_lost_position:
             raise PlanError(
                 f"This checkpoint was saved after {done:,} batches of an epoch, by another loader, "
                 "and does not say which samples those held. Resume from a checkpoint at the end of "
                 "an epoch. If there is none, finish this epoch with the loader that began it."
             )
+        # Lightning is resuming, but this pass begins at an epoch's start, and so must its count.
         if not source.is_resumed and self.trainer.fit_loop.epoch_loop.restarting:
             _counters.count_from_zero(self.trainer)
         self._check_training(source)

@@ -65,11 +65,13 @@ def _correct(trainer: "Trainer", is_plain: bool) -> None:
     batches: Any = loop.epoch_loop.batch_progress
     # From a checkpoint at a batch's end, Lightning 2.2 would count one batch too few, and so
     # accumulate other batches than the weights are for.
-    if not _counters.tells_restarts(trainer) and batches.total.completed < batches.total.processed:
+    was_saved_at_batch_end = batches.total.completed < batches.total.processed
+    if not _counters.tells_restarts(trainer) and was_saved_at_batch_end:
         batches.increment_completed()
 
-    if epochs.ready > epochs.processed or not batches.current.completed:
-        return  # the epoch is open, or has not begun
+    is_epoch_open = epochs.ready > epochs.processed  # begun, and not counted as ended
+    if is_epoch_open or not batches.current.completed:
+        return  # Lightning goes on in it by itself, or none of its batches is done
     if batches.is_last_batch:
         # Under `max_steps`, Lightning would take the finished epoch's batches for the next one's.
         if loop.restarting:
@@ -77,7 +79,8 @@ def _correct(trainer: "Trainer", is_plain: bool) -> None:
             batches.reset_on_run()
     elif is_plain or any(states):  # the epoch was ended before its last batch, so open it again
         stored_epochs = [state.get("epoch") for state in states if isinstance(state, Mapping)]
-        # In some runs that were resumed before, Lightning has not counted the epoch at all.
+        # The interrupted epoch is usually the last that was counted, `processed - 1`. But in some
+        # runs that were resumed before, Lightning has not counted it, as the states' epoch shows.
         is_uncounted = epochs.processed in stored_epochs
         epoch = epochs.processed if is_uncounted else epochs.processed - 1
         _count_epochs(loop, begun=epoch + 1, ended=epoch)

@@ -52,16 +52,19 @@ def keep_schedules_in_place(trainer: "Trainer", source: Source) -> None:
     # may have no length.
     if not (trainer.lightning_module.automatic_optimization and math.isfinite(batches)):
         return
-    # The number of batches after which each optimiser step of an epoch is taken.
+    # The number of batches after which each optimiser step of an epoch is taken. The last step
+    # may be short: 10 batches with an accumulation of 4 give [4, 8, 10].
     step_ends = [*range(accumulated, int(batches), accumulated), batches]
     epochs = math.inf
-    if trainer.max_epochs is not None and trainer.max_epochs > 0:
+    if trainer.max_epochs is not None and trainer.max_epochs > 0:  # -1 stands for no limit
         epochs = trainer.max_epochs
-    if 0 <= trainer.max_steps < epochs * len(step_ends):  # -1 stands for no `max_steps`
+    ends_by_max_steps = 0 <= trainer.max_steps < epochs * len(step_ends)  # -1 stands for none
+    if ends_by_max_steps:
         return
     place = source.place()
     steps_left = (place.last_step or 0) - place.step
-    epochs_done = place.epoch + 1 - steps_left / (source.steps or 1)  # with a fraction
+    # Count back from the end of the epoch under way, since only its rest is in today's steps.
+    epochs_done = place.epoch + 1 - steps_left / (source.steps or 1)
     for config in trainer.lr_scheduler_configs:
         scheduler = config.scheduler
         # Lightning steps a scheduler after those optimiser steps whose batch `frequency` divides.
@@ -87,11 +90,14 @@ def _put_in_place(scheduler: Any, steps: int, epochs_done: float, is_made_anew: 
         setattr(scheduler, _EPOCH_STEPS, steps)
         return
     # A checkpoint that lacks our attribute gives the old epochs' steps only as an average.
+    # It is at least 1, since the scheduler could not advance otherwise.
     steps_made_for = getattr(scheduler, _EPOCH_STEPS, None) or max(round(taken / epochs_done), 1)
     setattr(scheduler, _EPOCH_STEPS, steps_made_for)
+    # How far it is from where equal epochs would have brought it, in its own (the old) steps.
     gap = abs(taken - steps_made_for * epochs_done)
-    is_in_step = steps_made_for == steps and gap < 0.5
-    # Rounding explains a gap of one old step and two new ones. After more, its place is unknown.
+    is_in_step = steps_made_for == steps and gap < 0.5  # it is at the nearest whole step
+    # Rounding explains a gap of one old step, plus two new ones, which are `2 / steps` of an epoch.
+    # At least `_UNEVEN` of an epoch is allowed for those. After more, its place is unknown.
     had_uneven_epochs = gap > 1 + steps_made_for * max(_UNEVEN, 2 / steps)
     if is_in_step or had_uneven_epochs:
         return
@@ -99,14 +105,16 @@ def _put_in_place(scheduler: Any, steps: int, epochs_done: float, is_made_anew: 
         setattr(scheduler, _EPOCH_STEPS, steps)
         _schedules.move_to(scheduler, round(steps * epochs_done))
     else:
-        _schedules.paced(scheduler, steps_made_for * epochs_done, steps_made_for / steps)
+        _schedules.paced(
+            scheduler, position=steps_made_for * epochs_done, rate=steps_made_for / steps
+        )
 
 
 def _note_factors(scheduler: Any, epochs: float) -> None:
     """Keep a `LambdaLR`'s values over the run, so that a restart can tell if it has changed."""
     if isinstance(scheduler, LambdaLR) and math.isfinite(epochs):
         total = int(epochs * getattr(scheduler, _EPOCH_STEPS))
-        steps = range(0, total, max(total // _SAMPLED_STEPS, 1))
+        steps = range(0, total, max(total // _SAMPLED_STEPS, 1))  # every step of a short run
         setattr(scheduler, _FACTORS, {step: _factors_at(scheduler, step) for step in steps})
 
 

@@ -78,7 +78,9 @@ def _start_epoch(trainer: "Trainer", on_run_start: Stock, fetcher: Any) -> None:
 def _refuse_lost_place(trainer: "Trainer", position: Position) -> None:
     """Raise `PlanError` if Lightning goes on in mid-epoch, and the pass starts from the top."""
     done = _counters.batches_before_restart(trainer)
-    if done and not position.start and not position.epoch_plan.earlier:
+    # The rest of an epoch that was planned anew also starts at 0, but skips what was trained on.
+    starts_from_top = not position.start and not position.epoch_plan.earlier
+    if done and starts_from_top:
         epoch = _counters.epoch_to_run(trainer)
         step = done // position.epoch_plan.plan.options.accumulation_steps
         raise PlanError(

@@ -124,7 +124,9 @@ class StepLogs:
         weight = sum(self._infos[call.batch].weight for call in calls)
         if calls[-1].options.get("sync_dist") and self._is_by_sample(calls) and weight:
             # The figure holds this rank's share already, so all ranks must now weigh the same.
+            # `weight` is that share times the ranks, so this gives the samples of all ranks.
             count *= self._module.trainer.world_size / weight
+        # Lightning divides by the sum of these, and a rank with only fillers has counted 0.
         return max(round(count), 1)
 
     def _figure_of(self, calls: list[_Logged]) -> torch.Tensor:

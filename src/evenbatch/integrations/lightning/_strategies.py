@@ -47,6 +47,7 @@ class _Backward:
 
     def run(self, backward: Stock, loss: Any, *others: Any, **options: Any) -> Any:
         """Run the strategy's `backward`, adjusted for a filler and for DeepSpeed."""
+        # `_infos` is empty for a batch without weights. With several loaders it has one for each.
         if self._infos and all(info.filler for info in self._infos):
             loss = with_finite_gradient(loss)
         # Lightning 2.6 has divided the loss by accumulate_grad_batches, and DeepSpeed would again.

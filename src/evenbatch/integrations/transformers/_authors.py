@@ -37,6 +37,7 @@ def users_override(trainer: Trainer, method: str, known: Collection[type] = ()) 
         return f"The function that was assigned to trainer.{method}"
     for cls in type(trainer).__mro__:
         is_defined = method in vars(cls) and cls not in known
+        # It is the user's if any of its code comes from outside transformers and evenbatch.
         if is_defined and not packages_behind(vars(cls)[method]) <= _TRAINER_PACKAGES:
             return f"{cls.__name__}.{method}"
     return None
@@ -68,6 +69,7 @@ def inner_model(trainer: Trainer) -> Any:
 def library_class_of(model: torch.nn.Module) -> type | None:
     """Return the nearest class of transformers or PEFT among a model's classes, or None."""
     for cls in type(model).__mro__:
+        # A user's own model may inherit from `PreTrainedModel`, which computes no loss.
         is_model = issubclass(cls, torch.nn.Module) and cls is not PreTrainedModel
         if is_model and package_of(cls) in ("transformers", "peft"):
             return cls
@@ -88,6 +90,7 @@ def users_code_in(model: torch.nn.Module) -> str | None:
     methods = {key for key, value in vars(library_class).items() if inspect.isfunction(value)}
     methods.discard("__init__")
     classes = type(model).__mro__
+    # The classes that come before the library's in this order are the user's.
     for cls in classes[: classes.index(library_class)]:
         if overridden := sorted((methods | _LOSS_METHODS) & vars(cls).keys()):
             return f"{cls.__name__}.{overridden[0]}"
@@ -96,6 +99,7 @@ def users_code_in(model: torch.nn.Module) -> str | None:
     # `PreTrainedModel.loss_function` is a property, whose setter writes to `_loss_function`.
     if not packages_behind(vars(model).get("_loss_function")) <= _MODEL_PACKAGES:
         return f"The function that was assigned to {name}.loss_function"
+    # torch keeps an attribute that is a module, such as `nn.MSELoss()`, in `_modules`.
     if getattr(model, "_modules", {}).keys() & {"loss_function", "_loss_function"}:
         return f"The module that was assigned to {name}.loss_function"
     return None
@@ -122,6 +126,12 @@ def prompt_config_of(trainer: Trainer) -> Any:
 
 
 def has_prompt_in_rows(trainer: Trainer) -> bool:
-    """Return whether virtual tokens are part of each row. Prefix tuning puts them into a cache."""
+    """Return whether PEFT puts learnt ("virtual") tokens at the start of each row of the input.
+
+    That changes what a causal model's loss is a mean over. A row's first label is usually skipped,
+    since no token comes before it. After virtual tokens it is predicted too, and so must count.
+    """
     config = prompt_config_of(trainer)
+    # PEFT's methods "prefix tuning" and "Cartridges" put what they learn into the attention's cache
+    # of keys and values instead, and leave the rows as they are.
     return config is not None and config.peft_type not in ("PREFIX_TUNING", "CARTRIDGE")

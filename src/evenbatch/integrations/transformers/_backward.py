@@ -105,6 +105,7 @@ class WeightedBackward:
                 loss = training_step(model, batch, weights.num_items)
         finally:
             self.current_weights = None
+        # Once any backward pass of this run has come through us, the check is not made again.
         if not self._has_seen_backward:
             self._refuse_unseen_gradients(weights)
         self._is_first_batch = False
@@ -157,8 +158,10 @@ class WeightedBackward:
         unit = self._loss.units[name]
         weight = weights.of_terms[name]
         is_users_function = self._loss.is_from_loss_unit and callable(unit)
+        # A user's function may count the class weights, and "batch" weights all batches alike.
         if self._is_first_batch and unit != BATCH and not is_users_function:
             _refuse_class_weights(name, term)
+        # `shared_counts` is empty after the first step. "sum" and "batch" name no divisor.
         if name in self.shared_counts and unit not in (SUM, BATCH):
             counts_of_batch = [float(weights.batch.counts[name]), float(weights.num_items or 0)]
             refuse_shared_divisor(term, counts_of_batch, self.shared_counts[name])
@@ -185,6 +188,7 @@ class WeightedBackward:
         else:
             if not self._loss.has_terms:
                 self._guard_term(WHOLE, loss, weights)
+            # A plain 1 is skipped. A tensor is not compared, since that would wait for the device.
             if isinstance(weights.overall, torch.Tensor) or weights.overall != 1:
                 loss = loss * weights.overall  # it may be NaN: only the gradient counts here
         if self._trainer.is_deepspeed_enabled:  # it would divide by the batches of a step too
@@ -265,7 +269,7 @@ class WeightedBackward:
     def _refuse_unseen_gradients(self, weights: BatchWeights) -> None:
         """Raise `PlanError` if the parameters have got gradients without a backward pass."""
         has_gradients = any(each.grad is not None for each in self._trained_parameters())
-        if has_gradients and float(weights.overall) != 1:
+        if has_gradients and float(weights.overall) != 1:  # a weight of 1 need not be applied
             raise PlanError(
                 f"{self._users_training_step} sets gradients without a backward pass, so they "
                 "cannot be given their batch's weight. Call self.accelerator.backward(loss) there. "

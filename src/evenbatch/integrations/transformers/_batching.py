@@ -146,6 +146,7 @@ class BatchingTrainer(LossTrainer):
         # With `batch_size` there is no cap to keep, and `padded` would sort the samples by length.
         if options.get("batch_size") or self._keeps_old_defaults(dataset):
             return self._known_padding()
+        # What this kind of trainer knows of its collator overrides what is guessed from it.
         known = {name: value for name, value in self._known_padding().items() if value is not None}
         return {**padding_of(self.data_collator), **known}
 
@@ -189,6 +190,7 @@ class BatchingTrainer(LossTrainer):
         accumulated = self.args.gradient_accumulation_steps
         if "accumulation_steps" in batching:
             raise PlanError("Set gradient_accumulation_steps, not batching's accumulation_steps.")
+        # With both, a step has as many batches as its samples need under the cap.
         if batching.get("global_batch_size") and has_cap(batching):
             refuse_accumulation("gradient_accumulation_steps", accumulated)
         seed = self.args.seed if self.args.data_seed is None else self.args.data_seed
@@ -250,7 +252,8 @@ class BatchingTrainer(LossTrainer):
     def _with_rows(self, collate: Collate, rows: int | None) -> Collate:
         """Return `collate`, or for a `PackedCollator` without `rows` a copy with the plan's."""
         collator: Any = self.data_collator
-        if isinstance(collator, PackedCollator) and rows and rows > 1 and not collator.rows:
+        lacks_rows = isinstance(collator, PackedCollator) and not collator.rows
+        if lacks_rows and rows and rows > 1:  # a plan of one row suits the collator as it is
             return dataclasses.replace(collator, rows=rows)
         return collate
 
@@ -331,6 +334,7 @@ class BatchingTrainer(LossTrainer):
         is_measured = "sizes" in options and "sizes" not in users_options
         try:
             refuse_unknown_options(options, {*SAMPLER_OPTIONS, "sizes", "memory_limit"})
+            # Releases before 0.4 might guess a column, and a run that they began must go on so.
             if not (options.keys() & MEASURING or self._keeps_old_defaults(dataset)):
                 _refuse_guessed_column(dataset)
             if options.get("memory_limit"):
@@ -423,7 +427,9 @@ def _sizes_with_virtual_tokens(
 ) -> tuple[Any, dict[str, Any]]:
     """Return the sizes plus the virtual tokens, and the options that reading them left over."""
     measure = options.pop("measure", None)
-    sizes, options, _ = plan_arguments(sizes_or_dataset, measure, options, None, 1)
+    sizes, options, _ = plan_arguments(
+        sizes_or_dataset, measure, options, calibration=None, ranks=1
+    )
     # Sizes may be stored in a narrow type, which the sum would overflow.
     columns = {name: column.astype(np.int64) for name, column in as_columns(sizes).items()}
     if isinstance(sizes, Mapping):

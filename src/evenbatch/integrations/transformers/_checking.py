@@ -129,8 +129,9 @@ class LossCheck:
         with self._repeatable(cuts[0].whole.batch):
             error = self._error_of(loss, cuts) if loss else None
             if error is not None and error <= self._tolerance:
-                return
+                return  # the units are right
             advice = self._advice(cuts)
+            # Parts that were collated anew have their own padding, which may be the real cause.
             if loss and can_cut_by_rows and not is_random:
                 advice = self._advice_on_padding(loss, cuts_by_rows) or advice
         problem = "The loss needs a loss_unit."
@@ -186,6 +187,7 @@ class LossCheck:
     def _repeats_on(self, batch: Batch) -> bool:
         """Return whether two runs on the same batch give the same gradient."""
         first, second = self._gradients(batch), self._gradients(batch)
+        # Noise may take up only half of the tolerance, or it could pass for a wrong unit.
         return all(_error(first[name], second[name]) <= self._tolerance / 2 for name in first)
 
     @functools.cached_property
@@ -196,6 +198,7 @@ class LossCheck:
     @functools.cached_property
     def _tolerance(self) -> float:
         """How far two gradients may differ, at the precision that the model runs in."""
+        # `element_size` is in bytes.
         has_16_bits = any(each.element_size() < 4 for each in self._parameters)
         # Accelerate leaves this attribute on a model that it has put under autocast.
         is_cast = any(
@@ -268,8 +271,11 @@ class LossCheck:
         for name, term in self.terms_of(cuts[0].whole.batch, None).items():
             errors = {text: error_under(unit, name) for text, unit in candidates.items()}
             # Of units that fit about equally well, take the first: the simplest are listed first.
+            # "About" is up to twice the best error, plus a little in case that is 0. A unit
+            # beyond the tolerance never fits.
             near_best = min(2 * min(errors.values()) + 1e-6, self._tolerance)
             fitting[name] = next((text for text in errors if errors[text] <= near_best), None)
+            # No candidate counts class weights, so those are looked for in the loss's graph.
             if fitting[name] is None and torch.is_tensor(term) and has_class_weights(term):
                 fitting[name] = CLASS_WEIGHTS_UNIT
         return _advice_in_words(fitting)
@@ -308,7 +314,7 @@ def _groups(
         groups = []
         # Each batch's first sample, then each one's second, and so on.
         interleaved = itertools.chain.from_iterable(itertools.zip_longest(*batches))
-        for sample in filter(None, interleaved):
+        for sample in filter(None, interleaved):  # None is where a shorter batch has run out
             with_room = (group for group in groups if _fits([*group, sample], options))
             group = next(with_room, None)
             if group is None:
@@ -332,7 +338,7 @@ def _fits(samples: list[_Sample], options: Options) -> bool:
     for name, cap in (options.max_total or {}).items():
         # A plain cap is for the only size, whatever that is called.
         lengths = sizes[name] if name in sizes else next(iter(sizes.values()))
-        if options.padded:
+        if options.padded:  # each row is as wide as the longest, rounded up to the multiple
             total = len(lengths) * ceil_div(max(lengths), multiple) * multiple
         else:
             total = sum(lengths)
@@ -355,7 +361,7 @@ def _samples_in(collated: _Collated) -> int:
 
 def _two_parts(samples: int) -> tuple[slice, slice]:
     """Return the smaller third of the samples, and the rest. Unequal parts tell units apart."""
-    first = max(samples // 3, 1)
+    first = max(samples // 3, 1)  # neither part may be empty
     return slice(first), slice(first, None)
 
 
@@ -365,6 +371,7 @@ def _cut_by_rows(whole: _Collated) -> _Cut | None:
         return None
 
     def rows_of(entry: Any, rows: slice) -> Any:
+        """Return these rows of a list or tensor. A single value goes to both parts as it is."""
         return entry[rows] if isinstance(entry, list) or getattr(entry, "ndim", 0) > 0 else entry
 
     parts = [
@@ -389,7 +396,7 @@ def _candidates(collated: _Collated) -> dict[str, Unit]:
     names = [SAMPLES]
     if isinstance(labels := batch.get("labels"), torch.Tensor):
         names.append(LABELS)
-        if labels.ndim > 1:
+        if labels.ndim > 1:  # only a row of labels can be shifted
             names.append(SHIFTED_LABELS)
     names.append(SUM)
     if len(collated.sizes) == 1:
@@ -420,7 +427,7 @@ def _shares(unit: Unit, cut: _Cut) -> list[float]:
     if unit == SUM:
         return [1.0] * len(cut.parts)
     counts = [float(count_in(unit, *part)) for part in cut.parts]
-    return [count / (sum(counts) or 1) for count in counts]
+    return [count / (sum(counts) or 1) for count in counts]  # all 0 if no part has the unit
 
 
 def _some_entries(parameter: torch.Tensor, gradient: torch.Tensor | None) -> torch.Tensor:

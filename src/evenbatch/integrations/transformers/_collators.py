@@ -42,6 +42,7 @@ def padding_of(collator: Any) -> dict[str, Any]:
     if getattr(collator, "padding", None) == "max_length":
         tokenizer = getattr(collator, "tokenizer", None)
         width = getattr(collator, "max_length", None) or getattr(tokenizer, "model_max_length", 0)
+        # If the width is known, round it up to the collator's own multiple, as the collator does.
         if 0 < width < _NO_LENGTH:
             multiple = multiple or 1
             multiple = ceil_div(width, multiple) * multiple
@@ -57,7 +58,7 @@ def is_packed(batch: Any, samples: int) -> bool | None:
     if samples == 1:
         return None
     tokens = batch["input_ids"]
-    return tokens.ndim == 2 and len(tokens) < samples
+    return tokens.ndim == 2 and len(tokens) < samples  # fewer rows than samples
 
 
 def collated_without_side_effects(collate: Collate, samples: list[Any], seed: int = 0) -> Batch:
@@ -75,6 +76,7 @@ def makes_rows(collate: Collate, samples: list[Any]) -> bool:
 
 def has_rows(batch: Batch, samples: int) -> bool:
     """Return whether every array in a batch has one row for each of its samples."""
+    # Tensors without a dimension and strings have `__len__` too, but no rows.
     arrays = [entry for entry in batch.values() if hasattr(entry, "__len__")]
     arrays = [
         entry for entry in arrays if getattr(entry, "ndim", 1) > 0 and not isinstance(entry, str)

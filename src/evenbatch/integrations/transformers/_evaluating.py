@@ -72,6 +72,7 @@ class EvaluatingTrainer(BatchingTrainer):
         # With persistent workers the Trainer keeps its first loader, and reuses it for any dataset.
         is_own_set = dataset is own_sets or isinstance(eval_dataset, str)
         asks_to_persist = self.args.dataloader_persistent_workers
+        # So allow that only for the trainer's own sets, and only if that loader is really run.
         persists = asks_to_persist and is_own_set and self._keeps_stock_evaluation
         with replaced(self.args, dataloader_persistent_workers=persists):
             loader = super().get_eval_dataloader(eval_dataset)
@@ -132,6 +133,7 @@ class EvaluatingTrainer(BatchingTrainer):
                 loader,
                 self._loss_or_refusal(),
                 self._loss_without_compute_loss(prediction_loss_only),
+                # `predict` returns the outputs. `evaluate` may score each batch and drop them.
                 keeps_outputs=description == "Prediction" or not self.args.batch_eval_metrics,
             )
             # A process that sees several GPUs would cut each batch by `nn.DataParallel`.
@@ -174,6 +176,7 @@ class EvaluatingTrainer(BatchingTrainer):
                 loss = Loss.of(LABELS)
             elif self._users_loss_code_in_model() is None:
                 loss = self._loss_of_model() or loss
+        # `prediction_step` gives one number, which cannot be weighted term by term.
         if loss is not None and not loss.has_terms:
             return loss
         code_name = users_override(self, "prediction_step") or "prediction_step"
@@ -189,8 +192,9 @@ class EvaluatingTrainer(BatchingTrainer):
             return False
         if self._is_streamed(dataset):  # without a cap, a stream has no way to be batched
             return has_cap({**self._batching, **(self._eval_batching or {})})
-        if isinstance(dataset, Mapping) or not len(dataset):
+        if isinstance(dataset, Mapping) or not len(dataset):  # several sets, or nothing to plan
             return False
+        # A sampler that does more than visit each sample once is the user's choice, and stays.
         return not _parents.special_sampler(stock_loader, _parents.SEQUENTIAL_SAMPLER)
 
     def _evaluation_options(self, inherited: set[str]) -> dict[str, Any]:
@@ -234,6 +238,7 @@ class EvaluatingTrainer(BatchingTrainer):
             if not may_share_batches:
                 options["max_samples"] = 1
         else:
+            # Without a cap, batches have a fixed count: `max_samples`, or else the Trainer's own.
             default_count = options.pop("max_samples", self.args.eval_batch_size)
             options.setdefault("batch_size", default_count)
             if not may_share_batches:
@@ -273,6 +278,7 @@ class EvaluatingTrainer(BatchingTrainer):
         first_sample = next(iter(dataset))
         collate = self._get_collator_with_removed_columns(collate, "evaluation")
         measuring = {name: options[name] for name in options.keys() & MEASURING}
+        # Given "sizes" may be in any unit, so the default measure might not fit the cap.
         if not measuring and "sizes" not in self._batching:
             measuring = self._default_measuring(dataset, options)
         if measuring.get("column") == "input_ids" and "input_ids" not in first_sample:
@@ -282,8 +288,12 @@ class EvaluatingTrainer(BatchingTrainer):
             options = {name: options[name] for name in options.keys() & RANK_OPTIONS}
             options.update(measure=_size_of_one, max_total=1, padded=False, shuffle=False)
         joins_batches = self.args.eval_do_concat_batches
-        if not (only_loss or (joins_batches and makes_rows(collate, [first_sample, first_sample]))):
+        may_share_batches = only_loss or (
+            joins_batches and makes_rows(collate, [first_sample, first_sample])
+        )
+        if not may_share_batches:
             options["max_samples"] = 1  # the outputs cannot be told apart by sample
+        # No sample may be left out, and the source is not split among the ranks beforehand.
         options.update(oversize="alone", sharded=False)
         if self._user_sees_batches:
             # Keep the dataset's order: with one sample a rank in its buffer, a stream cannot sort.
@@ -299,7 +309,8 @@ class EvaluatingTrainer(BatchingTrainer):
         batching = self._batching
         if self._is_grouped and self._eval_batching is None:
             raise PlanError("batching's groups are the training set's. Give eval_batching groups.")
-        if "sizes" in batching and not options.keys() & MEASURING and not self._has_usual_sizes():
+        has_only_training_sizes = "sizes" in batching and not options.keys() & MEASURING
+        if has_only_training_sizes and not self._has_usual_sizes():
             raise PlanError(
                 "batching's sizes are the training set's. Give eval_batching a measure."
             )

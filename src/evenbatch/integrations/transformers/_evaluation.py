@@ -227,13 +227,14 @@ class Evaluation:
             self._first_counts = RankCounts(of_terms, float(num_items))
         # Tracing shows whether the loss divides by the Trainer's count. That matters only where our
         # own count of a term is another, or not known yet.
-        if num_items is not None and any(
+        needs_tracing = num_items is not None and any(
             name not in counts or counts[name] != num_items for name in self._loss.units
-        ):
+        )
+        if needs_tracing:
             kwargs["num_items_in_batch"] = TracedCount.of(num_items)
         terms, outputs = self._loss.computed(compute_loss, model, batch, *args, **kwargs)
         for name, term in terms.items():
-            if isinstance(term, TracedCount):
+            if isinstance(term, TracedCount):  # it was computed from `num_items`
                 counts[name] = num_items
         terms = untraced(terms)
         self._computed = _Computed(terms, counts)
@@ -256,6 +257,7 @@ class Evaluation:
                 "Give eval_batching a measure."
             )
         computed = self._computed or _Computed({}, {})
+        # What `compute_loss` was seen to divide by overrides our own count.
         counts = {**loss.counts_in(batch, self._loader.sizes_in(info)), **computed.counts}
         terms = {}
         for name, unit in loss.units.items():
@@ -265,7 +267,7 @@ class Evaluation:
                 mean /= units
             terms[name] = _Term(mean * units if units else 0.0, units)  # a mean of nothing is NaN
         batch_loss = float(value)
-        if loss.units.get(WHOLE) == SUM:
+        if loss.units.get(WHOLE) == SUM:  # for each sample, as above
             batch_loss /= len(info.indices)
         return _Result(info.indices, batch_loss, terms)
 
@@ -349,7 +351,7 @@ def _in_dataset_order(parts: Sequence[Any], batches: list[list[int]]) -> Any:
         return {name: _in_dataset_order([part[name] for part in parts], batches) for name in first}
     if isinstance(first, (list, tuple)):
         return type(first)(_in_dataset_order(each, batches) for each in zip(*parts, strict=True))
-    if not np.ndim(first):
+    if not np.ndim(first):  # one number for each batch, which has no rows to sort
         return np.array(parts)
     return _rows_in_dataset_order(parts, batches)
 
@@ -360,6 +362,7 @@ def _rows_in_dataset_order(arrays: Sequence[Any], batches: list[list[int]]) -> A
     owners = [np.resize(indices, len(rows)) for rows, indices in zip(arrays, batches, strict=True)]
     order = np.argsort(np.concatenate(owners), kind="stable")
     places = np.argsort(order)  # for each row, its index in the result
+    # The largest extent in each dimension but the first, which counts the rows.
     row_shape = np.max([array.shape for array in arrays], axis=0)[1:]
     whole = np.full((len(places), *row_shape), np.array(IGNORED).astype(arrays[0].dtype))
     start = 0

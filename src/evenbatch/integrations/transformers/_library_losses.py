@@ -154,6 +154,7 @@ def _unit_of(model_class: type, config: Any) -> Unit | None:
     if has_head(_TOKEN_HEADS):
         return LABELS
     if has_head(_CLASS_HEADS):
+        # transformers also takes a single output for a regression, where no sample is ignored.
         is_regression = getattr(config, "problem_type", None) == "regression"
         return SAMPLES if is_regression or config.num_labels == 1 else _count_classes
     if has_head(_SPAN_HEADS):

@@ -40,7 +40,7 @@ class VirtualTokens:
         """Return `count` tokens a row, which count towards each cap among the options."""
         cap = options.get("max_total")
         multiple = options.get("pad_to_multiple_of") or 1
-        if not (count and cap):
+        if not (count and cap):  # no tokens, or no cap for them to count towards
             return cls()
         # The collator rounds a row up before they are added. Whole multiples leave room for that.
         added = ceil_div(count, multiple) * multiple
@@ -121,14 +121,13 @@ class TrainerLoader:
             cap_is_on_tokens = self.column not in batch
         # With padded=False and a collator that pads, the user has chosen not to count the padding.
         cap_counts_every_token = options.padded or is_packed(batch, len(info.indices))
-        if tokens is None or not (
-            cap_is_on_tokens and cap_counts_every_token and self.check == "error"
-        ):
+        may_refuse = cap_is_on_tokens and cap_counts_every_token and self.check == "error"
+        if tokens is None or not may_refuse:
             self._padding_watch.check(options, info.sizes, batch)
             return
 
         cap = options.max_total[name] * (options.rows or 1)  # with `rows`, the cap is for each row
-        rows = math.prod(tokens.shape[:-1])
+        rows = math.prod(tokens.shape[:-1])  # multiple choice has several rows for each sample
         width = tokens.shape[-1]
         total = rows * (width + self.virtual.count)
         if name not in info.sizes:  # a plain cap is for the only size

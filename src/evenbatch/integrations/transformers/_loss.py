@@ -42,9 +42,10 @@ class LossTrainer(Trainer):
     def _described_loss(self) -> Loss:
         """Return the loss's terms and units, or raise `PlanError` to ask the user for them.
 
-        The user's `loss_unit` comes first, and then our rule for a library's loss. A `loss_unit` is
-        refused too: a single unit for a mixed loss, or any where our rule splits the loss into
-        terms. The unit "batch" is allowed in both cases.
+        The user's `loss_unit` comes first, and then our rule for a library's loss. Two kinds of
+        `loss_unit` are refused, since they would weight a term wrongly: a single unit for a mixed
+        loss, and any where our rule splits the loss into terms. The unit "batch" is allowed in both
+        cases, since it weights all batches alike, as the stock Trainer does.
         """
         if self._loss_in_run is not None:
             return self._loss_in_run
@@ -55,7 +56,7 @@ class LossTrainer(Trainer):
         mixed_loss = self._mixed_loss_name()
         if mixed_loss and not (is_by_batch or has_unit_for_each_term):
             raise _library_losses.mixed_terms_error(mixed_loss)
-        from_rule = None if code_name else self._known_loss()
+        from_rule = None if code_name else self._known_loss()  # no rule holds for user's code
         if from_argument and from_rule and from_rule.has_terms and not is_by_batch:
             raise PlanError(
                 f"This loss has the terms {list(from_rule.units)}, each with a unit of its own, "

@@ -70,12 +70,12 @@ def forget_preparation_for_evaluation(trainer: Any) -> None:
     evaluation, and then returns it as it is. Each rank would train a model of its own.
     """
     if trainer.accelerator.num_processes == 1 or is_sharded(trainer):
-        return
+        return  # it needs no DDP
     if any(isinstance(part, DistributedDataParallel) for part in trainer.model_wrapped.modules()):
-        return
+        return  # an earlier run has wrapped it
     model = getattr(trainer.model, "_orig_mod", trainer.model)  # inside the compiler's wrapper
     if not vars(model).get("_is_accelerate_prepared"):
-        return
+        return  # it has not been evaluated
     del vars(model)["_is_accelerate_prepared"]
     # This takes the model's autocast off, in place. Preparing it for training puts that on again.
     trainer.accelerator.unwrap_model(model, keep_fp32_wrapper=False)

@@ -78,7 +78,8 @@ def refuse_generating_parent(trainer: Trainer, replace_batches: bool) -> None:
             )
         generates = name not in _TRL_OFFLINE | _TRL_ON_PAIRS
         # One with a sampler of its own fails on any other batches, even with replace_batches.
-        if generates and (not replace_batches or vars(cls).keys() & _BATCHING_METHODS):
+        has_own_sampler = bool(vars(cls).keys() & _BATCHING_METHODS)
+        if generates and (not replace_batches or has_own_sampler):
             raise PlanError(
                 f"{name} cannot take planned batches: it generates what it trains on, whose sizes "
                 "are not known before. Use it without evenbatch."
@@ -126,6 +127,7 @@ def parent_with_mixed_terms(trainer: Any, known: Collection[type]) -> str | None
     """Return the name of a parent of TRL whose loss adds a mean over tokens to one over pairs."""
     for cls in _classes_from("trl", trainer, known):
         name = cls.__name__
+        # `cpo_alpha` is the weight of CPO's mean over tokens. At 0 it has none.
         if name == "ORPOTrainer" or (name == "CPOTrainer" and trainer.cpo_alpha):
             return name
         if name == "DPOTrainer" and "sft" in getattr(trainer, "loss_types", ()):
@@ -206,6 +208,7 @@ def special_sampler(loader: Any, *also_plain: tuple[str, str]) -> str | None:
         # `RandomSampler` keeps its argument `num_samples` there.
         drawn = getattr(sampler, "_num_samples", None)
         draws_other_count = drawn not in (None, len(loader.dataset))
-        if not is_plain or draws_other_count or getattr(sampler, "replacement", False):
+        may_repeat_samples = getattr(sampler, "replacement", False)
+        if not is_plain or draws_other_count or may_repeat_samples:
             return type(sampler).__name__
     return None

@@ -70,9 +70,11 @@ class _Restart(NamedTuple):
         return (self.place.last_step or 0) - self.place.step
 
     @property
-    def steps_done(self) -> int:
-        """The steps that would have been taken by now, had all epochs been as they are now."""
-        return (self.place.epoch + 1) * self.epoch_steps - self.steps_left + self.repeated
+    def steps_if_equal_epochs(self) -> int:
+        """What `global_step` would be at this place, had every epoch had `epoch_steps` steps."""
+        # Count up to the end of the checkpoint's epoch, and from there back to the checkpoint.
+        at_end_of_epoch = (self.place.epoch + 1) * self.epoch_steps
+        return at_end_of_epoch - self.steps_left + self.repeated
 
     @property
     def next_place(self) -> tuple[int, int]:
@@ -84,8 +86,9 @@ class _Restart(NamedTuple):
     @property
     def matches_trainers_count(self) -> bool:
         """Whether the Trainer finds this place by itself, as `global_step` ÷ an epoch's steps."""
+        # The Trainer also expects an epoch that is under way to end after `epoch_steps`.
         has_usual_end = not self.steps_left or self.place.last_step == self.epoch_steps
-        return has_usual_end and self.global_step == self.steps_done
+        return has_usual_end and self.global_step == self.steps_if_equal_epochs
 
 
 class ResumingTrainer(EvaluatingTrainer):
@@ -121,7 +124,7 @@ class ResumingTrainer(EvaluatingTrainer):
     def _inner_training_loop(  # type: ignore[override,unused-ignore]
         self, batch_size: Any = None, *, resume_from_checkpoint: Any = None, **arguments: Any
     ) -> Any:
-        """Run the Trainer's loop. Under `auto_find_batch_size`, retry with smaller batches.
+        """Override the Trainer's loop, to retry with smaller batches under `auto_find_batch_size`.
 
         A run is planned here, and not in `train`, since only now has a hyperparameter search set
         the arguments.
@@ -164,7 +167,8 @@ class ResumingTrainer(EvaluatingTrainer):
             self._run_record = dataclasses.replace(self._run_record, began_before_0_4=False)
         elif checkpoint:
             stored = checkpoint.calibration()
-            if stored not in (None, self._calibration):  # measuring again may give other batches
+            # Take over the checkpoint's measurement, since a new one may give other batches.
+            if stored not in (None, self._calibration):
                 self._calibration = stored
                 self._cached_plan = None
         # This skips a subclass's override, which may wrap the feed. The Trainer's loop calls that.
@@ -179,6 +183,7 @@ class ResumingTrainer(EvaluatingTrainer):
             self._restart = self._resumed(feed.source, checkpoint)
         elif feed.source.steps is not None:  # a plan, which an earlier run may have left anywhere
             feed.source.set_epoch(0, 0)
+        # `next_place` is an epoch and a step. The source has the step already.
         feed.next_epoch = self._restart.next_place[0] if self._restart else 0
         if checkpoint is not None and self._restart is not None:
             self._record_schedule_epoch_steps(self._restart, checkpoint)
@@ -200,8 +205,11 @@ class ResumingTrainer(EvaluatingTrainer):
         begins_anew = self._skips_position(checkpoint)
         position = None if begins_anew else checkpoint.position(of_stream=steps is None)
         # The stock Trainer does not store its place. Only an epoch's end needs none.
-        is_at_end = steps is not None and not checkpoint.is_ours and epochs_done % 1 == 0
-        if position is None and not (begins_anew or is_at_end):
+        # `epochs_done` has a fraction: 2.25 is a quarter of the way through the third epoch.
+        is_stock_at_epoch_end = (
+            steps is not None and not checkpoint.is_ours and epochs_done % 1 == 0
+        )
+        if position is None and not (begins_anew or is_stock_at_epoch_end):
             raise PlanError(
                 f"{checkpoint.folder} does not say which samples of its epoch were trained on. "
                 "Resume from a checkpoint at the end of an epoch, as save_strategy='epoch' makes. "
@@ -212,11 +220,11 @@ class ResumingTrainer(EvaluatingTrainer):
         if steps is None:
             return None
         repeated = 0
-        if position is None:
+        if position is None:  # go to the start of the epoch that was under way, or was next
             if begins_anew and not _CAN_CHANGE_STEPS:  # such a Trainer goes by its own count
                 epochs_done = global_step / steps
             source.set_epoch(int(epochs_done), 0)
-            # The part of its epoch that the checkpoint had done.
+            # The part of that epoch that the checkpoint had done, in today's steps. It comes again.
             repeated = round(epochs_done % 1 * steps)
         restart = _Restart(source.place(), global_step, steps, repeated)
         if not (restart.matches_trainers_count or _CAN_CHANGE_STEPS):
@@ -244,13 +252,14 @@ class ResumingTrainer(EvaluatingTrainer):
         The learning rate's schedule was made for such epochs, and `_pace_schedule` needs them.
         """
         if (
-            self._run_record.schedule_epoch_steps
-            or restart.matches_trainers_count
-            or self.args.max_steps > 0
+            self._run_record.schedule_epoch_steps  # an earlier restart has recorded them
+            or restart.matches_trainers_count  # the epochs are as long as before
+            or self.args.max_steps > 0  # the schedule is made for that total, and not for epochs
         ):
             return
         global_step, epochs_done = checkpoint.progress()
         if global_step and epochs_done:
+            # The average over the epochs so far. A schedule needs at least one step in each.
             steps = max(round(global_step / epochs_done), 1)
             self._run_record = dataclasses.replace(self._run_record, schedule_epoch_steps=steps)
 
@@ -291,8 +300,10 @@ class ResumingTrainer(EvaluatingTrainer):
                 "batching a max_total if it has none; else leave out the largest samples, with a "
                 "lower max_total and oversize='skip'."
             )
+        # Only one option is lowered at a time.
         ((name, value),) = lowered.items()
-        if self.state.global_step and not _CAN_CHANGE_STEPS:
+        has_taken_steps = self.state.global_step > 0
+        if has_taken_steps and not _CAN_CHANGE_STEPS:
             raise PlanError(
                 f"The model ran out of memory, and transformers {transformers.__version__} would "
                 "begin the run again with the weights as they are, and so repeat samples. Start "
@@ -320,23 +331,34 @@ class ResumingTrainer(EvaluatingTrainer):
         return str(folder / f"{PREFIX_CHECKPOINT_DIR}-{self.state.global_step}")
 
     def set_initial_training_values(self, args: Any, *arguments: Any, **kwargs: Any) -> Any:
-        """Return the Trainer's totals of epochs and steps, corrected for a restart."""
+        """Return the Trainer's totals of epochs and steps, corrected for a restart.
+
+        This overrides the Trainer's method, which takes all epochs to have today's steps. Those
+        before the checkpoint may have had more or fewer. Of the tuple that it returns, only the
+        first entry (the epochs) and the last (the steps) are changed.
+        """
         values = super().set_initial_training_values(args, *arguments, **kwargs)
         restart = self._restart
         if restart is None or restart.matches_trainers_count:
             return values
         epochs, *others, max_steps = values
-        epochs_begun = restart.place.epoch + 1
-        # The user has fixed either the steps or the epochs, and the other total is corrected.
+        epochs_begun = restart.place.epoch + 1  # epochs count from 0
         if args.max_steps > 0:
+            # The user has fixed the steps. Add as many epochs as the remaining steps need.
             steps_in_later_epochs = max_steps - restart.global_step - restart.steps_left
             epochs = epochs_begun + math.ceil(steps_in_later_epochs / restart.epoch_steps)
         else:
-            max_steps += restart.global_step - restart.steps_done
+            # The user has fixed the epochs. Count the past with the steps that it really took.
+            max_steps += restart.global_step - restart.steps_if_equal_epochs
+        # The loop must still enter the checkpoint's epoch. If `max_steps` ends the run inside that
+        # epoch, `steps_in_later_epochs` is negative, and may have taken it off the total.
         return max(epochs, epochs_begun), *others, max_steps
 
     def _init_training_state(self, *arguments: Any, **kwargs: Any) -> Any:
-        """Return the epoch to go on in, and the batches of it that are done."""
+        """Return the epoch to go on in, and the batches of it that are done.
+
+        This overrides the Trainer's method, which works both out from `global_step` alone.
+        """
         place = super()._init_training_state(*arguments, **kwargs)
         if self._restart is None:
             return place
@@ -344,7 +366,7 @@ class ResumingTrainer(EvaluatingTrainer):
             # Intervals such as eval_steps=0.25 were worked out for the checkpoint's total of steps.
             for name in ("logging_steps", "eval_steps", "save_steps"):
                 share = getattr(self.args, name) or 0
-                if 0 < share < 1:
+                if 0 < share < 1:  # from 1 on it is a number of steps, and stays as it is
                     setattr(self.state, name, math.ceil(share * self._steps_at_this_pace()))
         epoch, step = self._restart.next_place
         return epoch, step * self.args.gradient_accumulation_steps
@@ -357,7 +379,7 @@ class ResumingTrainer(EvaluatingTrainer):
         return self.args.num_train_epochs * self._restart.epoch_steps
 
     def _prepare_for_training(self, max_steps: int, *arguments: Any, **kwargs: Any) -> Any:
-        """Let the Trainer make its optimiser and schedule, and fit that to a restart.
+        """Override the Trainer's making of optimiser and schedule, to fit that to a restart.
 
         If the epochs have other steps now, the schedule is still made for those that the run began
         with. `_pace_schedule` then lets it follow the new epochs.
@@ -365,7 +387,7 @@ class ResumingTrainer(EvaluatingTrainer):
         restart = self._restart
         schedule_steps = self._run_record.schedule_epoch_steps
         prepare: Any = super()._prepare_for_training
-        if restart is None or schedule_steps is None:
+        if restart is None or schedule_steps is None:  # no restart has changed an epoch's steps
             return prepare(max_steps, *arguments, **kwargs)
         if self.args.max_steps > 0:  # the run is now counted in steps, and so is its schedule
             self._run_record = dataclasses.replace(self._run_record, schedule_epoch_steps=None)
@@ -397,24 +419,26 @@ class ResumingTrainer(EvaluatingTrainer):
         if is_a(scheduler, "accelerate.utils.deepspeed", "DeepSpeedSchedulerWrapper"):
             scheduler = scheduler.scheduler  # DeepSpeed's engine steps this one
         elif not _schedules.counts_steps(scheduler):
-            return
+            return  # it goes by a loss, or is not one of torch's, and so cannot be paced
+        # The Trainer sets `_created_lr_scheduler` unless it was handed a ready scheduler.
         is_stock = self._created_lr_scheduler and not users_override(self, "create_scheduler")
         if not self._created_lr_scheduler and _schedules.was_made_anew(scheduler):
-            # The user has made it for this run's steps.
+            # The user has made it for this run's steps. So move it once, and it needs no new pace.
             schedule_steps = restart.epoch_steps
             self._run_record = dataclasses.replace(
                 self._run_record, schedule_epoch_steps=schedule_steps
             )
-            _schedules.move_to(scheduler, restart.steps_done)
+            _schedules.move_to(scheduler, restart.steps_if_equal_epochs)
         rate = schedule_steps / restart.epoch_steps  # the schedule's steps for each optimiser step
         # The Trainer's own `LambdaLR` is a formula, which also has a value between two steps.
         is_smooth = is_stock and type(scheduler) is LambdaLR
-        pace = _schedules.paced(scheduler, restart.steps_done * rate, rate, is_smooth)
+        position = restart.steps_if_equal_epochs * rate  # in the schedule's steps
+        pace = _schedules.paced(scheduler, position, rate, is_smooth)
         self._run_hooks.enter_context(pace)
         self._run_hooks.enter_context(wrapped(scheduler, "step", around_step))
 
     def _run_epoch(self, **arguments: Any) -> Any:  # type: ignore[override]
-        """Run an epoch. In the epoch of a restart, first correct the Trainer's count of steps.
+        """Override the Trainer's run of one epoch, to correct the length of a restart's epoch.
 
         That epoch has the steps that were done under the old options, and those that are left.
         """
@@ -438,9 +462,9 @@ def _lower_limit(feed: Feed) -> dict[str, Any]:
     # Where a sample above the cap is an error, no cap may go below the largest sample.
     floors = _largest_sizes(feed.batch_sampler) if options.oversize == "error" else {}
     new_caps = {name: max(cap, floors.get(name, 1)) for name, cap in lowered_caps(caps).items()}
-    if new_caps == caps:
+    if new_caps == caps:  # each is at its floor already
         return {}
-    if list(new_caps) == [PLAIN]:
+    if list(new_caps) == [PLAIN]:  # give a number, as the user did, and not a dict
         return {"max_total": new_caps[PLAIN]}
     return {"max_total": new_caps}
 

@@ -33,8 +33,10 @@ def refuse_count_of_all_ranks(ranks: Sequence[RankCounts], method: str) -> None:
     That shows where ranks have different numbers of labels, and yet the same count.
     """
     totals = {tuple(map(sum, rank.of_terms.values())) for rank in ranks}
+    have_different_labels = len(totals) > 1
     have_same_count = len({rank.num_items for rank in ranks}) == 1
-    if ranks[0].num_items and have_same_count and len(totals) > 1:
+    # A count of None or 0 is the same everywhere without having been added up.
+    if ranks[0].num_items and have_same_count and have_different_labels:
         raise PlanError(
             f"{method} gives every rank the same num_items_in_batch, and evenbatch needs each "
             "rank's own count, which it adds up itself. Gather it only `if "
@@ -73,7 +75,7 @@ def refuse_shared_divisor(
 
     divisors = divisors_of_sums(term)
     if any(is_among(divisor, of_batch) for divisor in divisors):
-        return
+        return  # it divides by its own count, even if a shared one happens to be equal
     if shared_divisors := [divisor for divisor in divisors if is_among(divisor, shared)]:
         raise PlanError(
             f"The loss divides by {shared_divisors[0]:g}, which counts other batches of the step "

@@ -65,6 +65,7 @@ class _WholeStep(dict[str, Any]):
             if skips_padding and "attention_mask" not in self:
                 self[name] = torch.cat([each.flatten() for each in inputs])
             else:
+                # One zero, viewed as that many entries, which takes no memory.
                 self[name] = inputs[0].new_zeros(()).expand(sum(each.numel() for each in inputs))
         self.step = Step(batches)
 
@@ -110,7 +111,7 @@ class Steps:
     @property
     def batches_ahead(self) -> int:
         """The number of batches that have been fetched for a step that is not taken yet."""
-        if self._fetched_at != self._trainer.state.global_step:
+        if self._fetched_at != self._trainer.state.global_step:  # that step has been taken since
             return 0
         return self._fetched_batches
 
@@ -208,7 +209,7 @@ class Steps:
             name: [float(batch.counts[name]) for batch in counted] for name in self._loss.units
         }
         ranks = gathered(
-            RankCounts(of_terms, None if num_items is None else float(num_items)), None
+            RankCounts(of_terms, None if num_items is None else float(num_items)), group=None
         )
         if self._users_counter:
             refuse_count_of_all_ranks(ranks, self._users_counter)
@@ -231,12 +232,14 @@ class Steps:
         if accelerator.num_processes == 1:
             return counts
         by_process: torch.Tensor = accelerator.gather(counts).view(-1, len(counts))
-        return by_process.sum(dim=0) / int(accelerator.num_processes // self.replicas)
+        processes_per_replica = int(accelerator.num_processes // self.replicas)
+        return by_process.sum(dim=0) / processes_per_replica
 
     def _training_step(
         self, training_step: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any
     ) -> Any:
         """Run the trainer's `training_step` on a batch, or on each batch of a whole step."""
+        # The loop calls this once for each fetched batch, and never from inside another call.
         is_called_by_user = not self._waiting_weights or self.backward.current_weights is not None
         if is_called_by_user:  # and not by the loop, so there is no weight to give
             return training_step(model, inputs, *args, **kwargs)
@@ -274,7 +277,7 @@ class Steps:
                 "sharded model cannot check that they do not see each other. Call "
                 "check_packing(model, collator) before training, and pass spot_check=False."
             )
-        if False in verdicts:
+        if False in verdicts:  # from now on, the ranks no longer exchange their verdicts
             self._ranks_saw_no_packing = True
         if True in verdicts:
             self._check_packing()
@@ -286,12 +289,14 @@ class Steps:
         Under the option `shapes`, each batch has one of a few fixed shapes. This raises `PlanError`
         if the loss might count the rows that are added.
         """
-        if not isinstance(info.shape, tuple):
+        if not isinstance(info.shape, tuple):  # no rows and width were planned
             return batch
         rows, width = info.shape
         # The planned width includes the tokens that PEFT will put before each row.
+        # `added` has the same number under each size's name, and is empty without PEFT.
         virtual_tokens = max(self._feed.loader.virtual.added.values(), default=0)
         shape = rows, width - virtual_tokens
+        # Nothing is to be done if the batch has that shape already, or has no `input_ids`.
         if tuple(getattr(batch.get("input_ids"), "shape", shape)) == shape:
             return batch
         # Empty rows are harmless only where the loss is known to skip the label -100.

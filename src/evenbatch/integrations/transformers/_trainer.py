@@ -149,7 +149,8 @@ class EvenBatchTrainer(ResumingTrainer):
     def _warn_of_ignored_settings(self) -> None:
         """Warn of training arguments that planned batches do not heed, but not again in a retry."""
         ignored = _parents.overridden_settings(self.args)
-        if ignored and self.is_world_process_zero() and not self._lowered_limits:
+        is_retry = bool(self._lowered_limits)  # after running out of memory
+        if ignored and self.is_world_process_zero() and not is_retry:
             _log.warning(
                 f"evenbatch: batching makes the training batches, so {' and '.join(ignored)} "
                 "has no effect on them"
@@ -160,6 +161,7 @@ class EvenBatchTrainer(ResumingTrainer):
         in_batch_loss = self._in_batch_loss_name(loss)
         batching = self._batching
         has_one_batch_a_step = self.args.world_size * self.args.gradient_accumulation_steps == 1
+        # `global_batch_size` fixes a step's count, which is a batch's only if the step has one.
         has_fixed_count = batching.get("batch_size") or (
             batching.get("global_batch_size") and has_one_batch_a_step
         )
@@ -208,9 +210,11 @@ class EvenBatchTrainer(ResumingTrainer):
         At the run's end it also adds up the samples that were trained on, for `log`.
         """
         steps_since_log = self.state.global_step - self._globalstep_last_logged
+        # As in the Trainer's method, which this overrides, a log needs a step since the last one.
         is_logged = self.control.should_log and steps_since_log > 0
         if is_logged:
             self._combine_terms(steps_since_log)
+        # The run's last log, of its totals, takes the figures that no earlier one has.
         if is_logged or self.control.should_training_stop:
             self._combine_figures("train")
         if self.control.should_training_stop and self._steps:

@@ -79,7 +79,8 @@ def weights_of_step(
         sum_over_ranks: adds a vector of counts up over the model's replicas.
     """
     names = list(loss.units)
-    if len(batches) == replicas == 1 and batches[0].weight:  # it is the whole step
+    is_whole_step = len(batches) == replicas == 1 and batches[0].weight  # a filler's weight is 0
+    if is_whole_step:  # nothing to share out, so each term counts in full
         return [BatchWeights(batches[0], dict.fromkeys(names, 1.0), num_items)]
 
     # This table has a row for each batch, and a column for each term. The Trainer's count goes into
@@ -98,6 +99,7 @@ def weights_of_step(
         of_terms: dict[str, Weight] = {}
         for column, name in enumerate(names):
             if loss.units[name] == SUM:  # the batches' sums simply add up
+                # Only undo DDP's averaging, and leave a filler out.
                 of_terms[name] = replicas if batch.weight else 0
             else:
                 of_terms[name] = factors[row, column]
