@@ -7,6 +7,8 @@ Words used here:
 - A *turn* is one batch for each rank. A *step* is the turns of one optimiser step.
 - A *filler* is a batch of loss weight 0, for a rank that has no *real* one.
 - A *part* is the samples that a rank reads: its own if the stream is sharded, or else all.
+- Ranks *communicate* if there are several, each reads its own part, and they must take equally many
+  steps (`remainder` is not "uneven"). They then *exchange* messages to agree on the steps.
 - A rank has *run dry* when its part has no more samples.
 - *Waiting* is the share of a step in which a rank idles for the slowest, by the batches' costs.
 - The *ledger* records which samples of the shards are used.
@@ -88,6 +90,7 @@ class Adviser:
         # Chance differences between ranks shrink as the root of the samples that they choose from.
         # So the factor is the square of the wanted gain, rounded up to a power of two.
         factor = 2 ** math.ceil(2 * math.log2(waiting / _LITTLE_WAITING))
+        # Ranks that communicate match their batches within `lookahead`, and others within a buffer.
         advice = f"buffer={recipe.buffer * factor}"
         if recipe.communicates:
             advice = f"lookahead={recipe.lookahead * factor}"
@@ -106,7 +109,9 @@ def _share_of_waiting(costs: Ints) -> float:
     by_step_and_rank = costs[has_no_filler].sum(axis=1)
     if not len(by_step_and_rank):
         return 0.0
-    return float(1 - by_step_and_rank.mean(axis=1).sum() / by_step_and_rank.max(axis=1).sum())
+    working = by_step_and_rank.mean(axis=1).sum()  # the time that an average rank works
+    elapsed = by_step_and_rank.max(axis=1).sum()  # each step lasts as long as its slowest rank
+    return float(1 - working / elapsed)
 
 
 def _say_what_is_dropped(recipe: Recipe, ledger: Ledger | None) -> None:
@@ -117,6 +122,7 @@ def _say_what_is_dropped(recipe: Recipe, ledger: Ledger | None) -> None:
     """
     left_out = "the rest of the other ranks' parts is left out, and how much that is is not known"
     if ledger is not None and isinstance(recipe.source, Shards):
+        # Estimate how much of each shard is unused.
         ledger = ledger.without_pending()
         done = ledger.done
         unused = (~done).astype(np.float64)  # the share of each shard
@@ -129,6 +135,7 @@ def _say_what_is_dropped(recipe: Recipe, ledger: Ledger | None) -> None:
                 unused[number] = 0.5 if used else 1.0
         if not unused.any():
             return
+        # Average those shares, weighted by the shards' sizes.
         share = unused @ recipe.source.sizes / (recipe.source.sizes.sum() or 1)
         unfinished = int((~done).sum())
         left_out = f"about {share:.1%} is left out, from {unfinished:,} of {len(done):,} shards"
@@ -142,7 +149,7 @@ def _has_many_fillers(step: StreamStep) -> bool:
     position = step.after
     if position.fillers <= _MANY_FILLERS * position.batches:
         return False
-    _, real = step.units_and_real()
+    _, real = step.units_and_real()  # by turn and rank
     is_a_rank_dry = not real.any(axis=0).all()  # some rank has only fillers in this step
     fill_more_than_a_step = position.fillers > real.size  # those of one step cannot be helped
     return is_a_rank_dry and fill_more_than_a_step

@@ -13,6 +13,7 @@ Where all ranks read one stream, each makes the whole steps, and keeps its own b
 Words used here:
 
 - A *part* is the samples that a rank reads: its own if the stream is sharded, or else all.
+- A part's *ranks* are those that read it: one if the stream is sharded, or else all.
 - A *lot* is a few samples in random order, which travel from a worker in place of a batch.
 - A *window* is several steps that are arranged at once.
 - A *share* is what one part gives one step.
@@ -91,6 +92,7 @@ class _Lots:
         The offer has the workers' positions before the first lot in hand, so a restart reads that
         lot again. An error in reading is not raised, but kept in `error`.
         """
+        # Read more lots, and keep with each the workers' positions before it.
         try:
             while self._count < wanted and not self.error:
                 positions = self._merger.positions
@@ -102,6 +104,7 @@ class _Lots:
                 self._count += len(lot)
         except Exception as error:
             self.error = error
+        # Describe the first lot in hand. Without one, the offer has the workers' latest positions.
         positions = self._merger.positions
         if self._lots:
             positions, (_, self.first, _) = self._lots[0]
@@ -122,11 +125,12 @@ class _Lots:
             # The lot's unused samples, up to as many as are still wanted.
             piece = slice(self._taken, self._taken + count - len(samples))
             samples += lot[piece]
-            sizes.append(turns.sizes[:, turns.span_of(number)][:, piece])
-            indices.append(turns.indices[turns.span_of(number)][piece])
+            lot_span = turns.span_of(number)  # `turns` may describe other lots too
+            sizes.append(turns.sizes[:, lot_span][:, piece])  # by size and sample
+            indices.append(turns.indices[lot_span][piece])
             if not self._taken:  # a lot's news go with its first sample
                 news = news.joined(turns.use_of(number).news)
-            if piece.stop < len(lot):
+            if piece.stop < len(lot):  # the rest of this lot stays for the next call
                 self._taken = piece.stop
             else:
                 self._taken = 0
@@ -160,9 +164,13 @@ def counted_steps(
         most_steps = min(most_steps, recipe.lookahead)
     planner = None
     while True:
-        offers = _offers(lots, ceil_div(most_steps * step_samples, parts), step_samples, exchange)
+        # Find out how many samples each part has for the next window.
+        wanted_of_each = ceil_div(most_steps * step_samples, parts)
+        offers = _offers(lots, wanted_of_each, step_samples, exchange)
+        # At the epoch's start, notice ranks that read the same. Shards are dealt out, so none do.
         if not position.step and not recipe.has_shards:
             refuse_equal_parts([offer.opening for offer in offers])
+        # Decide how many steps those make, and how many samples each part gives each step.
         total = sum(offer.samples for offer in offers)
         if not total or (total < step_samples and recipe.packing["remainder"] == "drop"):
             return
@@ -174,6 +182,7 @@ def counted_steps(
         if planner is None:
             planner = recipe.planner(next(offer.names for offer in offers if offer.names))
         assert isinstance(planner, CountPlanner)
+        # Serve the window. Its positions all name its start, from which a restart makes it again.
         position = position._replace(parts=tuple(offer.positions for offer in offers))
         for step in _SampleWindow(recipe, planner, lots, counts, position, exchange).steps():
             yield step
@@ -193,8 +202,8 @@ def _offers(lots: _Lots, wanted: int, step_samples: int, exchange: Exchange | No
             raise lots.error
         return [offer]
     digest = lots.first.start.digest if lots.first else None
-    witness = offer.samples, digest
-    offers = exchange.open_window(offer, witness, lots.error)
+    fingerprint = offer.samples, digest  # shows whether an earlier pass began with these samples
+    offers = exchange.open_window(offer, fingerprint, lots.error)
     if wanted < step_samples and sum(offer.samples for offer in offers) < step_samples:
         # Some parts have run dry, so the others must offer more than their share.
         offers = exchange.gather(lots.offer(step_samples), lots.error)
@@ -217,7 +226,7 @@ def _samples_by_part_and_step(offered: list[int], total: int, steps: int) -> Int
     # The parts' samples stand in one line, and are dealt to the steps like cards. So a part gives
     # each step the same number, and one more to the first `left_over` steps that its deal reaches.
     starts_in_line = np.cumsum(by_part) - by_part
-    place_in_deal = (np.arange(steps) - starts_in_line[:, None]) % steps
+    place_in_deal = (np.arange(steps) - starts_in_line[:, None]) % steps  # by part and step
     to_every_step, left_over = np.divmod(by_part[:, None], steps)
     counts: Ints = to_every_step + np.where(place_in_deal < left_over, 1, 0)
     return counts
@@ -225,6 +234,8 @@ def _samples_by_part_and_step(offered: list[int], total: int, steps: int) -> Int
 
 class _SampleWindow:
     """Arranges this rank's samples for a window into steps, and cuts those into batches.
+
+    With an `exchange`, making one waits for the other ranks, and so does `steps`.
 
     Args:
         counts: how many samples each part gives each step.
@@ -243,11 +254,13 @@ class _SampleWindow:
         self._recipe, self._planner, self._position = recipe, planner, position
         self._exchange = exchange
         self._part = recipe.rank if exchange else 0
+        # Take this part's samples for the window, and make its batches of each step.
         self._held, self._news = lots.take(int(counts[self._part].sum()))
         self._start = lots.first.start if lots.first else _NO_BUFFER
         shares = self._shares(counts[self._part])
         # Fillers repeat the smallest sample, since all work on them is wasted.
         self._spare = self._held.take(self._held.smallest) if self._held.samples else NO_SAMPLES
+        # Give all ranks equally many batches in each step, and a sample to make fillers of.
         if exchange:
             shares = self._matched(shares, exchange)
             has_samples = counts.any(axis=1)  # for each part
@@ -267,11 +280,13 @@ class _SampleWindow:
         if not held.samples:
             return shares
         key = recipe.key("steps", self._part, self._position.step)
-        measured = len(held.sizes)
+        measured = len(held.sizes)  # how many of its rows are sizes that the user measures
         if recipe.calibration:  # its last row is the predicted memory
             measured -= 1
+        # Choose each step's samples, and cut the steps into batches.
         steps = self._planner.steps(held.sizes, measured, counts[counts > 0], key)
         (members, offsets), turns_by_step = self._planner.cut(held.sizes, steps, key)
+        # The batches come as one list, step after step. Hand each step its own.
         batches = iter(np.split(members, offsets[1:-1]))
         batches_by_step = turns_by_step * recipe.ranks_per_part
         for step, count in zip(np.flatnonzero(counts), batches_by_step, strict=True):
@@ -284,7 +299,8 @@ class _SampleWindow:
         Ranks must run equally many batches in a step. A batch that comes out empty becomes a
         filler.
         """
-        most = np.max(exchange.gather([len(share) for share in shares]), axis=0)
+        batches_by_rank_and_step = exchange.gather([len(share) for share in shares])
+        most = np.max(batches_by_rank_and_step, axis=0)  # for each step
         for share, count in zip(shares, most.tolist(), strict=True):
             while len(share) < count:
                 if share:  # halve the batch that has the most samples
@@ -316,7 +332,8 @@ class _SampleWindow:
             stop = start + len(share) // recipe.ranks_per_part
             if done < position.steps_served:
                 continue
-            real = turns.real[start:stop]
+            # The position after this step counts the batches and fillers of all ranks.
+            real = turns.real[start:stop]  # by turn and rank
             after = position._replace(
                 steps_served=done + 1,
                 served=0,
@@ -338,27 +355,38 @@ class _SampleWindow:
     def _turns_of(self, batches: list[Ints]) -> tuple[Turns, list[Any], list[list[UsedSamples]]]:
         """Describe the window's turns, given this part's batches in order.
 
+        Where ranks read their own parts, they exchange their tables here. So all must call this,
+        and each waits for the others.
+
+        Args:
+            batches: turn by turn, and in each turn one for each rank of the part.
+
         Returns:
             The `Turns` of all ranks, this rank's samples in the order of its batches, and for each
             turn the ledger's entries.
         """
         recipe = self._recipe
+        ranks_per_part = recipe.ranks_per_part
         # The batches are positions in this pool. An empty one gets the spare, and is a filler.
         pool = self._held.joined(self._spare)
         is_real = np.array([len(batch) > 0 for batch in batches])
         filler = np.array([len(pool.samples) - 1])  # the spare is the pool's last sample
         batches = [batch if len(batch) else filler for batch in batches]
+        # Work out each batch's units: its count of samples, then its total of each size.
         counts = np.array([len(batch) for batch in batches])
-        # A row for each size, with its total in each batch.
-        totals = np.add.reduceat(pool.sizes[:, np.hstack(batches)], counts.cumsum() - counts, 1)
-        own_batches = batches[recipe.rank_in_part :: recipe.ranks_per_part]
-        ranks = recipe.ranks_per_part
+        sizes = pool.sizes[:, np.hstack(batches)]  # by size and sample, batch after batch
+        batch_starts = counts.cumsum() - counts
+        totals = np.add.reduceat(sizes, batch_starts, axis=1)  # by size and batch
+        units = np.vstack([counts, totals]).T  # by batch and unit
+        # Make this part's tables, with a row for each turn and a column for each of its ranks.
+        own_batches = batches[recipe.rank_in_part :: ranks_per_part]
         own_part = _PartTables(
-            units=np.vstack([counts, totals]).T.reshape(-1, ranks, 1 + len(totals)),
-            real=is_real.reshape(-1, ranks),
+            units=units.reshape(-1, ranks_per_part, 1 + len(totals)),  # by turn, rank and unit
+            real=is_real.reshape(-1, ranks_per_part),
+            # With shards a part has one rank. So `own_batches` is all batches, and `is_real` fits.
             uses=self._uses_of(pool, own_batches, is_real) if recipe.has_shards else [],
         )
-        # Side by side, the parts' tables have a column for each rank of the job.
+        # Get all parts' tables. Side by side, they have a column for each rank of the job.
         parts = self._exchange.gather(own_part) if self._exchange else [own_part]
         of_rank = pool.take(np.hstack(own_batches))
         real = np.hstack([part.real for part in parts])
@@ -376,6 +404,7 @@ class _SampleWindow:
             witness=None,
             opening=None,
         )
+        # Regroup the ledger's entries from parts to turns, without the fillers' None.
         uses_by_turn = zip(*(part.uses for part in parts), strict=True)
         return turns, of_rank.samples, [[use for use in uses if use] for uses in uses_by_turn]
 

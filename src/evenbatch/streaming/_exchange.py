@@ -38,7 +38,8 @@ class RecordedExchanges(NamedTuple):
     pass takes the same answers, and asks nobody.
 
     Attributes:
-        witness: what shows that a pass begins as that one did.
+        witness: that pass's facts and fingerprint. Only a pass with equal ones takes the answers.
+        answers: for each exchange, each rank's value.
         name: as in `Exchange`.
     """
 
@@ -97,21 +98,23 @@ class Exchange:
         self._known: list[list[Any]] = []  # answers from the earlier look
         self.look: RecordedExchanges | None = None
 
-    def open_window(self, value: _T, witness: Any, error: Exception | None) -> list[_T]:
+    def open_window(self, value: _T, fingerprint: Any, error: Exception | None) -> list[_T]:
         """Make a window's first exchange, and return each rank's value.
 
         A pass's first window is recorded in `look`, in case the pass is left there. If the pass
         before was such a look and began as this one does, its answers are used again.
 
         Args:
-            witness: anything that shows whether this rank has the same samples as in that look.
+            fingerprint: any summary of this rank's samples in the window. It is not sent. If it
+                differs from that of the look, the other ranks are asked anew.
             error: a failure in reading, to be raised on all ranks.
         """
         if self._count:  # the pass is beyond its first window, so it is no look
             self.look = None
         else:
-            self.look = RecordedExchanges((self._facts, witness), answers=[])
-            if self._earlier and self.look.witness == self._earlier.witness and not error:
+            beginning = self._facts, fingerprint
+            self.look = RecordedExchanges(beginning, answers=[])
+            if self._earlier and beginning == self._earlier.witness and not error:
                 # The other ranks have answered already, and will not do so again.
                 self._known, self.name = self._earlier.answers, self._earlier.name
         return self.gather(value, error)
@@ -130,12 +133,14 @@ class Exchange:
 
     def _asked(self, value: Any, error: Exception | None) -> list[Any]:
         """Send a value or an error to all ranks, and return their values once those are checked."""
+        # A rank that has failed sends too, so that the others hear of it and do not wait.
         failure = None
         if error:
             failure = _Failure(isinstance(error, PlanError), f"{type(error).__name__}: {error}")
-        facts = None if self._count else self._facts
+        facts = None if self._count else self._facts  # only a pass's first exchange has them
         sent = _Message(self._recipe.rank, self.name, self._count, facts, failure, value)
         messages: list[_Message] = self._gather(sent)
+        # Stop on any rank's failure. Otherwise all go on under the first rank's name for the pass.
         if error:
             raise error
         _check_messages(messages)
@@ -166,6 +171,7 @@ def _check_messages(messages: list[_Message]) -> None:
             "Some ranks have begun the stream again while others go on with it, or they are in "
             f"different streams. {_SAME_ORDER}"
         )
+    # Compare the facts. Later exchanges carry none, so there they agree.
     try:
         refuse_differences({n: message.facts or {} for n, message in enumerate(messages)})
     except PlanError as error:

@@ -245,9 +245,11 @@ def copy_for_pass(source: Any, pass_seed: PassSeed) -> Any:
         return _copy_with(source, {"_epoch": source.epoch})
     if not _library_classes(source):
         return source
+    # Set this part's own count and seed.
     key = derive(pass_seed.key, pass_seed.rank, pass_seed.worker)
     changes = _changes_for_pass(source, pass_seed, key)
     attributes = attributes_of(source)
+    # Replace the parts that it reads from by copies, whether it holds them singly or in a list.
     for name in attributes.keys() & _SINGLE_ATTRIBUTES:
         changes[name] = copy_for_pass(
             attributes[name], pass_seed._replace(key=derive(pass_seed.key, name))
@@ -256,6 +258,7 @@ def copy_for_pass(source: Any, pass_seed: PassSeed) -> Any:
         parts = list(attributes[name])
         changes[name] = []
         for number, part in enumerate(parts):
+            # Only in a pipeline does a part feed those after it, which may split its samples.
             later = parts[number + 1 :] if name == "pipeline" else []
             changes[name].append(copy_for_pass(part, _seed_of_stage(later, pass_seed, number)))
     return _copy_with(source, changes)
@@ -282,11 +285,13 @@ def _changes_for_pass(part: Any, pass_seed: PassSeed, key: int) -> dict[str, Any
     classes = _library_classes(part)
     epoch = pass_seed.epoch or 0
     changes: dict[str, Any] = {}
+    # Set its count of passes.
     for kind in classes & _COUNTERS.keys():
         name, first = _COUNTERS[kind]
         # lhotse's parts use their count only if they are set to shuffle.
         if attributes.get("shuffle_iters", attributes.get("shuffle_shards", True)):
             changes[name] = first + epoch
+    # Replace a seed that it would draw itself, and a generator that would run on between passes.
     if "ResampledShards" in classes and not attributes["deterministic"]:
         changes |= {"deterministic": True, "seed": key}
     if isinstance(attributes.get("seed"), str) and attributes["seed"] in _DRAWN_SEEDS:
@@ -324,7 +329,7 @@ def _splits(part: Any, splitter: str) -> bool:
         splitter: WebDataset's function for that, "split_by_worker" or "split_by_node".
     """
     attributes = attributes_of(part) if _library_classes(part) else {}
-    if "pipeline" in attributes:
+    if "pipeline" in attributes:  # one stage that splits is enough
         return any(_splits(stage, splitter) for stage in attributes["pipeline"])
     if earlier := _inner_parts(part):  # a mixer splits only if all its sources do
         return all(_splits(each, splitter) for each in earlier)

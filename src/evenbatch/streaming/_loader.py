@@ -7,6 +7,8 @@ collates its batches.
 Words used here:
 
 - A *fixed count* is `global_batch_size`: each step has that many samples over all ranks.
+- Ranks *communicate* if there are several, each reads its own part, and they must take equally many
+  steps (`remainder` is not "uneven"). They then *exchange* messages to agree on the steps.
 - A *reader* is a loader worker, or this process if there are none.
 - A *turn* is one batch for each rank. A *step* is the turns of one optimiser step.
 - An *item* is `(batch, turns, number)`: the batch is described by row `number` of its `Turns`.
@@ -143,15 +145,17 @@ class StreamedSource:
         has_shapes = bool(stream.shapes)
         weighted_step = None
         # All the pass's `BatchInfo`s share this record of which samples it serves.
-        coverage = Coverage(is_resumed=progress.start.batches + progress.start.served > 0)
+        starts_within_epoch = progress.start.batches + progress.start.served > 0
+        coverage = Coverage(is_resumed=starts_within_epoch)
         coverage.team = progress.ranks.stated_team()
         loading = loading_of(self._loader)._replace(compares_ranks=self._compares_ranks)
         for item, step, place in progress.serve(_noting_ends(loading, coverage)):
             if step is not weighted_step:  # the weights are worked out once for each step
                 weighted_step = step
                 weights_by_place = _weights(step, self._across_ranks)
+            # Describe the batch: its weight for each unit, its samples' sizes, and its shape.
             batch, turns, number = item
-            span = turns.span_of(number)
+            span = turns.span_of(number)  # its samples in `turns.indices` and `turns.sizes`
             weights = dict(zip(("samples", *turns.names), weights_by_place[place], strict=True))
             sizes = dict(zip(turns.names, turns.sizes[:, span].tolist(), strict=True))
             shape = stream.shape_of(sizes) if has_shapes else None
@@ -229,10 +233,12 @@ def _weights(step: StreamStep, across_ranks: bool) -> Any:
     units, real = step.units_and_real()  # by turn and rank; `units` also by unit
     if real.size == 1:  # the batch is the whole step
         return [[float(count > 0 and real[0, 0]) for count in units[0, 0].tolist()]]
+    # What counts for each of this rank's batches, by turn and unit.
     in_batch = units.mean(axis=1) if across_ranks else units[:, step.own_column]
-    in_step = np.maximum(units[real].sum(axis=0), 1)
+    in_step = np.maximum(units[real].sum(axis=0), 1)  # by unit, and never 0 to divide by
     ranks = real.shape[1]  # their gradients are averaged, which the factor undoes
-    return (in_batch * real[:, step.own_column, None] * ranks / in_step).tolist()
+    is_own_batch_real = real[:, step.own_column, None]  # a column, with a flag for each turn
+    return (in_batch * is_own_batch_real * ranks / in_step).tolist()
 
 
 def loading_of(loader: "DataLoader[Any] | None") -> Loading:
@@ -349,6 +355,7 @@ def _collated(loader: "DataLoader[Any]", steps: Iterator[StreamStep]) -> Iterato
             yield from (samples for samples, _, _ in step.items)
 
     batches = _started(loader, _Collator(loader), sampler=lists())
+    # The batches come back one by one. Regroup them by step, and put each in place of its samples.
     for first in batches:
         step = ahead.popleft()
         of_step = [first, *itertools.islice(batches, len(step.items) - 1)]

@@ -12,7 +12,6 @@ Words used here:
   a small sample that is kept for this.
 - A batch's *units* are what a loss may be divided by: its count of samples, and each size's total.
 - The *held* samples are those planned together: a new buffer, and those that waited.
-- A *witness* is checksums of the source's first samples, by which workers are compared.
 - The *ledger* records which samples of the shards are used. A *use* is one batch's entry in it.
 - *News* are what else the ledger must hear of: the shards that ended, and the samples skipped.
 - A *fixed count* is `global_batch_size`: each step has that many samples over all ranks.
@@ -103,7 +102,8 @@ class Turns:
         units: for each turn and rank, the batch's count of samples and its total of each size.
         real: for each turn and rank, whether the batch is no filler.
         cost: for each turn and rank.
-        witness: the source's first samples, if all workers should see the same.
+        witness: checksums of the source's first samples, if all workers should see the same. It has
+            nothing to do with the ledger's witnesses.
         opening: a digest of the sizes in the worker's first buffer, if they vary.
         news: with shards, what goes into the ledger with the buffer's first turn.
     """
@@ -243,12 +243,15 @@ class TurnMaker:
         if not real.all():  # put the smallest sample into each empty batch
             members = np.insert(batches.members, batches.offsets[:-1][~real], held.smallest)
             batches = Batches(members, np.append(0, np.maximum(batches.counts, 1).cumsum()))
-        totals = batches.reduce(np.add, held.sizes[:, batches.members])
-        units = np.vstack([batches.counts, totals]).T.reshape(-1, ranks, 1 + len(totals))
+        # Work out all ranks' units: each batch's count of samples, then its total of each size.
+        totals = batches.reduce(np.add, held.sizes[:, batches.members])  # by size and batch
+        units_by_batch = np.vstack([batches.counts, totals]).T
+        units = units_by_batch.reshape(-1, ranks, 1 + len(totals))  # by turn, rank and unit
+        # Pick out this rank's batch of each turn. `edges` says where each lies in `of_rank`.
         members, offsets = batches.take(np.arange(self.rank, len(real), ranks))
         of_rank = held.take(members)
         edges = offsets.tolist()
-        cost = plan.cost.reshape(-1, ranks)
+        cost = plan.cost.reshape(-1, ranks)  # by turn and rank
         turns = self._turns(of_rank, start, edges, units, real.reshape(-1, ranks), cost)
         self.news = ShardUpdates()  # `turns` carries them now
         # `map` and `zip` cut out the batches without running any Python code for each.
@@ -259,7 +262,8 @@ class TurnMaker:
         """Return the smallest sample as a batch, in a turn in which every rank has a filler."""
         one = held.take(held.smallest)
         ranks = self.ranks
-        units = np.tile(np.append(1, one.sizes), (1, ranks, 1))
+        units_of_one = np.append(1, one.sizes)  # a count of 1, then the sample's sizes
+        units = np.tile(units_of_one, (1, ranks, 1))  # by turn, rank and unit
         real = np.zeros((1, ranks), np.bool_)
         cost = np.zeros((1, ranks), np.int64)
         turns = self._turns(one, start, offsets=[0, 1], units=units, real=real, cost=cost)
@@ -338,6 +342,7 @@ class BufferPacker:
         while True:
             # The next buffer's `BufferStart` keeps this state. None stands for the source's start.
             state_now = self._reading.state() if number else None
+            # Read a buffer, and hold its samples together with those that waited.
             new = self._read(number)
             is_last = len(new.samples) < self._recipe.buffer
             if resumed:
@@ -347,9 +352,11 @@ class BufferPacker:
             del new  # so that samples are freed once they are served
             if held.samples:
                 assert self._planner is not None
+                # The ledger hears of skipped samples with the next batch.
                 skipped = ShardUpdates(skipped=tuple(self._newly_skipped))
                 self._newly_skipped = []
                 self._maker.news = self._maker.news.joined(skipped)
+                # Plan them, yield the batches not yet served, and keep the samples that must wait.
                 plan = self._planned(self._planner, held, number, is_last)
                 start = self._buffer_start(number, state_before, held, plan)
                 self._spare = self._maker.spare(held, start)
@@ -360,6 +367,7 @@ class BufferPacker:
             number += 1
             state_before = state_now
             resumed, served = None, 0
+        # The source has ended.
         self._recipe.source.note_end()
         if self._skipped and self._recipe.rank_in_part == 0:
             _log.warning(f"evenbatch: {self._skipped:,} samples exceeded a cap and were left out")
@@ -390,6 +398,7 @@ class BufferPacker:
         source stays at its beginning. The result is None there, and for a source without a state.
         """
         recipe = self._recipe
+        # Open the source, at its own saved state if it can use one.
         state = start.source if start and not recipe.source.why_no_state else None
         if isinstance(recipe.source, Shards):
             self._reading = ShardMixer(recipe, self._worker, self._workers, state, self._measurer)
@@ -408,7 +417,8 @@ class BufferPacker:
             earlier_buffers = start.buffer - 1
             count = recipe.buffer * self._stride
             for number in range(earlier_buffers):
-                self._reading.take(count, self._seeds(number), count)  # keeps those from `count` on
+                # It keeps those from the `count`-th on, which is none.
+                self._reading.take(count, self._seeds(number), count)
             state = self._reading.state() if earlier_buffers else None
         return state
 
@@ -425,6 +435,7 @@ class BufferPacker:
         if number == 0 and not is_a_part:
             assert isinstance(recipe.source, IterableSource)
             recipe.source.check_not_used_up(len(samples))
+        # Give each sample its number in this worker, and the index that users see.
         numbers = np.arange(len(samples), dtype=np.int64) + number * recipe.buffer
         if isinstance(self._reading, ShardMixer):
             indices = self._reading.indices
@@ -433,7 +444,7 @@ class BufferPacker:
             indices = self._among_ranks(numbers * self._workers + self._worker)
         self._length = max(self._length, int(indices.max(initial=-1)) + 1)
         sizes = self._measurer.sizes_of(samples, indices)
-        # Row 0 has each sample's first size.
+        # `sizes` is by size and sample. Its digest tells ranks apart only if the first size varies.
         if number == 0 and len(np.unique(sizes[:1])) >= _TELLING_SIZES:
             self._maker.opening = _crc(sizes)
         if samples and self._planner is None:
@@ -444,12 +455,13 @@ class BufferPacker:
     def _next_samples(self, number: int) -> list[Any]:
         """Return this worker's samples of the next buffer, which has this number.
 
-        Where all workers read the whole source, the first buffer also gives the `witness` by which
-        they are compared.
+        Where all workers read the whole source, the first buffer also gives the `FirstSamples` by
+        which they are compared.
         """
         first, stride = self._first, self._stride
         count = self._recipe.buffer * stride
         seeds = self._seeds(number)
+        # Later buffers need no comparison, nor does a worker that keeps all that it reads.
         if number > 0 or stride == 1 or isinstance(self._reading, ShardMixer):
             with random_state_kept():
                 return self._reading.take(count, seeds, first, stride)
@@ -487,7 +499,7 @@ class BufferPacker:
         """
         if not held.samples or self._planner is None or self._planner.options.oversize == "alone":
             return held
-        over = self._planner.over(held.sizes)
+        over = self._planner.over(held.sizes)  # for each sample, whether it exceeds a cap
         self._skipped_in_a_row = self._skipped_in_a_row + len(over) if over.all() else 0
         if not over.any():
             return held
@@ -519,16 +531,20 @@ class BufferPacker:
             served: the turns of that buffer that were served before the restart.
         """
         recipe = self._recipe
+        # Pick out the samples that were held. Their stored numbers count from the buffer before.
         wanted = _from_bits(start.held)
         if start.buffer:
             wanted = wanted + (start.buffer - 1) * recipe.buffer
         else:  # in a state of format 1, these too count from a buffer before their own
             wanted = wanted % recipe.buffer
         held = both.take(np.flatnonzero(np.isin(both.numbers, wanted)))
-        planner = self._planner_of(start) if len(held.samples) == len(wanted) else None
+        # Plan them as before. There is no plan if some are missing, or no longer fit the old caps.
+        found_all = len(held.samples) == len(wanted)
+        planner = self._planner_of(start) if found_all else None
         plan = None
         if planner and (recipe.step_samples or _accepts_all(planner, held)):
             plan = self._planned(planner, held, start.buffer, is_last)
+        # Check that the samples and their batches are those of the saved run.
         contents = _contents_unless_sizes_tell(held.samples, held.sizes)
         has_same_plan = plan is not None and _digest(held, plan) == start.digest
         if plan is None or not has_same_plan or not may_be_same_samples(contents, start.contents):
@@ -572,7 +588,9 @@ class BufferPacker:
         key = self._recipe.key("plan", part, self._worker, number)
         plan = planner.plan(held.sizes, waited, key, is_last)
         ranks = 1 if self._recipe.step_samples else planner.options.num_replicas
-        if number == 0 and not is_last and ranks > 1 and len(plan.cost) < _LEAST_TURNS * ranks:
+        is_first_of_several = number == 0 and not is_last
+        has_few_batches = len(plan.cost) < _LEAST_TURNS * ranks  # each batch has one cost
+        if is_first_of_several and ranks > 1 and has_few_batches:
             warnings.warn(
                 f"buffer={self._recipe.buffer:,} holds fewer than {_LEAST_TURNS} batches for each "
                 f"of {ranks} ranks, so batches will not be full or even. Raise it tenfold.",

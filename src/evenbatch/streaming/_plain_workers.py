@@ -21,7 +21,7 @@ def compared_among_workers(
 ) -> Iterator[PackedBatch | EndOfWorker]:
     """Yield a worker's items, or raise `PlanError` if an earlier worker has read other samples.
 
-    Only the first item is checked. Its `witness` has checksums of the source's first samples.
+    Only the first item is checked. Its `Turns` have checksums of the source's first samples.
     `name_of_pass` names the file, so it must be the same in all workers of one pass, and differ
     between passes.
     """
@@ -34,10 +34,11 @@ def compared_among_workers(
     first_item = next(items)
     if not isinstance(first_item, EndOfWorker):
         _, turns, _ = first_item
-        if turns.witness:
+        first_samples = turns.witness
+        if first_samples:
             # `compare_set` keeps the value of the first worker to call it, and returns that to all.
-            earliest = store.compare_set("first samples", "", json.dumps(turns.witness))
-            turns.witness.check_same(FirstSamples(*json.loads(earliest)))
+            earliest = store.compare_set("first samples", "", json.dumps(first_samples))
+            first_samples.check_same(FirstSamples(*json.loads(earliest)))
     del store
     yield first_item
     yield from items

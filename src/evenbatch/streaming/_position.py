@@ -6,6 +6,8 @@ state. `start_under` decides whether a loaded position can go on under this run'
 Words used here:
 
 - A *part* is the samples that a rank reads: its own if the stream is sharded, or else all.
+- Ranks *communicate* if there are several, each reads its own part, and they must take equally many
+  steps (`remainder` is not "uneven"). They then *exchange* messages to agree on the steps.
 - A *window* is several steps that are arranged at once.
 - A *fixed count* is `global_batch_size`: each step has that many samples over all ranks.
 - A *lot* is a few samples that a worker hands on in place of a batch, under a fixed count.
@@ -101,6 +103,7 @@ def settings_of(recipe: Recipe, workers: str, position: StreamPosition) -> dict[
         workers: the number of loader workers, as text.
     """
     options = recipe.options()
+    # These decide which samples each buffer holds, so every position depends on them.
     settings: dict[str, Any] = {
         "seed": options.seed,
         "shuffle": options.shuffle,
@@ -108,10 +111,12 @@ def settings_of(recipe: Recipe, workers: str, position: StreamPosition) -> dict[
         "sharded": bool(recipe.sharded),
         "splits_workers": recipe.source.splits_workers,
     }
-    # Between two steps, a stream that all ranks read can go on under other options and ranks.
+    # All options and the ranks count where each rank has its own part, and within a step. Only
+    # between two steps can a stream that all ranks read go on under others.
     if recipe.sharded or position.served:
         settings.update(options.as_data())
         settings["num_replicas"] = recipe.ranks
+    # Under a fixed count, a few options count even between two steps.
     if recipe.step_samples:
         settings["global_batch_size"] = recipe.step_samples
         settings["padded"] = options.padded
@@ -124,6 +129,7 @@ def settings_of(recipe: Recipe, workers: str, position: StreamPosition) -> dict[
         settings["calibration"] = f"the one with the checksum {_checksum({'fit': fit})}"
     if recipe.has_shards:
         settings.update(recipe.source.facts)
+    # Ranks that communicate store all ranks' parts. Other sharded ranks store only their own.
     if recipe.communicates:
         settings["lookahead"] = recipe.lookahead
     elif recipe.sharded:
@@ -152,6 +158,7 @@ def dump(saved: SavedPosition, epoch: int) -> dict[str, Any]:
         "ledger": position.ledger.as_data() if position.ledger else None,
         "leg": position.leg.before.as_data() if position.leg else None,
     }
+    # Collect the sources' own states: by part and worker, and as a (shard, seek) for the leg.
     sources = [[_source_state_at(worker) for worker in part.workers] for part in parts]
     seeks = [list(entry) for entry in position.leg.seeks.items()] if position.leg else []
     if position.ledger:
@@ -238,7 +245,8 @@ def start_under(recipe: Recipe, workers: str, saved: SavedPosition) -> StreamPos
     not have as used.
     """
     position, stored = saved.position, saved.settings
-    if position.finished or not (position.parts or position.leg):  # the epoch's end or start
+    has_begun = position.parts or position.leg
+    if position.finished or not has_begun:
         return position._replace(ledger=None)  # so it fits any settings, and any shards
     now = settings_of(recipe, workers, position)
     if "shard_contents" not in stored:  # evenbatch 0.3 did not store those
@@ -281,6 +289,7 @@ def _refuse_if_changed(
         return
     # A change of `sharded` brings others with it, so it is the one to name.
     name = "sharded" if "sharded" in changed else changed[0]
+    # Say why this setting matters to this state.
     reason = "which decides what each batch held"
     if name == "num_workers":
         reason = "and each worker has its own place in the source"

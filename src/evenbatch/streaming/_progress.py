@@ -11,6 +11,8 @@ Words used here:
 - A *window* is several steps that are arranged at once.
 - An *item* is `(batch, turns, number)`: the batch is described by row `number` of its `Turns`.
 - A *part* is the samples that a rank reads: its own if the stream is sharded, or else all.
+- Ranks *communicate* if there are several, each reads its own part, and they must take equally many
+  steps (`remainder` is not "uneven"). They then *exchange* messages to agree on the steps.
 - A *fixed count* is `global_batch_size`: each step has that many samples over all ranks.
 - A *filler* is a batch of loss weight 0, for a rank that has no *real* one.
 - The *ledger* records which samples of the shards are used.
@@ -248,6 +250,7 @@ class Progress:
             workers: as in `Loading`, or None if that is not known yet.
         """
         saved, epoch = _position.load(state)
+        # Go on under the state's algorithm, unless the user has chosen one.
         recipe = self._recipe
         if not self._names_algorithm:
             recipe = recipe.with_algorithm(saved.algorithm)
@@ -256,6 +259,7 @@ class Progress:
             _position.start_under(
                 self._checked_for_ranks(recipe, saved.is_as_in_0_2), workers, saved
             )
+        # Nothing was refused, so move to the state's epoch and position.
         self._recipe = recipe
         # A stream whose epoch was never set stores 0. It stays unset, so its source is told none.
         if epoch or recipe.epoch is not None:
@@ -293,17 +297,21 @@ class Progress:
         leg, ledger = position.leg, position.ledger
         steps, exchange = self._steps(recipe, position, loading)
         for count, step in enumerate(steps):
+            # The pass may be left in this step. Note what the next one must then know of it.
             self._look = exchange.look if exchange else None
             self._has_moved = count > 0
             self._was_a_look = count == 0
             if adviser:
                 adviser.see(step)
                 self._watches_waiting = adviser.watches_waiting
+            # Hand out the step's batches, but for those that were served before a restart.
             for place in range(step.first, len(step.items)):
                 item = step.items[place]
                 _, turns, number = item
+                # `real` has a flag for each turn and rank, which is False for a filler.
                 if skips_fillers and not turns.real[number, step.own_column]:
                     continue
+                # Record the position after this batch.
                 if place == len(step.items) - 1:
                     position = step.after
                 else:
@@ -314,6 +322,7 @@ class Progress:
                     position = StreamPosition(*position[:-2], leg, ledger)
                 recent.append(position)
                 yield item, step, place
+                # `_recent` was replaced if another pass, an epoch or a state came in meanwhile.
                 if self._recent is not recent:
                     self._go_on_with(this_pass)
         # A finished epoch keeps only its totals.
@@ -337,14 +346,16 @@ class Progress:
         alone. Ranks that exchange nothing are compared as the steps go by.
         """
         facts = _facts_to_agree_on(recipe, position)
-        # Only ranks that pack their own sources under a cap may have unequal numbers of workers.
+        # Ranks that divide one stream, fixed count or list of shards need equally many workers.
         if not recipe.sharded or recipe.step_samples or recipe.has_shards:
             facts["num_workers"] = loading.workers
+        # Ranks that communicate get an exchange, which may reuse the answers to an earlier look.
         exchange = None
         if recipe.communicates:
             gather = _exchange.gather_among(recipe, self._group)
             exchange = Exchange(recipe, gather, facts, earlier=self._look)
             self._look = None
+        # Merge the readers' batches into one sequence, and make steps of that.
         positions = _worker_positions_at(position, recipe, loading.readers)
         merger = WorkerMerger(_read_lazily(loading, recipe, positions), positions)
         # A worker of a plain DataLoader has only some of a step's batches.
@@ -360,6 +371,7 @@ class Progress:
         # Ranks that exchange have compared their facts in doing so.
         if exchange or not loading.compares_ranks:
             return steps, exchange
+        # Any others are compared on the side, if this process has a seat.
         if seat := self.ranks.seat() or self._seat:
             info = worker_info()
             check = PassCheck(seat, facts, info.id if info else None)
@@ -389,10 +401,12 @@ class Progress:
                 self._was_a_look = count == 1
             batch, _, _ = item
             yield batch
+            # If only another pass has run meanwhile, take the position back from it.
             if self._recent is not recent:
                 self._go_on_with(this_pass)
                 if self._recent is recent:
                     self._latest = count, item
+        # Mark the epoch as finished, unless the position is no longer this pass's.
         if self._recent is recent:
             self._go_to(self.position._replace(parts=None, finished=True), loaded=None)
             self._note_finished()
@@ -424,6 +438,7 @@ class Progress:
         pass moves on to the next epoch here. A pass that would repeat a finished one gets a
         warning.
         """
+        # Deal with what the pass before has left behind.
         if self._has_moved and self._recipe.source.changes_by_itself:
             self._go_to_epoch(self.epoch + 1)  # as the source would, if it were read without us
         if self._was_a_look:
@@ -433,14 +448,17 @@ class Progress:
         self._loaded = self._resumed = self._state_for_next_pass()
         if self._loaded is None:
             self._is_as_in_0_2 = False
+        # Check that this job's ranks and workers can read the source.
         recipe = self.checked_recipe()
         position = StreamPosition()
         find_host().check_sharing(recipe.ranks)
-        if (loading.readers > 1 or worker_info()) and recipe.source.is_read_once:
+        needs_copies_of_source = loading.readers > 1 or worker_info()
+        if needs_copies_of_source and recipe.source.is_read_once:
             raise PlanError(
                 "Loader workers cannot share one iterator. Pass the function that makes it, or an "
                 "iterable, as the source."
             )
+        # Find the start. Without a loaded state, it stays that of the epoch.
         if self._loaded:
             recipe.source.note_end()  # the state says where to go on, whatever was read before
             position = _position.start_under(recipe, loading.workers, self._loaded)
@@ -457,6 +475,7 @@ class Progress:
             )
         if isinstance(recipe.source, Shards) and not position.ledger:
             position = position._replace(ledger=Ledger.of_unused(len(recipe.source.shards)))
+        # Announce the stream once, and record that the pass has begun.
         if not self._passes and recipe.rank == 0 and not worker_info():
             _log.info(
                 f"evenbatch {VERSION}, algorithm {recipe.algorithm}: a stream for "
@@ -474,18 +493,27 @@ def _flag_shared_with_workers() -> Any:
 
 
 def _facts_to_agree_on(recipe: Recipe, position: StreamPosition) -> dict[str, Any]:
-    """Return all that must be the same on each rank at the start of a pass."""
+    """Return the settings and the position that must be the same on each rank as a pass starts.
+
+    The more the ranks have in common, the more must agree. Callers add the facts that only they
+    know, such as the number of workers.
+    """
+    # All ranks must agree on how the source is split between them.
     facts = {"num_replicas": recipe.ranks, "sharded": bool(recipe.sharded), **recipe.source.facts}
     if isinstance(recipe.source, Shards):
         facts["the seed of the dataset's shuffle"] = recipe.source.shuffles or None
     options = {**recipe.options().as_data(), "num_replicas": recipe.ranks}
+    # Ranks that communicate must arrange their windows alike.
     if recipe.communicates:
         facts.update({name: options.get(name) for name in _SHARED_BY_PARTS})
         facts.update(lookahead=recipe.lookahead, epoch=recipe.epoch or 0)
-    # Only ranks that pack their own sources under a cap may differ in the other options.
-    if not recipe.sharded or recipe.has_shards or recipe.step_samples:
+    # Ranks that divide one stream, one list of shards or one fixed count must agree on all options.
+    read_one_stream = not recipe.sharded
+    if read_one_stream or recipe.has_shards or recipe.step_samples:
         facts.update(options, buffer=recipe.buffer, epoch=recipe.epoch or 0)
-    if recipe.communicates or not recipe.sharded:
+    # Ranks that keep in step must start at one place. Any others each go at their own pace.
+    keep_in_step = recipe.communicates or read_one_stream
+    if keep_in_step:
         facts["position"] = [position.step, position.steps_served, position.served]
     return facts
 

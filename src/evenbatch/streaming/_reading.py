@@ -181,6 +181,7 @@ class IterableSource:
         # A copy for this pass has no position from an earlier one.
         if source is self._given and not self.why_no_state:
             self._keep_what_was_read_ahead(pass_seed.epoch, seeds)
+        # Give the source its epoch and state, call it if it is a function, and begin to iterate.
         with self.reading(seeds):
             if pass_seed.epoch is not None and hasattr(source, "set_epoch"):
                 source.set_epoch(pass_seed.epoch)
@@ -224,6 +225,7 @@ class IterableSource:
                 )
             if goes_on:
                 source.load_state_dict(self._unfinished_from)
+        # Remember where this pass starts, in case it too is left early.
         # A source that sets its position only in `__iter__` has none yet, and needs no care.
         with contextlib.suppress(AttributeError):
             self._unfinished_from = copy.deepcopy(source.state_dict())
@@ -311,7 +313,8 @@ def _goes_on_from_its_position(source: Any, epoch: int | None) -> bool:
     list(itertools.islice(each_sample(source), 2))  # it may count a sample only at the next
     pairs = list(zip(before, _counts_in(source.state_dict()), strict=False))
     # A count that stood at 0 or 1 shows nothing: a fresh start could pass it in two samples.
-    return any(now > then > 1 for then, now in pairs) and all(now >= then for then, now in pairs)
+    one_rose = any(now > then > 1 for then, now in pairs)
+    return one_rose and all(now >= then for then, now in pairs)
 
 
 def _counts_in(state: Any) -> list[int]:

@@ -141,6 +141,7 @@ class Recipe:
         Args:
             names: those of the measured sizes. Until a sample is measured, the capped ones serve.
         """
+        # Put together the arguments that a `Plan` would get, with those that a calibration sets.
         arguments = {**_ABSENT, **self.packing, "num_replicas": self.ranks}
         if calibration := self.calibration:
             arguments["padded"] = arguments["padded"] or calibration.padded

@@ -67,9 +67,10 @@ class OpenShard(NamedTuple):
     def unused(self, start: int, stop: int) -> list[int]:
         """Return the positions from `start` to before `stop` that are still to be served."""
         later = range(max(start, self.offset), stop)
-        if not self.beyond:
+        if not self.beyond:  # nothing from `offset` on is used
             return list(later)
-        return [at for at in later if not self.beyond >> (at - self.offset) & 1]
+        # Bit `at - offset` of `beyond` is 1 if the position `at` is used.
+        return [at for at in later if not ((self.beyond >> (at - self.offset)) & 1)]
 
     @property
     def least_length(self) -> int:
@@ -126,9 +127,11 @@ class Ledger(NamedTuple):
         opened = self._opened_after(uses)
         done = self.done.copy()
         # A shard is done once its end is known, and all before that is used.
-        done[[number for number, shard in opened.items() if shard.offset == shard.length]] = True
+        finished = [number for number, shard in opened.items() if shard.offset == shard.length]
+        done[finished] = True
         opened = {number: opened[number] for number in sorted(opened) if not done[number]}
-        # In a pickle of evenbatch 0.3, a batch has only its first sample's size.
+        # Renew the witnesses from the samples whose sizes are known. That is all of them, except in
+        # a pickle of evenbatch 0.3, where a batch has only its first sample's size.
         sizes = [np.atleast_1d(use.sizes) for use in uses]
         indices = [use.indices[: len(known)] for use, known in zip(uses, sizes, strict=True)]
         witnesses = self._witnesses_with(np.concatenate(indices), np.concatenate(sizes), opened)
@@ -142,10 +145,12 @@ class Ledger(NamedTuple):
         skipped = np.array([index for use in uses for index in use.news.skipped], np.int64)
         indices = np.concatenate([skipped, *(use.indices for use in uses)])
         # Sort the indices by shard, and enter each shard's positions at once.
-        positions, shards = np.divmod(indices[np.argsort(indices % num_shards)], num_shards)
+        sorted_by_shard = indices[np.argsort(indices % num_shards)]
+        positions, shards = np.divmod(sorted_by_shard, num_shards)
         numbers, starts = np.unique(shards, return_index=True)
         for number, used in zip(numbers.tolist(), np.split(positions, starts[1:]), strict=True):
             opened[number] = opened.get(number, OpenShard()).after(used)
+        # Enter the lengths of the shards whose ends were reached.
         for use in uses:
             for number, length in use.news.lengths:
                 opened[number] = opened.get(number, OpenShard())._replace(length=length)
@@ -155,11 +160,13 @@ class Ledger(NamedTuple):
         self, indices: Ints, sizes: Ints, opened: Mapping[int, OpenShard]
     ) -> tuple[tuple[int, int], ...]:
         """Return the latest few used samples of each open shard, given some that are new."""
+        # Keep the old witnesses of the shards that are still open.
         by_shard: dict[int, list[tuple[int, int]]] = {shard: [] for shard in opened}
         for index, size in self.witnesses:
             shard = index % len(self.done)
             if shard in by_shard:
                 by_shard[shard].append((index, size))
+        # Add each open shard's latest new samples. They stand last, so they push old ones out.
         shards = indices % len(self.done)
         for shard in by_shard.keys() & set(shards.tolist()):
             latest = np.flatnonzero(shards == shard)[-_WITNESSES:]

@@ -50,10 +50,12 @@ def _shards_of_worker(recipe: Recipe, before: Ledger, worker: int, workers: int)
     sizes = recipe.source.sizes.copy()
     sizes[list(before.opened)] /= 2  # how much is left of those is seldom known
     unfinished = np.flatnonzero(~before.done)
+    # Deal to the ranks and keep this rank's shards, then do the same with its workers.
     rank_of = _dealt(sizes[unfinished], recipe.ranks, recipe.key("ranks"))
     of_rank = unfinished[rank_of == recipe.rank]
     worker_of = _dealt(sizes[of_rank], workers, recipe.key("workers", recipe.rank))
     of_worker = of_rank[worker_of == worker]
+    # Shuffle them. The sort is stable, so it only moves the begun ones to the front.
     order = shuffled(len(of_worker), recipe.key("shards", recipe.rank, worker))
     return sorted(of_worker[order].tolist(), key=lambda shard: shard not in before.opened)
 
@@ -62,7 +64,8 @@ def _dealt(sizes: Ints, readers: int, key: int) -> Ints:
     """Return each shard's reader. From large to small, each goes to the reader that has least."""
     noise = hashed(key, np.arange(len(sizes)))
     # The largest blurred size comes first, and the noise breaks ties.
-    order = np.lexsort((noise, -sizes * (_LEAST_BLUR + noise % _BLURS)))
+    blur = _LEAST_BLUR + noise % _BLURS
+    order = np.lexsort((noise, -sizes * blur))
     # A seat is a reader's number in the heap. Ties go to the lowest, so seats are drawn at random.
     reader_at = shuffled(readers, derive(key, "seats")).tolist()
     heap = [(0.0, 0, seat) for seat in range(readers)]  # each seat's total size and count
@@ -95,6 +98,7 @@ class ShardMixer:
         # The shards are read in rounds of equal size, so that the last ones are not read alone.
         rounds = max(ceil_div(len(self._own_shards), _MOST_OPEN), 1)
         self._at_once = ceil_div(len(self._own_shards), rounds)
+        # Take up the shards that `state` has open. Each is saved as its number, position and seek.
         state = state or {"begun": 0, "open": []}
         self._begun: int = state["begun"]
         self._open = collections.deque(self._shard(*saved) for saved in state["open"])
@@ -204,6 +208,7 @@ class _Shard:
             least_length = max(self.position, self._used.least_length)
             if self.length is not None and self.length < least_length:
                 raise _changed_shard_error(f"now ends after {self.length:,} samples")
+        # Take the chunk's next unused samples, and move to the first that is left, or to its end.
         unused = self._used.unused(self.position, self._stop)
         self.position = unused[count] if count < len(unused) else self._stop
         positions = np.array(unused[:count], np.int64)
@@ -251,6 +256,7 @@ class _Shard:
                 "it splits itself by rank, though only this rank reads it. Open it whole, as with "
                 "WebDataset(url, nodesplitter=None)."
             )
+        # `_read_chunk` goes on from `_stop`, so that must be where the source will stand.
         if self._seek and not source.why_no_state:
             self._stop, state = self._seek
         else:

@@ -57,6 +57,7 @@ class Shards:
                 "not. Pass a list, such as sorted(glob.glob('data/*.tar')) or range(n)."
             )
         self.open_shard: Callable[[Any], Any] = open_shard
+        # List the shards, but never far beyond the limit, since the iterable may be endless.
         is_too_long = isinstance(shards, Sized) and len(shards) > _MOST_SHARDS
         self.shards = [] if is_too_long else list(itertools.islice(shards, _MOST_SHARDS + 1))
         if is_too_long or len(self.shards) > _MOST_SHARDS:
@@ -66,10 +67,12 @@ class Shards:
             )
         if not self.shards:
             raise PlanError("shards is empty. Check the folder or the pattern that lists them.")
+        # Only a mapping gives sizes. Without one, all shards count the same.
         sizes = []
         if isinstance(shards, Mapping):
             sizes = [_checked_size(shard, size) for shard, size in shards.items()]
         self.sizes = np.array(sizes or [1] * len(self.shards), np.float64)
+        # Make the checksums by which ranks and restarts compare their lists.
         self.facts = {"shards": f"{len(self.shards)} with the checksum {_digest(self.shards)}"}
         self.facts["shard_sizes"] = f"{derive(*map(str, sizes)):x}"
         if not all(map(_is_named, self.shards)):  # then the checksum above saw only their types
@@ -163,6 +166,7 @@ def _contents(shard: Any, depth: int) -> Any:
         return shard
     if not depth:
         return ()
+    # Find what the object is made of, by its kind, and then look into each of those parts.
     if isinstance(shard, (list, tuple)):
         parts = [len(shard), *shard[:_MOST_PARTS]]
     elif isinstance(shard, Mapping):
@@ -175,7 +179,7 @@ def _contents(shard: Any, depth: int) -> Any:
         return _contents(telling, _DEPTH)
     elif hasattr(shard, "tolist"):  # an array, or one of NumPy's numbers
         parts = np.ravel(shard)[:_MOST_PARTS].tolist()
-    else:
+    else:  # any other object: its public attributes, and its length if it has one
         names = [*attributes_of(shard), *getattr(type(shard), "__slots__", ())]
         parts = [getattr(shard, name, None) for name in names if not name.startswith("_")]
         with contextlib.suppress(TypeError, NotImplementedError):

@@ -12,6 +12,8 @@ Words used here:
   a small sample that is kept for this.
 - A batch's *units* are what a loss may be divided by: its count of samples, and each size's total.
 - A *part* is the samples that a rank reads: its own if the stream is sharded, or else all.
+- Ranks *communicate* if there are several, each reads its own part, and they must take equally many
+  steps (`remainder` is not "uneven"). They then *exchange* messages to agree on the steps.
 - The *ledger* records which samples of the shards are used. A *use* is one batch's entry in it.
 """
 
@@ -90,11 +92,12 @@ class WorkerMerger:
             return
         _, turns, _ = item
         self._queues[turns.worker % len(self._queues)].append(item)
-        # A witness is the checksums of the source's first samples, as one worker read them. Each is
-        # compared with the one before, and the very first with itself.
-        if turns.witness is not None and turns.witness is not self._witness:
-            turns.witness.check_same(self._witness or turns.witness)
-            self._witness = turns.witness
+        # Compare the checksums of the source's first samples, as this worker read them, with those
+        # that came before. The very first are compared with themselves.
+        first_samples, seen_before = turns.witness, self._witness
+        if first_samples is not None and first_samples is not seen_before:
+            first_samples.check_same(seen_before or first_samples)
+            self._witness = first_samples
 
 
 def filler_from(spare: PackedBatch) -> PackedBatch:
@@ -171,6 +174,7 @@ def steps_alone(
     has_shards = recipe.has_shards
     take = functools.partial(_whole_turn, merger) if remainder == "drop" else merger.take
     while item := take():
+        # Collect a step's batches. A short step is dropped, filled or kept.
         items = [item]
         while len(items) < batches_per_step and (item := take()):
             items.append(item)
@@ -179,8 +183,10 @@ def steps_alone(
         if len(items) < batches_per_step and remainder == "fill":
             assert merger.spare is not None
             items += [filler_from(merger.spare) for _ in range(batches_per_step - len(items))]
+        # Work out the position after the step, which counts all its ranks' batches and fillers.
         fillers = 0
-        if ranks * batches_per_step > 1 and remainder != "uneven":
+        may_serve_fillers = ranks * batches_per_step > 1 and remainder != "uneven"
+        if may_serve_fillers:
             # A row of `real` has a flag for each rank that shares out these batches.
             fillers = sum(ranks - int(turns.real[number].sum()) for _, turns, number in items)
         after = StreamPosition(

@@ -121,21 +121,25 @@ def steps_together(
     arranges that window again, and passes over those. At the epoch's start, it raises `PlanError`
     if two ranks seem to read the same samples.
     """
+    # A window holds `lookahead` batches of each rank, rounded up to whole steps.
     size = ceil_div(recipe.lookahead, batches_per_step) * batches_per_step
     drops = recipe.packing["remainder"] == "drop"
     coming = _BatchWindow(merger, size)
     while True:
+        # Complete the window, and hear what each rank has in its own.
         coming.collect(size)
         window, coming = coming, _BatchWindow(merger, size)
         own_report = window.report(recipe.has_shards)
-        reports = exchange.open_window(own_report, witness=own_report.units, error=window.error)
+        reports = exchange.open_window(own_report, fingerprint=own_report.units, error=window.error)
+        # At the epoch's start, notice ranks that read the same. Shards are dealt out, so none do.
         if not position.step and not recipe.has_shards:
             refuse_equal_parts([report.opening for report in reports])
-        counts = [len(report.cost) for report in reports]
+        # Decide how many steps the window has.
+        counts = [len(report.cost) for report in reports]  # each rank's batches
         if drops:  # the rank with the fewest batches decides
             batches = min(counts)
             steps = batches // batches_per_step
-        else:
+        else:  # the rank with the most decides, and the others add fillers
             batches = max(counts)
             steps = ceil_div(batches, batches_per_step)
         if not steps:
@@ -145,12 +149,15 @@ def steps_together(
         # A rank whose part is empty needs fillers, and has no sample to make them of.
         if any(len(report.cost) < turns and not report.spare for report in reports):
             spare, reports = _with_borrowed_spare(window, spare, reports, exchange)
+        # Arrange the batches. `order` has a batch's number in its window, by turn and rank.
         order, tables = _arranged(reports, turns, recipe.key("window", position.step))
         start = _start_of_window(position, reports, tables.real)
         # A batch is let go of once it is served.
         unserved = dict(enumerate(window.items))
         window.items.clear()
-        for number in range(position.served // batches_per_step, steps):
+        # Yield the steps that were not finished before a restart. `rows` are one step's turns.
+        first_step = position.served // batches_per_step
+        for number in range(first_step, steps):
             rows = slice(number * batches_per_step, (number + 1) * batches_per_step)
             yield StreamStep(
                 items=[_pop_batch(unserved, batch, spare) for batch in order[rows, recipe.rank]],
@@ -162,7 +169,7 @@ def steps_together(
                 own_column=recipe.rank,
                 uses=[_uses_in(turn, reports) for turn in order[rows] if recipe.has_shards],
             )
-            coming.collect(batches_per_step)
+            coming.collect(batches_per_step)  # so that the workers never pause
         position = start._replace(served=0, step=start.step + steps)
         if batches < size:  # a window that is not full is the last
             return
@@ -220,9 +227,9 @@ def _arranged(reports: list[_Report], turns: int, key: int) -> tuple[Ints, StepT
     turns_by_priority = shuffled(turns, key)
     order = np.full((turns, len(reports)), _FILLER, np.int64)
     cost = np.zeros(order.shape)
-    units = []
+    units = []  # by rank, turn and unit
     for rank, report in enumerate(reports):
-        rank_cost = np.array(report.cost[:turns])
+        rank_cost = np.array(report.cost[:turns])  # any further batches are dropped
         costliest_first = np.argsort(-rank_cost, kind="stable")
         places = turns_by_priority[: len(costliest_first)]
         order[places, rank] = costliest_first

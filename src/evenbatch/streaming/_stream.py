@@ -265,6 +265,7 @@ class Stream(StandsForSource):
             if recipe.epoch is None:
                 recipe = dataclasses.replace(recipe, pass_seed=base_seed)
             items = BufferPacker(recipe, worker, workers).items(positions[0])
+            # Workers that each read the whole source must see the same samples, so compare them.
             if workers > 1 and not recipe.source.splits_workers:
                 this_pass = progress.name, base_seed, recipe.epoch, self._passes_in_worker
                 return compared_among_workers(items, workers, repr(this_pass))
@@ -274,7 +275,7 @@ class Stream(StandsForSource):
         loading = Loading(read, readers=1, workers=workers_in_words)
         recipe = progress.checked_recipe()
         may_fill = recipe.ranks > 1 or recipe.options().accumulation_steps > 1
-        # Then each batch is a whole step of the only rank, and a quicker way serves.
+        # If each batch is a whole step of the only rank, and needs no ledger, a quicker way serves.
         if not (may_fill or recipe.has_shards or recipe.step_samples):
             yield from progress.serve_plainly(loading)
             return
@@ -306,7 +307,8 @@ class Stream(StandsForSource):
                 "evenbatch.WeightedLoader(loader)."
             )
         if self._passes_in_worker:  # a persistent worker never hears of set_epoch
-            if recipe.ranks > 1 and not position.finished and position.step <= _FETCHED_AHEAD:
+            may_have_been_a_look = not position.finished and position.step <= _FETCHED_AHEAD
+            if recipe.ranks > 1 and may_have_been_a_look:
                 raise PlanError(
                     "The last pass was left after a few batches, and persistent workers would take "
                     "it for an epoch, which other ranks may not. Iterate over "
