@@ -410,3 +410,33 @@ def test_a_bare_streams_state_follows_the_outer_of_two_passes():
         assert stream.state_dict() == undisturbed.state_dict()
         if number == 3:
             list(stream)
+
+
+@pytest.mark.filterwarnings("ignore:This pass repeats")
+@pytest.mark.parametrize("make", [weighted_loader, weighted_stream])
+def test_the_state_of_a_finished_epoch_gives_one_empty_pass(make):
+    batches = len(list(first := make()))
+    (second := make()).load_state_dict(first.state_dict())
+    assert list(second) == [] and second.state_dict() == first.state_dict()
+    assert [len(list(second)) for _ in range(2)] == [batches, batches]
+
+
+@pytest.mark.parametrize("make", [weighted_loader, weighted_stream])
+def test_a_pass_does_not_go_on_after_a_rollback(make):
+    batches = iter(loader := make())
+    next(batches)
+    state, expected = loader.state_dict(), next(batches)[1].indices
+    loader.load_state_dict(state)
+    with pytest.raises(PlanError, match="iterate over the loader anew"):
+        next(batches)
+    assert next(iter(loader))[1].indices == expected
+
+
+def test_a_plain_loader_is_not_empty_for_ever_after_a_finished_epoch():
+    list(first := weighted_loader())
+    (plain := weighted_loader().loader).batch_sampler.load_state_dict(first.state_dict())
+    with pytest.raises(PlanError, match=r"set_epoch\(1\)"):
+        for _ in range(10):
+            assert list(plain) == []
+    plain.batch_sampler.set_epoch(1)
+    assert len(list(plain)) == len(plain)

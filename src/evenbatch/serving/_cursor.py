@@ -35,12 +35,13 @@ from ..planning import (
     position_in,
     whole,
 )
-from ..support import VERSION, count_of
+from ..support import VERSION, PlanError, count_of
 from ._host import find_host
 from ._position import EpochUse, Phase, Position
 from ._ranks import Ranks
 from ._unweighted import refused_in_training
 
+_MOST_EMPTY_PASSES = 4  # torchdata may make two iterators, for each of Lightning's two
 _log = logging.getLogger("evenbatch")
 
 
@@ -213,6 +214,8 @@ class Cursor:
         find_host().check_pass(self)
         self.position = position = self.next_pass()
         end = position.end(rank)
+        if position.start and position.start >= end:
+            _count_empty_pass(position)
         serving, just_set = Phase.SERVING, EpochUse.JUST_SET  # looked up once, for a fast loop
         batches = self.batches(position)
         if position.epoch_plan.plan.fillers and not self.knows_of_fillers:
@@ -378,6 +381,22 @@ class Cursor:
         if message not in self._warned:
             self._warned.add(message)
             warnings.warn(message, stacklevel=4)
+
+
+def _count_empty_pass(position: Position) -> None:
+    """Count a pass that begins at the end of its epoch, and raise `PlanError` after several.
+
+    One such pass cannot use the position up: torchdata and Lightning make spare iterators, which
+    workers drain, and the real pass would then repeat the epoch. But a loop that never calls
+    `set_epoch` would get no batch for ever.
+    """
+    position.empty_passes += 1
+    if position.empty_passes > _MOST_EMPTY_PASSES:
+        epoch = position.epoch_plan.epoch
+        raise PlanError(
+            f"The loaded state is from the end of epoch {epoch}, so every pass is empty. Call "
+            f"set_epoch({epoch + 1}) on the sampler, or loop over evenbatch.WeightedLoader(loader)."
+        )
 
 
 def _announce(plan: PlanView, source: str | None) -> None:

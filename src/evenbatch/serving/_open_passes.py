@@ -25,6 +25,7 @@ class _OpenPass:
         first, latest: the infos of its first batch and of its latest one.
         state: its position, from when another pass began until it hands out its next batch.
         may_be_abandoned: that other pass was more than a look, and may have been the real one.
+        is_outdated: the user has set another position since it began.
     """
 
     thread: int
@@ -32,6 +33,7 @@ class _OpenPass:
     latest: BatchInfo | None = None
     state: dict[str, Any] | None = None
     may_be_abandoned: bool = False
+    is_outdated: bool = False
 
     @property
     def is_more_than_a_look(self) -> bool:
@@ -71,6 +73,11 @@ class OpenPasses:
                     this.first = this.first or this.latest
                     this.state, this.may_be_abandoned = None, False
                 yield item
+                if notes_batches and this.is_outdated:
+                    raise PlanError(
+                        "The loader's position was set in the middle of this pass, which would go "
+                        "on from the old one. Leave the loop, and iterate over the loader anew."
+                    )
         finally:
             self._passes.remove(this)
             for outer in self._passes:
@@ -80,6 +87,7 @@ class OpenPasses:
         """Note that the user has set the position, so that no earlier pass decides it."""
         for each in self._passes:
             each.latest = each.state = None
+            each.is_outdated = True
 
     def state_dict(self, behind: int) -> dict[str, Any]:
         """Return the source's state, or that of an outer pass after a look inside it."""

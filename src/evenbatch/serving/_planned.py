@@ -212,6 +212,8 @@ class PlannedSource:
         if current:
             current.is_finished = True
             current.position.handed_out = None
+        else:  # it began at the end of its epoch, and has used that position up
+            self._cursor.position.phase = Phase.EXHAUSTED
         if rank_check:
             rank_check.at_end()
 
@@ -326,7 +328,8 @@ class PlannedSource:
         if latest:
             done = latest.recent[max(len(latest.recent) - 1 - behind, 0)]
             return cursor.state_at(position, done, finished=latest.is_finished and not behind)
-        if position.phase is Phase.EXHAUSTED:
+        was_empty = position.drawn == position.start  # its epoch is finished, and stays so
+        if position.phase is Phase.EXHAUSTED and not was_empty:
             position = cursor.next_pass()
         return cursor.state_at(position, position.start)
 

@@ -45,6 +45,7 @@ class Position:
         renewed: an iterator was made since the last batch. It may never be advanced.
         handed_out: how far a `WeightedLoader` has passed the batches on, if one draws them.
         was_left: that loader's iterator has been dropped, as by a `break`.
+        empty_passes: how many have begun here, if this is the end of the epoch.
     """
 
     epoch_plan: EpochPlan
@@ -54,6 +55,7 @@ class Position:
     renewed: bool = False
     handed_out: int | None = None
     was_left: bool = False
+    empty_passes: int = 0
 
     @classmethod
     def at(cls, epoch_plan: EpochPlan, start: int = 0) -> "Position":

@@ -265,6 +265,7 @@ ROWS = [
         {"gradient_clipping": 0.5, "ema_decay": 0.9},
         model="experimental.space",
         ranks=1,
+        no_restart="after a restart, its trainer runs all of num_epochs once more",
         covers=("experimental.space",),
     ),
     metatrain(
@@ -284,7 +285,13 @@ ROWS = [
         no_restart="metatrain cannot restart a classifier",
         covers=("experimental.classifier",),
     ),
-    metatrain("two training sets", twist="two_sets", mode="count", without=("gradient", "figures")),
+    metatrain(
+        "two training sets",
+        twist="two_sets",
+        mode="count",
+        no_restart="metatrain orders the sets by a generator that it does not restore",
+        without=("gradient", "figures"),
+    ),
     metatrain("stresses", twist="stress"),
     metatrain("missing stresses", twist="missing_stress"),
     metatrain("missing stresses in PET", twist="missing_stress", model="pet", mode="count"),

@@ -254,7 +254,8 @@ class BatchingTrainer(LossTrainer):
         collator: Any = self.data_collator
         lacks_rows = isinstance(collator, PackedCollator) and not collator.rows
         if lacks_rows and rows and rows > 1:  # a plan of one row suits the collator as it is
-            return dataclasses.replace(collator, rows=rows)
+            with_rows: Collate = dataclasses.replace(collator, rows=rows)
+            return with_rows
         return collate
 
     def _plan_loader(
