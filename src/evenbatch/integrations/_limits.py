@@ -71,7 +71,7 @@ class Limits:
         return cls(max_atoms, max_edges, memory_limit, learnt_cost(cost))
 
     def __bool__(self) -> bool:
-        """Return whether there is any limit. A cost alone is none."""
+        """Return whether there is a limit on atoms, edges or memory. A cost is no limit."""
         return bool(self.max_atoms or self.max_edges or self.memory_limit)
 
     def caps(self, form: Form) -> dict[str, int]:

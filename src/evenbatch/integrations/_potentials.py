@@ -51,8 +51,10 @@ class BareLoader:
         self.around: Callable[[Iterator[Any]], Iterator[Any]] = iter
 
     def __len__(self) -> int:
+        """The items of an epoch, by which trainers size schedules: steps, or else batches."""
         if self.whole_steps:
-            return self.source.steps or 0
+            assert self.source.steps is not None  # only a stream has none, and these use plans
+            return self.source.steps
         return self.source.length()
 
     def __iter__(self) -> Iterator[Any]:

@@ -230,10 +230,15 @@ def _mean_is_over(task: Any) -> str:
 
 
 def _mean_on_this_rank(num_samples: int, loss: torch.Tensor) -> Any:
-    """Divide by this rank's count, where `DDPMTLoss._ddp_mean` takes the mean of all ranks'."""
+    """Return the mean of this rank's summed `loss`, in place of `DDPMTLoss._ddp_mean`.
+
+    That method would divide by the count over all ranks. Our loss weight does that job.
+    """
     mean = loss / max(num_samples, 1)
     parallel = importlib.import_module("fairchem.core.common.gp_utils")
-    if parallel.initialized():  # `_ddp_mean` does this too, under graph parallelism
+    # Under graph parallelism several ranks share each structure, and `_ddp_mean` corrects the
+    # gradient for that. So must its stand-in.
+    if parallel.initialized():
         return parallel.scale_backward_grad(mean)
     return mean
 

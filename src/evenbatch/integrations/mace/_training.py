@@ -63,7 +63,8 @@ def train(arguments: list[str]) -> None:
         allow_abbrev=False,
     )
     _limits.add_flags(parser)
-    parser.parse_known_args(arguments)  # for --help, and to name a bad value before MACE loads
+    # This first parse only serves --help, and names a bad value before MACE takes long to load.
+    parser.parse_known_args(arguments)
     batching = _Batching()
     install_hooks("mace-torch", batching.hooks())
     tools = importlib.import_module("mace.tools")
@@ -77,11 +78,12 @@ def train(arguments: list[str]) -> None:
             folder = flags.results_dir or Path(flags.work_dir, "results")
             batching.watch = EpochWatch(folder, usage_of_flags)
         # `--keep-batch-size` and `--cost` act on planned batches, and those need a limit.
-        only_watches = flags.watch and not (flags.keep_batch_size or flags.cost)
-        if batching.limits:  # on atoms, edges or memory. A cost alone is none.
+        needs_a_limit = flags.keep_batch_size or flags.cost or not flags.watch
+        has_limit = bool(batching.limits)  # on atoms, edges or memory
+        if has_limit:
             logging.getLogger().addFilter(_keeps_log_line)
-        elif only_watches:
-            # MACE keeps its own batches, so this one hook takes the place of all those above.
+        elif not needs_a_limit:
+            # The run is only watched, on MACE's own batches. This call removes the hooks above.
             install_hooks("mace-torch", [Hook(_EPOCH, _EPOCH_ARGUMENTS, batching.watch_one_epoch)])
         else:
             parser.error("give --max-atoms, --max-edges or --memory-limit; or only --watch")

@@ -350,7 +350,7 @@ class _Builder:
         if trains and step_has_size:
             assert self._run is not None
             options |= random_steps_in_pieces(sizes, self._run.batch_cost)
-            has_cap = bool(limits)  # on atoms, edges or memory. A cost alone is none.
+            has_cap = bool(limits)  # on atoms, edges or memory. A cost is no cap.
             if not has_cap:
                 # The planner cuts only steps under a cap, so give it one that no step can reach.
                 options["max_atoms"] = int(sizes["atoms"].sum())

@@ -110,7 +110,10 @@ class Steps:
 
     @property
     def batches_ahead(self) -> int:
-        """The number of batches that have been fetched for a step that is not taken yet."""
+        """The number of batches that have been fetched for a step that is not taken yet.
+
+        A checkpoint in the middle of a step, as on SIGTERM, must not count those as trained on.
+        """
         if self._fetched_at != self._trainer.state.global_step:  # that step has been taken since
             return 0
         return self._fetched_batches
