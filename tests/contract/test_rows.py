@@ -23,8 +23,8 @@ PASSED = {name for verdict, _, name, *_ in _LINES if verdict == "passed"}
 
 def marks_of(row):
     marks = [] if row.is_basic else [pytest.mark.slow]
-    is_drawn = random.Random(row.id + SEED).random() < SHARE
-    if marks and not (is_drawn or row.id in EVER_FAILED):
+    share = 10 * SHARE if row.id in EVER_FAILED else SHARE
+    if marks and random.Random(row.id + SEED).random() >= share:
         marks.append(pytest.mark.skip("not in this share of the rows"))
     if row.id in PASSED:
         marks.append(pytest.mark.skip(f"it has passed, by {RESULTS}"))

@@ -62,7 +62,7 @@ ROWS = [
     ),
     mace("a cap on edges", ours=EDGES),
     mace("small batches", ours=SMALL, mode="count"),
-    mace("a memory limit", **limited(12e6)),
+    mace("a memory limit", **limited(5e6)),
     mace("limits in the config (B19)", twist="from_yaml", covers=("config",)),
     mace("plots (B1)", {"plot": True, "plot_frequency": 1}),
     mace("a test set", {"test_file": "VALID", "eval_interval": 1}),
