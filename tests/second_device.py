@@ -47,12 +47,6 @@ class SecondTensor(torch.Tensor):
     def tolist(self):
         return self.cpu().tolist()
 
-    def untyped_storage(self):  # safetensors looks at it, to find tensors that share memory
-        return self.values_on_cpu.untyped_storage()
-
-    def data_ptr(self):
-        return self.values_on_cpu.data_ptr()
-
     def __repr__(self):
         return f"SecondTensor({self.values_on_cpu})"
 

@@ -64,7 +64,7 @@ class Trial:
         if "once" in self.row.without:  # the samples do not show where an epoch ends
             first_epoch = len(self.ours.steps) // self.row.epochs
         if "epoch" in (self.adapter.RESUMES, self.row.settings.get("save_strategy")):
-            return min(first_epoch + 1, len(self.ours.steps) - 1)  # an epoch may be one step
+            return first_epoch + 1
         if "overflow" in self.row.stand_ins:  # after the step that is skipped
             return len(self.ours.steps) - 1
         return max(first_epoch // 2, 1)

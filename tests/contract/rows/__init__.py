@@ -14,6 +14,9 @@ def _with_limits_of_transformers(row):
     if row.trainer in ("trainer", "sft") and is_sharded_on_loading:
         why = "transformers cannot resume a model that it has sharded while loading"
         return dataclasses.replace(row, no_restart=why)
+    if row.on_second_device and row.trainer not in ("loop", "lightning"):
+        why = "transformers and Accelerate cannot save a checkpoint from the simulated device"
+        return dataclasses.replace(row, no_restart=why)
     if row.model.endswith("ctc lora"):
         return dataclasses.replace(row, no_restart="PEFT cannot save a model without embeddings")
     return row

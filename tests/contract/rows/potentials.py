@@ -11,6 +11,7 @@ EDGES = {"max_edges": 300}
 ENERGY = {"name": "energy", "field": "total_energy", "coeff": 0.01}
 ENERGY["metric"] = {"_target_": "nequip.train.MeanSquaredError"}
 SMALL = {"max_atoms": 15}
+ONE_STEP_AN_EPOCH = "the limit holds a whole epoch, so no step comes after a checkpoint and a kill"
 
 
 def limited(memory_limit, **others):
@@ -62,7 +63,7 @@ ROWS = [
     ),
     mace("a cap on edges", ours=EDGES),
     mace("small batches", ours=SMALL, mode="count"),
-    mace("a memory limit", **limited(5e6)),
+    mace("a memory limit", no_restart=ONE_STEP_AN_EPOCH, **limited(12e6)),
     mace("limits in the config (B19)", twist="from_yaml", covers=("config",)),
     mace("plots (B1)", {"plot": True, "plot_frequency": 1}),
     mace("a test set", {"test_file": "VALID", "eval_interval": 1}),
@@ -246,8 +247,13 @@ ROWS = [
     ),
     metatrain("balanced on edges", ours={"edges": True}),
     metatrain("a cap on edges", ours=EDGES),
-    metatrain("a memory limit", ranks=1, **limited(30e6)),
-    metatrain("a memory limit inside DDP (C13)", twist="wrapped_early", **limited(30e6)),
+    metatrain("a memory limit", ranks=1, no_restart=ONE_STEP_AN_EPOCH, **limited(30e6)),
+    metatrain(
+        "a memory limit inside DDP (C13)",
+        twist="wrapped_early",
+        no_restart=ONE_STEP_AN_EPOCH,
+        **limited(30e6),
+    ),
     metatrain("a floor", {"min_atoms_per_batch": 20}),
     metatrain(
         "PET",
