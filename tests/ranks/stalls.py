@@ -68,8 +68,10 @@ class Tally(transformers.TrainerCallback):
         return {name: b - a for name, a, b in zip(names, before, after, strict=True)}
 
 
-def samples(model="llama"):
-    return [families.sample_for(model, i) for i in itertools.islice(itertools.cycle(range(24)), 96)]
+def samples(model="llama", way=None):
+    first = dist.get_rank() if way == "parts" else 0  # equal parts would be refused
+    ids = itertools.islice(itertools.cycle(range(24)), first, first + 96)
+    return [families.sample_for(model, i) for i in ids]
 
 
 def loader_for(way):
@@ -78,7 +80,7 @@ def loader_for(way):
     options = WAYS[way] | {"measure": text.measure, "max_total": {"input_ids": text.CAP}}
     options["accumulation_steps"] = ACCUMULATION
     if "sharded" in options:
-        stream = evenbatch.Stream(samples(), **options)
+        stream = evenbatch.Stream(samples(way=way), **options)
         return DataLoader(stream, batch_size=None, collate_fn=text.collate)
     sampler = evenbatch.DistributedBatchSampler(samples(), workers=1, **options)
     return DataLoader(samples(), batch_sampler=sampler, collate_fn=text.collate)
@@ -98,7 +100,7 @@ def in_trainer(way, tally, model="llama", loss=None):
         **{"report_to": [], "disable_tqdm": True, "save_strategy": "no"},
         **{"dataloader_pin_memory": False, "ddp_find_unused_parameters": False},
     )
-    data = datasets.Dataset.from_list(samples(model))
+    data = datasets.Dataset.from_list(samples(model, way))
     data = data.to_iterable_dataset() if way and "sharded" in WAYS[way] else data
     kind, ours = (EvenBatchTrainer, {"batching": WAYS[way]}) if way else (transformers.Trainer, {})
     network = families.model_for(model)
