@@ -25,7 +25,7 @@ DECIDE_NOTHING = {
     *("__init__", "_tuning", "_jit", "_compiler", "_machine_code", "_sorting", "_sorting_kernels"),
     *("_plan", "_view", "_options", "_checks", "_columns", "_grouping", "_loss_weights", "_stats"),
     *("_saving", "_state", "_witness", "_pickling", "_conflicts", "_memory"),
-    *("_ahead", "_threads", "_forms", "_in_order", "_arguments"),
+    *("_ahead", "_threads", "_forms", "_in_order", "_arguments", "_cores"),
 }
 # Cases reach these only compiled, where no line can be traced.
 ALWAYS_COMPILED = {"_sweep_kernels", "_run_kernels", "_merged_kernels"}
@@ -43,6 +43,7 @@ DECIDE_NOTHING_EITHER = {
     *("check_company", "_refuse_possible_fillers", "is_slow_in_algorithm_1"),
     *("runs_are_independent", "run_starts"),
     *("formula_of", "__str__", "save", "load", "_is_saved_cost"),
+    "history",  # it only repeats `continued` for each earlier segment
 }
 MARK = "# not pinned"  # on a statement that no known input reaches, with the reason
 MOST_MARKED = 30  # lines
