@@ -38,6 +38,7 @@ _T = TypeVar("_T")
 _LONGEST_INLINE, _PIECE = 1 << 16, 1 << 22
 _HEADER = struct.Struct("<IQ")  # before each value: its rank's place in the group, and its length
 _ALL_HAVE_COME = b"all"  # the outcome of a meeting. Any other outcome says who is missing.
+_NO_VALUE = b"no key has this value"
 _POLL = 0.005  # seconds between two looks for ranks that want to join
 _STORE_HAS_GONE = (
     "The job's store no longer answers, so its host has ended: that is rank 0, or its launcher. "
@@ -158,7 +159,7 @@ class Channel:
     def _welcome_all(self) -> None:
         """On the first rank, answer the others' tickets until all have come, or the time is up."""
         answered: set[bytes] = set()
-        while not self._store.check([self._key("outcome")]) and time.monotonic() < self._deadline:
+        while not self._exists(self._key("outcome")) and time.monotonic() < self._deadline:
             for ticket in set(self._tickets()) - answered:
                 self._store.set(f"{self._lobby}/for {ticket.decode()}", self._prefix)
                 self._store.append(f"{self._lobby}/answered", ticket + b" ")
@@ -262,7 +263,12 @@ class Channel:
         with contextlib.suppress(RuntimeError):
             self._store.wait([key], datetime.timedelta(seconds=seconds))
             return True
-        return bool(self._store.check([key]))  # which raises if the store itself has gone
+        return self._exists(key)  # which raises if the store itself has gone
+
+    def _exists(self, key: str) -> bool:
+        """Return whether the store has this key, without waiting for it."""
+        # torch 2.2 has no `check`. For a missing key, this returns the value that it was to expect.
+        return bool(self._store.compare_set(key, _NO_VALUE, _NO_VALUE) != _NO_VALUE)
 
     def _complaint(self, places: list[int]) -> str:
         """Say that the ranks at these places are missing."""
