@@ -70,6 +70,13 @@ def _correct(trainer: "Trainer", is_plain: bool) -> None:
         batches.increment_completed()
 
     is_epoch_open = epochs.ready > epochs.processed  # begun, and not counted as ended
+    # From another loader's last batch, Lightning 2.2 would run that epoch again if ours is longer.
+    is_from_other_loader = not (is_plain or any(states))
+    is_at_epoch_end = is_epoch_open and batches.is_last_batch
+    if is_at_epoch_end and is_from_other_loader and not _counters.tells_restarts(trainer):
+        _count_epochs(loop, begun=epochs.ready, ended=epochs.ready)
+        batches.reset_on_run()
+        return
     if is_epoch_open or not batches.current.completed:
         return  # Lightning goes on in it by itself, or none of its batches is done
     if batches.is_last_batch:

@@ -217,6 +217,7 @@ class ResumingTrainer(EvaluatingTrainer):
             )
         if position is not None:
             self._load_position(source, position)
+            steps = source.steps  # the position brings its algorithm, which may have other steps
         if steps is None:
             return None
         repeated = 0
