@@ -38,7 +38,6 @@ _T = TypeVar("_T")
 _LONGEST_INLINE, _PIECE = 1 << 16, 1 << 22
 _HEADER = struct.Struct("<IQ")  # before each value: its rank's place in the group, and its length
 _ALL_HAVE_COME = b"all"  # the outcome of a meeting. Any other outcome says who is missing.
-_NO_VALUE = b"no key has this value"
 _POLL = 0.005  # seconds between two looks for ranks that want to join
 _STORE_HAS_GONE = (
     "The job's store no longer answers, so its host has ended: that is rank 0, or its launcher. "
@@ -159,7 +158,7 @@ class Channel:
     def _welcome_all(self) -> None:
         """On the first rank, answer the others' tickets until all have come, or the time is up."""
         answered: set[bytes] = set()
-        while not self._exists(self._key("outcome")) and time.monotonic() < self._deadline:
+        while not self._have_all_come_once() and time.monotonic() < self._deadline:
             for ticket in set(self._tickets()) - answered:
                 self._store.set(f"{self._lobby}/for {ticket.decode()}", self._prefix)
                 self._store.append(f"{self._lobby}/answered", ticket + b" ")
@@ -167,6 +166,10 @@ class Channel:
             time.sleep(_POLL)
         for kind in ("handed in", "answered"):
             self._store.delete_key(f"{self._lobby}/{kind}")
+
+    def _have_all_come_once(self) -> bool:
+        """Return whether every rank has come to the first meeting, without waiting for that."""
+        return bool(self._store.add(f"{self._prefix}/arrivals 1", 0) >= len(self.members))
 
     def _write(self, value: bytes) -> None:
         """Add this rank's value to those of the coming meeting.
@@ -215,8 +218,8 @@ class Channel:
         # to this one's second. So first and second meetings each have their own counter.
         arrivals = self._store.add(f"{self._prefix}/arrivals {self._meetings % 2}", 1)
         if arrivals % len(self.members) == 0:
-            # This sets the key only if it is empty, so the verdict of a rank that gave up stands.
-            self._store.compare_set(self._key("outcome"), "", _ALL_HAVE_COME)
+            # Only `set` wakes the waiting ranks in every version of torch.
+            self._store.set(self._key("outcome"), _ALL_HAVE_COME)
         # After a timeout, this shows who is missing.
         self._store.set(f"{self._prefix}/progress of {self._place}", str(self._meetings))
 
@@ -237,7 +240,7 @@ class Channel:
             raise MissingRanksError(outcome.decode())
 
     def _give_up(self) -> None:
-        """Tell all ranks who is missing at this meeting, unless it has an outcome by now."""
+        """Tell all ranks who is missing at this meeting."""
         progress = [int(meetings) for meetings in self._store.multi_get(self._progress_keys())]
         # Only the furthest behind are to blame. The others may be waiting for those.
         least = min(progress)
@@ -245,7 +248,7 @@ class Channel:
         # Ranks that still wait for the prefix are held up by the first rank.
         if self._meetings == 1 and self._has_unanswered_tickets():
             missing.add(0)
-        self._store.compare_set(self._key("outcome"), "", self._complaint(sorted(missing)))
+        self._store.set(self._key("outcome"), self._complaint(sorted(missing)))
 
     def _has_unanswered_tickets(self) -> bool:
         """Return whether a rank is waiting in the lobby, which only the first rank can end."""
@@ -263,12 +266,8 @@ class Channel:
         with contextlib.suppress(RuntimeError):
             self._store.wait([key], datetime.timedelta(seconds=seconds))
             return True
-        return self._exists(key)  # which raises if the store itself has gone
-
-    def _exists(self, key: str) -> bool:
-        """Return whether the store has this key, without waiting for it."""
-        # torch 2.2 has no `check`. For a missing key, this returns the value that it was to expect.
-        return bool(self._store.compare_set(key, _NO_VALUE, _NO_VALUE) != _NO_VALUE)
+        self._store.num_keys()  # which raises if the store itself has gone
+        return False
 
     def _complaint(self, places: list[int]) -> str:
         """Say that the ranks at these places are missing."""
