@@ -67,7 +67,7 @@ def stream_on_two_ranks(rank: int, port: int) -> None:
     dist.init_process_group("gloo", store=dist.TCPStore(HOST, port), rank=rank, world_size=2)
     sizes = [1 + (number * number + rank) % 199 for number in range(30_000)]
 
-    def over_gloo(value: Any, **_: Any) -> list[Any]:
+    def over_gloo(value: Any, *_: Any) -> list[Any]:
         dist.all_gather_object(everyone := [None, None], value)
         return everyone
 
