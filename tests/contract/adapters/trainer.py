@@ -214,6 +214,15 @@ def _save_what_can_be_resumed():
     kind.save_pretrained = functools.partialmethod(kind.save_pretrained, save_original_format=False)
 
 
+def _on_numbered_cpu(storage, location):
+    """On CPU ranks the Trainer loads its optimiser to "cpu:0", which torch 2.2 does not know."""
+    return storage if location == "cpu:0" else None
+
+
+if torch.__version__ < "2.13":
+    torch.serialization.register_package(99, lambda _: None, _on_numbered_cpu)
+
+
 def run(job, kind=Setup, twists=None):
     _save_what_can_be_resumed()
     setup = kind(job)
