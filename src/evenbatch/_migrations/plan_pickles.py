@@ -42,6 +42,7 @@ def plan_data(old: dict[str, Any]) -> dict[str, Any] | None:
         "options": vars(problem.options),
         "origin": "stored",
         "sizes": {name: sizes[class_of_sample] for name, sizes in sizes_by_class},
+        # 0.1 stored one cost for each class of equal samples, and none unless it was by sample.
         "cost_by_sample": None if samples["cost"] is None else samples["cost"][class_of_sample],
         # The second entry is `Cost.wrapped`, which evenbatch 0.1 did not have.
         "cost_by_size": None if problem.default_cost else [problem.cost, None],

@@ -29,7 +29,10 @@ def upgraded(state: Mapping[str, Any]) -> dict[str, Any]:
 
 def _upgraded_part(part: Mapping[str, Any]) -> dict[str, Any]:
     """Return the positions of one rank's workers with the entries that their format lacks."""
-    workers = [
-        None if worker is None else {**_ADDED_TO_WORKER, **worker} for worker in part["workers"]
-    ]
+    workers: list[dict[str, Any] | None] = []
+    for worker in part["workers"]:
+        if worker is None:  # it is at its very start, and has no entries
+            workers.append(None)
+        else:
+            workers.append({**_ADDED_TO_WORKER, **worker})
     return {**_ADDED_TO_PART, **part, "workers": workers}

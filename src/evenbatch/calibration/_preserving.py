@@ -102,6 +102,7 @@ def _fingerprint_of(parameter: torch.Tensor) -> tuple[int, bytes]:
     It is torch's count of the writes, and a few of the entries. Both are needed: the count misses
     a write through `.data`, and the entries miss a write to a small part.
     """
+    # torch keeps no such count for a tensor that was made in inference mode.
     writes = 0 if parameter.is_inference() else parameter._version  # noqa: SLF001
     values = parameter.detach()
     if type(values) is not torch.Tensor or values.is_sparse:  # a quantised one may have no view

@@ -63,6 +63,7 @@ def plan(arguments: argparse.Namespace) -> None:
     """Run `evenbatch plan`: read the sizes, plan an epoch, and print a report of it."""
     _refuse_idle_flags(arguments)
     mixes = bool(arguments.weights or arguments.one_source_per_batch)
+    # Without files to read, the built-in example is planned.
     samples = _users_samples(arguments, mixes) if arguments.sources else _example(arguments)
     options = _plan_options(arguments)
     planned = Plan(

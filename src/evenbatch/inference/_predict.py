@@ -137,7 +137,11 @@ def _in_order(
         stop = runner.run_buffer(new, is_last) or stop  # the runner's is at an earlier sample
         del new  # or its samples would be held while the next buffer is read
         # Outputs are ready up to the stop, or else up to the first sample that still waits.
-        end = stop.position if stop else int(runner.waiting.indices.min(initial=num_read))
+        if stop:
+            end = stop.position
+        else:
+            waiting = runner.waiting.indices
+            end = int(waiting.min(initial=num_read))  # all that were read, if none waits
         # A skipped sample has no output, and gets None.
         yield from map(runner.outputs.pop, range(num_yielded, end), itertools.repeat(None))
         if stop:
