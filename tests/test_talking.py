@@ -173,6 +173,35 @@ def test_a_rank_may_die_at_any_call_and_the_job_may_restart_on_the_same_store(vi
         list(pool.map(attempt, range(48)))
 
 
+class Late:
+    """A connection to a store that ends with the first rank. It is slow, so that rank is ahead."""
+
+    def __init__(self, store, has_ended):
+        self.store, self.has_ended, self.unanswered = store, has_ended, []
+
+    def __getattr__(self, name):
+        if self.has_ended.wait(0.03):
+            self.unanswered.append(name)
+            raise RuntimeError("Connection reset by peer")
+        return getattr(self.store, name)
+
+
+@pytest.mark.parametrize("exchanges", [1, 2])
+def test_the_stores_host_may_end_as_soon_as_its_own_exchange_returns(exchanges):
+    store, has_ended = dist.HashStore(), threading.Event()
+    late = [Late(store, has_ended) for _ in range(2)]
+
+    def run(channel, rank):
+        values = [channel.exchange(b"%d" % rank, 30) for _ in range(exchanges)]
+        if rank == 0:
+            has_ended.set()
+        return values
+
+    assert on_clients([store, *late], run) == [[[b"0", b"1", b"2"]] * exchanges] * 3
+    # For a call that awaits an answer, torch would print a stack trace in a job that succeeds.
+    assert {name for connection in late for name in connection.unanswered} <= {"set"}
+
+
 def test_posts_from_before_a_restart_are_no_disagreement_and_do_not_pile_up(server, monkeypatch):
     monkeypatch.setattr(_noticeboard, "_store_for", lambda seat, in_worker: server)
 

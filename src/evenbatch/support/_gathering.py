@@ -121,20 +121,20 @@ class Channel:
 
     def _meet_twice(self, value: bytes) -> list[bytes]:
         """Write this rank's value, read those of all, and clear the store."""
-        is_first_exchange = not self._prefix
-        if is_first_exchange:
+        if not self._prefix:
             self._join()
         self._write(value)
         self._arrive()
         self._wait_for_all()
         values = self._read()
-        self._arrive()
-        # Only the first rank must wait at the second meeting, since it deletes the keys. In the
-        # first exchange all wait, or one might enter the lobby again before it is cleared.
-        if self._place == 0 or is_first_exchange:
-            self._wait_for_all()
         if self._place == 0:
-            self._delete(values, keep_outcome=is_first_exchange)
+            self._arrive()
+            self._wait_for_all()
+            self._delete(values)
+        else:
+            # Once this rank is counted, the first rank may end, and take the store with it.
+            with contextlib.suppress(RuntimeError):
+                self._arrive()
         return values
 
     def _join(self) -> None:
@@ -146,7 +146,9 @@ class Channel:
         ticket = secrets.token_hex(8)
         if self._place == 0:
             self._prefix = f"{self._lobby}/{ticket}"
-            self._store.multi_set(self._progress_keys(), ["0"] * len(self.members))
+            # The first rank counts as present while it waits for the others, so it gets no blame.
+            self._store.multi_set(self._progress_keys(), ["1"] + ["0"] * (len(self.members) - 1))
+            self._welcome_all()
             return
         self._store.append(f"{self._lobby}/handed in", f"{ticket} ")
         reply = f"{self._lobby}/for {ticket}"
@@ -156,9 +158,13 @@ class Channel:
         self._store.delete_key(reply)
 
     def _welcome_all(self) -> None:
-        """On the first rank, answer the others' tickets until all have come, or the time is up."""
+        """On the first rank, answer the others' tickets until all have come, or the time is up.
+
+        It then clears the lobby. No rank can have entered that again, for another channel, since
+        all are still waiting for this one at the first meeting.
+        """
         answered: set[bytes] = set()
-        while not self._have_all_come_once() and time.monotonic() < self._deadline:
+        while not self._have_the_others_come() and time.monotonic() < self._deadline:
             for ticket in set(self._tickets()) - answered:
                 self._store.set(f"{self._lobby}/for {ticket.decode()}", self._prefix)
                 self._store.append(f"{self._lobby}/answered", ticket + b" ")
@@ -167,9 +173,9 @@ class Channel:
         for kind in ("handed in", "answered"):
             self._store.delete_key(f"{self._lobby}/{kind}")
 
-    def _have_all_come_once(self) -> bool:
-        """Return whether every rank has come to the first meeting, without waiting for that."""
-        return bool(self._store.add(f"{self._prefix}/arrivals 1", 0) >= len(self.members))
+    def _have_the_others_come(self) -> bool:
+        """Return whether all ranks but the first are at the first meeting, without waiting."""
+        return bool(self._store.add(f"{self._prefix}/arrivals 1", 0) >= len(self.members) - 1)
 
     def _write(self, value: bytes) -> None:
         """Add this rank's value to those of the coming meeting.
@@ -196,16 +202,10 @@ class Channel:
                 values[place] = b"".join(map(self._store.get, keys))
         return values
 
-    def _delete(self, values: list[bytes], keep_outcome: bool) -> None:
-        """Delete the keys of the exchange that has just ended, but those that others still need.
-
-        `values` show which ranks stored pieces. `keep_outcome` spares the second meeting's outcome,
-        for when other ranks wait for it too.
-        """
+    def _delete(self, values: list[bytes]) -> None:
+        """Delete the keys of the exchange that has just ended. `values` show who stored pieces."""
         meeting = self._meetings - 1  # the exchange's first, at which the values were written
-        keys = [self._key("values", meeting), self._key("outcome", meeting)]
-        if not keep_outcome:
-            keys.append(self._key("outcome"))
+        keys = [self._key("values", meeting), self._key("outcome", meeting), self._key("outcome")]
         for place, value in enumerate(values):
             keys += self._piece_keys(meeting, place, len(value))
         for key in keys:
@@ -224,12 +224,7 @@ class Channel:
         self._store.set(f"{self._prefix}/progress of {self._place}", str(self._meetings))
 
     def _wait_for_all(self) -> None:
-        """Wait until all ranks have come to this meeting, or raise `MissingRanksError`.
-
-        At the very first meeting, the first rank meanwhile answers the others' tickets.
-        """
-        if self._meetings == 1 and self._place == 0:
-            self._welcome_all()
+        """Wait until all ranks have come to this meeting, or raise `MissingRanksError`."""
         key = self._key("outcome")
         if not self._appears_in_time(key):
             self._give_up()
@@ -245,8 +240,10 @@ class Channel:
         # Only the furthest behind are to blame. The others may be waiting for those.
         least = min(progress)
         missing = {place for place, meetings in enumerate(progress) if meetings == least}
-        # Ranks that still wait for the prefix are held up by the first rank.
-        if self._meetings == 1 and self._has_unanswered_tickets():
+        # The first rank comes last to the first meeting, after it has answered all tickets.
+        if self._meetings == 1 and least == 1:
+            missing = {0}
+        elif self._meetings == 1 and self._has_unanswered_tickets():
             missing.add(0)
         self._store.set(self._key("outcome"), self._complaint(sorted(missing)))
 
