@@ -4,7 +4,6 @@ EVENBATCH_DEVICE moves every row to "cuda", or to "second". The oracle always ru
 """
 
 import contextlib
-import dataclasses
 import os
 import sys
 
@@ -15,19 +14,33 @@ device = torch.device("cpu")  # of this process
 scalers = []
 
 
-def fitted(row):
-    """Return the row for the ranks that there are devices for, or None if it needs more."""
+def can_run(row):
+    """Return whether the chosen device can run this row."""
     is_potential = row.trainer in ("mace", "nequip", "metatrain", "fairchem")
-    if CHOSEN == "second" and (row.split or is_potential or "overflow" in row.stand_ins):
-        return None
-    if CHOSEN != "cuda" or row.ranks <= most_ranks():
-        return row
-    needs_ranks = row.split or row.refused or row.source == "parts"
-    return None if needs_ranks else dataclasses.replace(row, ranks=most_ranks())
+    if CHOSEN == "second":
+        return not (row.split or is_potential or "overflow" in row.stand_ins)
+    # fairchem's launcher gives each rank a GPU of its own.
+    return CHOSEN != "cuda" or row.trainer != "fairchem" or row.ranks <= torch.cuda.device_count()
 
 
-def most_ranks():
-    return torch.cuda.device_count() if CHOSEN == "cuda" else sys.maxsize
+def choose_gpu():
+    """Return this rank's GPU. If there are too few, all ranks share the first.
+
+    NCCL refuses two ranks of one machine on one GPU. So each rank then poses as a machine of its
+    own, and they talk over loopback.
+    """
+    if int(os.environ.get("WORLD_SIZE", 1)) > torch.cuda.device_count():
+        rank = os.environ["RANK"]
+        os.environ.update(LOCAL_RANK="0", LOCAL_WORLD_SIZE="1", GROUP_RANK=rank, NCCL_HOSTID=rank)
+        os.environ.update(NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1", NCCL_RAS_ENABLE="0")
+    return torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+
+
+def lightning_devices(job):
+    """Return the options that tell Lightning's Trainer where the job's ranks are."""
+    on_each_machine = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    machines = job.ranks // on_each_machine
+    return {"accelerator": device.type, "devices": on_each_machine, "num_nodes": machines}
 
 
 @contextlib.contextmanager
@@ -40,7 +53,7 @@ def set_up(job):
         if job.ranks == 1:  # or the Trainer would take all GPUs
             visible = os.environ.get("CUDA_VISIBLE_DEVICES", "0")
             os.environ["CUDA_VISIBLE_DEVICES"] = visible.split(",")[0]
-        device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+        device = choose_gpu()
         torch.backends.cudnn.allow_tf32 = False
     elif CHOSEN == "second" or job.row.on_second_device:
         import second_device
@@ -87,7 +100,7 @@ def accelerate_uses_cpu(job):
 def lightning_options(job):
     """Return the options that put Lightning's Trainer on the device."""
     if device.type != "second":
-        return {"accelerator": device.type, "devices": job.ranks}
+        return lightning_devices(job)
     from lightning.pytorch.accelerators import CPUAccelerator
     from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 

@@ -8,7 +8,7 @@ import shutil
 
 import numpy as np
 
-from contract import hardware, places, runs
+from contract import places, runs
 from contract.row import COUNT, Job
 
 PROMISES = ("cap", "once", "gradient", "figures", "restart", "quiet")
@@ -165,7 +165,7 @@ class Trial:
             return
         if not getattr(self.adapter, "RESUMES_UNDER_CHANGES", True):
             return
-        ranks = 1 if self.row.ranks > 1 else min(2, hardware.most_ranks())
+        ranks = 1 if self.row.ranks > 1 else 2
         # A sharded checkpoint is for its own ranks.
         changes = {"share": LOWER_CAP, "ranks": self.row.ranks if self.row.split else ranks}
         changed = self.run("changed", resumes=True, **changes).require_success()

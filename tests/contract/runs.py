@@ -38,6 +38,7 @@ ENVIRONMENT = {
     "TOKENIZERS_PARALLELISM": "false",
     "WANDB_MODE": "disabled",
     "MPLBACKEND": "agg",
+    "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # or asking for a GPU starts CUDA, which no fork survives
     "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
 }
 ADAPTERS = {"seq2seq": "trainer", "sft": "trl", "dpo": "trl", "reward": "trl"}

@@ -41,7 +41,7 @@ def write_result(verdict, start, row, error=""):
 
 @pytest.mark.parametrize("row", [pytest.param(r, id=r.id, marks=marks_of(r)) for r in HERE])
 def test_row(row, tmp_path):
-    if (row := hardware.fitted(row)) is None:
+    if not hardware.can_run(row):
         pytest.skip("it needs other devices")
     start = time.monotonic()
     try:

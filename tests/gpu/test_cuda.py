@@ -75,10 +75,9 @@ def test_pinned_batches_come_with_their_weights_and_predictions_come_back():
 
 
 def test_collectives_over_nccl(tmp_path):
-    ranks = min(torch.cuda.device_count(), 2)
-    launch.torchrun("tests/ranks/nccl.py", tmp_path, ranks=ranks)
+    launch.torchrun("tests/ranks/nccl.py", tmp_path)
     records = [json.loads(path.read_text()) for path in tmp_path.glob("*.json")]
-    assert len(records) == ranks and all(record == records[0] for record in records)
+    assert len(records) == 2 and records[0] == records[1]
     assert records[0]["predictions"] == list(range(61))
     assert records[0]["gradient"] == pytest.approx(records[0]["gradient of one process"])
 

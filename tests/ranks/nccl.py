@@ -1,19 +1,19 @@
 """One rank of a job on GPUs, which calls everything that communicates."""
 
 import json
-import os
 import sys
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from contract import hardware
 from oracle import heavy_tailed
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 
 from evenbatch import DistributedBatchSampler, Predictions, WeightedLoader, calibrate
 
-torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+torch.cuda.set_device(hardware.choose_gpu())
 dist.init_process_group("nccl")
 torch.manual_seed(0)
 sizes, model = heavy_tailed(61, top=60), torch.nn.Linear(1, 1).double().cuda()

@@ -128,8 +128,7 @@ def _config(job):
         },
         "trainer": {
             "_target_": "lightning.Trainer",
-            "accelerator": hardware.device.type,
-            "devices": job.ranks,
+            **hardware.lightning_devices(job),
             "max_epochs": potentials.EPOCHS,
             "logger": False,
             "enable_progress_bar": False,

@@ -51,7 +51,9 @@ class Setup(trainer.Setup):
         name = KINDS[job.row.trainer]
         self.stock, self.config = getattr(trl, f"{name}Trainer"), getattr(trl, f"{name}Config")
         self.ours = "trl", f"EvenBatch{name}Trainer"
-        self.arguments = {"bf16": False, "gradient_checkpointing": False} | self.arguments
+        # On some GPUs TRL would pad to a multiple of 128, which is more than the rows' cap.
+        usual = {"bf16": False, "gradient_checkpointing": False, "pad_to_multiple_of": None}
+        self.arguments = usual | self.arguments
         self.options = {"model": self.options["model"], "processing_class": tokenizer()}
         if name == "DPO" and "lora" not in job.row.model:
             self.options["ref_model"] = copy.deepcopy(self.options["model"])
