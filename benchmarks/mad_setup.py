@@ -9,14 +9,20 @@ import ase.io
 import torch
 from common import keep_freed_memory, parser_for, print_machine
 
-CAP = 256  # atoms in a batch
-STOCK_COUNT = 8  # structures in a batch of the trainer's own loader
+SMALL_CAP = 256  # atoms in a batch. It suits a CPU, but leaves a GPU idle.
+
+
+def stock_count(cap: int) -> int:
+    """The structures in a batch of the trainer's own loader, which on average nearly fill a cap."""
+    return cap // 32
 
 
 def parser_for_potential(doc: str | None) -> argparse.ArgumentParser:
     parser = parser_for(doc)
     parser.add_argument("--ranks", type=int, nargs="*", default=[8, 64], help="that are simulated")
     parser.add_argument("--device", default="cpu")
+    parser.add_argument("--cap", type=int, default=SMALL_CAP, help="atoms in a batch")
+    parser.add_argument("--repeats", type=int, default=1, help="timings of each batch")
     return parser
 
 

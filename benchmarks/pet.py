@@ -14,7 +14,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from common import print_table
-from mad_setup import CAP, STOCK_COUNT, parser_for_potential, set_up
+from mad_setup import parser_for_potential, set_up, stock_count
 from metatomic.torch import systems_to_torch
 from metatrain.pet import PET
 from metatrain.utils.architectures import get_default_hypers
@@ -33,7 +33,7 @@ from evenbatch.integrations._drop_ins import MaxAtoms
 from evenbatch.integrations.metatrain import _architectures
 from evenbatch.serving import in_steps
 
-PEER, STOCK = "metatrain's sampler", f"metatrain, {STOCK_COUNT} structures a batch"
+PEER, STOCK = "metatrain's sampler", "metatrain, a fixed count"
 OURS, KEPT = "evenbatch", "evenbatch --keep-batch-size"
 FLOOR = "each structure's own padding, and no waiting"
 Steps = list[list[list[int]]]  # one rank's: for each step, its batches
@@ -69,38 +69,38 @@ class Model:
             sum(output.square().mean() for output in outputs).backward()
 
 
-def steps_of(method: str, sizes: Any, ranks: int, rank: int, device: str) -> Steps:
+def steps_of(method: str, sizes: Any, ranks: int, rank: int, flags: Any) -> Steps:
     """One rank's epoch. Ours is made as the command makes it."""
-    atoms = sizes["atoms"]
+    atoms, cap, count = sizes["atoms"], flags.cap, stock_count(flags.cap)
     if method == PEER:
-        sampler = MaxAtomDistributedBatchSampler(Atoms(atoms), CAP, ranks, rank, drop_last=True)
+        sampler = MaxAtomDistributedBatchSampler(Atoms(atoms), cap, ranks, rank, drop_last=True)
         return [[batch] for batch in sampler]
     if method == STOCK:
         indices = DistributedSampler(range(len(atoms)), ranks, rank, drop_last=True)
-        return [[batch] for batch in BatchSampler(indices, STOCK_COUNT, drop_last=False)]
-    batch_cost = _architectures.batch_cost_on(torch.device(device))
+        return [[batch] for batch in BatchSampler(indices, count, drop_last=False)]
+    batch_cost = _architectures.batch_cost_on(torch.device(flags.device))
     options = _architectures.random_steps_in_pieces(sizes, batch_cost)
     options |= {"num_replicas": ranks, "rank": rank, "cost": _architectures.PADDED_COST}
-    options |= {"batch_size": STOCK_COUNT} if method == KEPT else {}
-    ours = MaxAtoms(None, sizes, CAP, 0, True, False, **options)
+    options |= {"batch_size": count} if method == KEPT else {}
+    ours = MaxAtoms(None, sizes, cap, 0, True, False, **options)
     loader = WeightedLoader(DataLoader(range(len(atoms)), batch_sampler=ours), spot_check=False)
     return [[info.indices for _, info in step] for step in in_steps(loader)]
 
 
-def simulated(model: Model, ranks: int, steps: int, methods: list[str], device: str) -> None:
+def simulated(model: Model, ranks: int, steps: int, methods: list[str], flags: Any) -> None:
     """Time the first steps of an epoch, over enough copies of the set to have so many."""
     count = len(model.systems)
-    copies = -(-2 * steps * ranks * CAP // int(model.sizes["atoms"].sum()))
+    copies = -(-2 * steps * ranks * flags.cap // int(model.sizes["atoms"].sum()))
     sizes = {name: np.tile(values, copies) for name, values in model.sizes.items()}
     plans = {
-        method: [steps_of(method, sizes, ranks, rank, device)[:steps] for rank in range(ranks)]
+        method: [steps_of(method, sizes, ranks, rank, flags)[:steps] for rank in range(ranks)]
         for method in methods
     }
 
     def collate(_: str, batches: list[list[int]]) -> list[list[int]]:
         return [[index % count for index in batch] for batch in batches]
 
-    timings = timed(plans, collate, model.train_on, clock_for(device))
+    timings = timed(plans, collate, model.train_on, clock_for(flags.device), flags.repeats)
     cost, rows = _architectures.PADDED_COST(sizes), []
     for method, timing in timings.items():
         batches = [batch for rank in plans[method] for step in rank for batch in step]
@@ -120,7 +120,7 @@ def simulated(model: Model, ranks: int, steps: int, methods: list[str], device: 
     ]
     header = ["batches", "structures a second", "times the first", "waiting", "avoidable padding"]
     header += ["structures a step", "batches a rank and step"]
-    print_table(f"{ranks} ranks, {steps} steps, {device}", header, table)
+    print_table(f"{ranks} ranks, {steps} steps, {flags.device}", header, table)
 
 
 def command_on_rank(rank: int, command: list[str], folder: str) -> None:
@@ -159,13 +159,13 @@ def command_on_rank(rank: int, command: list[str], folder: str) -> None:
     runpy.run_module(command[0], run_name="__main__")
 
 
-def two_real_ranks(structures: list[ase.Atoms]) -> None:
+def two_real_ranks(structures: list[ase.Atoms], cap: int) -> None:
     """Train for one epoch through each command, on two processes."""
     ours, rows = "evenbatch.integrations.metatrain", []
     commands = {PEER: ["metatrain"], OURS: [ours], KEPT: [ours, "--keep-batch-size"]}
     for method, command in commands.items():
         with tempfile.TemporaryDirectory() as folder:
-            training = {"num_epochs": 1, "batch_size": STOCK_COUNT, "max_atoms_per_batch": CAP}
+            training = {"num_epochs": 1, "batch_size": stock_count(cap), "max_atoms_per_batch": cap}
             training |= {"distributed": True, "num_workers": 0, "checkpoint_interval": 1}
             options: Any = {"architecture": {"name": "pet", "training": training}, "test_set": 0.0}
             for name, part in (("training", structures), ("validation", structures[:24])):
@@ -201,11 +201,11 @@ def main() -> None:
     flags = parser.parse_args()
     structures = [labelled(each) for each in set_up(flags)]
     if flags.real:
-        two_real_ranks(structures[:: max(len(structures) // flags.real, 1)])
+        two_real_ranks(structures[:: max(len(structures) // flags.real, 1)], flags.cap)
     model = Model(structures, flags.device, flags.adaptive)
     for ranks in flags.ranks:
         steps = max(flags.batches // ranks, 1)
-        simulated(model, ranks, steps, [PEER, STOCK, OURS, KEPT], flags.device)
+        simulated(model, ranks, steps, [PEER, STOCK, OURS, KEPT], flags)
 
 
 if __name__ == "__main__":

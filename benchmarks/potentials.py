@@ -12,7 +12,7 @@ import peers
 import torch
 import torch.distributed as dist
 from common import Ranks, print_table
-from mad_setup import CAP, STOCK_COUNT, parser_for_potential, set_up
+from mad_setup import SMALL_CAP, parser_for_potential, set_up, stock_count
 from ranks_in_turn import clock_for, timed
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import BatchSampler, DistributedSampler
@@ -21,6 +21,7 @@ from evenbatch import LearntCost, Watch
 from evenbatch.integrations import _limits
 
 CUTOFF = 5.0
+WIDTH = 16  # a model's features of each kind
 WARM_UP = 2  # batches
 OURS = "evenbatch"
 LEARNT = "evenbatch, learnt cost"
@@ -34,7 +35,7 @@ class Potential(NamedTuple):
     sizes: dict[str, np.ndarray]
 
 
-def mace(structures: list[ase.Atoms], device: str) -> Potential:
+def mace(structures: list[ase.Atoms], device: str, width: int = WIDTH) -> Potential:
     from mace import data, modules, tools  # noqa: I001  (before e3nn)
     from e3nn import o3
 
@@ -51,7 +52,7 @@ def mace(structures: list[ase.Atoms], device: str) -> Potential:
         interaction_cls_first=modules.RealAgnosticInteractionBlock,
         num_interactions=2,
         num_elements=len(table),
-        hidden_irreps=o3.Irreps("16x0e+16x1o"),
+        hidden_irreps=o3.Irreps(f"{width}x0e+{width}x1o"),
         MLP_irreps=o3.Irreps("16x0e"),
         atomic_energies=np.zeros(len(table)),
         avg_num_neighbors=40.0,
@@ -70,7 +71,7 @@ def mace(structures: list[ase.Atoms], device: str) -> Potential:
     )
 
 
-def nequip(structures: list[ase.Atoms], device: str) -> Potential:
+def nequip(structures: list[ase.Atoms], device: str, width: int = WIDTH) -> Potential:
     from nequip.data import AtomicDataDict, from_ase, transforms
     from nequip.model import NequIPGNNModel
     from nequip.utils.global_state import set_global_state
@@ -91,7 +92,7 @@ def nequip(structures: list[ase.Atoms], device: str) -> Potential:
         num_layers=3,
         l_max=1,
         parity=False,
-        num_features=16,
+        num_features=width,
         avg_num_neighbors=40.0,
     )
 
@@ -109,22 +110,24 @@ def named(sizes: list[list[int]]) -> dict[str, np.ndarray]:
     return dict(zip(("atoms", "edges"), np.transpose(sizes), strict=True))
 
 
-def samplers(sizes: Any, ranks: int, cost: LearntCost | None = None) -> dict[str, list[Any]]:
+def samplers(
+    sizes: Any, ranks: int, cap: int, cost: LearntCost | None = None
+) -> dict[str, list[Any]]:
     """Each method's sampler on each rank. Ours is the one that the integrations make."""
-    atoms = sizes["atoms"]
+    atoms, count = sizes["atoms"], stock_count(cap)
 
     def ours(rank: int, cost: Any = None) -> Any:
-        limits = _limits.Limits(max_atoms=CAP, cost=cost)
+        limits = _limits.Limits(max_atoms=cap, cost=cost)
         return limits.sampler(sizes, None, "mad", num_replicas=ranks, rank=rank)
 
     def stock(rank: int) -> Any:
-        return BatchSampler(DistributedSampler(range(len(atoms)), ranks, rank), STOCK_COUNT, True)
+        return BatchSampler(DistributedSampler(range(len(atoms)), ranks, rank), count, True)
 
     makers: dict[str, Any] = {
-        f"stock, {STOCK_COUNT} structures a batch": stock,
-        "fairchem's sampler": lambda rank: peers.fairchem(atoms, CAP, ranks, rank),
+        f"stock, {count} structures a batch": stock,
+        "fairchem's sampler": lambda rank: peers.fairchem(atoms, cap, ranks, rank),
         "metatrain's sampler": lambda rank: peers.metatrain(
-            atoms, CAP, ranks, rank, drop_last=True
+            atoms, cap, ranks, rank, drop_last=True
         ),
         OURS: ours,
     }
@@ -142,9 +145,9 @@ def sizes_in(potential: Potential, indices: list[int]) -> dict[str, np.ndarray]:
     return {name: sizes[indices] for name, sizes in potential.sizes.items()}
 
 
-def learnt_cost(potential: Potential) -> LearntCost | None:
+def learnt_cost(potential: Potential, cap: int) -> LearntCost | None:
     """Watch one epoch of our default batches on one rank."""
-    (sampler,) = samplers(potential.sizes, 1)[OURS]
+    (sampler,) = samplers(potential.sizes, 1, cap)[OURS]
     watch = Watch(potential.model, sampler, sizes=lambda indices: sizes_in(potential, indices))
     for indices in watch:
         backward(
@@ -161,7 +164,7 @@ def distinct(ranks: Ranks) -> int:
 
 def simulated(potential: Potential, ranks: int, copies: int, flags: Any) -> None:
     sizes = {name: np.tile(values, copies) for name, values in potential.sizes.items()}
-    made = samplers(sizes, ranks)
+    made = samplers(sizes, ranks, flags.cap)
     methods = {name: [list(sampler) for sampler in own] for name, own in made.items()}
 
     def collate(_: str, batch: list[int]) -> Any:
@@ -189,11 +192,11 @@ def simulated(potential: Potential, ranks: int, copies: int, flags: Any) -> None
     print_table(f"{ranks} ranks, {len(sizes['atoms']):,} structures, {flags.device}", header, rows)
 
 
-def real_rank(rank: int, potential: Potential, cost: Any, store: str) -> None:
+def real_rank(rank: int, potential: Potential, cap: int, cost: Any, store: str) -> None:
     dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=2)
     methods = {
         name: [list(sampler) for sampler in own]
-        for name, own in samplers(potential.sizes, 2, cost).items()
+        for name, own in samplers(potential.sizes, 2, cap, cost).items()
     }
     # The methods take turns, so each has a model and a watch of its own.
     models = {name: DistributedDataParallel(copy.deepcopy(potential.model)) for name in methods}
@@ -228,15 +231,17 @@ def main() -> None:
     parser = parser_for_potential(__doc__)
     parser.add_argument("model", choices=["mace", "nequip"])
     parser.add_argument("--no-real-ranks", action="store_true")
-    parser.add_argument("--repeats", type=int, default=1, help="timings of each batch")
+    parser.add_argument("--width", type=int, default=WIDTH, help="features of each kind")
     flags = parser.parse_args()
-    potential = {"mace": mace, "nequip": nequip}[flags.model](set_up(flags), flags.device)
+    make = {"mace": mace, "nequip": nequip}[flags.model]
+    potential = make(set_up(flags), flags.device, flags.width)
     if not flags.no_real_ranks:
         with tempfile.TemporaryDirectory() as folder:
-            given = potential, learnt_cost(potential), f"{folder}/store"
+            given = potential, flags.cap, learnt_cost(potential, flags.cap), f"{folder}/store"
             torch.multiprocessing.start_processes(real_rank, given, 2, start_method="fork")
     for ranks in flags.ranks:
-        simulated(potential, ranks, max(ranks // 16, 1), flags)
+        copies = max(ranks * flags.cap // (16 * SMALL_CAP), 1)  # so that an epoch has a few steps
+        simulated(potential, ranks, copies, flags)
 
 
 if __name__ == "__main__":
