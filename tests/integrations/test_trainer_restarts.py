@@ -102,6 +102,14 @@ def test_our_checkpoint_goes_on_with_new_data_if_its_position_is_ignored(is_stre
     assert second.optimiser_steps == {len(first.steps) + len(second.steps)}
 
 
+@pytest.mark.parametrize("cap", [150, 60])
+@pytest.mark.parametrize("length", [{"num_train_epochs": 1}, {"max_steps": 2}])
+def test_a_checkpoint_past_the_end_of_a_shortened_run_takes_no_step(cap, length, tmp_path):
+    epoch_steps = len(Run(tmp_path, 150).trainer.batch_sampler)
+    Run(tmp_path, 150, stop=epoch_steps + 2).train(False)
+    assert Run(tmp_path, cap, **length).train().steps == []
+
+
 def assert_follows(runs, unbroken):
     """At each share of the samples, the rate is about that of the unbroken run."""
 

@@ -343,17 +343,18 @@ class ResumingTrainer(EvaluatingTrainer):
         if restart is None or restart.matches_trainers_count:
             return values
         epochs, *others, max_steps = values
-        epochs_begun = restart.place.epoch + 1  # epochs count from 0
-        if args.max_steps > 0:
-            # The user has fixed the steps. Add as many epochs as the remaining steps need.
-            steps_in_later_epochs = max_steps - restart.global_step - restart.steps_left
-            epochs = epochs_begun + math.ceil(steps_in_later_epochs / restart.epoch_steps)
-        else:
+        if args.max_steps <= 0:
             # The user has fixed the epochs. Count the past with the steps that it really took.
             max_steps += restart.global_step - restart.steps_if_equal_epochs
-        # The loop must still enter the checkpoint's epoch. If `max_steps` ends the run inside that
-        # epoch, `steps_in_later_epochs` is negative, and may have taken it off the total.
-        return max(epochs, epochs_begun), *others, max_steps
+        elif max_steps <= restart.global_step:
+            # The run is over. The Trainer takes a step in any epoch that it enters, so offer none.
+            epochs = restart.place.epoch
+        else:
+            # The user has fixed the steps. Add as many epochs as the remaining steps need.
+            epochs_begun = restart.place.epoch + 1  # epochs count from 0
+            steps_in_later_epochs = max(max_steps - restart.global_step - restart.steps_left, 0)
+            epochs = epochs_begun + math.ceil(steps_in_later_epochs / restart.epoch_steps)
+        return epochs, *others, max_steps
 
     def _init_training_state(self, *arguments: Any, **kwargs: Any) -> Any:
         """Return the epoch to go on in, and the batches of it that are done.
