@@ -1,6 +1,7 @@
 """TRL's trainers, and other subclasses of the Trainer that its environment has."""
 
 import copy
+import functools
 import importlib
 
 import datasets
@@ -49,11 +50,11 @@ class Setup(trainer.Setup):
     def __init__(self, job):
         super().__init__(job)
         name = KINDS[job.row.trainer]
-        self.stock, self.config = getattr(trl, f"{name}Trainer"), getattr(trl, f"{name}Config")
-        self.ours = "trl", f"EvenBatch{name}Trainer"
+        self.stock = getattr(trl, f"{name}Trainer")
         # On some GPUs TRL would pad to a multiple of 128, which is more than the rows' cap.
-        usual = {"bf16": False, "gradient_checkpointing": False, "pad_to_multiple_of": None}
-        self.arguments = usual | self.arguments
+        self.config = functools.partial(getattr(trl, f"{name}Config"), pad_to_multiple_of=None)
+        self.ours = "trl", f"EvenBatch{name}Trainer"
+        self.arguments = {"bf16": False, "gradient_checkpointing": False} | self.arguments
         self.options = {"model": self.options["model"], "processing_class": tokenizer()}
         if name == "DPO" and "lora" not in job.row.model:
             self.options["ref_model"] = copy.deepcopy(self.options["model"])
